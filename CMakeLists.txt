@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.18)
+project(holdall LANGUAGES CXX)
+
+option(HOLDALL_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "Holdall's kernels use compiler vector types: build with GCC or Clang.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Contraction would let the compiler round one expression differently in two places.
+set(common_flags -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv)
+if(HOLDALL_WERROR)
+  list(APPEND common_flags -Werror)
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(isas baseline avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(isas neon)
+else()
+  set(isas baseline)
+endif()
+set(avx2_flags -mavx2 -mfma)
+set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+
+file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/runtime/*.cpp native/plan/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
+
+nanobind_add_module(_native NOMINSIZE ${core_sources})
+target_include_directories(_native PRIVATE native)
+target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/include)
+target_compile_options(_native PRIVATE ${common_flags})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The linker keeps the first copy of a shared inline function, so the oldest instruction set goes first.
+foreach(isa IN LISTS isas)
+  add_library(kernels_${isa} OBJECT ${kernel_sources})
+  target_include_directories(kernels_${isa} PRIVATE native)
+  target_compile_definitions(kernels_${isa} PRIVATE HOLDALL_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${common_flags} ${${isa}_flags})
+  target_link_libraries(_native PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  add_dependencies(_native kernels_${isa})
+endforeach()
+
+install(TARGETS _native LIBRARY DESTINATION holdall)

@@ -1,0 +1,12 @@
+// Each part of the extension module adds its own names.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace holdall {
+
+void bind_kernels(nanobind::module_& module);
+void bind_programs(nanobind::module_& module) __attribute__((weak));
+void bind_packer(nanobind::module_& module) __attribute__((weak));
+
+}  // namespace holdall

@@ -1,0 +1,37 @@
+// The list of kernels. Each file in this folder is compiled once for each instruction set, into its namespace.
+#pragma once
+
+#include "runtime/call.h"
+
+#define HOLDALL_KERNELS(X) \
+  X(map)                   \
+  X(reduce)                \
+  X(arg_extreme)           \
+  X(cumsum)                \
+  X(normalize)             \
+  X(softmax)               \
+  X(softmax_stats)         \
+  X(require_finite)        \
+  X(iota)                  \
+  X(concat)                \
+  X(embed)                 \
+  X(take)                  \
+  X(scatter_add)           \
+  X(matmul)                \
+  X(conv)                  \
+  X(conv_input_grad)       \
+  X(conv_weight_grad)      \
+  X(pool)                  \
+  X(pool_grad)             \
+  X(attention)             \
+  X(attention_grad)
+
+#ifdef HOLDALL_ISA
+namespace holdall::HOLDALL_ISA {
+
+#define HOLDALL_DECLARE(name) extern const Kernel name##_kernel __attribute__((weak));
+HOLDALL_KERNELS(HOLDALL_DECLARE)
+#undef HOLDALL_DECLARE
+
+}  // namespace holdall::HOLDALL_ISA
+#endif

@@ -1,0 +1,19 @@
+// Which compiled set of kernels this process uses.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/call.h"
+
+namespace holdall {
+
+// The instruction sets that were compiled in and that this processor has, best last.
+std::vector<std::string> available_isas();
+std::string current_isa();
+void select_isa(const std::string& name);
+
+std::vector<std::string> kernel_names();
+const Kernel& kernel_at(int64_t index);
+
+}  // namespace holdall
