@@ -1,0 +1,29 @@
+"""Every error that Holdall raises on purpose."""
+
+
+class HoldallError(Exception):
+    """The base of Holdall's errors."""
+
+
+class BudgetError(HoldallError):
+    """No plan fits the budget. `minimum_bytes` is a budget that works."""
+
+    def __init__(self, message: str, minimum_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+
+class ModelError(HoldallError):
+    """A model file cannot be used."""
+
+
+class InputError(HoldallError, ValueError):
+    """A feed or an argument does not fit."""
+
+
+class SpillError(HoldallError):
+    """The spill file cannot be made, written or read."""
+
+
+class DivergedError(HoldallError):
+    """The loss is not finite. The step that met it changed no weight."""
