@@ -1,0 +1,101 @@
+// inputs:  a[batch..., M, K], b[batch..., K, N], and up to two addends of the output's shape.
+// outputs: c[batch..., M, N], with dense rows.
+// attrs:   period, relu.
+//
+// The last piece of the sum leaves c = (total + addend 0) + addend 1, rectified if `relu` is set.
+#include "kernels/kernels.h"
+#include "kernels/product.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+template <class T>
+class Matmul final : public Product<T> {
+ public:
+  explicit Matmul(const Call& call) : call_(call), batch_rank_(call.outputs[0].rank - 2) {
+    const Operand& output = call.outputs[0];
+    row_axis_ = batch_rank_;
+    this->rows = output.shape[row_axis_];
+    this->columns = output.shape[output.rank - 1];
+    this->depth = call.inputs[0].shape[output.rank - 1];
+    this->resume = !call.first;
+    this->addend_count = call.last ? static_cast<int>(call.inputs.size()) - 2 : 0;
+    this->relu = call.last && call.attrs[1] != 0;
+    // Items that share the right factor become more rows of one product, which packs it less often.
+    for (; batch_rank_ > 0 && continues_rows(batch_rank_ - 1); --batch_rank_) {
+      if (this->rows == 1) row_axis_ = batch_rank_ - 1;
+      this->rows *= output.shape[batch_rank_ - 1];
+    }
+    for (int axis = 0; axis < batch_rank_; ++axis) this->batch *= output.shape[axis];
+  }
+
+  Chunk chunk_at(int64_t begin) const override { return periodic_chunk(begin, this->depth, call_.attrs[0]); }
+
+  Matrix<T> left(int64_t item, Range rows, Chunk chunk, T* spare, int64_t pitch) const override {
+    return with_dense_rows(left_of(item).from(rows.begin, chunk.begin), rows.count, chunk.depth, spare, pitch);
+  }
+
+  int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel) const override {
+    copy_matrix(panel, kTileColumns<T>, right_of(item).from(chunk.begin, columns.begin), chunk.depth, columns.count);
+    return kTileColumns<T>;
+  }
+
+  Region left_region(int64_t item, Range rows, Chunk chunk) const override {
+    return region_of(left_of(item).from(rows.begin, chunk.begin), rows.count, chunk.depth);
+  }
+
+  Region right_region(int64_t item, Chunk chunk, Range columns) const override {
+    return region_of(right_of(item).from(chunk.begin, columns.begin), chunk.depth, columns.count);
+  }
+
+  void locate(int operand, int64_t item, Range rows, RowPlaces<T>& places) const override {
+    const Matrix<T> matrix = matrix_of(operand == 0 ? call_.outputs[0] : call_.inputs[1 + operand], item, row_axis_);
+    for (int64_t row = 0; row < rows.count; ++row) places.starts[row] = matrix.from(rows.begin + row, 0).data;
+    places.column_stride = matrix.column_stride;
+  }
+
+ private:
+  bool continues_rows(int axis) const {
+    if (call_.outputs[0].shape[axis] == 1) return true;
+    const auto continues = [&](const Operand& operand) {
+      return this->rows == 1 || operand.strides[axis] == this->rows * operand.strides[row_axis_];
+    };
+    return call_.inputs[1].strides[axis] == 0 && continues(call_.inputs[0]) && continues(call_.outputs[0]) &&
+           std::all_of(call_.inputs.begin() + 2, call_.inputs.end(), continues);
+  }
+
+  Matrix<T> matrix_of(const Operand& operand, int64_t item, int row_axis) const {
+    const T* data = elements<T>(operand);
+    for (int axis = batch_rank_ - 1; axis >= 0; --axis) {
+      const int64_t size = call_.outputs[0].shape[axis];
+      data += item % size * operand.strides[axis];
+      item /= size;
+    }
+    return {data, operand.strides[row_axis], operand.strides[operand.rank - 1]};
+  }
+
+  Matrix<T> left_of(int64_t item) const { return matrix_of(call_.inputs[0], item, row_axis_); }
+  Matrix<T> right_of(int64_t item) const { return matrix_of(call_.inputs[1], item, call_.inputs[1].rank - 2); }
+
+  const Call& call_;
+  int batch_rank_;
+  int row_axis_;
+};
+
+size_t matmul_scratch(const Call& call) {
+  const Operand& a = call.inputs[0];
+  int64_t rows = 1;
+  for (int axis = 0; axis < a.rank - 1; ++axis) rows *= call.outputs[0].shape[axis];
+  return product_scratch_bytes(a.dtype, rows, a.shape[a.rank - 1]);
+}
+
+void matmul(const Call& call, Team& team) {
+  if (call.outputs[0].dtype == DType::f32) return multiply(Matmul<float>(call), team);
+  multiply(Matmul<double>(call), team);
+}
+
+}  // namespace
+
+const Kernel matmul_kernel{matmul_scratch, matmul};
+
+}  // namespace holdall::HOLDALL_ISA

@@ -1,0 +1,248 @@
+#include "kernels/product.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+// A chunk of the left factor stays in the second-level cache while the panels pass over it.
+constexpr int64_t kMaxTaskRows = 48 * kTileRows;
+constexpr int64_t kMaxTaskColumns = 768;
+
+// Work is counted in fused multiply-adds of whole vectors.
+constexpr int64_t kLeastTaskWork = 1 << 15;
+constexpr int64_t kMostTaskWork = 1 << 26;
+
+// Packing a panel takes about as long as multiplying this many rows by it; and likewise for the left factor.
+constexpr int64_t kPackingRows = 12;
+constexpr int64_t kPackingColumns = 16;
+
+struct ScratchLayout {
+  int64_t left_pitch;
+  int64_t left_offset;
+  int64_t places_offset;
+  int64_t most_rows;
+  int64_t bytes;
+};
+
+template <class T>
+ScratchLayout lay_out_scratch(int64_t rows, int64_t depth) {
+  ScratchLayout layout;
+  depth = std::min(depth, kMaxChunkDepth);
+  layout.most_rows = std::min(rows, kMaxTaskRows);
+  layout.left_pitch = round_up(depth + kLanes<T>, kLineBytes / sizeof(T));
+  layout.left_offset = round_up(depth * (kTileColumns<T> + kLanes<T>) * sizeof(T), kAlignment);
+  layout.places_offset = layout.left_offset + layout.most_rows * layout.left_pitch * sizeof(T);
+  layout.bytes = layout.places_offset + (1 + kMaxAddends) * layout.most_rows * sizeof(T*);
+  return layout;
+}
+
+// Deals out the spans of a region evenly over the tiles that run before it is needed.
+class SpanDealer {
+ public:
+  SpanDealer() = default;
+  SpanDealer(Region region, int64_t tiles) : region_(region) {
+    if (region.stride_bytes == region.run_bytes) region_ = {region.start, 1, region.runs * region.run_bytes, 0};
+    if (region_.run_bytes == 0) region_.runs = 0;
+    share_ = ceil_div(region_.runs * ceil_div(region_.run_bytes, kSpanBytes), tiles);
+    // A run that starts inside a line shares that line with the run of the group before, so spans start at the next.
+    run_ = reinterpret_cast<uintptr_t>(region.start) + kLineBytes - 1;
+  }
+
+  HOLDALL_INLINE int deal(const void** spans, int count, int room) {
+    const int end = static_cast<int>(std::min<int64_t>(count + share_, room));
+    for (; count < end && region_.runs > 0; ++count) {
+      spans[count] = reinterpret_cast<const void*>(run_ + offset_);
+      offset_ += kSpanBytes;
+      if (offset_ >= region_.run_bytes) {
+        offset_ = 0;
+        run_ += region_.stride_bytes;
+        --region_.runs;
+      }
+    }
+    return count;
+  }
+
+ private:
+  Region region_;
+  int64_t share_ = 0;
+  uintptr_t run_ = 0;
+  int64_t offset_ = 0;
+};
+
+// Computes one block of the output.
+template <class T>
+class BlockTask {
+ public:
+  BlockTask(const Product<T>& product, const ScratchLayout& layout, std::byte* scratch, int64_t item, Range rows)
+      : product_(product),
+        item_(item),
+        rows_(rows),
+        panel_(reinterpret_cast<T*>(scratch)),
+        spare_(reinterpret_cast<T*>(scratch + layout.left_offset)),
+        spare_pitch_(layout.left_pitch) {
+    for (int operand = 0; operand <= product.addend_count; ++operand) {
+      places_[operand].starts = reinterpret_cast<const T**>(scratch + layout.places_offset) + operand * rows.count;
+      product.locate(operand, item, rows, places_[operand]);
+    }
+  }
+
+  void run(Range columns) {
+    Chunk chunk = product_.depth > 0 ? product_.chunk_at(0) : Chunk{0, 0, 1};
+    for (;;) {
+      const bool last = chunk.end() == product_.depth;
+      const Chunk next = last ? Chunk{} : product_.chunk_at(chunk.end());
+      run_chunk(chunk, next, columns);
+      if (last) return;
+      chunk = next;
+    }
+  }
+
+ private:
+  // Panels are prefetched in groups that are one span wide.
+  static constexpr int64_t kGroupColumns = kSpanBytes / sizeof(T);
+  static constexpr int kMostSpans = kMaxChunkDepth / kTermsPerSpan;
+
+  void run_chunk(Chunk chunk, Chunk next, Range columns) {
+    const bool last = next.depth == 0;
+    const Matrix<T> left =
+        chunk.depth > 0 ? product_.left(item_, rows_, chunk, spare_, spare_pitch_) : Matrix<T>{spare_, 0, 0};
+    tile_.right = panel_;
+    tile_.right_pitch = 0;
+    tile_.depth = chunk.depth;
+    tile_.block = chunk.block;
+    tile_.resume = product_.resume || chunk.begin > 0;
+    tile_.addend_count = last ? product_.addend_count : 0;
+    tile_.relu = last && product_.relu;
+
+    const auto up_to = [&](int64_t begin, int64_t most) { return Range{begin, std::min(most, columns.end() - begin)}; };
+    for (int64_t begin = columns.begin; begin < columns.end(); begin += kGroupColumns) {
+      const Range group = up_to(begin, kGroupColumns);
+      const int64_t tiles = ceil_div(rows_.count, kTileRows) * ceil_div(group.count, kTileColumns<T>);
+      next_left_ = next_right_ = {};
+      if (group.end() < columns.end() && chunk.depth > 0) {
+        next_right_ = {product_.right_region(item_, chunk, up_to(group.end(), kGroupColumns)), tiles};
+      } else if (!last) {
+        next_right_ = {product_.right_region(item_, next, up_to(columns.begin, kGroupColumns)), tiles};
+        next_left_ = {product_.left_region(item_, rows_, next), tiles};
+      }
+      for (int64_t column = begin; column < group.end(); column += kTileColumns<T>) {
+        const Range panel = up_to(column, kTileColumns<T>);
+        if (chunk.depth > 0) tile_.right_pitch = product_.pack_right(item_, chunk, panel, panel_);
+        run_panel(left, panel);
+      }
+    }
+  }
+
+  void run_panel(Matrix<T> left, Range columns) {
+    const int room = static_cast<int>(tile_.depth / kTermsPerSpan);
+    const bool starts_group = columns.begin % kGroupColumns == 0;
+    tile_.spans = spans_;
+    for (int64_t top = 0; top < rows_.count;) {
+      const int height = next_tile_rows(rows_.count - top);
+      int count = 0;
+      tile_.left = left.from(top, 0);
+      for (int row = 0; row < height; ++row) {
+        tile_.totals[row] = const_cast<T*>(places_[0].starts[top + row]) + columns.begin;
+        if (starts_group) spans_[count++] = tile_.totals[row];
+      }
+      for (int addend = 0; addend < tile_.addend_count; ++addend) {
+        const RowPlaces<T>& places = places_[1 + addend];
+        const bool is_bias = places.starts[top] == places.starts[top + height - 1];
+        tile_.addend_strides[addend] = places.column_stride;
+        for (int row = 0; row < height; ++row) {
+          tile_.addends[addend][row] = places.starts[top + row] + columns.begin * places.column_stride;
+          if (starts_group && !is_bias) spans_[count++] = tile_.addends[addend][row];
+        }
+      }
+      tile_.span_count = next_left_.deal(spans_, next_right_.deal(spans_, count, room), room);
+      multiply_tile(tile_, height, static_cast<int>(columns.count));
+      top += height;
+    }
+  }
+
+  const Product<T>& product_;
+  const int64_t item_;
+  const Range rows_;
+  T* const panel_;
+  T* const spare_;
+  const int64_t spare_pitch_;
+  RowPlaces<T> places_[1 + kMaxAddends];
+  Tile<T> tile_;
+  const void* spans_[kMostSpans];
+  SpanDealer next_left_, next_right_;
+};
+
+struct Division {
+  int64_t items_per_task;
+  int64_t row_blocks;
+  int64_t column_blocks;
+};
+
+// Every cut repeats some packing, so this takes the fewest blocks that fit the cache and keep the workers level.
+template <class T>
+Division divide(const Product<T>& product, int64_t workers) {
+  const int64_t row_tiles = ceil_div(product.rows, kTileRows), panels = ceil_div(product.columns, kTileColumns<T>);
+  const auto work = [&](int64_t row_blocks, int64_t column_blocks) {
+    const int64_t rows = ceil_div(row_tiles, row_blocks) * kTileRows;
+    const int64_t columns = ceil_div(panels, column_blocks) * kTileColumns<T>;
+    return (rows + kPackingRows) * (columns + kPackingColumns) / kLanes<T> * (product.depth + 8);
+  };
+  const int64_t fewest_rows = ceil_div(product.rows, kMaxTaskRows);
+  const int64_t fewest_columns = std::min(
+      panels, std::max(ceil_div(product.columns, kMaxTaskColumns), ceil_div(work(fewest_rows, 1), kMostTaskWork)));
+  Division best{1, fewest_rows, fewest_columns};
+  if (const int64_t each = work(fewest_rows, fewest_columns); each < 2 * kLeastTaskWork) {
+    best.items_per_task = 2 * kLeastTaskWork / each;
+    return best;
+  }
+  int64_t best_time = INT64_MAX;
+  for (int64_t row_blocks = fewest_rows; row_blocks < fewest_rows + workers && row_blocks <= row_tiles; ++row_blocks) {
+    const int64_t strips = product.batch * row_blocks;
+    const int64_t level = ceil_div(round_up(strips * fewest_columns, workers), strips);
+    for (const int64_t column_blocks : {fewest_columns, std::min(level, panels)}) {
+      const int64_t turns = ceil_div(strips * column_blocks, workers);
+      const int64_t time = turns * (work(row_blocks, column_blocks) + kLeastTaskWork / 4);
+      if (time < best_time) {
+        best_time = time;
+        best = {1, row_blocks, column_blocks};
+      }
+    }
+  }
+  return best;
+}
+
+// Part `index` of `parts` nearly equal ones, cut at multiples of `unit`.
+Range share_of(int64_t count, int64_t unit, int64_t index, int64_t parts) {
+  const int64_t units = ceil_div(count, unit), begin = units * index / parts * unit;
+  return {begin, std::min(count, units * (index + 1) / parts * unit) - begin};
+}
+
+}  // namespace
+
+size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth) {
+  return (dtype == DType::f32 ? lay_out_scratch<float>(rows, depth) : lay_out_scratch<double>(rows, depth)).bytes;
+}
+
+template <class T>
+void multiply(const Product<T>& product, Team& team) {
+  if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
+  const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth);
+  const Division division = divide(product, team.workers());
+  const int64_t blocks = division.row_blocks * division.column_blocks;
+  team.for_each(ceil_div(product.batch, division.items_per_task) * blocks, [&](int64_t task, Worker worker) {
+    const int64_t block = task % blocks, first = task / blocks * division.items_per_task;
+    // Neighbouring tasks share their part of the larger factor, so that it comes from memory once.
+    const bool rows_first = product.columns > product.rows;
+    const int64_t row_block = rows_first ? block % division.row_blocks : block / division.column_blocks;
+    const int64_t column_block = rows_first ? block / division.row_blocks : block % division.column_blocks;
+    const Range rows = share_of(product.rows, kTileRows, row_block, division.row_blocks);
+    const Range columns = share_of(product.columns, kTileColumns<T>, column_block, division.column_blocks);
+    for (int64_t item = first; item < std::min(first + division.items_per_task, product.batch); ++item) {
+      BlockTask<T>(product, layout, worker.scratch, item, rows).run(columns);
+    }
+  });
+}
+
+template void multiply(const Product<float>&, Team&);
+template void multiply(const Product<double>&, Team&);
+
+}  // namespace holdall::HOLDALL_ISA
