@@ -24,7 +24,8 @@ template <class T, int Run = kLanes<T> / 2>
 HOLDALL_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {
   HOLDALL_UNROLL
   for (int line = 0; line < kLanes<T>; ++line) {
-    if (!(line & Run)) swap_runs<T, Run>(square[line], square[line | Run], std::make_integer_sequence<int, kLanes<T>>{});
+    if (!(line & Run))
+      swap_runs<T, Run>(square[line], square[line | Run], std::make_integer_sequence<int, kLanes<T>>{});
   }
   if constexpr (Run > 1) transpose<T, Run / 2>(square);
 }
@@ -91,8 +92,9 @@ template <class T>
 void copy_matrix(T* to, int64_t pitch, Matrix<T> from, int64_t rows, int64_t columns) {
   if (from.column_stride == 1) return copy_dense_rows(to, pitch, from.data, from.row_stride, rows, columns);
   if (from.row_stride == 1) {
-    return for_each_transposed(from.data, from.column_stride, rows, columns,
-                               [=](int64_t row, int64_t column, Vec<T> part) { store(to + row * pitch + column, part); });
+    return for_each_transposed(
+        from.data, from.column_stride, rows, columns,
+        [=](int64_t row, int64_t column, Vec<T> part) { store(to + row * pitch + column, part); });
   }
   for (int64_t column = 0; column < columns; ++column) {
     const T* source = from.data + column * from.column_stride;

@@ -29,7 +29,7 @@ ScratchLayout lay_out_scratch(int64_t rows, int64_t depth) {
   depth = std::min(depth, kMaxChunkDepth);
   layout.most_rows = std::min(rows, kMaxTaskRows);
   layout.left_pitch = round_up(depth + kLanes<T>, kLineBytes / sizeof(T));
-  layout.left_offset = round_up(depth * (kTileColumns<T> + kLanes<T>) * sizeof(T), kAlignment);
+  layout.left_offset = round_up(depth * (kTileColumns<T> + kLanes<T>)*sizeof(T), kAlignment);
   layout.places_offset = layout.left_offset + layout.most_rows * layout.left_pitch * sizeof(T);
   layout.bytes = layout.places_offset + (1 + kMaxAddends) * layout.most_rows * sizeof(T*);
   return layout;
