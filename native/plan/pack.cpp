@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "plan/pack_goals.h"
 #include "plan/pack_greedy.h"
 
 namespace holdall {
@@ -68,8 +69,9 @@ Packing pack(Column lower, Column upper, Column sizes, std::optional<int64_t> ca
   const Problem problem = cut_into_sections(lower, upper, sizes, rows);
 
   StepClock clock(poll);
-  (void)capacity, (void)effort;
-  const Layout layout = pack_greedily(problem, problem.max_live_bytes, clock);
+  Layout layout = pack_greedily(problem, problem.max_live_bytes, clock);
+  const int64_t goal = std::max(capacity.value_or(0), problem.max_live_bytes);
+  if (effort > 0 && layout.height > goal) layout = improve(problem, std::move(layout), goal, effort, clock);
 
   Packing packing{std::vector<int64_t>(sizes.size()), layout.height, problem.max_live_bytes};
   for (size_t index = 0; index < rows.size(); ++index) packing.offsets[rows[index]] = layout.offsets[index];

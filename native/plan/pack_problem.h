@@ -12,11 +12,13 @@ namespace holdall::packing {
 struct Buffer {
   int32_t begin, end;
   int64_t bytes;
+
+  bool operator==(const Buffer&) const = default;
 };
 
-// A section is a largest set of buffers that are live together. The sum of all sizes fits an int64_t.
+// A section is a stretch of time with one set of live buffers. The sum of all sizes fits an int64_t.
 struct Problem {
-  std::vector<Buffer> buffers;
+  std::vector<Buffer> buffers;      // In order of `begin`.
   std::vector<int64_t> live_bytes;  // By section.
   int64_t max_live_bytes = 0;
 
