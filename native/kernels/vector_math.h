@@ -2,10 +2,59 @@
 #pragma once
 
 #include <initializer_list>
+#include <limits>
 
 #include "kernels/simd.h"
 
 namespace holdall::HOLDALL_ISA {
+
+// The larger of two numbers or vectors, or NaN if either is.
+template <class V>
+HOLDALL_INLINE V maximum(V a, V b) {
+  const V larger = a > b ? a : b;
+  return a != a ? a : larger;
+}
+
+template <class V>
+HOLDALL_INLINE V minimum(V a, V b) {
+  const V smaller = a < b ? a : b;
+  return a != a ? a : smaller;
+}
+
+template <class V>
+HOLDALL_INLINE V magnitude(V x) {
+  using Bits = decltype(x < x);
+  return (V)((Bits)x & ~(Bits)(-V{}));
+}
+
+// `size` is not negative.
+template <class V>
+HOLDALL_INLINE V with_sign_of(V x, V size) {
+  using Bits = decltype(x < x);
+  return (V)((Bits)size | ((Bits)x & (Bits)(-V{})));
+}
+
+template <class V>
+HOLDALL_INLINE V round_to_even(V x) {
+  // From here up every number is whole, so adding it rounds away the fraction.
+  constexpr auto kWhole = 1 / std::numeric_limits<std::remove_cvref_t<decltype(x[0])>>::epsilon();
+  const V size = magnitude(x);
+  return size < kWhole ? with_sign_of(x, size + kWhole - kWhole) : x;
+}
+
+template <class V>
+HOLDALL_INLINE V round_down(V x) {
+  const V nearest = round_to_even(x);
+  return nearest > x ? nearest - 1 : nearest;
+}
+
+// The coefficients run from the highest power down.
+template <class... Rest>
+HOLDALL_INLINE Vec<float> polynomial(Vec<float> x, float highest, Rest... rest) {
+  Vec<float> sum = splat(highest);
+  ((sum = fma(sum, x, splat(rest))), ...);
+  return sum;
+}
 
 // Within 2 ulps. Results below the smallest normal number are zero.
 HOLDALL_INLINE Vec<float> exp(Vec<float> x) {
@@ -31,6 +80,49 @@ HOLDALL_INLINE Vec<float> exp(Vec<float> x) {
 HOLDALL_INLINE Vec<double> exp(Vec<double> x) {
   for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp(x[lane]);
   return x;
+}
+
+// The polynomials below are minimax fits of the result's relative error, over the range in which each is used.
+
+// Within 2 ulps. Subnormal numbers count as zero.
+HOLDALL_INLINE Vec<float> log(Vec<float> x) {
+  // x = 2^twos * (1 + rest), where 1 + rest lies between the square roots of a half and of two.
+  constexpr int32_t kRootHalfBits = 0x3f3504f3;
+  const Vec<int32_t> power = ((Vec<int32_t>)x - kRootHalfBits) >> 23;
+  const Vec<float> twos = __builtin_convertvector(power, Vec<float>);
+  const Vec<float> rest = (Vec<float>)((Vec<int32_t>)x - (power << 23)) - 1.0f;
+  const Vec<float> series = polynomial(rest, -0.076369405f, 0.12762485f, -0.1315955f, 0.1420154f, -0.1662341f,
+                                       0.20001243f, -0.2500082f, 0.3333333f, -0.5f);
+  const Vec<float> small = fma(series, rest * rest, twos * -2.12194440e-4f) + rest;
+  const Vec<float> finite = fma(twos, splat(0.693359375f), small);
+  const Vec<float> positive = x < INFINITY ? finite : x;
+  return x < std::numeric_limits<float>::min() ? (x < 0.0f ? splat(NAN) : splat(-INFINITY)) : positive;
+}
+
+// Within 2 ulps.
+HOLDALL_INLINE Vec<float> tanh(Vec<float> x) {
+  const Vec<float> size = magnitude(x), square = x * x;
+  const Vec<float> series = polynomial(square, -0.005716203f, 0.020649709f, -0.053743172f, 0.13331486f, -0.33333284f);
+  const Vec<float> far = 1.0f - 2.0f / (exp(size + size) + 1.0f);
+  return with_sign_of(x, size < 0.625f ? fma(series * square, size, size) : far);
+}
+
+// Within 3 ulps. Results below the smallest normal number are zero.
+HOLDALL_INLINE Vec<float> sigmoid(Vec<float> x) {
+  const Vec<float> decay = exp(-magnitude(x));
+  return (x < 0.0f ? decay : splat(1.0f)) / (decay + 1.0f);
+}
+
+// Within 2 ulps.
+HOLDALL_INLINE Vec<float> erf(Vec<float> x) {
+  const Vec<float> size = magnitude(x);
+  const Vec<float> series = polynomial(x * x, 7.920368e-05f, -0.00080307614f, 0.005190734f, -0.026855126f, 0.11283618f,
+                                       -0.3761263f, 0.12837917f);
+  // From 4 on, the result rounds to 1.
+  const Vec<float> beyond_one = (size > 4.0f ? splat(4.0f) : size) - 1.0f;
+  const Vec<float> log_rest = polynomial(beyond_one, 9.6969874e-05f, -0.0015061275f, 0.0094845295f, -0.041279294f,
+                                         -0.8431687f, -2.638963f, -1.8496056f);
+  return with_sign_of(x, size < 1.0f ? fma(series, size, size) : 1.0f - exp(log_rest));
 }
 
 }  // namespace holdall::HOLDALL_ISA

@@ -1,0 +1,19 @@
+// Copies between any two layouts. A source with zero strides fills.
+#pragma once
+
+#include "kernels/loops.h"
+
+namespace holdall::HOLDALL_ISA {
+
+// The corner of a two-dimensional tile, and its strides in bytes.
+struct TileAt {
+  std::byte* data;
+  int64_t row_stride, column_stride;
+};
+
+void copy_tile(const TileAt& to, const TileAt& from, int64_t rows, int64_t columns, int64_t item);
+
+// The operands have one shape and one item size. Nothing is done if they are the same memory.
+void copy_operand(Team& team, const Operand& to, const Operand& from);
+
+}  // namespace holdall::HOLDALL_ISA

@@ -1,0 +1,132 @@
+// Reading and adding to the rows of a table that an array of indices names.
+#include <optional>
+
+#include "kernels/blocks.h"
+#include "kernels/kernels.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+// Every owner of rows reads every index, which pays only if a row has at least this many elements.
+constexpr int64_t kSharedRowElements = 16;
+
+// Scattering returns to the team after about this many elements, so that the run can be stopped.
+constexpr int64_t kRoundElements = 128 * kTaskElements;
+
+// The indices, beside the array that has one row for each of them, and the table whose rows they name.
+struct Indexed {
+  const Operand &table, &indices, &listed;
+  const Loops<2> positions{{{&indices}, {&listed}}, indices.rank, Order::row_major};
+  const Loops<2> row{{{&listed, indices.rank}, {&table, 1}}, table.rank - 1, Order::by_stride};
+  const int64_t item = item_bytes(table.dtype);
+
+  // Fails the run if the index is out of range.
+  HOLDALL_INLINE std::optional<int64_t> row_number(const Cursor<2>& at, Team& team) const {
+    const std::byte* data = indices.data + at[0];
+    const int64_t index = indices.dtype == DType::i32 ? read(typed<int32_t>(data)) : read(typed<int64_t>(data));
+    const int64_t rows = table.shape[0];
+    if (index >= -rows && index < rows) return index < 0 ? index + rows : index;
+    team.fail({FaultKind::index_out_of_range, index, rows});
+    return std::nullopt;
+  }
+
+  std::byte* table_row(int64_t number) const { return table.data + number * table.strides[0] * item; }
+
+  // Calls body(listed tile, table tile) for each plane of one row.
+  template <class Body>
+  HOLDALL_INLINE void for_planes(const Cursor<2>& at, int64_t number, const Body& body) const {
+    Cursor plane(row, 0, 2);
+    for (int64_t done = 0; done < row.count; done += row.rows() * row.columns(), plane.advance()) {
+      body(TileAt{listed.data + at[1] + plane[0], row.row_stride(0), row.column_stride(0)},
+           TileAt{table_row(number) + plane[1], row.row_stride(1), row.column_stride(1)});
+    }
+  }
+};
+
+Operand row_of(const Operand& array, int leading_axes, std::byte* data) {
+  Operand row{.data = data, .dtype = array.dtype, .rank = array.rank - leading_axes, .shape = {}, .strides = {}};
+  std::copy_n(array.shape + leading_axes, row.rank, row.shape);
+  std::copy_n(array.strides + leading_axes, row.rank, row.strides);
+  return row;
+}
+
+void take_long_rows(const Indexed& indexed, Team& team) {
+  Cursor at(indexed.positions, 0);
+  for (int64_t done = 0; done < indexed.positions.count && !team.stopped(); ++done, at.advance()) {
+    const auto number = indexed.row_number(at, team);
+    if (!number) return;
+    copy_operand(team, row_of(indexed.listed, indexed.indices.rank, indexed.listed.data + at[1]),
+                 row_of(indexed.table, 1, indexed.table_row(*number)));
+  }
+}
+
+template <class T>
+void take_elements(const Indexed& indexed, Team& team) {
+  for_positions(team, indexed.positions, 1, [&](const Cursor<2>& at) {
+    const auto number = indexed.row_number(at, team);
+    if (number) std::memcpy(indexed.listed.data + at[1], indexed.table_row(*number), sizeof(T));
+  });
+}
+
+void run_take(const Call& call, Team& team) {
+  const Indexed indexed{call.inputs[0], call.inputs[1], call.outputs[0]};
+  const Loops<2>& row = indexed.row;
+  if (row.count >= 4 * kTaskElements) return take_long_rows(indexed, team);
+  if (row.count == 1) return with_bits(indexed.item, [&]<class T>(T) { take_elements<T>(indexed, team); });
+  for_positions(team, indexed.positions, row.count, [&](const Cursor<2>& at) {
+    const auto number = indexed.row_number(at, team);
+    if (!number) return;
+    indexed.for_planes(at, *number, [&](const TileAt& to, const TileAt& from) {
+      copy_tile(to, from, row.rows(), row.columns(), indexed.item);
+    });
+  });
+}
+
+template <class T>
+void add_tile(TileAt to, TileAt from, int64_t rows, int64_t columns) {
+  const bool dense = to.column_stride == sizeof(T) && from.column_stride == sizeof(T);
+  for (int64_t row = 0; row < rows; ++row, to.data += to.row_stride, from.data += from.row_stride) {
+    int64_t at = 0;
+    for (; dense && at + kLanes<T> <= columns; at += kLanes<T>) {
+      store(typed<T>(to.data) + at, load(typed<T>(to.data) + at) + load(typed<T>(from.data) + at));
+    }
+    for (; at < columns; ++at) {
+      *typed<T>(to.data + at * to.column_stride) += read(typed<T>(from.data + at * from.column_stride));
+    }
+  }
+}
+
+void run_scatter_add(const Call& call, Team& team) {
+  const Indexed indexed{call.outputs[0], call.inputs[1], call.inputs[2]};
+  const Loops<2>& row = indexed.row;
+  const auto add = with_wrapping(indexed.table.dtype, []<class T>(T) { return &add_tile<T>; });
+  copy_operand(team, call.outputs[0], call.inputs[0]);
+  const int64_t round = ceil_div(kRoundElements, row.count + kSharedRowElements);
+  for (int64_t begin = 0; begin < indexed.positions.count && !team.stopped(); begin += round) {
+    const int64_t count = std::min(round, indexed.positions.count - begin);
+    const bool shared = row.count >= kSharedRowElements && count * row.count >= 2 * kTaskElements;
+    const int64_t owners = shared ? team.workers() : 1;
+    team.for_each(owners, [&](int64_t owner, Worker) {
+      Cursor at(indexed.positions, begin);
+      for (int64_t done = 0; done < count; ++done, at.advance()) {
+        const auto number = indexed.row_number(at, team);
+        if (!number) return;
+        if (shared && *number % owners != owner) continue;
+        indexed.for_planes(at, *number,
+                           [&](const TileAt& from, const TileAt& to) { add(to, from, row.rows(), row.columns()); });
+      }
+    });
+  }
+}
+
+}  // namespace
+
+// table[n, rest...], int32 or int64 indices[positions...] -> y[positions..., rest...].
+// An index lies in [-n, n), or the run fails.
+const Kernel take_kernel{no_scratch, run_take};
+
+// base[n, rest...], indices[positions...], updates[positions..., rest...] -> y[n, rest...]. y may be base.
+// One thread owns each row of y, and adds its updates one at a time in row-major order. Indices are as in take.
+const Kernel scatter_add_kernel{no_scratch, run_scatter_add};
+
+}  // namespace holdall::HOLDALL_ISA

@@ -1,0 +1,270 @@
+// A chain of elementwise instructions, interpreted over chunks that stay in the first-level cache.
+#include <numeric>
+
+#include "kernels/copy.h"
+#include "kernels/dtypes.h"
+#include "kernels/kernels.h"
+#include "kernels/map_routines.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+constexpr int64_t kChunk = 512;
+constexpr int64_t kTransposedRows = 16;
+constexpr int kInstructionWords = 5;
+constexpr int kMaxValues = kMaxMapOperands + kMaxMapInstructions;
+
+using ValueSet = uint64_t;
+static_assert(kMaxValues <= 64);
+constexpr ValueSet only(int value) { return ValueSet{1} << value; }
+
+// The attributes of a call, by name.
+struct Chain {
+  const Call& call;
+  const int inputs = call.inputs.size(), outputs = call.outputs.size(), instructions = call.attrs[0];
+
+  int values() const { return inputs + instructions; }
+  const int64_t* words(int instruction) const { return call.attrs.data() + 1 + instruction * kInstructionWords; }
+  int output_value(int output) const { return words(instructions)[output]; }
+  DType dtype(int value) const { return value < inputs ? call.inputs[value].dtype : DType(words(value - inputs)[1]); }
+  bool is_copy() const { return instructions == 0 && outputs == 1; }
+
+  // Room for one value of one chunk.
+  int64_t slot_bytes() const {
+    int64_t widest = 1;
+    for (int value = 0; value < values(); ++value) widest = std::max(widest, item_bytes(dtype(value)));
+    return std::min(kChunk, round_up(call.outputs[0].count(), kMapGroup)) * widest;
+  }
+};
+
+using MapLoops = Loops<kMaxMapOperands>;
+using MapTiles = Tiles<kMaxMapOperands>;
+
+// The outputs come first, so that the first output's layout orders the loops.
+MapLoops loops_of(const Call& call) {
+  AxesOf axes[kMaxMapOperands];
+  int operands = 0;
+  for (const Operand& output : call.outputs) axes[operands++] = {&output};
+  for (const Operand& input : call.inputs) axes[operands++] = {&input};
+  return MapLoops(axes, call.outputs[0].rank, Order::by_stride, operands);
+}
+
+// A chunk is part of one long row, or several short rows.
+MapTiles cut_into_chunks(MapLoops& loops) {
+  const bool transposed = loops.choose_rows();
+  const int64_t widest = transposed ? kChunk / std::min(loops.rows(), kTransposedRows) : kChunk;
+  const int64_t width = std::min(loops.columns(), widest), height = kChunk / width;
+  // Only a whole number of groups can be used where it lies.
+  const int64_t multiple = kMapGroup / std::gcd(width, kMapGroup);
+  return {loops, std::min(loops.rows(), height >= multiple ? height - height % multiple : height), width};
+}
+
+// How a chain runs on the chunks of one call.
+class Program {
+ public:
+  Program(const Chain& chain, const MapTiles& chunks)
+      : chain_(chain), chunks_(chunks), loops_(chunks.loops), slot_bytes_(chain.slot_bytes()) {
+    classify_inputs();
+    decode();
+    place_outputs();
+    assign_slots();
+  }
+
+  void run(int64_t begin, int64_t end, std::byte* scratch) const {
+    Frame frame;
+    frame.scratch = scratch;
+    for (int value = 0; value < chain_.values(); ++value) frame.places[value] = slot(frame, value);
+    chunks_.visit(begin, end, [&](const auto& offset, int64_t rows, int64_t columns) {
+      for (int operand = 0; operand < loops_.operands; ++operand) frame.corners[operand] = data(operand) + offset(operand);
+      run_chunk(frame, rows, columns);
+    });
+  }
+
+ private:
+  // What one task remembers from chunk to chunk.
+  struct Frame {
+    std::byte* scratch;
+    std::byte* places[kMaxValues];
+    std::byte* corners[kMaxMapOperands];
+    std::byte* loaded_from[kMaxMapOperands];
+    int64_t rows = 0, columns = 0;
+  };
+
+  std::byte* data(int operand) const {
+    const Call& call = chain_.call;
+    return operand < chain_.outputs ? call.outputs[operand].data : call.inputs[operand - chain_.outputs].data;
+  }
+
+  std::byte* slot(const Frame& frame, int value) const { return frame.scratch + slots_[value] * slot_bytes_; }
+
+  bool is_dense(int operand, int64_t item) const {
+    return loops_.column_stride(operand) == item &&
+           (chunks_.height == 1 || loops_.row_stride(operand) == chunks_.width * item);
+  }
+
+  void classify_inputs() {
+    for (int input = 0; input < chain_.inputs; ++input) {
+      const int operand = chain_.outputs + input;
+      const bool same_rows = loops_.row_stride(operand) == 0;
+      items_[input] = item_bytes(chain_.dtype(input));
+      last_reads_[input] = -1;
+      if (loops_.column_stride(operand) == 0 && (same_rows || chunks_.height == 1)) uniform_ |= only(input);
+      if (same_rows && chunks_.across == 1) steady_ |= only(input);
+      if (is_dense(operand, items_[input])) direct_ |= only(input);
+    }
+    steady_ |= uniform_;
+  }
+
+  void decode() {
+    for (int index = 0; index < chain_.instructions; ++index) {
+      const int64_t* words = chain_.words(index);
+      const MapOp op = MapOp(words[0]);
+      const int result = chain_.inputs + index;
+      MapStep& step = steps_[index];
+      step = {.routine = find_map_routine(op, DType(words[1]), chain_.dtype(op == MapOp::constant ? result : words[2])),
+              .constant = words[2],
+              .result = uint8_t(result),
+              .operands = {},
+              .advances = {}};
+      reads_[index] = 0;
+      for (int position = 0; position < operand_count(op); ++position) {
+        const int value = words[2 + position];
+        step.operands[position] = value;
+        step.advances[position] = uniform_ & only(value) ? 0 : kMapGroup;
+        reads_[index] |= only(value);
+        last_reads_[value] = index;
+      }
+      items_[result] = item_bytes(DType(words[1]));
+      last_reads_[result] = index;
+      if (!(reads_[index] & ~uniform_)) uniform_ |= only(result);
+      if (!(reads_[index] & ~steady_)) steady_ |= only(result);
+    }
+  }
+
+  // A result is computed straight into its output, unless that would destroy an input that is still to be read.
+  void place_outputs() {
+    for (int output = 0; output < chain_.outputs; ++output) {
+      const int value = chain_.output_value(output);
+      last_reads_[value] = chain_.instructions;
+      // An input that is passed through is copied first, because another output may overwrite it.
+      if (value < chain_.inputs) direct_ &= ~only(value);
+    }
+    for (int output = 0; output < chain_.outputs; ++output) {
+      const int value = chain_.output_value(output), writer = value - chain_.inputs;
+      bool direct = writer >= 0 && !((steady_ | direct_) & only(value)) && is_dense(output, items_[value]);
+      for (int input = 0; input < chain_.inputs; ++input) {
+        direct = direct && (chain_.call.inputs[input].data != data(output) || last_reads_[input] <= writer);
+      }
+      direct_outputs_[output] = direct;
+      if (direct) direct_ |= only(value);
+    }
+  }
+
+  // Slots are reused to keep the working set small. A steady value outlives its chunk, so it shares with none.
+  void assign_slots() {
+    ValueSet vacant = 0;
+    int used = 0;
+    for (int value = 0; value < chain_.values(); ++value) {
+      if (vacant && !(steady_ & only(value))) {
+        slots_[value] = std::countr_zero(vacant);
+        vacant &= vacant - 1;
+      } else {
+        slots_[value] = used++;
+      }
+      const int index = value - chain_.inputs;
+      for (ValueSet reads = index < 0 ? 0 : reads_[index] & ~steady_; reads; reads &= reads - 1) {
+        const int operand = std::countr_zero(reads);
+        if (last_reads_[operand] == index) vacant |= only(slots_[operand]);
+      }
+    }
+  }
+
+  TileAt tile_of(const Frame& frame, int operand) const {
+    return {frame.corners[operand], loops_.row_stride(operand), loops_.column_stride(operand)};
+  }
+
+  // Returns the inputs that differ from the last chunk's.
+  ValueSet load_inputs(Frame& frame, int64_t rows, int64_t columns, bool whole_groups) const {
+    const bool first = frame.rows == 0, reshaped = rows != frame.rows || columns != frame.columns;
+    ValueSet changed = 0;
+    for (int input = 0; input < chain_.inputs; ++input) {
+      const TileAt from = tile_of(frame, chain_.outputs + input);
+      const bool uniform = uniform_ & only(input);
+      if (steady_ & only(input) && !(uniform ? first : reshaped) && frame.loaded_from[input] == from.data) continue;
+      changed |= only(input);
+      frame.loaded_from[input] = from.data;
+      if (whole_groups && direct_ & only(input)) {
+        frame.places[input] = from.data;
+      } else {
+        const int64_t item = items_[input];
+        frame.places[input] = slot(frame, input);
+        copy_tile({frame.places[input], columns * item, item}, from, uniform ? 1 : rows, uniform ? kMapGroup : columns,
+                  item);
+      }
+    }
+    return changed;
+  }
+
+  void run_chunk(Frame& frame, int64_t rows, int64_t columns) const {
+    const int64_t count = rows * columns;
+    const bool first = frame.rows == 0, whole_groups = count % kMapGroup == 0;
+    ValueSet changed = load_inputs(frame, rows, columns, whole_groups);
+    frame.rows = rows;
+    frame.columns = columns;
+    for (int output = 0; output < chain_.outputs; ++output) {
+      const int value = chain_.output_value(output);
+      if (direct_outputs_[output]) frame.places[value] = whole_groups ? frame.corners[output] : slot(frame, value);
+    }
+    for (int index = 0; index < chain_.instructions; ++index) {
+      if (!first && !(changed & reads_[index])) continue;
+      const MapStep& step = steps_[index];
+      step.routine(step, frame.places, uniform_ & only(step.result) ? 1 : count);
+      changed |= only(step.result);
+    }
+    for (int output = 0; output < chain_.outputs; ++output) {
+      if (whole_groups && direct_outputs_[output]) continue;
+      const int value = chain_.output_value(output);
+      const int64_t item = items_[value], stride = uniform_ & only(value) ? 0 : item;
+      copy_tile(tile_of(frame, output), {frame.places[value], columns * stride, stride}, rows, columns, item);
+    }
+  }
+
+  const Chain& chain_;
+  const MapTiles& chunks_;
+  const MapLoops& loops_;
+  const int64_t slot_bytes_;
+
+  ValueSet uniform_ = 0;  // The same throughout a chunk.
+  ValueSet steady_ = 0;   // Often the same as in the chunk before, and then not computed again.
+  ValueSet direct_ = 0;   // Used where it lies in its operand, when the chunk is a whole number of groups.
+  bool direct_outputs_[kMaxMapOperands];
+  uint8_t items_[kMaxValues], slots_[kMaxValues];
+  int last_reads_[kMaxValues];
+  MapStep steps_[kMaxMapInstructions];
+  ValueSet reads_[kMaxMapInstructions];
+};
+
+size_t map_scratch(const Call& call) {
+  const Chain chain{call};
+  return chain.is_copy() ? 0 : chain.values() * chain.slot_bytes();
+}
+
+void run_map(const Call& call, Team& team) {
+  const Chain chain{call};
+  if (chain.is_copy()) return copy_operand(team, call.outputs[0], call.inputs[chain.output_value(0)]);
+  MapLoops loops = loops_of(call);
+  if (loops.count == 0) return;
+  const MapTiles chunks = cut_into_chunks(loops);
+  const Program program(chain, chunks);
+  for_ranges(team, chunks.count(), chunks.height * chunks.width,
+             [&](int64_t begin, int64_t end, Worker worker) { program.run(begin, end, worker.scratch); });
+}
+
+}  // namespace
+
+// inputs and outputs: all of one shape. An output may be the very same memory as an input.
+// attrs: n, then n instructions (op, result dtype, a, b, c), then the value that each output takes. The inputs are the
+// first values, and each instruction adds one. A constant's `a` is its integer, or the bits of a double.
+const Kernel map_kernel{map_scratch, run_map};
+
+}  // namespace holdall::HOLDALL_ISA

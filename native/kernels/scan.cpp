@@ -1,0 +1,81 @@
+// Kernels that walk along the last axis in order.
+#include "kernels/blocks.h"
+#include "kernels/kernels.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+// As in NumPy, a NaN is more extreme than any number.
+template <class T>
+bool same(T a, T b) {
+  return a == b || (a != a && b != b);
+}
+
+template <class T, class Extreme>
+int64_t find_extreme(Line<T>& line, int64_t length, bool take_last) {
+  T best = Extreme::template identity<T>;
+  int64_t begin = 0, end = std::min(length, kSumBlock);
+  for_blocks(length, [&](int64_t start, int64_t count) {
+    const T candidate = fold_block(line.block(start, count), count, Extreme{});
+    if (same(candidate, best) ? !take_last : same(Extreme{}(best, candidate), best)) return;
+    best = candidate;
+    begin = start;
+    end = start + count;
+  });
+  int64_t index = take_last ? end - 1 : begin;
+  for (int64_t left = end - begin; left > 1 && !same(line[index], best); --left) index += take_last ? -1 : 1;
+  return index;
+}
+
+// Any nonzero byte is true, so the bytes cannot be compared as numbers.
+int64_t find_truth(const Line<uint8_t>& line, int64_t length, bool truth, bool take_last) {
+  for (int64_t step = 0; step < length; ++step) {
+    const int64_t index = take_last ? length - 1 - step : step;
+    if ((line[index] != 0) == truth) return index;
+  }
+  return take_last ? length - 1 : 0;
+}
+
+template <class T>
+int64_t arg_extreme(const Operand& x, int64_t offset, bool is_min, bool take_last) {
+  Line<T> line(x, offset);
+  const int64_t length = line_length(x);
+  if constexpr (std::is_same_v<T, uint8_t>) {
+    if (x.dtype == DType::boolean) return find_truth(line, length, !is_min, take_last);
+  }
+  return is_min ? find_extreme<T, Min>(line, length, take_last) : find_extreme<T, Max>(line, length, take_last);
+}
+
+void run_arg_extreme(const Call& call, Team& team) {
+  const Operand &x = call.inputs[0], &y = call.outputs[0];
+  const auto find = with_number(x.dtype, []<class T>(T) { return &arg_extreme<T>; });
+  for_positions(team, Loops<2>({{&x}, {&y}}, x.rank - 1, Order::by_stride), line_length(x), [&](const Cursor<2>& at) {
+    *typed<int64_t>(y.data + at[1]) = find(x, at[0], call.attrs[0], call.attrs[1]);
+  });
+}
+
+template <class T>
+void cumsum(const Operand& x, int64_t x_offset, const Operand& y, int64_t y_offset) {
+  const T* from = typed<T>(x.data + x_offset);
+  T* to = typed<T>(y.data + y_offset);
+  const int64_t length = line_length(x), from_stride = x.strides[x.rank - 1], to_stride = y.strides[y.rank - 1];
+  T total = 0;
+  for (int64_t index = 0; index < length; ++index) to[index * to_stride] = total += read(from + index * from_stride);
+}
+
+void run_cumsum(const Call& call, Team& team) {
+  const Operand &x = call.inputs[0], &y = call.outputs[0];
+  const auto add_up = with_wrapping(x.dtype, []<class T>(T) { return &cumsum<T>; });
+  for_positions(team, Loops<2>({{&x}, {&y}}, x.rank - 1, Order::by_stride), line_length(x),
+                [&](const Cursor<2>& at) { add_up(x, at[0], y, at[1]); });
+}
+
+}  // namespace
+
+// x[..., n] -> int64 y[...], with n at least 1. attrs: is_min, take_last.
+const Kernel arg_extreme_kernel{no_scratch, run_arg_extreme};
+
+// x[..., n] -> y[..., n], added one term at a time. y may be x.
+const Kernel cumsum_kernel{no_scratch, run_cumsum};
+
+}  // namespace holdall::HOLDALL_ISA
