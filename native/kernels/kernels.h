@@ -29,7 +29,7 @@
 #ifdef HOLDALL_ISA
 namespace holdall::HOLDALL_ISA {
 
-#define HOLDALL_DECLARE(name) extern const Kernel name##_kernel __attribute__((weak));
+#define HOLDALL_DECLARE(name) extern const Kernel name##_kernel;
 HOLDALL_KERNELS(HOLDALL_DECLARE)
 #undef HOLDALL_DECLARE
 

@@ -66,9 +66,7 @@ void select_isa(const std::string& name) {
 std::vector<std::string> kernel_names() { return {std::begin(kKernelNames), std::end(kKernelNames)}; }
 
 const Kernel& kernel_at(int64_t index) {
-  if (index < 0 || index >= std::ssize(kKernelNames) || selected.kernels[index] == nullptr) {
-    throw std::invalid_argument("no such kernel");
-  }
+  if (index < 0 || index >= std::ssize(kKernelNames)) throw std::invalid_argument("no such kernel");
   return *selected.kernels[index];
 }
 

@@ -1,0 +1,96 @@
+"""Graphs in single-assignment form. A built graph never changes: a pass returns a new one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from holdall.ir.sizes import Assumption
+from holdall.ir.types import ValueType
+
+if TYPE_CHECKING:
+    from holdall.ops.primitive import Primitive
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Value:
+    """A graph's input or parameter, or a result of `node`."""
+
+    name: str
+    type: ValueType
+    node: Node | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.type}"
+
+
+class Node:
+    __slots__ = ("inputs", "name", "outputs", "primitive")
+
+    def __init__(self, name: str, primitive: Primitive, inputs: Sequence[Value], types: Sequence[ValueType]) -> None:
+        self.name = name
+        self.primitive = primitive
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(
+            Value(f"{name}:{index}" if index else name, each, self) for index, each in enumerate(types)
+        )
+
+    @property
+    def op(self) -> str:
+        return self.primitive.name
+
+    def __repr__(self) -> str:
+        return f"{', '.join(map(repr, self.outputs))} = {self.op} {' '.join(value.name for value in self.inputs)}"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """The description of a weight. Its numbers live in a `Weights` store, under the value's name."""
+
+    value: Value
+    trainable: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """`nodes` are in an order that can run. `updates` gives the value that a parameter holds after a run."""
+
+    inputs: Mapping[str, Value]
+    parameters: Mapping[str, Parameter]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, Value]
+    updates: Mapping[str, Value] = field(default_factory=dict)
+    assumptions: tuple[Assumption, ...] = ()
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs.values(), *self.updates.values()]
+
+    def use_counts(self) -> Counter[Value]:
+        return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
+
+    def pruned(self) -> Graph:
+        """Without the nodes and parameters that no result needs."""
+        needed = set(self.results)
+        kept = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                kept.append(node)
+                needed.update(node.inputs)
+        parameters = {
+            name: each for name, each in self.parameters.items() if each.value in needed or name in self.updates
+        }
+        return replace(self, nodes=tuple(reversed(kept)), parameters=parameters)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes>"
+
+    def __str__(self) -> str:
+        lines = [f"input {value!r}" for value in self.inputs.values()]
+        lines += [f"{'weight' if each.trainable else 'buffer'} {each.value!r}" for each in self.parameters.values()]
+        lines += map(repr, self.nodes)
+        lines += [f"output {name} = {value.name}" for name, value in self.outputs.items()]
+        lines += [f"update {name} = {value.name}" for name, value in self.updates.items()]
+        return "\n".join(lines)

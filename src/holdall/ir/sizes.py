@@ -1,0 +1,248 @@
+"""Symbolic sizes: integer polynomials over named dimensions and floor quotients.
+
+A name stands for a size of at least 1. A question that the algebra cannot settle is answered for a typical size,
+and the answer is recorded as an `Assumption`. Shapes that break one are compiled apart, with their sizes bound.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+TYPICAL_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Quotient:
+    numerator: Dim
+    denominator: Dim
+
+    def __str__(self) -> str:
+        return f"(({self.numerator})//({self.denominator}))"
+
+
+Atom: TypeAlias = str | Quotient
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Size:
+    """A polynomial that is not a plain number. `==` compares the expressions and assumes nothing."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return _polynomial([*self.terms.items(), *_terms(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return _multiply(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _divide(other, self)
+
+    def __repr__(self) -> str:
+        products = (
+            "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
+            for monomial, factor in sorted(self.terms.items(), key=lambda term: (-len(term[0]), str(term)))
+        )
+        return "+".join(products).replace("+-", "-")
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def symbol(name: str) -> Size:
+    return Size({(name,): 1})
+
+
+def symbol_name(size: Dim) -> str | None:
+    """The name, if `size` is one named dimension and nothing more."""
+    match list(_terms(size).items()):
+        case [((str(name),), 1)]:
+            return name
+    return None
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def evaluate(size: Dim, bindings: Mapping[str, int]) -> int:
+    """The number that `size` stands for. A name that is not bound takes the typical size."""
+    if isinstance(size, int):
+        return size
+    total = 0
+    for monomial, factor in size.terms.items():
+        for atom in monomial:
+            if isinstance(atom, str):
+                factor *= bindings.get(atom, TYPICAL_SIZE)
+            else:
+                factor *= evaluate(atom.numerator, bindings) // (evaluate(atom.denominator, bindings) or 1)
+        total += factor
+    return total
+
+
+def typical(size: Dim) -> int:
+    return evaluate(size, {})
+
+
+def _terms(size: Dim) -> Mapping[Monomial, int]:
+    return size.terms if isinstance(size, Size) else {(): size}
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    summed: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        summed[monomial] = summed.get(monomial, 0) + factor
+    summed = {monomial: factor for monomial, factor in summed.items() if factor}
+    return Size(summed) if any(summed) else summed.get((), 0)
+
+
+@lru_cache(maxsize=4096)
+def _multiply(left: Dim, right: Dim) -> Dim:
+    return _polynomial(
+        (tuple(sorted(first + second, key=str)), a * b)
+        for first, a in _terms(left).items()
+        for second, b in _terms(right).items()
+    )
+
+
+def _divide(numerator: Dim, denominator: Dim) -> Dim:
+    """Long division, keeping what does not divide exactly as one quotient."""
+
+    def rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+        return len(term[0]), list(map(str, term[0]))
+
+    lead, lead_factor = min(_terms(denominator).items(), key=lambda term: (-len(term[0]), rank(term)[1]))
+    whole: Dim = 0
+    rest = numerator
+    while divisible := [
+        (monomial, factor)
+        for monomial, factor in _terms(rest).items()
+        if factor and factor % lead_factor == 0 and Counter(lead) <= Counter(monomial)
+    ]:
+        monomial, factor = max(divisible, key=rank)
+        step = _polynomial([(tuple((Counter(monomial) - Counter(lead)).elements()), factor // lead_factor)])
+        whole, rest = whole + step, rest - step * denominator
+    if isinstance(rest, int) and (rest == 0 or isinstance(denominator, int)):
+        return whole + (rest and rest // lead_factor)
+    return whole + Size({(Quotient(rest, denominator),): 1})
+
+
+def _lower_bound(size: Dim) -> float:
+    def of_atom(atom: Atom) -> float:
+        if isinstance(atom, str):
+            return 1
+        return 0 if _lower_bound(atom.numerator) >= 0 and _lower_bound(atom.denominator) > 0 else -math.inf
+
+    total = 0.0
+    for monomial, factor in _terms(size).items():
+        bounds = [of_atom(atom) for atom in monomial]
+        if monomial and (factor < 0 or min(bounds) < 0):
+            return -math.inf
+        total += factor * math.prod(bounds)
+    return total
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """That `difference` compares with zero as `relation` says."""
+
+    difference: Dim
+    relation: Literal["==", "!=", ">="]
+
+    def holds(self, bindings: Mapping[str, int]) -> bool:
+        number = evaluate(self.difference, bindings)
+        return {"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation]
+
+
+_assumed: ContextVar[dict[Assumption, None]] = ContextVar("assumed")
+
+
+@contextmanager
+def recording(assumptions: dict[Assumption, None]) -> Iterator[None]:
+    """Collects what is assumed meanwhile, as an ordered set."""
+    token = _assumed.set(assumptions)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def at_least(left: Dim, right: Dim) -> bool:
+    difference = left - right
+    if isinstance(difference, int):
+        return difference >= 0
+    answer = typical(difference) >= 0
+    claim = difference if answer else -difference - 1
+    if _lower_bound(claim) < 0:
+        _assumed.get()[Assumption(claim, ">=")] = None
+    return answer
+
+
+def smaller(left: Dim, right: Dim) -> Dim:
+    return left if at_least(right, left) else right
+
+
+def larger(left: Dim, right: Dim) -> Dim:
+    return left if at_least(left, right) else right
+
+
+def must_equal(left: Dim, right: Dim) -> bool:
+    """Assumes that two sizes agree, unless they never can."""
+    if left == right:
+        return True
+    if _never_zero(left - right):
+        return False
+    _assumed.get()[Assumption(left - right, "==")] = None
+    return True
+
+
+def is_equal(left: Dim, right: Dim) -> bool:
+    if typical(left) == typical(right):
+        return must_equal(left, right)
+    if not _never_zero(left - right):
+        _assumed.get()[Assumption(left - right, "!=")] = None
+    return False
+
+
+def _never_zero(difference: Dim) -> bool:
+    return _lower_bound(difference) > 0 or _lower_bound(-difference) > 0

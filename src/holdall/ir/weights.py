@@ -1,0 +1,121 @@
+"""Where a parameter's numbers are: in memory, in a file, or nowhere because they are all zero."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from holdall import _native
+from holdall.errors import ModelError
+from holdall.ir.sizes import typical
+from holdall.ir.types import Array, ValueType
+
+CHUNK_BYTES = 1 << 20
+
+
+class Weight(ABC):
+    """Numbers in row-major order. Only `array` may make more than a chunk of them resident."""
+
+    type: ValueType
+
+    @property
+    def nbytes(self) -> int:
+        return typical(self.type.nbytes)
+
+    @abstractmethod
+    def array(self) -> Array:
+        """The numbers, read-only."""
+
+    @abstractmethod
+    def read_into(self, target: Array, start: int = 0) -> None:
+        """Fills a flat uint8 array with the bytes from `start` on."""
+
+    def chunks(self) -> Iterator[memoryview]:
+        """All the bytes, in order. Each chunk is valid until the next is asked for."""
+        buffer = np.empty(min(self.nbytes, CHUNK_BYTES), np.uint8)
+        for start in range(0, self.nbytes, CHUNK_BYTES):
+            chunk = buffer[: self.nbytes - start]
+            self.read_into(chunk, start)
+            yield chunk.data
+
+    def shaped(self, raw: Array) -> Array:
+        array = raw.view(self.type.dtype).reshape([typical(size) for size in self.type.shape])
+        array.flags.writeable = False
+        return array
+
+
+Weights: TypeAlias = Mapping[str, Weight]
+
+
+class HeldWeight(Weight):
+    """An array that nobody will change."""
+
+    def __init__(self, array: Array) -> None:
+        self.type = ValueType(array.dtype, array.shape)
+        self._raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+    def array(self) -> Array:
+        return self.shaped(self._raw)
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        target[:] = self._raw[start : start + len(target)]
+
+
+class ZeroWeight(Weight):
+    def __init__(self, value_type: ValueType) -> None:
+        self.type = value_type
+
+    def array(self) -> Array:
+        return self.shaped(_native.allocate(self.nbytes))
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        target[:] = 0
+
+
+class OpenFile:
+    """A file kept open for reading, so that renaming or replacing it later changes nothing."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self.descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def require(self, end: int) -> None:
+        if self.size < end:
+            raise ModelError(f"{self.path!r} has {self.size} bytes but needs {end}: it was cut short; copy it again")
+
+    def read_into(self, target: Array, offset: int) -> None:
+        done = 0
+        while done < len(target):
+            count = os.preadv(self.descriptor, [target[done:].data], offset + done)
+            if count == 0:
+                self.require(offset + len(target))
+            done += count
+
+
+class FileWeight(Weight):
+    """Mapped when its array is asked for, once for all who hold that array at the same time."""
+
+    def __init__(self, file: OpenFile, offset: int, value_type: ValueType) -> None:
+        self.file, self.offset, self.type = file, offset, value_type
+        self._mapped: weakref.ref[Array] | None = None
+
+    def array(self) -> Array:
+        raw = self._mapped() if self._mapped else None
+        if raw is None:
+            self.file.require(self.offset + self.nbytes)
+            raw = _native.map_file(self.file.descriptor, self.offset, self.nbytes)
+            self._mapped = weakref.ref(raw)
+        return self.shaped(raw)
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        self.file.read_into(target, self.offset + start)
