@@ -1,0 +1,18 @@
+"""Train and run real models inside a stated number of bytes."""
+
+from holdall import eager as eager
+from holdall import ops
+from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
+from holdall.ir.types import TensorType
+from holdall.ops import *  # noqa: F403
+
+__all__ = [
+    "BudgetError",
+    "DivergedError",
+    "HoldallError",
+    "InputError",
+    "ModelError",
+    "SpillError",
+    "TensorType",
+]
+__all__ += ops.__all__

@@ -1,0 +1,6 @@
+"""Running ops at once."""
+
+from holdall.eager.interpreter import EagerInterpreter
+from holdall.ops.interpreter import set_default
+
+set_default(EagerInterpreter())

@@ -1,0 +1,119 @@
+"""The interpreter that records ops as a graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from holdall.errors import InputError
+from holdall.ir import sizes
+from holdall.ir.graph import Graph, Node, Parameter, Value
+from holdall.ir.types import Array, ValueType
+from holdall.ops.creation import literal
+from holdall.ops.interpreter import result_types, scope, using
+from holdall.ops.primitive import Primitive
+from holdall.ops.tensor import Tensor, Variable
+
+# Given a node of the graph being copied and the copy of any earlier value, returns its results, or None to keep it.
+Rule = Callable[[Node, Callable[[Value], Tensor]], Sequence[Tensor] | None]
+
+
+class GraphBuilder:
+    def __init__(self, assumptions: Iterable[sizes.Assumption] = ()) -> None:
+        self.inputs: dict[str, Value] = {}
+        self.parameters: dict[str, Parameter] = {}
+        self.nodes: list[Node] = []
+        self.updates: dict[str, Tensor] = {}
+        self.initial_weights: dict[str, Array] = {}  # The numbers of the variables that were met.
+        self.assumptions = dict.fromkeys(assumptions)
+        self.label: str | None = None  # Names new nodes in place of their scope and op.
+        self._variables: dict[int, tuple[Variable, str]] = {}
+        self._own: set[Value] = set()
+        self._names: Counter[str] = Counter()
+
+    @contextmanager
+    def active(self) -> Iterator[GraphBuilder]:
+        with using(self), sizes.recording(self.assumptions):
+            yield self
+
+    def input(self, name: str, value_type: ValueType) -> Tensor:
+        self.inputs[name] = self._source(name, value_type)
+        return Tensor(self.inputs[name])
+
+    def parameter(self, name: str, value_type: ValueType, trainable: bool) -> Tensor:
+        self.parameters[name] = Parameter(self._source(name, value_type), trainable)
+        return Tensor(self.parameters[name].value)
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values = [self.value_of(tensor) for tensor in inputs]
+        types = result_types(primitive, [value.type for value in values])
+        return self._add(self.label or scope() + primitive.name, primitive, values, types)
+
+    def read(self, variable: Variable) -> Tensor:
+        name = self._parameter_name(variable)
+        return self.updates[name] if name in self.updates else Tensor(self.parameters[name].value)
+
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        self.updates[self._parameter_name(variable)] = value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if not isinstance(tensor.source, Value):
+            return literal(tensor.source).value
+        if tensor.source not in self._own:
+            raise InputError(f"{tensor.source!r} belongs to another capture; pass it in as an argument")
+        return tensor.source
+
+    def include(self, graph: Graph, rule: Rule | None = None) -> dict[str, Tensor]:
+        """Copies a graph in, with its inputs, parameters and updates, and returns its outputs."""
+        copies = {value: self.input(name, value.type) for name, value in graph.inputs.items()}
+        for name, each in graph.parameters.items():
+            copies[each.value] = self.parameter(name, each.value.type, each.trainable)
+        self.assumptions.update(dict.fromkeys(graph.assumptions))
+        for node in graph.nodes:
+            self.label = node.name
+            results = rule(node, copies.__getitem__) if rule else None
+            if results is None:
+                inputs = [copies[value].value for value in node.inputs]
+                results = self._add(node.name, node.primitive, inputs, [value.type for value in node.outputs])
+            copies.update(zip(node.outputs, results, strict=True))
+        self.label = None
+        self.updates.update({name: copies[value] for name, value in graph.updates.items()})
+        return {name: copies[value] for name, value in graph.outputs.items()}
+
+    def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
+        with self.active():
+            results = {name: self.value_of(tensor) for name, tensor in outputs.items()}
+            updates = {name: self.value_of(tensor) for name, tensor in self.updates.items()}
+        updates = {name: value for name, value in updates.items() if value is not self.parameters[name].value}
+        return Graph(
+            self.inputs, self.parameters, tuple(self.nodes), results, updates, tuple(self.assumptions)
+        ).pruned()
+
+    def unique(self, name: str) -> str:
+        candidate = name
+        while candidate in self._names:
+            self._names[name] += 1
+            candidate = f"{name}_{self._names[name]}"
+        self._names[candidate] = 0
+        return candidate
+
+    def _source(self, name: str, value_type: ValueType) -> Value:
+        self._names.setdefault(name, 0)
+        value = Value(name, value_type)
+        self._own.add(value)
+        return value
+
+    def _add(self, name: str, primitive: Primitive, inputs: list[Value], types: list[ValueType]) -> list[Tensor]:
+        node = Node(self.unique(name), primitive, inputs, types)
+        self.nodes.append(node)
+        self._own.update(node.outputs)
+        return [Tensor(value) for value in node.outputs]
+
+    def _parameter_name(self, variable: Variable) -> str:
+        if id(variable) not in self._variables:
+            name = self.unique(variable.name or scope() + "variable")
+            self._variables[id(variable)] = variable, name
+            self.parameter(name, variable.type, variable.trainable)
+            self.initial_weights[name] = variable.held.array
+        return self._variables[id(variable)][1]

@@ -1,0 +1,119 @@
+"""Tensors made from nothing: numbers, constant arrays, ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from holdall import _native, ops
+from holdall.errors import InputError
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import Dim, Size, larger
+from holdall.ir.types import FLOAT32, INT64, Array, DType, ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import Pointwise
+from holdall.ops.primitive import KernelCall, Primitive, real
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype
+
+
+@dataclass(frozen=True)
+class Scalar(Pointwise):
+    number: float | Size = field(compare=False)
+    dtype: DType
+    word: Dim  # Compared in place of the number, to tell 0.0 from -0.0 and to make NaN equal itself.
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(self.dtype, ())]
+
+    def instruction(self, dtype: DType, arguments: Sequence[int]) -> list[Dim]:
+        return [_native.MAP_OPS.index("constant"), _native.DTYPES.index(dtype.name), self.word, 0, 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    """Runs no kernel: its readers use the array where it is."""
+
+    array: Array
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(self.array.dtype, self.array.shape)]
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    count: Dim
+    dtype: DType
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(self.dtype, (self.count,))]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return KernelCall("iota", [], outputs)
+
+
+def scalar(number: float | Size, dtype: DType) -> Tensor:
+    if isinstance(number, Size):
+        return ops.astype(apply(Scalar(number, INT64, number)), dtype)
+    try:
+        with np.errstate(over="ignore"):
+            number = np.array(number, dtype).item()
+    except (OverflowError, ValueError):
+        raise InputError(f"{number} does not fit in {dtype}") from None
+    assert not isinstance(number, Size)
+    return apply(Scalar(number, dtype, real(number) if dtype.kind == "f" else (int(number) + 2**63) % 2**64 - 2**63))
+
+
+def literal(array: Array) -> Tensor:
+    """An array that nobody will change, in the form that rewrites understand best."""
+    if array.size == 1:
+        return ops.reshape(scalar(array.item(), array.dtype), array.shape)
+    return apply(Constant(np.ascontiguousarray(array)))
+
+
+def full(shape: Dim | Sequence[Dim], fill_value: float, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor with one number everywhere."""
+    number = as_tensor(fill_value) if dtype is None else scalar(fill_value, checked_dtype(dtype))
+    return ops.broadcast_to(number, shape)
+
+
+def zeros(shape: Dim | Sequence[Dim], dtype: DTypeLike = FLOAT32) -> Tensor:
+    """A tensor of zeros."""
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Dim | Sequence[Dim], dtype: DTypeLike = FLOAT32) -> Tensor:
+    """A tensor of ones."""
+    return full(shape, 1, dtype)
+
+
+def zeros_like(x: TensorLike) -> Tensor:
+    """Zeros of the type and shape of `x`."""
+    x = as_tensor(x)
+    return zeros(x.shape, x.dtype)
+
+
+def ones_like(x: TensorLike) -> Tensor:
+    """Ones of the type and shape of `x`."""
+    x = as_tensor(x)
+    return ones(x.shape, x.dtype)
+
+
+def count_steps(start: Dim, stop: Dim, step: int) -> Dim:
+    """The length of `range(start, stop, step)`."""
+    if step == 0:
+        raise InputError("a step cannot be 0")
+    return larger(((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), 0)
+
+
+def arange(start: Dim, stop: Dim | None = None, step: int = 1, dtype: DTypeLike = INT64) -> Tensor:
+    """The integers of `range(start, stop, step)`. The ends may be symbolic sizes."""
+    if stop is None:
+        start, stop = 0, start
+    if not all(isinstance(end, int | Size) for end in (start, stop, step)):
+        raise InputError(f"arange takes integers, but got {start}, {stop}, {step}; scale its result instead")
+    numbers = apply(Iota(count_steps(start, stop, step), INT64))
+    numbers = numbers if step == 1 else numbers * step
+    return ops.astype(numbers if start == 0 else numbers + start, dtype)

@@ -1,0 +1,84 @@
+"""Activations, dropout and losses: short compositions of other ops."""
+
+from __future__ import annotations
+
+import math
+
+from holdall.errors import InputError
+from holdall.ir.sizes import product
+from holdall.ops import reductions
+from holdall.ops.creation import arange
+from holdall.ops.indexing import take
+from holdall.ops.normalization import class_losses
+from holdall.ops.pointwise import UNIFORM, as_float, erf, maximum, not_equal, sigmoid, square, tanh, where
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor
+from holdall.ops.views import reshape
+
+IGNORED_LABEL = -100
+
+# Each draw takes the next key. In a graph that is an ordinary value, so a recomputed dropout repeats its mask.
+RANDOM_KEY = Variable(0, name="random_key", trainable=False)
+
+
+def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
+    """x times the normal distribution function of x; `approximate="tanh"` is GPT-2's form."""
+    x = as_float(x)
+    if approximate == "none":
+        return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+    raise InputError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}")
+
+
+def silu(x: TensorLike) -> Tensor:
+    """x * sigmoid(x)."""
+    x = as_float(x)
+    return x * sigmoid(x)
+
+
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, else x * negative_slope."""
+    x = as_float(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
+    """The rows of `weight` at `indices`."""
+    return take(weight, indices, 0)
+
+
+def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zeroes each entry with probability `p`, and scales the others to keep the mean."""
+    if not 0 <= p <= 1:
+        raise InputError(f"dropout: p is a probability from 0 to 1, not {p}")
+    x = as_float(x)
+    if not training or p == 0:
+        return x
+    draws = UNIFORM(reshape(arange(product(x.shape)), x.shape), RANDOM_KEY)
+    RANDOM_KEY.assign_add(1)
+    return where(draws >= p, x * (1 / (1 - p) if p < 1 else 0.0), 0)
+
+
+def _checked_reduction(reduction: str) -> str:
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+    return reduction
+
+
+def cross_entropy(
+    logits: TensorLike, labels: TensorLike, *, ignore_index: int = IGNORED_LABEL, reduction: str = "mean"
+) -> Tensor:
+    """The loss of logits, with classes on the last axis, against integer labels. The mean of no labels is 0."""
+    labels = as_tensor(labels)
+    losses = class_losses(as_tensor(logits), labels, ignore_index)
+    if _checked_reduction(reduction) == "mean":
+        return reductions.sum(losses) / maximum(reductions.sum(not_equal(labels.astype("int64"), ignore_index)), 1)
+    return losses if reduction == "none" else reductions.sum(losses)
+
+
+def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The squared difference."""
+    losses = square(as_float(x) - target)
+    if _checked_reduction(reduction) == "mean":
+        return reductions.mean(losses)
+    return losses if reduction == "none" else reductions.sum(losses)

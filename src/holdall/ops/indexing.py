@@ -1,0 +1,205 @@
+"""Primitives that move elements about, and NumPy's indexing in terms of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir.layout import Layout, replaced
+from holdall.ir.sizes import Dim, Size, at_least, product
+from holdall.ir.types import INT32, INT64, ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, like_widest, same_shape
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, promoted
+from holdall.ops.views import Slice, expand_dims, reshape, slice_axis, split_sizes, squeeze, transpose
+
+
+def _all_but(axis: int, rank: int) -> list[int | None]:
+    return [WHOLE if index == axis else index for index in range(rank)]
+
+
+@dataclass(frozen=True)
+class Concatenate(Primitive):
+    axis: int
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        dtype, shape = inputs[0]
+        others = replaced(shape, self.axis, 0)
+        fits = all(x.rank == len(shape) and same_shape(replaced(x.shape, self.axis, 0), others) for x in inputs)
+        self.require(fits, f"shapes may differ on axis {self.axis} only", inputs)
+        return [ValueType(dtype, replaced(shape, self.axis, sum(x.shape[self.axis] for x in inputs)))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return split_sizes(back.grad, [x.shape[self.axis] for x in back.inputs], self.axis)
+
+    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
+        return [like_widest(inputs, outputs[0])]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        axes = [_all_but(self.axis, outputs[0].rank)] * (len(inputs) + 1)
+        return KernelCall("concat", inputs, outputs, [self.axis], axes)
+
+
+@dataclass(frozen=True)
+class Embed(Primitive):
+    """Spreads its input along an axis of `size` zeros: the transpose of a slice."""
+
+    axis: int
+    start: Dim
+    step: int
+    size: Dim
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(inputs[0].dtype, replaced(inputs[0].shape, self.axis, self.size))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [apply(Slice(self.axis, self.start, back.inputs[0].shape[self.axis], self.step), back.grad)]
+
+    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
+        return [like_widest(inputs, outputs[0])]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        rank = outputs[0].rank
+        attrs = [word for axis in range(rank) for word in ((self.start, self.step) if axis == self.axis else (0, 1))]
+        return KernelCall("embed", inputs, outputs, attrs, [_all_but(self.axis, rank)] * 2)
+
+
+def _row_labels(table: Layout, indices: Layout) -> tuple[list[Any], list[Any], list[Any]]:
+    """Labels for a table, its indices, and the rows that they pick."""
+    positions = [("position", axis) for axis in range(indices.rank)]
+    return [WHOLE, *range(1, table.rank)], positions, [*positions, *range(1, table.rank)]
+
+
+@dataclass(frozen=True)
+class Take(Primitive):
+    """Rows of a table. Negative indices count from the end."""
+
+    checks_data = True
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        table, indices = inputs
+        self.require(indices.dtype in (INT32, INT64), "needs integer indices", inputs)
+        return [ValueType(table.dtype, indices.shape + table.shape[1:])]
+
+    def gradient(self, back: Backward) -> Gradients:
+        table, indices = back.inputs
+        return [apply(ScatterAdd(), ops.zeros(table.shape, table.dtype), indices, back.grad)]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return KernelCall("take", inputs, outputs, axes=_row_labels(*inputs))
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Primitive):
+    """A table with rows added at the given indices, one at a time and in order."""
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [inputs[0]]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return back.each(lambda: back.grad, None, lambda: apply(Take(), back.grad, back.inputs[1]))
+
+    def overwrites(self, output: int, index: int) -> bool:
+        return index == 0
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        table, positions, rows = _row_labels(inputs[0], inputs[1])
+        whole = [WHOLE] * len(positions)
+        axes = [table, whole, whole + rows[len(positions) :], table]
+        return KernelCall("scatter_add", inputs, outputs, axes=axes, flops=product(inputs[2].shape))
+
+
+def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    """The tensors joined along an axis."""
+    if not arrays:
+        raise InputError("concatenate needs at least one tensor")
+    tensors = promoted(*arrays)
+    axis = checked_axis(axis, tensors[0].ndim)
+    return tensors[0] if len(tensors) == 1 else apply(Concatenate(axis), *tensors)
+
+
+def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    """The tensors joined along a new axis."""
+    return concatenate([expand_dims(array, axis) for array in arrays], axis)
+
+
+def embed(x: Tensor, axis: int, start: Dim, step: int, size: Dim) -> Tensor:
+    return apply(Embed(axis, start, step, size), x)
+
+
+def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
+    """The entries at `indices` along an axis, or of the flattened tensor."""
+    x, indices = reshape(x, -1) if axis is None else as_tensor(x), as_tensor(indices)
+    axis = checked_axis(axis or 0, x.ndim)
+    if indices.dtype.kind in "iu" and indices.dtype != INT32:
+        indices = indices.astype(INT64)
+    rows = apply(Take(), ops.moveaxis(x, axis, 0), indices)
+    before = range(indices.ndim, indices.ndim + axis)
+    return transpose(rows, [*before, *range(indices.ndim), *range(before.stop, rows.ndim)])
+
+
+def take_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    """`x[i, j, ...]` for index tensors that broadcast together, one for each leading axis."""
+    sizes = x.shape[: len(coordinates)]
+    # Taking from a range wraps a negative index and checks it against its own axis.
+    flat = take(ops.arange(sizes[0]), coordinates[0], 0)
+    for size, indices in zip(sizes[1:], coordinates[1:], strict=True):
+        flat = flat * size + take(ops.arange(size), indices, 0)
+    return take(reshape(x, (product(sizes), *x.shape[len(sizes) :])), flat, 0)
+
+
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
+    """For each position of `indices`, the entry of `x` that it names along an axis."""
+    x, indices = as_tensor(x), as_tensor(indices)
+    if indices.ndim != x.ndim:
+        raise InputError(f"take_along_axis: {indices.type} needs as many dimensions as {x.type}")
+    grids = [reshape(ops.arange(size), [-1, *[1] * (x.ndim - 1 - index)]) for index, size in enumerate(x.shape)]
+    grids[checked_axis(axis, x.ndim)] = indices
+    return take_points(x, grids)
+
+
+def pick(x: Tensor, axis: int, index: Dim) -> Tensor:
+    """One position along an axis, which disappears."""
+    size = x.shape[axis]
+    start = index if at_least(index, 0) else index + size
+    if not (at_least(start, 0) and at_least(size, start + 1)):
+        raise InputError(f"index {index} is out of range for axis {axis} of {x.type}")
+    return squeeze(apply(Slice(axis, start, 1, 1), x), axis)
+
+
+def getitem(x: TensorLike, key: Any) -> Tensor:
+    """NumPy's indexing with integers, slices, None, the ellipsis and integer arrays."""
+    x, keys = as_tensor(x), list(key) if isinstance(key, tuple) else [key]
+    keys = [int(each) if isinstance(each, np.integer) else each for each in keys]
+    spare = x.ndim - sum(each is not None and each is not Ellipsis for each in keys)
+    if spare < 0 or sum(each is Ellipsis for each in keys) > 1:
+        raise InputError(f"too many indices for {x.type}")
+    has_arrays = not all(each is None or each is Ellipsis or isinstance(each, int | Size | slice) for each in keys)
+    axis, arrays, places = 0, {}, []
+    for place, each in enumerate(keys):
+        if each is Ellipsis:
+            axis += spare
+            continue
+        if each is None:
+            x = expand_dims(x, axis)
+        elif isinstance(each, slice):
+            ends = [int(end) if isinstance(end, np.integer) else end for end in (each.start, each.stop)]
+            x = slice_axis(x, axis, ends[0], ends[1], 1 if each.step is None else int(each.step))
+        elif has_arrays:
+            arrays[axis] = as_tensor(each)
+            places.append(place)
+        else:
+            x, axis = pick(x, axis, each), axis - 1
+        axis += 1
+    if not arrays:
+        return x
+    rest = [index for index in range(x.ndim) if index not in arrays]
+    picked = take_points(transpose(x, [*arrays, *rest]), list(arrays.values()))
+    # NumPy leaves the picked axes in place when the arrays are neighbours, and puts them first otherwise.
+    new, before = picked.ndim - len(rest), min(arrays) if places[-1] - places[0] < len(places) else 0
+    return transpose(picked, [*range(new, new + before), *range(new), *range(new + before, picked.ndim)])

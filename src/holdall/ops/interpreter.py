@@ -1,0 +1,78 @@
+"""The current interpreter, to which every op hands its primitive, and the current name scope."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+from holdall import _native
+from holdall.errors import InputError
+from holdall.ir.types import ValueType
+
+if TYPE_CHECKING:
+    from holdall.ops.primitive import Primitive
+    from holdall.ops.tensor import Tensor, Variable
+
+
+class Interpreter(Protocol):
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def read(self, variable: Variable) -> Tensor: ...
+
+    def assign(self, variable: Variable, value: Tensor) -> None: ...
+
+
+_default: Interpreter
+_current: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
+_scope: ContextVar[str] = ContextVar("scope", default="")
+
+
+def set_default(interpreter: Interpreter) -> None:
+    global _default
+    _default = interpreter
+
+
+def current() -> Interpreter:
+    return _current.get() or _default
+
+
+@contextmanager
+def using(interpreter: Interpreter) -> Iterator[None]:
+    token = _current.set(interpreter)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def apply_all(primitive: Primitive, *inputs: Tensor) -> list[Tensor]:
+    return current().apply(primitive, inputs)
+
+
+def apply(primitive: Primitive, *inputs: Tensor) -> Tensor:
+    return current().apply(primitive, inputs)[0]
+
+
+def result_types(primitive: Primitive, inputs: Sequence[ValueType]) -> list[ValueType]:
+    """The primitive's type rule, within the limits that all kernels share."""
+    types = primitive.infer(inputs)
+    for result in types:
+        if result.rank > _native.MAX_RANK:
+            raise InputError(f"{primitive.name}: {result} has more than {_native.MAX_RANK} dimensions")
+    return types
+
+
+def scope() -> str:
+    return _scope.get()
+
+
+@contextmanager
+def name_scope(name: str) -> Iterator[None]:
+    """Prefixes the names of the nodes made inside with `name/`."""
+    token = _scope.set(f"{_scope.get()}{name.strip('/')}/" if name else _scope.get())
+    try:
+        yield
+    finally:
+        _scope.reset(token)

@@ -1,0 +1,194 @@
+"""Primitives that rescale whole rows: norms, softmax, and the statistics of cross-entropy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from holdall import _native
+from holdall.errors import InputError
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import Dim, product
+from holdall.ir.types import INT32, INT64, ValueType, show_shape
+from holdall.ops import reductions
+from holdall.ops.creation import Iota
+from holdall.ops.interpreter import apply, apply_all
+from holdall.ops.pointwise import add_n, as_float, equal, exp, isinf, log, where
+from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, real, same_shape
+from holdall.ops.reductions import Axes, along_rows, mean
+from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor
+from holdall.ops.views import moveaxis, reshape, squeeze, stop_gradient
+
+
+@dataclass(frozen=True)
+class Normalize(Primitive):
+    """Rows of the last axis at unit variance (unit mean square, if not `centered`), and the factor applied to each."""
+
+    eps: float
+    centered: bool
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require_floats(inputs)
+        return [inputs[0], ValueType(inputs[0].dtype, (*inputs[0].shape[:-1], 1))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        (grad, factor_grad), (y, factor) = back.grads, back.outputs
+        parts = []
+        if grad is not None:
+            rest = grad - y * mean(grad * y, -1, keepdims=True)
+            parts.append((rest - mean(grad, -1, keepdims=True) if self.centered else rest) * factor)
+        if factor_grad is not None:
+            parts.append(y * (-factor_grad * factor * factor / y.shape[-1]))
+        return [add_n(parts)]
+
+    def overwrites(self, output: int, index: int) -> bool:
+        return output == 0
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return along_rows("normalize", inputs, outputs, real(self.eps), self.centered, work=5)
+
+
+@dataclass(frozen=True)
+class Softmax(Primitive):
+    """Along the last axis."""
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require_floats(inputs)
+        return list(inputs)
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [softmax_gradient(back.grad, back.outputs[0])]
+
+    def overwrites(self, output: int, index: int) -> bool:
+        return True
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return along_rows("softmax", inputs, outputs, work=5)
+
+
+@dataclass(frozen=True)
+class SoftmaxStats(Primitive):
+    """From logits, labels and the class numbers: each row's maximum, sum of exp(logit - maximum) and label's logit.
+
+    It can resume over pieces of the classes, and its gradient is pointwise, so the logits need never exist whole.
+    The maximum counts as a constant, which is exact for `log(sum) + maximum`.
+    """
+
+    checks_data = True
+    ignored: int
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(inputs[0].dtype, inputs[0].shape[:-1])] * 3
+
+    def gradient(self, back: Backward) -> Gradients:
+        (logits, labels, classes), (_, sum_grad, picked_grad) = back.inputs, back.grads
+        parts = []
+        if sum_grad is not None:
+            parts.append(exp(logits - stop_gradient(back.outputs[0])[..., None]) * sum_grad[..., None])
+        if picked_grad is not None:
+            parts.append(where(equal(classes, labels.astype(INT32)[..., None]), picked_grad[..., None], 0))
+        return [add_n(parts)] if parts else []
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        shape = inputs[0].shape
+        rows = range(len(shape) - 1)
+        axes = [[*rows, "class"], rows, ["class"], rows, rows, rows]
+        attrs = [shape[-1], self.ignored]
+        return KernelCall("softmax_stats", inputs, outputs, attrs, axes, _native.SUM_BLOCK, product(shape) * 4)
+
+
+@dataclass(frozen=True)
+class RequireFinite(Primitive):
+    """Passes its input on, or stops the run before any weight changes."""
+
+    checks_data = True
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require_floats(inputs)
+        return list(inputs)
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return KernelCall("require_finite", inputs, outputs)
+
+
+def require_finite(x: Tensor) -> Tensor:
+    return apply(RequireFinite(), x)
+
+
+def normalize(x: Tensor, axes: int, eps: float, centered: bool) -> list[Tensor]:
+    """Over the last `axes` axes together: the result, and each group's factor."""
+    leading = x.shape[: x.ndim - axes]
+    y, factor = apply_all(Normalize(eps, centered), reshape(x, (*leading, product(x.shape[len(leading) :]))))
+    return [reshape(y, x.shape), reshape(factor, leading + (1,) * axes)]
+
+
+def _norm(x: TensorLike, normalized_shape: Dim | Sequence[Dim], eps: float, centered: bool) -> Tensor:
+    x, shape = as_tensor(x), as_shape(normalized_shape)
+    if not shape or not same_shape(x.shape[-len(shape) :], shape):
+        raise InputError(f"{x.type} does not end in the normalized shape {show_shape(shape)}")
+    return normalize(x, len(shape), eps, centered)[0]
+
+
+def layer_norm(
+    x: TensorLike,
+    normalized_shape: Dim | Sequence[Dim],
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Zero mean and unit variance over the trailing `normalized_shape`, then a scale and a shift."""
+    y = _norm(x, normalized_shape, eps, centered=True)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def rms_norm(
+    x: TensorLike, normalized_shape: Dim | Sequence[Dim], weight: TensorLike | None = None, eps: float = 2.0**-23
+) -> Tensor:
+    """Unit mean square over the trailing `normalized_shape`, then a scale."""
+    y = _norm(x, normalized_shape, eps, centered=False)
+    return y if weight is None else y * weight
+
+
+def softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """exp(x), scaled to sum to 1 along an axis."""
+    return moveaxis(apply(Softmax(), moveaxis(as_float(x), axis, -1)), -1, axis)
+
+
+def softmax_gradient(grad: Tensor, y: Tensor) -> Tensor:
+    return y * (grad - reductions.sum(grad * y, -1, keepdims=True))
+
+
+def _shift(x: Tensor, axis: Axes) -> Tensor:
+    """The maximum, which keeps exponentials in range and cancels in the result."""
+    largest = stop_gradient(reductions.reduce("max", x, axis, keepdims=True))
+    return where(isinf(largest), 0, largest)
+
+
+def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    x = as_float(x)
+    shift = _shift(x, axis)
+    result = log(reductions.sum(exp(x - shift), axis, keepdims=True)) + shift
+    return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
+
+
+def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """The logarithm of softmax, without overflow."""
+    x = as_float(x)
+    shifted = x - _shift(x, axis)
+    return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+
+
+def class_losses(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """The cross-entropy of each row, and 0 where the label is `ignored`."""
+    if logits.dtype.kind != "f" or labels.dtype.kind not in "iub":
+        raise InputError(f"cross_entropy needs float logits and integer labels, but got {logits.type}, {labels.type}")
+    if logits.ndim == 0 or not same_shape(logits.shape[:-1], labels.shape):
+        raise InputError(
+            f"cross_entropy: logits of {logits.type} need labels of shape {show_shape(logits.shape[:-1])}, "
+            f"but got {show_shape(labels.shape)}"
+        )
+    labels = labels.astype(INT64)
+    largest, total, picked = apply_all(SoftmaxStats(ignored), logits, labels, apply(Iota(logits.shape[-1], INT32)))
+    return where(equal(labels, ignored), 0, log(total) + (stop_gradient(largest) - picked))

@@ -1,0 +1,102 @@
+"""Matrix products, and the epilogue that they share with convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from holdall.errors import InputError
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import product
+from holdall.ir.types import ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import where
+from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, same_shape, sum_period
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
+from holdall.ops.views import broadcast_to, squeeze, transpose, unbroadcast
+
+
+@dataclass(frozen=True)
+class Bilinear(Primitive):
+    """A product of the first two inputs. Further inputs are added to it in order, and then `relu` is applied."""
+
+    max_addends: ClassVar[int] = 2
+    relu: bool = field(default=False, kw_only=True)
+
+    def factor_gradient(self, index: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gradient(self, back: Backward) -> Gradients:
+        grad = where(back.outputs[0] > 0, back.grad, 0) if self.relu else back.grad
+
+        def of_input(index: int) -> Tensor:
+            if index < 2:
+                return self.factor_gradient(index, grad, *back.inputs[:2])
+            return unbroadcast(grad, back.inputs[index].shape)
+
+        return [of_input(index) if wanted else None for index, wanted in enumerate(back.wanted)]
+
+
+@dataclass(frozen=True)
+class Matmul(Bilinear):
+    """[batch, rows, terms] times [batch, terms, columns]. The fields count the axes in each group.
+
+    The groups stay apart until the kernel is called, so that a sum over batch and sequence knows its examples.
+    """
+
+    batch: int
+    rows: int
+    terms: int
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require_floats(inputs)
+        a, b = inputs[0].shape, inputs[1].shape
+        kept, shared = self.batch + self.rows, self.batch + self.terms
+        self.require(same_shape(a[: self.batch] + a[kept:], b[:shared]), "the inner sizes must agree", inputs)
+        return [ValueType(inputs[0].dtype, a[:kept] + b[shared:])]
+
+    def swapped(self, x: Tensor, leading: int) -> Tensor:
+        """x with the first `leading` axes after the batch moved behind the rest."""
+        cut = self.batch + leading
+        return transpose(x, [*range(self.batch), *range(cut, x.ndim), *range(self.batch, cut)])
+
+    def factor_gradient(self, index: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if index == 0:
+            columns = b.ndim - self.batch - self.terms
+            return apply(Matmul(self.batch, self.rows, columns), grad, self.swapped(b, self.terms))
+        return apply(Matmul(self.batch, self.terms, self.rows), self.swapped(a, self.rows), grad)
+
+    def _matrices(self, index: int, layout: Layout) -> Layout | None:
+        leading = self.terms if index == 1 else self.rows
+        return layout.merge(*[1] * self.batch, leading, layout.rank - self.batch - leading)
+
+    def accepts(self, index: int, layout: Layout) -> bool:
+        return self._matrices(index, layout) is not None
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        merged = [self._matrices(index, layout) for index, layout in enumerate((*inputs, *outputs))]
+        *operands, result = (layout for layout in merged if layout is not None)
+        period = sum_period(inputs[1].shape[self.batch : self.batch + self.terms])
+        axes = [[*range(self.batch), *labels] for labels in ("mk", "kn", *["mn"] * (len(inputs) - 1))]
+        flops = 2 * product(result.shape) * operands[0].shape[-1]
+        return KernelCall("matmul", operands, [result], [period, int(self.relu)], axes, period, flops)
+
+
+def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
+    """NumPy's matrix product, on floats."""
+    a, b = promoted(x1, x2)
+    if a.ndim == 0 or b.ndim == 0:
+        raise InputError(f"matmul takes no scalars, but got {a.type}, {b.type}")
+    if b.ndim <= 2:
+        return apply(Matmul(0, a.ndim - 1, 1), a, b)
+    if a.ndim == 1:
+        return squeeze(matmul(a[None], b), -2)
+    batch = broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]])
+    return apply(Matmul(len(batch), 1, 1), broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:]))
+
+
+def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+    """x @ weight.T + bias."""
+    result = matmul(x, as_tensor(weight).T)
+    return result if bias is None else result + bias

@@ -1,0 +1,281 @@
+"""`Tensor` and `Variable`. Their operators only forward to the op functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from holdall import _native, ops
+from holdall.errors import InputError
+from holdall.ir.graph import Value
+from holdall.ir.sizes import Dim, Shape, Size
+from holdall.ir.types import FLOAT32, Array, DType, ValueType
+from holdall.ops.interpreter import current
+
+TensorLike: TypeAlias = "Operators | Array | np.generic | float | Size | Sequence[Any]"
+DTYPES = tuple(map(np.dtype, _native.DTYPES))
+
+
+class Operators:
+    """What tensors and variables share."""
+
+    __slots__ = ()
+    __array_priority__ = 100  # So that `array + tensor` comes here.
+    type: ValueType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return ops.transpose(self)
+
+    def numpy(self) -> Array:
+        """A copy of the numbers."""
+        return np.array(as_tensor(self).array, order="C")
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return ops.astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(as_tensor(self).array, dtype=dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(as_tensor(self).array)
+
+    def __float__(self) -> float:
+        return float(as_tensor(self).array.item())
+
+    def __int__(self) -> int:
+        return int(as_tensor(self).array.item())
+
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise TypeError(f"a tensor of type {self.type} has no fixed length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return ops.getitem(self, key)
+
+    def __neg__(self) -> Tensor:
+        return ops.negative(self)
+
+    def __abs__(self) -> Tensor:
+        return ops.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return ops.logical_not(self)
+
+    def __add__(self, other: TensorLike) -> Tensor:
+        return ops.add(self, other)
+
+    def __radd__(self, other: TensorLike) -> Tensor:
+        return ops.add(other, self)
+
+    def __sub__(self, other: TensorLike) -> Tensor:
+        return ops.subtract(self, other)
+
+    def __rsub__(self, other: TensorLike) -> Tensor:
+        return ops.subtract(other, self)
+
+    def __mul__(self, other: TensorLike) -> Tensor:
+        return ops.multiply(self, other)
+
+    def __rmul__(self, other: TensorLike) -> Tensor:
+        return ops.multiply(other, self)
+
+    def __truediv__(self, other: TensorLike) -> Tensor:
+        return ops.divide(self, other)
+
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
+        return ops.divide(other, self)
+
+    def __pow__(self, other: TensorLike) -> Tensor:
+        return ops.power(self, other)
+
+    def __rpow__(self, other: TensorLike) -> Tensor:
+        return ops.power(other, self)
+
+    def __matmul__(self, other: TensorLike) -> Tensor:
+        return ops.matmul(self, other)
+
+    def __rmatmul__(self, other: TensorLike) -> Tensor:
+        return ops.matmul(other, self)
+
+    def __and__(self, other: TensorLike) -> Tensor:
+        return ops.logical_and(self, other)
+
+    def __or__(self, other: TensorLike) -> Tensor:
+        return ops.logical_or(self, other)
+
+    def __lt__(self, other: TensorLike) -> Tensor:
+        return ops.less(self, other)
+
+    def __le__(self, other: TensorLike) -> Tensor:
+        return ops.less_equal(self, other)
+
+    def __gt__(self, other: TensorLike) -> Tensor:
+        return ops.greater(self, other)
+
+    def __ge__(self, other: TensorLike) -> Tensor:
+        return ops.greater_equal(self, other)
+
+    def __eq__(self, other: TensorLike) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else ops.equal(self, other)  # type: ignore[no-any-return]
+
+    def __ne__(self, other: TensorLike) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else ops.not_equal(self, other)  # type: ignore[no-any-return]
+
+    __hash__ = object.__hash__
+
+
+class Tensor(Operators):
+    """An immutable array: either numbers at hand, or a value of the graph that is being captured."""
+
+    __slots__ = ("__weakref__", "source", "type")
+
+    def __init__(self, source: Array | Value) -> None:
+        self.source = source
+        self.type = source.type if isinstance(source, Value) else ValueType(source.dtype, source.shape)
+
+    @property
+    def array(self) -> Array:
+        if isinstance(self.source, Value):
+            raise InputError(
+                f"{self.source!r} is a captured value, which has no numbers until the model runs, so Python cannot "
+                "read it or branch on it; return it as an output, or choose with ha.where"
+            )
+        return self.source
+
+    @property
+    def value(self) -> Value:
+        assert isinstance(self.source, Value)
+        return self.source
+
+    def __repr__(self) -> str:
+        if isinstance(self.source, Value):
+            return f"Tensor({self.source!r})"
+        return f"Tensor({np.array2string(self.source, separator=', ', prefix='Tensor(')}, {self.type})"
+
+
+class Variable(Operators):
+    """A tensor that can be given a new value. A captured function's variables become its model's weights."""
+
+    __slots__ = ("__weakref__", "held", "name", "trainable", "type")
+
+    def __init__(
+        self, value: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None, trainable: bool = True
+    ) -> None:
+        self.held = constant(value, dtype)
+        self.type = self.held.type
+        self.name = name
+        self.trainable = trainable and self.dtype.kind == "f"
+
+    def assign(self, value: TensorLike) -> Variable:
+        tensor = as_tensor(value, self.dtype)
+        if tensor.shape != self.shape or not np.can_cast(tensor.dtype, self.dtype, "same_kind"):
+            raise InputError(f"variable {self.name or ''!r} is {self.type} and cannot be assigned {tensor.type}")
+        current().assign(self, ops.astype(tensor, self.dtype))
+        return self
+
+    def assign_add(self, change: TensorLike) -> Variable:
+        return self.assign(self + change)
+
+    def assign_sub(self, change: TensorLike) -> Variable:
+        return self.assign(self - change)
+
+    def __repr__(self) -> str:
+        return f"Variable({self.held!r}, name={self.name!r})"
+
+
+def checked_dtype(dtype: DTypeLike) -> DType:
+    native = np.dtype(dtype).newbyteorder("=")
+    if native not in DTYPES:
+        raise InputError(f"tensors hold {', '.join(_native.DTYPES)}; {native} is none of them")
+    return native
+
+
+def constant(value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor with a copy of `value`. Python floats become float32; NumPy data keeps its type."""
+    try:
+        array = np.array(value, dtype=dtype, order="C")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None
+    if dtype is None and array.dtype.kind == "f" and not hasattr(value, "dtype"):
+        array = array.astype(FLOAT32)
+    array = array.astype(checked_dtype(array.dtype), copy=False)
+    array.flags.writeable = False
+    return Tensor(array)
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is a plain number or a symbolic size, which takes its type from the tensor beside it."""
+    return type(value) in (float, int, bool, Size)
+
+
+def as_tensor(value: TensorLike, beside: DType | None = None) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Variable):
+        return current().read(value)
+    if isinstance(value, float | int | Size) and is_number(value):
+        own = np.dtype({float: "float32", bool: "bool"}.get(type(value), "int64"))
+        return ops.scalar(value, own if beside is None or KIND_RANK[beside.kind] < KIND_RANK[own.kind] else beside)
+    return constant(value)
+
+
+KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
+
+
+def promoted(*values: TensorLike) -> list[Tensor]:
+    """Tensors of one type. A float beats any integer without widening; a plain number widens nothing of its kind."""
+    tensors = [None if is_number(value) else as_tensor(value) for value in values]
+    beside = next((tensor.dtype for tensor in tensors if tensor is not None), None)
+    every = [
+        as_tensor(value, beside) if tensor is None else tensor for value, tensor in zip(values, tensors, strict=True)
+    ]
+    dtypes = {tensor.dtype for tensor in every}
+    if len(dtypes) == 1:
+        return every
+    widest = np.result_type(*([dtype for dtype in dtypes if dtype.kind == "f"] or dtypes))
+    return [ops.astype(tensor, widest) for tensor in every]
+
+
+def as_shape(shape: Dim | Sequence[Dim]) -> Shape:
+    sizes = [shape] if isinstance(shape, int | np.integer | Size) else shape
+    if not all(isinstance(size, int | np.integer | Size) for size in sizes):
+        raise InputError(f"a shape holds integers, but got {shape!r}")
+    return tuple(size if isinstance(size, Size) else int(size) for size in sizes)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InputError(f"axis {axis} is out of range for a tensor of {rank} dimensions")
+    return int(axis) % rank
+
+
+def checked_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(rank))
+    result = tuple(checked_axis(axis, rank) for axis in ([axes] if isinstance(axes, int | np.integer) else axes))
+    if len(set(result)) < len(result):
+        raise InputError(f"axes {axes} name one axis twice")
+    return result

@@ -1,0 +1,218 @@
+"""Primitives that move no data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir.layout import Layout, replaced
+from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product, smaller
+from holdall.ir.types import ValueType, show_shape
+from holdall.ops.creation import count_steps
+from holdall.ops.interpreter import apply, apply_all
+from holdall.ops.primitive import Backward, Gradients, View
+from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axes, checked_axis
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        fits = all(at_least(size, 0) for size in self.shape) and must_equal(
+            product(self.shape), product(inputs[0].shape)
+        )
+        self.require(fits, f"needs the elements of {show_shape(self.shape)}", inputs)
+        return [ValueType(inputs[0].dtype, self.shape)]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [reshape(back.grad, back.inputs[0].shape)]
+
+    def accepts(self, index: int, layout: Layout) -> bool:
+        return layout.reshape(self.shape) is not None
+
+    def view(self, layout: Layout) -> list[Layout]:
+        return [layout.reshape(self.shape) or Layout.dense(ValueType(layout.dtype, self.shape))]
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: tuple[int, ...]
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require(len(self.axes) == inputs[0].rank, f"axes {self.axes} must name every axis", inputs)
+        return [ValueType(inputs[0].dtype, tuple(inputs[0].shape[axis] for axis in self.axes))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [transpose(back.grad, [self.axes.index(axis) for axis in range(len(self.axes))])]
+
+    def view(self, layout: Layout) -> list[Layout]:
+        return [layout.transpose(self.axes)]
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    shape: Shape
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        pairs = zip(reversed(inputs[0].shape), reversed(self.shape), strict=False)
+        fits = inputs[0].rank <= len(self.shape) and all(old == 1 or must_equal(old, new) for old, new in pairs)
+        fits = fits and all(at_least(size, 0) for size in self.shape)
+        self.require(fits, f"needs a shape that broadcasts to {show_shape(self.shape)}", inputs)
+        return [ValueType(inputs[0].dtype, self.shape)]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [unbroadcast(back.grad, back.inputs[0].shape)]
+
+    def view(self, layout: Layout) -> list[Layout]:
+        return [layout.broadcast_to(self.shape)]
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    axis: int
+    start: Dim
+    count: Dim
+    step: int
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(inputs[0].dtype, replaced(inputs[0].shape, self.axis, self.count))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [ops.embed(back.grad, self.axis, self.start, self.step, back.inputs[0].shape[self.axis])]
+
+    def view(self, layout: Layout) -> list[Layout]:
+        return [layout.slice(self.axis, self.start, self.count, self.step)]
+
+
+@dataclass(frozen=True)
+class Split(View):
+    axis: int
+    counts: Shape
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        dtype, shape = inputs[0]
+        fits = all(at_least(count, 0) for count in self.counts) and must_equal(sum(self.counts), shape[self.axis])
+        self.require(fits, f"parts of {show_shape(self.counts)} must make up axis {self.axis}", inputs)
+        return [ValueType(dtype, replaced(shape, self.axis, count)) for count in self.counts]
+
+    def gradient(self, back: Backward) -> Gradients:
+        parts = [ops.zeros(y.shape, y.dtype) if g is None else g for g, y in zip(back.grads, back.outputs, strict=True)]
+        return [ops.concatenate(parts, self.axis)]
+
+    def view(self, layout: Layout) -> list[Layout]:
+        starts = accumulate(self.counts, initial=0)
+        return [layout.slice(self.axis, start, count) for start, count in zip(starts, self.counts, strict=False)]
+
+
+@dataclass(frozen=True)
+class StopGradient(View):
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return list(inputs)
+
+    def gradient(self, back: Backward) -> Gradients:
+        return []
+
+    def view(self, layout: Layout) -> list[Layout]:
+        return [layout]
+
+
+def reshape(x: TensorLike, shape: Dim | Sequence[Dim]) -> Tensor:
+    """The same elements under another shape. One size may be -1."""
+    x, shape = as_tensor(x), as_shape(shape)
+    if shape.count(-1) == 1 and 0 not in shape:
+        known, total = product(size for size in shape if size != -1), product(x.shape)
+        if not must_equal(total // known * known, total):
+            raise InputError(f"reshape: {x.type} does not divide into {show_shape(shape)}")
+        shape = replaced(shape, shape.index(-1), total // known)
+    return x if shape == x.shape else apply(Reshape(shape), x)
+
+
+def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
+    """x with its axes in the given order, or reversed."""
+    x = as_tensor(x)
+    order = tuple(reversed(range(x.ndim))) if axes is None else checked_axes(axes, x.ndim)
+    return x if order == tuple(range(x.ndim)) else apply(Transpose(order), x)
+
+
+def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
+    """x with two axes exchanged."""
+    x = as_tensor(x)
+    axis1, axis2 = checked_axis(axis1, x.ndim), checked_axis(axis2, x.ndim)
+    return transpose(x, [{axis1: axis2, axis2: axis1}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(checked_axis(destination, x.ndim), order.pop(checked_axis(source, x.ndim)))
+    return transpose(x, order)
+
+
+def broadcast_to(x: TensorLike, shape: Dim | Sequence[Dim]) -> Tensor:
+    """x repeated along new axes and axes of size 1."""
+    x, shape = as_tensor(x), as_shape(shape)
+    return x if shape == x.shape else apply(Broadcast(shape), x)
+
+
+def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
+    """Sums a gradient back to the shape of an operand that was broadcast."""
+    padded = (1,) * (grad.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size == 1 and grad.shape[axis] != 1]
+    return reshape(ops.sum(grad, axes), shape)
+
+
+def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
+    """x with new axes of size 1, counted in the result."""
+    x = as_tensor(x)
+    rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    axes, old = checked_axes(axis, rank), iter(x.shape)
+    return reshape(x, [1 if index in axes else next(old) for index in range(rank)])
+
+
+def squeeze(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
+    """x without the given axes of size 1, or without all of them."""
+    x = as_tensor(x)
+    axes = [index for index in checked_axes(axis, x.ndim) if axis is not None or x.shape[index] == 1]
+    if not all(must_equal(x.shape[index], 1) for index in axes):
+        raise InputError(f"squeeze: axis {axis} of {x.type} must have size 1")
+    return reshape(x, [size for index, size in enumerate(x.shape) if index not in axes])
+
+
+def slice_axis(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Tensor:
+    """Python's slice along one axis."""
+    size = x.shape[axis]
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(end: Dim | None, default: Dim) -> Dim:
+        if end is None:
+            return default
+        return smaller(end, high) if at_least(end, 0) else larger(end + size, low)
+
+    first = clamped(start, low if step > 0 else high)
+    count = count_steps(first, clamped(stop, high if step > 0 else low), step)
+    if count == size and step == 1:
+        return x
+    return apply(Slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step), x)
+
+
+def split_sizes(x: Tensor, counts: Sequence[Dim], axis: int) -> list[Tensor]:
+    return apply_all(Split(checked_axis(axis, x.ndim), tuple(counts)), x)
+
+
+def split(x: TensorLike, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
+    """So many equal parts, or the parts between the given positions."""
+    x = as_tensor(x)
+    size = x.shape[checked_axis(axis, x.ndim)]
+    if isinstance(indices_or_sections, int):
+        if indices_or_sections < 1:
+            raise InputError(f"split needs at least one part, but got {indices_or_sections}")
+        return split_sizes(x, [size // indices_or_sections] * indices_or_sections, axis)
+    return split_sizes(x, [stop - start for start, stop in pairwise([0, *as_shape(indices_or_sections), size])], axis)
+
+
+def stop_gradient(x: TensorLike) -> Tensor:
+    """x, as a constant to every gradient."""
+    return apply(StopGradient(), as_tensor(x))

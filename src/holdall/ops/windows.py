@@ -1,0 +1,207 @@
+"""Convolution and pooling. Shapes are [batch, channels, height, width]; results are stored channels-last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import Dim, Shape, at_least, must_equal, product
+from holdall.ir.types import ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive
+from holdall.ops.products import Bilinear
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
+
+Pair: TypeAlias = int | Sequence[int]
+CHANNELS_LAST = (0, 2, 3, 1)
+MAX_EXTENT = 2**24  # For strides, dilations and padding, so that no position overflows.
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides. Each field has an entry for height and for width."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    def __post_init__(self) -> None:
+        steps, pads = self.strides + self.dilations, self.before + self.after
+        if (
+            {len(self.strides), len(self.dilations), len(self.before), len(self.after)} != {2}
+            or not all(1 <= step < MAX_EXTENT for step in steps)
+            or not all(at_least(pad, 0) and at_least(MAX_EXTENT, pad) for pad in pads)
+        ):
+            raise InputError(f"strides and dilations must be positive pairs, and padding not negative, but got {self}")
+
+    def positions(self, image: Shape, kernel: Shape) -> Shape:
+        sides = zip(image, kernel, self.strides, self.dilations, self.before, self.after, strict=True)
+        counts = tuple((size + lo + hi - (taps - 1) * gap - 1) // step + 1 for size, taps, step, gap, lo, hi in sides)
+        if not all(at_least(count, 1) for count in counts + kernel):
+            raise InputError(f"a window of {kernel} does not fit an image of {image}")
+        return counts
+
+    @property
+    def attrs(self) -> Shape:
+        return (*self.strides, *self.before, *self.dilations)
+
+
+def _image(channels: str | None) -> Labels:
+    return ["batch", channels, WHOLE, WHOLE]
+
+
+@dataclass(frozen=True)
+class _Convolution(Bilinear):
+    window: Window
+    groups: int
+
+    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
+        return [Layout.dense(outputs[0], CHANNELS_LAST)]
+
+    def _call(
+        self, inputs: Sequence[Layout], outputs: Sequence[Layout], axes: Sequence[Labels], y: Layout, weight: Layout
+    ) -> KernelCall:
+        attrs = [*self.window.attrs, self.groups, int(self.relu)]
+        flops = 2 * product(y.shape) * product(weight.shape[1:])
+        return KernelCall(self.name, inputs, outputs, attrs, axes, flops=flops)
+
+    def _forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return apply(Conv(self.window, self.groups), x, weight)
+
+    def _to_input(self, grad: Tensor, weight: Tensor, x_shape: Shape) -> Tensor:
+        return apply(ConvInputGrad(self.window, self.groups, x_shape), grad, weight)
+
+    def _to_weight(self, x: Tensor, grad: Tensor, weight_shape: Shape) -> Tensor:
+        return apply(ConvWeightGrad(self.window, self.groups, weight_shape), x, grad)
+
+
+@dataclass(frozen=True)
+class Conv(_Convolution):
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require_floats(inputs)
+        x, weight = inputs[0].shape, inputs[1].shape
+        self.require(len(x) == len(weight) == 4, "needs an image and a weight of 4 dimensions", inputs)
+        fits = self.groups > 0 and must_equal(x[1], weight[1] * self.groups)
+        fits = fits and must_equal(weight[0] // self.groups * self.groups, weight[0])
+        self.require(fits, f"the channels must agree, in {self.groups} group(s)", inputs)
+        return [ValueType(inputs[0].dtype, (x[0], weight[0], *self.window.positions(x[2:], weight[2:])))]
+
+    def factor_gradient(self, index: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._to_input(grad, b, a.shape) if index == 0 else self._to_weight(a, grad, b.shape)
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        axes = [_image(WHOLE), [WHOLE] * 4, *[_image(WHOLE)] * (len(inputs) - 1)]
+        return self._call(inputs, outputs, axes, outputs[0], inputs[1])
+
+
+@dataclass(frozen=True)
+class ConvInputGrad(_Convolution):
+    shape: Shape
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(inputs[0].dtype, self.shape)]
+
+    def factor_gradient(self, index: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._forward(grad, b) if index == 0 else self._to_weight(grad, a, b.shape)
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        axes = [_image(WHOLE), [WHOLE] * 4, *[_image(WHOLE)] * (len(inputs) - 1)]
+        return self._call(inputs, outputs, axes, inputs[0], inputs[1])
+
+
+@dataclass(frozen=True)
+class ConvWeightGrad(_Convolution):
+    max_addends: ClassVar[int] = 0
+    shape: Shape
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(inputs[0].dtype, self.shape)]
+
+    def factor_gradient(self, index: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return self._to_input(b, grad, a.shape) if index == 0 else self._forward(a, grad)
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return self._call(inputs, outputs, [_image(WHOLE), _image(WHOLE), [WHOLE] * 4], inputs[1], outputs[0])
+
+
+@dataclass(frozen=True)
+class _Pooling(Primitive):
+    """Taps outside the image are left out."""
+
+    kind: Literal["max", "sum"]
+    kernel: tuple[int, ...]
+    window: Window
+
+    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
+        return [Layout.dense(outputs[0], CHANNELS_LAST)]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        attrs = [("max", "sum").index(self.kind), *self.kernel, *self.window.attrs]
+        flops = product(inputs[0].shape[:2] + self.window.positions(inputs[0].shape[2:], self.kernel) + self.kernel)
+        return KernelCall(self.name, inputs, outputs, attrs, [_image("channels")] * (len(inputs) + 1), flops=flops)
+
+
+@dataclass(frozen=True)
+class Pool(_Pooling):
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require_floats(inputs)
+        dtype, shape = inputs[0]
+        self.require(len(shape) == 4 and len(self.kernel) == 2, "needs an image of 4 dimensions", inputs)
+        return [ValueType(dtype, shape[:2] + self.window.positions(shape[2:], self.kernel))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        x = back.inputs[0]
+        unread = ops.zeros(x.shape, x.dtype)  # A sum's gradient needs only the shape, so the image need not be kept.
+        return [apply(PoolGrad(self.kind, self.kernel, self.window), x if self.kind == "max" else unread, back.grad)]
+
+
+@dataclass(frozen=True)
+class PoolGrad(_Pooling):
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [inputs[0]]
+
+
+def _pair(value: Pair) -> tuple[int, ...]:
+    return tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),) * 2
+
+
+def _window(stride: Pair, padding: Pair, dilation: Pair) -> Window:
+    return Window(_pair(stride), _pair(dilation), _pair(padding), _pair(padding))
+
+
+def convolve(x: Tensor, weight: Tensor, bias: TensorLike | None, window: Window, groups: int) -> Tensor:
+    result = apply(Conv(window, groups), x, weight)
+    return result if bias is None else result + ops.reshape(bias, (weight.shape[0], 1, 1))
+
+
+def conv2d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Convolves [batch, channels, height, width] with a weight of [outputs, channels / groups, height, width]."""
+    x, weight = promoted(x, weight)
+    return convolve(x, weight, bias, _window(stride, padding, dilation), groups)
+
+
+def max_pool2d(
+    x: TensorLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
+) -> Tensor:
+    """The largest entry of each window."""
+    return apply(Pool("max", _pair(kernel_size), _window(stride or kernel_size, padding, dilation)), as_tensor(x))
+
+
+def avg_pool2d(x: TensorLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
+    """The mean of each window. Padding counts as zeros."""
+    kernel = _pair(kernel_size)
+    taps: Dim = product(kernel)
+    return apply(Pool("sum", kernel, _window(stride or kernel_size, padding, 1)), as_tensor(x)) / taps
