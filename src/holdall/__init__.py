@@ -1,7 +1,7 @@
 """Train and run real models inside a stated number of bytes."""
 
 from holdall import eager as eager
-from holdall import ops
+from holdall import ops, optim
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.ir.types import TensorType
 from holdall.ops import *  # noqa: F403
@@ -14,5 +14,6 @@ __all__ = [
     "ModelError",
     "SpillError",
     "TensorType",
+    "optim",
 ]
 __all__ += ops.__all__

@@ -1,0 +1,7 @@
+"""Optimizers with PyTorch's formulas, argument names and defaults."""
+
+from holdall.optim.adam import Adam, AdamW
+from holdall.optim.base import Optimizer as Optimizer
+from holdall.optim.sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW"]

@@ -1,0 +1,94 @@
+"""What optimizers share: a pure update rule for graphs, and `apply_gradients` on top of it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from numbers import Real
+
+import numpy as np
+
+from holdall.errors import InputError
+from holdall.ir.types import FLOAT64, DType
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor
+
+
+class Coefficients:
+    """One step's scalars. They are worked out in float64, and rounded once for all the weights of a type."""
+
+    def __init__(self, **exact: Tensor) -> None:
+        self._exact = exact
+        self._rounded: dict[tuple[str, DType], Tensor] = {}
+
+    def get(self, name: str, dtype: DType) -> Tensor:
+        if (name, dtype) not in self._rounded:
+            self._rounded[name, dtype] = self._exact[name].astype(dtype)
+        return self._rounded[name, dtype]
+
+
+def checked_setting(name: str, value: float, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= value < below:
+        bounds = "a finite number of at least 0" if below == math.inf else f"at least 0 and below {below}"
+        raise InputError(f"{name} must be {bounds}, but got {value!r}")
+    return float(value)
+
+
+class Optimizer(ABC):
+    _slots: tuple[str, ...]  # The tensors kept for each weight. All start at zero.
+
+    def __init__(self, lr: float, weight_decay: float, maximize: bool) -> None:
+        self._lr = checked_setting("lr", lr)
+        self._rate = Variable(self._lr, FLOAT64, name="lr", trainable=False)  # A captured step reads it at each call.
+        self._weight_decay = checked_setting("weight_decay", weight_decay)
+        self._maximize = maximize
+        self._state: dict[Variable, list[Variable]] = {}
+
+    @property
+    def lr(self) -> float:
+        """The learning rate, which may be changed between steps."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = checked_setting("lr", value)
+        self._rate.assign(self._lr)
+
+    @abstractmethod
+    def _coefficients(self, step: Tensor, lr: Tensor) -> Coefficients:
+        """From an int64 count that is 1 on the first step, and a float64 rate."""
+
+    @abstractmethod
+    def _updated(
+        self, weight: Tensor, grad: Tensor, slots: Sequence[Tensor], coefficients: Coefficients
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The new weight and slots. Purely pointwise, so that it fuses into one pass over the weight."""
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[TensorLike | None, Variable]]) -> None:
+        """Takes one step for each pair of gradient and variable. A gradient of None leaves its variable alone."""
+        pairs = [(_checked_gradient(grad, weight), weight) for grad, weight in grads_and_vars if grad is not None]
+        for grad, weight in pairs:
+            step, *slots = self._state_of(weight)
+            coefficients = self._coefficients(as_tensor(step.assign_add(1)), as_tensor(self._rate))
+            new_weight, new_slots = self._updated(as_tensor(weight), grad, [*map(as_tensor, slots)], coefficients)
+            for variable, value in zip([weight, *slots], [new_weight, *new_slots], strict=True):
+                variable.assign(value)
+
+    def _state_of(self, weight: Variable) -> list[Variable]:
+        """The weight's own count of steps, then its slots."""
+        if weight not in self._state:
+            prefix, zeros = weight.name or "variable", np.zeros(weight.shape, weight.dtype)  # type: ignore[type-var]
+            self._state[weight] = [
+                Variable(0, name=f"{prefix}/step"),
+                *(Variable(zeros, name=f"{prefix}/{slot}", trainable=False) for slot in self._slots),
+            ]
+        return self._state[weight]
+
+
+def _checked_gradient(grad: TensorLike, weight: Variable) -> Tensor:
+    if not isinstance(weight, Variable) or weight.dtype.kind != "f":
+        raise InputError("apply_gradients takes pairs of a gradient and a float Variable, in that order")
+    tensor = as_tensor(grad, weight.dtype)
+    if tensor.shape != weight.shape:
+        raise InputError(f"variable {weight.name or ''!r} is {weight.type}, but its gradient is {tensor.type}")
+    return tensor.astype(weight.dtype)
