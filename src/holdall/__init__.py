@@ -4,6 +4,7 @@ from holdall import eager as eager
 from holdall import ops, optim
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.ir.types import TensorType
+from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
 
 __all__ = [
@@ -11,9 +12,12 @@ __all__ = [
     "DivergedError",
     "HoldallError",
     "InputError",
+    "Model",
     "ModelError",
     "SpillError",
     "TensorType",
+    "capture",
+    "load",
     "optim",
 ]
 __all__ += ops.__all__

@@ -1,0 +1,1 @@
+"""ONNX files: reading them as graphs, and writing models as them."""

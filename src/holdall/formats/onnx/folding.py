@@ -1,0 +1,167 @@
+"""An interpreter that works out small tensors during import, so that shape arithmetic leaves no nodes behind.
+
+A known tensor holds its array. If some entries are symbolic sizes, the array has Python objects in it.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir import sizes
+from holdall.ir.graph import Value
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import Dim, Size, at_least
+from holdall.ir.types import INT64, Array, DType, ValueType
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.creation import Iota, Scalar, literal
+from holdall.ops.indexing import Concatenate, Take
+from holdall.ops.interpreter import result_types, using
+from holdall.ops.pointwise import Cast, Function
+from holdall.ops.primitive import Primitive, View
+from holdall.ops.reductions import Reduce
+from holdall.ops.tensor import Tensor, Variable
+
+SMALL = 1024  # The most elements in a tensor that is worked out, or kept as a literal.
+
+
+def _truncated_quotient(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        raise InputError("an integer is divided by 0")
+    a_sign, b_sign = (1 if at_least(each, 0) else -1 for each in (a, b))
+    return a * a_sign // (b * b_sign) * a_sign * b_sign
+
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "negative": operator.neg,
+    "abs": lambda a: sizes.larger(a, -a),
+    "relu": lambda a: sizes.larger(a, 0),
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _truncated_quotient,
+    "fmod": lambda a, b: a - _truncated_quotient(a, b) * b,
+    "maximum": sizes.larger,
+    "minimum": sizes.smaller,
+    "equal": sizes.is_equal,
+    "less": lambda a, b: not at_least(a, b),
+    "less_equal": lambda a, b: at_least(b, a),
+    "where": lambda condition, a, b: a if condition else b,
+}
+
+# IEEE 754 fixes these to the bit, so NumPy gives what the kernels would.
+_EXACT = {*_ON_SIZES, "floor", "ceil", "round", "sqrt", "logical_not", "logical_and", "logical_or"} - {"relu"}
+
+
+def known(entries: Array | Sequence[Dim], dtype: DType = INT64) -> Tensor:
+    """A tensor with these entries, which may be symbolic."""
+    array = entries if isinstance(entries, np.ndarray) else np.array(entries, object)
+    if array.dtype != object or not any(isinstance(entry, Size) for entry in array.flat):
+        array = _wrapped(array).astype(dtype) if array.dtype == object and dtype.kind in "iu" else array.astype(dtype)
+    tensor = Tensor(array)
+    tensor.type = ValueType(dtype, array.shape)
+    return tensor
+
+
+def _wrapped(integers: Array) -> Array:
+    return np.array([int(entry) % 2**64 for entry in integers.flat], np.uint64).reshape(integers.shape)
+
+
+def is_known(tensor: Tensor) -> bool:
+    return not isinstance(tensor.source, Value)
+
+
+def _viewed(array: Array, layout: Layout) -> Array:
+    positions = np.full(layout.shape, layout.offset)
+    for grid, stride in zip(np.indices(positions.shape, sparse=True), layout.strides, strict=True):
+        positions += grid * stride
+    return array.reshape(-1)[positions.reshape(-1)].reshape(positions.shape)
+
+
+def _pointwise(op: str, arrays: Sequence[Array], dtype: DType) -> Any:
+    symbolic = any(array.dtype == object for array in arrays)
+    if dtype.kind in "iu" and op in _ON_SIZES and (symbolic or op in ("divide", "fmod", "relu")):
+        return np.frompyfunc(_ON_SIZES[op], len(arrays), 1)(*(array.astype(object) for array in arrays))
+    return getattr(np, op)(*arrays) if op in _EXACT and not symbolic else None
+
+
+def _evaluated(primitive: Primitive, inputs: Sequence[Tensor]) -> Any:
+    """The only result of a primitive on known tensors, or None if it has to wait for the run."""
+    arrays = [tensor.array for tensor in inputs]
+    symbolic = any(array.dtype == object for array in arrays)
+    match primitive:
+        case Scalar(number):
+            return np.array(number, object)
+        case Iota(int(count)):
+            return np.arange(count)
+        case Cast(dtype):
+            # Sizes stay exact as floats, which is how Range often gets them.
+            return arrays[0] if not symbolic or dtype.itemsize >= 4 else None
+        case Concatenate(axis):
+            return np.concatenate(arrays, axis)
+        case Take() if arrays[1].dtype != object:
+            return arrays[0].take(arrays[1], 0)
+        case Reduce(kind, axes) if inputs[0].dtype.kind in "iub" and arrays[0].size and (kind == "sum" or not symbolic):
+            return getattr(np, kind)(arrays[0], axes, keepdims=True)
+        case Function(op):
+            return _pointwise(op, arrays, inputs[-1].dtype)
+    return None
+
+
+class Folder:
+    """Passes to `builder` the primitives that it cannot work out."""
+
+    def __init__(self, builder: GraphBuilder) -> None:
+        self.builder = builder
+        self._placed: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if all(map(is_known, inputs)):
+            types = result_types(primitive, [tensor.type for tensor in inputs])
+            if all(_is_small(each) for each in types):
+                if isinstance(primitive, View):
+                    layouts = primitive.view(Layout.dense(inputs[0].type))
+                    if all(isinstance(layout.offset, int) for layout in layouts):
+                        return [known(_viewed(inputs[0].array, layout), layout.dtype) for layout in layouts]
+                with np.errstate(all="ignore"):
+                    if (result := _evaluated(primitive, inputs)) is not None:
+                        return [known(np.asarray(result), types[0].dtype)]
+        placed = [self.placed(tensor) for tensor in inputs]
+        with using(self.builder):
+            return self.builder.apply(primitive, placed)
+
+    def placed(self, tensor: Tensor) -> Tensor:
+        """The tensor as a value of the graph."""
+        if is_known(tensor) and id(tensor) not in self._placed:
+            label, self.builder.label = self.builder.label, f"{self.builder.label or 'output'}/constant"
+            with using(self.builder):
+                self._placed[id(tensor)] = tensor, _as_nodes(tensor.array, tensor.dtype)
+            self.builder.label = label
+        return self._placed[id(tensor)][1] if is_known(tensor) else tensor
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.builder.read(variable)
+
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        self.builder.assign(variable, self.placed(value))
+
+
+def _is_small(value_type: ValueType) -> bool:
+    fixed = [size for size in value_type.shape if isinstance(size, int)]
+    return len(fixed) == value_type.rank and math.prod(filter(None, fixed)) <= SMALL
+
+
+def _as_nodes(array: Array, dtype: DType) -> Tensor:
+    if array.dtype == object:
+        if len(set(array.flat)) == 1:
+            return ops.broadcast_to(ops.scalar(array.flat[0], dtype), array.shape)
+        return ops.reshape(ops.stack([ops.scalar(entry, dtype) for entry in array.flat]), array.shape)
+    if array.size > 1 and array.tobytes() == array.flat[0].tobytes() * array.size:
+        return ops.broadcast_to(ops.scalar(array.flat[0].item(), dtype), array.shape)
+    return literal(array)

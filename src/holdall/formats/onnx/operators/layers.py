@@ -1,0 +1,112 @@
+"""Matrix products, norms and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from holdall import ops
+from holdall.formats.onnx.operators.shapes import flatten
+from holdall.formats.onnx.operators.table import Ints, operator, plain, require
+from holdall.ops.normalization import normalize
+from holdall.ops.tensor import Tensor, checked_axis
+
+plain({"MatMul": ops.matmul})
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = y if alpha == 1 else y * alpha
+    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
+
+
+def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def build(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+        axis = checked_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+        if opset >= 13 or axis == x.ndim - 1:
+            return function(x, axis)
+        return ops.reshape(function(flatten(x, axis=axis), -1), x.shape)
+
+    return build
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    positions = ops.reshape(ops.arange(x.shape[axis]), [-1, *[1] * (x.ndim - 1 - axis % x.ndim)])
+    return ops.equal(ops.argmax(x, axis, keepdims=True), positions).astype(x.dtype)
+
+
+operator("Softmax")(_along_axis(ops.softmax))
+operator("LogSoftmax")(_along_axis(ops.log_softmax))
+operator("Hardmax")(_along_axis(_hardmax))
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    axes = range(checked_axis(axis, x.ndim), x.ndim)
+    y, factor = normalize(x, len(axes), epsilon, centered=True)
+    return [y * scale if bias is None else y * scale + bias, ops.mean(x, axes, keepdims=True), factor]
+
+
+@operator("RMSNormalization")
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    return ops.rms_norm(x, x.shape[checked_axis(axis, x.ndim) :], scale, epsilon)
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return ops.reshape(vector, (-1, *[1] * (x.ndim - 2)))
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Tensor:
+    require(not training_mode, "BatchNormalization in training mode")
+    factor = scale / ops.sqrt(variance + epsilon)
+    return (x - _per_channel(mean, x)) * _per_channel(factor, x) + _per_channel(bias, x)
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return ops.layer_norm(x, x.shape[2:], _per_channel(scale, x), _per_channel(bias, x), epsilon)
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
+) -> Tensor:
+    groups = x.reshape(x.shape[0], num_groups, -1)
+    if opset < 21:  # The scale and bias then had an entry for each group.
+        return ops.reshape(instance_norm(groups, scale, bias, epsilon=epsilon), x.shape)
+    y = ops.reshape(ops.layer_norm(groups, groups.shape[2:], eps=epsilon), x.shape)
+    return y * _per_channel(scale, x) + _per_channel(bias, x)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
+    centered = x - ops.mean(x, axes, keepdims=True)
+    return centered / (ops.sqrt(ops.mean(centered * centered, axes, keepdims=True)) + 1e-9)
+
+
+@operator("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    norm = ops.sum(abs(x), axis, keepdims=True) if p == 1 else ops.sqrt(ops.sum(x * x, axis, keepdims=True))
+    return x / ops.where(ops.equal(norm, 0), 1, norm)

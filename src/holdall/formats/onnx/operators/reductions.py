@@ -1,0 +1,86 @@
+"""Operators that reduce axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from holdall import ops
+from holdall.formats.onnx.operators.table import Listed, numbers, operator, plain
+from holdall.ops.indexing import pick
+from holdall.ops.reductions import ArgExtreme, arg_extreme, reduce
+from holdall.ops.tensor import Tensor, checked_axes, checked_axis
+from holdall.ops.views import slice_axis
+
+Reducer = Callable[[Tensor, Sequence[int]], Tensor]  # Leaves each axis with size 1.
+
+
+def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return ops.sum(x, axes, keepdims=True)
+
+
+def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Multiplies halves together until one entry is left."""
+    for axis in axes:
+        (size,), spare = numbers([x.shape[axis]]), []
+        if size == 0:
+            x = ops.ones_like(_sum(x, [axis]))
+        while size > 1:
+            if size % 2:
+                spare.append(ops.expand_dims(pick(x, axis, size - 1), axis))
+            size //= 2
+            x = slice_axis(x, axis, 0, size) * slice_axis(x, axis, size, 2 * size)
+        x = functools.reduce(ops.multiply, spare, x)
+    return x
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: ops.sqrt(_sum(x * x, axes)),
+    "ReduceLogSum": lambda x, axes: ops.log(_sum(x, axes)),
+    "ReduceLogSumExp": lambda x, axes: ops.logsumexp(x, axes, keepdims=True),
+    "ReduceMax": lambda x, axes: reduce("max", x, axes, keepdims=True),
+    "ReduceMean": lambda x, axes: ops.mean(x, axes, keepdims=True),
+    "ReduceMin": lambda x, axes: reduce("min", x, axes, keepdims=True),
+    "ReduceProd": _product,
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes: _sum(x * x, axes),
+}
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
+    def build(x: Tensor, axes: Listed = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        listed = [] if axes is None else numbers(axes)
+        chosen = checked_axes(listed if listed or noop_with_empty_axes else None, x.ndim)
+        result = reducer(x, chosen).astype(x.dtype)
+        return result if keepdims else ops.squeeze(result, chosen)
+
+    return build
+
+
+def _position(smallest: bool) -> Callable[..., Tensor]:
+    def build(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        return arg_extreme(ArgExtreme(smallest, bool(select_last_index)), x, axis, bool(keepdims))
+
+    return build
+
+
+for _name, _reducer in _REDUCERS.items():
+    operator(_name)(_reduction(_reducer))
+operator("ArgMax")(_position(smallest=False))
+operator("ArgMin")(_position(smallest=True))
+plain(
+    {
+        "GlobalAveragePool": lambda x: ops.mean(x, range(2, x.ndim), keepdims=True),
+        "GlobalMaxPool": lambda x: ops.max(x, range(2, x.ndim), keepdims=True),
+    }
+)
+
+
+@operator("CumSum")
+def cumsum(x: Tensor, along: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis, step = checked_axis(numbers(along)[0], x.ndim), -1 if reverse else 1
+    sums = ops.cumsum(slice_axis(x, axis, None, None, step), axis)
+    if exclusive:
+        sums = slice_axis(ops.embed(sums, axis, 1, 1, x.shape[axis] + 1), axis, None, x.shape[axis])
+    return slice_axis(sums, axis, None, None, step)

@@ -1,0 +1,196 @@
+"""Operators that make tensors and shapes, or arrange a tensor's elements anew."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from holdall import ops
+from holdall.formats.onnx.folding import known
+from holdall.formats.onnx.operators.table import Ints, Listed, dims, numbers, operator, plain, require
+from holdall.formats.onnx.schema import dtype_of
+from holdall.ir.sizes import Dim, Size, at_least, product
+from holdall.ir.types import FLOAT32, INT64
+from holdall.ops.pointwise import FMOD
+from holdall.ops.primitive import broadcast_shapes
+from holdall.ops.tensor import Tensor, checked_axis
+from holdall.ops.views import slice_axis, split_sizes
+
+_FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
+
+plain(
+    {
+        "Size": lambda x: ops.scalar(product(x.shape), INT64),
+        "Expand": lambda x, shape: ops.broadcast_to(x, broadcast_shapes("expand", [x.shape, tuple(dims(shape))])),
+    }
+)
+
+
+@operator("Constant")
+def constant(
+    *,
+    value: Tensor | None = None,
+    value_float: float | None = None,
+    value_floats: tuple[float, ...] | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+) -> Tensor:
+    if value is not None:
+        return value
+    (given,) = (each for each in (value_float, value_floats, value_int, value_ints) if each is not None)
+    return known(np.array(given), INT64 if value_float is None and value_floats is None else FLOAT32)
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    return ops.zeros(dims(shape)) if value is None else ops.broadcast_to(ops.reshape(value, ()), dims(shape))
+
+
+@operator("Range")
+def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    (step,) = numbers(delta)
+    ends = [*dims(start), *dims(limit)]
+    if step == int(step) and [start.array.item(), limit.array.item()] == ends:
+        return ops.arange(ends[0], ends[1], int(step), start.dtype)
+    count = math.ceil((numbers(limit)[0] - numbers(start)[0]) / step)
+    return ops.arange(count, dtype=start.dtype) * step + ops.reshape(start, ())
+
+
+@operator("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    diagonal = ops.equal(ops.arange(rows)[:, None] + k, ops.arange(columns))
+    return diagonal.astype(x.dtype if dtype is None else dtype_of(dtype))
+
+
+@operator("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return known(x.shape[start:end])
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return ops.reshape(x, [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(dims(shape))])
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return ops.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Listed = None) -> Tensor:
+    if axes is None or not numbers(axes):
+        return ops.reshape(x, [size for size in x.shape if size == 0 or at_least(size, 2)])
+    return ops.squeeze(x, numbers(axes))
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Tensor | Ints) -> Tensor:
+    return ops.expand_dims(x, numbers(axes))
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+    return ops.transpose(x, perm)
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return ops.concatenate([part for part in parts if part.shape[axis] != 0] or parts, axis)
+
+
+@operator("Split")
+def split(x: Tensor, split: Listed = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
+    if split is not None and dims(split):
+        return split_sizes(x, dims(split), axis)
+    size = x.shape[axis]
+    part = size // outputs if not num_outputs else (size + outputs - 1) // outputs
+    return split_sizes(x, [*[part] * (outputs - 1), size - part * (outputs - 1)], axis)
+
+
+@operator("Slice")
+def slice_of(x: Tensor, starts: Tensor, ends: Tensor, axes: Listed = None, steps: Listed = None) -> Tensor:
+    count = len(dims(starts))
+    chosen = range(count) if axes is None else numbers(axes)
+    strides = [1] * count if steps is None else numbers(steps)
+    for axis, start, end, step in zip(chosen, dims(starts), dims(ends), strides, strict=True):
+        axis = checked_axis(axis, x.ndim)
+        if step < 0 and not at_least(start, -x.shape[axis]):
+            start = 0  # Where Python would give nothing, ONNX starts at the first entry.
+        x = slice_axis(x, axis, _unless_open(start, -step), _unless_open(end, step), step)
+    return x
+
+
+def _unless_open(end: Dim, direction: int) -> Dim | None:
+    return end if isinstance(end, Size) or (end if direction > 0 else -end) < _FAR else None
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    for axis, count in enumerate(dims(repeats)):
+        if count != 1:
+            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+            copies = ops.broadcast_to(ops.expand_dims(x, axis), (*before, count, size, *after))
+            x = ops.reshape(copies, (*before, count * size, *after))
+    return x
+
+
+@operator("Pad")
+def pad(x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Listed = None, *, mode: str = "constant") -> Tensor:
+    require(mode in ("constant", "edge", "reflect", "wrap"), f"Pad with mode {mode!r}")
+    chosen, widths = range(x.ndim) if axes is None else numbers(axes), dims(pads)
+    fill = ops.scalar(0, x.dtype) if value is None or 0 in value.shape else ops.reshape(value, ())
+    for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
+        x = pad_axis(x, checked_axis(axis, x.ndim), before, after, mode, fill)
+    return x
+
+
+def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Tensor) -> Tensor:
+    """A negative width crops."""
+    if not at_least(before, 0):
+        x, before = slice_axis(x, axis, -before, None), 0
+    if not at_least(after, 0):
+        x, after = slice_axis(x, axis, None, after), 0
+    if before == 0 and after == 0:
+        return x
+    size = x.shape[axis]
+    if mode == "constant":
+        lead, tail = (ops.broadcast_to(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after))
+        return concat(lead, x, tail, axis=axis)
+    positions = ops.arange(-before, size + after)
+    if mode == "edge" or size == 1:
+        positions = ops.clip(positions, 0, size - 1)
+    elif mode == "wrap":
+        positions = FMOD(positions, size)
+    else:
+        positions = size - 1 - abs(FMOD(abs(positions), 2 * size - 2) - (size - 1))
+    return ops.take(x, positions, axis)
+
+
+@operator("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    rows, columns = ops.arange(x.shape[-2])[:, None], ops.arange(x.shape[-1])
+    diagonal = rows if k is None else rows + ops.reshape(k, ())
+    return ops.where(columns >= diagonal if upper else columns <= diagonal, x, ops.scalar(0, x.dtype))
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
+    channels //= blocksize**2
+    if mode == "DCR":
+        x = ops.transpose(x.reshape(batch, *block, channels, height, width), (0, 3, 4, 1, 5, 2))
+    else:
+        x = ops.transpose(x.reshape(batch, channels, *block, height, width), (0, 1, 4, 2, 5, 3))
+    return x.reshape(batch, channels, height * blocksize, width * blocksize)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    height, width = height // blocksize, width // blocksize
+    blocks = x.reshape(batch, channels, height, blocksize, width, blocksize)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return ops.transpose(blocks, order).reshape(batch, channels * blocksize**2, height, width)

@@ -1,0 +1,87 @@
+"""The table of operators. An operator's function is its schema too.
+
+Inputs arrive by position and attributes by name, so one parameter serves for what an opset moved from an attribute
+to an input. A function that has a parameter `opset` or `outputs` is told the opset or its number of outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from holdall.errors import InputError
+from holdall.formats.onnx.folding import is_known
+from holdall.formats.onnx.schema import Unsupported
+from holdall.ir.sizes import Dim, Size
+from holdall.ops.tensor import Tensor
+
+Ints: TypeAlias = tuple[int, ...]
+Listed: TypeAlias = Tensor | tuple[int, ...] | None  # Integers that some opsets give as an attribute.
+Builder = TypeVar("Builder", bound=Callable[..., Tensor | Sequence[Tensor]])
+
+_CONTEXT = ("opset", "outputs")
+_ATTRIBUTE_TYPES = {"int": int, "float": float, "str": str, "Ints": tuple, "Listed": tuple, "Tensor": Tensor}
+
+
+@dataclass(frozen=True)
+class Operator:
+    build: Callable[..., Tensor | Sequence[Tensor]]
+    attributes: Mapping[str, str]  # The annotation of each parameter.
+
+    def __call__(self, inputs: Sequence[Tensor | None], settings: Mapping[str, Any], **context: int) -> list[Tensor]:
+        for name, setting in settings.items():
+            allowed = tuple(_ATTRIBUTE_TYPES.get(kind, tuple) for kind in self.attributes[name].split(" | "))
+            integers = not isinstance(setting, tuple) or "float" in self.attributes[name] or _all_ints(setting)
+            if not isinstance(setting, allowed) or not integers:
+                raise TypeError(name)
+        wanted = {name: context[name] for name in _CONTEXT if name in self.attributes}
+        results = self.build(*inputs, **settings, **wanted)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+
+def _all_ints(entries: Sequence[object]) -> bool:
+    return all(isinstance(entry, int) for entry in entries)
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str) -> Callable[[Builder], Builder]:
+    def register(build: Builder) -> Builder:
+        OPERATORS.update(dict.fromkeys(names, Operator(build, build.__annotations__)))
+        return build
+
+    return register
+
+
+def plain(builders: Mapping[str, Callable[..., Tensor]]) -> None:
+    """Registers operators that have no attributes."""
+    OPERATORS.update({name: Operator(build, {}) for name, build in builders.items()})
+
+
+def require(condition: bool, feature: str) -> None:
+    if not condition:
+        raise Unsupported(feature)
+
+
+def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
+    if not isinstance(given, Tensor):
+        return list(given)
+    if not is_known(given):
+        raise InputError("a shape, axis or scale depends on the data, and Holdall needs to know those before a run")
+    entries: list[Any] = given.array.reshape(-1).tolist()
+    return entries
+
+
+def dims(given: Tensor | Sequence[int]) -> list[Dim]:
+    """The entries of a tensor that shape arithmetic made."""
+    return [entry if isinstance(entry, Size) else int(entry) for entry in _entries(given)]
+
+
+def numbers(given: Tensor | Sequence[float]) -> list[Any]:
+    """The entries of a tensor that cannot stay symbolic."""
+    entries = _entries(given)
+    if symbolic := [entry for entry in entries if isinstance(entry, Size)]:
+        raise InputError(f"needs a number in place of the symbolic size {symbolic[0]}")
+    return entries

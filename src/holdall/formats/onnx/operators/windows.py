@@ -1,0 +1,116 @@
+"""Convolution and pooling in one or two dimensions. A line is treated as an image of height 1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import sub
+
+from holdall import ops
+from holdall.formats.onnx.operators.table import Ints, numbers, operator, require
+from holdall.ir.sizes import at_least, larger, product
+from holdall.ops.interpreter import apply
+from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Pool, Window, convolve
+
+
+def _as_image(x: Tensor, op: str) -> Tensor:
+    require(x.ndim in (3, 4), f"{op} in {x.ndim - 2} dimensions")
+    return x if x.ndim == 4 else ops.expand_dims(x, 2)
+
+
+def _like(image: Tensor, x: Tensor) -> Tensor:
+    return image if x.ndim == 4 else ops.squeeze(image, 2)
+
+
+def _pair(entries: Sequence[int], neutral: int) -> tuple[int, ...]:
+    return (*[neutral] * (2 - len(entries)), *entries)
+
+
+def _window(image: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> Window:
+    half = len(pads) // 2
+    window = Window(_pair(strides, 1), _pair(dilations, 1), _pair(pads[:half], 0), _pair(pads[half:], 0))
+    require(auto_pad in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {auto_pad!r}")
+    if not auto_pad.startswith("SAME"):
+        return window
+    totals = [
+        larger((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0) if step > 1 else (taps - 1) * gap
+        for size, taps, step, gap in zip(image.shape[2:], kernel, window.strides, window.dilations, strict=True)
+    ]
+    less, more = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    return replace(window, before=less, after=more) if "UPPER" in auto_pad else replace(window, before=more, after=less)
+
+
+def _rounded_up(window: Window, image: Tensor, kernel: Ints) -> Window:
+    """With the padding that lets a last, partial window count, unless it would start beyond the image."""
+    afters = []
+    sides = image.shape[2:], kernel, window.strides, window.dilations, window.before, window.after
+    for size, taps, step, gap, before, after in zip(*sides, strict=True):
+        span = (taps - 1) * gap + 1
+        last_start = (size + before + after - span + step - 1) // step * step
+        if at_least(last_start, size + before):
+            last_start -= step
+        afters.append(larger(last_start + span - size - before, after))
+    return replace(window, after=tuple(afters))
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    image, weight = _as_image(x, "Conv"), _as_image(weight, "Conv")
+    window = _window(image, tuple(numbers(weight.shape[2:])), strides, dilations, pads, auto_pad)
+    return _like(convolve(image, weight, bias, window, group), x)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Tensor:
+    image, kernel = _as_image(x, "MaxPool"), _pair(kernel_shape, 1)
+    window = _window(image, kernel, strides, dilations, pads, auto_pad)
+    window = _rounded_up(window, image, kernel) if ceil_mode else window
+    floats = image if x.dtype.kind == "f" else image.astype("float32")
+    return _like(apply(Pool("max", kernel, window), floats), x).astype(x.dtype)
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    image, kernel = _as_image(x, "AveragePool"), _pair(kernel_shape, 1)
+    stated = _window(image, kernel, strides, dilations, pads, auto_pad)
+    window = _rounded_up(stated, image, kernel) if ceil_mode else stated
+    sums = apply(Pool("sum", kernel, window), image)
+    counted = image.shape[2:]
+    if count_include_pad:
+        counted = tuple(map(sum, zip(counted, stated.before, stated.after, strict=True)))
+        window = replace(window, before=(0, 0), after=tuple(map(sub, window.after, stated.after)))
+    if window.before + window.after == (0, 0, 0, 0):
+        return _like(sums / product(kernel), x)
+    return _like(sums / apply(Pool("sum", kernel, window), ops.ones((1, 1, *counted), x.dtype)), x)

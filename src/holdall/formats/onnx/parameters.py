@@ -1,0 +1,196 @@
+"""Which initializers of a file made for inference are parameters, which are one parameter, and which are several."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from holdall.formats.onnx.file import OnnxFile
+from holdall.formats.onnx.payloads import Payload, diagonal_sample, elements, is_filled_with
+from holdall.formats.onnx.schema import DTYPES, as_dict, pb, subgraphs
+from holdall.ir.weights import Weight
+
+TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "true" or "false", and nothing to guess.
+_KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
+_FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
+_SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+_MASKED = 1e30  # No weight is this large, but additive masks are.
+
+# How many leading inputs pass a gradient on, for the operators where not all do.
+_LEARNED_INPUTS = {
+    **dict.fromkeys(("Sin", "Cos", "Shape", "Size", "Range", "OneHot", "Not", "ArgMax", "ArgMin", "IsNaN", "IsInf"), 0),
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Floor", "Ceil", "Round", "Sign"), 0),
+    **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "QuantizeLinear", "DequantizeLinear"), 1),
+    "BatchNormalization": 3,
+}
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The parameter that an initializer holds, perhaps transposed. `owner` is the initializer that it is read from."""
+
+    parameter: str
+    owner: str
+    transposed: bool = False
+
+
+class _Reach:
+    """Follows gradients back from a graph's outputs."""
+
+    def __init__(self, model: pb.ModelProto) -> None:
+        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self._learned: dict[tuple[str, str, str], list[int]] = {}
+
+    def positions(self, node: pb.NodeProto) -> Sequence[int]:
+        """Which of a node's inputs get a gradient."""
+        key = node.domain, node.op_type, node.overload
+        if key in self._functions:
+            if key not in self._learned:
+                self._learned[key], function = [], self._functions[key]
+                reached = self.values(function.node, function.output)
+                self._learned[key] = [index for index, name in enumerate(function.input) if name in reached]
+            return [index for index in self._learned[key] if index < len(node.input)]
+        if node.op_type == "Cast" and not any(_is_float(each.i) for each in node.attribute if each.name == "to"):
+            return []
+        return range(len(node.input))[: _LEARNED_INPUTS.get(node.op_type)]
+
+    def values(self, nodes: Sequence[pb.NodeProto], outputs: Iterable[str]) -> set[str]:
+        reached = set(outputs)
+        for node in reversed(nodes):
+            if not reached.isdisjoint(node.output):
+                reached.update(node.input[index] for index in self.positions(node))
+                for graph in subgraphs(node):
+                    reached |= self.values(graph.node, (output.name for output in graph.output))
+        return reached
+
+
+def _is_float(code: int) -> bool:
+    return code in DTYPES and DTYPES[code].kind == "f"
+
+
+def _exporter_verdicts(graph: pb.GraphProto) -> tuple[dict[str, bool], dict[str, str]]:
+    """What PyTorch's exporter recorded: which values are parameters, and their names in the module."""
+    signature = str(as_dict(graph.metadata_props).get(_SIGNATURE_KEY, ""))
+    module_parameters = set(re.findall(r": PARAMETER target='([^']+)'", signature))
+    verdicts, names = {}, {}
+    for value in graph.value_info:
+        notes = as_dict(value.metadata_props)
+        if _KIND_KEY in notes:
+            verdicts[value.name] = notes[_KIND_KEY] == "PARAMETER"
+            names[value.name] = value.name
+        elif _FOLDED_KEY in notes and signature:
+            sources = module_parameters.intersection(re.findall(r"'([^']+)'", str(notes[_FOLDED_KEY])))
+            verdicts[value.name] = bool(sources)
+            if len(sources) == 1:
+                names[value.name] = sources.pop()
+    return verdicts, names
+
+
+class _Parameters:
+    def __init__(self, file: OnnxFile, model: pb.ModelProto) -> None:
+        self.graph, self.reach = model.graph, _Reach(model)
+        self.reached = self.reach.values(self.graph.node, (output.name for output in self.graph.output))
+        self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+        self.taken = {*self.tensors, *(name for node in self.graph.node for name in node.output)}
+        self.taken.update(value.name for value in self.graph.input)
+        verdicts, self.module_names = _exporter_verdicts(self.graph)
+        self.weights: dict[str, Weight] = {}
+        self.settled: set[str] = set()  # Those that are neither to be split nor tied.
+        for name, tensor in self.tensors.items():
+            if not _is_float(tensor.data_type):
+                continue
+            weight, mark = file.weight(tensor), as_dict(tensor.metadata_props).get(TRAINABLE_KEY)
+            if mark is not None:
+                self.settled.add(name)
+                trained = mark == "true"
+            else:
+                trained = name in self.reached and (verdicts[name] if name in verdicts else _looks_learned(weight))
+            if trained and weight.nbytes:
+                self.weights[name] = weight
+
+    def _add_copy(self, original: str, name: str) -> None:
+        tensor = self.graph.initializer.add()
+        tensor.CopyFrom(self.tensors[original])
+        tensor.name = name
+        self.tensors[name], self.weights[name] = tensor, self.weights[original]
+        self.taken.add(name)
+        for each in {original, name} - self.settled:
+            self.settled.add(each)
+            if TRAINABLE_KEY not in as_dict(self.tensors[each].metadata_props):
+                self.tensors[each].metadata_props.add(key=TRAINABLE_KEY, value="true")
+
+    def split_identities(self) -> None:
+        """The legacy exporter stores equal weights once, and names each of the others with an Identity node."""
+        outputs, dropped = {output.name for output in self.graph.output}, []
+        for index, node in enumerate(self.graph.node):
+            if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
+                (source,), (name,) = node.input, node.output
+                if source in self.weights and name in self.reached and name not in outputs:
+                    self._add_copy(source, name)
+                    dropped.append(index)
+        for index in reversed(dropped):
+            del self.graph.node[index]
+
+    def _uses(self) -> Mapping[str, list[tuple[pb.NodeProto, int]]]:
+        uses = defaultdict(list)
+        for node in self.graph.node:
+            if not self.reached.isdisjoint(node.output):
+                for index in self.reach.positions(node):
+                    uses[node.input[index]].append((node, index))
+        return uses
+
+    def split_fresh(self) -> None:
+        """Weights that start as all 0 or all 1 arrive merged, so each use gets its own."""
+        uses = self._uses()
+        for name, weight in list(self.weights.items()):
+            if name not in self.settled and (is_filled_with(weight, 0) or is_filled_with(weight, 1)):
+                for (node, index), copy in zip(uses[name][1:], self._new_names(name), strict=False):
+                    self._add_copy(name, copy)
+                    node.input[index] = copy
+                self.settled.add(name)
+
+    def _new_names(self, name: str) -> Iterator[str]:
+        return (f"{name}_{count}" for count in range(1, 2**31) if f"{name}_{count}" not in self.taken)
+
+    def tied(self) -> dict[str, Trained]:
+        tables = {node.input[0] for node in self.graph.node if node.op_type == "Gather" and node.input}
+        alike: dict[bytes, list[str]] = defaultdict(list)
+        trained = {}
+        for name in sorted(self.weights, key=lambda name: name not in tables):
+            weight = self.weights[name]
+            owners = alike[diagonal_sample(weight)] if weight.type.rank == 2 and name not in self.settled else []
+            # Layers that were cloned from one another are equal too, but then the module has a name for each.
+            twins = (
+                Trained(trained[owner].parameter, owner, transposed)
+                for owner in owners
+                if owner in tables or len({self.module_names.get(each) for each in (name, owner)} - {None}) < 2
+                for transposed in (False, True)
+                if Payload(self.weights[owner], transposed).matches(weight)
+            )
+            trained[name] = next(twins, None) or Trained(self._parameter_name(name), name)
+            if trained[name].owner == name:
+                owners.append(name)
+        return trained
+
+    def _parameter_name(self, initializer: str) -> str:
+        name = self.module_names.get(initializer, initializer)
+        if name in self.taken:
+            return initializer
+        self.taken.add(name)
+        return name
+
+
+def _looks_learned(weight: Weight) -> bool:
+    return weight.type.rank > 0 and bool((np.abs(elements(weight, 0, 1024)) < _MASKED).all())
+
+
+def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:
+    """The trainable initializers, by name. Edits `model` so that weights which the exporter merged come apart."""
+    parameters = _Parameters(file, model)
+    parameters.split_identities()
+    parameters.split_fresh()
+    return parameters.tied()

@@ -1,0 +1,65 @@
+"""ONNX's protobuf classes and element types, without the 18 MiB that `import onnx` takes."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from holdall.ir.types import DType
+
+
+def _generated_module() -> ModuleType:
+    """Left out of `sys.modules`, so that a later `import onnx` runs as usual. Protobuf gives both the same classes."""
+    if "onnx.onnx_ml_pb2" in sys.modules:
+        return sys.modules["onnx.onnx_ml_pb2"]
+    package = importlib.util.find_spec("onnx")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("ONNX files need the onnx package; run `pip install onnx`", name="onnx")
+    path = os.path.join(os.path.dirname(package.origin), "onnx_ml_pb2.py")
+    spec = importlib.util.spec_from_file_location("onnx_ml_pb2", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+if TYPE_CHECKING:
+    from onnx import onnx_ml_pb2 as pb
+else:
+    pb = _generated_module()
+
+__all__ = ["pb"]
+
+_TYPE_NAMES = {"FLOAT": "float32", "DOUBLE": "float64", "BOOL": "bool"} | {
+    f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
+}
+DTYPES: dict[int, DType] = {getattr(pb.TensorProto, name): np.dtype(dtype) for name, dtype in _TYPE_NAMES.items()}
+TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Unsupported(Exception):
+    """Something valid that Holdall cannot do. The message names it, to be listed with the others of its model."""
+
+
+def dtype_of(code: int) -> DType:
+    if code not in DTYPES:
+        names = {number: name.lower() for name, number in pb.TensorProto.DataType.items()}
+        raise Unsupported(f"element type {names.get(code, code)}")
+    return DTYPES[code]
+
+
+def as_dict(entries: Iterable[pb.StringStringEntryProto]) -> dict[str, str]:
+    return {entry.key: entry.value for entry in entries}
+
+
+def subgraphs(node: pb.NodeProto) -> Iterator[pb.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs

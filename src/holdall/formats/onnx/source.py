@@ -1,0 +1,144 @@
+"""A loaded ONNX model: the graph that it gives for symbolic sizes, and for bound ones."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from holdall import _native
+from holdall.errors import InputError
+from holdall.formats.onnx.file import OnnxFile
+from holdall.formats.onnx.importer import Importer
+from holdall.formats.onnx.parameters import find_parameters
+from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import TYPICAL_SIZE, Dim, Shape, Size, symbol, symbol_name
+from holdall.ir.types import TensorType, ValueType
+from holdall.ir.weights import Weight
+
+_TRIAL_SIZES = (TYPICAL_SIZE, 224, 256, 384, 512, 1024, 32, 8, 2, 1)
+
+
+class OnnxSource:
+    """`graph` serves every shape that keeps its assumptions, and `graph_for` the rest.
+
+    Where the nodes need a number for a symbolic size, `graph` assumes the first trial size that works.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.file = OnnxFile(path)
+        self._model = self.file.parse()
+        self.trained = find_parameters(self.file, self._model)
+        self.metadata = as_dict(self._model.metadata_props)
+        self.weights: dict[str, Weight] = {}
+        stored = {tensor.name for tensor in self._model.graph.initializer}
+        declared = {value.name: _input_type(value) for value in self._model.graph.input if value.name not in stored}
+        self._types = {name: each for name, each in declared.items() if isinstance(each, ValueType)}
+        self.inputs = {name: each.public() for name, each in self._types.items()}
+        try:
+            self.graph, pinned = self._unified(declared), False
+        except InputError as error:
+            self.graph, pinned = self._pinned(error), True
+        self.weights = {name: self.weights[name] for name in self.graph.parameters}
+        self.outputs = {
+            value.name: _output_type(value, self.graph.outputs[value.name].type, pinned)
+            for value in self._model.graph.output
+        }
+
+    def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+        types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
+        graph = Importer(self.file, self._model, self.trained).build(types)
+        if strangers := sorted(graph.parameters.keys() - self.weights.keys()):
+            raise InputError(f"it takes a branch that reads {strangers[0]!r}, which other shapes do not")
+        return graph
+
+    def _import(self, types: Mapping[str, ValueType | Unsupported], pinned: Mapping[str, Shape] | None = None) -> Graph:
+        importer = Importer(self.file, self._model, self.trained)
+        graph = importer.build(types, pinned)
+        self.weights = importer.weights
+        return graph
+
+    def _unified(self, types: Mapping[str, ValueType | Unsupported]) -> Graph:
+        """Imports again, under one name, for as long as two named sizes have to be equal."""
+        graph = self._import(types)
+        names = _names({name: value.type for name, value in graph.inputs.items()})
+        groups = {name: name for name in names}
+        for assumption in graph.assumptions:
+            if assumption.relation == "==" and (pair := _equated(assumption.difference)):
+                kept, dropped = sorted((groups[name] for name in pair), key=names.index)
+                groups = {name: kept if group == dropped else group for name, group in groups.items()}
+        renamed = {name: symbol(group) for name, group in groups.items() if group != name}
+        if not renamed:
+            return graph
+        return self._unified({name: _with_sizes(value.type, renamed) for name, value in graph.inputs.items()})
+
+    def _pinned(self, symbolic_error: InputError) -> Graph:
+        for trial in self._trials():
+            try:
+                return self._import(self._types, {name: _with_sizes(x, trial).shape for name, x in self._types.items()})
+            except InputError:
+                continue
+        raise self.file.error(f"cannot be used: {symbolic_error}")
+
+    def _trials(self) -> Iterator[dict[str, Dim]]:
+        """Sizes to assume, keeping the batch symbolic if that can be done."""
+        names = _names(self._types)
+        batches = {symbol_name(each.shape[0]) for each in self._types.values() if each.shape}
+        if set(names) - batches:
+            for size in _TRIAL_SIZES:
+                yield {name: size for name in names if name not in batches}
+        for size in _TRIAL_SIZES if set(names) - batches else ():
+            yield {name: 1 if name in batches else size for name in names}
+        for size in _TRIAL_SIZES if names else ():
+            yield dict.fromkeys(names, size)
+
+
+def _names(types: Mapping[str, ValueType]) -> list[str]:
+    return list(dict.fromkeys(name for each in types.values() for size in each.shape if (name := symbol_name(size))))
+
+
+def _with_sizes(value_type: ValueType, sizes: Mapping[str, Dim]) -> ValueType:
+    return ValueType(value_type.dtype, tuple(sizes.get(symbol_name(size) or "", size) for size in value_type.shape))
+
+
+def _equated(difference: Dim) -> tuple[str, str] | None:
+    """The two names, if `difference` is zero exactly when they are equal, as `k*c*(a - b)` is."""
+    if not isinstance(difference, Size) or len(difference.terms) != 2 or sum(difference.terms.values()):
+        return None
+    left, right = map(Counter, difference.terms)
+    match list((left - right).elements()), list((right - left).elements()):
+        case [str(first)], [str(second)]:
+            return first, second
+    return None
+
+
+def _input_type(value: pb.ValueInfoProto) -> ValueType | Unsupported:
+    declared = value.type.tensor_type
+    if not declared.HasField("shape") or len(declared.shape.dim) > _native.MAX_RANK:
+        return Unsupported(f"input {value.name!r}, which is no tensor of a stated rank up to {_native.MAX_RANK}")
+    shape = [_declared_size(size, f"{value.name}_{axis}") for axis, size in enumerate(declared.shape.dim)]
+    try:
+        return ValueType.of(TensorType(dtype_of(declared.elem_type), tuple(shape)))
+    except Unsupported as error:
+        return error
+
+
+def _declared_size(size: pb.TensorShapeProto.Dimension, unnamed: int | str) -> int | str:
+    if size.HasField("dim_value") and size.dim_value >= 0:
+        return size.dim_value
+    return unnamed if size.dim_param in ("", "?") else str(size.dim_param)
+
+
+def _output_type(value: pb.ValueInfoProto, built: ValueType, pinned: bool) -> TensorType:
+    """The file's names for the sizes that vary, and numbers for those that do not."""
+    declared, (dtype, shape) = value.type.tensor_type.shape.dim, built.public()
+    if len(declared) != len(shape):
+        return built.public()
+    return TensorType(
+        dtype,
+        tuple(
+            size if not named.dim_param or (isinstance(size, int) and not pinned) else _declared_size(named, size)
+            for named, size in zip(declared, shape, strict=True)
+        ),
+    )

@@ -1,0 +1,191 @@
+"""`Model`, and the two ways to get one: `load` and `capture`."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from holdall.errors import InputError
+from holdall.ir.graph import Graph, Value
+from holdall.ir.types import Array, TensorType, ValueType, show_shape
+from holdall.ir.weights import HeldWeight, Weights
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, constant
+
+if TYPE_CHECKING:
+    from holdall.formats.onnx.source import OnnxSource
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class _Arrays(Mapping[str, Array]):
+    """A model's weights, each read or mapped only when it is asked for."""
+
+    def __init__(self, model: Model) -> None:
+        self._names, self._store = model.graph.parameters, model._store
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._store[name].array()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Model:
+    """A graph and the numbers of its weights. Get one from `load` or `capture`; it never changes."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        store: Weights,
+        rebuild: Callable[[Shapes], Graph] | None = None,
+        source: OnnxSource | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
+        self._metadata = dict(metadata or {})
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        """The type of each input, by name. A symbolic dimension is a string."""
+        return dict(self._source.inputs) if self._source else _public_types(self.graph.inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        """The type of each output, by name."""
+        return dict(self._source.outputs) if self._source else _public_types(self.graph.outputs)
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Each weight as a read-only array, by name."""
+        return _Arrays(self)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """What the file says about the model, such as class names."""
+        return MappingProxyType(self._metadata)
+
+    def with_graph(self, graph: Graph) -> Model:
+        """A model that runs `graph` on this one's weights."""
+        for name, parameter in graph.parameters.items():
+            if name not in self._store or self._store[name].type != parameter.value.type:
+                raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
+        return Model(graph, self._store, metadata=self._metadata)
+
+    def _with_store(self, store: Weights) -> Model:
+        """The same model with other numbers. Keys that name no parameter are ignored."""
+        model = copy.copy(self)
+        model._store = store
+        return model
+
+    def _graph_for(self, shapes: Shapes) -> Graph:
+        """The graph with these input shapes and no symbolic size, for shapes that break `graph.assumptions`."""
+        given = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+        for name, declared in self.inputs.items():
+            shape = shapes.get(name)
+            if shape is None or len(shape) != len(declared.shape) or not all(map(_allows, declared.shape, shape)):
+                raise InputError(f"input {name!r} must be {declared}, but the shapes are {given}")
+        if self._rebuild is None:
+            raise InputError(f"this graph was built for other sizes than {given}; compile the model that it came from")
+        try:
+            return self._rebuild(shapes)
+        except InputError as error:
+            raise InputError(f"the model cannot run on {given}: {error}") from None
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {each}" for name, each in types.items()) for types in (self.inputs, self.outputs)
+        )
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+
+def _allows(declared: int | str, size: int) -> bool:
+    return size >= 0 if isinstance(declared, str) else size == declared
+
+
+def _public_types(values: Mapping[str, Value]) -> dict[str, TensorType]:
+    return {name: value.type.public() for name, value in values.items()}
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Opens an ONNX file. Its weights stay on disk until something needs them, and the file is never written to."""
+    from holdall.formats.onnx.source import OnnxSource
+
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"load takes the path of a model file, but got a {type(path).__name__}")
+    source = OnnxSource(path)
+    return Model(source.graph, source.weights, source.graph_for, source, source.metadata)
+
+
+def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:
+    """Records what `fn` does to arguments like the examples. The variables that it reads or assigns are the weights.
+
+    An example is a tensor, an array, or a `TensorType`, whose dimensions may be names. The inputs are named after
+    the parameters of `fn`, and the outputs after the keys of the dictionary that it returns, or else `output`
+    (`output_0`, `output_1` and so on, for a sequence).
+    """
+    types = dict(zip(_argument_names(fn, len(examples)), map(_example_type, examples), strict=True))
+    graph, arrays = _trace(fn, types)
+
+    def rebuild(shapes: Shapes) -> Graph:
+        bound, _ = _trace(fn, {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in types.items()})
+        for name, parameter in bound.parameters.items():
+            if name not in graph.parameters or graph.parameters[name].value.type != parameter.value.type:
+                raise InputError(f"the function then uses a variable, {name!r}, that it did not when it was captured")
+        return bound
+
+    return Model(graph, {name: HeldWeight(arrays[name].copy()) for name in graph.parameters}, rebuild)
+
+
+def _trace(fn: Callable[..., Any], types: Mapping[str, ValueType]) -> tuple[Graph, Mapping[str, Array]]:
+    builder = GraphBuilder()
+    with builder.active():
+        outputs = _named_outputs(fn(*(builder.input(name, each) for name, each in types.items())))
+    return builder.finish(outputs), builder.initial_weights
+
+
+def _named_outputs(result: Any) -> dict[str, Tensor]:
+    if isinstance(result, Mapping):
+        return {str(name): as_tensor(each) for name, each in result.items()}
+    if isinstance(result, list | tuple):
+        return {f"output_{index}": as_tensor(each) for index, each in enumerate(result)}
+    return {} if result is None else {"output": as_tensor(result)}
+
+
+def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    try:
+        arguments = inspect.signature(fn).bind(*range(count)).arguments
+    except TypeError as error:
+        raise InputError(f"capture cannot call {fn!r} with {count} example(s): {error}") from None
+    except ValueError:  # A built-in has no signature.
+        arguments = {"input": tuple(range(count))}
+    names = []
+    for name, given in arguments.items():
+        names += [f"{name}_{index}" for index in range(len(given))] if isinstance(given, tuple) else [name]
+    return names
+
+
+def _example_type(example: TensorLike | TensorType) -> ValueType:
+    if isinstance(example, TensorType):
+        if not all(isinstance(size, str) or (hasattr(size, "__index__") and size >= 0) for size in example.shape):
+            raise InputError(f"a dimension is a name or a number from 0 on, but got {example}")
+        return ValueType.of(TensorType(checked_dtype(example.dtype), example.shape))
+    if hasattr(example, "dtype") and hasattr(example, "shape"):
+        return ValueType(checked_dtype(example.dtype), tuple(example.shape))
+    return constant(example).type
