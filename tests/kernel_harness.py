@@ -32,7 +32,7 @@ class Guarded:
     def take(self):
         """The array's contents, after asserting that nothing around or between its elements was written."""
         contents = self.array.copy()
-        self.array[...] = np.full(self.array.itemsize, GUARD, np.uint8).view(self.array.dtype)[0]
+        self.array.view(f"u{self.array.itemsize}")[...] = int.from_bytes([GUARD] * self.array.itemsize)
         assert (self.raw == GUARD).all(), "the kernel wrote outside an array"
         return contents
 

@@ -12,7 +12,6 @@ namespace holdall::HOLDALL_ISA {
 namespace {
 
 constexpr int64_t kQueryBlock = 8 * kTileRows;
-constexpr int64_t kMostTaskWork = 1 << 29;
 
 template <class T>
 class Attention {
@@ -28,7 +27,15 @@ class Attention {
         scores_(scratch.rows(kQueryBlock, keys_)),
         mixed_(scratch.rows(kQueryBlock, width_)) {}
 
-  void run(int64_t head, Range queries) {
+  void run(int64_t head, Range queries, bool has_next) {
+    next_ = {};
+    if (has_next) {
+      next_.add<T>(call_.inputs[1], head + 1, {0, keys_});
+      next_.add<T>(call_.inputs[2], head + 1, {0, keys_});
+      next_.add<T>(call_.inputs[0], head + 1, queries);
+      next_.add<T>(call_.outputs[0], head + 1, queries);
+      next_.spread_over(queries.count * keys_ * (depth_ + width_) * 2 / 3);
+    }
     key_panels_.pack(head_of<T>(call_.inputs[1], head).transposed(), keys_);
     value_panels_.pack(head_of<T>(call_.inputs[2], head), width_);
     const Scoring<T> scoring(call_, 3, head);
@@ -42,7 +49,8 @@ class Attention {
     const Range visible = scoring.visible_keys(block);
     copy_matrix(queries_.data, queries_.pitch, head_of<T>(call_.inputs[0], head).from(block.begin, 0), block.count,
                 depth_);
-    multiply_rows(scores_, block.count, queries_.matrix(), {0, depth_}, key_panels_, in_whole_vectors<T>(visible));
+    multiply_rows(scores_, block.count, queries_.matrix(), {0, depth_}, key_panels_, in_whole_vectors<T>(visible),
+                  next_);
 
     // Each pass goes over all rows, so that one row's fold of lanes overlaps the next row's work.
     const Rows<T> stats = Rows<T>::of(head_of<T>(call_.outputs[1], head)).from(block.begin, 0);
@@ -59,7 +67,8 @@ class Attention {
       stats[row][1] = exponentiate(scores_[row], visible, shift_for(stats[row][0]));
     }
 
-    multiply_rows(mixed_, block.count, scores_.matrix(), visible, value_panels_, in_whole_vectors<T>({0, width_}));
+    multiply_rows(mixed_, block.count, scores_.matrix(), visible, value_panels_, in_whole_vectors<T>({0, width_}),
+                  next_);
     const Rows<T> out = Rows<T>::of(head_of<T>(call_.outputs[0], head)).from(block.begin, 0);
     for (int64_t row = 0; row < block.count; ++row) {
       const T factor = reciprocal_of(stats[row][1], call_.attrs[1] != 0 || keys_ == 0);
@@ -89,6 +98,7 @@ class Attention {
   const int64_t keys_, depth_, width_;
   const Panels<T> key_panels_, value_panels_;
   const Rows<T> queries_, scores_, mixed_;
+  NextHead next_;
 };
 
 template <class T>
@@ -105,17 +115,18 @@ void attend(const Call& call, Team& team) {
   if (heads == 0 || queries == 0) return;
   // Packing the keys and values costs about as much as one tile of queries.
   const int64_t head_work = (queries + kTileRows) * (v.shape[2] + 1) * (q.shape[3] + v.shape[3] + 1);
-  const int64_t task_heads = ceil_div(kLeastAttentionWork, head_work);
-  const int64_t to_share = task_heads > 1 ? 1 : ceil_div(2 * team.workers(), heads);
-  const int64_t wanted_parts = std::max(to_share, ceil_div(head_work, kMostTaskWork));
+  const int64_t task_heads = heads_per_task(heads, head_work, team.workers());
+  const int64_t to_share = task_heads > 1 ? 1 : ceil_div(team.workers(), heads);
+  const int64_t wanted_parts = std::max(to_share, ceil_div(head_work, kMostHeadsWork));
   const int64_t task_queries = round_up(ceil_div(queries, wanted_parts), kQueryBlock);
   const int64_t parts = ceil_div(queries, task_queries);
   team.for_each(ceil_div(heads, task_heads) * parts, [&](int64_t task, Worker worker) {
     Carver<T> scratch(worker.scratch);
     Attention<T> attention(call, scratch);
     const int64_t first_head = task / parts * task_heads, first_query = task % parts * task_queries;
-    for (int64_t head = first_head; head < std::min(heads, first_head + task_heads); ++head) {
-      attention.run(head, {first_query, std::min(task_queries, queries - first_query)});
+    const int64_t end = std::min(heads, first_head + task_heads);
+    for (int64_t head = first_head; head < end; ++head) {
+      attention.run(head, {first_query, std::min(task_queries, queries - first_query)}, head + 1 < end);
     }
   });
 }

@@ -33,7 +33,17 @@ class AttentionGrad {
         key_totals_(scratch.rows(keys_, depth_)),
         value_totals_(scratch.rows(keys_, width_)) {}
 
-  void run(int64_t head) {
+  void run(int64_t head, bool has_next) {
+    const int64_t queries = call_.inputs[kQ].shape[2];
+    next_ = {};
+    if (has_next) {
+      for (const Input index : {kK, kV}) next_.add<T>(call_.inputs[index], head + 1, {0, keys_});
+      for (const Input index : {kQ, kOut, kGradient}) next_.add<T>(call_.inputs[index], head + 1, {0, queries});
+      next_.add<T>(call_.outputs[0], head + 1, {0, queries});
+    }
+    for (const int index : {1, 2}) next_.add<T>(call_.outputs[index], head, {0, keys_});
+    next_.spread_over(queries * keys_ * (2 * depth_ + width_));
+
     const Matrix<T> k = input(kK, head);
     keys_as_columns_.pack(k.transposed(), keys_);
     keys_as_terms_.pack(k, depth_);
@@ -41,7 +51,6 @@ class AttentionGrad {
     std::fill_n(key_totals_.data, keys_ * key_totals_.pitch, T{0});
     std::fill_n(value_totals_.data, keys_ * value_totals_.pitch, T{0});
     const Scoring<T> scoring(call_, kMask, head);
-    const int64_t queries = call_.inputs[kQ].shape[2];
     for (int64_t begin = 0; begin < queries; begin += kQueryBlock) {
       run_block(head, scoring, {begin, std::min(kQueryBlock, queries - begin)});
     }
@@ -62,8 +71,8 @@ class AttentionGrad {
     gradient_panels.pack(gradient, width_);
     T means[kQueryBlock];
     for (int64_t row = 0; row < block.count; ++row) means[row] = dot(gradient.from(row, 0), out.from(row, 0));
-    multiply_rows(weights_, block.count, q, {0, depth_}, keys_as_columns_, columns);
-    multiply_rows(slopes_, block.count, gradient, {0, width_}, values_as_columns_, columns);
+    multiply_rows(weights_, block.count, q, {0, depth_}, keys_as_columns_, columns, next_);
+    multiply_rows(slopes_, block.count, gradient, {0, width_}, values_as_columns_, columns, next_);
 
     for (int64_t row = 0; row < block.count; ++row) {
       const T shift = shift_for(read(stats.from(row, 0).data)), mean = means[row], scale = scoring.scale;
@@ -77,10 +86,10 @@ class AttentionGrad {
     }
 
     multiply_rows(output(0, head).from(block.begin, 0), block.count, slopes_.matrix(), visible, keys_as_terms_,
-                  {0, depth_});
+                  {0, depth_}, next_);
     const auto accumulate = [&](Rows<T> totals, Rows<T> factors, Panels<T> panels, int64_t count) {
       multiply_rows(totals.from(visible.begin, 0), visible.count, factors.matrix().from(0, visible.begin).transposed(),
-                    {0, block.count}, panels, in_whole_vectors<T>({0, count}), true);
+                    {0, block.count}, panels, in_whole_vectors<T>({0, count}), next_, true);
     };
     accumulate(key_totals_, slopes_, query_panels, depth_);
     accumulate(value_totals_, weights_, gradient_panels, width_);
@@ -109,6 +118,7 @@ class AttentionGrad {
   const Rows<T> weights_;
   const Rows<T> slopes_;  // The gradient of the weights, and then of the dot products.
   const Rows<T> key_totals_, value_totals_;
+  NextHead next_;
 };
 
 template <class T>
@@ -123,11 +133,12 @@ void differentiate(const Call& call, Team& team) {
   const Operand &q = call.inputs[kQ], &v = call.inputs[kV];
   const int64_t heads = q.shape[0] * q.shape[1];
   const int64_t head_work = (q.shape[2] + kTileRows) * (v.shape[2] + 1) * (3 * q.shape[3] + 2 * v.shape[3] + 1);
-  const int64_t task_heads = ceil_div(kLeastAttentionWork, head_work);
+  const int64_t task_heads = heads_per_task(heads, head_work, team.workers());
   team.for_each(ceil_div(heads, task_heads), [&](int64_t task, Worker worker) {
     Carver<T> scratch(worker.scratch);
     AttentionGrad<T> gradient(call, scratch);
-    for (int64_t head = task * task_heads; head < std::min(heads, (task + 1) * task_heads); ++head) gradient.run(head);
+    const int64_t end = std::min(heads, (task + 1) * task_heads);
+    for (int64_t head = task * task_heads; head < end; ++head) gradient.run(head, head + 1 < end);
   });
 }
 

@@ -80,11 +80,37 @@ class Carver {
   size_t bytes_ = 0;
 };
 
+// Fetches the matrices of the next head, a share with each tile of this one. Their rows lie far apart.
+class NextHead {
+ public:
+  template <class T>
+  void add(const Operand& operand, int64_t head, Range rows) {
+    const Matrix<T> matrix = head_of<T>(operand, head).from(rows.begin, 0);
+    total_ += (matrices_[count_++] = Prefetcher(region_of(matrix, rows.count, operand.shape[3]))).left();
+  }
+
+  // `work` counts the multiply-adds that are sure to come before the next head.
+  void spread_over(int64_t work) { spans_per_work_ = static_cast<float>(total_) / static_cast<float>(work + 1); }
+
+  HOLDALL_INLINE void deal(SpanList& list, int64_t work) {
+    list.count = 0;
+    while (current_ < count_ && matrices_[current_].left() == 0) ++current_;
+    if (current_ < count_) list.add(matrices_[current_], static_cast<int64_t>(spans_per_work_ * work) + 1);
+  }
+
+ private:
+  Prefetcher matrices_[8];
+  int count_ = 0;
+  int current_ = 0;
+  int64_t total_ = 0;
+  float spans_per_work_ = 0;
+};
+
 // result[:, columns] (+)= left[:, terms] x right[terms, columns], where `columns` starts at a multiple of the lanes.
 // Blocks restart at multiples of kSumBlock counted from term 0, so leaving out terms that are zero changes no bit.
 template <class T>
 void multiply_rows(Rows<T> result, int64_t rows, Matrix<T> left, Range terms, Panels<T> right, Range columns,
-                   bool resume = false) {
+                   NextHead& next, bool resume = false) {
   Tile<T> tile;
   tile.right_pitch = kTileColumns<T>;
   tile.block = kSumBlock;
@@ -99,6 +125,7 @@ void multiply_rows(Rows<T> result, int64_t rows, Matrix<T> left, Range terms, Pa
         height = next_tile_rows(rows - top);
         tile.left = left.from(top, term);
         for (int row = 0; row < height; ++row) tile.totals[row] = result[top + row] + column;
+        next.deal(tile.ahead, height * width * tile.depth);
         multiply_tile(tile, static_cast<int>(height), static_cast<int>(width));
       }
       term += tile.depth;
@@ -200,7 +227,14 @@ Range in_whole_vectors(Range keys) {
   return {keys.begin, round_up(keys.count, kLanes<T>)};
 }
 
-// Counted in multiply-adds. A task does at least this much, unless the call has no more.
-constexpr int64_t kLeastAttentionWork = 1 << 19;
+// Work is counted in multiply-adds.
+constexpr int64_t kLeastHeadsWork = 1 << 19;
+constexpr int64_t kMostHeadsWork = 1 << 28;
+
+// A task takes several heads where it can, because only its first has to wait for memory.
+inline int64_t heads_per_task(int64_t heads, int64_t head_work, int64_t workers) {
+  const int64_t turns = std::max(ceil_div(heads, 8 * workers), ceil_div(heads * head_work, kMostHeadsWork * workers));
+  return std::max(ceil_div(heads, std::max<int64_t>(turns, 1) * workers), ceil_div(kLeastHeadsWork, head_work));
+}
 
 }  // namespace holdall::HOLDALL_ISA

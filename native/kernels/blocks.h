@@ -21,8 +21,8 @@ struct Sum {
 
 struct Max {
   template <class T>
-  static constexpr T identity =
-      std::is_integral_v<T> ? std::numeric_limits<T>::min() : T(-std::numeric_limits<T>::infinity());
+  static constexpr T identity = std::is_integral_v<T> ? std::numeric_limits<T>::min()
+                                                      : T(-std::numeric_limits<T>::infinity());
   template <class V>
   HOLDALL_INLINE V operator()(V a, V b) const {
     return maximum(a, b);
@@ -31,8 +31,8 @@ struct Max {
 
 struct Min {
   template <class T>
-  static constexpr T identity =
-      std::is_integral_v<T> ? std::numeric_limits<T>::max() : std::numeric_limits<T>::infinity();
+  static constexpr T identity = std::is_integral_v<T> ? std::numeric_limits<T>::max()
+                                                      : std::numeric_limits<T>::infinity();
   template <class V>
   HOLDALL_INLINE V operator()(V a, V b) const {
     return minimum(a, b);
@@ -46,16 +46,6 @@ struct MaxOfNumbers : Max {
     return b > a ? b : a;
   }
 };
-
-template <class T>
-HOLDALL_INLINE Vec<T> load_up_to(const T* from, int64_t count, T fill = 0) {
-  return count >= kLanes<T> ? load(from) : load_some(from, count, fill);
-}
-
-template <class T>
-HOLDALL_INLINE void store_up_to(T* to, Vec<T> vector, int64_t count) {
-  count >= kLanes<T> ? store(to, vector) : store_some(to, vector, count);
-}
 
 // Combines `count` terms in an order that depends on nothing else. terms(at, lanes) gives those from `at` on, with
 // the identity beyond the first `lanes`.

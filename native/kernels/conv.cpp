@@ -107,15 +107,15 @@ class PatchProduct final : public Product<T> {
     return {spare, pitch, 1};
   }
 
-  int64_t pack_right(int64_t group, Chunk chunk, Range outputs, T* panel) const override {
+  int64_t pack_right(int64_t group, Chunk chunk, Range outputs, T* panel, Prefetcher* ahead) const override {
     const Block block = order_.block_at(chunk.begin);
     const T* corner = weights_at(group, outputs.begin, block.channels.begin);
-    if (!pack_by_transposing(block, corner, outputs.count, panel)) {
+    if (!pack_by_transposing(block, corner, outputs.count, panel, ahead)) {
       for (int64_t tap = 0; tap < block.taps.count; ++tap) {
         const Matrix<T> weights{corner + tap_offset(block.taps.begin + tap), filters_.input_stride,
                                 filters_.output_stride};
         copy_matrix(panel + tap * order_.tap_step(block) * kPitch, order_.channel_step(block) * kPitch, weights,
-                    block.channels.count, outputs.count);
+                    block.channels.count, outputs.count, ahead);
       }
     }
     return kPitch;
@@ -164,7 +164,7 @@ class PatchProduct final : public Product<T> {
   }
 
   // For weights whose taps lie close together, as in OIHW. It reads whole stretches and drops what is not wanted.
-  bool pack_by_transposing(const Block& block, const T* corner, int64_t outputs, T* panel) const {
+  bool pack_by_transposing(const Block& block, const T* corner, int64_t outputs, T* panel, Prefetcher* ahead) const {
     if (filters_.input_stride == 1 || filters_.output_stride == 1) return false;
     const int64_t first = tap_offset(block.taps.begin), stretch = tap_offset(block.taps.end() - 1) - first + 1;
     if (!within(stretch - 1, kMaxChunkDepth)) return false;
@@ -179,12 +179,14 @@ class PatchProduct final : public Product<T> {
     if (stretch == block.taps.count && stretch == filters_.input_stride) {
       for (int64_t term = stretch; term < channels * stretch; ++term)
         places[term] = places[term - stretch] + channel_step;
-      copy_rows_to_places(panel, kPitch, places, corner + first, filters_.output_stride, channels * stretch, outputs);
+      copy_rows_to_places(panel, kPitch, places, corner + first, filters_.output_stride, channels * stretch, outputs,
+                          ahead);
       return true;
     }
     for (int64_t channel = 0; channel < channels; ++channel) {
       copy_rows_to_places(panel + channel * channel_step * kPitch, kPitch, places,
-                          corner + first + channel * filters_.input_stride, filters_.output_stride, stretch, outputs);
+                          corner + first + channel * filters_.input_stride, filters_.output_stride, stretch, outputs,
+                          ahead);
     }
     return true;
   }

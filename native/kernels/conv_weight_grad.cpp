@@ -40,10 +40,10 @@ class WeightProduct final : public Product<T> {
     return {spare, pitch, 1};
   }
 
-  int64_t pack_right(int64_t group, Chunk chunk, Range columns, T* panel) const override {
+  int64_t pack_right(int64_t group, Chunk chunk, Range columns, T* panel, Prefetcher* ahead) const override {
     if (patches_.is_source()) {
       const Matrix<T> values = patches_.source.matrix().from(chunk.begin, group * inputs_ + columns.begin);
-      copy_matrix(panel, kTileColumns<T>, values, chunk.depth, columns.count);
+      copy_matrix(panel, kTileColumns<T>, values, chunk.depth, columns.count, ahead);
       return kTileColumns<T>;
     }
     // Runs that end inside a vector need slack at the end of a row.

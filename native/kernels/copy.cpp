@@ -7,8 +7,9 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-// A tile of a transposed copy is this many elements each way, so that both sides use whole cache lines.
+// A tile of a transposed copy is about square, so that both sides use whole cache lines.
 constexpr int64_t kTransposeSide = 32;
+constexpr int64_t kTransposeBytes = 4096;
 
 // Shorter rows are not worth a vector loop.
 constexpr int64_t kShortRow = 8;
@@ -80,19 +81,39 @@ void copy_tile(const TileAt& to, const TileAt& from, int64_t rows, int64_t colum
   }
 }
 
+void prefetch_next_tile(const TileAt& tile, int64_t rows, int64_t columns) {
+  const std::byte* corner = tile.data + columns * tile.column_stride;
+  int64_t along = tile.column_stride, between = tile.row_stride;
+  if (std::abs(along) > std::abs(between)) {
+    std::swap(along, between);
+    std::swap(rows, columns);
+  }
+  if (along <= 0 || along > kAlignment) return;
+  for (int64_t line = 0; line < rows; ++line) {
+    for (int64_t at = 0; at < columns * along; at += kAlignment) __builtin_prefetch(corner + line * between + at, 0, 2);
+  }
+}
+
 void copy_operand(Team& team, const Operand& to, const Operand& from) {
   if (to.data == from.data) return;
   Loops<2> loops({{&to}, {&from}}, to.rank, Order::by_stride);
   if (loops.count == 0) return;
   const bool transposed = loops.choose_rows();
-  const int64_t area = transposed ? kTransposeSide * kTransposeSide : kTaskElements;
+  const int64_t item = item_bytes(to.dtype), area = transposed ? kTransposeBytes / item : kTaskElements;
   const int64_t width = std::min(loops.columns(), transposed ? area / std::min(loops.rows(), kTransposeSide) : area);
   const Tiles<2> tiles{loops, std::min(loops.rows(), area / width), width};
   for_ranges(team, tiles.count(), loops.count / tiles.count(), [&](int64_t begin, int64_t end, Worker) {
     tiles.visit(begin, end, [&](const auto& offset, int64_t rows, int64_t columns) {
-      copy_tile({to.data + offset(0), loops.row_stride(0), loops.column_stride(0)},
-                {from.data + offset(1), loops.row_stride(1), loops.column_stride(1)}, rows, columns,
-                item_bytes(to.dtype));
+      const TileAt target{to.data + offset(0), loops.row_stride(0), loops.column_stride(0)};
+      const TileAt source{from.data + offset(1), loops.row_stride(1), loops.column_stride(1)};
+      if (!transposed) return copy_tile(target, source, rows, columns, item);
+      // Lines a power of two apart evict one another, so each is visited once, by way of a dense buffer.
+      alignas(kAlignment) std::byte buffer[kTransposeBytes];
+      const TileAt staged{buffer, columns * item, item};
+      if (tiles.across > 1) prefetch_next_tile(source, rows, columns);
+      copy_tile(staged, source, rows, columns, item);
+      if (tiles.across > 1) prefetch_next_tile(target, rows, columns);
+      copy_tile(target, staged, rows, columns, item);
     });
   });
 }

@@ -13,6 +13,9 @@ struct TileAt {
 
 void copy_tile(const TileAt& to, const TileAt& from, int64_t rows, int64_t columns, int64_t item);
 
+// Asks for the tile to the right of this one. The hardware does not foresee a walk across many short lines.
+void prefetch_next_tile(const TileAt& tile, int64_t rows, int64_t columns);
+
 // The operands have one shape and one item size. Nothing is done if they are the same memory.
 void copy_operand(Team& team, const Operand& to, const Operand& from);
 

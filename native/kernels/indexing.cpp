@@ -15,19 +15,24 @@ constexpr int64_t kRoundElements = 128 * kTaskElements;
 
 // The indices, beside the array that has one row for each of them, and the table whose rows they name.
 struct Indexed {
-  const Operand &table, &indices, &listed;
+  const Call& call;
+  const Operand &table, &listed, &indices = call.inputs[1];
+  const int64_t total_rows = call.attrs[0];
+  const int64_t first_row = table.shape[0] == 0 ? 0 : read(typed<int32_t>(call.inputs.back().data));
   const Loops<2> positions{{{&indices}, {&listed}}, indices.rank, Order::row_major};
   const Loops<2> row{{{&listed, indices.rank}, {&table, 1}}, table.rank - 1, Order::by_stride};
   const int64_t item = item_bytes(table.dtype);
 
-  // Fails the run if the index is out of range.
+  // Counted from the start of the strip, or nothing if it lies outside. Fails the run if the index is out of range.
   HOLDALL_INLINE std::optional<int64_t> row_number(const Cursor<2>& at, Team& team) const {
     const std::byte* data = indices.data + at[0];
     const int64_t index = indices.dtype == DType::i32 ? read(typed<int32_t>(data)) : read(typed<int64_t>(data));
-    const int64_t rows = table.shape[0];
-    if (index >= -rows && index < rows) return index < 0 ? index + rows : index;
-    team.fail({FaultKind::index_out_of_range, index, rows});
-    return std::nullopt;
+    if (index < -total_rows || index >= total_rows) {
+      team.fail({FaultKind::index_out_of_range, index, total_rows});
+      return std::nullopt;
+    }
+    const int64_t number = (index < 0 ? index + total_rows : index) - first_row;
+    return number >= 0 && number < table.shape[0] ? std::optional(number) : std::nullopt;
   }
 
   std::byte* table_row(int64_t number) const { return table.data + number * table.strides[0] * item; }
@@ -54,7 +59,7 @@ void take_long_rows(const Indexed& indexed, Team& team) {
   Cursor at(indexed.positions, 0);
   for (int64_t done = 0; done < indexed.positions.count && !team.stopped(); ++done, at.advance()) {
     const auto number = indexed.row_number(at, team);
-    if (!number) return;
+    if (!number) continue;
     copy_operand(team, row_of(indexed.listed, indexed.indices.rank, indexed.listed.data + at[1]),
                  row_of(indexed.table, 1, indexed.table_row(*number)));
   }
@@ -69,7 +74,7 @@ void take_elements(const Indexed& indexed, Team& team) {
 }
 
 void run_take(const Call& call, Team& team) {
-  const Indexed indexed{call.inputs[0], call.inputs[1], call.outputs[0]};
+  const Indexed indexed{call, call.inputs[0], call.outputs[0]};
   const Loops<2>& row = indexed.row;
   if (row.count >= 4 * kTaskElements) return take_long_rows(indexed, team);
   if (row.count == 1) return with_bits(indexed.item, [&]<class T>(T) { take_elements<T>(indexed, team); });
@@ -97,7 +102,7 @@ void add_tile(TileAt to, TileAt from, int64_t rows, int64_t columns) {
 }
 
 void run_scatter_add(const Call& call, Team& team) {
-  const Indexed indexed{call.outputs[0], call.inputs[1], call.inputs[2]};
+  const Indexed indexed{call, call.outputs[0], call.inputs[2]};
   const Loops<2>& row = indexed.row;
   const auto add = with_wrapping(indexed.table.dtype, []<class T>(T) { return &add_tile<T>; });
   copy_operand(team, call.outputs[0], call.inputs[0]);
@@ -110,8 +115,7 @@ void run_scatter_add(const Call& call, Team& team) {
       Cursor at(indexed.positions, begin);
       for (int64_t done = 0; done < count; ++done, at.advance()) {
         const auto number = indexed.row_number(at, team);
-        if (!number) return;
-        if (shared && *number % owners != owner) continue;
+        if (!number || (shared && *number % owners != owner)) continue;
         indexed.for_planes(at, *number,
                            [&](const TileAt& from, const TileAt& to) { add(to, from, row.rows(), row.columns()); });
       }
@@ -121,12 +125,14 @@ void run_scatter_add(const Call& call, Team& team) {
 
 }  // namespace
 
-// table[n, rest...], int32 or int64 indices[positions...] -> y[positions..., rest...].
-// An index lies in [-n, n), or the run fails.
+// table[n, rest...], int32 or int64 indices[positions...], int32 rows[n] -> y[positions..., rest...].
+// attrs: total rows. An index lies in [-total, total), or the run fails. The table is a strip of consecutive rows, of
+// which rows[0] numbers the first. Only the positions whose index lies in the strip are written.
 const Kernel take_kernel{no_scratch, run_take};
 
-// base[n, rest...], indices[positions...], updates[positions..., rest...] -> y[n, rest...]. y may be base.
-// One thread owns each row of y, and adds its updates one at a time in row-major order. Indices are as in take.
+// base[n, rest...], indices[positions...], updates[positions..., rest...], rows[n] -> y[n, rest...]. y may be base.
+// One thread owns each row of y, and adds its updates one at a time in row-major order. Indices, rows and attrs are as
+// in take, and updates outside the strip are skipped.
 const Kernel scatter_add_kernel{no_scratch, run_scatter_add};
 
 }  // namespace holdall::HOLDALL_ISA

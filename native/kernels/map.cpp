@@ -68,6 +68,7 @@ class Program {
     decode();
     place_outputs();
     assign_slots();
+    find_streams();
   }
 
   void run(int64_t begin, int64_t end, std::byte* scratch) const {
@@ -75,7 +76,8 @@ class Program {
     frame.scratch = scratch;
     for (int value = 0; value < chain_.values(); ++value) frame.places[value] = slot(frame, value);
     chunks_.visit(begin, end, [&](const auto& offset, int64_t rows, int64_t columns) {
-      for (int operand = 0; operand < loops_.operands; ++operand) frame.corners[operand] = data(operand) + offset(operand);
+      for (int operand = 0; operand < loops_.operands; ++operand)
+        frame.corners[operand] = data(operand) + offset(operand);
       run_chunk(frame, rows, columns);
     });
   }
@@ -179,6 +181,30 @@ class Program {
     }
   }
 
+  void find_streams() {
+    if (loops_.count < kTaskElements) return;
+    for (int operand = 0; operand < loops_.operands; ++operand) {
+      const int input = operand - chain_.outputs;
+      const int64_t item = items_[input < 0 ? chain_.output_value(operand) : input];
+      bool wanted = is_dense(operand, item) && (input < 0 || !(steady_ & only(input)));
+      for (int other = 0; other < operand; ++other) wanted = wanted && data(other) != data(operand);
+      if (wanted) streams_[stream_count_++] = operand;
+    }
+    const int busy = chain_.values() - std::popcount(steady_ | (only(chain_.inputs) - 1));
+    prefetch_share_ = round_up(ceil_div(kChunk, std::max(busy, 1)), kAlignment / sizeof(float));
+  }
+
+  // Only a chain's first instructions touch memory, which would then idle. So each instruction asks for a share of
+  // the next chunk, taken to follow this one.
+  HOLDALL_INLINE void prefetch(const Frame& frame, int64_t begin, int64_t end) const {
+    for (int stream = 0; stream < stream_count_; ++stream) {
+      const int operand = streams_[stream];
+      const int64_t item = loops_.column_stride(operand);
+      for (int64_t at = begin * item; at < end * item; at += kAlignment)
+        __builtin_prefetch(frame.corners[operand] + at, 0, 3);
+    }
+  }
+
   TileAt tile_of(const Frame& frame, int operand) const {
     return {frame.corners[operand], loops_.row_stride(operand), loops_.column_stride(operand)};
   }
@@ -209,15 +235,23 @@ class Program {
     const int64_t count = rows * columns;
     const bool first = frame.rows == 0, whole_groups = count % kMapGroup == 0;
     ValueSet changed = load_inputs(frame, rows, columns, whole_groups);
+    for (int operand = 0; transposed_ && operand < loops_.operands; ++operand) {
+      prefetch_next_tile(tile_of(frame, operand), rows, columns);
+    }
     frame.rows = rows;
     frame.columns = columns;
     for (int output = 0; output < chain_.outputs; ++output) {
       const int value = chain_.output_value(output);
       if (direct_outputs_[output]) frame.places[value] = whole_groups ? frame.corners[output] : slot(frame, value);
     }
+    int64_t fetched = count;
     for (int index = 0; index < chain_.instructions; ++index) {
       if (!first && !(changed & reads_[index])) continue;
       const MapStep& step = steps_[index];
+      if (!(steady_ & only(step.result)) && fetched < count + kChunk) {
+        prefetch(frame, fetched, fetched + prefetch_share_);
+        fetched += prefetch_share_;
+      }
       step.routine(step, frame.places, uniform_ & only(step.result) ? 1 : count);
       changed |= only(step.result);
     }
@@ -233,6 +267,7 @@ class Program {
   const MapTiles& chunks_;
   const MapLoops& loops_;
   const int64_t slot_bytes_;
+  const bool transposed_ = chunks_.height > 1 && chunks_.across > 1;
 
   ValueSet uniform_ = 0;  // The same throughout a chunk.
   ValueSet steady_ = 0;   // Often the same as in the chunk before, and then not computed again.
@@ -240,6 +275,8 @@ class Program {
   bool direct_outputs_[kMaxMapOperands];
   uint8_t items_[kMaxValues], slots_[kMaxValues];
   int last_reads_[kMaxValues];
+  int streams_[kMaxMapOperands], stream_count_ = 0;  // The operands worth prefetching.
+  int64_t prefetch_share_ = kChunk;
   MapStep steps_[kMaxMapInstructions];
   ValueSet reads_[kMaxMapInstructions];
 };

@@ -48,7 +48,8 @@ __attribute__((flatten)) void apply(const MapStep& shared_step, std::byte* const
       apply_to_group<kPace, Function>(result + done, count - done, typed<Operands>(from[Index])...);
       ((from[Index] += step.advances[Index] * sizeof(Operands)), ...);
     }
-  }(std::index_sequence_for<Operands...>{});
+  }
+  (std::index_sequence_for<Operands...>{});
   // A value that is the same throughout the chunk is asked for once, and must fill its group.
   if (kPace == Pace::one_by_one && count == 1) std::fill_n(result + 1, kMapGroup - 1, Result{result[0]});
 }
@@ -122,7 +123,7 @@ uint64_t mix(uint64_t bits) {
 template <class T>
 T uniform(uint64_t counter, uint64_t key) {
   constexpr int kDigits = std::numeric_limits<T>::digits;
-  using Whole = std::conditional_t<kDigits < 32, int32_t, int64_t>;
+  using Whole = std::conditional_t < kDigits<32, int32_t, int64_t>;
   const uint64_t bits = mix(mix(key) + (counter + 1) * 0x9e3779b97f4a7c15);
   return T(Whole(bits >> (64 - kDigits))) * (T{1} / T(uint64_t{1} << kDigits));
 }
@@ -265,7 +266,8 @@ MapRoutine defined_routine(MapOp op, DType result, DType operand) {
   if (op == MapOp::cast) return cast_routine(result, operand);
   if (op == MapOp::uniform) {
     return with_float(result, []<class T>(T) {
-      return on_elements<T, uint64_t, uint64_t>([](uint64_t counter, uint64_t key) { return uniform<T>(counter, key); });
+      return on_elements<T, uint64_t, uint64_t>(
+          [](uint64_t counter, uint64_t key) { return uniform<T>(counter, key); });
     });
   }
   if (op == MapOp::where) {

@@ -35,8 +35,9 @@ class Matmul final : public Product<T> {
     return with_dense_rows(left_of(item).from(rows.begin, chunk.begin), rows.count, chunk.depth, spare, pitch);
   }
 
-  int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel) const override {
-    copy_matrix(panel, kTileColumns<T>, right_of(item).from(chunk.begin, columns.begin), chunk.depth, columns.count);
+  int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel, Prefetcher* ahead) const override {
+    copy_matrix(panel, kTileColumns<T>, right_of(item).from(chunk.begin, columns.begin), chunk.depth, columns.count,
+                ahead);
     return kTileColumns<T>;
   }
 

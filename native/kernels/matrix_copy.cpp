@@ -32,13 +32,15 @@ HOLDALL_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {
 
 // Follows a few source columns to their ends before starting on others, which suits the hardware prefetcher.
 template <class T, class Put>
-HOLDALL_INLINE void for_each_transposed(const T* from, int64_t column_stride, int64_t rows, int64_t columns, Put put) {
+HOLDALL_INLINE void for_each_transposed(const T* from, int64_t column_stride, int64_t rows, int64_t columns,
+                                        Prefetcher* ahead, Put put) {
   constexpr int lanes = kLanes<T>;
   for (int64_t column = 0; column < columns; column += lanes) {
     const int64_t width = std::min<int64_t>(lanes, columns - column);
     const T* corner = from + column * column_stride;
     int64_t row = 0;
     for (; width == lanes && row + lanes <= rows; row += lanes) {
+      if (ahead != nullptr) ahead->fetch(ceil_div(lanes * kVectorBytes, kSpanBytes));
       Vec<T> square[lanes];
       HOLDALL_UNROLL
       for (int line = 0; line < lanes; ++line) square[line] = load(corner + line * column_stride + row);
@@ -89,11 +91,19 @@ void copy_dense_rows(T* to, int64_t pitch, const T* from, int64_t row_stride, in
 }  // namespace
 
 template <class T>
-void copy_matrix(T* to, int64_t pitch, Matrix<T> from, int64_t rows, int64_t columns) {
-  if (from.column_stride == 1) return copy_dense_rows(to, pitch, from.data, from.row_stride, rows, columns);
+void copy_matrix(T* to, int64_t pitch, Matrix<T> from, int64_t rows, int64_t columns, Prefetcher* ahead) {
+  if (from.column_stride == 1) {
+    constexpr int64_t slice = 8;
+    for (; ahead != nullptr && ahead->left() > 0 && rows > slice; rows -= slice, to += slice * pitch) {
+      ahead->fetch(ceil_div(slice * columns * sizeof(T), kSpanBytes));
+      copy_dense_rows(to, pitch, from.data, from.row_stride, slice, columns);
+      from = from.from(slice, 0);
+    }
+    return copy_dense_rows(to, pitch, from.data, from.row_stride, rows, columns);
+  }
   if (from.row_stride == 1) {
     return for_each_transposed(
-        from.data, from.column_stride, rows, columns,
+        from.data, from.column_stride, rows, columns, ahead,
         [=](int64_t row, int64_t column, Vec<T> part) { store(to + row * pitch + column, part); });
   }
   for (int64_t column = 0; column < columns; ++column) {
@@ -105,15 +115,17 @@ void copy_matrix(T* to, int64_t pitch, Matrix<T> from, int64_t rows, int64_t col
 
 template <class T>
 void copy_rows_to_places(T* to, int64_t pitch, const int16_t* places, const T* from, int64_t column_stride,
-                         int64_t rows, int64_t columns) {
-  for_each_transposed(from, column_stride, rows, columns, [=](int64_t row, int64_t column, Vec<T> part) {
+                         int64_t rows, int64_t columns, Prefetcher* ahead) {
+  for_each_transposed(from, column_stride, rows, columns, ahead, [=](int64_t row, int64_t column, Vec<T> part) {
     if (places[row] >= 0) store(to + places[row] * pitch + column, part);
   });
 }
 
-template void copy_matrix(float*, int64_t, Matrix<float>, int64_t, int64_t);
-template void copy_matrix(double*, int64_t, Matrix<double>, int64_t, int64_t);
-template void copy_rows_to_places(float*, int64_t, const int16_t*, const float*, int64_t, int64_t, int64_t);
-template void copy_rows_to_places(double*, int64_t, const int16_t*, const double*, int64_t, int64_t, int64_t);
+template void copy_matrix(float*, int64_t, Matrix<float>, int64_t, int64_t, Prefetcher*);
+template void copy_matrix(double*, int64_t, Matrix<double>, int64_t, int64_t, Prefetcher*);
+template void copy_rows_to_places(float*, int64_t, const int16_t*, const float*, int64_t, int64_t, int64_t,
+                                  Prefetcher*);
+template void copy_rows_to_places(double*, int64_t, const int16_t*, const double*, int64_t, int64_t, int64_t,
+                                  Prefetcher*);
 
 }  // namespace holdall::HOLDALL_ISA

@@ -173,9 +173,8 @@ __attribute__((flatten)) void pool_grad_band(const Call& call, int64_t image, in
   // Rows are cleared just before their first window, while that leaves them in the cache.
   int64_t cleared = top;
   const auto clear_until = [&](int64_t end) {
-    for_taps({cleared, end, 1}, {0, across.size, 1}, [&](int64_t row, int64_t column) {
-      for_channels([&](auto to) { to.put(row, column, Vec<T>{}); }, dx);
-    });
+    for_taps({cleared, end, 1}, {0, across.size, 1},
+             [&](int64_t row, int64_t column) { for_channels([&](auto to) { to.put(row, column, Vec<T>{}); }, dx); });
     cleared = std::max(cleared, end);
   };
   for (int64_t row = 0; row < call.inputs[1].shape[2]; ++row) {

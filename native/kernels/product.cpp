@@ -35,39 +35,6 @@ ScratchLayout lay_out_scratch(int64_t rows, int64_t depth) {
   return layout;
 }
 
-// Deals out the spans of a region evenly over the tiles that run before it is needed.
-class SpanDealer {
- public:
-  SpanDealer() = default;
-  SpanDealer(Region region, int64_t tiles) : region_(region) {
-    if (region.stride_bytes == region.run_bytes) region_ = {region.start, 1, region.runs * region.run_bytes, 0};
-    if (region_.run_bytes == 0) region_.runs = 0;
-    share_ = ceil_div(region_.runs * ceil_div(region_.run_bytes, kSpanBytes), tiles);
-    // A run that starts inside a line shares that line with the run of the group before, so spans start at the next.
-    run_ = reinterpret_cast<uintptr_t>(region.start) + kLineBytes - 1;
-  }
-
-  HOLDALL_INLINE int deal(const void** spans, int count, int room) {
-    const int end = static_cast<int>(std::min<int64_t>(count + share_, room));
-    for (; count < end && region_.runs > 0; ++count) {
-      spans[count] = reinterpret_cast<const void*>(run_ + offset_);
-      offset_ += kSpanBytes;
-      if (offset_ >= region_.run_bytes) {
-        offset_ = 0;
-        run_ += region_.stride_bytes;
-        --region_.runs;
-      }
-    }
-    return count;
-  }
-
- private:
-  Region region_;
-  int64_t share_ = 0;
-  uintptr_t run_ = 0;
-  int64_t offset_ = 0;
-};
-
 // Computes one block of the output.
 template <class T>
 class BlockTask {
@@ -87,6 +54,10 @@ class BlockTask {
 
   void run(Range columns) {
     Chunk chunk = product_.depth > 0 ? product_.chunk_at(0) : Chunk{0, 0, 1};
+    if (chunk.depth > 0) {
+      // Nothing runs before the first panel, but a burst of prefetches still beats a series of misses.
+      Prefetcher(product_.right_region(item_, chunk, first_group(columns))).fetch(INT64_MAX);
+    }
     for (;;) {
       const bool last = chunk.end() == product_.depth;
       const Chunk next = last ? Chunk{} : product_.chunk_at(chunk.end());
@@ -99,7 +70,22 @@ class BlockTask {
  private:
   // Panels are prefetched in groups that are one span wide.
   static constexpr int64_t kGroupColumns = kSpanBytes / sizeof(T);
-  static constexpr int kMostSpans = kMaxChunkDepth / kTermsPerSpan;
+  // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
+  static constexpr int64_t kWorkPerSpan = 128;
+
+  // Nothing came before a task's first chunk, so its rows are fetched this far ahead of the tile that reads them.
+  static constexpr int64_t kLeadRows = 2 * kTileRows;
+
+  // A region that is fetched in equal shares by the tiles of one group.
+  struct Supply {
+    Prefetcher spans;
+    int64_t share = 0;
+
+    Supply() = default;
+    Supply(Prefetcher all, int64_t tiles) : spans(all), share(ceil_div(all.left(), tiles)) {}
+  };
+
+  static Range first_group(Range columns) { return {columns.begin, std::min(kGroupColumns, columns.count)}; }
 
   void run_chunk(Chunk chunk, Chunk next, Range columns) {
     const bool last = next.depth == 0;
@@ -113,36 +99,45 @@ class BlockTask {
     tile_.addend_count = last ? product_.addend_count : 0;
     tile_.relu = last && product_.relu;
 
-    const auto up_to = [&](int64_t begin, int64_t most) { return Range{begin, std::min(most, columns.end() - begin)}; };
-    for (int64_t begin = columns.begin; begin < columns.end(); begin += kGroupColumns) {
-      const Range group = up_to(begin, kGroupColumns);
+    for (Range rest = columns; rest.count > 0;) {
+      const Range group = first_group(rest);
+      rest = {group.end(), rest.count - group.count};
       const int64_t tiles = ceil_div(rows_.count, kTileRows) * ceil_div(group.count, kTileColumns<T>);
-      next_left_ = next_right_ = {};
-      if (group.end() < columns.end() && chunk.depth > 0) {
-        next_right_ = {product_.right_region(item_, chunk, up_to(group.end(), kGroupColumns)), tiles};
+      Prefetcher next_right;
+      next_left_ = this_left_ = {};
+      if (rest.count > 0 && chunk.depth > 0) {
+        next_right = Prefetcher(product_.right_region(item_, chunk, first_group(rest)));
       } else if (!last) {
-        next_right_ = {product_.right_region(item_, next, up_to(columns.begin, kGroupColumns)), tiles};
-        next_left_ = {product_.left_region(item_, rows_, next), tiles};
+        next_right = Prefetcher(product_.right_region(item_, next, first_group(columns)));
+        next_left_ = {Prefetcher(product_.left_region(item_, rows_, next)), tiles};
       }
-      for (int64_t column = begin; column < group.end(); column += kTileColumns<T>) {
-        const Range panel = up_to(column, kTileColumns<T>);
-        if (chunk.depth > 0) tile_.right_pitch = product_.pack_right(item_, chunk, panel, panel_);
-        run_panel(left, panel);
+      if (chunk.begin == 0 && group.begin == columns.begin && left.data != spare_ && rows_.count > kLeadRows) {
+        const int64_t rows = rows_.count - kLeadRows;
+        this_left_ = {Prefetcher(region_of(left.from(kLeadRows, 0), rows, chunk.depth)), ceil_div(rows, kTileRows)};
       }
+      // Few rows leave too little arithmetic to hide the next group behind, and then the packing takes a part.
+      const int64_t hidden = rows_.count * chunk.depth * ceil_div(group.count, kLanes<T>) / kWorkPerSpan;
+      Prefetcher while_packing = next_right.take(next_right.left() - hidden);
+      next_right_ = {next_right, tiles};
+      for (int64_t column = group.begin; column < group.end(); column += kTileColumns<T>) {
+        const Range panel{column, std::min<int64_t>(kTileColumns<T>, group.end() - column)};
+        Prefetcher* ahead = while_packing.left() > 0 ? &while_packing : nullptr;
+        if (chunk.depth > 0) tile_.right_pitch = product_.pack_right(item_, chunk, panel, panel_, ahead);
+        run_panel(left, panel, column == group.begin);
+      }
+      while_packing.fetch(INT64_MAX);
     }
   }
 
-  void run_panel(Matrix<T> left, Range columns) {
-    const int room = static_cast<int>(tile_.depth / kTermsPerSpan);
-    const bool starts_group = columns.begin % kGroupColumns == 0;
-    tile_.spans = spans_;
+  void run_panel(Matrix<T> left, Range columns, bool starts_group) {
+    SpanList& ahead = tile_.ahead;
     for (int64_t top = 0; top < rows_.count;) {
       const int height = next_tile_rows(rows_.count - top);
-      int count = 0;
+      ahead.count = 0;
       tile_.left = left.from(top, 0);
       for (int row = 0; row < height; ++row) {
         tile_.totals[row] = const_cast<T*>(places_[0].starts[top + row]) + columns.begin;
-        if (starts_group) spans_[count++] = tile_.totals[row];
+        if (starts_group) ahead.add(tile_.totals[row]);
       }
       for (int addend = 0; addend < tile_.addend_count; ++addend) {
         const RowPlaces<T>& places = places_[1 + addend];
@@ -150,10 +145,10 @@ class BlockTask {
         tile_.addend_strides[addend] = places.column_stride;
         for (int row = 0; row < height; ++row) {
           tile_.addends[addend][row] = places.starts[top + row] + columns.begin * places.column_stride;
-          if (starts_group && !is_bias) spans_[count++] = tile_.addends[addend][row];
+          if (starts_group && !is_bias) ahead.add(tile_.addends[addend][row]);
         }
       }
-      tile_.span_count = next_left_.deal(spans_, next_right_.deal(spans_, count, room), room);
+      for (Supply* supply : {&this_left_, &next_right_, &next_left_}) ahead.add(supply->spans, supply->share);
       multiply_tile(tile_, height, static_cast<int>(columns.count));
       top += height;
     }
@@ -167,8 +162,7 @@ class BlockTask {
   const int64_t spare_pitch_;
   RowPlaces<T> places_[1 + kMaxAddends];
   Tile<T> tile_;
-  const void* spans_[kMostSpans];
-  SpanDealer next_left_, next_right_;
+  Supply this_left_, next_left_, next_right_;
 };
 
 struct Division {

@@ -37,22 +37,6 @@ inline Chunk periodic_chunk(int64_t begin, int64_t depth, int64_t period) {
   return {begin, std::min({kSumBlock, period - begin % period, depth - begin}), kSumBlock};
 }
 
-// Memory worth prefetching: `runs` runs of bytes.
-struct Region {
-  const void* start = nullptr;
-  int64_t runs = 0;
-  int64_t run_bytes = 0;
-  int64_t stride_bytes = 0;
-};
-
-template <class T>
-Region region_of(Matrix<T> matrix, int64_t rows, int64_t columns) {
-  constexpr int64_t item = sizeof(T);
-  if (matrix.column_stride == 1) return {matrix.data, rows, columns * item, matrix.row_stride * item};
-  if (matrix.row_stride == 1) return {matrix.data, columns, rows * item, matrix.column_stride * item};
-  return {};
-}
-
 // Where a block of rows lies in the output or in an addend.
 template <class T>
 struct RowPlaces {
@@ -79,7 +63,7 @@ class Product {
   virtual Matrix<T> left(int64_t item, Range rows, Chunk chunk, T* spare, int64_t pitch) const = 0;
 
   // Packs at most kTileColumns columns of the right factor and returns their pitch, at most a vector more than that.
-  virtual int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel) const = 0;
+  virtual int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel, Prefetcher* ahead) const = 0;
 
   virtual Region left_region(int64_t item, Range rows, Chunk chunk) const = 0;
   virtual Region right_region(int64_t item, Chunk chunk, Range columns) const = 0;

@@ -42,22 +42,26 @@ template <class T, int Rows, int Vectors>
 void multiply_in_registers(const Tile<T>& tile) {
   const T *left = tile.left.data, *right = tile.right;
   const int64_t row_stride = tile.left.row_stride, left_step = tile.left.column_stride, right_step = tile.right_pitch;
-  const void* const* span = tile.spans;
-  const void* const* const spans_end = span + tile.span_count;
+  const Span *span = tile.ahead.spans, *const spans_end = span + tile.ahead.count;
+  const int64_t gap = std::max(static_cast<int>(tile.depth) / (tile.ahead.count + 1), 1);
   int64_t done = 0;
   do {
     Sums<T, Rows, Vectors> sums;
     sums.for_each([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
     const int64_t terms = std::min(tile.block, tile.depth - done);
-    int64_t to_go = terms;
-    for (; to_go >= kTermsPerSpan && span != spans_end; to_go -= kTermsPerSpan) {
-      prefetch_span(*span++);
-#pragma GCC unroll 1
-      for (int term = 0; term < kTermsPerSpan; ++term, left += left_step, right += right_step) {
-        sums.add_term(left, row_stride, right);
+    for (int64_t to_go = terms; to_go > 0;) {
+      int64_t stretch = to_go;
+      if (span != spans_end) {
+        prefetch(*span++);
+        stretch = std::min(gap, to_go);
       }
+      to_go -= stretch;
+      do {
+        sums.add_term(left, row_stride, right);
+        left += left_step;
+        right += right_step;
+      } while (--stretch > 0);
     }
-    for (; to_go > 0; --to_go, left += left_step, right += right_step) sums.add_term(left, row_stride, right);
 
     if (tile.resume || done > 0) sums.add_rows(tile.totals);
     done += terms;

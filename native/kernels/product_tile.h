@@ -16,19 +16,7 @@ constexpr int kTileRows = 6;
 template <class T>
 constexpr int kTileVectors = sizeof(T) == 4 ? kVectorRegisters / 8 : 1;
 template <class T>
-constexpr int kTileColumns = kTileVectors<T> * kLanes<T>;
-
-// Memory is asked for ahead of its use in spans of this many bytes, one span for every few terms of a tile.
-constexpr int kLineBytes = 64;
-constexpr int kSpanBytes = 4 * kLineBytes;
-constexpr int kTermsPerSpan = 4;
-
-HOLDALL_INLINE void prefetch_span(const void* start) {
-  HOLDALL_UNROLL
-  for (int offset = 0; offset < kSpanBytes; offset += kLineBytes) {
-    __builtin_prefetch(static_cast<const char*>(start) + offset, 0, 2);
-  }
-}
+constexpr int kTileColumns = kTileVectors<T>* kLanes<T>;
 
 template <class T>
 struct Tile {
@@ -45,8 +33,7 @@ struct Tile {
   int64_t addend_strides[kMaxAddends];
   bool relu = false;
 
-  const void* const* spans = nullptr;  // At most depth / kTermsPerSpan of them are fetched.
-  int span_count = 0;
+  SpanList ahead;  // At most one span is fetched for each term.
 };
 
 // Computes 1 to kTileRows rows of 1 to kTileColumns columns.

@@ -48,7 +48,8 @@ HOLDALL_INLINE void chain_some(T* results, const std::byte* terms, int64_t strid
 template <class T, class Combine>
 void chain(std::byte* results, const std::byte* terms, int64_t stride, int64_t count, int64_t width) {
   if constexpr (std::is_floating_point_v<T>) {
-    for (; count >= 4; count -= 4, terms += 4 * stride) chain_some<T, Combine, 4>(typed<T>(results), terms, stride, width);
+    for (; count >= 4; count -= 4, terms += 4 * stride)
+      chain_some<T, Combine, 4>(typed<T>(results), terms, stride, width);
   }
   for (; count > 0; --count, terms += stride) chain_some<T, Combine, 1>(typed<T>(results), terms, stride, width);
 }
@@ -157,7 +158,8 @@ class Reduction {
   }
 
   void reduce_block(std::byte* results, const Strip& strip, int64_t block) const {
-    const int64_t within = block % blocks_per_period_ * kSumBlock, start = block / blocks_per_period_ * period_ + within;
+    const int64_t within = block % blocks_per_period_ * kSumBlock,
+                  start = block / blocks_per_period_ * period_ + within;
     const int64_t count = std::min({kSumBlock, period_ - within, terms_.count - start});
     along_rows_ ? fold_each(results, strip, start, count) : chain_all(results, strip, start, count);
   }

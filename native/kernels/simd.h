@@ -90,6 +90,17 @@ HOLDALL_INLINE void store_some(T* to, Vec<T> vector, int64_t count) {
   for (int lane = 0; lane < kLanes<T> && lane < count; ++lane) to[lane] = vector[lane];
 }
 
+template <class T>
+HOLDALL_INLINE Vec<T> load_up_to(const T* from, int64_t count, T fill = 0) {
+  return count >= kLanes<T> ? load(from) : load_some(from, count, fill);
+}
+
+template <class T>
+HOLDALL_INLINE void store_up_to(T* to, Vec<T> vector, int64_t count) {
+  if (count >= kLanes<T>) return store(to, vector);
+  store_some(to, vector, count);
+}
+
 // a * b + c, rounded once wherever the instruction set can.
 template <class V>
 HOLDALL_INLINE V fma(V a, V b, V c) {

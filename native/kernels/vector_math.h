@@ -122,7 +122,9 @@ HOLDALL_INLINE Vec<float> erf(Vec<float> x) {
   const Vec<float> beyond_one = (size > 4.0f ? splat(4.0f) : size) - 1.0f;
   const Vec<float> log_rest = polynomial(beyond_one, 9.6969874e-05f, -0.0015061275f, 0.0094845295f, -0.041279294f,
                                          -0.8431687f, -2.638963f, -1.8496056f);
-  return with_sign_of(x, size < 1.0f ? fma(series, size, size) : 1.0f - exp(log_rest));
+  // Scaled up, so that a product that is rounded on its own is not flushed to zero.
+  const Vec<float> near = fma(series, size * 8.0f, size * 8.0f) * 0.125f;
+  return with_sign_of(x, size < 1.0f ? near : 1.0f - exp(log_rest));
 }
 
 }  // namespace holdall::HOLDALL_ISA

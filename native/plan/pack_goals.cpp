@@ -37,7 +37,8 @@ Problem problem_of(const std::vector<Buffer>& buffers, const std::vector<int32_t
 class Groups {
  public:
   // A buffer that outlives all that it meets loses nothing by lying beneath them, and what remains may fall apart.
-  Groups(const Problem& problem, StepClock& clock) : buffers_(problem.buffers), clock_(clock) {
+  // Deep nests make that quadratic, so it stops at `deadline`.
+  Groups(const Problem& problem, int64_t deadline, StepClock& clock) : buffers_(problem.buffers), clock_(clock) {
     settled_.offsets.resize(buffers_.size());
     std::vector<Group> pending(1);
     pending[0].members.resize(buffers_.size());
@@ -53,7 +54,7 @@ class Groups {
           end = std::max(end, buffers_[*next].end);
         }
         Group part{{first, next}, whole.base};
-        (settle_longest(part, end) ? pending : groups_).push_back(std::move(part));
+        (clock_.now() < deadline && settle_longest(part, end) ? pending : groups_).push_back(std::move(part));
       }
     }
     for (Group& group : groups_) {
@@ -118,7 +119,7 @@ Layout improve(const Problem& problem, Layout known, int64_t goal, int64_t effor
   int64_t unit = 0;
   for (const Buffer& buffer : problem.buffers) unit = std::gcd(unit, buffer.bytes);
 
-  Groups groups(problem, clock);
+  Groups groups(problem, clock.now() + steps_left() / 8, clock);
   // A tight goal prunes best, so the search starts there rather than stepping down from what is known.
   int64_t missed = goal / unit;
   if (!groups.lower_to(missed * unit, clock.now() + steps_left() / 5 * 2)) {

@@ -84,7 +84,7 @@ void Skyline::ban(int32_t index, int64_t offset, Range reason) {
   record({Move::Kind::ban, index, lifetime(buffers_[index]), reason, std::exchange(banned_offsets_[index], offset)});
 }
 
-// The buffer is copied so that the compiler knows the stores leave it alone, and vectorises them.
+// The fields are copied so that the compiler knows the stores leave them alone, and vectorises them.
 void Skyline::stack(const Buffer& buffer, int32_t count) {
   const auto [begin, end, bytes] = buffer;
   for (int32_t section = begin; section < end; ++section) floors_[section] += count * bytes;

@@ -43,9 +43,9 @@ class Conv:
         padded = torch.nn.functional.pad(x, (left, right, top, bottom))
         return torch.nn.functional.conv2d(padded, w, None, self.stride, 0, self.dilation, self.groups)
 
-    def run(self, kernel, inputs, like, *, relu=False, **options):
+    def run(self, kernel, inputs, like, *, relu=False, part=..., **options):
         attrs = [*self.stride, *self.pads[:2], *self.dilation, self.groups, relu]
-        return run_kernel(kernel, inputs, [channels_last(like)], attrs, **options)[0]
+        return run_kernel(kernel, inputs, [channels_last(like)[part]], attrs, **options)[0]
 
     def run_all(self, x, w, g, **options):
         return [
@@ -108,6 +108,20 @@ def test_pieces_of_the_batch_change_no_bit(conv):
     y_head, dx_head, dw_head = conv.run_all(x[:1], w, g[:1], last=False)
     dw_rest = conv.run("conv_weight_grad", [x[1:], g[1:]], dw_head, first=False)
     assert_same_bits([y_head, dx_head, dw_rest], [y[:1], dx[:1], dw])
+
+
+@pytest.mark.parametrize("name", [name for name, conv in CASES.items() if conv.groups == 1])
+@pytest.mark.parametrize("strip", [slice(0, 1), slice(1, 19), slice(2, None)], ids=str)
+def test_strips_of_channels_change_no_bit(name, strip):
+    conv, channels = CASES[name], np.s_[:, strip]
+    x, w, g = conv.operands()
+    y, dx, dw = conv.run_all(x, w, g)
+    pieces = [
+        conv.run("conv", [x, w[strip], g[channels]], g, part=channels),
+        conv.run("conv_input_grad", [g, w[channels], x[channels]], x, part=channels),
+        conv.run("conv_weight_grad", [x, g[channels]], w, part=strip),
+    ]
+    assert_same_bits(pieces, [(y + g)[channels], (dx + x)[channels], dw[strip]])
 
 
 @each_case

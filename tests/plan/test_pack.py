@@ -54,7 +54,7 @@ def always_full(rng, moments, live_bytes):
     """Rows with the same bytes live at every moment. Often no arena that small holds them."""
     rows = []
     for moment in range(moments):
-        while free := live_bytes - sum(size for _, upper, size in rows if upper > moment):
+        while free := live_bytes - sum(size for _, upper, size in rows[-3 * live_bytes :] if upper > moment):
             rows.append((moment, moment + int(rng.integers(1, 4)), int(rng.integers(1, min(free, 4) + 1))))
     return rows
 

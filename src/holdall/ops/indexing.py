@@ -13,8 +13,9 @@ from holdall.errors import InputError
 from holdall.ir.layout import Layout, replaced
 from holdall.ir.sizes import Dim, Size, at_least, product
 from holdall.ir.types import INT32, INT64, ValueType
+from holdall.ops.creation import Iota
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, like_widest, same_shape
+from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, like_widest, same_shape
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, promoted
 from holdall.ops.views import Slice, expand_dims, reshape, slice_axis, split_sizes, squeeze, transpose
 
@@ -69,49 +70,64 @@ class Embed(Primitive):
         return KernelCall("embed", inputs, outputs, attrs, [_all_but(self.axis, rank)] * 2)
 
 
-def _row_labels(table: Layout, indices: Layout) -> tuple[list[Any], list[Any], list[Any]]:
-    """Labels for a table, its indices, and the rows that they pick."""
-    positions = [("position", axis) for axis in range(indices.rank)]
-    return [WHOLE, *range(1, table.rank)], positions, [*positions, *range(1, table.rank)]
+def _row_numbers(table: Tensor) -> Tensor:
+    """The operand that tells a strip of a table where it starts.
+
+    A flat table is never cut, because its numbers would take as much room as it does.
+    """
+    return apply(Iota(table.shape[0] if table.ndim > 1 else 1, INT32))
+
+
+def _table_labels(table: Layout) -> Labels:
+    return ["rows" if table.rank > 1 else WHOLE, *range(1, table.rank)]
 
 
 @dataclass(frozen=True)
 class Take(Primitive):
-    """Rows of a table. Negative indices count from the end."""
+    """From a table, indices and the row numbers: the rows picked. Negative indices count from the end."""
 
     checks_data = True
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        table, indices = inputs
+        table, indices, _ = inputs
         self.require(indices.dtype in (INT32, INT64), "needs integer indices", inputs)
         return [ValueType(table.dtype, indices.shape + table.shape[1:])]
 
     def gradient(self, back: Backward) -> Gradients:
-        table, indices = back.inputs
-        return [apply(ScatterAdd(), ops.zeros(table.shape, table.dtype), indices, back.grad)]
+        table, indices, _ = back.inputs
+        return [scatter_add(ops.zeros(table.shape, table.dtype), indices, back.grad)]
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        return KernelCall("take", inputs, outputs, axes=_row_labels(*inputs))
+        table, positions = _table_labels(inputs[0]), [("position", axis) for axis in range(inputs[1].rank)]
+        axes = [table, positions, table[:1], [*positions, *table[1:]]]
+        return KernelCall("take", inputs, outputs, [inputs[0].shape[0]], axes)
 
 
 @dataclass(frozen=True)
 class ScatterAdd(Primitive):
-    """A table with rows added at the given indices, one at a time and in order."""
+    """From a table, indices, updates and the row numbers: the table with the updates added, one at a time."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [inputs[0]]
 
     def gradient(self, back: Backward) -> Gradients:
-        return back.each(lambda: back.grad, None, lambda: apply(Take(), back.grad, back.inputs[1]))
+        return back.each(lambda: back.grad, None, lambda: take_rows(back.grad, back.inputs[1]))
 
     def overwrites(self, output: int, index: int) -> bool:
         return index == 0
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        table, positions, rows = _row_labels(inputs[0], inputs[1])
-        whole = [WHOLE] * len(positions)
-        axes = [table, whole, whole + rows[len(positions) :], table]
-        return KernelCall("scatter_add", inputs, outputs, axes=axes, flops=product(inputs[2].shape))
+        table, positions = _table_labels(inputs[0]), [WHOLE] * inputs[1].rank
+        axes = [table, positions, [*positions, *table[1:]], table[:1], table]
+        return KernelCall("scatter_add", inputs, outputs, [inputs[0].shape[0]], axes, flops=product(inputs[2].shape))
+
+
+def take_rows(table: Tensor, indices: Tensor) -> Tensor:
+    return apply(Take(), table, indices, _row_numbers(table))
+
+
+def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return apply(ScatterAdd(), table, indices, updates, _row_numbers(table))
 
 
 def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
@@ -138,7 +154,7 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     axis = checked_axis(axis or 0, x.ndim)
     if indices.dtype.kind in "iu" and indices.dtype != INT32:
         indices = indices.astype(INT64)
-    rows = apply(Take(), ops.moveaxis(x, axis, 0), indices)
+    rows = take_rows(ops.moveaxis(x, axis, 0), indices)
     before = range(indices.ndim, indices.ndim + axis)
     return transpose(rows, [*before, *range(indices.ndim), *range(before.stop, rows.ndim)])
 

@@ -70,6 +70,11 @@ class _Convolution(Bilinear):
         flops = 2 * product(y.shape) * product(weight.shape[1:])
         return KernelCall(self.name, inputs, outputs, attrs, axes, flops=flops)
 
+    @property
+    def _channels(self) -> str | None:
+        """The label of the channels that the kernel produces. With groups, a cut would change the input too."""
+        return "channels" if self.groups == 1 else WHOLE
+
     def _forward(self, x: Tensor, weight: Tensor) -> Tensor:
         return apply(Conv(self.window, self.groups), x, weight)
 
@@ -95,7 +100,7 @@ class Conv(_Convolution):
         return self._to_input(grad, b, a.shape) if index == 0 else self._to_weight(a, grad, b.shape)
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        axes = [_image(WHOLE), [WHOLE] * 4, *[_image(WHOLE)] * (len(inputs) - 1)]
+        axes = [_image(WHOLE), [self._channels, WHOLE, WHOLE, WHOLE], *[_image(self._channels)] * (len(inputs) - 1)]
         return self._call(inputs, outputs, axes, outputs[0], inputs[1])
 
 
@@ -110,7 +115,7 @@ class ConvInputGrad(_Convolution):
         return self._forward(grad, b) if index == 0 else self._to_weight(grad, a, b.shape)
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        axes = [_image(WHOLE), [WHOLE] * 4, *[_image(WHOLE)] * (len(inputs) - 1)]
+        axes = [_image(WHOLE), [WHOLE, self._channels, WHOLE, WHOLE], *[_image(self._channels)] * (len(inputs) - 1)]
         return self._call(inputs, outputs, axes, inputs[0], inputs[1])
 
 
@@ -126,7 +131,8 @@ class ConvWeightGrad(_Convolution):
         return self._to_input(b, grad, a.shape) if index == 0 else self._forward(a, grad)
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        return self._call(inputs, outputs, [_image(WHOLE), _image(WHOLE), [WHOLE] * 4], inputs[1], outputs[0])
+        axes = [_image(WHOLE), _image(self._channels), [self._channels, WHOLE, WHOLE, WHOLE]]
+        return self._call(inputs, outputs, axes, inputs[1], outputs[0])
 
 
 @dataclass(frozen=True)

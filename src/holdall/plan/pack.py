@@ -10,8 +10,8 @@ from holdall import _native
 QUICK_EFFORT = 300_000_000
 """A few tenths of a second: enough for the plans that the compiler makes."""
 
-FULL_EFFORT = 25_000_000_000
-"""Some tens of seconds: for instances built to be hard."""
+FULL_EFFORT = 18_000_000_000
+"""Up to about twenty seconds: for instances built to be hard."""
 
 _INT64_MAX = 2**63 - 1
 
