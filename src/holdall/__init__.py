@@ -6,6 +6,9 @@ from holdall.errors import BudgetError, DivergedError, HoldallError, InputError,
 from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
+from holdall.threads import choose_isa as _choose_isa
+
+_choose_isa()
 
 __all__ = [
     "BudgetError",

@@ -1,0 +1,51 @@
+"""The compiled extension. Each group of names comes from one `native/bind_*.cpp`."""
+
+import enum
+from collections.abc import Sequence
+
+from holdall.ir.types import Array
+
+# bind_kernels.cpp
+ALIGNMENT: int
+DTYPES: list[str]
+KERNELS: list[str]
+MAP_OPS: list[str]
+MAX_MAP_INSTRUCTIONS: int
+MAX_MAP_OPERANDS: int
+MAX_RANK: int
+SUM_BLOCK: int
+
+class Fault(enum.Enum):
+    INDEX_OUT_OF_RANGE = 1
+    LABEL_OUT_OF_RANGE = 2
+    NOT_FINITE = 3
+
+class Team:
+    def __init__(self, workers: int) -> None: ...
+    @property
+    def workers(self) -> int: ...
+
+def available_isas() -> list[str]: ...
+def current_isa() -> str: ...
+def select_isa(name: str) -> None: ...
+def scratch_bytes(kernel: int, inputs: Sequence[Array], outputs: Sequence[Array], attrs: Sequence[int]) -> int: ...
+def call(
+    team: Team,
+    kernel: int,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    attrs: Sequence[int],
+    scratch: Array,
+    first: bool = True,
+    last: bool = True,
+) -> tuple[Fault, int, int] | None: ...
+
+# bind_memory.cpp
+def allocate(bytes: int) -> Array: ...
+def map_file(descriptor: int, offset: int, bytes: int) -> Array: ...
+def trim_heap() -> None: ...
+
+# bind_packer.cpp
+def pack(
+    lower: Array, upper: Array, sizes: Array, offsets: Array, capacity: int | None, effort: int
+) -> tuple[int, int]: ...

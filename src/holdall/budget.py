@@ -1,0 +1,71 @@
+"""Sizes as people write them, and the budget that this machine can spare."""
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from holdall import cgroups
+from holdall.errors import InputError
+
+MIB = 1 << 20
+SMALLEST_MARGIN_BYTES = 16 * MIB
+MARGIN_SHARE = 20  # A twentieth of the room is left for page tables, dirty pages and neighbours.
+
+_SIZE = re.compile(r"(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGNORECASE)
+
+
+def parse_size(size: str | int) -> int:
+    """The bytes in a count, or in a size such as `300MiB`, `512Mi` (both binary), `1.5 GB` or `2g` (both decimal)."""
+    if not isinstance(size, str):
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 0:
+            raise InputError(f"a size is a whole number of bytes or a text such as '300MiB', but got {size!r}")
+        return operator.index(size)
+    match = _SIZE.fullmatch(size.strip())
+    if match is None:
+        raise InputError(f"{size!r} is not a size; write it like 300MiB, 1.5GiB or 512MB")
+    whole, fraction, prefix, binary, unit = match.groups("")
+    if not prefix and not unit and int(whole) < MIB:
+        raise InputError(f"the size {match[0]} has no unit; did you mean {match[0]}MiB?")
+    scale: int = (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")
+    count: int = int(whole + fraction) * scale // 10 ** len(fraction)
+    return count
+
+
+def format_size(count: int) -> str:
+    """In binary units, to one decimal. It rounds up, so a budget that works still works as printed."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >> power > 0:
+            whole, tenths = divmod(-(-count * 10 >> power), 10)
+            return f"{whole}.{tenths} {unit}" if tenths else f"{whole} {unit}"
+    return f"{count} B"
+
+
+@functools.cache
+def auto_budget(root: Path = cgroups.ROOT) -> int:
+    """The bytes that this process can take on top of what it holds at the first call."""
+    room = min([_machine_room(root), *_container_rooms(root)])
+    return max(room - max(room // MARGIN_SHARE, SMALLEST_MARGIN_BYTES), 0)
+
+
+def _machine_room(root: Path) -> int:
+    kibibytes = cgroups.read_table(root / "proc/meminfo").get("MemAvailable")
+    if kibibytes is None:  # The system does not say what it could reclaim, so half is left to it.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return kibibytes * 1024
+
+
+def _container_rooms(root: Path) -> Iterator[int]:
+    for folder in cgroups.folders("memory", root):
+        stats = cgroups.read_table(folder / "memory.stat")
+        # Version 1 counts the groups below only under `total_`.
+        cache = sum(stats.get(f"total_{name}", stats.get(name, 0)) for name in ("active_file", "inactive_file"))
+        used = sum(_numbers(folder, "memory.current", "memory.usage_in_bytes"))
+        held = max(used - cache - stats.get("slab_reclaimable", 0), 0)
+        yield from (limit - held for limit in _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes"))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    return [number for name in names for number in cgroups.read_numbers(folder / name)]
