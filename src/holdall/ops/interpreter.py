@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
@@ -45,6 +45,11 @@ def using(interpreter: Interpreter) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def at_once() -> AbstractContextManager[None]:
+    """Runs ops on numbers, even while a graph is being built."""
+    return using(_default)
 
 
 def apply_all(primitive: Primitive, *inputs: Tensor) -> list[Tensor]:

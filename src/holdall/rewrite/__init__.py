@@ -1,0 +1,3 @@
+"""Pure passes from graph to graph."""
+
+__all__: list[str] = []

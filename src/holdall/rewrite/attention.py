@@ -1,0 +1,119 @@
+"""Finds softmax(query @ key.T * scale + masks) @ value, however it is spelt, so that the scores never exist whole."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from holdall import ops
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ops.attention import Attention, attend
+from holdall.ops.normalization import Softmax
+from holdall.ops.pointwise import ADD, ISNAN, WHERE
+from holdall.ops.products import Matmul
+from holdall.ops.tensor import Tensor
+from holdall.rewrite.matching import Copier, either_order, number, operands, origin, rewritten, scaled
+
+HIDING_FILL = -1e9  # A score at or below this has no weight beside any ordinary one.
+MOST_MASKS = 3
+
+
+class _Fill(NamedTuple):
+    """A mask that replaces the scores by `number` wherever `condition` is not `keeps`."""
+
+    condition: Value
+    keeps: bool
+    number: float
+
+
+@dataclass
+class _Scores:
+    query: Value
+    transposed_key: Value
+    scale: float
+    masks: list[Value | _Fill] = field(default_factory=list)  # Innermost first. A plain value is added.
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    uses = graph.use_counts()
+
+    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
+        if not _is_batched_product(node.outputs[0]) or uses[node.inputs[0]] > 1:
+            return None
+        weights, value = node.inputs
+        guarded = _behind_nan_guard(weights, uses)
+        logits = operands(guarded or weights, Softmax())
+        scores = _match_scores(logits[0], uses, MOST_MASKS) if logits else None
+        if scores is None or not math.isfinite(scores.scale):
+            return None
+        if len(scores.masks) > 1 and any(map(_is_finite_fill, scores.masks)):
+            return None  # Another mask could bring the visible scores down to the fill, which is then no sum.
+        query, mask = _query_and_mask(scores, copy)
+        key = ops.swapaxes(copy(scores.transposed_key), -1, -2)
+        return [attend(Attention(scores.scale, guarded is not None), query, key, copy(value), mask)]
+
+    return rewritten(graph, rule)
+
+
+def _is_batched_product(value: Value) -> bool:
+    match origin(value):
+        case Matmul(batch=batch, rows=1, terms=1, relu=False), (_, _):
+            return batch > 0 and value.type.rank == batch + 2
+    return False
+
+
+def _behind_nan_guard(value: Value, uses: Counter[Value]) -> Value | None:
+    """`x`, if the value is where(isnan(x), 0, x) and nothing else reads `x`."""
+    match operands(value, WHERE):
+        case (condition, zero, x) if number(zero) == 0 and operands(condition, ISNAN) == (x,):
+            return x if uses[x] == 2 and uses[condition] == 1 and x.type == value.type else None
+    return None
+
+
+def _match_scores(value: Value, uses: Counter[Value], masks_left: int) -> _Scores | None:
+    if uses[value] > 1:
+        return None
+    for inner, mask in _as_masked(value) if masks_left else []:
+        if inner.type == value.type and (scores := _match_scores(inner, uses, masks_left - 1)):
+            scores.masks.append(mask)
+            return scores
+    scale = 1.0
+    while (step := scaled(value)) and uses[step[0]] == 1:
+        value, scale = step[0], scale * step[1]
+    if not _is_batched_product(value):
+        return None
+    (query, query_scale), (key, key_scale) = (scaled(x) or (x, 1.0) for x in origin(value)[1])
+    return _Scores(query, key, scale * query_scale * key_scale)
+
+
+def _as_masked(value: Value) -> list[tuple[Value, Value | _Fill]]:
+    """Each way to read the value as scores under a mask."""
+    readings: list[tuple[Value, Value | _Fill]] = [*either_order(operands(value, ADD))]
+    if choice := operands(value, WHERE):
+        for (inner, other), keeps in zip(either_order(choice[1:]), (True, False), strict=True):
+            if (fill := number(other)) is not None and fill <= HIDING_FILL:
+                readings.append((inner, _Fill(choice[0], keeps, fill)))
+    return readings
+
+
+def _is_finite_fill(mask: Value | _Fill) -> bool:
+    return isinstance(mask, _Fill) and math.isfinite(mask.number)
+
+
+def _query_and_mask(scores: _Scores, copy: Copier) -> tuple[Tensor, Tensor | None]:
+    """The masks as one that is added."""
+    query = copy(scores.query)
+    total: Tensor | None = None
+    for mask in scores.masks:
+        if isinstance(mask, Value):
+            total = copy(mask) if total is None else total + copy(mask)
+            continue
+        visible = copy(mask.condition) if mask.keeps else ~copy(mask.condition)
+        total = ops.where(visible, 0 if total is None else total, ops.scalar(mask.number, query.dtype))
+        if _is_finite_fill(mask):
+            # A row that sees nothing weighs all keys alike and has no gradient. With a query of zeros, so does ours.
+            sees = ops.max(total, -1, keepdims=True) if total.ndim else total
+            query = ops.where(ops.equal(sees, 0), query, 0)
+    return query, total

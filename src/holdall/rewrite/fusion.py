@@ -1,0 +1,131 @@
+"""Joins pointwise nodes into chains that read and write memory once.
+
+Nodes are visited last to first, and each joins the group of its first reader. A group runs where its last node
+stood, which is before every other reader of its members, so no cycle can arise.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from holdall import _native
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ops.creation import Scalar
+from holdall.ops.fused import Fused, Step
+from holdall.ops.pointwise import Pointwise
+from holdall.ops.primitive import Primitive
+from holdall.ops.products import Bilinear
+
+
+@dataclass(eq=False)
+class _Group:
+    position: int
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)  # Scalars too, until they become instructions.
+    outputs: list[Value] = field(default_factory=list)
+
+    def joined(self, node: Node, exposed: list[Value]) -> _Group:
+        """With an earlier node in front, of whose results `exposed` are needed outside."""
+        inputs = dict.fromkeys([*node.inputs, *(x for x in self.inputs if x.node is not node)])
+        return _Group(self.position, [node, *self.nodes], list(inputs), self.outputs + exposed)
+
+    def fits(self) -> bool:
+        scalars = sum(map(_is_scalar, self.inputs))
+        instructions = scalars + sum(len(_chain(node).steps) for node in self.nodes)
+        operands = len(self.inputs) - scalars + len(self.outputs)
+        return instructions <= _native.MAX_MAP_INSTRUCTIONS and operands <= _native.MAX_MAP_OPERANDS
+
+
+def fuse_pointwise(graph: Graph) -> Graph:
+    copies: dict[Value, Value] = {}
+    nodes = []
+    for group in _Grouping(graph).groups():
+        last = group.nodes[-1]
+        primitive, inputs, outputs = _as_one(group)
+        nodes.append(Node(last.name, primitive, [copies.get(x, x) for x in inputs], [y.type for y in outputs]))
+        copies.update(zip(outputs, nodes[-1].outputs, strict=True))
+    results = {name: copies.get(value, value) for name, value in graph.outputs.items()}
+    updates = {name: copies.get(value, value) for name, value in graph.updates.items()}
+    fused = replace(graph, nodes=tuple(nodes), outputs=results, updates=updates)
+    return replace(fused.pruned(), parameters=graph.parameters)
+
+
+class _Grouping:
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = graph.nodes
+        self._results = set(graph.results)
+        self._updates = set(graph.updates.values())
+        self._new_weights = {value for name, value in graph.updates.items() if graph.parameters[name].trainable}
+        self._products_so_far = list(accumulate(isinstance(node.primitive, Bilinear) for node in graph.nodes))
+        self._readers: defaultdict[Value, set[int]] = defaultdict(set)  # The positions of groups.
+        self._groups: dict[int, _Group] = {}
+
+    def groups(self) -> list[_Group]:
+        """In an order that can run."""
+        for position, node in reversed(list(enumerate(self._nodes))):
+            needed = [y for y in node.outputs if y in self._results or self._readers[y]]
+            group = self._with_first_reader(node, position) or _Group(position).joined(node, needed)
+            self._groups[group.position] = group
+            for x in node.inputs:
+                self._readers[x].add(group.position)
+        return [group for group in reversed(self._groups.values()) if group.outputs]
+
+    def _with_first_reader(self, node: Node, position: int) -> _Group | None:
+        readers = set().union(*(self._readers[y] for y in node.outputs))
+        if not _is_fusable(node) or not readers:
+            return None
+        group = self._groups[min(readers)]
+        # Only equal shapes: a small operand's own arithmetic must not be repeated for each element of a large one.
+        if not _is_fusable(group.nodes[-1]) or group.outputs[0].type.shape != node.outputs[0].type.shape:
+            return None
+        if len(readers) > 1 and not self._updates.isdisjoint(group.outputs):
+            return None  # The other readers would have to wait for this weight's update.
+        if self._is_worth_running_early(node, position, group):
+            return None
+        exposed = [y for y in node.outputs if y in self._results or self._readers[y] - {group.position}]
+        joined = group.joined(node, exposed)
+        return joined if joined.fits() and len(self._new_weights.intersection(joined.outputs)) <= 1 else None
+
+    def _is_worth_running_early(self, node: Node, position: int, group: _Group) -> bool:
+        """Whether the node frees memory that products before its reader can use, as a running total does."""
+        shape = node.outputs[0].type.shape
+        freed = {x for x in node.inputs if x.node and x.type.shape == shape and not self._readers[x]}
+        return (
+            len(freed) > len(node.outputs) and self._products_so_far[group.position] > self._products_so_far[position]
+        )
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.node is not None and isinstance(value.node.primitive, Scalar)
+
+
+def _is_fusable(node: Node) -> bool:
+    return isinstance(node.primitive, Pointwise | Fused) and not isinstance(node.primitive, Scalar)
+
+
+def _chain(node: Node) -> Fused:
+    if isinstance(node.primitive, Fused):
+        return node.primitive
+    assert isinstance(node.primitive, Pointwise)
+    count = len(node.inputs)
+    return Fused((Step(node.primitive, node.outputs[0].type.dtype, tuple(range(count))),), (count,))
+
+
+def _as_one(group: _Group) -> tuple[Primitive, list[Value], list[Value]]:
+    """The primitive that does a group's work, with its inputs and outputs."""
+    last = group.nodes[-1]
+    scalars = [x.node for x in group.inputs if x.node and _is_scalar(x)]
+    if len(group.nodes) == 1 and not (_is_fusable(last) and scalars and group.fits()):
+        return last.primitive, list(last.inputs), list(last.outputs)
+    inputs = [x for x in group.inputs if not _is_scalar(x)]
+    numbers = {x: index for index, x in enumerate(inputs)}
+    steps: list[Step] = []
+    for node in scalars + group.nodes:
+        chain, renumbered = _chain(node), [numbers[x] for x in node.inputs]
+        for step in chain.steps:
+            renumbered.append(len(inputs) + len(steps))
+            steps.append(step._replace(arguments=tuple(renumbered[argument] for argument in step.arguments)))
+        numbers.update(zip(node.outputs, (renumbered[result] for result in chain.results), strict=True))
+    return Fused(tuple(steps), tuple(numbers[y] for y in group.outputs)), inputs, group.outputs

@@ -1,0 +1,66 @@
+"""What the passes share: questions about where a value comes from, and the copy of a graph under a rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+from holdall.ir.graph import Graph, Value
+from holdall.ops.builder import GraphBuilder, Rule
+from holdall.ops.creation import Scalar
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import DIVIDE, MULTIPLY, Copy
+from holdall.ops.primitive import Primitive, View
+from holdall.ops.tensor import Tensor
+
+Copier: TypeAlias = Callable[[Value], Tensor]
+
+
+def rewritten(graph: Graph, rule: Rule, builder: GraphBuilder | None = None) -> Graph:
+    """A copy that keeps every parameter and update, even one that the rule made idle."""
+    builder = builder or GraphBuilder()
+    with builder.active():
+        outputs = builder.include(graph, rule)
+        for name, tensor in builder.updates.items():
+            if tensor.value is builder.parameters[name].value:
+                builder.updates[name] = apply(Copy(), tensor)
+    return replace(builder.finish(outputs), parameters=builder.parameters)
+
+
+def origin(value: Value) -> tuple[Primitive | None, tuple[Value, ...]]:
+    """The primitive that made a value, and its inputs."""
+    return (value.node.primitive, value.node.inputs) if value.node else (None, ())
+
+
+def operands(value: Value, primitive: Primitive) -> tuple[Value, ...]:
+    """The inputs from which `primitive` made the value; none if something else made it."""
+    return value.node.inputs if value.node and value.node.primitive == primitive else ()
+
+
+def either_order(pair: tuple[Value, ...]) -> list[tuple[Value, Value]]:
+    return [(pair[0], pair[1]), (pair[1], pair[0])] if pair else []
+
+
+def viewed(value: Value) -> Value:
+    """The value whose storage this one shows."""
+    while value.node and isinstance(value.node.primitive, View):
+        value = value.node.inputs[0]
+    return value
+
+
+def number(value: Value) -> float | None:
+    """The number that fills a value, where that is known."""
+    primitive, _ = origin(viewed(value))
+    return primitive.number if isinstance(primitive, Scalar) and isinstance(primitive.number, int | float) else None
+
+
+def scaled(value: Value) -> tuple[Value, float] | None:
+    """`x` and `c`, if the value is `x` times a known number `c` other than zero."""
+    for x, factor in either_order(operands(value, MULTIPLY)):
+        if (known := number(factor)) and x.type == value.type:
+            return x, known
+    match operands(value, DIVIDE):
+        case (x, divisor) if (known := number(divisor)) and x.type == value.type:
+            return x, 1 / known
+    return None
