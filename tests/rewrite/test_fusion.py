@@ -123,3 +123,8 @@ def test_rows_scattered_in_place_give_the_same_gradient():
     ids = value_type((2, 3), "int64")
     graph = differentiated(traced(lambda table, ids: ha.embedding(ids, table) @ table.T, table=(5, 4), ids=ids))
     assert_close_with_gradients(graph, optimized(graph))
+
+
+def test_a_gate_joins_the_product_that_it_gates():
+    graph = optimized(traced(lambda x, w: ha.silu(x @ w) * (x @ w.T), x=(3, 4), w=(4, 4)))
+    assert kernel_names(graph) == ["matmul", "matmul", "sigmoid+multiply"]

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall import ops
-from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.graph import Node, Value
 from holdall.ops.attention import Attention, attend
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import ADD, ISNAN, WHERE
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
-from holdall.rewrite.matching import Copier, either_order, number, operands, origin, rewritten, scaled
+from holdall.rewrite.matching import Copier, either_order, number, operands, origin, scaled
 
 HIDING_FILL = -1e9  # A score at or below this has no weight beside any ordinary one.
 MOST_MASKS = 3
@@ -36,25 +36,20 @@ class _Scores:
     masks: list[Value | _Fill] = field(default_factory=list)  # Innermost first. A plain value is added.
 
 
-def fuse_attention(graph: Graph) -> Graph:
-    uses = graph.use_counts()
-
-    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
-        if not _is_batched_product(node.outputs[0]) or uses[node.inputs[0]] > 1:
-            return None
-        weights, value = node.inputs
-        guarded = _behind_nan_guard(weights, uses)
-        logits = operands(guarded or weights, Softmax())
-        scores = _match_scores(logits[0], uses, MOST_MASKS) if logits else None
-        if scores is None or not math.isfinite(scores.scale):
-            return None
-        if len(scores.masks) > 1 and any(map(_is_finite_fill, scores.masks)):
-            return None  # Another mask could bring the visible scores down to the fill, which is then no sum.
-        query, mask = _query_and_mask(scores, copy)
-        key = ops.swapaxes(copy(scores.transposed_key), -1, -2)
-        return [attend(Attention(scores.scale, guarded is not None), query, key, copy(value), mask)]
-
-    return rewritten(graph, rule)
+def fuse_attention(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tensor] | None:
+    if not _is_batched_product(node.outputs[0]) or uses[node.inputs[0]] > 1:
+        return None
+    weights, value = node.inputs
+    guarded = _behind_nan_guard(weights, uses)
+    logits = operands(guarded or weights, Softmax())
+    scores = _match_scores(logits[0], uses, MOST_MASKS) if logits else None
+    if scores is None or not math.isfinite(scores.scale):
+        return None
+    if len(scores.masks) > 1 and any(map(_is_finite_fill, scores.masks)):
+        return None  # Another mask could bring the visible scores down to the fill, which is then no sum.
+    query, mask = _query_and_mask(scores, copy)
+    key = ops.swapaxes(copy(scores.transposed_key), -1, -2)
+    return [attend(Attention(scores.scale, guarded is not None), query, key, copy(value), mask)]
 
 
 def _is_batched_product(value: Value) -> bool:

@@ -59,6 +59,7 @@ class _Grouping:
         self._updates = set(graph.updates.values())
         self._new_weights = {value for name, value in graph.updates.items() if graph.parameters[name].trainable}
         self._products_so_far = list(accumulate(isinstance(node.primitive, Bilinear) for node in graph.nodes))
+        self._sources = _sole_sources(graph)
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)  # The positions of groups.
         self._groups: dict[int, _Group] = {}
 
@@ -77,24 +78,34 @@ class _Grouping:
         if not _is_fusable(node) or not readers:
             return None
         group = self._groups[min(readers)]
+        last = group.nodes[-1]
         # Only equal shapes: a small operand's own arithmetic must not be repeated for each element of a large one.
-        if not _is_fusable(group.nodes[-1]) or group.outputs[0].type.shape != node.outputs[0].type.shape:
+        if not _is_fusable(last) or last.outputs[0].type.shape != node.outputs[0].type.shape:
             return None
         if len(readers) > 1 and not self._updates.isdisjoint(group.outputs):
             return None  # The other readers would have to wait for this weight's update.
-        if self._is_worth_running_early(node, position, group):
-            return None
+        if self._frees_memory(node) and self._products_so_far[group.position] > self._products_so_far[position]:
+            return None  # The products in between can use that memory.
         exposed = [y for y in node.outputs if y in self._results or self._readers[y] - {group.position}]
         joined = group.joined(node, exposed)
         return joined if joined.fits() and len(self._new_weights.intersection(joined.outputs)) <= 1 else None
 
-    def _is_worth_running_early(self, node: Node, position: int, group: _Group) -> bool:
-        """Whether the node frees memory that products before its reader can use, as a running total does."""
-        shape = node.outputs[0].type.shape
-        freed = {x for x in node.inputs if x.node and x.type.shape == shape and not self._readers[x]}
-        return (
-            len(freed) > len(node.outputs) and self._products_so_far[group.position] > self._products_so_far[position]
-        )
+    def _frees_memory(self, node: Node) -> bool:
+        """Whether more dies at the node than it makes, as when it adds to a running total."""
+        return len({self._sources.get(x, x) for x in _large_inputs(node) if not self._readers[x]}) > len(node.outputs)
+
+
+def _large_inputs(node: Node) -> list[Value]:
+    return [x for x in node.inputs if x.node and x.type.shape == node.outputs[0].type.shape]
+
+
+def _sole_sources(graph: Graph) -> dict[Value, Value]:
+    """For each pointwise function of just one large value, that value."""
+    sources: dict[Value, Value] = {}
+    for node in filter(_is_fusable, graph.nodes):
+        if len(found := {sources.get(x, x) for x in _large_inputs(node)}) == 1:
+            sources.update(dict.fromkeys(node.outputs, *found))
+    return sources
 
 
 def _is_scalar(value: Value) -> bool:

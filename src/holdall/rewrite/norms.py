@@ -6,28 +6,23 @@ import math
 from collections import Counter
 
 from holdall import ops
-from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.graph import Node, Value
 from holdall.ir.sizes import product
 from holdall.ops.normalization import normalize
 from holdall.ops.pointwise import ADD, DIVIDE, MULTIPLY, POWER, SQRT, SUBTRACT
 from holdall.ops.reductions import Reduce
 from holdall.ops.tensor import Tensor
-from holdall.rewrite.matching import Copier, either_order, number, operands, origin, rewritten, scaled
+from holdall.rewrite.matching import Copier, either_order, number, operands, origin, scaled
 
 
-def fuse_norms(graph: Graph) -> Graph:
-    uses = graph.use_counts()
-
-    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
-        for x, spread in _over_a_root(node.outputs[0], uses):
-            for variance, small in either_order(operands(spread, ADD)):
-                eps, (squares, axes) = number(small), _as_mean(variance)
-                if eps is not None and squares and _is_square(squares, x) and x.type == node.outputs[0].type:
-                    source = _before_centering(x, axes)
-                    return [_normalized(copy(source or x), axes, eps, centered=source is not None)]
-        return None
-
-    return rewritten(graph, rule)
+def fuse_norm(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tensor] | None:
+    for x, spread in _over_a_root(node.outputs[0], uses):
+        for variance, small in either_order(operands(spread, ADD)):
+            eps, (squares, axes) = number(small), _as_mean(variance)
+            if eps is not None and squares and _is_square(squares, x) and x.type == node.outputs[0].type:
+                source = _before_centering(x, axes)
+                return [_normalized(copy(source or x), axes, eps, centered=source is not None)]
+    return None
 
 
 def _over_a_root(value: Value, uses: Counter[Value]) -> list[tuple[Value, Value]]:
