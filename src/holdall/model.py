@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import Array, TensorType, ValueType, show_shape
 from holdall.ir.weights import HeldWeight, Weights
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, constant
+from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
 
 if TYPE_CHECKING:
     from holdall.formats.onnx.source import OnnxSource
@@ -87,6 +89,18 @@ class Model:
             if name not in self._store or self._store[name].type != parameter.value.type:
                 raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
         return Model(graph, self._store, metadata=self._metadata)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an ONNX file, whole or not at all. Above 2 GB, the weights go beside it, in `<path>.data`."""
+        path = os.fspath(path)
+        if path.lower().endswith(".hold"):
+            raise InputError(f"cannot write {path!r}: this version has no .hold format; name a .onnx file")
+        if self._source:
+            self._source.save(self._store, path)
+        else:
+            from holdall.formats.onnx.exporter import export
+
+            export(self.graph, self._store, self._metadata, path)
 
     def _with_store(self, store: Weights) -> Model:
         """The same model with other numbers. Keys that name no parameter are ignored."""
@@ -186,6 +200,6 @@ def _example_type(example: TensorLike | TensorType) -> ValueType:
         if not all(isinstance(size, str) or (hasattr(size, "__index__") and size >= 0) for size in example.shape):
             raise InputError(f"a dimension is a name or a number from 0 on, but got {example}")
         return ValueType.of(TensorType(checked_dtype(example.dtype), example.shape))
-    if hasattr(example, "dtype") and hasattr(example, "shape"):
-        return ValueType(checked_dtype(example.dtype), tuple(example.shape))
+    if isinstance(example, Operators | np.ndarray):
+        return ValueType(checked_dtype(example.dtype), as_shape(example.shape))
     return constant(example).type

@@ -7,7 +7,7 @@ import os
 import stat
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from holdall.errors import ModelError
 from holdall.formats.onnx import wire
@@ -34,12 +34,11 @@ class OnnxFile:
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path!r} {problem}")
 
-    def parse(self, notes: bool = False) -> pb.ModelProto:
-        """A new message each time. Without `notes`, it leaves out what documents the nodes."""
+    def parse(self) -> pb.ModelProto:
         file, problem = self.files[wire.SAME_FILE], "is not an ONNX model"
         head = os.pread(file.descriptor, 32, 0)
         try:
-            model = pb.ModelProto.FromString(wire.without_payloads(file, notes))
+            model: pb.ModelProto = pb.ModelProto.FromString(wire.without_payloads(file))
             if model.ir_version > 0 and model.graph.output:
                 return model
         except (wire.WireError, DecodeError) as error:

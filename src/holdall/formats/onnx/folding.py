@@ -17,7 +17,7 @@ from holdall.errors import InputError
 from holdall.ir import sizes
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
-from holdall.ir.sizes import Dim, Size, at_least
+from holdall.ir.sizes import Dim, Size, at_least, typical
 from holdall.ir.types import INT64, Array, DType, ValueType
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Iota, Scalar, literal
@@ -78,10 +78,10 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def _viewed(array: Array, layout: Layout) -> Array:
-    positions = np.full(layout.shape, layout.offset)
-    for grid, stride in zip(np.indices(positions.shape, sparse=True), layout.strides, strict=True):
-        positions += grid * stride
-    return array.reshape(-1)[positions.reshape(-1)].reshape(positions.shape)
+    positions = np.array(layout.offset)
+    for size, stride in zip(layout.shape, layout.strides, strict=True):
+        positions = positions[..., None] + np.arange(typical(size)) * stride
+    return np.reshape(array.take(positions.reshape(-1)), positions.shape)
 
 
 def _pointwise(op: str, arrays: Sequence[Array], dtype: DType) -> Any:

@@ -13,8 +13,8 @@ from holdall.formats.onnx.folding import SMALL, Folder, is_known, known
 from holdall.formats.onnx.operators import OPERATORS
 from holdall.formats.onnx.operators.table import Operator, numbers
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.payloads import elements
 from holdall.formats.onnx.schema import Unsupported, as_dict, pb
+from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, must_equal, typical
 from holdall.ir.types import ValueType

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from holdall.formats.onnx.file import OnnxFile
-from holdall.formats.onnx.payloads import Payload, diagonal_sample, elements, is_filled_with
 from holdall.formats.onnx.schema import DTYPES, as_dict, pb, subgraphs
+from holdall.formats.payloads import Payload, diagonal_sample, elements, is_filled_with
 from holdall.ir.weights import Weight
 
 TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "true" or "false", and nothing to guess.
@@ -159,7 +159,7 @@ class _Parameters:
     def tied(self) -> dict[str, Trained]:
         tables = {node.input[0] for node in self.graph.node if node.op_type == "Gather" and node.input}
         alike: dict[bytes, list[str]] = defaultdict(list)
-        trained = {}
+        trained: dict[str, Trained] = {}
         for name in sorted(self.weights, key=lambda name: name not in tables):
             weight = self.weights[name]
             owners = alike[diagonal_sample(weight)] if weight.type.rank == 2 and name not in self.settled else []

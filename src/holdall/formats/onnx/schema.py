@@ -63,3 +63,22 @@ def subgraphs(node: pb.NodeProto) -> Iterator[pb.GraphProto]:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
+
+
+def tensors(model: pb.ModelProto) -> Iterator[pb.TensorProto]:
+    """Every initializer and tensor attribute, in subgraphs and functions too."""
+
+    def in_attributes(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.TensorProto]:
+        for attribute in attributes:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from in_graph(graph)
+
+    def in_graph(graph: pb.GraphProto) -> Iterator[pb.TensorProto]:
+        yield from graph.initializer
+        yield from in_attributes(attribute for node in graph.node for attribute in node.attribute)
+
+    yield from in_graph(model.graph)
+    for function in model.functions:
+        yield from in_attributes(function.attribute_proto)
+        yield from in_attributes(attribute for node in function.node for attribute in node.attribute)

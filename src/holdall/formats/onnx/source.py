@@ -11,11 +11,13 @@ from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.importer import Importer
 from holdall.formats.onnx.parameters import find_parameters
-from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb
+from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb, tensors
+from holdall.formats.onnx.writer import ModelWriter
+from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import TYPICAL_SIZE, Dim, Shape, Size, symbol, symbol_name
 from holdall.ir.types import TensorType, ValueType
-from holdall.ir.weights import Weight
+from holdall.ir.weights import Weight, Weights
 
 _TRIAL_SIZES = (TYPICAL_SIZE, 224, 256, 384, 512, 1024, 32, 8, 2, 1)
 
@@ -52,6 +54,28 @@ class OnnxSource:
         if strangers := sorted(graph.parameters.keys() - self.weights.keys()):
             raise InputError(f"it takes a branch that reads {strangers[0]!r}, which other shapes do not")
         return graph
+
+    def save(self, store: Weights, path: str) -> None:
+        """Writes the original model with the numbers of `store` in its initializers."""
+        model = pb.ModelProto()
+        model.CopyFrom(self._model)
+        changed = {
+            name: Payload(store[each.parameter], each.transposed)
+            for name, each in self.trained.items()
+            if each.parameter in self.weights
+        }
+        numbers = [
+            (tensor, Payload(self.file.weight(tensor)))
+            for tensor in tensors(model)
+            if tensor.data_location == pb.TensorProto.EXTERNAL
+        ]
+        for tensor in model.graph.initializer:
+            if tensor.name in changed or tensor.name in self.weights:
+                numbers.append((tensor, changed.get(tensor.name) or Payload(store[tensor.name])))
+        writer = ModelWriter(self.file.files.values())
+        for tensor, payload in numbers:
+            writer.attach(tensor, payload)
+        writer.write(model, path)
 
     def _import(self, types: Mapping[str, ValueType | Unsupported], pinned: Mapping[str, Shape] | None = None) -> Graph:
         importer = Importer(self.file, self._model, self.trained)

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from holdall.formats.onnx.payloads import Payload
 from holdall.formats.onnx.schema import pb
+from holdall.formats.payloads import Payload
 from holdall.ir.weights import OpenFile
 
 Piece: TypeAlias = bytes | Payload
@@ -88,8 +88,8 @@ def _framed(number: int, pieces: list[Piece]) -> list[Piece]:
     return [_varint(number << 3 | _DELIMITED) + _varint(total_bytes(pieces)), *pieces]
 
 
-def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]], notes: bool) -> list[Piece]:
-    """A model's bytes, with those of each tensor replaced by what `edit` makes of it."""
+def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]]) -> list[Piece]:
+    """A model's bytes without its nodes' notes, and with each tensor replaced by what `edit` makes of it."""
 
     def message(kind: str, start: int, end: int, depth: int) -> list[Piece]:
         if depth > _MAX_DEPTH:
@@ -101,7 +101,7 @@ def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]], notes:
                 pieces += _framed(field.number, edit(field))
             elif child:
                 pieces += _framed(field.number, message(child, field.payload, field.end, depth + 1))
-            elif notes or kind != "node" or field.number not in _NODE_NOTES:
+            elif kind != "node" or field.number not in _NODE_NOTES:
                 pieces.append(read(field.start, field.end - field.start))
         if all(isinstance(piece, bytes) for piece in pieces):
             return [b"".join(piece for piece in pieces if isinstance(piece, bytes))]
@@ -110,17 +110,22 @@ def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]], notes:
     return message("model", 0, size, 0)
 
 
+def _clear_numbers(tensor: pb.TensorProto) -> None:
+    for field, _ in tensor.ListFields():
+        if field.name.endswith("_data") or field.name == "data_location":
+            tensor.ClearField(field.name)
+
+
 def point_at(tensor: pb.TensorProto, location: str, offset: int, length: int) -> None:
     """Replaces a tensor's numbers by a reference to them."""
-    for name in ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "external_data"):
-        tensor.ClearField(name)
+    _clear_numbers(tensor)
     tensor.data_location = pb.TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
 
 
-def without_payloads(file: OpenFile, notes: bool) -> bytes:
-    """A serialized model whose large tensors point into the file. `notes` keeps what documents its nodes."""
+def without_payloads(file: OpenFile) -> bytes:
+    """A serialized model whose large tensors point into the file."""
 
     def read(offset: int, count: int) -> bytes:
         return os.pread(file.descriptor, count, offset)
@@ -135,7 +140,7 @@ def without_payloads(file: OpenFile, notes: bool) -> bytes:
         rest = read(tensor.payload, data.start - tensor.payload) + read(data.end, tensor.end - data.end)
         return [rest + pointer.SerializeToString()]
 
-    (serialized,) = _edited(read, file.size, lift, notes)
+    (serialized,) = _edited(read, file.size, lift)
     assert isinstance(serialized, bytes)
     return serialized
 
@@ -149,9 +154,7 @@ def with_payloads(model: pb.ModelProto, payload: Callable[[pb.TensorProto], Payl
         numbers = payload(tensor)
         if numbers is None:
             return [tensor.SerializeToString()]
-        point_at(tensor, SAME_FILE, 0, 0)
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
+        _clear_numbers(tensor)
         return [tensor.SerializeToString(), *_framed(_RAW_DATA, [numbers])]
 
-    return _edited(lambda offset, count: serialized[offset : offset + count], len(serialized), embed, notes=True)
+    return _edited(lambda offset, count: serialized[offset : offset + count], len(serialized), embed)

@@ -79,7 +79,7 @@ def dims(given: Tensor | Sequence[int]) -> list[Dim]:
     return [entry if isinstance(entry, Size) else int(entry) for entry in _entries(given)]
 
 
-def numbers(given: Tensor | Sequence[float]) -> list[Any]:
+def numbers(given: Tensor | Sequence[float | Size]) -> list[Any]:
     """The entries of a tensor that cannot stay symbolic."""
     entries = _entries(given)
     if symbolic := [entry for entry in entries if isinstance(entry, Size)]:

@@ -1,0 +1,281 @@
+"""Array files: .npy, .npz and .safetensors. Opening one reads only its headers, and nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import stat
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from holdall.errors import InputError, ModelError, SpillError
+from holdall.formats.atomic import SyncedFile, atomic_write
+from holdall.formats.payloads import Payload
+from holdall.ir.types import FLOAT32, Array, DType, ValueType, show_shape
+from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile
+
+_NPY_MAGIC = b"\x93NUMPY"
+_MAX_JSON_BYTES = 100_000_000  # The limit of the safetensors format.
+_BFLOAT16 = np.dtype([("upper_half", "<u2")])
+_SAFETENSORS_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    "BF16": _BFLOAT16,
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
+}
+# What the standard readers raise for bytes that they cannot parse.
+_PARSE_ERRORS = (
+    *(ValueError, TypeError, LookupError, EOFError, OSError, RuntimeError, SyntaxError, OverflowError),
+    *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error, ModelError),
+)
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _PARSE_ERRORS as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise InputError(f"{where} is damaged or cut short ({reason}); make or copy it again") from error
+
+
+class _Stored(NamedTuple):
+    """How an array lies in its file."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    fortran: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class ArraySource:
+    """An array that stays in its file. `dtype` is in this machine's byte order, and bfloat16 is read as float32."""
+
+    def __init__(
+        self,
+        where: str,
+        stored: _Stored,
+        place: tuple[OpenFile, int] | None,
+        stream: Callable[[], Iterable[bytes]] | None = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """`place` is where the bytes lie, unless they are compressed. `stream` gives them in order, and checks them."""
+        if stored.dtype.hasobject:
+            raise InputError(
+                f"{where} holds Python objects, which are never unpickled; save numbers, padded to one length"
+            )
+        np.empty(stored.shape, [])  # Raises for a shape that no array can have.
+        self.dtype: DType = FLOAT32 if stored.dtype == _BFLOAT16 else stored.dtype.newbyteorder("=")
+        self.shape = stored.shape
+        self._where, self._stored, self._place, self._stream = where, stored, place, stream
+        self._scratch_dir = scratch_dir
+        self._by_example: tuple[OpenFile, int] | None = None
+
+    def read(self) -> Array:
+        """The whole array."""
+        raw, done = np.empty(self._stored.nbytes, np.uint8), 0
+        with _reading(self._where):
+            if self._stream:
+                for chunk in self._stream():
+                    raw[done : done + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                    done += len(chunk)
+            elif self._place:
+                self._place[0].read_into(raw, self._place[1])
+        return self._converted(
+            np.ndarray(self.shape, self._stored.dtype, raw, order="F" if self._stored.fortran else "C")
+        )
+
+    def rows(self, indices: Sequence[int] | Array) -> Array:
+        """The examples at these positions of the first axis. Nothing else becomes resident."""
+        positions = [int(index) for index in indices]
+        if not self.shape or not all(0 <= position < self.shape[0] for position in positions):
+            raise InputError(f"{self._where} has shape {show_shape(self.shape)}, which lacks the rows asked for")
+        example = self.shape[1:]
+        raw = np.empty((len(positions), math.prod(example) * self._stored.dtype.itemsize), np.uint8)
+        if raw.size:
+            file, start = self._by_example = self._by_example or self._laid_out()
+            with _reading(self._where):
+                for target, position in zip(raw, positions, strict=True):
+                    file.read_into(target, start + position * len(target))
+        if not self._stored.fortran:
+            return self._converted(np.ndarray((len(positions), *example), self._stored.dtype, raw))
+        columns = np.ndarray((*example, len(positions)), self._stored.dtype, raw, order="F")
+        return self._converted(np.moveaxis(columns, -1, 0))
+
+    def _converted(self, array: Array) -> Array:
+        if array.dtype == _BFLOAT16:
+            words = array["upper_half"].astype(np.uint32)
+            words <<= 16
+            return words.view(FLOAT32)
+        return np.asarray(array, self.dtype, order="C")
+
+    def _laid_out(self) -> tuple[OpenFile, int]:
+        """A place where each example's bytes are together, which may take a temporary copy."""
+        file, start = self._place or (self._spooled(self._inflated()), 0)
+        if not self._stored.fortran:
+            return file, start
+        matrix = ValueType(self._stored.dtype, (math.prod(self.shape[1:]), self.shape[0]))
+        return self._spooled(Payload(FileWeight(file, start, matrix), transposed=True).runs()), 0
+
+    def _inflated(self) -> Iterator[tuple[int, Array]]:
+        assert self._stream is not None
+        with _reading(self._where):
+            for index, chunk in enumerate(self._stream()):
+                yield index * CHUNK_BYTES, np.frombuffer(chunk, np.uint8)
+
+    def _spooled(self, runs: Iterable[tuple[int, Array]]) -> OpenFile:
+        import tempfile
+
+        try:
+            descriptor, path = tempfile.mkstemp(prefix="holdall-", dir=self._scratch_dir)
+            with SyncedFile(descriptor, "w") as file:
+                try:
+                    copy = OpenFile(path)
+                finally:
+                    os.unlink(path)
+                file.write_runs(runs)
+        except OSError as error:
+            folder = os.fspath(self._scratch_dir or tempfile.gettempdir())
+            raise SpillError(f"cannot unpack {self._where} into {folder!r}: {error.strerror}") from error
+        return copy
+
+
+def open_arrays(
+    path: str | os.PathLike[str], scratch_dir: str | os.PathLike[str] | None = None
+) -> Mapping[str, ArraySource]:
+    """The arrays of a file, by name; that of a .npy file is "". Rows that must be unpacked go to `scratch_dir`."""
+    where = repr(os.fspath(path))
+    try:
+        file = OpenFile(path)
+    except OSError as error:
+        raise InputError(f"cannot open {where}: {error.strerror}") from None
+    if not stat.S_ISREG(os.fstat(file.descriptor).st_mode):
+        raise InputError(f"{where} is a folder, a pipe or a device; name a .npz, .npy or .safetensors file")
+    with _reading(where):
+        stream = open(file.descriptor, "rb", closefd=False)  # noqa: SIM115
+        head = os.pread(file.descriptor, 9, 0)
+        if head.startswith(_NPY_MAGIC):
+            stored = _npy_header(stream, file.size)
+            return {"": ArraySource(where, stored, (file, stream.tell()), scratch_dir=scratch_dir)}
+        if head[8:] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_JSON_BYTES:
+            return _safetensors(file, stream, where)
+        if head.startswith(b"PK"):
+            return _npz(file, zipfile.ZipFile(stream), where, scratch_dir)
+    raise InputError(f"{where} is {'no .npz, .npy or .safetensors file' if head else 'empty'}; write it with np.savez")
+
+
+def _npy_header(stream: IO[bytes], total_bytes: int) -> _Stored:
+    formats = np.lib.format
+    first_version = formats.read_magic(stream) == (1, 0)
+    shape, fortran, dtype = (formats.read_array_header_1_0 if first_version else formats.read_array_header_2_0)(stream)
+    stored = _Stored(dtype, shape, fortran)
+    if not dtype.hasobject and (held := total_bytes - stream.tell()) != stored.nbytes:
+        raise ValueError(f"{dtype}{show_shape(shape)} takes {stored.nbytes} bytes, but there are {held}")
+    return stored
+
+
+def _npz(
+    file: OpenFile, archive: zipfile.ZipFile, where: str, scratch_dir: str | os.PathLike[str] | None
+) -> dict[str, ArraySource]:
+    def source(name: str, member: zipfile.ZipInfo) -> ArraySource:
+        with archive.open(member) as content:
+            stored, header_bytes = _npy_header(content, member.file_size), content.tell()
+
+        def stream() -> Iterator[bytes]:
+            file.require(member.header_offset + member.compress_size)  # This also keeps the archive's file open.
+            with archive.open(member) as content:
+                content.read(header_bytes)
+                yield from iter(lambda: content.read(CHUNK_BYTES), b"")
+                if content.tell() != member.file_size:
+                    raise EOFError("its numbers end early")
+
+        name_bytes, extra_bytes = struct.unpack("<HH", os.pread(file.descriptor, 4, member.header_offset + 26))
+        start = member.header_offset + 30 + name_bytes + extra_bytes + header_bytes
+        place = (file, start) if member.compress_type == zipfile.ZIP_STORED else None
+        if place:
+            file.require(start + stored.nbytes)
+        return ArraySource(f"{name!r} in {where}", stored, place, stream, scratch_dir)
+
+    members = {
+        member.filename.removesuffix(".npy"): member
+        for member in archive.infolist()
+        if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
+    }
+    if not members:
+        raise InputError(f"{where} is a zip archive with no NumPy arrays in it; write it with np.savez")
+    return {name: source(name, member) for name, member in members.items()}
+
+
+def _safetensors(file: OpenFile, stream: IO[bytes], where: str) -> dict[str, ArraySource]:
+    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+    header.pop("__metadata__", None)
+    sources = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _SAFETENSORS_DTYPES:
+            raise InputError(f"{name!r} in {where} has the element type {entry['dtype']!r}; save it as float32")
+        stored = _Stored(_SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        begin, end = entry["data_offsets"]
+        if not all(type(n) is int and n >= 0 for n in (begin, end, *stored.shape)) or end - begin != stored.nbytes:
+            raise ValueError(f"the shape and offsets of {name!r} disagree")
+        file.require(stream.tell() + end)
+        sources[name] = ArraySource(f"{name!r} in {where}", stored, (file, stream.tell() + begin))
+    return sources
+
+
+def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
+    """Writes the kind of file that the suffix names, or else .npz. A .npy file takes one array."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".npy" and len(arrays) != 1:
+        raise InputError(f"{os.fspath(path)!r} can hold one array, but there are {len(arrays)}; name a .npz file")
+    with atomic_write(path) as file:
+        if suffix == ".npy":
+            _write_npy(file, *arrays.values())
+        elif suffix == ".safetensors":
+            _write_safetensors(file, arrays)
+        else:
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                        _write_npy(member, array)
+
+
+def _write_numbers(file: IO[bytes], array: Array) -> None:
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    for chunk in np.nditer(array, flags, order="C", buffersize=CHUNK_BYTES // array.itemsize):
+        file.write(np.asarray(chunk).tobytes())
+
+
+def _write_npy(file: IO[bytes], array: Array) -> None:
+    header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    _write_numbers(file, array)
+
+
+def _write_safetensors(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # So that each is aligned, with no gaps.
+    entries, end = {}, 0
+    for name in names:
+        array = arrays[name]
+        if array.dtype not in codes:
+            raise InputError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}; name a .npz file")
+        entries[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": (end, end + array.nbytes)}
+        end += array.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    file.write(len(header).to_bytes(8, "little") + header)
+    for name in names:
+        _write_numbers(file, arrays[name])

@@ -1,0 +1,250 @@
+"""Writes a graph of ours as an ONNX model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from holdall.errors import InputError
+from holdall.formats.onnx.lowering import lowered
+from holdall.formats.onnx.parameters import TRAINABLE_KEY
+from holdall.formats.onnx.schema import TYPE_CODES, pb
+from holdall.formats.onnx.writer import ModelWriter
+from holdall.formats.payloads import Payload
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.sizes import Atom, Dim, Size, symbol_name, typical
+from holdall.ir.types import INT64, Array, DType
+from holdall.ir.weights import HeldWeight, Weight, Weights
+from holdall.ops.creation import Constant, Iota, Scalar
+from holdall.ops.functional import RANDOM_KEY
+from holdall.ops.indexing import Concatenate, ScatterAdd, Take
+from holdall.ops.normalization import RequireFinite, Softmax
+from holdall.ops.pointwise import Cast, Copy, Function
+from holdall.ops.products import Matmul
+from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
+from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
+from holdall.ops.windows import Conv, Pool, Window
+
+Setting: TypeAlias = int | str | Sequence[int]
+
+OPSET, IR_VERSION = 20, 10
+_BEFORE_START = -(2**63)
+_FUNCTIONS = {
+    "negative": "Neg",
+    "isnan": "IsNaN",
+    "isinf": "IsInf",
+    "logical_not": "Not",
+    "logical_and": "And",
+    "logical_or": "Or",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "power": "Pow",
+    "maximum": "Max",
+    "minimum": "Min",
+    "less_equal": "LessOrEqual",
+}  # The others have ONNX's names, but for the capital.
+
+
+def export(graph: Graph, weights: Weights, metadata: Mapping[str, str], path: str) -> None:
+    if assigned := sorted(graph.updates.keys() - {RANDOM_KEY.name}):
+        raise InputError(
+            f"the model assigns {assigned[0]!r}, which an ONNX file cannot; capture a function that only reads it"
+        )
+    model, writer = pb.ModelProto(ir_version=IR_VERSION, producer_name="holdall"), ModelWriter()
+    model.opset_import.add(domain="", version=OPSET)
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    _Exporter(model.graph, writer).add_graph(lowered(replace(graph, updates={})), weights)
+    writer.write(model, path)
+
+
+class _Exporter:
+    def __init__(self, target: pb.GraphProto, writer: ModelWriter) -> None:
+        self.target, self.writer = target, writer
+        self.label = "sizes"
+        self.taken: dict[str, int] = {}
+        self.names: dict[Value, str] = {}
+        self.axes: dict[str, tuple[str, int]] = {}  # For each named size, an input and an axis that have it.
+        self.made: dict[object, str] = {}
+
+    def add_graph(self, graph: Graph, weights: Weights) -> None:
+        self.target.name = "main"
+        self.taken.update(dict.fromkeys([*graph.inputs, *graph.outputs], 0))
+        for name, value in graph.inputs.items():
+            self.names[value] = name
+            _declare(self.target.input.add(name=name), value)
+            for axis, size in enumerate(value.type.shape):
+                self.axes.setdefault(symbol_name(size) or "", (name, axis))
+        for name, parameter in graph.parameters.items():
+            tensor = self.target.initializer.add(name=self.unique(name))
+            tensor.metadata_props.add(key=TRAINABLE_KEY, value=str(parameter.trainable).lower())
+            self.fill(tensor, weights[name])
+            self.names[parameter.value] = tensor.name
+        for node in graph.nodes:
+            self.label = node.name
+            self.names.update(zip(node.outputs, self.translated(node), strict=True))
+        for name, value in graph.outputs.items():
+            if name in graph.inputs and value is not graph.inputs[name]:
+                raise InputError(f"an ONNX file cannot call both an input and an output {name!r}; rename one")
+            if name not in graph.inputs:
+                self.target.node.add(op_type="Identity", input=[self.names[value]], output=[name])
+            _declare(self.target.output.add(name=name), value)
+
+    def unique(self, name: str) -> str:
+        candidate = name
+        while candidate in self.taken:
+            self.taken[name] += 1
+            candidate = f"{name}_{self.taken[name]}"
+        self.taken[candidate] = 0
+        return candidate
+
+    def fill(self, tensor: pb.TensorProto, weight: Weight) -> None:
+        tensor.data_type = TYPE_CODES[weight.type.dtype]
+        tensor.dims.extend(map(typical, weight.type.shape))
+        self.writer.attach(tensor, Payload(weight))
+
+    def node(self, op: str, *inputs: str, **settings: Setting) -> str:
+        name = self.unique(self.label)
+        node = self.target.node.add(name=name, op_type=op, input=inputs, output=[name])
+        for key, setting in settings.items():
+            if isinstance(setting, int):
+                node.attribute.add(name=key, type=pb.AttributeProto.INT, i=int(setting))
+            elif isinstance(setting, str):
+                node.attribute.add(name=key, type=pb.AttributeProto.STRING, s=setting.encode())
+            else:
+                node.attribute.add(name=key, type=pb.AttributeProto.INTS, ints=setting)
+        return name
+
+    def constant(self, array: Array) -> str:
+        name = self.unique(f"{self.label}/constant")
+        node = self.target.node.add(op_type="Constant", output=[name])
+        self.fill(node.attribute.add(name="value", type=pb.AttributeProto.TENSOR).t, HeldWeight(array))
+        return name
+
+    def cast(self, name: str, dtype: DType) -> str:
+        return self.node("Cast", name, to=TYPE_CODES[dtype])
+
+    def size(self, size: Dim) -> str:
+        """An int64 scalar that holds a size when the model runs."""
+        if size not in self.made:
+            if isinstance(size, int):
+                self.made[size] = self.constant(np.array(size, INT64))
+            else:
+                terms = (
+                    self.chain("Mul", [*map(self.atom, atoms), *([] if factor == 1 and atoms else [self.size(factor)])])
+                    for atoms, factor in size.terms.items()
+                )
+                self.made[size] = self.chain("Add", list(terms))
+        return self.made[size]
+
+    def chain(self, op: str, operands: Sequence[str]) -> str:
+        return functools.reduce(functools.partial(self.node, op), operands)
+
+    def atom(self, atom: Atom) -> str:
+        if atom not in self.made:
+            if isinstance(atom, str):
+                name, axis = self.axes[atom]
+                self.made[atom] = self.node("Gather", self.node("Shape", name), self.size(axis))
+            else:  # Div truncates, so the remainder goes first to make it round down.
+                a, b = self.size(atom.numerator), self.size(atom.denominator)
+                self.made[atom] = self.node("Div", self.node("Sub", a, self.node("Mod", a, b)), b)
+        return self.made[atom]
+
+    def sizes(self, *sizes: Dim) -> str:
+        if sizes not in self.made:
+            if not any(isinstance(size, Size) for size in sizes):
+                self.made[sizes] = self.constant(np.array(sizes, INT64))
+            else:
+                entries = [self.node("Unsqueeze", self.size(size), self.sizes(0)) for size in sizes]
+                self.made[sizes] = self.node("Concat", *entries, axis=0)
+        return self.made[sizes]
+
+    def translated(self, node: Node) -> list[str]:
+        if isinstance(node.primitive, Split):
+            split = node.primitive
+            first = self.node("Split", self.names[node.inputs[0]], self.sizes(*split.counts), axis=split.axis)
+            others = [self.unique(self.label) for _ in node.outputs[1:]]
+            self.target.node[-1].output.extend(others)
+            return [first, *others]
+        return [self.single(node, *(self.names[value] for value in node.inputs))]
+
+    def single(self, node: Node, *inputs: str) -> str:
+        match node.primitive:
+            case Scalar(number, dtype):
+                return self.size(number) if isinstance(number, Size) else self.constant(np.array(number, dtype))
+            case Constant(array):
+                return self.constant(array)
+            case Iota(count, dtype):
+                return self.cast(self.node("Range", self.size(0), self.size(count), self.size(1)), dtype)
+            case Copy() | StopGradient() | RequireFinite():
+                return inputs[0]
+            case Cast(dtype):
+                return self.cast(inputs[0], dtype)
+            case Function("fmod"):
+                return self.node("Mod", *inputs, fmod=1)
+            case Function("uniform"):
+                return self.node("RandomUniformLike", inputs[0], dtype=pb.TensorProto.FLOAT)
+            case Function(op):
+                return self.node(_FUNCTIONS.get(op, op.capitalize()), *inputs)
+            case Reshape(shape):
+                return self.node("Reshape", *inputs, self.sizes(*shape), allowzero=1)
+            case Broadcast(shape):
+                return self.node("Expand", *inputs, self.sizes(*shape))
+            case Transpose(axes):
+                return self.node("Transpose", *inputs, perm=axes)
+            case Slice():
+                return self.slice(node.primitive, *inputs)
+            case Concatenate(axis):
+                return self.node("Concat", *inputs, axis=axis)
+            case Take():
+                return self.node("Gather", *inputs)
+            case ScatterAdd():
+                indices = self.node("Unsqueeze", self.cast(inputs[1], INT64), self.sizes(-1))
+                return self.node("ScatterND", inputs[0], indices, inputs[2], reduction="add")
+            case Reduce(kind, axes):
+                return self.node(f"Reduce{kind.capitalize()}", *inputs, self.sizes(*axes))
+            case ArgExtreme(smallest, last):
+                op = "ArgMin" if smallest else "ArgMax"
+                return self.node(op, *inputs, axis=-1, keepdims=0, select_last_index=last)
+            case Cumsum():
+                return self.node("CumSum", *inputs, self.size(-1))
+            case Softmax():
+                return self.node("Softmax", *inputs)
+            case Matmul():
+                return self.node("MatMul", *inputs)
+            case Conv(window, groups):
+                return self.node("Conv", *inputs, group=groups, **_window_settings(window))
+            case Pool("max", kernel, window):
+                return self.node("MaxPool", *inputs, kernel_shape=kernel, **_window_settings(window))
+            case Pool("sum", kernel, window):
+                settings = _window_settings(window)
+                means = self.node("AveragePool", *inputs, kernel_shape=kernel, count_include_pad=1, **settings)
+                return self.node("Mul", means, self.constant(np.array(math.prod(kernel), node.inputs[0].type.dtype)))
+        raise InputError(f"node {node.name!r} ({node.op}) has no form in ONNX")
+
+    def slice(self, cut: Slice, x: str) -> str:
+        if cut.step < 0:  # A negative end would count from the back, so take all that lies before, and then cut.
+            x = self.node("Slice", x, *map(self.sizes, (cut.start, _BEFORE_START, cut.axis, cut.step)))
+            cut = Slice(cut.axis, 0, cut.count, 1)
+        return self.node(
+            "Slice", x, *map(self.sizes, (cut.start, cut.start + cut.count * cut.step, cut.axis, cut.step))
+        )
+
+
+def _window_settings(window: Window) -> dict[str, Setting]:
+    pads = [*map(typical, window.before + window.after)]
+    return {"strides": window.strides, "dilations": window.dilations, "pads": pads}
+
+
+def _declare(info: pb.ValueInfoProto, value: Value) -> None:
+    declared, (dtype, shape) = info.type.tensor_type, value.type.public()
+    declared.elem_type = TYPE_CODES[dtype]
+    declared.shape.SetInParent()
+    for size in shape:
+        declared.shape.dim.add(**{"dim_param" if isinstance(size, str) else "dim_value": size})

@@ -1,0 +1,81 @@
+"""Writing an ONNX file a chunk at a time, with its weights embedded unless that would pass protobuf's limit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+
+from holdall.errors import InputError
+from holdall.formats.atomic import SyncedFile, atomic_write, require_room
+from holdall.formats.onnx import wire
+from holdall.formats.onnx.schema import as_dict, pb
+from holdall.formats.payloads import Payload
+from holdall.ir.weights import FileWeight, OpenFile
+
+EMBEDDED_LIMIT = 2_000_000_000
+_DATA_ALIGNMENT = 64
+
+
+class ModelWriter:
+    """Holds the numbers of a model's tensors apart from its messages until they are written."""
+
+    def __init__(self, protected: Iterable[OpenFile] = ()) -> None:
+        """The files that the numbers come from are never replaced, and neither are the `protected` ones."""
+        self._payloads: list[Payload] = []
+        self._protected = set(protected)
+
+    def attach(self, tensor: pb.TensorProto, payload: Payload) -> None:
+        wire.point_at(tensor, wire.SAME_FILE, len(self._payloads), payload.nbytes)
+        self._payloads.append(payload)
+        if isinstance(payload.weight, FileWeight):
+            self._protected.add(payload.weight.file)
+
+    def write(self, model: pb.ModelProto, path: str) -> None:
+        pieces = wire.with_payloads(model, self._attached)
+        self._refuse_input(path)
+        require_room(path, wire.total_bytes(pieces))
+        if wire.total_bytes(pieces) > EMBEDDED_LIMIT:
+            self._write_apart(model, path)
+        else:
+            with atomic_write(path) as file:
+                _write_pieces(file, pieces)
+
+    def _attached(self, tensor: pb.TensorProto) -> Payload | None:
+        if tensor.data_location != pb.TensorProto.EXTERNAL:
+            return None
+        return self._payloads[int(as_dict(tensor.external_data)["offset"])]
+
+    def _write_apart(self, model: pb.ModelProto, path: str) -> None:
+        data_path = f"{path}.data"
+        self._refuse_input(data_path)
+        with atomic_write(path) as file, atomic_write(data_path) as data:
+
+            def move_out(tensor: pb.TensorProto) -> Payload | None:
+                payload = self._attached(tensor)
+                if payload is None or payload.nbytes < wire.LIFTED_BYTES:
+                    return payload
+                data.write(bytes(-data.tell() % _DATA_ALIGNMENT))
+                wire.point_at(tensor, os.path.basename(data_path), data.tell(), payload.nbytes)
+                data.write_runs(payload.runs())
+                return None
+
+            _write_pieces(file, wire.with_payloads(model, move_out))
+            file.sync()
+            data.sync()
+            # An older model must not be left pointing into the new data, should the second rename never come.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _refuse_input(self, path: str) -> None:
+        for file in self._protected if os.path.exists(path) else ():
+            if os.path.samestat(os.stat(path), os.fstat(file.descriptor)):
+                raise InputError(f"{path!r} is the file that the model was loaded from; save it under another name")
+
+
+def _write_pieces(file: SyncedFile, pieces: Sequence[wire.Piece]) -> None:
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
+            file.write_runs(piece.runs())
