@@ -1,0 +1,131 @@
+"""The speed of single kernels on the shapes of common models, in GFLOP/s.
+
+    python benchmarks/kernels.py [PATTERN] [--isa avx2] [--threads 2]
+
+Each call takes another copy of its weight, so that weights come from memory as they do in a model. One thread is timed
+by its own CPU time, which other processes disturb least; more are timed by the clock.
+"""
+
+import argparse
+import mmap
+import re
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from holdall import _native
+from holdall.ir.types import Array
+from holdall.ops.primitive import real
+
+COLD_BYTES = 96 << 20  # Well over a last-level cache.
+
+
+class Case(NamedTuple):
+    kernel: str
+    inputs: list[Array]
+    outputs: list[Array]
+    attrs: list[int]
+    flops: int
+    weight: int | None = None  # Which input it is.
+
+
+def filled(*shape: int) -> Array:
+    """On ordinary pages, as in a mapped file. NumPy would ask for huge ones."""
+    array = np.ndarray(shape, np.float32, mmap.mmap(-1, 4 * int(np.prod(shape)), mmap.MAP_PRIVATE))
+    array[...] = np.linspace(-1, 1, shape[-1], dtype=np.float32)
+    return array
+
+
+def channels_last(images: int, channels: int, side: int) -> Array:
+    return filled(images, side, side, channels).transpose(0, 3, 1, 2)
+
+
+def matmul(form: str, rows: int, depth: int, columns: int) -> Case:
+    """`form` says which factors lie transposed: nn is x @ w, nt is x @ w.T, and tn is the gradient of a weight."""
+    left = filled(depth, rows).T if form[0] == "t" else filled(rows, depth)
+    right = filled(columns, depth).T if form[1] == "t" else filled(depth, columns)
+    return Case("matmul", [left, right], [filled(rows, columns)], [depth, 0], 2 * rows * depth * columns, 1)
+
+
+def conv(kernel: str, images: int, side: int, channels: int, outputs: int, taps: int, stride: int) -> Case:
+    x, y = channels_last(images, channels, side), channels_last(images, outputs, side // stride)
+    padding = taps // 2 if taps > stride else 0
+    attrs, flops = [stride, stride, padding, padding, 1, 1, 1, 0], 2 * y.size * channels * taps**2
+    if kernel == "conv_weight_grad":
+        return Case(kernel, [x, y], [channels_last(outputs, channels, taps)], attrs, flops)
+    source, result = (x, y) if kernel == "conv" else (y, x)
+    return Case(kernel, [source, filled(outputs, channels, taps, taps)], [result], attrs, flops, 1)
+
+
+def attention(kernel: str, batch: int, length: int, features: int, causal: bool) -> Case:
+    """Twelve heads. Keys that the mask hides count as work, so a causal figure can pass the machine's peak."""
+    q, k, v, out, *grads = (filled(batch, length, 12, features).swapaxes(1, 2) for _ in range(8))
+    mask = np.where(np.tri(length) + (not causal), 0, -np.inf).astype(np.float32)
+    mask, stats = np.broadcast_to(mask, (batch, 12, length, length)), filled(batch, 12, length, 2)
+    attrs, product = [real(features**-0.5), 0], 2 * q.size * length
+    if kernel == "attention":
+        return Case(kernel, [q, k, v, mask], [out, stats], attrs, 2 * product)
+    stats[...] = features, 1
+    return Case(kernel, [q, k, v, out, stats, grads[3], mask], grads[:3], attrs, 5 * product)
+
+
+def cases() -> Iterator[partial[Case]]:
+    for rows in (1, 16, 128, 2048):
+        for depth, columns in [(384, 384), (768, 768), (768, 3072), (3072, 768)]:
+            yield from (partial(matmul, form, rows, depth, columns) for form in ("nn", "nt"))
+    for sizes in [(768, 128, 3072), (768, 2048, 768), (3072, 2048, 768), (512, 2048, 768)]:
+        yield partial(matmul, "tn", *sizes)
+    yield from (partial(matmul, form, 2048, 768, 256) for form in ("nn", "nt"))
+    layers = [(224, 3, 64, 7, 2), (56, 64, 64, 3, 1), (56, 64, 256, 1, 1), (56, 256, 64, 1, 1), (56, 128, 128, 3, 2)]
+    layers += [(56, 256, 512, 1, 2), (28, 128, 128, 3, 1), (28, 128, 512, 1, 1), (14, 256, 256, 3, 1)]
+    layers += [(14, 1024, 256, 1, 1), (7, 512, 512, 3, 1), (7, 512, 2048, 1, 1), (224, 3, 768, 16, 16)]
+    for kernel, images in [("conv", 1), ("conv", 8), ("conv_input_grad", 8), ("conv_weight_grad", 8)]:
+        wanted = [layer for layer in layers if kernel != "conv_input_grad" or layer[1] > 3]
+        yield from (partial(conv, kernel, images, *layer) for layer in wanted)
+    for kernel in ("attention", "attention_grad"):
+        for sizes in [(8, 128, 32, False), (8, 128, 64, False), (1, 197, 64, False), (1, 512, 64, True)]:
+            yield partial(attention, kernel, *sizes)
+
+
+def cold_copies(weight: Array, wanted: int) -> list[Array]:
+    """Arrays laid out like `weight`, followed in memory by enough others to have pushed them out of the cache."""
+    store = filled(wanted + COLD_BYTES // weight.nbytes, weight.size)
+    return [np.ndarray(weight.shape, weight.dtype, row, strides=weight.strides) for row in store[:wanted]]
+
+
+def least_seconds(case: Case, threads: int) -> float:
+    kernel, team, inputs = _native.KERNELS.index(case.kernel), _native.Team(threads), list(case.inputs)
+    scratch = filled(_native.scratch_bytes(kernel, inputs, case.outputs, case.attrs) * threads // 4 + 1).view(np.uint8)
+    calls = int(np.clip(4e9 / case.flops, 4, 16))
+    weights = [] if case.weight is None else cold_copies(inputs[case.weight], calls)
+    clock: Callable[[], float] = time.thread_time if threads == 1 else time.perf_counter
+    seconds = []
+    for call in range(calls):
+        if case.weight is not None:
+            inputs[case.weight] = weights[call]
+        start = clock()
+        _native.call(team, kernel, inputs, case.outputs, case.attrs, scratch)
+        seconds.append(clock() - start)
+    return min(seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression that chooses cases by name")
+    parser.add_argument("--isa", choices=_native.available_isas(), default=_native.current_isa())
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    _native.select_isa(options.isa)
+    for build in cases():
+        name = " ".join(map(str, build.args))
+        if re.search(options.pattern, name):
+            case = build()
+            seconds = least_seconds(case, options.threads)
+            print(f"{name:42} {seconds * 1e3:8.2f} ms {case.flops / seconds / 1e9:7.1f} GFLOP/s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
