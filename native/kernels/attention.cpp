@@ -85,7 +85,7 @@ class Attention {
     for (int64_t key = visible.begin; key < visible.end();) {
       Vec<T> sum{};
       for (const int64_t end = std::min(visible.end(), round_up(key + 1, block)); key < end; key += kLanes<T>) {
-        const Vec<T> weight = exp(load(scores + key) - shift);
+        const Vec<T> weight = exp_of_negative(load(scores + key) - shift);
         store(scores + key, weight);
         sum += weight;
       }

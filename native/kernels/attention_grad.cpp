@@ -79,7 +79,7 @@ class AttentionGrad {
       const T reciprocal = reciprocal_of(read(stats.from(row, 1).data), call_.attrs[1] != 0);
       T *weights = weights_[row], *slopes = slopes_[row];
       scoring.for_each_vector(block.begin + row, weights, visible, [=](int64_t key, Vec<T> score) {
-        const Vec<T> weight = exp(score - shift) * reciprocal;
+        const Vec<T> weight = exp_of_negative(score - shift) * reciprocal;
         store(weights + key, weight);
         store(slopes + key, weight * ((load(slopes + key) - mean) * scale));
       });

@@ -31,25 +31,6 @@ struct Rows {
   Matrix<T> matrix() const { return {data, pitch, 1}; }
 };
 
-// A right factor, stored as one panel of kTileColumns columns after another.
-template <class T>
-struct Panels {
-  T* data;
-  int64_t depth;
-
-  T* at(int64_t term, int64_t column) const {
-    constexpr int64_t width = kTileColumns<T>;
-    return data + (column / width * depth + term) * width + column % width;
-  }
-
-  void pack(Matrix<T> from, int64_t columns) const {
-    for (int64_t column = 0; column < columns; column += kTileColumns<T>) {
-      copy_matrix(at(0, column), kTileColumns<T>, from.from(0, column), depth,
-                  std::min<int64_t>(kTileColumns<T>, columns - column));
-    }
-  }
-};
-
 // Cuts a worker's scratch into arrays. Without a base it only measures.
 template <class T>
 class Carver {
@@ -64,9 +45,7 @@ class Carver {
     return start;
   }
 
-  Panels<T> panels(int64_t depth, int64_t columns) {
-    return {array(depth * round_up(columns, kTileColumns<T>)), depth};
-  }
+  Panels<T> panels(int64_t depth, int64_t columns) { return {array(Panels<T>::elements(depth, columns)), depth}; }
 
   // An odd number of lines in a row spreads a column over all sets of the cache.
   Rows<T> rows(int64_t count, int64_t columns) {
@@ -111,26 +90,22 @@ class NextHead {
 template <class T>
 void multiply_rows(Rows<T> result, int64_t rows, Matrix<T> left, Range terms, Panels<T> right, Range columns,
                    NextHead& next, bool resume = false) {
-  Tile<T> tile;
-  tile.right_pitch = kTileColumns<T>;
-  tile.block = kSumBlock;
-  for (int64_t column = columns.begin, width; column < columns.end(); column += width) {
-    width = std::min(kTileColumns<T> - column % kTileColumns<T>, columns.end() - column);
-    int64_t term = terms.begin;
-    do {
-      tile.right = right.at(term, column);
-      tile.depth = std::min(kSumBlock - term % kSumBlock, terms.end() - term);
-      tile.resume = resume || term > terms.begin;
-      for (int64_t top = 0, height; top < rows; top += height) {
-        height = next_tile_rows(rows - top);
-        tile.left = left.from(top, term);
-        for (int row = 0; row < height; ++row) tile.totals[row] = result[top + row] + column;
-        next.deal(tile.ahead, height * width * tile.depth);
-        multiply_tile(tile, static_cast<int>(height), static_cast<int>(width));
-      }
-      term += tile.depth;
-    } while (term < terms.end());
-  }
+  Band<T> band;
+  band.block = kSumBlock;
+  int64_t term = terms.begin;
+  do {
+    band.right = {right.at(term, 0), right.depth};
+    band.depth = std::min(kSumBlock - term % kSumBlock, terms.end() - term);
+    band.resume = resume || term > terms.begin;
+    for (int64_t top = 0, height; top < rows; top += height) {
+      height = next_band_rows(rows - top);
+      band.left = left.from(top, term);
+      for (int row = 0; row < height; ++row) band.totals[row] = result[top + row];
+      next.deal(band.ahead, height * columns.count * band.depth);
+      multiply_band(band, static_cast<int>(height), columns.begin, columns.end());
+    }
+    term += band.depth;
+  } while (term < terms.end());
 }
 
 // Turns a head's dot products into scores.

@@ -69,6 +69,7 @@ class PatchProduct final : public Product<T> {
     this->depth = filters_.inputs * patches_.window.taps();
     this->addend_count = correlation.addend_count;
     this->relu = correlation.relu;
+    if (patches_.is_source()) this->choose_left(patches_.source.column_stride, patches_.source.channel_stride);
   }
 
   Chunk chunk_at(int64_t begin) const override {
@@ -82,7 +83,7 @@ class PatchProduct final : public Product<T> {
     const int64_t channel = group * filters_.inputs + block.channels.begin;
     if (patches_.is_source()) {
       const Matrix<T> values = patches_.source.matrix().from(pixels.begin, channel);
-      return with_dense_rows(values, pixels.count, chunk.depth, spare, pitch);
+      return this->as_chosen(values, pixels.count, chunk.depth, spare, pitch);
     }
     const int64_t width = patches_.window.across.taps;
     const int64_t first_row = block.taps.begin / width, first_column = block.taps.begin % width;
@@ -107,18 +108,21 @@ class PatchProduct final : public Product<T> {
     return {spare, pitch, 1};
   }
 
-  int64_t pack_right(int64_t group, Chunk chunk, Range outputs, T* panel, Prefetcher* ahead) const override {
+  void pack_right(int64_t group, Chunk chunk, Range outputs, Panels<T> panels, Prefetcher* ahead) const override {
     const Block block = order_.block_at(chunk.begin);
-    const T* corner = weights_at(group, outputs.begin, block.channels.begin);
-    if (!pack_by_transposing(block, corner, outputs.count, panel, ahead)) {
+    const auto weights_of = [&](int64_t output, int64_t tap) {
+      return Matrix<T>{weights_at(group, output, block.channels.begin) + tap_offset(block.taps.begin + tap),
+                       filters_.input_stride, filters_.output_stride};
+    };
+    if (block.taps.count == 1) return panels.pack(weights_of(outputs.begin, 0), outputs.count, ahead);
+    for_each_panel(outputs, panels, [&](Range part, T* panel) {
+      if (pack_by_transposing(block, weights_at(group, part.begin, block.channels.begin), part.count, panel, ahead))
+        return;
       for (int64_t tap = 0; tap < block.taps.count; ++tap) {
-        const Matrix<T> weights{corner + tap_offset(block.taps.begin + tap), filters_.input_stride,
-                                filters_.output_stride};
-        copy_matrix(panel + tap * order_.tap_step(block) * kPitch, order_.channel_step(block) * kPitch, weights,
-                    block.channels.count, outputs.count, ahead);
+        copy_matrix(panel + tap * order_.tap_step(block) * kPitch, order_.channel_step(block) * kPitch,
+                    weights_of(part.begin, tap), block.channels.count, part.count, ahead);
       }
-    }
-    return kPitch;
+    });
   }
 
   Region left_region(int64_t group, Range pixels, Chunk chunk) const override {
@@ -271,7 +275,8 @@ size_t conv_scratch(const Call& call) {
   const Operand &weight = call.inputs[1], &result = call.outputs[0];
   const int64_t groups = call.attrs[kGroupsAttr];
   const int64_t depth = call.inputs[0].shape[1] / groups * weight.shape[2] * weight.shape[3];
-  return std::max(product_scratch_bytes(result.dtype, result.shape[0] * result.shape[2] * result.shape[3], depth),
+  return std::max(product_scratch_bytes(result.dtype, result.shape[0] * result.shape[2] * result.shape[3], depth,
+                                        result.shape[1] / groups),
                   depthwise_scratch_bytes(weight, groups));
 }
 

@@ -30,7 +30,7 @@ class WeightProduct final : public Product<T> {
     const int64_t channel = group * this->rows + outputs.begin;
     if (gradient_.is_flat()) {
       const Matrix<T> values = gradient_.matrix().from(chunk.begin, channel).transposed();
-      return with_dense_rows(values, outputs.count, chunk.depth, spare, pitch);
+      return this->as_chosen(values, outputs.count, chunk.depth, spare, pitch);
     }
     for_each_segment(gradient_, {chunk.begin, chunk.depth}, [&](const Segment& segment) {
       const Matrix<T> values{gradient_.at(segment.image, channel, segment.row, segment.column),
@@ -40,28 +40,11 @@ class WeightProduct final : public Product<T> {
     return {spare, pitch, 1};
   }
 
-  int64_t pack_right(int64_t group, Chunk chunk, Range columns, T* panel, Prefetcher* ahead) const override {
-    if (patches_.is_source()) {
-      const Matrix<T> values = patches_.source.matrix().from(chunk.begin, group * inputs_ + columns.begin);
-      copy_matrix(panel, kTileColumns<T>, values, chunk.depth, columns.count, ahead);
-      return kTileColumns<T>;
+  void pack_right(int64_t group, Chunk chunk, Range columns, Panels<T> panels, Prefetcher* ahead) const override {
+    if (!patches_.is_source()) {
+      return for_each_panel(columns, panels, [&](Range part, T* panel) { pack_patches(group, chunk, part, panel); });
     }
-    // Runs that end inside a vector need slack at the end of a row.
-    const int64_t pitch = kTileColumns<T> + (inputs_ % kLanes<T> == 0 ? 0 : kLanes<T>);
-    const int64_t width = patches_.window.across.taps;
-    for (int64_t column = columns.begin; column < columns.end();) {
-      const int64_t tap = column / inputs_, input = column % inputs_;
-      const Run run{column - columns.begin,
-                    group * inputs_ + input,
-                    tap / width,
-                    tap % width,
-                    std::min(inputs_ - input, columns.end() - column),
-                    false};
-      for_each_segment(gradient_, {chunk.begin, chunk.depth},
-                       [&](const Segment& segment) { patches_.copy_run(panel, pitch, segment, run); });
-      column += run.length;
-    }
-    return pitch;
+    panels.pack(patches_.source.matrix().from(chunk.begin, group * inputs_ + columns.begin), columns.count, ahead);
   }
 
   Region left_region(int64_t group, Range outputs, Chunk chunk) const override {
@@ -84,6 +67,26 @@ class WeightProduct final : public Product<T> {
   }
 
  private:
+  void pack_patches(int64_t group, Chunk chunk, Range columns, T* panel) const {
+    // Runs that end inside a vector need slack at the end of a row, which is squeezed out afterwards.
+    const int64_t pitch = kTileColumns<T> + (inputs_ % kLanes<T> == 0 ? 0 : kLanes<T>);
+    const int64_t width = patches_.window.across.taps;
+    for (int64_t column = columns.begin; column < columns.end();) {
+      const int64_t tap = column / inputs_, input = column % inputs_;
+      const Run run{column - columns.begin,
+                    group * inputs_ + input,
+                    tap / width,
+                    tap % width,
+                    std::min(inputs_ - input, columns.end() - column),
+                    false};
+      for_each_segment(gradient_, {chunk.begin, chunk.depth},
+                       [&](const Segment& segment) { patches_.copy_run(panel, pitch, segment, run); });
+      column += run.length;
+    }
+    if (pitch != kTileColumns<T>)
+      copy_matrix<T>(panel, kTileColumns<T>, {panel, pitch, 1}, chunk.depth, kTileColumns<T>);
+  }
+
   const Patches<T>& patches_;
   const Images<T>& gradient_;
   const Images<T>& result_;
@@ -103,7 +106,8 @@ void weight_grad(const Call& call, Team& team) {
 size_t conv_weight_grad_scratch(const Call& call) {
   const Operand &gradient = call.inputs[1], &weight = call.outputs[0];
   const int64_t groups = call.attrs[kGroupsAttr], pixels = gradient.shape[0] * gradient.shape[2] * gradient.shape[3];
-  return std::max(product_scratch_bytes(weight.dtype, weight.shape[0] / groups, pixels),
+  return std::max(product_scratch_bytes(weight.dtype, weight.shape[0] / groups, pixels,
+                                        weight.shape[1] * weight.shape[2] * weight.shape[3]),
                   depthwise_scratch_bytes(weight, groups));
 }
 

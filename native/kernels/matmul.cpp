@@ -27,18 +27,17 @@ class Matmul final : public Product<T> {
       this->rows *= output.shape[batch_rank_ - 1];
     }
     for (int axis = 0; axis < batch_rank_; ++axis) this->batch *= output.shape[axis];
+    this->choose_left(call.inputs[0].strides[row_axis_], call.inputs[0].strides[output.rank - 1]);
   }
 
   Chunk chunk_at(int64_t begin) const override { return periodic_chunk(begin, this->depth, call_.attrs[0]); }
 
   Matrix<T> left(int64_t item, Range rows, Chunk chunk, T* spare, int64_t pitch) const override {
-    return with_dense_rows(left_of(item).from(rows.begin, chunk.begin), rows.count, chunk.depth, spare, pitch);
+    return this->as_chosen(left_of(item).from(rows.begin, chunk.begin), rows.count, chunk.depth, spare, pitch);
   }
 
-  int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel, Prefetcher* ahead) const override {
-    copy_matrix(panel, kTileColumns<T>, right_of(item).from(chunk.begin, columns.begin), chunk.depth, columns.count,
-                ahead);
-    return kTileColumns<T>;
+  void pack_right(int64_t item, Chunk chunk, Range columns, Panels<T> panels, Prefetcher* ahead) const override {
+    panels.pack(right_of(item).from(chunk.begin, columns.begin), columns.count, ahead);
   }
 
   Region left_region(int64_t item, Range rows, Chunk chunk) const override {
@@ -87,7 +86,7 @@ size_t matmul_scratch(const Call& call) {
   const Operand& a = call.inputs[0];
   int64_t rows = 1;
   for (int axis = 0; axis < a.rank - 1; ++axis) rows *= call.outputs[0].shape[axis];
-  return product_scratch_bytes(a.dtype, rows, a.shape[a.rank - 1]);
+  return product_scratch_bytes(a.dtype, rows, a.shape[a.rank - 1], call.outputs[0].shape[a.rank - 1]);
 }
 
 void matmul(const Call& call, Team& team) {

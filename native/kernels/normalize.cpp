@@ -58,7 +58,7 @@ void run_normalize(const Call& call, Team& team) {
 template <class T, class Keep>
 HOLDALL_INLINE T sum_of_powers(const T* terms, int64_t count, T shift, const Keep& keep) {
   return fold_terms<T>(count, Sum{}, [&](int64_t at, int64_t lanes) {
-    const Vec<T> powers = exp(load_up_to(terms + at, lanes, Max::identity<T>) - shift);
+    const Vec<T> powers = exp_of_negative(load_up_to(terms + at, lanes, Max::identity<T>) - shift);
     keep(at, powers, lanes);
     return powers;
   });
@@ -101,7 +101,7 @@ __attribute__((flatten)) Running<T> absorb(Running<T> running, Line<T>& logits, 
     const T* terms = logits.block(start, count);
     const T largest = fold_block(terms, count, MaxOfNumbers{});
     if (largest > running.largest) {
-      running.total *= exp(splat(running.largest - largest))[0];
+      running.total *= exp_of_negative(splat(running.largest - largest))[0];
       running.largest = largest;
     }
     // Until a finite logit appears there is nothing to shift by, and -inf - -inf would be NaN.

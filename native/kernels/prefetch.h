@@ -91,14 +91,18 @@ class Prefetcher {
   int64_t left_ = 0;
 };
 
-// The spans that one register tile fetches while it works.
+// The spans that one band of a product fetches while it works.
 struct SpanList {
-  static constexpr int kCapacity = 128;
+  static constexpr int kCapacity = 256;
 
   int count = 0;
   Span spans[kCapacity];
 
-  void add(const void* start) { spans[count++] = reinterpret_cast<Span>(start); }
+  void add(const void* start, int64_t bytes) {
+    for (int64_t offset = 0; offset < bytes && count < kCapacity; offset += kSpanBytes) {
+      spans[count++] = reinterpret_cast<Span>(start) + offset;
+    }
+  }
 
   HOLDALL_INLINE void add(Prefetcher& from, int64_t wanted) {
     Span* end = spans + count;

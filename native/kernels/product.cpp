@@ -3,8 +3,13 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-// A chunk of the left factor stays in the second-level cache while the panels pass over it.
-constexpr int64_t kMaxTaskRows = 48 * kTileRows;
+// The right factor is packed this many columns at a time, which stay in the second-level cache.
+template <class T>
+constexpr int64_t kGroupColumns = 2 * kSpanBytes / sizeof(T);
+
+// More rows share the cost of that packing. Fewer fit if the left factor has to be copied to scratch.
+constexpr int64_t kMaxTaskRows = 96 * kTileRows;
+constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
 constexpr int64_t kMaxTaskColumns = 768;
 
 // Work is counted in fused multiply-adds of whole vectors.
@@ -15,23 +20,25 @@ constexpr int64_t kMostTaskWork = 1 << 26;
 constexpr int64_t kPackingRows = 12;
 constexpr int64_t kPackingColumns = 16;
 
+// Memory delivers about one span in the time that a tile takes for this much work.
+constexpr int64_t kWorkPerSpan = 128;
+
 struct ScratchLayout {
   int64_t left_pitch;
   int64_t left_offset;
   int64_t places_offset;
-  int64_t most_rows;
   int64_t bytes;
 };
 
 template <class T>
-ScratchLayout lay_out_scratch(int64_t rows, int64_t depth) {
+ScratchLayout lay_out_scratch(int64_t rows, int64_t depth, int64_t columns) {
   ScratchLayout layout;
   depth = std::min(depth, kMaxChunkDepth);
-  layout.most_rows = std::min(rows, kMaxTaskRows);
+  const int64_t right_elements = Panels<T>::elements(depth, std::min(columns, kGroupColumns<T>)) + depth * kLanes<T>;
   layout.left_pitch = round_up(depth + kLanes<T>, kLineBytes / sizeof(T));
-  layout.left_offset = round_up(depth * (kTileColumns<T> + kLanes<T>)*sizeof(T), kAlignment);
-  layout.places_offset = layout.left_offset + layout.most_rows * layout.left_pitch * sizeof(T);
-  layout.bytes = layout.places_offset + (1 + kMaxAddends) * layout.most_rows * sizeof(T*);
+  layout.left_offset = round_up(right_elements * sizeof(T), kAlignment);
+  layout.places_offset = layout.left_offset + std::min(rows, kMaxCopiedRows) * layout.left_pitch * sizeof(T);
+  layout.bytes = layout.places_offset + (1 + kMaxAddends) * std::min(rows, kMaxTaskRows) * sizeof(T*);
   return layout;
 }
 
@@ -43,9 +50,9 @@ class BlockTask {
       : product_(product),
         item_(item),
         rows_(rows),
-        panel_(reinterpret_cast<T*>(scratch)),
         spare_(reinterpret_cast<T*>(scratch + layout.left_offset)),
         spare_pitch_(layout.left_pitch) {
+    band_.right.data = reinterpret_cast<T*>(scratch);
     for (int operand = 0; operand <= product.addend_count; ++operand) {
       places_[operand].starts = reinterpret_cast<const T**>(scratch + layout.places_offset) + operand * rows.count;
       product.locate(operand, item, rows, places_[operand]);
@@ -55,7 +62,7 @@ class BlockTask {
   void run(Range columns) {
     Chunk chunk = product_.depth > 0 ? product_.chunk_at(0) : Chunk{0, 0, 1};
     if (chunk.depth > 0) {
-      // Nothing runs before the first panel, but a burst of prefetches still beats a series of misses.
+      // Nothing runs before the first group, but a burst of prefetches still beats a series of misses.
       Prefetcher(product_.right_region(item_, chunk, first_group(columns))).fetch(INT64_MAX);
     }
     for (;;) {
@@ -68,101 +75,96 @@ class BlockTask {
   }
 
  private:
-  // Panels are prefetched in groups that are one span wide.
-  static constexpr int64_t kGroupColumns = kSpanBytes / sizeof(T);
-  // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
-  static constexpr int64_t kWorkPerSpan = 128;
-
-  // Nothing came before a task's first chunk, so its rows are fetched this far ahead of the tile that reads them.
-  static constexpr int64_t kLeadRows = 2 * kTileRows;
-
-  // A region that is fetched in equal shares by the tiles of one group.
+  // A region that is fetched in equal shares by the bands of one group.
   struct Supply {
     Prefetcher spans;
     int64_t share = 0;
 
     Supply() = default;
-    Supply(Prefetcher all, int64_t tiles) : spans(all), share(ceil_div(all.left(), tiles)) {}
+    Supply(Prefetcher all, Range rows) : spans(all), share(ceil_div(all.left(), ceil_div(rows.count, kTileRows))) {}
   };
 
-  static Range first_group(Range columns) { return {columns.begin, std::min(kGroupColumns, columns.count)}; }
+  static Range first_group(Range columns) { return {columns.begin, std::min(kGroupColumns<T>, columns.count)}; }
 
   void run_chunk(Chunk chunk, Chunk next, Range columns) {
     const bool last = next.depth == 0;
     const Matrix<T> left =
         chunk.depth > 0 ? product_.left(item_, rows_, chunk, spare_, spare_pitch_) : Matrix<T>{spare_, 0, 0};
-    tile_.right = panel_;
-    tile_.right_pitch = 0;
-    tile_.depth = chunk.depth;
-    tile_.block = chunk.block;
-    tile_.resume = product_.resume || chunk.begin > 0;
-    tile_.addend_count = last ? product_.addend_count : 0;
-    tile_.relu = last && product_.relu;
+    band_.depth = band_.right.depth = chunk.depth;
+    band_.block = chunk.block;
+    band_.resume = product_.resume || chunk.begin > 0;
+    band_.addend_count = last ? product_.addend_count : 0;
+    band_.relu = last && product_.relu;
 
     for (Range rest = columns; rest.count > 0;) {
       const Range group = first_group(rest);
       rest = {group.end(), rest.count - group.count};
-      const int64_t tiles = ceil_div(rows_.count, kTileRows) * ceil_div(group.count, kTileColumns<T>);
       Prefetcher next_right;
-      next_left_ = this_left_ = {};
+      next_left_ = {};
       if (rest.count > 0 && chunk.depth > 0) {
         next_right = Prefetcher(product_.right_region(item_, chunk, first_group(rest)));
       } else if (!last) {
         next_right = Prefetcher(product_.right_region(item_, next, first_group(columns)));
-        next_left_ = {Prefetcher(product_.left_region(item_, rows_, next)), tiles};
+        if (product_.copies_left) next_left_ = {Prefetcher(product_.left_region(item_, rows_, next)), rows_};
       }
-      if (chunk.begin == 0 && group.begin == columns.begin && left.data != spare_ && rows_.count > kLeadRows) {
-        const int64_t rows = rows_.count - kLeadRows;
-        this_left_ = {Prefetcher(region_of(left.from(kLeadRows, 0), rows, chunk.depth)), ceil_div(rows, kTileRows)};
+      if (!product_.copies_left && group.begin == columns.begin && rows_.count > kTileRows && chunk.depth > 0) {
+        // Rows that are used in place are fetched one band ahead of their first use.
+        const Range later{rows_.begin + kTileRows, rows_.count - kTileRows};
+        next_left_ = {Prefetcher(product_.left_region(item_, later, chunk)), later};
       }
       // Few rows leave too little arithmetic to hide the next group behind, and then the packing takes a part.
       const int64_t hidden = rows_.count * chunk.depth * ceil_div(group.count, kLanes<T>) / kWorkPerSpan;
       Prefetcher while_packing = next_right.take(next_right.left() - hidden);
-      next_right_ = {next_right, tiles};
-      for (int64_t column = group.begin; column < group.end(); column += kTileColumns<T>) {
-        const Range panel{column, std::min<int64_t>(kTileColumns<T>, group.end() - column)};
-        Prefetcher* ahead = while_packing.left() > 0 ? &while_packing : nullptr;
-        if (chunk.depth > 0) tile_.right_pitch = product_.pack_right(item_, chunk, panel, panel_, ahead);
-        run_panel(left, panel, column == group.begin);
+      next_right_ = {next_right, rows_};
+      if (chunk.depth > 0) {
+        product_.pack_right(item_, chunk, group, band_.right, while_packing.left() > 0 ? &while_packing : nullptr);
       }
       while_packing.fetch(INT64_MAX);
+      run_group(left, group);
     }
   }
 
-  void run_panel(Matrix<T> left, Range columns, bool starts_group) {
-    SpanList& ahead = tile_.ahead;
-    for (int64_t top = 0; top < rows_.count;) {
-      const int height = next_tile_rows(rows_.count - top);
-      ahead.count = 0;
-      tile_.left = left.from(top, 0);
+  void run_group(Matrix<T> left, Range columns) {
+    for (int64_t top = 0, height; top < rows_.count; top += height) {
+      height = next_band_rows(rows_.count - top);
+      band_.left = left.from(top, 0);
       for (int row = 0; row < height; ++row) {
-        tile_.totals[row] = const_cast<T*>(places_[0].starts[top + row]) + columns.begin;
-        if (starts_group) ahead.add(tile_.totals[row]);
+        band_.totals[row] = const_cast<T*>(places_[0].starts[top + row]) + columns.begin;
       }
-      for (int addend = 0; addend < tile_.addend_count; ++addend) {
+      for (int addend = 0; addend < band_.addend_count; ++addend) {
         const RowPlaces<T>& places = places_[1 + addend];
-        const bool is_bias = places.starts[top] == places.starts[top + height - 1];
-        tile_.addend_strides[addend] = places.column_stride;
+        band_.addend_strides[addend] = places.column_stride;
         for (int row = 0; row < height; ++row) {
-          tile_.addends[addend][row] = places.starts[top + row] + columns.begin * places.column_stride;
-          if (starts_group && !is_bias) ahead.add(tile_.addends[addend][row]);
+          band_.addends[addend][row] = places.starts[top + row] + columns.begin * places.column_stride;
         }
       }
-      for (Supply* supply : {&this_left_, &next_right_, &next_left_}) ahead.add(supply->spans, supply->share);
-      multiply_tile(tile_, height, static_cast<int>(columns.count));
-      top += height;
+      band_.ahead.count = 0;
+      band_.ahead.add(next_left_.spans, next_left_.share);
+      fetch_rows(top + height, columns);
+      band_.ahead.add(next_right_.spans, next_right_.share);
+      multiply_band(band_, static_cast<int>(height), 0, columns.count);
+    }
+  }
+
+  // Asks for the totals and addends of the next band.
+  void fetch_rows(int64_t top, Range columns) {
+    const int64_t bottom = std::min(top + kTileRows, rows_.count);
+    for (int operand = 0; top < bottom && operand <= band_.addend_count; ++operand) {
+      const auto [starts, stride] = places_[operand];
+      if (stride != 1 || starts[top] == starts[top - 1]) continue;  // A bias is in the cache already.
+      for (int64_t row = top; row < bottom; ++row)
+        band_.ahead.add(starts[row] + columns.begin, columns.count * sizeof(T));
     }
   }
 
   const Product<T>& product_;
   const int64_t item_;
   const Range rows_;
-  T* const panel_;
   T* const spare_;
   const int64_t spare_pitch_;
   RowPlaces<T> places_[1 + kMaxAddends];
-  Tile<T> tile_;
-  Supply this_left_, next_left_, next_right_;
+  Band<T> band_;
+  Supply next_left_, next_right_;
 };
 
 struct Division {
@@ -180,7 +182,7 @@ Division divide(const Product<T>& product, int64_t workers) {
     const int64_t columns = ceil_div(panels, column_blocks) * kTileColumns<T>;
     return (rows + kPackingRows) * (columns + kPackingColumns) / kLanes<T> * (product.depth + 8);
   };
-  const int64_t fewest_rows = ceil_div(product.rows, kMaxTaskRows);
+  const int64_t fewest_rows = ceil_div(product.rows, product.copies_left ? kMaxCopiedRows : kMaxTaskRows);
   const int64_t fewest_columns = std::min(
       panels, std::max(ceil_div(product.columns, kMaxTaskColumns), ceil_div(work(fewest_rows, 1), kMostTaskWork)));
   Division best{1, fewest_rows, fewest_columns};
@@ -212,14 +214,14 @@ Range share_of(int64_t count, int64_t unit, int64_t index, int64_t parts) {
 
 }  // namespace
 
-size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth) {
-  return (dtype == DType::f32 ? lay_out_scratch<float>(rows, depth) : lay_out_scratch<double>(rows, depth)).bytes;
+size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth, int64_t columns) {
+  return (dtype == DType::f32 ? lay_out_scratch<float> : lay_out_scratch<double>)(rows, depth, columns).bytes;
 }
 
 template <class T>
 void multiply(const Product<T>& product, Team& team) {
   if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
-  const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth);
+  const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.columns);
   const Division division = divide(product, team.workers());
   const int64_t blocks = division.row_blocks * division.column_blocks;
   team.for_each(ceil_div(product.batch, division.items_per_task) * blocks, [&](int64_t task, Worker worker) {

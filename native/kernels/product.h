@@ -1,7 +1,8 @@
 // The driver that matmul and the convolutions share: a batch of products left[rows, depth] x right[depth, columns].
 //
 // A task owns a block of the output and runs over the whole depth, one chunk at a time, so tasks never wait for each
-// other. The right factor is packed on the fly, a panel at a time, while the memory of the next is prefetched.
+// other. The right factor is packed on the fly, a group of columns at a time, while the memory of the next is
+// prefetched.
 #pragma once
 
 #include <algorithm>
@@ -52,6 +53,7 @@ class Product {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
+  bool copies_left = true;
   bool resume = false;  // The output already holds earlier blocks.
   int addend_count = 0;
   bool relu = false;
@@ -59,11 +61,11 @@ class Product {
   // Depends on nothing that a piece of the call could change, except where the sum ends.
   virtual Chunk chunk_at(int64_t begin) const = 0;
 
-  // A block of the left factor, in place or copied to `spare`, whose rows have a vector of slack.
+  // A block of the left factor, in place or, if `copies_left`, in `spare`, whose rows have a vector of slack.
   virtual Matrix<T> left(int64_t item, Range rows, Chunk chunk, T* spare, int64_t pitch) const = 0;
 
-  // Packs at most kTileColumns columns of the right factor and returns their pitch, at most a vector more than that.
-  virtual int64_t pack_right(int64_t item, Chunk chunk, Range columns, T* panel, Prefetcher* ahead) const = 0;
+  // Packs some columns of the right factor. Room for one more vector for each term follows the panels.
+  virtual void pack_right(int64_t item, Chunk chunk, Range columns, Panels<T> panels, Prefetcher* ahead) const = 0;
 
   virtual Region left_region(int64_t item, Range rows, Chunk chunk) const = 0;
   virtual Region right_region(int64_t item, Chunk chunk, Range columns) const = 0;
@@ -72,18 +74,30 @@ class Product {
   virtual void locate(int operand, int64_t item, Range rows, RowPlaces<T>& places) const = 0;
 
  protected:
+  // Takes the strides of a left factor that is a plain matrix. Rows a multiple of a page apart crowd into a few sets
+  // of the caches, so they too are copied if they will be read several times.
+  void choose_left(int64_t row_stride, int64_t column_stride) {
+    copies_left = column_stride != 1 || (row_stride * sizeof(T) % 4096 == 0 && columns > 256);
+  }
+
+  Matrix<T> as_chosen(Matrix<T> block, int64_t rows, int64_t depth, T* spare, int64_t pitch) const {
+    if (!copies_left) return block;
+    copy_matrix(spare, pitch, block, rows, depth);
+    return {spare, pitch, 1};
+  }
+
   ~Product() = default;
 };
 
-// Copies a block of a left factor unless its rows are dense already.
-template <class T>
-Matrix<T> with_dense_rows(Matrix<T> block, int64_t rows, int64_t depth, T* spare, int64_t pitch) {
-  if (block.column_stride == 1) return block;
-  copy_matrix(spare, pitch, block, rows, depth);
-  return {spare, pitch, 1};
+// Calls body(columns, panel) for each panel in turn.
+template <class T, class Body>
+HOLDALL_INLINE void for_each_panel(Range columns, Panels<T> panels, const Body& body) {
+  for (int64_t done = 0; done < columns.count; done += kTileColumns<T>) {
+    body(Range{columns.begin + done, std::min<int64_t>(kTileColumns<T>, columns.count - done)}, panels.at(0, done));
+  }
 }
 
-size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth);
+size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth, int64_t columns);
 
 template <class T>
 void multiply(const Product<T>& product, Team& team);

@@ -7,6 +7,53 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
+// Terms in one turn of the inner loop. A core that is shared runs short of instruction slots before arithmetic.
+constexpr int kTurnTerms = 4;
+
+// The tiles that do nearly all the work repay a longer loop: wide, at least this high, and with dense rows on the left.
+constexpr int kUnrolledRows = 4;
+
+// Walks along a band's left factor. Two pointers and two offsets reach six rows with no arithmetic.
+template <class T>
+class LeftWalk {
+ public:
+  LeftWalk(const Matrix<T>& left, int64_t column_stride)
+      : second_(left.row_stride * sizeof(T)),
+        third_(2 * second_),
+        step_(column_stride * sizeof(T)),
+        upper_(reinterpret_cast<const std::byte*>(left.data)),
+        lower_(upper_ + 3 * second_) {}
+
+  HOLDALL_INLINE T at(int row, int term) const {
+    const int64_t offsets[] = {0, second_, third_};
+    return read(reinterpret_cast<const T*>((row < 3 ? upper_ : lower_) + offsets[row % 3] + term * step_));
+  }
+
+  HOLDALL_INLINE void advance(int terms) {
+    upper_ += terms * step_;
+    lower_ += terms * step_;
+  }
+
+  // Stops the compiler from keeping each address in a register of its own, for which there are too few.
+  HOLDALL_INLINE void hide() { asm("" : "+r"(upper_), "+r"(lower_), "+r"(second_), "+r"(third_)); }
+
+ private:
+  int64_t second_, third_, step_;
+  const std::byte *upper_, *lower_;
+};
+
+// Left to itself in an unrolled loop, GCC overwrites a factor instead, shuffles the sums about and spills them.
+template <class V>
+HOLDALL_INLINE V add_product(V sum, V a, V b) {
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+#endif
+  return fma(a, b, sum);
+}
+
 template <class T, int Rows, int Vectors>
 struct Sums {
   Vec<T> parts[Rows][Vectors];
@@ -20,96 +67,131 @@ struct Sums {
     }
   }
 
-  HOLDALL_INLINE void add_term(const T* left, int64_t row_stride, const T* right) {
-    Vec<T> factors[Vectors];
+  template <int Terms>
+  HOLDALL_INLINE void add_terms(LeftWalk<T>& left, const T*& right) {
     HOLDALL_UNROLL
-    for (int part = 0; part < Vectors; ++part) factors[part] = load(right + part * kLanes<T>);
-    HOLDALL_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const Vec<T> factor = splat(read(left + row * row_stride));
+    for (int term = 0; term < Terms; ++term) {
+      left.hide();
+      Vec<T> factors[Vectors];
       HOLDALL_UNROLL
-      for (int part = 0; part < Vectors; ++part) parts[row][part] = fma(factor, factors[part], parts[row][part]);
+      for (int part = 0; part < Vectors; ++part)
+        factors[part] = load(right + term * kTileColumns<T> + part * kLanes<T>);
+      HOLDALL_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Vec<T> factor = splat(left.at(row, term));
+        HOLDALL_UNROLL
+        for (int part = 0; part < Vectors; ++part)
+          parts[row][part] = add_product(parts[row][part], factor, factors[part]);
+      }
     }
+    left.advance(Terms);
+    right += Terms * kTileColumns<T>;
   }
 
-  HOLDALL_INLINE void add_rows(const T* const* rows) {
-    for_each([&](Vec<T>& sum, int row, int column) { sum += load(rows[row] + column); });
+  HOLDALL_INLINE void add_rows(const T* const* rows, int64_t first) {
+    for_each([&](Vec<T>& sum, int row, int column) { sum += load(rows[row] + first + column); });
   }
 };
 
-// Whole vectors only, and addends with dense rows.
-template <class T, int Rows, int Vectors>
-void multiply_in_registers(const Tile<T>& tile) {
-  const T *left = tile.left.data, *right = tile.right;
-  const int64_t row_stride = tile.left.row_stride, left_step = tile.left.column_stride, right_step = tile.right_pitch;
-  const Span *span = tile.ahead.spans, *const spans_end = span + tile.ahead.count;
-  const int64_t gap = std::max(static_cast<int>(tile.depth) / (tile.ahead.count + 1), 1);
-  int64_t done = 0;
-  do {
-    Sums<T, Rows, Vectors> sums;
-    sums.for_each([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
-    const int64_t terms = std::min(tile.block, tile.depth - done);
-    for (int64_t to_go = terms; to_go > 0;) {
-      int64_t stretch = to_go;
-      if (span != spans_end) {
-        prefetch(*span++);
-        stretch = std::min(gap, to_go);
+// Whole tiles only, and addends with dense rows. A Turn of several terms needs dense rows on the left too.
+template <class T, int Rows, int Vectors, int Turn>
+void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int spans) {
+  constexpr int width = Vectors * kLanes<T>;
+  const Span *span = band.ahead.spans, *const spans_end = span + spans;
+  const int gap = std::max(static_cast<int>(band.depth * (end - begin)) / (width * Turn) / (spans + 1), 1) * Turn;
+  for (int64_t first = begin; first < end; first += width) {
+    LeftWalk<T> left(band.left, Turn > 1 ? 1 : band.left.column_stride);
+    const T* right = band.right.at(0, first);
+    int64_t done = 0;
+    do {
+      Sums<T, Rows, Vectors> sums;
+      sums.for_each([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
+      const int64_t terms = std::min(band.block, band.depth - done);
+      for (const T* const turns_end = right + terms / Turn * Turn * kTileColumns<T>; right != turns_end;) {
+        const T* stop = turns_end;
+        if (span != spans_end) {
+          prefetch(*span++);
+          stop = std::min(stop, right + gap * kTileColumns<T>);
+        }
+        do sums.template add_terms<Turn>(left, right);
+        while (right != stop);
       }
-      to_go -= stretch;
-      do {
-        sums.add_term(left, row_stride, right);
-        left += left_step;
-        right += right_step;
-      } while (--stretch > 0);
-    }
+      for (int64_t rest = terms % Turn; rest > 0; --rest) sums.template add_terms<1>(left, right);
 
-    if (tile.resume || done > 0) sums.add_rows(tile.totals);
-    done += terms;
-    if (done == tile.depth) {
-      if (tile.addend_count > 0) sums.add_rows(tile.addends[0]);
-      if (tile.addend_count > 1) sums.add_rows(tile.addends[1]);
-      if (tile.relu) sums.for_each([](Vec<T>& sum, int, int) { sum = rectify(sum); });
-    }
-    T* totals[Rows];
-    HOLDALL_UNROLL
-    for (int row = 0; row < Rows; ++row) totals[row] = tile.totals[row];
-    sums.for_each([&](Vec<T>& sum, int row, int column) { store(totals[row] + column, sum); });
-  } while (done < tile.depth);
+      if (band.resume || done > 0) sums.add_rows(band.totals, first);
+      done += terms;
+      if (done == band.depth) {
+        if (band.addend_count > 0) sums.add_rows(band.addends[0], first);
+        if (band.addend_count > 1) sums.add_rows(band.addends[1], first);
+        if (band.relu) sums.for_each([](Vec<T>& sum, int, int) { sum = rectify(sum); });
+      }
+      T* totals[Rows];
+      HOLDALL_UNROLL
+      for (int row = 0; row < Rows; ++row) totals[row] = band.totals[row] + first;
+      sums.for_each([&](Vec<T>& sum, int row, int column) { store(totals[row] + column, sum); });
+    } while (done < band.depth);
+  }
 }
 
 template <class T, int... Size>
 constexpr auto list_tiles(std::integer_sequence<int, Size...>) {
-  return std::array{&multiply_in_registers<T, Size / kTileVectors<T> + 1, Size % kTileVectors<T> + 1>...};
+  return std::array{&multiply_in_registers<T, Size / kTileVectors<T> + 1, Size % kTileVectors<T> + 1, 1>...};
 }
 
 template <class T>
-HOLDALL_INLINE void multiply_whole_vectors(const Tile<T>& tile, int rows, int vectors) {
-  static constexpr auto tiles = list_tiles<T>(std::make_integer_sequence<int, kTileRows * kTileVectors<T>>{});
-  tiles[(rows - 1) * kTileVectors<T> + vectors - 1](tile);
-}
-
-// A ragged edge or a strided addend: the sums go through a small buffer, and the epilogue follows.
-template <class T>
-__attribute__((noinline)) void multiply_through_buffer(const Tile<T>& tile, int rows, int columns) {
-  alignas(kVectorBytes) T buffer[kTileRows][kTileColumns<T>];
-  Tile<T> plain = tile;
-  plain.addend_count = 0;
-  plain.relu = false;
-  for (int row = 0; row < rows; ++row) {
-    plain.totals[row] = buffer[row];
-    for (int column = 0; tile.resume && column < columns; column += kLanes<T>) {
-      store(buffer[row] + column, load_strided<T>(tile.totals[row] + column, 1, columns - column));
+HOLDALL_INLINE auto choose_tile(const Band<T>& band, int rows, int64_t vectors) {
+  if constexpr (std::is_same_v<T, float>) {
+    static constexpr std::array unrolled{&multiply_in_registers<T, 4, kTileVectors<T>, kTurnTerms>,
+                                         &multiply_in_registers<T, 5, kTileVectors<T>, kTurnTerms>,
+                                         &multiply_in_registers<T, 6, kTileVectors<T>, kTurnTerms>};
+    if (vectors == kTileVectors<T> && rows >= kUnrolledRows && band.left.column_stride == 1) {
+      return unrolled[rows - kUnrolledRows];
     }
   }
-  multiply_whole_vectors(plain, rows, ceil_div(columns, kLanes<T>));
+  static constexpr auto tiles = list_tiles<T>(std::make_integer_sequence<int, kTileRows * kTileVectors<T>>{});
+  return tiles[(rows - 1) * kTileVectors<T> + vectors - 1];
+}
+
+// Where the panel that holds column `begin` ends, or `end` if that comes first.
+template <class T>
+int64_t panel_end(int64_t begin, int64_t end) {
+  return std::min(end, round_up(begin + 1, kTileColumns<T>));
+}
+
+template <class T>
+HOLDALL_INLINE void multiply_whole_vectors(const Band<T>& band, int rows, int64_t begin, int64_t end, int spans) {
+  for (int64_t stop; begin < end; begin = stop, spans = 0) {
+    const int64_t width = panel_end<T>(begin, end) - begin;
+    stop = width == kTileColumns<T> ? end - end % kTileColumns<T> : begin + width;
+    choose_tile(band, rows, width / kLanes<T>)(band, begin, stop, spans);
+  }
+}
+
+// For a ragged edge or a strided addend: the sums of one panel go through a small buffer, and the epilogue follows.
+template <class T>
+__attribute__((noinline)) void multiply_through_buffer(const Band<T>& band, int rows, int64_t begin, int64_t columns) {
+  alignas(kVectorBytes) T buffer[kTileRows][kTileColumns<T>];
+  Band<T> plain;
+  plain.left = band.left;
+  plain.right = {band.right.at(0, begin), band.right.depth};
+  plain.depth = band.depth;
+  plain.block = band.block;
+  plain.resume = band.resume;
+  for (int row = 0; row < rows; ++row) {
+    plain.totals[row] = buffer[row];
+    for (int column = 0; band.resume && column < columns; column += kLanes<T>) {
+      store(buffer[row] + column, load_up_to<T>(band.totals[row] + begin + column, columns - column));
+    }
+  }
+  multiply_whole_vectors(plain, rows, 0, round_up(columns, kLanes<T>), 0);
   for (int row = 0; row < rows; ++row) {
     for (int column = 0; column < columns; column += kLanes<T>) {
       Vec<T> sum = load(buffer[row] + column);
-      for (int addend = 0; addend < tile.addend_count; ++addend) {
-        const int64_t stride = tile.addend_strides[addend];
-        sum += load_strided(tile.addends[addend][row] + column * stride, stride, columns - column);
+      for (int addend = 0; addend < band.addend_count; ++addend) {
+        const int64_t stride = band.addend_strides[addend];
+        sum += load_strided(band.addends[addend][row] + (begin + column) * stride, stride, columns - column);
       }
-      store_up_to(tile.totals[row] + column, tile.relu ? rectify(sum) : sum, columns - column);
+      store_up_to(band.totals[row] + begin + column, band.relu ? rectify(sum) : sum, columns - column);
     }
   }
 }
@@ -117,14 +199,45 @@ __attribute__((noinline)) void multiply_through_buffer(const Tile<T>& tile, int 
 }  // namespace
 
 template <class T>
-void multiply_tile(const Tile<T>& tile, int rows, int columns) {
-  bool dense = columns % kLanes<T> == 0;
-  for (int addend = 0; addend < tile.addend_count; ++addend) dense &= tile.addend_strides[addend] == 1;
-  if (dense) return multiply_whole_vectors(tile, rows, columns / kLanes<T>);
-  multiply_through_buffer(tile, rows, columns);
+void multiply_band(const Band<T>& band, int rows, int64_t begin, int64_t end) {
+  const auto strides = band.addend_strides;
+  if (std::all_of(strides, strides + band.addend_count, [](int64_t stride) { return stride == 1; })) {
+    const int64_t whole = end % kLanes<T> == 0 ? end : std::max(begin, end - end % kTileColumns<T>);
+    multiply_whole_vectors(band, rows, begin, whole, band.ahead.count);
+    begin = whole;
+  }
+  for (int64_t stop; begin < end; begin = stop) {
+    stop = panel_end<T>(begin, end);
+    multiply_through_buffer(band, rows, begin, stop - begin);
+  }
 }
 
-template void multiply_tile(const Tile<float>&, int, int);
-template void multiply_tile(const Tile<double>&, int, int);
+template <class T>
+void Panels<T>::pack(Matrix<T> from, int64_t columns, Prefetcher* ahead) const {
+  constexpr int64_t width = kTileColumns<T>;
+  int64_t column = 0;
+  if (from.column_stride == 1) {
+    // Row by row, so that each page is visited once.
+    const int64_t panels = columns / width, step = pitch(), spans = ceil_div(columns * sizeof(T), kSpanBytes);
+    for (int64_t term = 0, terms = depth; term < terms; ++term) {
+      if (ahead != nullptr) ahead->fetch(spans);
+      const T* source = from.from(term, 0).data;
+      T* target = at(term, 0);
+      for (int64_t panel = 0; panel < panels; ++panel, source += width, target += step) {
+        HOLDALL_UNROLL
+        for (int part = 0; part < width; part += kLanes<T>) store(target + part, load(source + part));
+      }
+    }
+    column = panels * width;
+  }
+  for (; column < columns; column += width) {
+    copy_matrix(at(0, column), width, from.from(0, column), depth, std::min(width, columns - column), ahead);
+  }
+}
+
+template struct Panels<float>;
+template struct Panels<double>;
+template void multiply_band(const Band<float>&, int, int64_t, int64_t);
+template void multiply_band(const Band<double>&, int, int64_t, int64_t);
 
 }  // namespace holdall::HOLDALL_ISA

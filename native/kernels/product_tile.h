@@ -18,11 +18,32 @@ constexpr int kTileVectors = sizeof(T) == 4 ? kVectorRegisters / 8 : 1;
 template <class T>
 constexpr int kTileColumns = kTileVectors<T>* kLanes<T>;
 
+// A right factor, stored as one panel of kTileColumns columns after another.
 template <class T>
-struct Tile {
+struct Panels {
+  T* data;
+  int64_t depth;
+
+  static constexpr int64_t elements(int64_t depth, int64_t columns) {
+    return ceil_div(columns, kTileColumns<T>) * Panels{nullptr, depth}.pitch();
+  }
+
+  // One more row keeps the panels from starting in the same set of the cache.
+  constexpr int64_t pitch() const { return (depth + 1) * kTileColumns<T>; }
+
+  T* at(int64_t term, uint64_t column) const {
+    return data + column / kTileColumns<T> * pitch() + term * kTileColumns<T> + column % kTileColumns<T>;
+  }
+
+  // On the way, `ahead` advances by about as many bytes as are copied.
+  void pack(Matrix<T> from, int64_t columns, Prefetcher* ahead = nullptr) const;
+};
+
+// A few rows of a product, which the tile crosses from left to right.
+template <class T>
+struct Band {
   Matrix<T> left;
-  const T* right;  // Dense rows, readable up to a whole number of vectors.
-  int64_t right_pitch;
+  Panels<T> right;
   int64_t depth;
   int64_t block;  // Terms in each block but the last.
   T* totals[kTileRows];
@@ -33,17 +54,18 @@ struct Tile {
   int64_t addend_strides[kMaxAddends];
   bool relu = false;
 
-  SpanList ahead;  // At most one span is fetched for each term.
+  SpanList ahead;  // Fetched along the way, as far as there are terms to hide them behind.
 };
 
-// Computes 1 to kTileRows rows of 1 to kTileColumns columns.
+// Computes columns [begin, end) of 1 to kTileRows rows. `begin` is a multiple of the lanes.
 template <class T>
-void multiply_tile(const Tile<T>& tile, int rows, int columns);
+void multiply_band(const Band<T>& band, int rows, int64_t begin, int64_t end);
 
-// The height of the next tile. A very low tile cannot keep the arithmetic units busy, so the last two share evenly.
-constexpr int next_tile_rows(int64_t rows_left) {
-  if (rows_left <= kTileRows) return static_cast<int>(rows_left);
-  return rows_left < 2 * kTileRows ? static_cast<int>(rows_left + 1) / 2 : kTileRows;
+// The height of the next band. A very low tile cannot keep the arithmetic units busy, so the last few share evenly.
+constexpr int next_band_rows(int64_t rows_left) {
+  if (rows_left > (kTileRows - 1) * (kTileRows - 1)) return kTileRows;
+  const int rows = static_cast<int>(rows_left), bands = (rows + kTileRows - 1) / kTileRows;
+  return (rows + bands - 1) / bands;
 }
 
 template <class V>

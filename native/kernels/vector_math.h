@@ -1,7 +1,6 @@
 // Elementary functions on vectors. float64 serves checks and rare graphs, so it goes lane by lane through libm.
 #pragma once
 
-#include <initializer_list>
 #include <limits>
 
 #include "kernels/simd.h"
@@ -56,33 +55,43 @@ HOLDALL_INLINE Vec<float> polynomial(Vec<float> x, float highest, Rest... rest) 
   return sum;
 }
 
-// Within 2 ulps. Results below the smallest normal number are zero.
-HOLDALL_INLINE Vec<float> exp(Vec<float> x) {
-  constexpr float kLowest = -87.33654f, kHighest = 88.8f, kRounder = 12582912.0f;
-  const Vec<float> bounded = x > kHighest ? splat(kHighest) : x;
-  const Vec<float> shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
-  const Vec<float> twos = shifted - kRounder;
-  const Vec<float> rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), bounded));
-  Vec<float> series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, rest, splat(term));
+// The polynomials below are minimax fits of the result's relative error, over the range in which each is used.
+
+// exp(x) = fraction * 2^twos, for x from -88 to 89.
+struct Exponential {
+  Vec<float> fraction;
+  Vec<int32_t> biased;  // Its low bits hold the exponent field of 2^twos.
+
+  HOLDALL_INLINE explicit Exponential(Vec<float> x) {
+    // Adding this rounds away the fraction.
+    constexpr float kRounder = 12582912.0f + 127;
+    const Vec<float> shifted = fma(x, splat(1.44269504f), splat(kRounder));
+    biased = (Vec<int32_t>)shifted;
+    const Vec<float> twos = shifted - kRounder;
+    const Vec<float> rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));
+    fraction = polynomial(rest, 0.0013814517f, 0.008368756f, 0.041668393f, 0.1666652f, 0.49999994f, 1.0f, 1.0f);
   }
-#if defined(__AVX512F__)
-  const Vec<float> scaled = _mm512_maskz_scalef_ps(0xffff, series, twos);
-#else
-  // Two factors, because 2^128 is no float.
-  const Vec<int32_t> power = (Vec<int32_t>)shifted - (Vec<int32_t>)splat(kRounder), half = power >> 1;
-  const Vec<float> scaled = series * (Vec<float>)((half + 127) << 23) * (Vec<float>)((power - half + 127) << 23);
-#endif
-  return x < kLowest ? Vec<float>{} : scaled;
+};
+
+// For x that is at most zero, or NaN. Within 2 ulps. Results below the smallest normal number are zero.
+HOLDALL_INLINE Vec<float> exp_of_negative(Vec<float> x) {
+  const Exponential parts(x < -88.0f ? splat(-88.0f) : x);  // There the exponent field is zero.
+  return parts.fraction * (Vec<float>)(parts.biased << 23);
 }
 
-HOLDALL_INLINE Vec<double> exp(Vec<double> x) {
+// The same for any x.
+HOLDALL_INLINE Vec<float> exp(Vec<float> x) {
+  const Exponential parts(x < -88.0f ? splat(-88.0f) : x > 89.0f ? splat(89.0f) : x);
+  // 2^128 is no float, so one doubling waits.
+  const Vec<int32_t> waits = x > 1.0f;
+  const Vec<float> scaled = parts.fraction * (Vec<float>)((parts.biased + waits) << 23);
+  return waits ? scaled + scaled : scaled;
+}
+
+HOLDALL_INLINE Vec<double> exp_of_negative(Vec<double> x) {
   for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp(x[lane]);
   return x;
 }
-
-// The polynomials below are minimax fits of the result's relative error, over the range in which each is used.
 
 // Within 2 ulps. Subnormal numbers count as zero.
 HOLDALL_INLINE Vec<float> log(Vec<float> x) {
@@ -103,13 +112,13 @@ HOLDALL_INLINE Vec<float> log(Vec<float> x) {
 HOLDALL_INLINE Vec<float> tanh(Vec<float> x) {
   const Vec<float> size = magnitude(x), square = x * x;
   const Vec<float> series = polynomial(square, -0.005716203f, 0.020649709f, -0.053743172f, 0.13331486f, -0.33333284f);
-  const Vec<float> far = 1.0f - 2.0f / (exp(size + size) + 1.0f);
+  const Vec<float> decay = exp_of_negative(size * -2.0f), far = 1.0f - (decay + decay) / (decay + 1.0f);
   return with_sign_of(x, size < 0.625f ? fma(series * square, size, size) : far);
 }
 
 // Within 3 ulps. Results below the smallest normal number are zero.
 HOLDALL_INLINE Vec<float> sigmoid(Vec<float> x) {
-  const Vec<float> decay = exp(-magnitude(x));
+  const Vec<float> decay = exp_of_negative(-magnitude(x));
   return (x < 0.0f ? decay : splat(1.0f)) / (decay + 1.0f);
 }
 
@@ -124,7 +133,7 @@ HOLDALL_INLINE Vec<float> erf(Vec<float> x) {
                                          -0.8431687f, -2.638963f, -1.8496056f);
   // Scaled up, so that a product that is rounded on its own is not flushed to zero.
   const Vec<float> near = fma(series, size * 8.0f, size * 8.0f) * 0.125f;
-  return with_sign_of(x, size < 1.0f ? near : 1.0f - exp(log_rest));
+  return with_sign_of(x, size < 1.0f ? near : 1.0f - exp_of_negative(log_rest));
 }
 
 }  // namespace holdall::HOLDALL_ISA
