@@ -6,6 +6,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -118,9 +119,13 @@ class Model:
         if self._rebuild is None:
             raise InputError(f"this graph was built for other sizes than {given}; compile the model that it came from")
         try:
-            return self._rebuild(shapes)
+            graph = self._rebuild(shapes)
+            for name, each in graph.parameters.items():
+                if name not in self.graph.parameters or self.graph.parameters[name].value.type != each.value.type:
+                    raise InputError(f"it would need a weight, {each.value!r}, that other shapes do not")
         except InputError as error:
             raise InputError(f"the model cannot run on {given}: {error}") from None
+        return replace(graph, parameters={**self.graph.parameters, **graph.parameters})
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -158,13 +163,9 @@ def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model
     graph, arrays = _trace(fn, types)
 
     def rebuild(shapes: Shapes) -> Graph:
-        bound, _ = _trace(fn, {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in types.items()})
-        for name, parameter in bound.parameters.items():
-            if name not in graph.parameters or graph.parameters[name].value.type != parameter.value.type:
-                raise InputError(f"the function then uses a variable, {name!r}, that it did not when it was captured")
-        return bound
+        return _trace(fn, {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in types.items()})[0]
 
-    return Model(graph, {name: HeldWeight(arrays[name].copy()) for name in graph.parameters}, rebuild)
+    return Model(graph, {name: HeldWeight(arrays[name]) for name in graph.parameters}, rebuild)
 
 
 def _trace(fn: Callable[..., Any], types: Mapping[str, ValueType]) -> tuple[Graph, Mapping[str, Array]]:

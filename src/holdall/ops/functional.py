@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from holdall.errors import InputError
-from holdall.ir.sizes import product
+from holdall.ir.sizes import Shape, product
 from holdall.ops import reductions
 from holdall.ops.creation import arange
 from holdall.ops.indexing import take
@@ -47,6 +47,13 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
     return take(weight, indices, 0)
 
 
+def random_uniform(shape: Shape) -> Tensor:
+    """New draws from [0, 1)."""
+    draws = UNIFORM(reshape(arange(product(shape)), shape), RANDOM_KEY)
+    RANDOM_KEY.assign_add(1)
+    return draws
+
+
 def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zeroes each entry with probability `p`, and scales the others to keep the mean."""
     if not 0 <= p <= 1:
@@ -54,9 +61,7 @@ def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     x = as_float(x)
     if not training or p == 0:
         return x
-    draws = UNIFORM(reshape(arange(product(x.shape)), x.shape), RANDOM_KEY)
-    RANDOM_KEY.assign_add(1)
-    return where(draws >= p, x * (1 / (1 - p) if p < 1 else 0.0), 0)
+    return where(random_uniform(x.shape) >= p, x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 
 def _checked_reduction(reduction: str) -> str:

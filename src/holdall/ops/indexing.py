@@ -159,14 +159,19 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     return transpose(rows, [*before, *range(indices.ndim), *range(before.stop, rows.ndim)])
 
 
-def take_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    """`x[i, j, ...]` for index tensors that broadcast together, one for each leading axis."""
-    sizes = x.shape[: len(coordinates)]
+def flat_positions(sizes: Sequence[Dim], coordinates: Sequence[Tensor]) -> Tensor:
+    """The row-major position of each point, from index tensors that broadcast together."""
     # Taking from a range wraps a negative index and checks it against its own axis.
     flat = take(ops.arange(sizes[0]), coordinates[0], 0)
     for size, indices in zip(sizes[1:], coordinates[1:], strict=True):
         flat = flat * size + take(ops.arange(size), indices, 0)
-    return take(reshape(x, (product(sizes), *x.shape[len(sizes) :])), flat, 0)
+    return flat
+
+
+def take_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    """`x[i, j, ...]` for index tensors that broadcast together, one for each leading axis."""
+    sizes = x.shape[: len(coordinates)]
+    return take(reshape(x, (product(sizes), *x.shape[len(sizes) :])), flat_positions(sizes, coordinates), 0)
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:

@@ -61,6 +61,7 @@ def export(graph: Graph, weights: Weights, metadata: Mapping[str, str], path: st
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     _Exporter(model.graph, writer).add_graph(lowered(replace(graph, updates={})), weights)
+    _drop_unread(model.graph)
     writer.write(model, path)
 
 
@@ -203,7 +204,7 @@ class _Exporter:
             case Concatenate(axis):
                 return self.node("Concat", *inputs, axis=axis)
             case Take():
-                return self.node("Gather", *inputs)
+                return self.node("Gather", *inputs[:2])
             case ScatterAdd():
                 indices = self.node("Unsqueeze", self.cast(inputs[1], INT64), self.sizes(-1))
                 return self.node("ScatterND", inputs[0], indices, inputs[2], reduction="add")
@@ -235,6 +236,19 @@ class _Exporter:
         return self.node(
             "Slice", x, *map(self.sizes, (cut.start, cut.start + cut.count * cut.step, cut.axis, cut.step))
         )
+
+
+def _drop_unread(graph: pb.GraphProto) -> None:
+    """Our primitives have operands, such as a table's row numbers, that ONNX's operators do without."""
+    needed = {output.name for output in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(graph.node[index].input)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
 
 
 def _window_settings(window: Window) -> dict[str, Setting]:

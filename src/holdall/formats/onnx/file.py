@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import stat
+from collections.abc import Iterator
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -40,7 +41,9 @@ class OnnxFile:
         try:
             model: pb.ModelProto = pb.ModelProto.FromString(wire.without_payloads(file))
             if model.ir_version > 0 and model.graph.output:
-                return model
+                if all(isinstance(name, str) for name in _names(model)):
+                    return model
+                problem = "is damaged: it has names that are not UTF-8 text"
         except (wire.WireError, DecodeError) as error:
             if isinstance(error, wire.CutShort) and head.startswith(b"\x08"):
                 problem = f"ends in the middle, after {file.size} bytes: it was cut short; copy it again"
@@ -87,6 +90,15 @@ class OnnxFile:
                     raise self.error(f"keeps its weights in {location!r}, which is missing; put that file beside it")
             raise self.error(f"keeps its weights in {location!r}, which leads outside its folder and is not read")
         return self.files[location]
+
+
+def _names(model: pb.ModelProto) -> Iterator[str | bytes]:
+    """The names that users may see. Protobuf gives those that it cannot decode as bytes."""
+    graph = model.graph
+    yield from (each.name for each in (*graph.input, *graph.output))
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (name for node in graph.node for name in (*node.input, *node.output))
+    yield from (text for entry in model.metadata_props for text in (entry.key, entry.value))
 
 
 def _opened(path: str) -> OpenFile:

@@ -20,15 +20,16 @@ from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Size, at_least, typical
 from holdall.ir.types import INT64, Array, DType, ValueType
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.creation import Iota, Scalar, literal
+from holdall.ops.creation import Scalar, literal
 from holdall.ops.indexing import Concatenate, Take
-from holdall.ops.interpreter import result_types, using
+from holdall.ops.interpreter import apply_all, at_once, result_types, using
 from holdall.ops.pointwise import Cast, Function
 from holdall.ops.primitive import Primitive, View
 from holdall.ops.reductions import Reduce
 from holdall.ops.tensor import Tensor, Variable
 
 SMALL = 1024  # The most elements in a tensor that is worked out, or kept as a literal.
+_LONGEST_SIZE = 400  # In characters. Squaring a sum again and again would take all memory.
 
 
 def _truncated_quotient(a: Dim, b: Dim) -> Dim:
@@ -55,9 +56,6 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "where": lambda condition, a, b: a if condition else b,
 }
 
-# IEEE 754 fixes these to the bit, so NumPy gives what the kernels would.
-_EXACT = {*_ON_SIZES, "floor", "ceil", "round", "sqrt", "logical_not", "logical_and", "logical_or"} - {"relu"}
-
 
 def known(entries: Array | Sequence[Dim], dtype: DType = INT64) -> Tensor:
     """A tensor with these entries, which may be symbolic."""
@@ -77,41 +75,61 @@ def is_known(tensor: Tensor) -> bool:
     return not isinstance(tensor.source, Value)
 
 
+def depends_on_data(tensor: Tensor) -> bool:
+    """False for a tensor that would be known if the sizes were numbers."""
+    pending, seen = [] if is_known(tensor) else [tensor.value], set()
+    while pending:
+        node = pending.pop().node
+        if node is None:
+            return True
+        if node not in seen:
+            seen.add(node)
+            pending += node.inputs
+    return False
+
+
 def _viewed(array: Array, layout: Layout) -> Array:
     positions = np.array(layout.offset)
     for size, stride in zip(layout.shape, layout.strides, strict=True):
-        positions = positions[..., None] + np.arange(typical(size)) * stride
+        positions = positions[..., None] + np.arange(typical(size)) * typical(stride)
     return np.reshape(array.take(positions.reshape(-1)), positions.shape)
 
 
-def _pointwise(op: str, arrays: Sequence[Array], dtype: DType) -> Any:
-    symbolic = any(array.dtype == object for array in arrays)
-    if dtype.kind in "iu" and op in _ON_SIZES and (symbolic or op in ("divide", "fmod", "relu")):
-        return np.frompyfunc(_ON_SIZES[op], len(arrays), 1)(*(array.astype(object) for array in arrays))
-    return getattr(np, op)(*arrays) if op in _EXACT and not symbolic else None
-
-
-def _evaluated(primitive: Primitive, inputs: Sequence[Tensor]) -> Any:
-    """The only result of a primitive on known tensors, or None if it has to wait for the run."""
-    arrays = [tensor.array for tensor in inputs]
-    symbolic = any(array.dtype == object for array in arrays)
+def _on_sizes(primitive: Primitive, inputs: Sequence[Tensor]) -> Any:
+    """The only result of a primitive on symbolic entries, or None if it has to wait for the run."""
+    arrays = [tensor.array.astype(object) for tensor in inputs]
     match primitive:
         case Scalar(number):
-            return np.array(number, object)
-        case Iota(int(count)):
-            return np.arange(count)
-        case Cast(dtype):
-            # Sizes stay exact as floats, which is how Range often gets them.
-            return arrays[0] if not symbolic or dtype.itemsize >= 4 else None
+            return number
+        case Cast(dtype) if dtype.itemsize >= 4:  # Sizes are exact as floats too, which is how Range often gets them.
+            return arrays[0]
         case Concatenate(axis):
             return np.concatenate(arrays, axis)
-        case Take() if arrays[1].dtype != object:
-            return arrays[0].take(arrays[1], 0)
-        case Reduce(kind, axes) if inputs[0].dtype.kind in "iub" and arrays[0].size and (kind == "sum" or not symbolic):
-            return getattr(np, kind)(arrays[0], axes, keepdims=True)
-        case Function(op):
-            return _pointwise(op, arrays, inputs[-1].dtype)
+        case Take() if inputs[1].array.dtype != object:
+            return arrays[0].take(inputs[1].array, 0)
+        case Reduce("sum", axes) if inputs[0].dtype.kind == "i":
+            return arrays[0].sum(axes, keepdims=True)
+        case Function(op) if op in _ON_SIZES and inputs[-1].dtype.kind == "i":
+            if any(len(str(entry)) > _LONGEST_SIZE for array in arrays for entry in array.flat):
+                raise InputError("its symbolic sizes grow without bound")
+            return np.frompyfunc(_ON_SIZES[op], len(arrays), 1)(*arrays)
     return None
+
+
+def _worked_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    types = result_types(primitive, [tensor.type for tensor in inputs])
+    if not all(map(_is_small, types)):
+        return None
+    if isinstance(primitive, View):
+        layouts = primitive.view(Layout.dense(inputs[0].type))
+        if not all(isinstance(layout.offset, int) for layout in layouts):
+            return None
+        return [known(_viewed(inputs[0].array, layout), layout.dtype) for layout in layouts]
+    if isinstance(primitive, Scalar | Concatenate) or any(tensor.array.dtype == object for tensor in inputs):
+        result = _on_sizes(primitive, inputs)
+        return None if result is None else [known(np.asarray(result, object), types[0].dtype)]
+    with at_once():
+        return [known(result.array, result.dtype) for result in apply_all(primitive, *inputs)]
 
 
 class Folder:
@@ -122,16 +140,8 @@ class Folder:
         self._placed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if all(map(is_known, inputs)):
-            types = result_types(primitive, [tensor.type for tensor in inputs])
-            if all(_is_small(each) for each in types):
-                if isinstance(primitive, View):
-                    layouts = primitive.view(Layout.dense(inputs[0].type))
-                    if all(isinstance(layout.offset, int) for layout in layouts):
-                        return [known(_viewed(inputs[0].array, layout), layout.dtype) for layout in layouts]
-                with np.errstate(all="ignore"):
-                    if (result := _evaluated(primitive, inputs)) is not None:
-                        return [known(np.asarray(result), types[0].dtype)]
+        if all(map(is_known, inputs)) and (results := _worked_out(primitive, inputs)):
+            return results
         placed = [self.placed(tensor) for tensor in inputs]
         with using(self.builder):
             return self.builder.apply(primitive, placed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,26 +10,26 @@ from typing import Any, NamedTuple, TypeAlias
 from holdall import _native, ops
 from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
-from holdall.formats.onnx.folding import SMALL, Folder, is_known, known
+from holdall.formats.onnx.folding import SMALL, Folder, known
 from holdall.formats.onnx.operators import OPERATORS
-from holdall.formats.onnx.operators.table import Operator, numbers
+from holdall.formats.onnx.operators.table import DependsOnData, Operator, numbers
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.schema import Unsupported, as_dict, pb
+from holdall.formats.onnx.schema import MAX_NESTING, Unsupported, as_dict, pb
 from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, must_equal, typical
 from holdall.ir.types import ValueType
-from holdall.ir.weights import Weight
+from holdall.ir.weights import HeldWeight, Weight
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import using
 from holdall.ops.tensor import Tensor
 
-# None stands for a value that something unsupported would have made. Its readers are checked, but not built.
-Values: TypeAlias = MutableMapping[str, Tensor | None]
+# None stands for a value that a node failed to make. Its readers are checked, but not built.
+# An Unsupported stands for an optional output that is a problem only if something reads it.
+Values: TypeAlias = MutableMapping[str, Tensor | Unsupported | None]
 
-OLDEST_OPSET = 11
+_OLDEST_OPSET = 11
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_MAX_DEPTH = 32
 _MAX_NODES = 1_000_000  # Functions that call each other can expand without bound.
 _SUPPORTED = {*OPERATORS, "If"}
 _OMITTED = known([])  # An optional input that a function's caller left out.
@@ -47,7 +48,7 @@ class _Scope(NamedTuple):
     depth: int = 0
 
 
-def standard_opset(imports: Sequence[pb.OperatorSetIdProto], default: int) -> int:
+def _standard_opset(imports: Sequence[pb.OperatorSetIdProto], default: int) -> int:
     return next((each.version for each in imports if each.domain in _STANDARD_DOMAINS), default)
 
 
@@ -60,21 +61,23 @@ class Importer:
         self.builder = GraphBuilder()
         self.folder = Folder(self.builder)
         self.weights: dict[str, Weight] = {}
-        self.unsupported: dict[str, None] = {}
+        self.unsupported: set[str] = set()
+        self._misfit = ""  # The first node that does not fit its inputs' types.
         self._visited = 0
 
     def build(self, inputs: Mapping[str, ValueType | Unsupported], pinned: Mapping[str, Shape] | None = None) -> Graph:
         """With `pinned`, the inputs keep their types but are assumed to have these shapes."""
-        scope = _Scope({}, standard_opset(self.model.opset_import, OLDEST_OPSET))
-        if scope.opset < OLDEST_OPSET:
+        scope = _Scope({}, _standard_opset(self.model.opset_import, _OLDEST_OPSET))
+        if scope.opset < _OLDEST_OPSET:
             raise self.file.error(
-                f"uses opset {scope.opset}, and the oldest supported is {OLDEST_OPSET}; "
+                f"uses opset {scope.opset}, and the oldest supported is {_OLDEST_OPSET}; "
                 "upgrade it with onnx.version_converter.convert_version"
             )
         with self.builder.active(), using(self.folder):
             for name, value_type in inputs.items():
                 if isinstance(value_type, Unsupported):
-                    self.unsupported[str(value_type)] = scope.values[name] = None
+                    self.unsupported.add(str(value_type))
+                    scope.values[name] = None
                     continue
                 scope.values[name] = tensor = self.builder.input(name, value_type)
                 if pinned and all(map(must_equal, tensor.shape, pinned[name])):
@@ -83,9 +86,12 @@ class Importer:
             results = self._run_graph(self.model.graph, scope)
             if self.unsupported:
                 raise self.file.error(f"needs what Holdall does not support: {'; '.join(sorted(self.unsupported))}")
+            if self._misfit:
+                raise InputError(self._misfit)
             self.builder.label = None
             names = (output.name for output in self.model.graph.output)
             outputs = {name: self.folder.placed(y) for name, y in zip(names, results, strict=True) if y is not None}
+        self.weights |= {name: HeldWeight(array) for name, array in self.builder.initial_weights.items()}
         return self.builder.finish(outputs)
 
     def _add_parameters(self, values: Values) -> None:
@@ -98,7 +104,7 @@ class Importer:
         for name, twin in self.trained.items():
             if twin.owner != name:
                 self.builder.label, owner = name, values[twin.owner]
-                assert owner is not None
+                assert isinstance(owner, Tensor)
                 values[name] = ops.transpose(owner) if twin.transposed else owner
 
     def _parameter(self, name: str, weight: Weight, trainable: bool) -> Tensor:
@@ -111,7 +117,7 @@ class Importer:
         try:
             weight = self.file.weight(tensor)
         except Unsupported as error:
-            self.unsupported[str(error)] = None
+            self.unsupported.add(str(error))
             return None
         dtype, shape = weight.type
         if weight.nbytes > SMALL * dtype.itemsize or TRAINABLE_KEY in as_dict(tensor.metadata_props):
@@ -120,34 +126,42 @@ class Importer:
 
     def _run_graph(self, graph: pb.GraphProto, scope: _Scope) -> list[Tensor | None]:
         if graph.sparse_initializer:
-            self.unsupported["sparse initializers"] = None
+            self.unsupported.add("sparse initializers")
             scope.values.update({each.values.name: None for each in graph.sparse_initializer})
         return self._run_nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _run_nodes(self, nodes: Sequence[pb.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor | None]:
         self._visited += len(nodes) + 1
-        if scope.depth > _MAX_DEPTH or self._visited > _MAX_NODES:
+        if scope.depth > MAX_NESTING or self._visited > _MAX_NODES:
             raise self.file.error("is damaged: its functions call one another without end")
         for node in nodes:
-            name = f"{scope.prefix}{node.name or node.op_type}"
-            try:
-                results = self._run_node(node, name, scope)
-            except Unsupported as error:
-                self.unsupported[str(error)] = None
-                results = None
+            results = self._attempt(node, f"{scope.prefix}{node.name or node.op_type}", scope)
             if results is None:
-                scope.values.update(dict.fromkeys(node.output))
-                continue
-            scope.values.update(zip(node.output, results, strict=False))
-            for index, extra in enumerate(node.output[len(results) :], len(results)):
-                if extra:
-                    self.unsupported[f"output {index} of {node.op_type}"] = scope.values[extra] = None
+                results = [None] * len(node.output)
+            unmade = (Unsupported(f"output {index} of {node.op_type}") for index in itertools.count(len(results)))
+            scope.values.update(zip(node.output, itertools.chain(results, unmade), strict=False))
         return [self._lookup(name, scope) for name in outputs]
+
+    def _attempt(self, node: pb.NodeProto, name: str, scope: _Scope) -> Sequence[Tensor | None] | None:
+        """Notes a failure and goes on, so that one error can list all that is unsupported."""
+        try:
+            return self._run_node(node, name, scope)
+        except Unsupported as error:
+            self.unsupported.add(str(error))
+        except DependsOnData:
+            self.unsupported.add(f"{node.op_type} on a shape, setting or condition that depends on data")
+        except InputError as error:
+            self._misfit = self._misfit or f"node {name!r} ({node.op_type}): {error}"
+        return None
 
     def _lookup(self, name: str, scope: _Scope) -> Tensor | None:
         if name not in scope.values:
             raise self.file.error(f"is damaged: it reads {name!r}, which nothing has made by then")
-        return scope.values[name]
+        value = scope.values[name]
+        if isinstance(value, Unsupported):
+            self.unsupported.add(str(value))
+            return None
+        return value
 
     def _run_node(self, node: pb.NodeProto, name: str, scope: _Scope) -> Sequence[Tensor | None] | None:
         given = {key: self._lookup(key, scope) for key in node.input if key and scope.values.get(key) is not _OMITTED}
@@ -174,10 +188,8 @@ class Importer:
             if operator is None:
                 return self._branch(inputs[0], settings, scope._replace(prefix=f"{name}/"))
             return self._apply(operator, node, inputs, settings, scope)
-        except InputError as error:
-            if operator is None:
-                raise
-            raise InputError(f"node {name!r} ({node.op_type}): {error}") from None
+        except InputError:
+            raise
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
             raise self.file.error(f"is damaged: node {name!r} is no valid {node.op_type}") from error
 
@@ -206,13 +218,11 @@ class Importer:
         values: Values = dict.fromkeys(function.input, _OMITTED)
         values.update(zip(function.input, arguments, strict=False))
         defaults = {each.name: each for each in function.attribute_proto}
-        opset = standard_opset(function.opset_import, caller.opset)
+        opset = _standard_opset(function.opset_import, caller.opset)
         scope = _Scope(values, opset, caller.prefix, {**defaults, **attributes}, caller.depth + 1)
         return self._run_nodes(function.node, function.output, scope)
 
-    def _branch(self, condition: Tensor | None, branches: Mapping[str, Any], outer: _Scope) -> list[Tensor | None]:
-        if condition is None or not is_known(condition):
-            raise Unsupported("If on a condition that depends on data")
+    def _branch(self, condition: Any, branches: Mapping[str, Any], outer: _Scope) -> list[Tensor | None]:
         graph = branches["then_branch" if numbers(condition)[0] else "else_branch"]
         scope = outer._replace(values=ChainMap({}, outer.values), depth=outer.depth + 1)
         for tensor in graph.initializer:
@@ -221,7 +231,7 @@ class Importer:
 
 
 def _printable(text: str) -> str:
-    return ascii(text)[1:-1] if isinstance(text, str) else ascii(text)
+    return ascii(str(text))[1:-1]
 
 
 def _attribute_value(attribute: pb.AttributeProto) -> Any:

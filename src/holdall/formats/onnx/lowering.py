@@ -16,11 +16,12 @@ from holdall.ir.sizes import Shape, product, typical
 from holdall.ir.types import BOOL, INT32
 from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.fused import Fused
 from holdall.ops.indexing import Embed
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats, softmax_gradient
 from holdall.ops.pointwise import Function
-from holdall.ops.primitive import Primitive
+from holdall.ops.primitive import Primitive, broadcast_shapes
 from holdall.ops.products import Bilinear, Matmul
 from holdall.ops.reductions import Reduce
 from holdall.ops.tensor import Tensor
@@ -47,6 +48,12 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
         case Bilinear(relu=relu), [a, b, *addends] if relu or addends:
             total = ops.add_n([apply(replace(primitive, relu=False), a, b), *addends])
             return [ops.relu(total) if relu else total]
+        case Fused(steps, results), _:
+            values = list(inputs)
+            for step in steps:
+                values.append(apply(step.primitive, *(values[number] for number in step.arguments)))
+            shape = broadcast_shapes(primitive.name, [x.shape for x in inputs])
+            return [ops.broadcast_to(values[number], shape) for number in results]
         case Matmul(batch, rows, terms), [a, b]:
             return _matmul(a, b, batch, rows, terms)
         case Conv(window), [x, weight] if not _has_plain_padding(window):
@@ -62,8 +69,6 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             return [_pool_gradient(primitive, x, grad)]
         case Embed(), [x]:
             return [_embedded(primitive, x)]
-        case Function("uniform"), [counter, key] if key is not counter:
-            return [apply(primitive, counter, counter)]  # Another runtime draws its own numbers, and needs no key.
         case Normalize(eps, centered), [x]:
             x = x - ops.mean(x, -1, keepdims=True) if centered else x
             deviation = ops.sqrt(ops.mean(x * x, -1, keepdims=True) + eps)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from holdall.formats.onnx.file import OnnxFile
-from holdall.formats.onnx.schema import DTYPES, as_dict, pb, subgraphs
+from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, as_dict, pb, subgraphs
 from holdall.formats.payloads import Payload, diagonal_sample, elements, is_filled_with
 from holdall.ir.weights import Weight
 
@@ -24,7 +24,8 @@ _MASKED = 1e30  # No weight is this large, but additive masks are.
 _LEARNED_INPUTS = {
     **dict.fromkeys(("Sin", "Cos", "Shape", "Size", "Range", "OneHot", "Not", "ArgMax", "ArgMin", "IsNaN", "IsInf"), 0),
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Floor", "Ceil", "Round", "Sign"), 0),
-    **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "QuantizeLinear", "DequantizeLinear"), 1),
+    **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "RotaryEmbedding"), 1),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), 1),
     "BatchNormalization": 3,
 }
 
@@ -44,6 +45,7 @@ class _Reach:
     def __init__(self, model: pb.ModelProto) -> None:
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._learned: dict[tuple[str, str, str], list[int]] = {}
+        self._depth = 0
 
     def positions(self, node: pb.NodeProto) -> Sequence[int]:
         """Which of a node's inputs get a gradient."""
@@ -51,7 +53,9 @@ class _Reach:
         if key in self._functions:
             if key not in self._learned:
                 self._learned[key], function = [], self._functions[key]
-                reached = self.values(function.node, function.output)
+                self._depth += 1
+                reached = self.values(function.node, function.output) if self._depth <= MAX_NESTING else set()
+                self._depth -= 1
                 self._learned[key] = [index for index, name in enumerate(function.input) if name in reached]
             return [index for index in self._learned[key] if index < len(node.input)]
         if node.op_type == "Cast" and not any(_is_float(each.i) for each in node.attribute if each.name == "to"):
@@ -63,7 +67,7 @@ class _Reach:
         for node in reversed(nodes):
             if not reached.isdisjoint(node.output):
                 reached.update(node.input[index] for index in self.positions(node))
-                for graph in subgraphs(node):
+                for graph in subgraphs(node.attribute):
                     reached |= self.values(graph.node, (output.name for output in graph.output))
         return reached
 
@@ -93,13 +97,14 @@ def _exporter_verdicts(graph: pb.GraphProto) -> tuple[dict[str, bool], dict[str,
 class _Parameters:
     def __init__(self, file: OnnxFile, model: pb.ModelProto) -> None:
         self.graph, self.reach = model.graph, _Reach(model)
-        self.reached = self.reach.values(self.graph.node, (output.name for output in self.graph.output))
+        self.reached = self._reached()
         self.tensors = {tensor.name: tensor for tensor in self.graph.initializer}
         self.taken = {*self.tensors, *(name for node in self.graph.node for name in node.output)}
         self.taken.update(value.name for value in self.graph.input)
         verdicts, self.module_names = _exporter_verdicts(self.graph)
         self.weights: dict[str, Weight] = {}
         self.settled: set[str] = set()  # Those that are neither to be split nor tied.
+        self.separated: set[str] = set()
         for name, tensor in self.tensors.items():
             if not _is_float(tensor.data_type):
                 continue
@@ -112,46 +117,50 @@ class _Parameters:
             if trained and weight.nbytes:
                 self.weights[name] = weight
 
+    def _reached(self) -> set[str]:
+        return self.reach.values(self.graph.node, (output.name for output in self.graph.output))
+
     def _add_copy(self, original: str, name: str) -> None:
         tensor = self.graph.initializer.add()
         tensor.CopyFrom(self.tensors[original])
         tensor.name = name
         self.tensors[name], self.weights[name] = tensor, self.weights[original]
         self.taken.add(name)
-        for each in {original, name} - self.settled:
-            self.settled.add(each)
-            if TRAINABLE_KEY not in as_dict(self.tensors[each].metadata_props):
-                self.tensors[each].metadata_props.add(key=TRAINABLE_KEY, value="true")
+        self.separated.update((original, name))
 
     def split_identities(self) -> None:
         """The legacy exporter stores equal weights once, and names each of the others with an Identity node."""
-        outputs, dropped = {output.name for output in self.graph.output}, []
+        kept, dropped = {"", *(output.name for output in self.graph.output)}, []
         for index, node in enumerate(self.graph.node):
             if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
                 (source,), (name,) = node.input, node.output
-                if source in self.weights and name in self.reached and name not in outputs:
+                if source in self.weights and source not in self.settled and name not in kept:
                     self._add_copy(source, name)
                     dropped.append(index)
         for index in reversed(dropped):
             del self.graph.node[index]
 
-    def _uses(self) -> Mapping[str, list[tuple[pb.NodeProto, int]]]:
-        uses = defaultdict(list)
-        for node in self.graph.node:
-            if not self.reached.isdisjoint(node.output):
-                for index in self.reach.positions(node):
-                    uses[node.input[index]].append((node, index))
-        return uses
-
     def split_fresh(self) -> None:
         """Weights that start as all 0 or all 1 arrive merged, so each use gets its own."""
-        uses = self._uses()
+        uses = defaultdict(list)
+        for node in self.graph.node:
+            for index, name in enumerate(node.input if node.op_type not in ("Shape", "Size") else ()):
+                uses[name].append((node, index))
         for name, weight in list(self.weights.items()):
             if name not in self.settled and (is_filled_with(weight, 0) or is_filled_with(weight, 1)):
+                self.separated.add(name)
                 for (node, index), copy in zip(uses[name][1:], self._new_names(name), strict=False):
                     self._add_copy(name, copy)
                     node.input[index] = copy
-                self.settled.add(name)
+
+    def settle(self) -> None:
+        """A merged weight may have stood for statistics too. Each part is marked, so that a saved file stays apart."""
+        reached = self._reached()
+        for name in self.separated:
+            self.tensors[name].metadata_props.add(key=TRAINABLE_KEY, value=str(name in reached).lower())
+            if name not in reached:
+                del self.weights[name]
+        self.settled |= self.separated
 
     def _new_names(self, name: str) -> Iterator[str]:
         return (f"{name}_{count}" for count in range(1, 2**31) if f"{name}_{count}" not in self.taken)
@@ -193,4 +202,5 @@ def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:
     parameters = _Parameters(file, model)
     parameters.split_identities()
     parameters.split_fresh()
+    parameters.settle()
     return parameters.tied()

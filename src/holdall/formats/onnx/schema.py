@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from holdall.errors import ModelError
 from holdall.ir.types import DType
 
 
@@ -36,6 +37,7 @@ else:
 
 __all__ = ["pb"]
 
+MAX_NESTING = 32  # Of functions and branches.
 _TYPE_NAMES = {"FLOAT": "float32", "DOUBLE": "float64", "BOOL": "bool"} | {
     f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
@@ -43,7 +45,7 @@ DTYPES: dict[int, DType] = {getattr(pb.TensorProto, name): np.dtype(dtype) for n
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class Unsupported(Exception):
+class Unsupported(ModelError):
     """Something valid that Holdall cannot do. The message names it, to be listed with the others of its model."""
 
 
@@ -58,8 +60,8 @@ def as_dict(entries: Iterable[pb.StringStringEntryProto]) -> dict[str, str]:
     return {entry.key: entry.value for entry in entries}
 
 
-def subgraphs(node: pb.NodeProto) -> Iterator[pb.GraphProto]:
-    for attribute in node.attribute:
+def subgraphs(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.GraphProto]:
+    for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
@@ -70,8 +72,8 @@ def tensors(model: pb.ModelProto) -> Iterator[pb.TensorProto]:
 
     def in_attributes(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.TensorProto]:
         for attribute in attributes:
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from ([attribute.t] if attribute.HasField("t") else []) + list(attribute.tensors)
+            for graph in subgraphs([attribute]):
                 yield from in_graph(graph)
 
     def in_graph(graph: pb.GraphProto) -> Iterator[pb.TensorProto]:

@@ -50,10 +50,7 @@ class OnnxSource:
 
     def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
-        graph = Importer(self.file, self._model, self.trained).build(types)
-        if strangers := sorted(graph.parameters.keys() - self.weights.keys()):
-            raise InputError(f"it takes a branch that reads {strangers[0]!r}, which other shapes do not")
-        return graph
+        return Importer(self.file, self._model, self.trained).build(types)
 
     def save(self, store: Weights, path: str) -> None:
         """Writes the original model with the numbers of `store` in its initializers."""
@@ -128,7 +125,7 @@ def _with_sizes(value_type: ValueType, sizes: Mapping[str, Dim]) -> ValueType:
 
 def _equated(difference: Dim) -> tuple[str, str] | None:
     """The two names, if `difference` is zero exactly when they are equal, as `k*c*(a - b)` is."""
-    if not isinstance(difference, Size) or len(difference.terms) != 2 or sum(difference.terms.values()):
+    if not isinstance(difference, Size) or len(difference.terms) != 2 or sum(difference.terms.values()) != 0:
         return None
     left, right = map(Counter, difference.terms)
     match list((left - right).elements()), list((right - left).elements()):

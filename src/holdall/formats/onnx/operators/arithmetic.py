@@ -7,8 +7,9 @@ import math
 
 from holdall import ops
 from holdall.formats.onnx.folding import is_known
-from holdall.formats.onnx.operators.table import numbers, operator, plain, require
+from holdall.formats.onnx.operators.table import numbers, operator, plain
 from holdall.formats.onnx.schema import dtype_of
+from holdall.ops.functional import random_uniform
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, FMOD
 from holdall.ops.tensor import Tensor, promoted
@@ -33,7 +34,6 @@ plain(
         "Floor": ops.floor,
         "Greater": ops.greater,
         "GreaterOrEqual": ops.greater_equal,
-        "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
         "Identity": lambda x: x.astype(x.dtype),
         "IsNaN": ops.isnan,
         "Less": ops.less,
@@ -131,6 +131,11 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ops.clip(x * alpha + beta, 0, 1)
 
 
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
 @operator("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     # The inner choice keeps an overflow on the unused side out of the gradient.
@@ -156,6 +161,14 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 def dropout(
     x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, seed: int = 0
 ) -> list[Tensor]:
-    idle = training is None or not numbers(training)[0] or (isinstance(ratio, Tensor) and numbers(ratio) == [0])
-    require(idle, "Dropout in training mode")
-    return [x, ops.ones(x.shape, "bool")]
+    if training is None or not numbers(training)[0]:
+        return [x, ops.ones(x.shape, "bool")]
+    factors = ops.dropout(ops.ones_like(x), 0.5 if ratio is None else numbers(ops.reshape(ratio, 1))[0])
+    return [x * factors, factors > 0]
+
+
+@operator("RandomUniformLike")
+def random_like(
+    x: Tensor, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float = 0.0
+) -> Tensor:
+    return (random_uniform(x.shape) * (high - low) + low).astype(x.dtype if dtype is None else dtype_of(dtype))

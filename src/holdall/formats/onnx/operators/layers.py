@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from holdall import ops
+from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.shapes import flatten
 from holdall.formats.onnx.operators.table import Ints, operator, plain, require
 from holdall.ops.normalization import normalize
@@ -24,7 +25,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = (a.T if transA else a) @ (b.T if transB else b)
+    y = (ops.swapaxes(a, -1, -2) if transA else a) @ (ops.swapaxes(b, -1, -2) if transB else b)
     y = y if alpha == 1 else y * alpha
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
 
@@ -40,7 +41,7 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    positions = ops.reshape(ops.arange(x.shape[axis]), [-1, *[1] * (x.ndim - 1 - axis % x.ndim)])
+    positions = grid(x.shape[axis], checked_axis(axis, x.ndim), x.ndim)
     return ops.equal(ops.argmax(x, axis, keepdims=True), positions).astype(x.dtype)
 
 

@@ -10,7 +10,8 @@ from holdall import ops
 from holdall.formats.onnx.folding import known
 from holdall.formats.onnx.operators.table import Ints, Listed, dims, numbers, operator, plain, require
 from holdall.formats.onnx.schema import dtype_of
-from holdall.ir.sizes import Dim, Size, at_least, product
+from holdall.ir.layout import replaced
+from holdall.ir.sizes import Dim, Size, at_least, larger, product
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.pointwise import FMOD
 from holdall.ops.primitive import broadcast_shapes
@@ -54,7 +55,7 @@ def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
     if step == int(step) and [start.array.item(), limit.array.item()] == ends:
         return ops.arange(ends[0], ends[1], int(step), start.dtype)
     count = math.ceil((numbers(limit)[0] - numbers(start)[0]) / step)
-    return ops.arange(count, dtype=start.dtype) * step + ops.reshape(start, ())
+    return ops.multiply(ops.arange(count, dtype=start.dtype), step) + ops.reshape(start, ())
 
 
 @operator("EyeLike")
@@ -149,16 +150,13 @@ def pad(x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Listed = Non
 
 def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Tensor) -> Tensor:
     """A negative width crops."""
-    if not at_least(before, 0):
-        x, before = slice_axis(x, axis, -before, None), 0
-    if not at_least(after, 0):
-        x, after = slice_axis(x, axis, None, after), 0
+    if mode == "constant":
+        lead, tail = (ops.broadcast_to(fill, replaced(x.shape, axis, larger(width, 0))) for width in (before, after))
+        return _cropped(concat(lead, x, tail, axis=axis), axis, before, after)
+    x, before, after = _cropped(x, axis, before, after), larger(before, 0), larger(after, 0)
     if before == 0 and after == 0:
         return x
     size = x.shape[axis]
-    if mode == "constant":
-        lead, tail = (ops.broadcast_to(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after))
-        return concat(lead, x, tail, axis=axis)
     positions = ops.arange(-before, size + after)
     if mode == "edge" or size == 1:
         positions = ops.clip(positions, 0, size - 1)
@@ -167,6 +165,10 @@ def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Ten
     else:
         positions = size - 1 - abs(FMOD(abs(positions), 2 * size - 2) - (size - 1))
     return ops.take(x, positions, axis)
+
+
+def _cropped(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
+    return slice_axis(x, axis, None if at_least(before, 0) else -before, None if at_least(after, 0) else after)
 
 
 @operator("Trilu")

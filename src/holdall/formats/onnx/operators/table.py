@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from holdall.errors import InputError
-from holdall.formats.onnx.folding import is_known
+from holdall.formats.onnx.folding import depends_on_data, is_known
 from holdall.formats.onnx.schema import Unsupported
 from holdall.ir.sizes import Dim, Size
 from holdall.ops.tensor import Tensor
@@ -22,6 +22,10 @@ Builder = TypeVar("Builder", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 _CONTEXT = ("opset", "outputs")
 _ATTRIBUTE_TYPES = {"int": int, "float": float, "str": str, "Ints": tuple, "Listed": tuple, "Tensor": Tensor}
+
+
+class DependsOnData(Exception):
+    """An operator needs, before the run, the numbers of a tensor that only the run makes."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,10 @@ def require(condition: bool, feature: str) -> None:
 def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
     if not isinstance(given, Tensor):
         return list(given)
+    if depends_on_data(given):
+        raise DependsOnData
     if not is_known(given):
-        raise InputError("a shape, axis or scale depends on the data, and Holdall needs to know those before a run")
+        raise InputError("needs a shape, axis or condition that cannot be worked out from these sizes")
     entries: list[Any] = given.array.reshape(-1).tolist()
     return entries
 

@@ -7,11 +7,14 @@ from dataclasses import replace
 from operator import sub
 
 from holdall import ops
+from holdall.errors import InputError
 from holdall.formats.onnx.operators.table import Ints, numbers, operator, require
 from holdall.ir.sizes import at_least, larger, product
+from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
+from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
-from holdall.ops.windows import Pool, Window, convolve
+from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window, convolve
 
 
 def _as_image(x: Tensor, op: str) -> Tensor:
@@ -70,6 +73,35 @@ def conv(
     image, weight = _as_image(x, "Conv"), _as_image(weight, "Conv")
     window = _window(image, tuple(numbers(weight.shape[2:])), strides, dilations, pads, auto_pad)
     return _like(convolve(image, weight, bias, window, group), x)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """The input gradient of the convolution that would take the result back to the shape of `x`."""
+    require(not auto_pad.startswith("SAME"), f"ConvTranspose with auto_pad {auto_pad!r}")
+    image, weight = _as_image(x, "ConvTranspose"), _as_image(weight, "ConvTranspose")
+    kernel = tuple(numbers(weight.shape[2:]))
+    window = _window(image, kernel, strides, dilations, pads, auto_pad)
+    sides = zip(image.shape[2:], kernel, window.strides, window.dilations, _pair(output_padding, 0), strict=True)
+    spans = [(size - 1) * step + (taps - 1) * gap + 1 + extra for size, taps, step, gap, extra in sides]
+    shape = (x.shape[0], weight.shape[1] * group, *map(sub, map(sub, spans, window.before), window.after))
+    (back,) = Conv(window, group).infer([ValueType(x.dtype, shape), weight.type])
+    if not same_shape(back.shape, image.shape) or not all(at_least(size, 0) for size in shape):
+        raise InputError(f"{x.type} does not fit a weight of {weight.type} with this padding")
+    y = apply(ConvInputGrad(window, group, shape), image, weight)
+    return _like(y if bias is None else y + ops.reshape(bias, (shape[1], 1, 1)), x)
 
 
 @operator("MaxPool")
