@@ -116,6 +116,8 @@ class Model:
             shape = shapes.get(name)
             if shape is None or len(shape) != len(declared.shape) or not all(map(_allows, declared.shape, shape)):
                 raise InputError(f"input {name!r} must be {declared}, but the shapes are {given}")
+        if all(value.type.shape == tuple(shapes[name]) for name, value in self.graph.inputs.items()):
+            return self.graph
         if self._rebuild is None:
             raise InputError(f"this graph was built for other sizes than {given}; compile the model that it came from")
         try:

@@ -12,6 +12,7 @@ from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, Weight
 
 _TILE_SIDE = 768
+_STRIP_COLUMNS = 16  # So many columns of a tile fit in the cache, where transposing them is quick.
 
 
 def elements(weight: Weight, start: int, count: int) -> Array:
@@ -44,6 +45,11 @@ def _tile(matrix: Weight, top: int, left: int, height: int, width: int) -> Array
     return tile
 
 
+def _columns(tile: Array) -> Iterator[Array]:
+    for left in range(0, tile.shape[1], _STRIP_COLUMNS):
+        yield from tile[:, left : left + _STRIP_COLUMNS].copy().T.copy()
+
+
 class Payload(NamedTuple):
     """The numbers of a tensor in a file: a weight, or the transpose of one."""
 
@@ -65,8 +71,8 @@ class Payload(NamedTuple):
         height = _TILE_SIDE**2 // width
         for left in range(0, columns, width):
             for top in range(0, rows, height):
-                for column, run in enumerate(_tile(self.weight, top, left, height, width).T, left):
-                    yield (column * rows + top) * run.itemsize, run.copy().view(np.uint8)
+                for column, run in enumerate(_columns(_tile(self.weight, top, left, height, width)), left):
+                    yield (column * rows + top) * run.itemsize, run.view(np.uint8)
 
     def matches(self, other: Weight) -> bool:
         dtype, shape = self.weight.type

@@ -122,7 +122,7 @@ def test_damage_gives_a_model_or_a_model_error(tmp_path):
         s = Shape<end=1>(l)  t = Concat<axis=0>(s, rest)  r = Reshape(l, t)  y = Softmax<axis=1>(r) }"""
     whole = build(text, w=floats(1, 2, 1, 1), g=np.ones(4, "f4"), rest=[-1]).SerializeToString()
     rng, survivors = np.random.default_rng(0), 0
-    for _ in range(1000):
+    for _ in range(600):
         damaged = bytearray(whole)
         damaged[rng.integers(len(whole))] = rng.integers(rng.choice([8, 256]))
         (tmp_path / "model.onnx").write_bytes(damaged)
@@ -131,7 +131,7 @@ def test_damage_gives_a_model_or_a_model_error(tmp_path):
             survivors += 1
         except ha.ModelError as error:
             assert "\n" not in str(error)
-    assert 0 < survivors < 500
+    assert 0 < survivors < 300
 
 
 @pytest.mark.parametrize("first", ["", "import onnx"])

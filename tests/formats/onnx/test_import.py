@@ -17,7 +17,8 @@ SYMBOLIC = {
         X,
     ),
     "legacy expand": (
-        f"""{SEQUENCE} {{ n = Shape(x)  c = Equal(n, minus)  t = Where(c, one, n)  e = Expand(k, t)  y = Add(x, e) }}""",
+        f"""{SEQUENCE} {{ n = Shape(x)  c = Equal(n, minus)  t = Where(c, one, n)
+                         e = Expand(k, t)  y = Add(x, e) }}""",
         {"minus": -1, "one": 1, "k": np.float32(2)},
         X,
     ),
@@ -90,7 +91,8 @@ SYMBOLIC = {
         IMAGES,
     ),
     "resize": (
-        f"""{IMAGE} {{ u = Resize<mode="linear">(x, "", scales)  n = Shape(x)  y = Resize<mode="nearest">(u, "", "", n) }}""",
+        f"""{IMAGE} {{ u = Resize<mode="linear">(x, "", scales)  n = Shape(x)
+                      y = Resize<mode="nearest">(u, "", "", n) }}""",
         {"scales": np.float32([1, 1, 2, 1.5])},
         IMAGES,
     ),
@@ -200,7 +202,7 @@ LOOPING = '<domain: "local", opset_import: ["": 20, "local": 1]> F (x) => (y) { 
         ("y = Transpose<perm=[0.5, 1.0, 2.0]>(x)", {}, "no valid Transpose"),
         ("y = MatMul(x, w)", {"w": floats(5, 5)}, "inner sizes"),
         ("y = local.F(x)", {"functions": LOOPING}, "without end"),
-        (f"s = Shape(x) n0 = Add(s, c) {SQUARINGS} y = Reshape(x, n60)", {"c": [2]}, "grow without bound"),
+        (f"s = Shape(x) n0 = Add(s, c) {SQUARINGS} y = Reshape<allowzero=1>(x, n60)", {"c": [2]}, "grow without bound"),
     ],
 )
 def test_invalid_models_get_one_line(tmp_path, nodes, options, problem):

@@ -83,7 +83,8 @@ def test_fresh_weights_that_were_merged_come_apart(tmp_path):
 
 def test_weights_fanned_out_by_identity_come_apart_and_stay_so(tmp_path):
     text = f"""{ROWS} {{ w2 = Identity(w1)  bias = Identity(mean)  variance = Identity(scale)
-                        a = MatMul(x, w1)  b = MatMul(a, w2)  y = BatchNormalization(b, scale, bias, mean, variance) }}"""
+                        a = MatMul(x, w1)  b = MatMul(a, w2)
+                        y = BatchNormalization(b, scale, bias, mean, variance) }}"""
     model = loaded(tmp_path, build(text, w1=floats(4, 4), mean=ZEROS, scale=ONES))
     assert trainable(model) == {"w1", "w2", "bias", "scale"}
     assert_saves(model, tmp_path, {"x": floats(3, 4)})

@@ -91,7 +91,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     rest = FMOD(a, b)
     if fmod or rest.dtype.kind == "u":
         return rest
-    return ops.where(ops.where(b < 0, rest > 0, rest < 0), rest + b, rest)
+    return ops.where(rest * ops.where(b < 0, -1, 1).astype(b.dtype) < 0, rest + b, rest)
 
 
 @operator("IsInf")
