@@ -8,5 +8,6 @@ namespace holdall {
 void bind_kernels(nanobind::module_& module);
 void bind_memory(nanobind::module_& module);
 void bind_packer(nanobind::module_& module);
+void bind_programs(nanobind::module_& module);
 
 }  // namespace holdall

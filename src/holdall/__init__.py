@@ -2,6 +2,7 @@
 
 from holdall import eager as eager
 from holdall import ops, optim
+from holdall.compiled import compile
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
@@ -20,6 +21,7 @@ __all__ = [
     "SpillError",
     "TensorType",
     "capture",
+    "compile",
     "load",
     "optim",
 ]

@@ -49,3 +49,30 @@ def trim_heap() -> None: ...
 def pack(
     lower: Array, upper: Array, sizes: Array, offsets: Array, capacity: int | None, effort: int
 ) -> tuple[int, int]: ...
+
+# bind_programs.cpp
+DISK_BLOCK_BYTES: int
+DISK_CHUNK_BYTES: int
+MAX_LOOP_DEPTH: int
+
+class PlanBug(AssertionError): ...
+
+class Disk:
+    def __init__(self, direct: bool, dirty_limit: int) -> None: ...
+    def move(self, writes: bool, descriptor: int, offset: int, memory: Array) -> int: ...
+
+class Outcome:
+    finished: bool
+    committed: bool
+    call: int
+    wait_seconds: float
+    disk_error: tuple[int, int]
+    fault: tuple[Fault, int, int] | None
+
+class Program:
+    def __init__(self, calls: Array, plan: Array, buffers: Array, spaces: Array, workers: int) -> None: ...
+    def run(
+        self, places: list[Array | tuple[int, int]], team: Team, disk: Disk, watch_signals: bool, outcome: Outcome
+    ) -> None: ...
+
+def scratch_sizes(calls: Array) -> list[int]: ...

@@ -27,6 +27,7 @@ class KernelCall(NamedTuple):
 
     `axes` reads like an einsum: a label for each dimension of each operand, inputs first. A label that no output
     has is summed, and may be cut only between the blocks of its sum, which restart at each multiple of `period`.
+    Dimensions of one operand that share a label form one axis.
     """
 
     kernel: str

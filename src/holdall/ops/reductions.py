@@ -52,7 +52,7 @@ class Reduce(Primitive):
         along_rows = next((axis in self.axes for axis in reversed(order) if x.strides[axis] != 0), True)
         period = sum_period(tuple(x.shape[axis] for axis in summed))
         attrs = [("sum", "max", "min").index(self.kind), len(summed), period, int(along_rows)]
-        axes = [[*kept, summed[0], *[WHOLE] * (len(summed) - 1)], kept]
+        axes = [[*kept, *["terms"] * len(summed)], kept]
         return KernelCall(
             "reduce", [x.transpose(kept + summed)], [outputs[0].transpose(kept)], attrs, axes, period, product(x.shape)
         )

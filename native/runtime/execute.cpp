@@ -1,0 +1,157 @@
+#include "runtime/execute.h"
+
+#include <algorithm>
+
+#include "runtime/isa.h"
+
+namespace holdall {
+namespace {
+
+constexpr auto kPatience = std::chrono::milliseconds(50);
+
+// Each member that returns a bool says whether the run goes on.
+class Execution {
+ public:
+  Execution(const Program& program, std::span<const Location> locations, Team& team, Disk& disk, Watcher* watcher,
+            Outcome& outcome)
+      : program_(program), locations_(locations), team_(team), queue_(disk), watcher_(watcher), outcome_(outcome) {
+    addresses_.reserve(program.buffers.size());
+    for (const Buffer& buffer : program.buffers) {
+      addresses_.push_back(program.spaces[buffer.space].is_file ? nullptr : locations[buffer.space].address + buffer.offset);
+    }
+  }
+
+  bool run(const std::vector<Step>& steps) {
+    return std::ranges::all_of(steps, [this](const Step& step) { return run(step); });
+  }
+
+ private:
+  struct Turn {
+    Tiling tiling;
+    int64_t index;
+  };
+
+  bool run(const Step& step) {
+    switch (step.kind) {
+      case StepKind::call: return call(step);
+      case StepKind::loop: return loop(step);
+      case StepKind::transfer: return transfer(step.buffers[0], step.buffers[1]);
+      case StepKind::wait: return wait(tickets_[step.index]);
+      case StepKind::commit: return outcome_.committed = !interrupted();
+    }
+    return false;
+  }
+
+  bool interrupted() { return watcher_ != nullptr && watcher_->should_stop(); }
+
+  bool call(const Step& step) {
+    program_.calls.decode(outcome_.call = step.index, reference_);
+    const Kernel& kernel = kernel_at(reference_.kernel);
+    team_.set_scratch(addresses_[step.buffers.back()], scratch_per_worker(kernel, reference_.call()));
+    bool first = true, last = true;
+    for (size_t depth = 0; depth < turns_.size(); ++depth) {
+      const auto [tiling, turn] = turns_[depth];
+      for (size_t index = 0; index < step.operand_count(); ++index) {
+        narrow(reference_.operands[index], reference_.meanings[index].offset, step.cut(depth, index), tiling, turn);
+      }
+      if (step.cut(depth, reference_.input_count).axis != kNone) continue;
+      first &= turn == 0;
+      last &= turn == tiling.turns() - 1;
+    }
+    for (size_t index = 0; index < step.operand_count(); ++index) {
+      Operand& operand = reference_.operands[index];
+      operand.data = addresses_[step.buffers[index]] + reference_.meanings[index].offset * item_bytes(operand.dtype);
+    }
+    kernel.run(reference_.call(first, last), team_);
+    outcome_.fault = team_.fault();
+    return !team_.stopped();
+  }
+
+  Transfer between(int64_t file, std::byte* memory, bool writes) const {
+    const Buffer& buffer = program_.buffers[file];
+    const Location& location = locations_[buffer.space];
+    return {writes, location.descriptor, location.offset + buffer.offset, memory, buffer.bytes};
+  }
+
+  bool transfer(int64_t source, int64_t target) {
+    const bool writes = program_.spaces[program_.buffers[target].space].is_file;
+    tickets_.push_back(queue_.start(between(writes ? target : source, addresses_[writes ? source : target], writes)));
+    return true;
+  }
+
+  bool wait(int64_t ticket) {
+    if (ticket == kNone) return true;
+    const auto start = std::chrono::steady_clock::now();
+    while (!queue_.wait(ticket, kPatience)) {
+      if (interrupted()) return false;
+    }
+    outcome_.wait_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    outcome_.disk_error = queue_.error();
+    return outcome_.disk_error.code == 0;
+  }
+
+  std::byte* slot_of(const Stream& stream, int64_t turn) const {
+    const Buffer& tile = program_.buffers[stream.tile];
+    return locations_[tile.space].address + tile.offset + turn % stream.slots * (tile.bytes / stream.slots);
+  }
+
+  int64_t start_piece(const Stream& stream, Tiling tiling, int64_t turn, bool writes) {
+    const int64_t unit_bytes = stream.span_bytes / tiling.units;
+    Transfer piece = between(writes ? stream.target : stream.source, slot_of(stream, turn), writes);
+    piece.offset += turn * tiling.piece * unit_bytes;
+    piece.bytes = tiling.count_at(turn) * unit_bytes;
+    piece.rows = stream.rows;
+    piece.file_pitch = stream.span_bytes;
+    piece.memory_pitch = tiling.piece * unit_bytes;
+    return queue_.start(piece);
+  }
+
+  // A slot is refilled as soon as its turn is over. The queue's order puts that behind the slot's write-back.
+  bool loop(const Step& step) {
+    const int64_t turns = step.tiling.turns();
+    int64_t awaited[2] = {kNone, kNone};  // The last transfer that the next even and the next odd turn wait for.
+    const auto fill = [&](const Stream& stream, int64_t turn) {
+      if (stream.source != kNone && turn < turns) awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);
+    };
+    for (const int64_t turn : {0, 1}) {
+      for (const Stream& stream : step.streams) {
+        if (turn < stream.slots) fill(stream, turn);
+      }
+    }
+    turns_.push_back({step.tiling, 0});
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      turns_.back().index = turn;
+      for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, turn);
+      if (!wait(awaited[turn % 2]) || !run(step.body)) return false;
+      for (const Stream& stream : step.streams) {
+        const int64_t next = turn + stream.slots;
+        if (stream.target != kNone) awaited[next % 2] = start_piece(stream, step.tiling, turn, true);
+        fill(stream, next);
+      }
+    }
+    turns_.pop_back();
+    for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, 0);
+    return wait(std::max(awaited[0], awaited[1]));
+  }
+
+  const Program& program_;
+  std::span<const Location> locations_;
+  Team& team_;
+  TransferQueue queue_;
+  Watcher* watcher_;
+  Outcome& outcome_;
+  std::vector<std::byte*> addresses_;
+  std::vector<int64_t> tickets_;
+  std::vector<Turn> turns_;
+  Reference reference_;
+};
+
+}  // namespace
+
+void execute(const Program& program, std::span<const Location> locations, Team& team, Disk& disk, Watcher* watcher,
+             Outcome& outcome) {
+  const Team::Session session(team, watcher);
+  outcome.finished = Execution(program, locations, team, disk, watcher, outcome).run(program.steps);
+}
+
+}  // namespace holdall

@@ -1,0 +1,30 @@
+// The step loop.
+#pragma once
+
+#include "runtime/disk.h"
+#include "runtime/program.h"
+#include "runtime/team.h"
+
+namespace holdall {
+
+// Where a space is in this run: at an address, or at an offset in a file.
+struct Location {
+  std::byte* address = nullptr;
+  int descriptor = -1;
+  int64_t offset = 0;
+};
+
+struct Outcome {
+  bool finished = false;
+  bool committed = false;  // A weight may have changed. The watcher reads this while the run goes on.
+  Fault fault;
+  int64_t call = kNone;  // The last that started.
+  DiskError disk_error;
+  double wait_seconds = 0;
+};
+
+// Runs a verified program until it ends, a kernel or the disk fails, or the watcher says to stop.
+void execute(const Program& program, std::span<const Location> locations, Team& team, Disk& disk, Watcher* watcher,
+             Outcome& outcome);
+
+}  // namespace holdall

@@ -1,0 +1,133 @@
+// A plan as the step loop and the verifier read it. `holdall/runtime/encoding.py` writes the words.
+#pragma once
+
+#include <stdexcept>
+#include <vector>
+
+#include "runtime/call.h"
+
+namespace holdall {
+
+using Words = std::span<const int64_t>;
+
+constexpr int kMaxLoopDepth = 3;
+constexpr int64_t kNone = -1;
+
+// The plan does not do what its graph says. That is a fault of the planner, never of the user's input.
+struct PlanBug : std::logic_error {
+  using std::logic_error::logic_error;
+};
+
+// What the graph means by one operand: these elements of this value. A dimension that may be cut has a label.
+struct Meaning {
+  int64_t value;
+  int64_t offset;
+  int64_t labels[kMaxRank];
+};
+
+// One kernel call of the graph, whole and not yet given memory.
+struct Reference {
+  int64_t kernel;
+  int64_t period;
+  bool checks_data;
+  size_t input_count;
+  Words attrs;
+  Words overwrites;  // Pairs of an output and an input, counted among the operands, that may share their bytes.
+  std::vector<Operand> operands;
+  std::vector<Meaning> meanings;
+
+  Call call(bool first = true, bool last = true) const {
+    const std::span<const Operand> all = operands;
+    return {all.first(input_count), all.subspan(input_count), attrs, first, last};
+  }
+};
+
+// The graph's calls. They stay as words, which are far smaller, and are decoded one at a time.
+class CallTable {
+ public:
+  explicit CallTable(Words words);
+
+  int64_t size() const { return std::ssize(starts_); }
+  void decode(int64_t index, Reference& into) const;
+
+ private:
+  std::vector<int64_t> words_;
+  std::vector<size_t> starts_;
+};
+
+// An array or a file that the caller supplies for a run. What a run writes to a `lasting` one outlives it.
+struct Space {
+  int64_t bytes;
+  bool is_file;
+  bool writable;
+  bool lasting;
+};
+
+struct Buffer {
+  int64_t space;
+  int64_t offset;
+  int64_t bytes;
+};
+
+struct Placed {
+  int64_t buffer;
+  int64_t value;
+};
+
+// How one loop cuts one operand. A value is rows of `span` elements, and a turn covers the same part of each row.
+// With a span, the buffer is a tile that holds only this turn's parts. With 0 it holds all, and the operand advances.
+struct Cut {
+  int64_t axis;
+  int64_t span;
+};
+
+// A tile that the I/O thread fills before each turn, or writes back after it. With two slots, turns alternate.
+struct Stream {
+  int64_t tile;
+  int64_t slots;
+  int64_t span_bytes;
+  int64_t rows;
+  int64_t source;
+  int64_t target;
+};
+
+// An axis of `units` equal parts, taken `piece` at a time. The last turn takes what is left.
+struct Tiling {
+  int64_t units;
+  int64_t piece;
+
+  int64_t turns() const { return (units + piece - 1) / piece; }
+  int64_t count_at(int64_t turn) const { return std::min(piece, units - turn * piece); }
+};
+
+enum class StepKind : int64_t { call, loop, transfer, wait, commit };
+
+struct Step {
+  StepKind kind;
+  int64_t index = kNone;         // The call; or the transfer, counted in order, to wait for.
+  std::vector<int64_t> buffers;  // A call's operands and then its scratch; a transfer's source and target.
+  std::vector<Cut> cuts;         // For each loop around a call, one for each operand.
+  Tiling tiling{};
+  std::vector<Stream> streams;
+  std::vector<Step> body;
+
+  size_t operand_count() const { return buffers.size() - 1; }
+  Cut cut(size_t depth, size_t operand) const { return cuts[depth * operand_count() + operand]; }
+};
+
+struct Program {
+  // Checks the form of the words, and that each index and range lies inside its table or space.
+  Program(Words calls, Words plan, Words buffers, Words spaces, int workers);
+
+  CallTable calls;
+  std::vector<Space> spaces;
+  std::vector<Buffer> buffers;
+  std::vector<Placed> before, after;
+  std::vector<Step> steps;
+  int workers;
+};
+
+// Makes an operand, whose first element is at `offset` in its buffer, that of one turn.
+void narrow(Operand& operand, int64_t& offset, Cut cut, Tiling tiling, int64_t turn);
+
+}  // namespace holdall

@@ -1,0 +1,49 @@
+"""`compile`: a model that runs inside a budget."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from holdall.errors import InputError
+from holdall.ir.types import Array
+from holdall.model import Model
+from holdall.runtime import Options, Plan, Session
+
+
+class Compiled:
+    """Call it with arrays by input name, and get arrays by output name. Calls from several threads take turns."""
+
+    def __init__(self, model: Model, options: Options) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
+        self._session = Session(model.graph, model._store, options, model._graph_for)
+
+    def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        return self._session.run(feed)
+
+    def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
+        """What a call with inputs of these shapes will hold and do. It runs nothing."""
+        return self._session.plan(shapes)
+
+
+def compile(
+    model: Model,
+    *,
+    budget: int | str | None = None,
+    threads: int | None = None,
+    spill: bool = True,
+    spill_dir: str | os.PathLike[str] | None = None,
+    optimize: bool = True,
+) -> Compiled:
+    """Prepares a model to run. No option changes any bit of its outputs.
+
+    Args:
+        budget: The most that Holdall holds for this model: bytes, a size such as "256MiB", "min" or "auto".
+            None gives the fastest plan. A budget that cannot be met raises BudgetError, before any work.
+        threads: By default, the cores that the process may use.
+        spill: Whether values may be written to a file in `spill_dir`, which is by default the user's cache folder.
+        optimize: False gives the plain plan, with a buffer for each value.
+    """
+    return Compiled(model, Options(budget, threads, spill, spill_dir, optimize))

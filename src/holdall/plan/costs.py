@@ -1,0 +1,31 @@
+"""The one model of time by which tiling, recomputing and spilling are compared.
+
+Its figures are those of a nominal machine and are never measured, so that one problem always gives one plan.
+Only their ratios matter.
+"""
+
+from dataclasses import dataclass
+
+CALL_SECONDS = 5e-6
+FLOP_SECONDS = 1 / 300e9
+MEMORY_BYTE_SECONDS = 1 / 25e9
+
+
+def task_seconds(flops: int, touched_bytes: int) -> float:
+    return CALL_SECONDS + flops * FLOP_SECONDS + touched_bytes * MEMORY_BYTE_SECONDS
+
+
+@dataclass(frozen=True)
+class DiskCosts:
+    """Seconds for a byte, and for each separate run of bytes. A write costs extra, because it wears the disk."""
+
+    read: float
+    write: float
+    run: float
+
+    def of(self, size: int, *, writes: bool, runs: int = 1) -> float:
+        return size * (self.write if writes else self.read) + runs * self.run
+
+
+CACHED_DISK = DiskCosts(read=0.15e-9, write=0.45e-9, run=1.5e-6)
+DIRECT_DISK = DiskCosts(read=1e-9, write=3e-9, run=150e-6)

@@ -1,0 +1,155 @@
+"""What the planner works on: storages, and the tasks and loops that use them, in an order that can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from holdall import _native
+
+
+class Home(IntEnum):
+    """Where a storage's bytes belong when the planner has not put them anywhere."""
+
+    TEMPORARY = 0  # Nowhere.
+    FEED = 1  # An input or a constant. It is not ours, so the budget leaves it out.
+    OUTPUT = 2  # An array that is handed to the caller.
+    HELD = 3  # A weight that exists only in memory.
+    FILE = 4  # A weight that can be read again from its file.
+    STATE = 5  # A weight that the run changes. It stays in memory or in the spill file.
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """Bytes that are written once. A recomputed copy or a tile has the `value` of the original."""
+
+    name: str
+    value: int
+    size: int
+    home: Home = Home.TEMPORARY
+    replaces: Storage | None = None  # The weight that this is the new value of. Nothing reads a new value.
+
+    def copy(self, size: int) -> Storage:
+        return Storage(self.name, self.value, size)
+
+
+class Cut(NamedTuple):
+    """The dimension of an operand that a loop runs along (or -1), and the row length if its storage is a tile."""
+
+    axis: int
+    span: int
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One kernel call. `overwrites` pairs a write with a read that it may replace in memory."""
+
+    call: int
+    reads: tuple[Storage, ...]
+    writes: tuple[Storage, ...]
+    scratch: int
+    seconds: float
+    overwrites: tuple[tuple[int, int], ...] = ()
+    checks_data: bool = False
+    recomputed: bool = False
+    cuts: tuple[tuple[Cut, ...], ...] = ()  # For each loop around it, one for each operand.
+
+    loads: ClassVar[tuple[Storage, ...]] = ()
+    stores: ClassVar[tuple[Storage, ...]] = ()
+
+
+class Stream(NamedTuple):
+    """A tile that each turn fills from a storage on disk, or writes to it, or both."""
+
+    tile: Storage
+    whole: Storage
+    span_bytes: int
+    loads: bool
+    stores: bool
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    """Runs `body` on `piece` of an axis's `units` at a time.
+
+    `reads` and `writes` are in memory for the whole loop, and `loads` and `stores` are on disk. Those in `steady`
+    are cut alike wherever the body uses them. `seconds` is for all turns, and leaves the disk out.
+    """
+
+    units: int
+    piece: int
+    slots: int
+    body: list[Block]
+    streams: list[Stream]
+    reads: tuple[Storage, ...]
+    writes: tuple[Storage, ...]
+    loads: tuple[Storage, ...]
+    stores: tuple[Storage, ...]
+    steady: frozenset[Storage]
+    seconds: float
+
+    @property
+    def turns(self) -> int:
+        return -(-self.units // self.piece)
+
+    @property
+    def checks_data(self) -> bool:
+        return any(block.checks_data for block in self.body)
+
+
+Block: TypeAlias = Task | Loop
+
+
+def aligned(size: int, alignment: int = _native.ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def inputs_of(block: Block) -> tuple[Storage, ...]:
+    return block.reads + block.loads
+
+
+def outputs_of(block: Block) -> tuple[Storage, ...]:
+    return block.writes + block.stores
+
+
+def replaced_by(block: Block) -> list[Storage]:
+    """The weights that a block changes. A block that changes any is a commit."""
+    return [storage.replaces for storage in outputs_of(block) if storage.replaces]
+
+
+def tasks_in(blocks: Iterable[Block]) -> Iterator[Task]:
+    for block in blocks:
+        if isinstance(block, Loop):
+            yield from tasks_in(block.body)
+        else:
+            yield block
+
+
+def streams_in(blocks: Iterable[Block], repeats: int = 1) -> Iterator[tuple[Stream, Loop, int]]:
+    """Each stream, its loop, and how many times that loop runs."""
+    for block in blocks:
+        if isinstance(block, Loop):
+            yield from ((stream, block, repeats) for stream in block.streams)
+            yield from streams_in(block.body, repeats * block.turns)
+
+
+def reading(block: Block, substitutes: Mapping[Storage, Storage]) -> Block:
+    """The block with other storages in place of some that it reads."""
+
+    def swapped(storages: Iterable[Storage]) -> tuple[Storage, ...]:
+        return tuple(substitutes.get(storage, storage) for storage in storages)
+
+    if substitutes.keys().isdisjoint(inputs_of(block)):
+        return block
+    if isinstance(block, Task):
+        return replace(block, reads=swapped(block.reads))
+    return replace(
+        block,
+        body=[reading(each, substitutes) for each in block.body],
+        streams=[stream._replace(whole=substitutes.get(stream.whole, stream.whole)) for stream in block.streams],
+        reads=swapped(block.reads),
+        loads=swapped(block.loads),
+        steady=frozenset(swapped(block.steady)),
+    )

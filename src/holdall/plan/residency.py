@@ -1,0 +1,272 @@
+"""When each storage is in memory, and the transfers that move it out and back.
+
+A storage must be in memory while a block uses it. Between two uses is a gap, which costs either memory or transfers;
+a weight has one more gap, from the end of one run to the start of the next. Gaps are kept in order of the time that
+they save for the scarce memory that they take, and what room is left lets transfers overlap the arithmetic.
+"""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from holdall.ir.types import Array
+from holdall.plan.alias import Roots
+from holdall.plan.costs import DiskCosts
+from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned, streams_in
+
+TRANSFER_SHARE = 0.15  # Of the room, kept free for transfers in flight.
+
+
+@dataclass(eq=False, slots=True)
+class Stay:
+    """A stretch of blocks during which a storage has bytes in the arena. It is used from `first` to `last`."""
+
+    root: Storage
+    first: int
+    last: int
+    loaded: bool
+    start: int
+    end: int
+    stores: list[tuple[int, int | None]] = field(default_factory=list)  # After which block, and which next writes it.
+
+
+@dataclass(eq=False, slots=True)
+class Usage:
+    """The positions of the blocks that use a root and its successors."""
+
+    uses: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+    streamed: list[int] = field(default_factory=list)
+    read_first: bool = False
+
+
+class Gap(NamedTuple):
+    root: Storage
+    after: int
+    before: int
+
+
+@dataclass
+class Residency:
+    pinned: list[Storage]  # In memory for the whole run, outside the arena.
+    stays: list[Stay]
+    fixed_bytes: int
+    peak_bytes: int
+    read_bytes: int
+    written_bytes: int
+    seconds: float
+
+
+def pinned_bytes(storage: Storage) -> int:
+    """A mapped weight may start anywhere in a page."""
+    if storage.home == Home.FILE:
+        return aligned(storage.size + mmap.PAGESIZE - 1, mmap.PAGESIZE)
+    return aligned(storage.size, mmap.PAGESIZE) if storage.home == Home.STATE else storage.size
+
+
+def tile_spans(loop: Loop, roots: Roots) -> dict[Storage, list[int]]:
+    """For each tile of a loop that is not a stream's, the first and last block of the body that uses it."""
+    others = {roots[each] for each in (*loop.reads, *loop.writes, *(stream.tile for stream in loop.streams))}
+    spans: dict[Storage, list[int]] = {}
+    for position, block in enumerate(loop.body):
+        for root in map(roots.__getitem__, block.reads + block.writes):
+            if root not in others:
+                spans.setdefault(root, [position, position])[1] = position
+    return spans
+
+
+def workspace_bytes(block: Block, roots: Roots) -> int:
+    """What a block needs besides the storages that it reads and writes."""
+    if isinstance(block, Task):
+        return block.scratch
+    live = np.array([workspace_bytes(each, roots) for each in block.body])
+    for root, (first, last) in tile_spans(block, roots).items():
+        live[first : last + 1] += aligned(root.size)
+    return int(live.max()) + block.slots * sum(aligned(root.size) for root in {roots[s.tile] for s in block.streams})
+
+
+class Timeline:
+    """The memory that a list of blocks needs at each of them, with every gap kept and with none."""
+
+    def __init__(self, blocks: Sequence[Block], roots: Roots, disk: DiskCosts, spill: bool) -> None:
+        self.blocks, self.roots, self.disk = blocks, roots, disk
+        self.usages = _usages(blocks, roots)
+        self.clock = np.cumsum([0.0, *(block.seconds for block in blocks)])
+        movable = (Home.FILE, Home.TEMPORARY, Home.STATE) if spill else (Home.FILE,)
+        self.fixed = [root for root in self.usages if root.home not in (Home.TEMPORARY, *movable)]
+        self.fixed_bytes = sum(pinned_bytes(root) for root in self.fixed if root.home != Home.FEED)
+        self.gaps: list[Gap] = []
+        self.pinnable: list[Storage] = []
+        changes = [0] * (len(blocks) + 1)
+        for root, usage in self.usages.items():
+            if not usage.uses or root.home not in (Home.TEMPORARY, *movable):
+                continue
+            if root.home != Home.TEMPORARY and not usage.streamed:
+                self.pinnable.append(root)
+            gaps = [Gap(root, a, b) for a, b in pairwise(usage.uses) if b > a + 1 and root.home in movable]
+            self.gaps += gaps
+            for position in (usage.uses[0], *(gap.before for gap in gaps)):
+                changes[position] += aligned(root.size)
+            for position in (usage.uses[-1], *(gap.after for gap in gaps)):
+                changes[position + 1] -= aligned(root.size)
+        self.needed = np.cumsum(changes)
+        self._workspaces = [workspace_bytes(block, roots) for block in blocks]
+        self.needed[:-1] += np.array(self._workspaces, np.int64)
+        self.floor_bytes = self.fixed_bytes + int(self.needed.max())
+
+    @property
+    def widest_bytes(self) -> int:
+        """What the largest block needs by itself, which no recomputing can lower."""
+        widths, fixed = list(self._workspaces), set(self.fixed)
+        for root, usage in self.usages.items():
+            for position in () if root in fixed else usage.uses:
+                widths[position] += root.size
+        return self.fixed_bytes + max(widths, default=0)
+
+    def _saving(self, root: Storage, stored: bool) -> float:
+        return self.disk.of(root.size, writes=False) + stored * self.disk.of(root.size, writes=True)
+
+    def _keep(self, live: Array, room: float) -> tuple[set[Gap], list[Storage]]:
+        """Chooses the gaps and weights to keep, and adds them to `live`."""
+        changes = np.zeros(len(live) + 1, np.int64)
+        for root, after, before in self.gaps:
+            changes[after + 1] += aligned(root.size)
+            changes[before] -= aligned(root.size)
+        for root in self.pinnable:
+            changes[self.usages[root].uses[0]] -= aligned(root.size)
+            changes[self.usages[root].uses[-1] + 1] += aligned(root.size)
+        wanted = live + changes.cumsum()[:-1] + sum(map(pinned_bytes, self.pinnable))
+        if wanted.max() <= room:
+            live[:] = wanted
+            return set(self.gaps), self.pinnable
+        room -= TRANSFER_SHARE * room
+        scarcity = np.concatenate([[0], np.cumsum(np.maximum(wanted - room, 0) + 1)]).tolist()
+
+        def worth(gap: Gap) -> float:
+            root, after, before = gap
+            scarce = scarcity[-1] if before < 0 else scarcity[before] - scarcity[after + 1]
+            saving = self._saving(root, root.home == (Home.STATE if before < 0 else Home.TEMPORARY))
+            return float(saving / (root.size + 1) / scarce)
+
+        kept: set[Gap] = set()
+        pinned = []
+        inner: dict[Storage, list[Gap]] = {root: [] for root in self.pinnable}
+        for gap in self.gaps:
+            inner.get(gap.root, []).append(gap)
+        for gap in sorted(self.gaps + [Gap(root, 0, -1) for root in self.pinnable], key=worth, reverse=True):
+            root, size = gap.root, aligned(gap.root.size)
+            if gap.before >= 0:
+                stretch = live[gap.after + 1 : gap.before]
+                if gap not in kept and stretch.max() + size <= room:
+                    stretch += size
+                    kept.add(gap)
+                continue
+            uses, extra = self.usages[root].uses, pinned_bytes(root)
+            absent = [live[: uses[0]], live[uses[-1] + 1 :]]
+            absent += [live[each.after + 1 : each.before] for each in inner[root] if each not in kept]
+            if max(stretch.max(initial=0) for stretch in absent) + extra <= room:
+                for stretch in absent:
+                    stretch += size
+                live += extra - size
+                kept.update(inner[root])
+                pinned.append(root)
+        return kept, pinned
+
+    def _stays(self, root: Storage, dropped: Sequence[Gap]) -> Iterator[Stay]:
+        usage = self.usages[root]
+        firsts = [usage.uses[0], *(gap.before for gap in dropped)]
+        lasts = [*(gap.after for gap in dropped), usage.uses[-1]]
+        from_disk = [*firsts[1:], *usage.streamed, *[len(self.blocks)] * (root.home == Home.STATE)]
+        for first, last in zip(firsts, lasts, strict=True):
+            stay = Stay(root, first, last, first != firsts[0] or usage.read_first, first, last)
+            for write, rewrite in zip(usage.writes, [*usage.writes[1:], len(self.blocks)], strict=False):
+                if first <= write <= last and any(write < position <= rewrite for position in from_disk):
+                    stay.stores.append((write, rewrite if rewrite <= last else None))
+            yield stay
+
+    def _overlap(self, stays: Sequence[Stay], live: Array, room: float) -> float:
+        """Starts loads early and ends stores late, where there is room. Returns the seconds that stay exposed."""
+        exposed, clock = 0.0, self.clock
+        wishes = [(stay.first, False, index) for index, stay in enumerate(stays) if stay.loaded]
+        wishes += [(stay.last, True, index) for index, stay in enumerate(stays) if stay.stores]
+        for _, writes, index in sorted(wishes):
+            stay, size = stays[index], aligned(stays[index].root.size)
+            seconds = self.disk.of(size, writes=writes)
+            earliest, latest = self.leeway(stays, index)
+            if writes:
+                started = clock[stay.stores[-1][0] + 1]
+                stretch = live[stay.last + 1 : min(int(np.searchsorted(clock, started + seconds)), latest + 1)]
+            else:
+                start = max(int(np.searchsorted(clock, clock[stay.first] - seconds, "right")) - 1, earliest)
+                stretch = live[start : stay.first][::-1]
+            full = stretch > room - size
+            count = int(full.argmax()) if full.any() else len(stretch)
+            stretch[:count] += size
+            if writes:
+                stay.end += count
+            else:
+                stay.start -= count
+            exposed += max(
+                0, seconds - (clock[stay.end + 1] - started if writes else clock[stay.first] - clock[stay.start])
+            )
+        return float(exposed)
+
+    def leeway(self, stays: Sequence[Stay], index: int) -> tuple[int, int]:
+        """How early a stay may start and how late it may end. It cannot be loaded before it is on disk."""
+        stay = stays[index]
+        usage = self.usages[stay.root]
+        earliest = max((position + 1 for position in usage.uses + usage.streamed if position < stay.first), default=0)
+        following = index + 1 < len(stays) and stays[index + 1].root is stay.root
+        return earliest, (stays[index + 1].first if following else len(self.blocks)) - 1
+
+    def residency(self, capacity: float) -> Residency:
+        """The cheapest that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
+        live, room = self.needed.copy(), max(capacity, self.floor_bytes) - self.fixed_bytes
+        kept, pinned = self._keep(live, room)
+        dropped: dict[Storage, list[Gap]] = {root: [] for root, usage in self.usages.items() if usage.uses}
+        for root in self.fixed + pinned:
+            dropped.pop(root, None)
+        for gap in self.gaps:
+            if gap not in kept:
+                dropped[gap.root].append(gap)
+        stays = [stay for root, gaps in dropped.items() for stay in self._stays(root, gaps)]
+        seconds = self.clock[-1] + self._overlap(stays, live, room)
+
+        moves = [(stay.root.size, False, 1) for stay in stays if stay.loaded]
+        moves += [(stay.root.size, True, 1) for stay in stays for _ in stay.stores]
+        for stream, loop, repeats in streams_in(self.blocks):
+            size, runs = stream.whole.size * repeats, stream.whole.size // stream.span_bytes * loop.turns * repeats
+            moves += [(size, writes, runs) for writes in [False] * stream.loads + [True] * stream.stores]
+        return Residency(
+            self.fixed + pinned,
+            stays,
+            fixed_bytes=self.fixed_bytes + sum(map(pinned_bytes, pinned)),
+            peak_bytes=self.fixed_bytes + int(live.max()),
+            read_bytes=sum(size for size, writes, _ in moves if not writes),
+            written_bytes=sum(size for size, writes, _ in moves if writes),
+            seconds=float(seconds) + sum(self.disk.of(size, writes=writes, runs=runs) for size, writes, runs in moves),
+        )
+
+
+def _usages(blocks: Sequence[Block], roots: Roots) -> dict[Storage, Usage]:
+    usages: dict[Storage, Usage] = {}
+
+    def usage_of(storage: Storage) -> Usage:
+        return usages.get(roots[storage]) or usages.setdefault(roots[storage], Usage())
+
+    for position, block in enumerate(blocks):
+        for storages, writes in ((block.reads, False), (block.writes, True)):
+            for usage in map(usage_of, storages):
+                if not usage.uses:
+                    usage.read_first = not writes
+                if usage.uses[-1:] != [position]:
+                    usage.uses.append(position)
+                if writes and usage.writes[-1:] != [position]:
+                    usage.writes.append(position)
+        for storage in block.loads + block.stores:
+            usage_of(storage).streamed.append(position)
+    return usages

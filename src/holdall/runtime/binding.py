@@ -1,0 +1,118 @@
+"""A lowered graph at given sizes. The numbers are patched into flat arrays, and no graph is built."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from holdall import _native
+from holdall.errors import InputError
+from holdall.ir.sizes import Dim, Size, evaluate
+from holdall.ir.types import Array
+from holdall.plan.costs import task_seconds
+from holdall.plan.problem import Storage, Task
+from holdall.runtime.lowering import Call, Lowered, Signature
+from holdall.tile.geometry import Geometry, Operand
+
+ADDRESSABLE_BYTES = 1 << 47
+DTYPE_NUMBERS = {np.dtype(name): number for number, name in enumerate(_native.DTYPES)}
+
+
+class Template:
+    """Integers, of which some are symbolic sizes."""
+
+    def __init__(self, words: Iterator[Dim]) -> None:
+        fixed, places, choices = array("q"), array("q"), array("q")
+        self._sizes: dict[Size, int] = {}
+        for word in words:
+            if isinstance(word, Size):
+                places.append(len(fixed))
+                choices.append(self._sizes.setdefault(word, len(self._sizes)))
+            fixed.append(0 if isinstance(word, Size) else word)
+        self._fixed, self._places, self._choices = (np.array(each, np.int64) for each in (fixed, places, choices))
+
+    def filled(self, bindings: Mapping[str, int]) -> Array:
+        words = self._fixed.copy()
+        words[self._places] = np.array([evaluate(size, bindings) for size in self._sizes], np.int64)[self._choices]
+        return words
+
+
+def _call_words(call: Call, signature: Signature) -> Iterator[Dim]:
+    """As `read_reference` in native/runtime/program.cpp reads them."""
+    reads = signature.input_count
+    yield from (_native.KERNELS.index(signature.kernel), signature.period, signature.checks_data)
+    yield from (len(signature.attrs), *signature.attrs, len(signature.overwrites))
+    for write, read in signature.overwrites:
+        yield from (reads + write, read)
+    yield from (reads, len(call.slots) - reads)
+    for slot, layout, labels in zip(call.slots, signature.layouts, signature.labels, strict=True):
+        yield from (slot.index, layout.offset, DTYPE_NUMBERS[layout.dtype], layout.rank)
+        for dimension in zip(layout.shape, layout.strides, labels, strict=True):
+            yield from dimension
+
+
+class Templates:
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        signatures = lowered.signatures
+        self.calls = Template(word for call in lowered.calls for word in _call_words(call, signatures[call.signature]))
+        self.sizes = Template(slot.nbytes for slot in lowered.slots)
+        self.flops = Template(signatures[call.signature].flops for call in lowered.calls)
+
+
+class Bound:
+    """`sizes` has an entry for each slot; `scratch` and `flops` have one for each call."""
+
+    def __init__(self, templates: Templates, bindings: Mapping[str, int], workers: int) -> None:
+        self.lowered, self.bindings, self.workers = templates.lowered, bindings, workers
+        try:
+            self.sizes = templates.sizes.filled(bindings)
+            if self.sizes.sum(dtype=float) > ADDRESSABLE_BYTES:
+                raise OverflowError
+            self.calls, self.flops = templates.calls.filled(bindings), templates.flops.filled(bindings)
+        except OverflowError:
+            raise InputError(
+                f"the sizes {dict(bindings)} make tensors too large to address; use smaller ones"
+            ) from None
+        self.scratch = np.array(_native.scratch_sizes(self.calls), np.int64) * workers
+
+    def number(self, size: Dim) -> int:
+        return evaluate(size, self.bindings)
+
+    @cached_property
+    def _geometries(self) -> list[Geometry]:
+        return [self._geometry(signature) for signature in self.lowered.signatures]
+
+    def _geometry(self, signature: Signature) -> Geometry:
+        operands = []
+        for layout, labels in zip(signature.layouts, signature.labels, strict=True):
+            shape = tuple(map(self.number, layout.shape))
+            strides = tuple(
+                0 if size == 1 else self.number(step) for size, step in zip(shape, layout.strides, strict=True)
+            )
+            operands.append(Operand(layout.dtype.itemsize, self.number(layout.offset), shape, strides, labels))
+        return Geometry(tuple(operands), signature.input_count, self.number(signature.period))
+
+    def geometry(self, task: Task) -> Geometry:
+        return self._geometries[self.lowered.calls[task.call].signature]
+
+    def tasks(self) -> list[Task]:
+        """In the graph's order."""
+        storages: list[Storage] = []
+        for slot, size in zip(self.lowered.slots, self.sizes.tolist(), strict=True):
+            replaces = storages[slot.replaces.index] if slot.replaces else None
+            storages.append(Storage(slot.name, slot.index, size, slot.home, replaces))
+        touched = [sum(operand.touched_bytes for operand in geometry.operands) for geometry in self._geometries]
+        scratch, flops, tasks = self.scratch.tolist(), self.flops.tolist(), []
+        for index, call in enumerate(self.lowered.calls):
+            signature = self.lowered.signatures[call.signature]
+            operands = tuple(storages[slot.index] for slot in call.slots)
+            reads, writes = operands[: signature.input_count], operands[signature.input_count :]
+            seconds = task_seconds(flops[index], touched[call.signature])
+            tasks.append(
+                Task(index, reads, writes, scratch[index], seconds, signature.overwrites, signature.checks_data)
+            )
+        return tasks

@@ -1,0 +1,192 @@
+"""From a graph to kernel calls on storages, once for all shapes. Views become strides, and run nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from holdall.ir import sizes
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import Dim
+from holdall.ir.types import Array, ValueType
+from holdall.ir.weights import FileWeight, Weights
+from holdall.ops.creation import Constant
+from holdall.ops.pointwise import Copy
+from holdall.ops.primitive import WHOLE, Primitive, View
+from holdall.plan.problem import Home
+from holdall.tile.geometry import NO_LABEL
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A storage of symbolic size. One that is not a temporary has the `name` by which the caller knows it."""
+
+    index: int
+    name: str
+    nbytes: Dim
+    home: Home
+    replaces: Slot | None = None
+    constant: Array | None = None
+
+
+class Signature(NamedTuple):
+    """All of a call but its storages. The layers of a model repeat a few of these."""
+
+    kernel: str
+    attrs: tuple[Dim, ...]
+    layouts: tuple[Layout, ...]
+    labels: tuple[tuple[int, ...], ...]
+    input_count: int
+    period: Dim
+    flops: Dim
+    overwrites: tuple[tuple[int, int], ...]
+    checks_data: bool
+
+
+class Call(NamedTuple):
+    name: str
+    signature: int
+    slots: tuple[Slot, ...]
+
+
+class Located(NamedTuple):
+    slot: Slot
+    layout: Layout
+
+
+@dataclass
+class Lowered:
+    inputs: dict[str, ValueType]
+    outputs: dict[str, ValueType]
+    assumptions: dict[sizes.Assumption, None]
+    slots: list[Slot] = field(default_factory=list)
+    signatures: list[Signature] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+
+def lower(graph: Graph, weights: Weights) -> Lowered:
+    return _Lowering(graph, weights).lowered
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, weights: Weights) -> None:
+        inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
+        self.lowered = Lowered(inputs, outputs, dict.fromkeys(graph.assumptions))
+        self.results = set(graph.results)
+        self.located: dict[Value, Located] = {}
+        self.dense_copies: dict[Located, Located] = {}
+        self.numbers: dict[Signature, int] = {}
+        for name, value in graph.inputs.items():
+            self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
+        for name, parameter in graph.parameters.items():
+            unchanged = Home.FILE if isinstance(weights[name], FileWeight) else Home.HELD
+            home = Home.STATE if name in graph.updates else unchanged
+            self.located[parameter.value] = self._new(name, Layout.dense(parameter.value.type), home)
+        with sizes.recording(self.lowered.assumptions):
+            for node in graph.nodes:
+                self.located.update(zip(node.outputs, self._lower(node), strict=True))
+            self._deliver(graph)
+        self.lowered.signatures += self.numbers
+
+    def _new(self, name: str, layout: Layout, home: Home = Home.TEMPORARY) -> Located:
+        self.lowered.slots.append(Slot(len(self.lowered.slots), name, layout.type.nbytes, home))
+        return Located(self.lowered.slots[-1], layout)
+
+    def _lower(self, node: Node) -> list[Located]:
+        primitive, types = node.primitive, [value.type for value in node.outputs]
+        if isinstance(primitive, Constant):
+            result = self._new(node.name, Layout.dense(types[0]), Home.FEED)
+            result.slot.constant = primitive.array
+            return [result]
+        inputs = [self.located[value] for value in node.inputs]
+        for index, each in enumerate(inputs):
+            if not primitive.accepts(index, each.layout):
+                if each not in self.dense_copies:
+                    self.dense_copies[each] = self._copy(f"{node.name}/dense", each)
+                inputs[index] = self.dense_copies[each]
+        if isinstance(primitive, View):
+            return [Located(inputs[0].slot, layout) for layout in primitive.view(inputs[0].layout)]
+        if primitive.writes_any_layout and not self.results.isdisjoint(node.outputs):
+            layouts = [Layout.dense(each) for each in types]
+        else:
+            layouts = primitive.place([each.layout for each in inputs], types)
+        outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
+        self._emit(node.name, primitive, inputs, outputs)
+        return outputs
+
+    def _copy(self, name: str, source: Located) -> Located:
+        target = self._new(name, Layout.dense(source.layout.type))
+        self._emit(name, Copy(), [source], [target])
+        return target
+
+    def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
+        call = primitive.call([each.layout for each in inputs], [each.layout for each in outputs])
+        layouts, slots = (*call.inputs, *call.outputs), tuple(each.slot for each in (*inputs, *outputs))
+
+        def replaces(write: int, read: int) -> bool:
+            old, new = call.inputs[read], call.outputs[write]
+            alike = old[1:] == new[1:] and old.dtype.itemsize == new.dtype.itemsize
+            return alike and slots[read].nbytes == outputs[write].slot.nbytes and primitive.overwrites(write, read)
+
+        overwrites = tuple(
+            (write, read)
+            for write in range(len(outputs))
+            for read in range(len(inputs))
+            if all(replaces(write, other) for other in range(len(inputs)) if slots[other] is slots[read])
+        )
+        numbers: dict[Hashable, int] = {WHOLE: NO_LABEL}
+        axes = call.axes or [[WHOLE] * layout.rank for layout in layouts]
+        labels = tuple(tuple(numbers.setdefault(label, len(numbers)) for label in each) for each in axes)
+        signature = Signature(
+            call.kernel,
+            tuple(call.attrs),
+            layouts,
+            labels,
+            len(inputs),
+            call.period,
+            call.flops,
+            overwrites,
+            primitive.checks_data,
+        )
+        self.lowered.calls.append(Call(name, self.numbers.setdefault(signature, len(self.numbers)), slots))
+
+    def _fills_slot(self, located: Located) -> bool:
+        slot, layout = located
+        return slot.home == Home.TEMPORARY and layout == Layout.dense(layout.type) and layout.type.nbytes == slot.nbytes
+
+    def _deliver(self, graph: Graph) -> None:
+        """Has each result written straight to its place where that is safe, and copied there otherwise."""
+        for name, value in graph.outputs.items():
+            located = self.located[value]
+            slot = (located if self._fills_slot(located) else self._copy(name, located)).slot
+            slot.name, slot.home = name, Home.OUTPUT
+
+        changes = [
+            (self.located[graph.parameters[name].value].slot, self.located[new]) for name, new in graph.updates.items()
+        ]
+        direct = self._direct_changes(changes)
+        for old, new in changes:
+            if new.slot not in direct:
+                # A weight that is read while others change is first copied, so that they all change at once.
+                new = self._copy(old.name, self._copy(f"{old.name}/next", new) if new.slot.home == Home.STATE else new)
+            new.slot.name, new.slot.home, new.slot.replaces = old.name, Home.STATE, old
+
+    def _direct_changes(self, changes: Sequence[tuple[Slot, Located]]) -> set[Slot]:
+        """The new values whose calls write nothing else, and read no changing weight but in place."""
+        signatures = list(self.numbers)
+        uses = Counter(slot for call in self.lowered.calls for slot in call.slots)
+        uses.update(new.slot for _, new in changes)
+        old_of = {new.slot: old for old, new in changes if self._fills_slot(new) and uses[new.slot] == 2}
+        direct: set[Slot] = set()
+        for call in self.lowered.calls:
+            signature = signatures[call.signature]
+            reads, writes = call.slots[: signature.input_count], call.slots[signature.input_count :]
+            if signature.checks_data or not all(slot in old_of for slot in writes):
+                continue
+            in_place = {reads[read] for write, read in signature.overwrites if old_of[writes[write]] is reads[read]}
+            if all(slot in in_place for slot in reads if slot.home == Home.STATE):
+                direct.update(writes)
+        return direct

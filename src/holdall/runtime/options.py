@@ -1,0 +1,37 @@
+"""The options that `compile`, `Trainer` and `function` share."""
+
+import operator
+import os
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from holdall.budget import auto_budget, parse_size
+from holdall.errors import InputError
+from holdall.threads import default_threads
+
+MAX_THREADS = 1024
+Budget: TypeAlias = int | Literal["min"] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: int | str | None = None
+    threads: int | None = None
+    spill: bool = True
+    spill_dir: str | os.PathLike[str] | None = None
+    optimize: bool = True
+
+    def budget_bytes(self) -> Budget:
+        word = self.budget.strip().lower() if isinstance(self.budget, str) else None
+        if word == "min":
+            return "min"
+        if word == "auto":
+            return auto_budget()
+        return None if self.budget is None else parse_size(self.budget)
+
+    def thread_count(self) -> int:
+        if self.threads is None:
+            return default_threads()
+        if not hasattr(self.threads, "__index__") or not 1 <= self.threads <= MAX_THREADS:
+            raise InputError(f"threads is a whole number from 1 to {MAX_THREADS}, but got {self.threads!r}")
+        return operator.index(self.threads)

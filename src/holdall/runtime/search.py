@@ -1,0 +1,173 @@
+"""The search for the fastest plan within a capacity: `tile` proposes, `plan` prices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from holdall.plan.alias import in_place_roots, weight_roots
+from holdall.plan.costs import DiskCosts
+from holdall.plan.order import ordered
+from holdall.plan.pack import QUICK_EFFORT
+from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, streams_in
+from holdall.plan.recompute import Lifetimes, ladder, recomputing
+from holdall.plan.residency import Residency, Timeline, pinned_bytes
+from holdall.plan.schedule import Schedule, Scheduler
+from holdall.tile.geometry import Geometry
+from holdall.tile.loops import count_readers, tiled
+from holdall.tile.region import Rules
+
+PACKING_SLACK = 0.01
+PACKING_ATTEMPTS = 6
+SLOWEST_RATIO = 2  # The smallest plan may take this many times as long as the smallest without loops,
+SLOWEST_SECONDS = 1.0  # or this much longer.
+
+
+class Tactic(NamedTuple):
+    limit: int  # For what any one block holds.
+    large: int
+    streams: bool
+
+
+class Found(NamedTuple):
+    schedule: Schedule
+    residency: Residency
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.residency.fixed_bytes + self.schedule.arena_bytes
+
+
+def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool) -> Found:
+    """With the levers that cost no time, or with none. Its offsets are left to the caller, who knows the sizes."""
+    blocks = ordered(tasks) if optimize else sorted(tasks, key=lambda task: bool(replaced_by(task)))
+    timeline = Timeline(blocks, in_place_roots(blocks) if optimize else weight_roots(blocks), disk, spill=False)
+    residency = timeline.residency(math.inf)
+    return Found(Scheduler(timeline, residency).finish(), residency)
+
+
+class Search:
+    def __init__(
+        self, tasks: Sequence[Task], geometry: Callable[[Task], Geometry], disk: DiskCosts, spill: bool
+    ) -> None:
+        self.tasks = [block for block in ordered(tasks) if isinstance(block, Task)]
+        self.geometry, self.disk, self.spill = geometry, disk, spill
+        storages = {each.replaces or each for task in tasks for each in task.reads + task.writes}
+        held = [each for each in storages if each.home not in (Home.FEED, Home.TEMPORARY)]
+        self.fixed_bytes = sum(pinned_bytes(each) for each in held if not self._movable(each))
+        self.weight_bytes = sum(pinned_bytes(each) for each in held if self._movable(each))
+
+    def _movable(self, storage: Storage) -> bool:
+        return storage.home in (Home.TEMPORARY, Home.FILE) or (self.spill and storage.home == Home.STATE)
+
+    def _tile(self, tasks: Sequence[Task], tactic: Tactic) -> list[Block]:
+        def counts(storage: Storage) -> bool:
+            return self._movable(storage) if tactic.streams else storage.home == Home.TEMPORARY
+
+        def streams(storage: Storage) -> bool:
+            if not tactic.streams or storage.size <= tactic.limit // 4:
+                return False
+            return storage.home == Home.FILE or (self.spill and self._movable(storage))
+
+        readers = count_readers(tasks)
+        return tiled(
+            tasks, Rules(tactic.limit, tactic.large, counts, streams, self.geometry, readers, self.disk, tactic.streams)
+        )
+
+    def _tilings(self, tactic: Tactic) -> Iterator[list[Block]]:
+        """The tactic's loops; and again, if a huge value that passes between two of them can be made twice instead."""
+        blocks = self._tile(self.tasks, tactic)
+        yield blocks
+        crossing = {stream.whole for stream, _, _ in streams_in(blocks)}
+        crossing.update(each for block in blocks if not isinstance(block, Task) for each in block.writes)
+        lifetimes, dropped = Lifetimes(self.tasks), {}
+        for storage, uses in lifetimes.uses.items():
+            if storage in crossing and storage.size > tactic.limit // 4 and len(set(uses)) > 2:
+                maker = lifetimes.maker(storage)
+                if maker and sum(each.size for each in maker.reads) < storage.size:
+                    dropped[storage] = sorted(set(uses))[-2]
+        if dropped:
+            yield self._tile([each for each in recomputing(lifetimes, dropped) if isinstance(each, Task)], tactic)
+
+    def _rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
+        """The blocks as they are, and then with more and more recomputed."""
+        yield self._timeline(blocks)
+        lifetimes = Lifetimes(blocks)
+        for dropped in ladder(lifetimes):
+            yield self._timeline(recomputing(lifetimes, dropped))
+
+    def _timeline(self, blocks: Sequence[Block]) -> Timeline:
+        return Timeline(blocks, in_place_roots(blocks), self.disk, self.spill)
+
+    def _tactics(self, capacity: int) -> Iterator[Tactic]:
+        room = capacity - self.fixed_bytes
+        spare = room - self.weight_bytes
+        if spare > room // 8:
+            for limit, large in ((spare, spare // 4), (spare // 3, spare // 12), (spare, spare // 256)):
+                yield Tactic(limit, large, streams=False)
+        for limit, large in ((room, room), (room // 2, room // 8), (room, room // 64), (room // 4, room // 16)):
+            yield Tactic(limit, large, streams=True)
+
+    def fastest(self, capacity: int) -> Found | None:
+        if capacity <= self.fixed_bytes:
+            return None
+        aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
+        best: Timeline | None = None
+        least = math.inf
+        for tactic in self._tactics(aim):
+            for blocks in self._tilings(tactic):
+                previous = math.inf
+                for timeline in self._rungs(blocks):
+                    if timeline.clock[-1] >= least:
+                        break
+                    if timeline.floor_bytes > aim:
+                        if timeline.widest_bytes > aim:
+                            break
+                        continue
+                    seconds = timeline.residency(aim).seconds
+                    if seconds < least:
+                        best, least = timeline, seconds
+                    if seconds >= previous or seconds > 1.25 * least:
+                        break
+                    previous = seconds
+        return _packed(best, aim, capacity) if best else None
+
+    def smallest(self) -> Found:
+        """Halves the limit until that gains nothing or costs too much. No budget is looked at, so its size works."""
+        best = min(self._lowest_rungs(self.tasks), key=lambda each: each.floor_bytes)
+        untiled = best.residency(0).seconds
+        slowest = max(SLOWEST_RATIO * untiled, untiled + SLOWEST_SECONDS)
+        limit, misses = best.floor_bytes - self.fixed_bytes, 0
+        while misses < 2 and limit > 0:
+            limit, misses = limit // 2, misses + 1
+            for large in (limit // 4,) if self.spill else (limit // 4, limit // 256):
+                for blocks in self._tilings(Tactic(limit, large, streams=True)):
+                    for timeline in self._lowest_rungs(blocks):
+                        gain = best.floor_bytes - timeline.floor_bytes
+                        if gain > 0 and timeline.residency(0).seconds <= slowest:
+                            best, misses = timeline, min(misses, gain * 8 < limit)
+                    if self.spill:
+                        break
+        residency = best.residency(0)
+        scheduler = Scheduler(best, residency)
+        scheduler.place(QUICK_EFFORT)
+        return Found(scheduler.finish(), residency)
+
+    def _lowest_rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
+        """Recomputing lowers the floor only where nothing can be spilled."""
+        return iter([self._timeline(blocks)]) if self.spill else self._rungs(blocks)
+
+
+def _packed(timeline: Timeline, aim: int, capacity: int) -> Found | None:
+    """Keeps less in memory for as long as the packing overshoots."""
+    for attempt in range(PACKING_ATTEMPTS):
+        residency = timeline.residency(aim)
+        scheduler = Scheduler(timeline, residency)
+        excess = residency.fixed_bytes + scheduler.place(QUICK_EFFORT) - capacity
+        if excess <= 0:
+            return Found(scheduler.finish(), residency)
+        if aim <= timeline.floor_bytes:
+            break
+        aim = min(aim, residency.peak_bytes) - (excess << attempt)
+    return None

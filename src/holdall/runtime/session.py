@@ -1,0 +1,141 @@
+"""A graph with its weights, planned for each set of shapes and run inside one budget."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from holdall import _native
+from holdall.errors import InputError
+from holdall.ir.graph import Graph
+from holdall.ir.types import Array, show_shape
+from holdall.ir.weights import Weights
+from holdall.ops.faults import fault_error
+from holdall.plan.problem import Home
+from holdall.runtime.compiler import Compiler, Executable, Settings
+from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
+from holdall.runtime.options import Budget, Options
+from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
+from holdall.runtime.state import Place, State
+from holdall.runtime.summary import Plan
+
+CACHED_PLANS = 16
+
+
+class Session:
+    """Calls from several threads take turns. `graph_for` gives a graph for shapes that break `graph`'s assumptions."""
+
+    def __init__(
+        self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph] | None = None
+    ) -> None:
+        self._budget = options.budget_bytes()
+        self._settings = Settings(
+            options.thread_count(), bool(options.spill), bool(options.optimize), wants_direct_io()
+        )
+        self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
+        self.disk_wait_seconds = 0.0  # Of the last run.
+        self._graph_for = graph_for
+        self._compiler = Compiler(graph, store, self._settings)
+        self._team = _native.Team(self._settings.workers)
+        disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
+        self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
+        self._lock = self._state.lock
+        self._executables: OrderedDict[tuple[tuple[int, ...], ...], Executable] = OrderedDict()
+        self._arena = _native.allocate(0)
+
+    @property
+    def weights(self) -> State:
+        """Each weight as it stands when it is looked up. Later runs do not change what a lookup gave."""
+        if self._state is None:
+            raise InputError("this has been closed; compile the model again")
+        return self._state
+
+    @property
+    def budget(self) -> Budget:
+        return self._budget
+
+    @budget.setter
+    def budget(self, budget: Budget) -> None:
+        with self._lock:
+            self._budget = budget
+            self._executables.clear()
+
+    def plan(self, shapes: Mapping[str, Any]) -> Plan:
+        with self._lock:
+            return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).plan
+
+    def reserve(self, shapes: Mapping[str, Any]) -> None:
+        """Takes the disk space that runs at these shapes need, or raises SpillError."""
+        with self._lock:
+            executable = self._executable(checked_shapes(shapes, self._compiler.lowered.inputs))
+            self.weights.reserve(executable.externals, executable.temporary_spill_bytes)
+
+    def _executable(self, shapes: Shapes) -> Executable:
+        key = tuple(shapes.values())
+        if key not in self._executables:
+            compiler, bindings = self._compiler, bindings_of(shapes, self._compiler.lowered.inputs)
+            if not compiler.accepts(bindings):
+                if self._graph_for is None:
+                    given = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+                    raise InputError(f"this graph was built for other sizes than {given}")
+                compiler, bindings = Compiler(self._graph_for(shapes), self.weights.current, self._settings), {}
+            self._executables[key] = compiler.executable(bindings, self._budget)
+            if len(self._executables) > CACHED_PLANS:
+                self._executables.popitem(last=False)
+        self._executables.move_to_end(key)
+        return self._executables[key]
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs. The graph's updates are applied all together, or not at all."""
+        arrays = converted(feed, self._compiler.lowered.inputs)
+        with self._lock:
+            state = self.weights
+            state.intact()
+            executable = self._executable({name: array.shape for name, array in arrays.items()})
+            weights = self._make_room(executable)
+            types = executable.lowered.outputs
+            outputs = {name: np.empty(shape, types[name].dtype) for name, shape in executable.output_shapes.items()}
+            places: list[Place] = [self._arena, state.temporaries()]
+            for index, (slot, _) in enumerate(executable.externals):
+                if index in weights:
+                    places.append(weights[index])
+                elif slot.constant is not None:
+                    places.append(slot.constant)
+                else:
+                    places.append((outputs if slot.home == Home.OUTPUT else arrays)[slot.name])
+
+            outcome, on_main_thread = _native.Outcome(), threading.current_thread() is threading.main_thread()
+            try:
+                executable.program.run(places, self._team, state.disk, on_main_thread, outcome)
+            finally:
+                state.torn = outcome.committed and not outcome.finished
+                self.disk_wait_seconds = outcome.wait_seconds
+            if outcome.fault:
+                raise fault_error(executable.lowered.calls[outcome.call].name, *outcome.fault)
+            if not outcome.finished:
+                raise state.failure(*outcome.disk_error)
+            return outputs
+
+    def _make_room(self, executable: Executable) -> dict[int, Place]:
+        """Moves to a plan's arena and weights, never holding more than that plan or the one before."""
+        state, budgeted, needed = self.weights, self._budget is not None, executable.plan.arena_bytes
+        state.reserve(executable.externals, executable.temporary_spill_bytes)
+        state.detach_snapshots(spill=budgeted and self._settings.spill)
+        spare = self._budget - executable.plan.peak_bytes if isinstance(self._budget, int) else 0
+        if len(self._arena) < needed or (budgeted and len(self._arena) > needed + spare):
+            self._arena = _native.allocate(needed)
+        return state.arrange(executable.externals, resident=budgeted)
+
+    def close(self) -> None:
+        """Frees the arena and the spill file. Weights that were looked up stay readable."""
+        with self._lock:
+            if self._state is not None:
+                self._state.release()
+            self._state, self._arena = None, _native.allocate(0)
+            self._executables.clear()

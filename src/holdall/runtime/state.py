@@ -1,0 +1,197 @@
+"""The weights of one session, each in one place at a time: its source, our memory, or the spill file."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from holdall import _native
+from holdall.errors import HoldallError, ModelError
+from holdall.ir.types import Array
+from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights, ZeroWeight
+from holdall.plan.problem import Home, aligned
+from holdall.runtime.encoding import External
+from holdall.runtime.spill import SpillFile, bypass_cache
+
+Place = Array | tuple[int, int]
+
+
+class InMemory(Weight):
+    """Bytes that runs change."""
+
+    def __init__(self, source: Weight) -> None:
+        self.type, self.raw = source.type, _native.allocate(source.nbytes)
+        if not isinstance(source, ZeroWeight):
+            source.read_into(self.raw)
+
+    def array(self) -> Array:
+        return self.shaped(self.raw)
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        target[:] = self.raw[start : start + len(target)]
+
+
+class Spilled(Weight):
+    def __init__(self, source: Weight, file: SpillFile, offset: int, *, zeroed: bool) -> None:
+        self.type, self.file, self.offset = source.type, file, offset
+        if not (zeroed and isinstance(source, ZeroWeight)):
+            for index, chunk in enumerate(source.chunks()):
+                file.move(np.asarray(chunk), offset + index * CHUNK_BYTES, writes=True)
+
+    def array(self) -> Array:
+        return InMemory(self).array()
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        self.file.move(target, self.offset + start, writes=False)
+
+
+class Snapshot(Weight):
+    """A changing weight as it stood when it was asked for. It is copied only if it outlives the next change."""
+
+    def __init__(self, state: State, name: str) -> None:
+        self.type, self.name, self._lock = state.current[name].type, name, state.lock
+        self._source: State | Weight = state
+
+    def array(self) -> Array:
+        return InMemory(self).array()
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        with self._lock:
+            source = self._source
+            (source.intact()[self.name] if isinstance(source, State) else source).read_into(target, start)
+
+    def detach(self, copy: Weight) -> None:
+        self._source = copy
+
+
+class State(Mapping[str, Weight]):
+    def __init__(
+        self, store: Weights, changing: Iterable[str], folder: Path, disk: _native.Disk, direct_io: bool
+    ) -> None:
+        self.lock = threading.RLock()
+        self.current = dict(store)
+        self.folder, self.disk, self._direct_io = folder, disk, direct_io
+        self.torn = False
+        self._changing = set(changing)
+        self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
+        self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
+        self._file: SpillFile | None = None
+        self._offsets: dict[str, int] = {}
+        self._unwritten: set[str] = set()  # Those whose place in the file still holds zeros.
+        self._temporaries = (0, 0)
+        self._direct_files: dict[OpenFile, OpenFile] = {}
+
+    def __getitem__(self, name: str) -> Weight:
+        with self.lock:
+            if name not in self._changing:
+                return self.current[name]
+            return self._snapshots.get(name) or self._snapshots.setdefault(name, Snapshot(self, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.current)
+
+    def __len__(self) -> int:
+        return len(self.current)
+
+    def intact(self) -> dict[str, Weight]:
+        if self.torn:
+            raise HoldallError(
+                "a step was cut off while it changed the weights, so they are lost; start from a saved model"
+            )
+        return self.current
+
+    def detach_snapshots(self, *, spill: bool) -> None:
+        """To be called before the weights change. With `spill`, the copies take no memory."""
+        file = self._new_file() if spill and self._snapshots else None
+        for name, snapshot in list(self._snapshots.items()):
+            weight = self.current[name]
+            if isinstance(weight, InMemory | Spilled):
+                weight = Spilled(weight, file, file.reserve(weight.nbytes), zeroed=True) if file else InMemory(weight)
+            snapshot.detach(weight)
+            del self._snapshots[name]
+
+    def _new_file(self) -> SpillFile:
+        return SpillFile(self.folder, self.disk, self._direct_io)
+
+    def reserve(self, externals: Sequence[External], temporary_bytes: int) -> None:
+        """Takes all the disk space that a plan needs, at once."""
+        spilled = [slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE]
+        sizes = {
+            name: aligned(self.current[name].nbytes, _native.DISK_BLOCK_BYTES)
+            for name in spilled
+            if name not in self._offsets
+        }
+        growth = temporary_bytes if temporary_bytes > self._temporaries[1] else 0
+        if sizes or growth:
+            self._file = self._file or self._new_file()
+            offset = self._file.reserve(sum(sizes.values()) + growth)
+            for name, size in sizes.items():
+                self._offsets[name], offset = offset, offset + size
+            self._unwritten.update(sizes)
+            if growth:
+                self._temporaries = offset, growth
+
+    def temporaries(self) -> Place:
+        return (self._file.descriptor if self._file else -1), self._temporaries[0]
+
+    def arrange(self, externals: Sequence[External], *, resident: bool) -> dict[int, Place]:
+        """Moves the weights to where a plan wants them, and returns their places by their number among `externals`.
+
+        What leaves memory goes first. With `resident`, mapped weights are read in now, as the plan has counted them.
+        """
+        weights = [
+            (index, slot.name, in_file) for index, (slot, in_file) in enumerate(externals) if slot.home >= Home.HELD
+        ]
+        staying = {name for _, name, in_file in weights if not in_file}
+        self._arrays = {name: array for name, array in self._arrays.items() if name in staying}
+        places = {index: self._in_file(name) for index, name, in_file in weights if in_file}
+        return places | {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
+
+    def _in_file(self, name: str) -> Place:
+        weight = self.current[name]
+        if name in self._changing:
+            assert self._file
+            if not isinstance(weight, Spilled):
+                self.current[name] = Spilled(weight, self._file, self._offsets[name], zeroed=name in self._unwritten)
+                self._unwritten.discard(name)
+            return self._file.descriptor, self._offsets[name]
+        assert isinstance(weight, FileWeight)
+        return self._reader(weight.file).descriptor, weight.offset
+
+    def _reader(self, file: OpenFile) -> OpenFile:
+        """Direct reads need a descriptor of their own, since others read this one without alignment."""
+        link = f"/proc/self/fd/{file.descriptor}"
+        if self._direct_io and file not in self._direct_files and os.path.exists(link):
+            self._direct_files[file] = OpenFile(link)
+            bypass_cache(self._direct_files[file].descriptor)
+        return self._direct_files.get(file, file)
+
+    def _in_memory(self, name: str, resident: bool) -> Place:
+        weight = self.current[name]
+        if name in self._changing:
+            if not isinstance(weight, InMemory):
+                weight = self.current[name] = InMemory(weight)
+            return weight.raw
+        if name not in self._arrays:
+            self._arrays[name] = weight.array().reshape(-1).view(np.uint8)
+            if resident:
+                self._arrays[name][:: mmap.PAGESIZE].max(initial=0)
+        return self._arrays[name]
+
+    def failure(self, code: int, descriptor: int) -> HoldallError:
+        if self._file and descriptor == self._file.descriptor:
+            return self._file.failure(code)
+        files = {weight.file for weight in self.current.values() if isinstance(weight, FileWeight)}
+        path = next(file.path for file in files if self._reader(file).descriptor == descriptor)
+        reason = os.strerror(code) if code > 0 else "it was cut short"
+        return ModelError(f"cannot read weights from {path!r}: {reason}; restore the file and load it again")
+
+    def release(self) -> None:
+        """Lets go of what can be had again."""
+        self._arrays.clear()

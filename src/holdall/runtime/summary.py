@@ -1,0 +1,43 @@
+"""`Plan`: what a run will hold and do, known before it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+
+class PlannedBuffer(NamedTuple):
+    """Bytes of the arena, in use during the kernel calls `[lower, upper)`. A loop's calls count once."""
+
+    name: str
+    lower: int
+    upper: int
+    size: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The figures of one run or training step at one set of shapes."""
+
+    peak_bytes: int
+    arena_bytes: int
+    max_live_bytes: int
+    plain_bytes: int
+    weight_bytes: int
+    shared_bytes: int
+    spill_bytes: int
+    flops: int
+    recomputed_flops: int
+    read_bytes: int
+    written_bytes: int
+    plan_seconds: float
+    _list_buffers: Callable[[], list[PlannedBuffer]] = field(repr=False, compare=False)
+
+    @property
+    def buffers(self) -> list[PlannedBuffer]:
+        return self._list_buffers()
+
+    def to_dict(self) -> dict[str, int | float]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
