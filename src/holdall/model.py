@@ -21,6 +21,7 @@ from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tenso
 
 if TYPE_CHECKING:
     from holdall.formats.onnx.source import OnnxSource
+    from holdall.formats.onnx.writer import ModelWriter
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -93,15 +94,20 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an ONNX file, whole or not at all. Above 2 GB, the weights go beside it, in `<path>.data`."""
-        path = os.fspath(path)
-        if path.lower().endswith(".hold"):
-            raise InputError(f"cannot write {path!r}: this version has no .hold format; name a .onnx file")
-        if self._source:
-            self._source.save(self._store, path)
-        else:
-            from holdall.formats.onnx.exporter import export
+        self._writer(path).write(os.fspath(path))
 
-            export(self.graph, self._store, self._metadata, path)
+    def _check_save(self, path: str | os.PathLike[str]) -> None:
+        """Raises what `save` would before it starts to write: for the name, the permission or the room."""
+        self._writer(path).check(os.fspath(path))
+
+    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter:
+        if os.fspath(path).lower().endswith(".hold"):
+            raise InputError(f"cannot write {os.fspath(path)!r}: this version has no .hold format; name a .onnx file")
+        if self._source:
+            return self._source.rewritten(self._store)
+        from holdall.formats.onnx.exporter import exported
+
+        return exported(self.graph, self._store, self._metadata)
 
     def _with_store(self, store: Weights) -> Model:
         """The same model with other numbers. Keys that name no parameter are ignored."""

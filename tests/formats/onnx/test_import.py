@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from onnx_harness import assert_agrees, build, floats, loaded, run
 
 import holdall as ha
+from holdall.formats.onnx.operators import OPERATORS
 
 X = {"x": [(2, 6, 4), (1, 1, 4), (3, 64, 4), (1, 9, 4)]}
 IMAGES = {"x": [(2, 4, 9, 12), (1, 4, 8, 7)]}
@@ -209,3 +212,9 @@ def test_invalid_models_get_one_line(tmp_path, nodes, options, problem):
     with pytest.raises(ha.ModelError, match=problem) as caught:
         loaded(tmp_path, build(f"{SEQUENCE} {{ {nodes} }}", **options))
     assert "\n" not in str(caught.value)
+
+
+def test_the_manual_lists_every_operator():
+    manual = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+    listed = manual.partition("## Operators\n\n")[2].partition("\n\n")[0]
+    assert listed.replace(",", " ").split() == sorted([*OPERATORS, "If"])

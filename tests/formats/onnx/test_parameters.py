@@ -46,7 +46,7 @@ def test_an_exporters_constants_do_not_train(tmp_path):
         shape = Shape(like)  f = Expand(e, shape)  y = Resize(f, "", scales) }}"""
     names = ["scale", "bias", "mean", "w", "angles", "pattern", "like", "unused"]
     constants = {name: floats(4, seed=seed) for seed, name in enumerate(names)}
-    constants |= {"variance": ONES * 2, "epsilon": np.float32(0), "mask": np.float32([0, 0, 0, -3e38])}
+    constants |= {"variance": ONES * 2, "epsilon": np.float32(0), "mask": np.float32([0, 0, 0, -1e4])}
     model = loaded(tmp_path, build(text, **constants, scales=np.float32([1, 1])))
     assert trainable(model) == model.weights.keys() == {"scale", "bias", "w"}
     assert_saves(model, tmp_path, {"x": floats(3, 4)})
@@ -147,8 +147,9 @@ def test_the_input_files_are_never_replaced(tmp_path):
     model = loaded(tmp_path, proto, save_as_external_data=True, location="weights")
     (tmp_path / "link").symlink_to("model.onnx")
     for saved, name in [(tuned(model), "model.onnx"), (model, "link"), (model.with_graph(model.graph), "weights")]:
-        with pytest.raises(ha.InputError, match="loaded from"):
-            saved.save(tmp_path / name)
+        for method in (saved._check_save, saved.save):
+            with pytest.raises(ha.InputError, match="loaded from"):
+                method(tmp_path / name)
 
 
 def test_a_failed_save_leaves_nothing(tmp_path):

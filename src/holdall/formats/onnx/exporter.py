@@ -20,6 +20,7 @@ from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Atom, Dim, Size, symbol_name, typical
 from holdall.ir.types import INT64, Array, DType
 from holdall.ir.weights import HeldWeight, Weight, Weights
+from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant, Iota, Scalar
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.indexing import Concatenate, ScatterAdd, Take
@@ -32,7 +33,7 @@ from holdall.ops.windows import Conv, Pool, Window
 
 Setting: TypeAlias = int | str | Sequence[int]
 
-OPSET, IR_VERSION = 20, 10
+_OPSET, _IR_VERSION = 20, 10
 _BEFORE_START = -(2**63)
 _FUNCTIONS = {
     "negative": "Neg",
@@ -51,32 +52,34 @@ _FUNCTIONS = {
 }  # The others have ONNX's names, but for the capital.
 
 
-def export(graph: Graph, weights: Weights, metadata: Mapping[str, str], path: str) -> None:
+def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> ModelWriter:
     if assigned := sorted(graph.updates.keys() - {RANDOM_KEY.name}):
         raise InputError(
             f"the model assigns {assigned[0]!r}, which an ONNX file cannot; capture a function that only reads it"
         )
-    model, writer = pb.ModelProto(ir_version=IR_VERSION, producer_name="holdall"), ModelWriter()
-    model.opset_import.add(domain="", version=OPSET)
+    model = pb.ModelProto(ir_version=_IR_VERSION, producer_name="holdall")
+    writer = ModelWriter(model)
+    model.opset_import.add(domain="", version=_OPSET)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
-    _Exporter(model.graph, writer).add_graph(lowered(replace(graph, updates={})), weights)
+    _Exporter(writer).add_graph(lowered(replace(graph, updates={})), weights)
     _drop_unread(model.graph)
-    writer.write(model, path)
+    return writer
 
 
 class _Exporter:
-    def __init__(self, target: pb.GraphProto, writer: ModelWriter) -> None:
-        self.target, self.writer = target, writer
+    def __init__(self, writer: ModelWriter) -> None:
+        self.target, self.writer = writer.model.graph, writer
         self.label = "sizes"
-        self.taken: dict[str, int] = {}
+        self.unique = GraphBuilder().unique
         self.names: dict[Value, str] = {}
         self.axes: dict[str, tuple[str, int]] = {}  # For each named size, an input and an axis that have it.
         self.made: dict[object, str] = {}
 
     def add_graph(self, graph: Graph, weights: Weights) -> None:
         self.target.name = "main"
-        self.taken.update(dict.fromkeys([*graph.inputs, *graph.outputs], 0))
+        for reserved in {**graph.inputs, **graph.outputs}:
+            self.unique(reserved)
         for name, value in graph.inputs.items():
             self.names[value] = name
             _declare(self.target.input.add(name=name), value)
@@ -96,14 +99,6 @@ class _Exporter:
             if name not in graph.inputs:
                 self.target.node.add(op_type="Identity", input=[self.names[value]], output=[name])
             _declare(self.target.output.add(name=name), value)
-
-    def unique(self, name: str) -> str:
-        candidate = name
-        while candidate in self.taken:
-            self.taken[name] += 1
-            candidate = f"{name}_{self.taken[name]}"
-        self.taken[candidate] = 0
-        return candidate
 
     def fill(self, tensor: pb.TensorProto, weight: Weight) -> None:
         tensor.data_type = TYPE_CODES[weight.type.dtype]

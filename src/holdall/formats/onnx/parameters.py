@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, as_dict, pb, subgraphs
 from holdall.formats.payloads import Payload, diagonal_sample, elements, is_filled_with
@@ -18,14 +16,14 @@ TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "tr
 _KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
-_MASKED = 1e30  # No weight is this large, but additive masks are.
+_MASKED = -100  # An additive mask holds zeros and one number that is this low or lower.
 
 # How many leading inputs pass a gradient on, for the operators where not all do.
 _LEARNED_INPUTS = {
     **dict.fromkeys(("Sin", "Cos", "Shape", "Size", "Range", "OneHot", "Not", "ArgMax", "ArgMin", "IsNaN", "IsInf"), 0),
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Floor", "Ceil", "Round", "Sign"), 0),
     **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "RotaryEmbedding"), 1),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), 1),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), 1),
     "BatchNormalization": 3,
 }
 
@@ -194,7 +192,11 @@ class _Parameters:
 
 
 def _looks_learned(weight: Weight) -> bool:
-    return weight.type.rank > 0 and bool((np.abs(elements(weight, 0, 1024)) < _MASKED).all())
+    """Scalars and masks are an exporter's constants."""
+    head = elements(weight, 0, 1024)
+    lowest = head.min(initial=0)
+    is_mask = lowest <= _MASKED and (head == 0).any() and ((head == 0) | (head == lowest)).all()
+    return weight.type.rank > 0 and not is_mask
 
 
 def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:

@@ -10,7 +10,7 @@ from holdall import _native
 from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.importer import Importer
-from holdall.formats.onnx.parameters import find_parameters
+from holdall.formats.onnx.parameters import Trained, find_parameters
 from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.payloads import Payload
@@ -52,27 +52,19 @@ class OnnxSource:
         types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
         return Importer(self.file, self._model, self.trained).build(types)
 
-    def save(self, store: Weights, path: str) -> None:
-        """Writes the original model with the numbers of `store` in its initializers."""
+    def rewritten(self, store: Weights) -> ModelWriter:
+        """The original model, with the numbers of `store` in its initializers."""
         model = pb.ModelProto()
         model.CopyFrom(self._model)
-        changed = {
-            name: Payload(store[each.parameter], each.transposed)
-            for name, each in self.trained.items()
-            if each.parameter in self.weights
-        }
-        numbers = [
-            (tensor, Payload(self.file.weight(tensor)))
-            for tensor in tensors(model)
-            if tensor.data_location == pb.TensorProto.EXTERNAL
-        ]
+        writer = ModelWriter(model, self.file.files.values())
+        for tensor in tensors(model):
+            if tensor.data_location == pb.TensorProto.EXTERNAL:
+                writer.attach(tensor, Payload(self.file.weight(tensor)))
         for tensor in model.graph.initializer:
-            if tensor.name in changed or tensor.name in self.weights:
-                numbers.append((tensor, changed.get(tensor.name) or Payload(store[tensor.name])))
-        writer = ModelWriter(self.file.files.values())
-        for tensor, payload in numbers:
-            writer.attach(tensor, payload)
-        writer.write(model, path)
+            holds = self.trained.get(tensor.name) or Trained(tensor.name, tensor.name)
+            if holds.parameter in self.weights:
+                writer.attach(tensor, Payload(store[holds.parameter], holds.transposed))
+        return writer
 
     def _import(self, types: Mapping[str, ValueType | Unsupported], pinned: Mapping[str, Shape] | None = None) -> Graph:
         importer = Importer(self.file, self._model, self.trained)

@@ -20,8 +20,9 @@ _DATA_ALIGNMENT = 64
 class ModelWriter:
     """Holds the numbers of a model's tensors apart from its messages until they are written."""
 
-    def __init__(self, protected: Iterable[OpenFile] = ()) -> None:
+    def __init__(self, model: pb.ModelProto, protected: Iterable[OpenFile] = ()) -> None:
         """The files that the numbers come from are never replaced, and neither are the `protected` ones."""
+        self.model = model
         self._payloads: list[Payload] = []
         self._protected = set(protected)
 
@@ -31,12 +32,18 @@ class ModelWriter:
         if isinstance(payload.weight, FileWeight):
             self._protected.add(payload.weight.file)
 
-    def write(self, model: pb.ModelProto, path: str) -> None:
-        pieces = wire.with_payloads(model, self._attached)
-        self._refuse_input(path)
-        require_room(path, wire.total_bytes(pieces))
+    def check(self, path: str) -> None:
+        """Raises InputError if `write` would be refused."""
+        nbytes = wire.total_bytes(wire.with_payloads(self.model, self._attached))
+        for each in [path, _data_path(path)] if nbytes > EMBEDDED_LIMIT else [path]:
+            self._refuse_input(each)
+            require_room(each, nbytes)
+
+    def write(self, path: str) -> None:
+        self.check(path)
+        pieces = wire.with_payloads(self.model, self._attached)
         if wire.total_bytes(pieces) > EMBEDDED_LIMIT:
-            self._write_apart(model, path)
+            self._write_apart(path)
         else:
             with atomic_write(path) as file:
                 _write_pieces(file, pieces)
@@ -46,9 +53,8 @@ class ModelWriter:
             return None
         return self._payloads[int(as_dict(tensor.external_data)["offset"])]
 
-    def _write_apart(self, model: pb.ModelProto, path: str) -> None:
-        data_path = f"{path}.data"
-        self._refuse_input(data_path)
+    def _write_apart(self, path: str) -> None:
+        data_path = _data_path(path)
         with atomic_write(path) as file, atomic_write(data_path) as data:
 
             def move_out(tensor: pb.TensorProto) -> Payload | None:
@@ -60,7 +66,7 @@ class ModelWriter:
                 data.write_runs(payload.runs())
                 return None
 
-            _write_pieces(file, wire.with_payloads(model, move_out))
+            _write_pieces(file, wire.with_payloads(self.model, move_out))
             file.sync()
             data.sync()
             # An older model must not be left pointing into the new data, should the second rename never come.
@@ -71,6 +77,10 @@ class ModelWriter:
         for file in self._protected if os.path.exists(path) else ():
             if os.path.samestat(os.stat(path), os.fstat(file.descriptor)):
                 raise InputError(f"{path!r} is the file that the model was loaded from; save it under another name")
+
+
+def _data_path(path: str) -> str:
+    return f"{path}.data"
 
 
 def _write_pieces(file: SyncedFile, pieces: Sequence[wire.Piece]) -> None:

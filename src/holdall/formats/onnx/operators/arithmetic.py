@@ -15,6 +15,10 @@ from holdall.ops.pointwise import DIVIDE, FMOD
 from holdall.ops.tensor import Tensor, promoted
 
 
+def _cosh(x: Tensor) -> Tensor:
+    return (ops.exp(x) + ops.exp(-x)) * 0.5
+
+
 def _softplus(x: Tensor) -> Tensor:
     return ops.where(x > 0, x, 0) + ops.log(1 + ops.exp(ops.where(x > 0, -x, x)))
 
@@ -26,7 +30,7 @@ plain(
         "And": ops.logical_and,
         "Ceil": ops.ceil,
         "Cos": ops.cos,
-        "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) * 0.5,
+        "Cosh": _cosh,
         "Div": lambda a, b: apply(DIVIDE, *promoted(a, b)),
         "Equal": ops.equal,
         "Erf": ops.erf,
@@ -54,6 +58,7 @@ plain(
         "Sigmoid": ops.sigmoid,
         "Sign": ops.sign,
         "Sin": ops.sin,
+        "Sinh": lambda x: ops.tanh(x) * _cosh(x),
         "Softplus": _softplus,
         "Softsign": lambda x: x / (1 + abs(x)),
         "Sqrt": ops.sqrt,

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from holdall import ops
 from holdall.formats.onnx.operators.indexing import grid
-from holdall.formats.onnx.operators.shapes import flatten
+from holdall.formats.onnx.operators.reductions import euclidean_norm
+from holdall.formats.onnx.operators.shapes import flatten, pad_axis
 from holdall.formats.onnx.operators.table import Ints, operator, plain, require
 from holdall.ops.normalization import normalize
 from holdall.ops.tensor import Tensor, checked_axis
@@ -79,10 +80,25 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-) -> Tensor:
-    require(not training_mode, "BatchNormalization in training mode")
+    outputs: int,
+) -> list[Tensor]:
+    require(training_mode == 1 or outputs == 1, "BatchNormalization in the training mode of opsets before 14")
+    running = []
+    if training_mode:
+        axes = [0, *range(2, x.ndim)]
+        stored, mean = (mean, variance), ops.mean(x, axes)
+        variance = ops.mean(ops.square(x - _per_channel(mean, x)), axes)
+        running = [old * momentum + new * (1 - momentum) for old, new in zip(stored, (mean, variance), strict=True)]
     factor = scale / ops.sqrt(variance + epsilon)
-    return (x - _per_channel(mean, x)) * _per_channel(factor, x) + _per_channel(bias, x)
+    return [(x - _per_channel(mean, x)) * _per_channel(factor, x) + _per_channel(bias, x), *running]
+
+
+@operator("LRN")
+def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    require(size <= 1024, "LRN over more than 1024 channels")
+    squares = pad_axis(x * x, 1, (size - 1) // 2, size // 2, "constant", ops.scalar(0, x.dtype))
+    total = ops.add_n([squares[:, start : start + x.shape[1]] for start in range(size)])
+    return x / (bias + total * (alpha / size)) ** beta
 
 
 @operator("InstanceNormalization")
@@ -109,5 +125,5 @@ def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
 
 @operator("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    norm = ops.sum(abs(x), axis, keepdims=True) if p == 1 else ops.sqrt(ops.sum(x * x, axis, keepdims=True))
+    norm = ops.sum(abs(x), axis, keepdims=True) if p == 1 else euclidean_norm(x, [axis])
     return x / ops.where(ops.equal(norm, 0), 1, norm)

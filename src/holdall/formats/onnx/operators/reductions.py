@@ -19,6 +19,13 @@ def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
     return ops.sum(x, axes, keepdims=True)
 
 
+def euclidean_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Its gradient at 0 is 0, as in PyTorch, and not NaN."""
+    squares = _sum(x * x, axes)
+    empty = ops.equal(squares, 0)
+    return ops.where(empty, 0, ops.sqrt(ops.where(empty, 1, squares)))
+
+
 def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Multiplies halves together until one entry is left."""
     for axis in axes:
@@ -36,7 +43,7 @@ def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: ops.sqrt(_sum(x * x, axes)),
+    "ReduceL2": euclidean_norm,
     "ReduceLogSum": lambda x, axes: ops.log(_sum(x, axes)),
     "ReduceLogSumExp": lambda x, axes: ops.logsumexp(x, axes, keepdims=True),
     "ReduceMax": lambda x, axes: reduce("max", x, axes, keepdims=True),
