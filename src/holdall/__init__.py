@@ -8,6 +8,7 @@ from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
 from holdall.threads import choose_isa as _choose_isa
+from holdall.train.trainer import Trainer
 
 _choose_isa()
 
@@ -20,6 +21,7 @@ __all__ = [
     "ModelError",
     "SpillError",
     "TensorType",
+    "Trainer",
     "capture",
     "compile",
     "load",

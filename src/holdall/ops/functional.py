@@ -20,6 +20,13 @@ IGNORED_LABEL = -100
 RANDOM_KEY = Variable(0, name="random_key", trainable=False)
 
 
+def key_of_seed(seed: int) -> int:
+    """Seeds give keys that are far apart, since each draw takes the next key."""
+    if not hasattr(seed, "__index__") or seed < 0:
+        raise InputError(f"a seed is an integer from 0 on, but got {seed!r}")
+    return int(seed) * 0x9E3779B97F4A7C15 % 2**62
+
+
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     """x times the normal distribution function of x; `approximate="tanh"` is GPT-2's form."""
     x = as_float(x)

@@ -11,11 +11,15 @@ from holdall.ir.sizes import product
 from holdall.ir.types import ValueType
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import apply, at_once
-from holdall.ops.pointwise import ADD, DIVIDE, LOGICAL_AND, LOGICAL_OR, MULTIPLY, SUBTRACT, WHERE, Cast, Pointwise
+from holdall.ops.pointwise import DIVIDE, SUBTRACT, WHERE, Cast, Pointwise
 from holdall.ops.primitive import Primitive, broadcast_shapes
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Broadcast, Reshape, Transpose
 from holdall.rewrite.matching import either_order, number, origin, rewritten, viewed
+
+
+# Adding 0.0 is no identity: it turns -0.0 into 0.0.
+_NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1, "divide": 1, "logical_and": 1, "logical_or": 0}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -83,17 +87,13 @@ def _identity(primitive: Pointwise, inputs: tuple[Value, ...], result: ValueType
         return Tensor(inputs[0])
     if primitive == WHERE and (condition := number(inputs[0])) is not None:
         return Tensor(inputs[1 if condition else 2])
-    if (neutral := _NEUTRAL.get(primitive)) is None:
+    if (neutral := _NEUTRAL.get(primitive.name)) is None:
         return None
     for x, other in either_order(inputs)[: 1 if primitive in (SUBTRACT, DIVIDE) else 2]:
         known = number(other)
         if known == neutral and (result.dtype.kind != "f" or math.copysign(1, known) == math.copysign(1, neutral)):
             return Tensor(x)
     return None
-
-
-# Adding 0.0 is no identity: it turns -0.0 into 0.0.
-_NEUTRAL: dict[Primitive, float] = {ADD: -0.0, SUBTRACT: 0.0, MULTIPLY: 1, DIVIDE: 1, LOGICAL_AND: 1, LOGICAL_OR: 0}
 
 
 def _before_broadcast(primitive: Pointwise, inputs: tuple[Value, ...], result: ValueType) -> Tensor | None:

@@ -14,7 +14,7 @@ import numpy as np
 from holdall import _native
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
-from holdall.ir.types import Array, show_shape
+from holdall.ir.types import Array, ValueType, show_shape
 from holdall.ir.weights import Weights
 from holdall.ops.faults import fault_error
 from holdall.plan.problem import Home
@@ -55,6 +55,10 @@ class Session:
         if self._state is None:
             raise InputError("this has been closed; compile the model again")
         return self._state
+
+    @property
+    def inputs(self) -> Mapping[str, ValueType]:
+        return self._compiler.lowered.inputs
 
     @property
     def budget(self) -> Budget:

@@ -1,0 +1,1 @@
+"""Training a model: its loss, gradients and optimizer as one planned graph."""

@@ -1,0 +1,136 @@
+"""What a loss needs from a batch, beside the model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from holdall.errors import InputError
+from holdall.ir.sizes import Dim, evaluate, symbol_name
+from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
+from holdall.model import Model, Shapes
+from holdall.ops.tensor import Tensor, checked_dtype
+from holdall.runtime.feeds import bindings_of, checked_shapes
+from holdall.train.losses import (
+    LABELS,
+    MASK,
+    NAMED_LOSSES,
+    LossFunction,
+    labels_from_tokens,
+    labels_type,
+    prediction_name,
+    tokens_name,
+)
+from holdall.train.step import Target
+
+
+class NamedObjective:
+    def __init__(self, model: Model, name: str) -> None:
+        if not isinstance(name, str) or name not in NAMED_LOSSES:
+            known = ", ".join(map(repr, NAMED_LOSSES))
+            raise InputError(f"loss is {known} or a function of (outputs, batch), but got {name!r}")
+        self._model, self._name = model, name
+        self._labels = labels_type(name, model.graph)
+        self._prediction = prediction_name(model.graph)
+        self._tokens = tokens_name(model.graph) if name == "causal_lm" else None
+
+    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
+        return NAMED_LOSSES[self._name](outputs[self._prediction], batch[LABELS])
+
+    def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
+        return {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
+
+    def completed(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        """With the labels that the loss expects, and without a mask that only served to make them."""
+        self._require_names(batch, needs_labels=self._tokens is None)
+        labels = batch.get(LABELS)
+        if labels is None:
+            labels = labels_from_tokens(batch[str(self._tokens)], batch.get(MASK))
+        return {
+            **{name: batch[name] for name in self._model.inputs},
+            LABELS: labels.reshape(self._fitted(labels.shape)),
+        }
+
+    def completed_shapes(self, shapes: Shapes) -> Shapes:
+        self._require_names(shapes, needs_labels=False)
+        inputs = {name: tuple(shapes[name]) for name in self._model.inputs}
+        if LABELS in shapes:
+            return {**inputs, LABELS: self._fitted(tuple(shapes[LABELS]))}
+        return {**inputs, LABELS: output_shapes(self._model, inputs)[self._prediction][: self._labels.rank]}
+
+    def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
+        return {}
+
+    def _require_names(self, given: Collection[str], needs_labels: bool) -> None:
+        needed = [*self._model.inputs, *([LABELS] if needs_labels else [])]
+        allowed = {*needed, LABELS, *([MASK] if self._tokens else [])}
+        if not set(needed) <= set(given) <= allowed:
+            raise InputError(f"a batch for {self._name} holds {_listed(needed)}, but got {_listed(given)}")
+
+    def _fitted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A column of labels is as good as a list of them."""
+        if len(shape) == self._labels.rank + 1 and shape[-1] == 1:
+            return shape[:-1]
+        if len(shape) == self._labels.rank - 1 and self._labels.shape[-1] == 1:
+            return (*shape, 1)
+        if len(shape) != self._labels.rank:
+            raise InputError(f"{self._name} needs labels of {self._labels}, but got the shape {show_shape(shape)}")
+        return shape
+
+
+class CustomObjective:
+    def __init__(self, model: Model, loss: LossFunction) -> None:
+        self._model, self.loss = model, loss
+
+    def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
+        """A size that the batch shares with an input, on the same axis, is assumed to follow it."""
+        inputs = self._model.graph.inputs
+        following: dict[tuple[int, int], Dim] = {}
+        for name in filter(batch.__contains__, inputs):
+            for axis, (size, declared) in enumerate(zip(batch[name].shape, inputs[name].type.shape, strict=False)):
+                if symbol_name(declared):
+                    following.setdefault((axis, size), declared)
+        return {
+            name: Target.expecting(
+                name, ValueType(self._dtype(array), tuple(following.get(at, at[1]) for at in enumerate(array.shape)))
+            )
+            for name, array in batch.items()
+            if name not in inputs
+        }
+
+    def completed(self, batch: Mapping[str, Array]) -> Mapping[str, Array]:
+        return batch
+
+    def completed_shapes(self, shapes: Shapes) -> Shapes:
+        return shapes
+
+    def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
+        """Shapes have no element type. Until a step shows it, labels with no axis of classes are integers."""
+        rank = self._model.graph.outputs[prediction_name(self._model.graph)].type.rank
+        return {
+            name: np.broadcast_to(np.zeros((), INT64 if name == LABELS and len(shape) < rank else FLOAT32), shape)
+            for name, shape in shapes.items()
+        }
+
+    def _dtype(self, array: Array) -> DType:
+        """NumPy makes float64 by default, which would widen the whole loss."""
+        is_wide = any(y.dtype == FLOAT64 for y in self._model.outputs.values())
+        return FLOAT32 if array.dtype.kind == "f" and not is_wide else checked_dtype(array.dtype)
+
+
+Objective: TypeAlias = NamedObjective | CustomObjective
+
+
+def output_shapes(model: Model, shapes: Shapes) -> Shapes:
+    graph = model.graph
+    types = {name: x.type for name, x in graph.inputs.items()}
+    bindings = bindings_of(checked_shapes(shapes, types), types)
+    if not all(assumption.holds(bindings) for assumption in graph.assumptions):
+        graph = model._graph_for(shapes)
+    return {name: tuple(evaluate(size, bindings) for size in y.type.shape) for name, y in graph.outputs.items()}
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(map(repr, names)) or "nothing"

@@ -1,0 +1,100 @@
+"""One training step as a graph: the model, the loss, the gradients and the update of every weight."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
+
+from holdall import ops
+from holdall.autodiff import gradients
+from holdall.errors import InputError
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import Shape, product, symbol
+from holdall.ir.types import FLOAT64, INT64, ValueType, show_shape
+from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.normalization import require_finite
+from holdall.ops.primitive import same_shape
+from holdall.ops.tensor import Tensor, as_tensor
+from holdall.optim import Optimizer
+from holdall.rewrite.pipeline import optimized
+from holdall.train.losses import LossFunction
+
+LOSS = "loss"
+RATE = "optimizer/lr"
+
+
+class Target(NamedTuple):
+    """An array that the loss takes from a batch, beside the model's inputs."""
+
+    declared: ValueType
+    assumed: Shape
+
+    @classmethod
+    def expecting(cls, name: str, expected: ValueType) -> Target:
+        """Of any size, since the shape that the loss expects need not be one that an input can declare."""
+        sizes = tuple(symbol(f"{name}_{axis}") for axis in range(expected.rank))
+        return cls(ValueType(expected.dtype, sizes), expected.shape)
+
+    def bound(self, shape: Shape) -> Target:
+        return Target(ValueType(self.declared.dtype, shape), shape)
+
+
+class TrainingStep(NamedTuple):
+    graph: Graph
+    trained: list[str]
+    state: dict[str, Weight]  # The first values of the parameters that the model does not have.
+
+
+class _Batch(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise InputError(f"the loss reads {name!r}, but the batch has only {', '.join(map(repr, self))}")
+
+
+def training_step(
+    model: Graph, targets: Mapping[str, Target], loss_function: LossFunction, optimizer: Optimizer
+) -> TrainingStep:
+    builder = GraphBuilder()
+    with builder.active():
+        # Fused first, so that the backward pass is that of attention and whole activations, and keeps less.
+        outputs = builder.include(optimized(model))
+        batch = _Batch({name: Tensor(value) for name, value in builder.inputs.items()})
+        batch.update({name: _input(builder, name, each) for name, each in targets.items()})
+        loss = _one_float(as_tensor(loss_function(outputs, batch)))
+        checked = require_finite(loss)
+        weights = {name: Tensor(builder.parameters[name].value) for name, p in model.parameters.items() if p.trainable}
+        grads = dict(zip(weights, gradients(builder, loss, list(weights.values())), strict=True))
+        reached = {name: grad for name, grad in grads.items() if grad is not None}
+        if not reached:
+            raise InputError(f"there is nothing to train: none of {len(weights)} trainable weights affects the loss")
+        with ops.name_scope("optimizer"):
+            _add_updates(builder, optimizer, reached)
+    graph = builder.finish({LOSS: checked})
+    state: dict[str, Weight] = {name: HeldWeight(array.copy()) for name, array in builder.initial_weights.items()}
+    for name, parameter in graph.parameters.items():
+        if name not in model.parameters:
+            state.setdefault(name, ZeroWeight(parameter.value.type))
+    return TrainingStep(graph, list(reached), state)
+
+
+def _input(builder: GraphBuilder, name: str, target: Target) -> Tensor:
+    given = builder.input(name, target.declared)
+    same_shape(given.shape, target.assumed)  # Sizes that break this assumption get a graph of their own.
+    return ops.reshape(given, target.assumed)
+
+
+def _one_float(loss: Tensor) -> Tensor:
+    if loss.dtype.kind != "f" or product(loss.shape) != 1:
+        raise InputError(f"a loss is one float, but got {loss.dtype}{show_shape(loss.shape)}; take its mean")
+    return ops.reshape(loss, ())
+
+
+def _add_updates(builder: GraphBuilder, optimizer: Optimizer, grads: Mapping[str, Tensor]) -> None:
+    count = builder.updates["optimizer/step"] = builder.parameter("optimizer/step", ValueType(INT64, ()), False) + 1
+    coefficients = optimizer._coefficients(count, builder.input(RATE, ValueType(FLOAT64, ())))
+    for name, grad in grads.items():
+        weight = Tensor(builder.parameters[name].value)
+        slot_names = [f"optimizer/{slot}/{name}" for slot in optimizer._slots]
+        slots = [builder.parameter(slot, weight.type, False) for slot in slot_names]
+        builder.updates[name], new_slots = optimizer._updated(weight, grad, slots, coefficients)
+        builder.updates.update(zip(slot_names, new_slots, strict=True))
