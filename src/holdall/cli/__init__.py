@@ -1,0 +1,71 @@
+"""The `holdall` command: its result, its errors and its exit status."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+from holdall.cli.arguments import parse_arguments
+from holdall.errors import BudgetError, HoldallError, InputError, ModelError
+from holdall.report.terminal import printable, say
+
+FAILED, BAD_INPUT, OVER_BUDGET, SIGNALLED = 1, 2, 3, 128
+
+
+class Result(NamedTuple):
+    """`figures` are shown with --json, and `lines` without it."""
+
+    figures: dict[str, Any]
+    lines: list[str]
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM unwinds as Ctrl-C does, so that no partial file is left."""
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Terminated
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        arguments = parse_arguments(argv)
+        # Each command has a module of its own, since whatever is imported counts against the budget.
+        status, result = 0, importlib.import_module(f"holdall.cli.{arguments.command}").main(arguments)
+    except (HoldallError, OSError, MemoryError, KeyboardInterrupt) as error:
+        status, result = _failure(error)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    try:
+        for line in [json.dumps(result.figures)] if "--json" in argv else map(printable, result.lines):
+            print(line, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
+        if not isinstance(error, BrokenPipeError):
+            say(f"holdall: cannot print the result: {error.strerror}")
+        return status or FAILED
+    return status
+
+
+def _failure(error: BaseException) -> tuple[int, Result]:
+    status, message, figures = FAILED, str(error), {}
+    match error:
+        case KeyboardInterrupt():
+            number = signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT
+            status, message = SIGNALLED + number, f"stopped by {number.name}"
+        case BudgetError():
+            status, figures = OVER_BUDGET, {"minimum_bytes": error.minimum_bytes}
+        case InputError() | ModelError():
+            status = BAD_INPUT
+        case MemoryError():
+            message = "the system has run out of memory; give a smaller --budget"
+    say(f"holdall: {message}")
+    return status, Result({"error": message, **figures}, [])

@@ -1,0 +1,141 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from holdall.budget import parse_size
+from holdall.errors import InputError
+from holdall.optim import SGD, Adam, AdamW
+from holdall.train.losses import NAMED_LOSSES
+
+OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+DEFAULT_OPTIMIZER = "adamw"
+DEFAULT_BATCH_SIZE = 8
+DEFAULT_EPOCHS = 3
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)  # An abbreviation would break when a flag is added.
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **more: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"holdall {version('holdall')}")
+        parser.exit()
+
+
+def _whole_number(least: int, text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} on")
+    return int(text)
+
+
+_count = functools.partial(_whole_number, 1)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _budget(text: str) -> int | str:
+    return text.lower() if text.lower() in ("auto", "min") else _size(text)
+
+
+def _capacity(text: str) -> int:
+    """A bare number is in the table's own unit, however small."""
+    return _whole_number(0, text) if text.isdigit() else _size(text)
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(r"(.+)=((?:[0-9]{1,12}(?:[xX,][0-9]{1,12})*)?)", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a shape, such as input_ids=1x128")
+    return match[1], tuple(map(int, re.findall(r"[0-9]+", match[2])))
+
+
+def _add_memory_flags(parser: argparse.ArgumentParser, budget: str = "auto") -> None:
+    add = parser.add_argument_group("memory and threads").add_argument
+    meaning = "the most that the whole process may hold: a size such as 300MiB, min or auto"
+    add("--budget", type=_budget, default=budget, metavar="SIZE", help=f"{meaning} (default: {budget})")
+    add("--threads", type=_count, metavar="N", help="default: the cores that the process may use")
+    add("--spill-dir", metavar="DIR", help="where values wait on disk (default: the user's cache folder)")
+    add("--no-spill", dest="spill", action="store_false", help="never write values to disk")
+
+
+def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, type=str.lower, help=f"default: {DEFAULT_OPTIMIZER}")
+
+
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    feed = parser.add_mutually_exclusive_group()
+    feed.add_argument("--shape", type=_shape, nargs="+", action="extend", metavar="NAME=1x128", help="an input's shape")
+    feed.add_argument("--input", metavar="FILE", help="take the shapes from an array file")
+    parser.add_argument("--train", action="store_true", help="plan a training step on a batch of that shape")
+    _add_objective_flags(parser)
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", required=True, metavar="FILE", help=".npz or .safetensors, keyed by input name; .npy for one input")
+    add("--output", metavar="FILE", help="where to save the outputs, in the same formats")
+    add("--repeat", type=_count, default=1, metavar="N", help="run and time it so many times")
+
+
+def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, metavar="FILE", help="the inputs and `labels`, with examples on the first axis")
+    _add_objective_flags(parser)
+    add("--lr", type=float, metavar="X", help="the learning rate, which stays constant (default: 5e-5)")
+    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--steps", type=_count, metavar="N", help="goes round the data as often as it takes")
+    length("--epochs", type=_count, metavar="N", help=f"default: {DEFAULT_EPOCHS}")
+    add("--no-shuffle", dest="shuffle", action="store_false", help="take the examples in the file's order")
+    add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling (default: 0)")
+    add("--output", metavar="FILE", help="default: <model>-tuned.onnx in the current folder")
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="holdall", description="Train and run real models inside a stated number of bytes.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        added.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+        return added
+
+    demo = command("demo", "train a small GPT on Python's own documentation, inside a small budget")
+    demo.add_argument("--steps", type=_count, metavar="N", help="train for longer or shorter")
+    _add_memory_flags(demo, "96MiB")
+
+    for name, summary, add_flags in (
+        ("plan", "say what a run or a training step would take, and run nothing", _add_plan_flags),
+        ("run", "run a model on the arrays of a file", _add_run_flags),
+        ("train", "fine-tune a model and save the result", _add_train_flags),
+    ):
+        added = command(name, summary)
+        added.add_argument("model", metavar="MODEL", help="an ONNX file, which is never changed")
+        add_flags(added)
+        _add_memory_flags(added)
+
+    add = command("pack", "place buffers with known lifetimes in one arena").add_argument
+    add("buffers", metavar="BUFFERS.csv", help="with the columns id,lower,upper,size")
+    add("--capacity", type=_capacity, metavar="N", help="the arena to fit (default: the smallest that can be found)")
+    add("--output", metavar="FILE", help="where to save the table, with a column of offsets")
+    return parser.parse_args(argv)

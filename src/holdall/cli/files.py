@@ -1,0 +1,20 @@
+"""Checks that an output can be written, before the work that it will hold."""
+
+import os
+from collections.abc import Iterable
+
+from holdall.errors import InputError
+from holdall.formats.atomic import require_room
+from holdall.model import Model
+
+
+def require_output(path: str, nbytes: int, inputs: Iterable[str]) -> None:
+    for source in inputs if os.path.exists(path) else ():
+        if os.path.samefile(path, source):
+            raise InputError(f"the output {path!r} would replace the input {source!r}; give --output another name")
+    require_room(path, nbytes)
+
+
+def model_files(model: Model) -> list[str]:
+    """The file that a model was loaded from, and those that hold its weights."""
+    return [file.path for file in model._source.file.files.values()] if model._source else []

@@ -1,0 +1,132 @@
+"""The budget of the whole process. The plan gets what Python, the graphs and the data leave of it."""
+
+from __future__ import annotations
+
+import gc
+import math
+import resource
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from holdall import _native, cgroups
+from holdall.budget import MIB, auto_budget, format_size
+from holdall.errors import BudgetError
+from holdall.ir.types import TensorType
+from holdall.model import Shapes
+from holdall.runtime import Plan, Session
+from holdall.runtime.feeds import checked_shapes
+from holdall.train.trainer import Trainer
+
+Feed: TypeAlias = Mapping[str, TensorType]
+
+# What becomes resident only as the run goes: the kernels' code, the threads' stacks, and the buffers that files are
+# read and written through.
+RUNNING_BYTES = 6 * MIB
+PLANNING_BYTES = 2 * MIB  # What planning is expected to leave behind. If it leaves more, it is done again.
+DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
+
+
+class Fit(NamedTuple):
+    budget_bytes: int
+    figures: dict[str, Any]
+    session: Session
+    shapes: Sequence[Shapes]
+
+
+def _status_bytes(key: str) -> int:
+    if kibibytes := cgroups.read_table(Path("/proc/self/status")).get(key):
+        return kibibytes * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_resident_bytes() -> int:
+    return _status_bytes("VmHWM")
+
+
+def _settled_bytes() -> int:
+    """The resident size, once all that is free has gone back to the system."""
+    gc.collect()
+    _native.trim_heap()
+    return _status_bytes("VmRSS")
+
+
+def _whole_mebibytes(count: int) -> int:
+    return math.ceil(count / MIB) * MIB
+
+
+def _feed_bytes(given: Feed, shapes: Shapes, session: Session) -> int:
+    """The session's inputs, and the arrays as they are read, where those must be converted."""
+    wanted = {name: each.dtype for name, each in session.inputs.items()}
+    others = [each for name, each in given.items() if name not in wanted or each.dtype != wanted[name]]
+    return sum(map(nbytes, [*others, *(TensorType(wanted[name], shape) for name, shape in shapes.items())]))
+
+
+def nbytes(array: TensorType) -> int:
+    return math.prod(map(int, array.shape)) * array.dtype.itemsize
+
+
+def shapes_of(feed: Feed) -> Shapes:
+    return {name: tuple(map(int, each.shape)) for name, each in feed.items()}
+
+
+def fit_budget(
+    budget: int | Literal["auto", "min"], job: Session | Trainer, feeds: Sequence[Feed], other_bytes: int = 0
+) -> Fit:
+    """Gives the session its share of the process's budget, and plans every feed that it will meet.
+
+    Args:
+        feeds: The usual one first.
+        other_bytes: What the command will hold later, beside one feed.
+
+    Raises:
+        BudgetError: With the smallest budget for the process.
+    """
+    session, shapes = job._session if isinstance(job, Trainer) else job, list(map(shapes_of, feeds))
+    if isinstance(job, Trainer):
+        shapes = list(map(job._feed_shapes, shapes))
+    shapes = [checked_shapes(each, session.inputs) for each in shapes]
+    later_bytes = RUNNING_BYTES + other_bytes + max(map(partial(_feed_bytes, session=session), feeds, shapes))
+    resident_bytes = _settled_bytes()
+    limit = resident_bytes + auto_budget() if budget == "auto" else budget
+    overhead = _whole_mebibytes(resident_bytes + PLANNING_BYTES + later_bytes)
+    started = time.perf_counter()
+    while True:
+        session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit
+        plans, peak_bytes = _plan_all(session, shapes)
+        overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
+        process_bytes = max(overhead + peak_bytes, _whole_mebibytes(peak_resident_bytes() + DRIFT_BYTES))
+        if not isinstance(limit, int) or (plans and process_bytes <= limit):
+            break
+        if (
+            not plans or overhead + peak_bytes <= limit
+        ):  # Either the plan cannot shrink, or it is not what is too large.
+            raise _refusal(limit, budget == "auto", process_bytes, overhead)
+    figures = {**plans[0].to_dict(), "peak_bytes": peak_bytes}
+    figures.update(process_bytes=process_bytes, spill_bytes=max(each.spill_bytes for each in plans))
+    figures.update(plan_seconds=time.perf_counter() - started)
+    return Fit(limit if isinstance(limit, int) else process_bytes, figures, session, shapes)
+
+
+def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], int]:
+    """The plans and their highest peak. If one does not fit: none, and the budget that would do for all."""
+    plans, minimums = [], []
+    for each in shapes:
+        try:
+            plans.append(session.plan(each))
+        except BudgetError as error:
+            minimums.append(error.minimum_bytes)
+    return ([], max(minimums)) if minimums else (plans, max(each.peak_bytes for each in plans))
+
+
+def _refusal(limit: int, is_auto: bool, process_bytes: int, overhead: int) -> BudgetError:
+    minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
+    problem = f"only {format_size(limit)} of memory is free" if is_auto else f"{format_size(limit)} is too little"
+    return BudgetError(
+        f"{problem}: the smallest budget that works is --budget {minimum // MIB}MiB, "
+        f"of which {format_size(overhead)} is for Python, the graphs and the data",
+        minimum,
+    )

@@ -1,0 +1,56 @@
+"""`holdall plan`: what `run` or `train` would take."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Mapping
+
+from holdall.cli import Result
+from holdall.cli.data import open_feed, types_of
+from holdall.cli.memory import fit_budget
+from holdall.cli.sessions import open_session
+from holdall.cli.training import implied_loss, open_trainer, trained_parameters
+from holdall.errors import InputError
+from holdall.ir.sizes import Dim
+from holdall.ir.types import INT64, TensorType
+from holdall.model import Model, load
+from holdall.report.text import figure_lines
+from holdall.train.losses import LABELS, MASK
+from holdall.train.trainer import FINE_TUNING_RATE
+
+
+def main(arguments: Namespace) -> Result:
+    if not arguments.train and (arguments.loss or arguments.optimizer):
+        raise InputError("--loss and --optimizer describe a training step; add --train")
+    model = load(arguments.model)
+    arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
+    feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
+    if not arguments.train:
+        figures = fit_budget(arguments.budget, open_session(model, arguments), [feed]).figures
+        return Result(figures, figure_lines(figures))
+    loss = arguments.loss or implied_loss(model.graph, arrays)
+    trainer = open_trainer(model, loss, FINE_TUNING_RATE, arguments)
+    figures = fit_budget(arguments.budget, trainer, [feed]).figures
+    lines = [f"a step of {loss} on {trained_parameters(trainer):,} parameters", *figure_lines(figures)]
+    return Result(figures, lines)
+
+
+def _feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:
+    """An input may be left out if its sizes are fixed, or are those of another."""
+    inputs = model.graph.inputs
+    feed = {name: TensorType(inputs[name].type.dtype if name in inputs else INT64, s) for name, s in shapes.items()}
+    known: dict[Dim, int] = {}
+    for name in shapes.keys() & inputs.keys():
+        known.update(zip(inputs[name].type.shape, shapes[name], strict=False))
+    expected = ", ".join(f"{name!r} {each}" for name, each in model.inputs.items())
+    if strays := [name for name in shapes if name not in (*inputs, LABELS, MASK)]:
+        raise InputError(f"--shape names {strays[0]!r}, but the model takes {expected}")
+    for name in (name for name in inputs if name not in shapes):
+        dtype, declared = inputs[name].type
+        if not all(isinstance(size, int) or size in known for size in declared):
+            example = "x".join(
+                str(size) if isinstance(size, int) else "128" if axis else "1" for axis, size in enumerate(declared)
+            )
+            raise InputError(f"the model takes {expected}; give --input, or a shape such as --shape {name}={example}")
+        feed[name] = TensorType(dtype, tuple(size if isinstance(size, int) else known[size] for size in declared))
+    return feed

@@ -1,0 +1,1 @@
+"""Plans and progress, put into words."""

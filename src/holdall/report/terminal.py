@@ -1,0 +1,63 @@
+"""Messages and the progress bar. They go to standard error, so that standard output holds only the result."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+
+from holdall.budget import format_size
+
+BAR_CELLS = 20
+REDRAW_SECONDS = 0.1
+LOG_SECONDS = 10.0  # Between lines, where there is no terminal to redraw.
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def printable(text: str) -> str:
+    """One line with no control codes, whatever a file's names hold."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def say(message: str) -> None:
+    print((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message), file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 60:
+        return f"{seconds:.3g} s"
+    hours, rest = divmod(round(seconds), 3600)
+    return f"{hours} h {rest // 60} min" if hours else f"{rest // 60} min {rest % 60} s"
+
+
+class ProgressBar:
+    """Redraws one line on a terminal. A log gets a line now and then."""
+
+    def __init__(self, steps: int, budget_bytes: int) -> None:
+        self._steps, self._budget_bytes = steps, budget_bytes
+        self._started, self._shown = time.monotonic(), -math.inf
+
+    def show(self, step: int, loss: float, memory_bytes: int) -> None:
+        now, redraws, last = time.monotonic(), sys.stderr.isatty(), step == self._steps
+        if now - self._shown < (REDRAW_SECONDS if redraws else LOG_SECONDS) and not last:
+            return
+        self._shown = now
+        left = format_seconds((now - self._started) / step * (self._steps - step))
+        count = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        memory = f"{format_size(memory_bytes)} of {format_size(self._budget_bytes)}"
+        facts = f"loss {loss:.4f}  {'done' if last else f'{left} left'}  {memory}"
+        if not redraws:
+            say(f"{count}  {facts}")
+            return
+        columns = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1  # A line that wraps cannot be redrawn.
+        cells = max(0, min(BAR_CELLS, columns - len(count) - len(facts) - 6))
+        bar = ("#" * (cells * step // self._steps)).ljust(cells, ".")
+        line = f"{count}  [{bar}]  {facts}"[:columns]
+        print(_CLEAR_LINE + line, end="\n" if last else "", file=sys.stderr, flush=True)

@@ -1,0 +1,60 @@
+"""A command's result as lines for people. It shows the same figures as the JSON."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from holdall.budget import format_size
+from holdall.report.terminal import format_seconds
+
+MOST_NAME_GROUPS = 24
+
+
+def _flops(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}FLOP"
+
+
+def _median_seconds(times: list[float]) -> str:
+    return format_seconds(sorted(times)[(len(times) - 1) // 2])
+
+
+_ROWS: tuple[tuple[str, str, Callable[[Any], str], str], ...] = (
+    ("process_bytes", "predicted process", format_size, "peak resident size, Python included"),
+    ("measured_process_bytes", "measured process", format_size, ""),
+    ("peak_bytes", "peak", format_size, "the most that the run holds at once"),
+    ("plain_bytes", "plain peak", format_size, "the same with a buffer for each value"),
+    ("weight_bytes", "weights", format_size, ""),
+    ("shared_bytes", "shared", format_size, "the part of the peak that other processes can share"),
+    ("arena_bytes", "arena", format_size, ""),
+    ("max_live_bytes", "most live", format_size, "no arena can be smaller"),
+    ("flops", "arithmetic", _flops, ""),
+    ("recomputed_flops", "recomputed", _flops, ""),
+    ("spill_bytes", "spill file", format_size, ""),
+    ("read_bytes", "read from disk", format_size, "in each run or step"),
+    ("written_bytes", "written to disk", format_size, "in each run or step"),
+    ("plan_seconds", "planning", format_seconds, ""),
+    ("step_seconds", "time", _median_seconds, "the median run or step"),
+)
+
+
+def figure_lines(figures: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{label:<18}{show(figures[key]):>12}  {meaning}".rstrip()
+        for key, label, show, meaning in _ROWS
+        if key in figures
+    ]
+
+
+def grouped_names(names: Iterable[str]) -> list[str]:
+    """Names that differ only in their numbers share an entry, such as `layer.*.bias (6)`."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"(?<![^\W_])\d+(?![^\W_])", "*", name)].append(name)
+    entries = [f"{pattern} ({len(same)})" if len(same) > 1 else same[0] for pattern, same in groups.items()]
+    if hidden := sum(map(len, list(groups.values())[MOST_NAME_GROUPS:])):
+        return [*entries[:MOST_NAME_GROUPS], f"and {hidden} more"]
+    return entries
