@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(holdall LANGUAGES CXX)
 
 option(HOLDALL_WERROR "Treat warnings as errors" OFF)
+option(HOLDALL_SANITIZE "Build with AddressSanitizer and LeakSanitizer" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "Holdall's kernels use compiler vector types: build with GCC or Clang.")
@@ -21,6 +22,11 @@ set(common_flags -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv)
 if(HOLDALL_WERROR)
   list(APPEND common_flags -Werror)
 endif()
+if(HOLDALL_SANITIZE)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer)
+  list(APPEND common_flags -O1 -g1)
+  add_link_options(-fsanitize=address)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(isas baseline avx2 avx512)
@@ -32,7 +38,7 @@ endif()
 set(avx2_flags -mavx2 -mfma)
 set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
 
-file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/runtime/*.cpp native/plan/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/runtime/*.cpp native/plan/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
 
 nanobind_add_module(_native NOMINSIZE ${core_sources})
