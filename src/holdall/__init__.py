@@ -1,8 +1,8 @@
 """Train and run real models inside a stated number of bytes."""
 
-from holdall import eager as eager
 from holdall import ops, optim
 from holdall.compiled import compile
+from holdall.eager import GradientTape, custom_gradient, memory_stats, recompute_grad
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
@@ -15,6 +15,7 @@ _choose_isa()
 __all__ = [
     "BudgetError",
     "DivergedError",
+    "GradientTape",
     "HoldallError",
     "InputError",
     "Model",
@@ -24,7 +25,10 @@ __all__ = [
     "Trainer",
     "capture",
     "compile",
+    "custom_gradient",
     "load",
+    "memory_stats",
     "optim",
+    "recompute_grad",
 ]
 __all__ += ops.__all__

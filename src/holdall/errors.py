@@ -21,6 +21,10 @@ class InputError(HoldallError, ValueError):
     """A feed or an argument does not fit."""
 
 
+class StateError(HoldallError, RuntimeError):
+    """A tape or a variable cannot do this, or no longer can."""
+
+
 class SpillError(HoldallError):
     """The spill file cannot be made, written or read."""
 

@@ -1,68 +1,113 @@
 """Reverse-mode gradients, written in ops, so that they serve any interpreter."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from holdall import ops
+from holdall.ir.graph import Node, Value
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.primitive import Backward, Primitive
+from holdall.ops.primitive import Backward, Gradients
 from holdall.ops.tensor import Tensor
 
+GradientRule = Callable[[Gradients, tuple[bool, ...]], Gradients]  # From the outputs' gradients and the wanted inputs.
 
-class Record(NamedTuple):
-    """One applied primitive. The keys say which tensors are the same value."""
 
-    primitive: Primitive
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    input_keys: Sequence[Hashable]
-    output_keys: Sequence[Hashable]
-    scope: str = ""
+class Record(Protocol):
+    """One applied op. The keys say which tensors are the same value; an input that cannot vary has None."""
+
+    @property
+    def input_keys(self) -> Sequence[Hashable]: ...
+
+    @property
+    def output_keys(self) -> Sequence[Hashable]: ...
+
+    @property
+    def scope(self) -> str: ...
+
+    @property
+    def gradient(self) -> GradientRule: ...
 
 
 def backpropagate(
-    records: Sequence[Record], seeds: Iterable[tuple[Hashable, Tensor]], sources: Iterable[Hashable]
+    records: list[Record], seeds: Sequence[tuple[Hashable, Tensor]], sources: Iterable[Hashable]
 ) -> Mapping[Hashable, Tensor]:
-    """The gradient of each source that the seeded values depend on. A value's parts are added as they arrive."""
-    sources = set(sources)
-    varying = set(sources)
-    for record in records:
-        if not varying.isdisjoint(record.input_keys):
-            varying.update(
-                key for key, y in zip(record.output_keys, record.outputs, strict=True) if y.dtype.kind == "f"
-            )
+    """The gradient of each source that the seeded values depend on. A value's parts are added as they arrive.
 
+    It empties `records`: at once of those that are not needed, and of each other one as soon as it has been used.
+    """
+    sources = set(sources)
+    varying = _keep_needed(records, sources, {key for key, _ in seeds})
     grads: dict[Hashable, Tensor] = {}
 
-    def accumulate(key: Hashable, part: Tensor) -> None:
-        grads[key] = grads[key] + part if key in grads else part
+    def accumulate(parts: Iterable[tuple[Hashable, Tensor | None]]) -> None:
+        for key, part in parts:
+            if part is not None and key in varying:
+                grads[key] = grads[key] + part if key in grads else part
 
-    for key, seed in seeds:
-        accumulate(key, seed)
-    for record in reversed(records):
+    def pull(record: Record) -> None:
         incoming = [grads.get(key) if key in sources else grads.pop(key, None) for key in record.output_keys]
-        wanted = [key in varying for key in record.input_keys]
-        if any(wanted) and any(grad is not None for grad in incoming):
-            with ops.name_scope(record.scope):
-                parts = record.primitive.gradient(Backward(incoming, record.inputs, record.outputs, wanted))
-                for key, part in zip(record.input_keys, parts, strict=False):
-                    if part is not None and key in varying:
-                        accumulate(key, part)
+        if any(grad is not None for grad in incoming):
+            parts = record.gradient(incoming, tuple([key in varying for key in record.input_keys]))
+            accumulate(zip(record.input_keys, parts, strict=False))
+
+    accumulate(seeds)
+    while records:
+        if records[-1].scope:
+            with ops.name_scope(records[-1].scope):
+                pull(records.pop())
+        else:
+            pull(records.pop())
     return grads
+
+
+def _keep_needed(records: list[Record], sources: set[Hashable], targets: set[Hashable]) -> set[Hashable]:
+    """Leaves the records on a path from a source to a target, and returns the keys that depend on a source."""
+    varying, needed = set(sources), []
+    for record in records:
+        if not varying.isdisjoint(record.input_keys):
+            varying.update(record.output_keys)
+    for record in reversed(records):
+        if not (targets.isdisjoint(record.output_keys) or varying.isdisjoint(record.input_keys)):
+            targets.update(record.input_keys)
+            needed.append(record)
+    records[:] = reversed(needed)
+    return varying
+
+
+class _GraphRecord(NamedTuple):
+    input_keys: tuple[Value | None, ...]
+    output_keys: tuple[Value, ...]
+    scope: str
+    gradient: GradientRule
+
+
+def _float_keys(values: Iterable[Value]) -> tuple[Value | None, ...]:
+    return tuple(value if value.type.dtype.kind == "f" else None for value in values)
+
+
+def _node_record(node: Node) -> _GraphRecord:
+    def gradient(grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:
+        inputs, outputs = [*map(Tensor, node.inputs)], [*map(Tensor, node.outputs)]
+        return node.primitive.gradient(Backward(grads, inputs, outputs, wanted))
+
+    return _GraphRecord(_float_keys(node.inputs), node.outputs, node.name, gradient)
+
+
+_overrides: weakref.WeakKeyDictionary[GraphBuilder, dict[Value, _GraphRecord]] = weakref.WeakKeyDictionary()
+
+
+def override(builder: GraphBuilder, inputs: Sequence[Value], outputs: Sequence[Value], rule: GradientRule) -> None:
+    """Makes `gradients` go from `outputs`, which are the last nodes' results, straight to `inputs` by `rule`."""
+    record = _GraphRecord(_float_keys(inputs), tuple(outputs), "", rule)
+    _overrides.setdefault(builder, {}).update(dict.fromkeys(outputs, record))
 
 
 def gradients(builder: GraphBuilder, target: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
     """Adds to the active builder the gradient of `sum(target)` for each source, or None where it has no effect."""
-    records = [
-        Record(
-            node.primitive,
-            [*map(Tensor, node.inputs)],
-            [*map(Tensor, node.outputs)],
-            node.inputs,
-            node.outputs,
-            node.name,
-        )
-        for node in builder.nodes
+    overrides = _overrides.get(builder, {})
+    records: list[Record] = [
+        *dict.fromkeys(overrides.get(node.outputs[0]) or _node_record(node) for node in builder.nodes)
     ]
     with ops.name_scope("gradients"):
         grads = backpropagate(records, [(target.value, ops.ones_like(target))], [source.value for source in sources])

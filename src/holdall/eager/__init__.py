@@ -1,6 +1,11 @@
-"""Running ops at once."""
+"""Running ops at once, and recording them for gradients."""
 
+from holdall.eager.custom import custom_gradient, recompute_grad
 from holdall.eager.interpreter import EagerInterpreter
+from holdall.eager.memory import memory_stats
+from holdall.eager.tape import GradientTape
 from holdall.ops.interpreter import set_default
 
 set_default(EagerInterpreter())
+
+__all__ = ["GradientTape", "custom_gradient", "memory_stats", "recompute_grad"]

@@ -207,6 +207,12 @@ def recording(assumptions: dict[Assumption, None]) -> Iterator[None]:
         _assumed.reset(token)
 
 
+def assume(assumptions: Iterable[Assumption]) -> None:
+    """Takes on what was assumed when a piece of graph was first built."""
+    for assumption in assumptions:
+        _assumed.get()[assumption] = None
+
+
 def at_least(left: Dim, right: Dim) -> bool:
     difference = left - right
     if isinstance(difference, int):

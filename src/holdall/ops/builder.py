@@ -59,7 +59,7 @@ class GraphBuilder:
 
     def value_of(self, tensor: Tensor) -> Value:
         if not isinstance(tensor.source, Value):
-            return literal(tensor.source).value
+            return literal(tensor.array).value
         if tensor.source not in self._own:
             raise InputError(f"{tensor.source!r} belongs to another capture; pass it in as an argument")
         return tensor.source

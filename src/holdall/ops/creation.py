@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -57,13 +58,18 @@ class Iota(Primitive):
 def scalar(number: float | Size, dtype: DType) -> Tensor:
     if isinstance(number, Size):
         return ops.astype(apply(Scalar(number, INT64, number)), dtype)
+    return apply(_rounded(number, dtype, "" if number else repr(number)))
+
+
+@functools.lru_cache(maxsize=256)
+def _rounded(number: float, dtype: DType, zero: str) -> Scalar:
+    """`zero` keeps 0.0 and -0.0 apart in the cache."""
     try:
         with np.errstate(over="ignore"):
             number = np.array(number, dtype).item()
     except (OverflowError, ValueError):
         raise InputError(f"{number} does not fit in {dtype}") from None
-    assert not isinstance(number, Size)
-    return apply(Scalar(number, dtype, real(number) if dtype.kind == "f" else (int(number) + 2**63) % 2**64 - 2**63))
+    return Scalar(number, dtype, real(number) if dtype.kind == "f" else (int(number) + 2**63) % 2**64 - 2**63)
 
 
 def literal(array: Array) -> Tensor:
@@ -73,10 +79,10 @@ def literal(array: Array) -> Tensor:
     return apply(Constant(np.ascontiguousarray(array)))
 
 
-def full(shape: Dim | Sequence[Dim], fill_value: float, dtype: DTypeLike | None = None) -> Tensor:
+def full(shape: Dim | Sequence[Dim], fill_value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor with one number everywhere."""
-    number = as_tensor(fill_value) if dtype is None else scalar(fill_value, checked_dtype(dtype))
-    return ops.broadcast_to(number, shape)
+    value = as_tensor(fill_value, None if dtype is None else checked_dtype(dtype))
+    return ops.broadcast_to(value if dtype is None else value.astype(dtype), shape)
 
 
 def zeros(shape: Dim | Sequence[Dim], dtype: DTypeLike = FLOAT32) -> Tensor:

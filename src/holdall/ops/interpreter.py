@@ -38,6 +38,11 @@ def current() -> Interpreter:
     return _current.get() or _default
 
 
+def switch_to(interpreter: Interpreter) -> None:
+    """For tapes, which need not end in the order that they began."""
+    _current.set(interpreter)
+
+
 @contextmanager
 def using(interpreter: Interpreter) -> Iterator[None]:
     token = _current.set(interpreter)

@@ -14,9 +14,9 @@ from holdall.errors import InputError
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import BOOL, FLOAT32, DType, ValueType
-from holdall.ops.interpreter import apply
+from holdall.ops.interpreter import apply, current
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
-from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, promoted
+from holdall.ops.tensor import Operators, Tensor, TensorLike, as_tensor, checked_dtype, promoted
 
 
 class Mapped(Primitive):
@@ -94,7 +94,7 @@ class Function(Pointwise):
         tensors = promoted(*operands)
         if self.kinds == FLOATS and tensors[0].dtype.kind != "f":
             tensors = [astype(tensor, FLOAT32) for tensor in tensors]
-        return apply(self, *tensors)
+        return current().apply(self, tensors)[0]
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,9 @@ def _unary(function: Function, summary: str) -> Callable[[TensorLike], Tensor]:
 
 def _binary(function: Function, summary: str) -> Callable[[TensorLike, TensorLike], Tensor]:
     def op(x1: TensorLike, x2: TensorLike) -> Tensor:
+        # Tensors and variables of one type are by far the commonest operands, and need no promotion.
+        if isinstance(x1, Operators) and isinstance(x2, Operators) and x1.type.dtype == x2.type.dtype:
+            return current().apply(function, (as_tensor(x1), as_tensor(x2)))[0]
         return function(x1, x2)
 
     op.__name__, op.__qualname__, op.__doc__ = function.op, function.op, summary

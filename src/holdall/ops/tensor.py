@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from holdall import _native, ops
-from holdall.errors import InputError
+from holdall.errors import InputError, StateError
 from holdall.ir.graph import Value
 from holdall.ir.sizes import Dim, Shape, Size
-from holdall.ir.types import FLOAT32, Array, DType, ValueType
+from holdall.ir.types import BOOL, FLOAT32, INT64, Array, DType, ValueType
 from holdall.ops.interpreter import current
+from holdall.ops.storage import Form, borrowed
 
 TensorLike: TypeAlias = "Operators | Array | np.generic | float | Size | Sequence[Any]"
 DTYPES = tuple(map(np.dtype, _native.DTYPES))
+_NATIVE = {dtype: dtype for dtype in DTYPES}
+_DLPACK_CPU = (1, 0)
 
 
 class Operators:
@@ -52,17 +55,49 @@ class Operators:
     def reshape(self, *shape: Any) -> Tensor:
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
+    def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return ops.sum(self, axis, keepdims)
+
+    def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return ops.mean(self, axis, keepdims)
+
+    def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return ops.max(self, axis, keepdims)
+
+    def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        return ops.min(self, axis, keepdims)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(as_tensor(self).array, dtype=dtype, copy=copy)
 
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, copy: bool | None = None, **others: Any) -> Any:
+        array = as_tensor(self).array
+        # Before version 1, DLPack cannot say "read-only"; and a negative stride makes PyTorch abort.
+        if copy is None and ((max_version or (0, 0)) < (1, 0) or min(array.strides, default=0) < 0):
+            array = array.copy()
+        return array.__dlpack__(max_version=max_version, copy=copy, **others)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        array = as_tensor(self).array
+        if array.size != 1:
+            raise InputError(f"a tensor of type {self.type} is not one number; reduce it or call .numpy()")
+        return array.item()
+
     def __bool__(self) -> bool:
-        return bool(as_tensor(self).array)
+        return bool(self.item())
 
     def __float__(self) -> float:
-        return float(as_tensor(self).array.item())
+        return float(self.item())
 
     def __int__(self) -> int:
-        return int(as_tensor(self).array.item())
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
@@ -139,10 +174,10 @@ class Operators:
         return ops.greater_equal(self, other)
 
     def __eq__(self, other: TensorLike) -> Tensor:  # type: ignore[override]
-        return NotImplemented if other is None else ops.equal(self, other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None else ops.equal(self, other)
 
     def __ne__(self, other: TensorLike) -> Tensor:  # type: ignore[override]
-        return NotImplemented if other is None else ops.not_equal(self, other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None else ops.not_equal(self, other)
 
     __hash__ = object.__hash__
 
@@ -150,11 +185,15 @@ class Operators:
 class Tensor(Operators):
     """An immutable array: either numbers at hand, or a value of the graph that is being captured."""
 
-    __slots__ = ("__weakref__", "source", "type")
+    __slots__ = ("__weakref__", "form", "mark", "source", "step", "type")
 
-    def __init__(self, source: Array | Value) -> None:
-        self.source = source
-        self.type = source.type if isinstance(source, Value) else ValueType(source.dtype, source.shape)
+    def __init__(self, source: _native.Buffer | Array | Value, form: Form | None = None) -> None:
+        """A buffer comes with its form. An array, which nobody may change, is borrowed whenever an op reads it."""
+        self.source: Any = source
+        self.form = form
+        self.type = form.type if form else _type_of(source)
+        self.mark: Any = ()  # The tapes that track it,
+        self.step: Any = None  # and what they recorded of the op that made it.
 
     @property
     def array(self) -> Array:
@@ -163,23 +202,36 @@ class Tensor(Operators):
                 f"{self.source!r} is a captured value, which has no numbers until the model runs, so Python cannot "
                 "read it or branch on it; return it as an output, or choose with ha.where"
             )
-        return self.source
+        array: Array = self.source.array(self.form.strided) if self.form else self.source
+        return array
 
     @property
     def value(self) -> Value:
         assert isinstance(self.source, Value)
         return self.source
 
+    def untracked(self) -> Tensor:
+        """The same numbers, as a tensor that no tape knows."""
+        return Tensor(self.source, self.form)
+
     def __repr__(self) -> str:
         if isinstance(self.source, Value):
             return f"Tensor({self.source!r})"
-        return f"Tensor({np.array2string(self.source, separator=', ', prefix='Tensor(')}, {self.type})"
+        return f"Tensor({_shown(self, 'Tensor(')})"
+
+
+def _type_of(source: Any) -> ValueType:
+    return source.type if isinstance(source, Value) else ValueType(source.dtype, source.shape)
+
+
+def _shown(tensor: Tensor, prefix: str) -> str:
+    return f"{np.array2string(tensor.array, separator=', ', prefix=prefix)}, {tensor.type}"
 
 
 class Variable(Operators):
     """A tensor that can be given a new value. A captured function's variables become its model's weights."""
 
-    __slots__ = ("__weakref__", "held", "name", "trainable", "type")
+    __slots__ = ("__weakref__", "held", "mark", "name", "trainable", "type")
 
     def __init__(
         self, value: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None, trainable: bool = True
@@ -188,12 +240,14 @@ class Variable(Operators):
         self.type = self.held.type
         self.name = name
         self.trainable = trainable and self.dtype.kind == "f"
+        self.mark: Any = ()  # The tapes that watch it.
 
     def assign(self, value: TensorLike) -> Variable:
+        """Gives it a new value of the same shape. What was read from it before keeps the old one."""
         tensor = as_tensor(value, self.dtype)
         if tensor.shape != self.shape or not np.can_cast(tensor.dtype, self.dtype, "same_kind"):
             raise InputError(f"variable {self.name or ''!r} is {self.type} and cannot be assigned {tensor.type}")
-        current().assign(self, ops.astype(tensor, self.dtype))
+        current().assign(self, ops.astype(tensor, self.dtype).untracked())
         return self
 
     def assign_add(self, change: TensorLike) -> Variable:
@@ -202,31 +256,45 @@ class Variable(Operators):
     def assign_sub(self, change: TensorLike) -> Variable:
         return self.assign(self - change)
 
+    def _refuse_in_place(self, other: object) -> NoReturn:
+        raise StateError("an in-place operator would replace the variable with a tensor; use assign or assign_add")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _refuse_in_place
+
     def __repr__(self) -> str:
-        return f"Variable({self.held!r}, name={self.name!r})"
+        name = "" if self.name is None else f", name={self.name!r}"
+        return f"Variable({_shown(self.held, 'Variable(')}{name})"
 
 
 def checked_dtype(dtype: DTypeLike) -> DType:
-    native = np.dtype(dtype).newbyteorder("=")
-    if native not in DTYPES:
-        raise InputError(f"tensors hold {', '.join(_native.DTYPES)}; {native} is none of them")
+    try:
+        given = np.dtype(dtype)
+    except TypeError:
+        raise InputError(f"{dtype!r} is not an element type; tensors hold {', '.join(_native.DTYPES)}") from None
+    native = _NATIVE.get(given if given.isnative else given.newbyteorder("="))
+    if native is None:
+        what = "strings" if given.kind in "SUT" else given
+        raise InputError(f"tensors cannot hold {what}, only {', '.join(_native.DTYPES)}")
     return native
 
 
 def constant(value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
-    """A tensor with a copy of `value`. Python floats become float32; NumPy data keeps its type."""
+    """A tensor with a copy of `value`. Python floats become float32; arrays, also by DLPack, keep their type."""
     try:
-        array = np.array(value, dtype=dtype, order="C")
-    except (TypeError, ValueError, OverflowError) as error:
+        foreign = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        found = np.from_dlpack(value) if foreign else np.asarray(value)  # type: ignore[arg-type]
+        is_array = foreign or hasattr(value, "dtype")
+        if dtype is None or found.dtype.kind not in "biuf":
+            dtype = FLOAT32 if found.dtype.kind == "f" and not is_array else found.dtype
+        array = np.array(found if is_array else value, checked_dtype(dtype), order="C")
+    except InputError:
+        raise
+    except (TypeError, ValueError, OverflowError, BufferError) as error:
         raise InputError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None
-    if dtype is None and array.dtype.kind == "f" and not hasattr(value, "dtype"):
-        array = array.astype(FLOAT32)
-    array = array.astype(checked_dtype(array.dtype), copy=False)
-    array.flags.writeable = False
-    return Tensor(array)
+    return Tensor(*borrowed(array))
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[float | Size]:
     """Whether `value` is a plain number or a symbolic size, which takes its type from the tensor beside it."""
     return type(value) in (float, int, bool, Size)
 
@@ -236,8 +304,8 @@ def as_tensor(value: TensorLike, beside: DType | None = None) -> Tensor:
         return value
     if isinstance(value, Variable):
         return current().read(value)
-    if isinstance(value, float | int | Size) and is_number(value):
-        own = np.dtype({float: "float32", bool: "bool"}.get(type(value), "int64"))
+    if is_number(value):
+        own = FLOAT32 if type(value) is float else BOOL if type(value) is bool else INT64
         return ops.scalar(value, own if beside is None or KIND_RANK[beside.kind] < KIND_RANK[own.kind] else beside)
     return constant(value)
 

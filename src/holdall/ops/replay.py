@@ -1,0 +1,48 @@
+"""A graph's nodes handed to the current interpreter, one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from holdall.ir import sizes
+from holdall.ir.graph import Graph, Value
+from holdall.ops.interpreter import current
+from holdall.ops.primitive import Primitive
+from holdall.ops.tensor import Tensor
+
+
+class _Step(NamedTuple):
+    primitive: Primitive
+    inputs: list[int]
+    outputs: list[int]
+    spent: list[int]
+
+
+class Replay:
+    """Values are known by number, the `sources` first. Each is let go after its last reader."""
+
+    def __init__(self, graph: Graph, sources: Sequence[Value]) -> None:
+        values = [*sources, *(value for node in graph.nodes for value in node.outputs)]
+        numbers = {value: number for number, value in enumerate(values)}
+        self._results = [numbers[value] for value in graph.outputs.values()]
+        self._assumptions = graph.assumptions
+        self._steps: list[_Step] = []
+        needed = set(self._results)
+        for node in reversed(graph.nodes):
+            inputs, outputs = ([numbers[value] for value in each] for each in (node.inputs, node.outputs))
+            self._steps.append(_Step(node.primitive, inputs, outputs, list({*inputs, *outputs} - needed)))
+            needed.update(inputs)
+        self._steps.reverse()
+        self.reads = [number for number in range(len(sources)) if number in needed]
+
+    def __call__(self, held: dict[int, Tensor]) -> list[Tensor]:
+        """The graph's outputs, from the sources in `reads`. It uses `held` as its workspace."""
+        if self._assumptions:
+            sizes.assume(self._assumptions)
+        apply = current().apply
+        for primitive, inputs, outputs, spent in self._steps:
+            held.update(zip(outputs, apply(primitive, [held[number] for number in inputs]), strict=True))
+            for number in spent:
+                del held[number]
+        return [held[number] for number in self._results]
