@@ -1,6 +1,6 @@
 """Train and run real models inside a stated number of bytes."""
 
-from holdall import ops, optim
+from holdall import nn, ops, optim
 from holdall.compiled import compile
 from holdall.eager import GradientTape, custom_gradient, memory_stats, recompute_grad
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
@@ -28,6 +28,7 @@ __all__ = [
     "custom_gradient",
     "load",
     "memory_stats",
+    "nn",
     "optim",
     "recompute_grad",
 ]

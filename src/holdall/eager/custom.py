@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from holdall import autodiff, ops
 from holdall.eager import nests
-from holdall.eager.recording import Layer, capturing, record, recording, with_tapes
+from holdall.eager.recording import record, recording, with_tapes
 from holdall.eager.tape import GradientTape
 from holdall.errors import InputError
 from holdall.ir.sizes import must_equal
 from holdall.ir.types import ValueType
-from holdall.ops.interpreter import Interpreter, apply, using
+from holdall.ops.builder import capturing
+from holdall.ops.interpreter import Interpreter, Layer, apply, using
 from holdall.ops.primitive import Gradients, Primitive
 from holdall.ops.tensor import Tensor, Variable, as_tensor
 from holdall.ops.views import Reshape

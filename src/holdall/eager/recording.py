@@ -15,8 +15,7 @@ from holdall.autodiff import Record
 from holdall.autodiff.pullback import pullback
 from holdall.eager.eviction import Evictor
 from holdall.ir.graph import Value
-from holdall.ops.builder import GraphBuilder
-from holdall.ops.interpreter import Interpreter, current, switch_to
+from holdall.ops.interpreter import Interpreter, Layer, current, switch_to
 from holdall.ops.primitive import Gradients, Primitive
 from holdall.ops.tensor import Tensor, Variable
 
@@ -55,7 +54,7 @@ class Entry:
         self.input_keys = [x.mark if log in x.mark else None for x in inputs]
         self.output_keys = [y.mark for y in outputs]
         self.parents = [x.step for x in inputs]
-        self.step = weakref.ref(step, log.forget)
+        self.step = weakref.ref(step)
         self.rule = rule
         self.saved = {}
         for position in rule.kept:  # An output holds this entry, so the entry must not hold that output.
@@ -82,12 +81,11 @@ class Entry:
 class Log:
     """What one tape has recorded."""
 
-    __slots__ = ("evictor", "forget", "steps", "variables", "watched", "watches_variables")
+    __slots__ = ("evictor", "steps", "variables", "watched", "watches_variables")
 
     def __init__(self, watches_variables: bool, evictor: Evictor | None) -> None:
         self.watches_variables, self.evictor = watches_variables, evictor
         self.steps: dict[weakref.ref[Step], None] = {}  # In order of recording.
-        self.forget = self.steps.pop
         self.watched: list[Mark] = []
         self.variables: list[Variable] = []
 
@@ -121,22 +119,6 @@ class Log:
 def key_of(source: Tensor | Variable, log: Log) -> Hashable:
     """A source that the tape does not track is connected to nothing but itself."""
     return source.mark if log in source.mark else id(source)
-
-
-class Layer:
-    """An interpreter that adds something to another."""
-
-    def __init__(self, inner: Interpreter) -> None:
-        self.inner = inner
-
-    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self.inner.apply(primitive, inputs)
-
-    def read(self, variable: Variable) -> Tensor:
-        return self.inner.read(variable)
-
-    def assign(self, variable: Variable, value: Tensor) -> None:
-        self.inner.assign(variable, value)
 
 
 class Recorder(Layer):
@@ -175,8 +157,8 @@ def record(log: Log, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Ten
     for y in outputs:
         if y.type.dtype.kind == "f":
             y.mark.append(log)
-    entry = step.entries[log] = Entry(log, step, rule, inputs, outputs)
-    log.steps[entry.step] = None
+    step.entries[log] = Entry(log, step, rule, inputs, outputs)
+    log.steps[weakref.ref(step, log.steps.pop)] = None
 
 
 def recording() -> tuple[Interpreter, Sequence[Log]]:
@@ -197,11 +179,3 @@ def start(log: Log) -> None:
 def stop(log: Log) -> None:
     inner, logs = recording()
     switch_to(with_tapes(inner, [other for other in logs if other is not log]))
-
-
-def capturing() -> GraphBuilder | None:
-    """The builder that ops go to, if they do not run at once."""
-    interpreter = current()
-    while isinstance(interpreter, Layer):
-        interpreter = interpreter.inner
-    return interpreter if isinstance(interpreter, GraphBuilder) else None

@@ -16,6 +16,7 @@ from holdall.eager.eviction import Evictor
 from holdall.eager.memory import memory_stats
 from holdall.eager.recording import Log, key_of
 from holdall.errors import InputError, StateError
+from holdall.ops.builder import capturing
 from holdall.ops.storage import guard, numbers
 from holdall.ops.tensor import Tensor, Variable, as_tensor
 
@@ -160,7 +161,7 @@ class GradientTape:
                     log.evictor.close()
 
     def _begin(self) -> Log:
-        evictor = None if self._budget is None or recording.capturing() else Evictor(self._budget)
+        evictor = None if self._budget is None or capturing() else Evictor(self._budget)
         self._log = Log(self._watches_variables, evictor)
         return self._log
 

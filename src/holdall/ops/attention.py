@@ -10,6 +10,7 @@ from holdall.errors import InputError
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import ValueType
+from holdall.ops import reductions
 from holdall.ops.creation import arange, scalar
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import softmax, softmax_gradient
@@ -21,6 +22,10 @@ from holdall.ops.views import broadcast_to, reshape, swapaxes
 HEADS_INSIDE = (0, 2, 1, 3)  # So that joining the heads afterwards moves no data.
 
 
+def _flipped(x: Tensor) -> Tensor:
+    return swapaxes(x, -1, -2)
+
+
 @dataclass(frozen=True)
 class _Attending(Primitive):
     """With `zero_empty_rows`, a query whose mask is all -inf gives zeros instead of NaN."""
@@ -30,7 +35,7 @@ class _Attending(Primitive):
 
     def weights(self, query: Tensor, key: Tensor, *mask: Tensor) -> Tensor:
         """The attention weights, whole, in plain ops."""
-        scores = query @ swapaxes(key, -1, -2) * self.scale
+        scores = query @ _flipped(key) * self.scale
         weights = softmax(scores + mask[0] if mask else scores)
         return where(isnan(weights), 0, weights) if self.zero_empty_rows else weights
 
@@ -58,7 +63,7 @@ class Attention(_Attending):
         fused = AttentionGrad(self.scale, self.zero_empty_rows)
         grads = apply_all(fused, query, key, value, *back.outputs, back.grad, *mask)
         if mask and back.wanted[3]:
-            grads.append(softmax_gradient(back.grad @ swapaxes(value, -1, -2), self.weights(query, key, *mask)))
+            grads.append(softmax_gradient(back.grad @ _flipped(value), self.weights(query, key, *mask)))
         return grads
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
@@ -74,6 +79,27 @@ class AttentionGrad(_Attending):
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return list(inputs[:3])
+
+    def gradient(self, back: Backward) -> Gradients:
+        """With the weights whole. They are computed anew, so nothing is owed to the result or the statistics."""
+        query, key, value, _, _, grad, *mask = back.inputs
+        to_query, to_key, to_value = back.grads_or_zeros
+        weights, weights_grad = self.weights(query, key, *mask), grad @ _flipped(value)
+        scores_grad = softmax_gradient(weights_grad, weights)
+        to_scores_grad = (to_query @ _flipped(key) + query @ _flipped(to_key)) * self.scale
+        to_weights_grad = softmax_gradient(to_scores_grad, weights)
+        first, second = (reductions.sum(x * weights, -1, keepdims=True) for x in (weights_grad, to_scores_grad))
+        to_weights = grad @ _flipped(to_value) + to_scores_grad * (weights_grad - first) - weights_grad * second
+        to_scores = softmax_gradient(to_weights, weights)
+        return back.each(
+            lambda: (scores_grad @ to_key + to_scores @ key) * self.scale,
+            lambda: (_flipped(scores_grad) @ to_query + _flipped(to_scores) @ query) * self.scale,
+            lambda: _flipped(to_weights_grad) @ grad,
+            None,
+            None,
+            lambda: to_weights_grad @ value + weights @ to_value,
+            lambda: to_scores,
+        )
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
         return [Layout.dense(output, HEADS_INSIDE) for output in outputs]

@@ -11,7 +11,7 @@ from holdall.ir import sizes
 from holdall.ir.graph import Graph, Node, Parameter, Value
 from holdall.ir.types import Array, ValueType
 from holdall.ops.creation import literal
-from holdall.ops.interpreter import result_types, scope, using
+from holdall.ops.interpreter import Layer, current, result_types, scope, using
 from holdall.ops.primitive import Primitive
 from holdall.ops.tensor import Tensor, Variable
 
@@ -28,7 +28,8 @@ class GraphBuilder:
         self.initial_weights: dict[str, Array] = {}  # The numbers of the variables that were met.
         self.assumptions = dict.fromkeys(assumptions)
         self.label: str | None = None  # Names new nodes in place of their scope and op.
-        self._variables: dict[int, tuple[Variable, str]] = {}
+        self.paths: dict[int, str] = {}  # By id, where a module or an unnamed variable sits in its model.
+        self.variables: dict[Variable, str] = {}  # The parameter that each variable became.
         self._own: set[Value] = set()
         self._names: Counter[str] = Counter()
 
@@ -111,9 +112,17 @@ class GraphBuilder:
         return [Tensor(value) for value in node.outputs]
 
     def _parameter_name(self, variable: Variable) -> str:
-        if id(variable) not in self._variables:
-            name = self.unique(variable.name or scope() + "variable")
-            self._variables[id(variable)] = variable, name
+        if variable not in self.variables:
+            name = self.unique(variable.name or self.paths.get(id(variable)) or scope() + "variable")
+            self.variables[variable] = name
             self.parameter(name, variable.type, variable.trainable)
             self.initial_weights[name] = variable.held.array
-        return self._variables[id(variable)][1]
+        return self.variables[variable]
+
+
+def capturing() -> GraphBuilder | None:
+    """The builder that ops go to, if they do not run at once."""
+    interpreter = current()
+    while isinstance(interpreter, Layer):
+        interpreter = interpreter.inner
+    return interpreter if isinstance(interpreter, GraphBuilder) else None

@@ -61,11 +61,15 @@ def random_uniform(shape: Shape) -> Tensor:
     return draws
 
 
-def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
-    """Zeroes each entry with probability `p`, and scales the others to keep the mean."""
+def checked_probability(p: float) -> float:
     if not 0 <= p <= 1:
         raise InputError(f"dropout: p is a probability from 0 to 1, not {p}")
-    x = as_float(x)
+    return float(p)
+
+
+def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zeroes each entry with probability `p`, and scales the others to keep the mean."""
+    x, p = as_float(x), checked_probability(p)
     if not training or p == 0:
         return x
     return where(random_uniform(x.shape) >= p, x * (1 / (1 - p) if p < 1 else 0.0), 0)

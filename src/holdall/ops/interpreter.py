@@ -24,6 +24,22 @@ class Interpreter(Protocol):
     def assign(self, variable: Variable, value: Tensor) -> None: ...
 
 
+class Layer:
+    """An interpreter that adds something to another."""
+
+    def __init__(self, inner: Interpreter) -> None:
+        self.inner = inner
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self.inner.apply(primitive, inputs)
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.inner.read(variable)
+
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        self.inner.assign(variable, value)
+
+
 _default: Interpreter
 _current: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
 _scope: ContextVar[str] = ContextVar("scope", default="")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
-from holdall import _native
+from holdall import _native, ops
 from holdall.errors import InputError
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Shape, must_equal, product, typical
@@ -53,6 +53,10 @@ class Backward:
         """The gradient of the only output."""
         assert self.grads[0] is not None
         return self.grads[0]
+
+    @property
+    def grads_or_zeros(self) -> list[Tensor]:
+        return [ops.zeros_like(y) if grad is None else grad for grad, y in zip(self.grads, self.outputs, strict=True)]
 
     def each(self, *rules: Callable[[], Tensor] | None) -> Gradients:
         """Takes a rule for each input, and runs those that are wanted."""

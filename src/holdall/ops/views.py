@@ -100,8 +100,7 @@ class Split(View):
         return [ValueType(dtype, replaced(shape, self.axis, count)) for count in self.counts]
 
     def gradient(self, back: Backward) -> Gradients:
-        parts = [ops.zeros(y.shape, y.dtype) if g is None else g for g, y in zip(back.grads, back.outputs, strict=True)]
-        return [ops.concatenate(parts, self.axis)]
+        return [ops.concatenate(back.grads_or_zeros, self.axis)]
 
     def view(self, layout: Layout) -> list[Layout]:
         starts = accumulate(self.counts, initial=0)

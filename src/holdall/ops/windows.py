@@ -15,6 +15,7 @@ from holdall.ops.interpreter import apply
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
+from holdall.ops.views import Slice
 
 Pair: TypeAlias = int | Sequence[int]
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -171,13 +172,40 @@ class PoolGrad(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [inputs[0]]
 
+    def gradient(self, back: Backward) -> Gradients:
+        pool = Pool(self.kind, self.kernel, self.window)
+        if self.kind == "sum":
+            return back.each(None, lambda: apply(pool, back.grad))
+        return back.each(None, lambda: self._at_largest(back.grad, back.inputs[0], apply(pool, back.inputs[0])))
 
-def _pair(value: Pair) -> tuple[int, ...]:
+    def _at_largest(self, image: Tensor, x: Tensor, largest: Tensor) -> Tensor:
+        """For each window, the entry of `image` at the place where `x` is first largest."""
+        taps = zip(*(self._taps(each, largest.shape) for each in (image, x, ops.full(x.shape, True))), strict=True)
+        chosen = ops.zeros_like(largest)
+        for entry, candidate, inside in reversed(list(taps)):
+            chosen = ops.where(inside & ops.equal(candidate, largest), entry, chosen)
+        return chosen
+
+    def _taps(self, image: Tensor, pooled: Shape) -> list[Tensor]:
+        """What each tap of the kernel sees, in row-major order. Padding reads as zero."""
+        taps, window = [image], self.window
+        for side, axis in enumerate((2, 3)):
+            padded = window.before[side] + image.shape[axis] + window.after[side]
+            starts = [tap * window.dilations[side] for tap in range(self.kernel[side])]
+            taps = [
+                apply(Slice(axis, start, pooled[axis], window.strides[side]), each)
+                for each in [ops.embed(tap, axis, window.before[side], 1, padded) for tap in taps]
+                for start in starts
+            ]
+        return taps
+
+
+def pair(value: Pair) -> tuple[int, ...]:
     return tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),) * 2
 
 
 def _window(stride: Pair, padding: Pair, dilation: Pair) -> Window:
-    return Window(_pair(stride), _pair(dilation), _pair(padding), _pair(padding))
+    return Window(pair(stride), pair(dilation), pair(padding), pair(padding))
 
 
 def convolve(x: Tensor, weight: Tensor, bias: TensorLike | None, window: Window, groups: int) -> Tensor:
@@ -203,11 +231,11 @@ def max_pool2d(
     x: TensorLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
 ) -> Tensor:
     """The largest entry of each window."""
-    return apply(Pool("max", _pair(kernel_size), _window(stride or kernel_size, padding, dilation)), as_tensor(x))
+    return apply(Pool("max", pair(kernel_size), _window(stride or kernel_size, padding, dilation)), as_tensor(x))
 
 
 def avg_pool2d(x: TensorLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
     """The mean of each window. Padding counts as zeros."""
-    kernel = _pair(kernel_size)
+    kernel = pair(kernel_size)
     taps: Dim = product(kernel)
     return apply(Pool("sum", kernel, _window(stride or kernel_size, padding, 1)), as_tensor(x)) / taps

@@ -1,0 +1,46 @@
+"""The starting values of weights. They are the same in every run, until another seed is given."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from holdall.errors import InputError
+from holdall.ir.types import FLOAT32
+from holdall.ops.functional import RANDOM_KEY, key_of_seed
+from holdall.ops.tensor import Variable
+
+_generator: np.random.Generator | None = None  # Made late, because importing numpy.random takes memory.
+
+
+def manual_seed(seed: int) -> None:
+    """Restarts the random numbers of new layers' weights and of dropout. A process begins with seed 0."""
+    global _generator
+    RANDOM_KEY.assign(key_of_seed(seed))
+    _generator = np.random.default_rng(seed)
+
+
+def _random() -> np.random.Generator:
+    global _generator
+    _generator = _generator or np.random.default_rng(0)
+    return _generator
+
+
+def checked_sizes(layer: str, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise InputError(f"{layer}: {name} must be a positive integer, but got {size!r}")
+
+
+def uniform(shape: tuple[int, ...], bound: float) -> Variable:
+    numbers = _random().random(shape, np.float32)
+    numbers *= 2 * bound
+    numbers -= bound
+    return Variable(numbers)
+
+
+def normal(shape: tuple[int, ...]) -> Variable:
+    return Variable(_random().standard_normal(shape, np.float32))
+
+
+def filled(shape: tuple[int, ...], number: float, trainable: bool = True) -> Variable:
+    return Variable(np.broadcast_to(np.array(number, FLOAT32), shape), trainable=trainable)

@@ -1,0 +1,180 @@
+"""The layers. Each holds its variables and calls op functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir.sizes import product
+from holdall.nn.initial import checked_sizes, filled, normal, uniform
+from holdall.nn.module import Module
+from holdall.ops.functional import checked_probability
+from holdall.ops.storage import numbers
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor
+from holdall.ops.windows import Pair, pair
+
+
+class Linear(Module):
+    """x @ weight.T + bias."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        checked_sizes("Linear", in_features=in_features, out_features=out_features)
+        self.weight = uniform((out_features, in_features), in_features**-0.5)
+        self.bias = uniform((out_features,), in_features**-0.5) if bias else None
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+
+class Conv2d(Module):
+    """A convolution of [batch, channels, height, width]."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        kernel = pair(kernel_size)
+        checked_sizes("Conv2d", in_channels=in_channels, out_channels=out_channels, groups=groups, kernel=min(kernel))
+        if in_channels % groups or out_channels % groups:
+            raise InputError(f"Conv2d: {in_channels} and {out_channels} channels do not divide into {groups} groups")
+        shape = (out_channels, in_channels // groups, *kernel)
+        bound = math.prod(shape[1:]) ** -0.5
+        self.weight = uniform(shape, bound)
+        self.bias = uniform((out_channels,), bound) if bias else None
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class Embedding(Module):
+    """A table with a row for each index."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        checked_sizes("Embedding", num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        self.weight = normal((num_embeddings, embedding_dim))
+
+    def forward(self, indices: TensorLike) -> Tensor:
+        return ops.embedding(indices, self.weight)
+
+
+class LayerNorm(Module):
+    """Zero mean and unit variance over the trailing `normalized_shape`, then a scale and a shift."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        self.normalized_shape, self.eps = tuple(numbers(as_shape(normalized_shape))), eps
+        checked_sizes("LayerNorm", normalized_shape=min(self.normalized_shape, default=0))
+        self.weight = filled(self.normalized_shape, 1) if elementwise_affine else None
+        self.bias = filled(self.normalized_shape, 0) if elementwise_affine and bias else None
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class BatchNorm2d(Module):
+    """Each channel at zero mean and unit variance: by the batch in training, else by the running statistics."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
+        checked_sizes("BatchNorm2d", num_features=num_features)
+        self.eps, self.momentum = eps, momentum
+        self.weight = filled((num_features,), 1) if affine else None
+        self.bias = filled((num_features,), 0) if affine else None
+        self.running_mean = filled((num_features,), 0, trainable=False)
+        self.running_var = filled((num_features,), 1, trainable=False)
+        self.num_batches_tracked = Variable(0)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        x = as_tensor(x)
+        if x.ndim != 4 or x.shape[1:2] != self.running_mean.shape:
+            raise InputError(f"BatchNorm2d needs [batch,{self.running_mean.shape[0]},height,width], but got {x.type}")
+        mean = ops.mean(x, (0, 2, 3)) if self.training else self.running_mean
+        centered = x - _by_channel(mean)
+        variance = ops.mean(centered * centered, (0, 2, 3)) if self.training else self.running_var
+        if self.training:
+            self._track(x, mean, variance)
+        scale = (1 if self.weight is None else self.weight) / ops.sqrt(ops.add(variance, self.eps))
+        scaled = centered * _by_channel(scale)
+        return scaled if self.bias is None else scaled + _by_channel(self.bias)
+
+    def _track(self, x: Tensor, mean: TensorLike, variance: TensorLike) -> None:
+        count = product(x.shape[:1] + x.shape[2:])
+        if count in (0, 1):
+            raise InputError(f"BatchNorm2d cannot train on fewer than 2 values a channel, as in {x.type}; call .eval()")
+        unbiased = ops.multiply(variance, count) / (count - 1)
+        for running, found in ((self.running_mean, mean), (self.running_var, unbiased)):
+            running.assign_add((found - running) * self.momentum)
+        self.num_batches_tracked.assign_add(1)
+
+
+def _by_channel(x: TensorLike) -> Tensor:
+    return ops.reshape(x, (-1, 1, 1))
+
+
+class Dropout(Module):
+    """In training, zeroes each entry with probability `p` and scales the others to keep the mean."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = checked_probability(p)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return ops.dropout(x, self.p, self.training)
+
+
+class MultiheadAttention(Module):
+    """Attention over [..., positions, embed_dim], with the weights of PyTorch's layer of this name.
+
+    It returns the result alone, and its mask is that of `scaled_dot_product_attention`: true where a query may look.
+    """
+
+    def __init__(self, embed_dim: int, num_heads: int, *, bias: bool = True) -> None:
+        checked_sizes("MultiheadAttention", embed_dim=embed_dim, num_heads=num_heads)
+        if embed_dim % num_heads:
+            raise InputError(f"MultiheadAttention: {embed_dim} features do not divide into {num_heads} heads")
+        self.embed_dim, self.num_heads = embed_dim, num_heads
+        self.in_proj_weight = uniform((3 * embed_dim, embed_dim), math.sqrt(1.5 / embed_dim))
+        self.in_proj_bias = filled((3 * embed_dim,), 0) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias=False)
+        self.out_proj.bias = filled((embed_dim,), 0) if bias else None
+
+    def forward(
+        self,
+        query: TensorLike,
+        key: TensorLike | None = None,
+        value: TensorLike | None = None,
+        *,
+        attn_mask: TensorLike | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """The key defaults to the query, and the value to the key."""
+        key = query if key is None else key
+        value = key if value is None else value
+        if query is key is value:
+            projected = ops.split(ops.linear(query, self.in_proj_weight, self.in_proj_bias), 3, -1)
+        else:
+            biases = [None] * 3 if self.in_proj_bias is None else ops.split(self.in_proj_bias, 3)
+            projected = [*map(ops.linear, (query, key, value), ops.split(self.in_proj_weight, 3), biases)]
+        queries, keys, values = map(self._heads, projected)
+        attended = ops.scaled_dot_product_attention(queries, keys, values, attn_mask, is_causal=is_causal)
+        joined = ops.swapaxes(attended, -2, -3)
+        result: Tensor = self.out_proj(ops.reshape(joined, (*joined.shape[:-2], self.embed_dim)))
+        return result
+
+    def _heads(self, x: Tensor) -> Tensor:
+        if x.ndim < 2:
+            raise InputError(f"MultiheadAttention needs [..., positions, {self.embed_dim}], but got {x.type}")
+        return ops.swapaxes(ops.reshape(x, (*x.shape[:-1], self.num_heads, self.embed_dim // self.num_heads)), -2, -3)
