@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from holdall.eager.models import call_graph, checked_feed
 from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import Array, TensorType, ValueType, show_shape
@@ -84,6 +85,10 @@ class Model:
     def metadata(self) -> Mapping[str, str]:
         """What the file says about the model, such as class names."""
         return MappingProxyType(self._metadata)
+
+    def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
+        """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
+        return call_graph(self.graph, self._store, checked_feed(self.graph, args, named), self._graph_for)
 
     def with_graph(self, graph: Graph) -> Model:
         """A model that runs `graph` on this one's weights."""

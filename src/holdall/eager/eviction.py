@@ -17,6 +17,7 @@ from holdall.eager.memory import memory_stats
 from holdall.errors import BudgetError
 from holdall.ops.storage import guard
 
+RECENT_OPS = 12
 SMALL_BYTES = 64  # A result no larger stays, and so holds on to nothing that it was made from.
 
 Buffer = _native.Buffer
@@ -57,11 +58,11 @@ class _Recipe:
 class _Cell:
     """One result. Tensors hold views of its memory, and each view holds the cell."""
 
-    __slots__ = ("__weakref__", "children", "evictor", "gap", "locks", "memory", "output", "recipe", "serial")
+    __slots__ = ("__weakref__", "children", "evictor", "gap", "locks", "memory", "output", "recipe", "serial", "used")
 
     def __init__(self, evictor: Evictor, memory: Buffer, recipe: _Recipe, output: int) -> None:
         self.evictor, self.memory, self.recipe, self.output = evictor, memory, recipe, output
-        self.serial = evictor.clock
+        self.serial = self.used = evictor.clock
         self.children: list[weakref.ref[_Cell]] = []
         self.gap: _Gap | None = None
         self.locks = 0
@@ -86,6 +87,12 @@ class _Cell:
             self.gap.cost += gap.cost
             gap.merged = self.gap
         return True
+
+    def leave_gap(self) -> None:
+        """The gap is not split again, which errs towards keeping its other neighbours."""
+        if self.gap:
+            self.gap.whole().cost -= self.recipe.cost
+            self.gap = None
 
 
 class Evictor:
@@ -113,20 +120,16 @@ class Evictor:
 
     def make_room(self, nbytes: int, spared: Sequence[_Cell] = ()) -> None:
         with self._lock:
-            busy: list[tuple[float, int]] = []
-            try:
-                while (needed := memory_stats().live_bytes + nbytes) > self.budget:
-                    if not self._queue:
-                        raise BudgetError(
-                            f"the tape's budget is {format_size(self.budget)}, but the next op needs "
-                            f"{format_size(needed)} with the live tensors that cannot be recomputed (variables, "
-                            "inputs, gradients); raise the budget above that, or use a smaller batch",
-                            needed,
-                        )
-                    self._consider_first(spared, busy)
-            finally:
-                for entry in busy:
-                    heapq.heappush(self._queue, entry)
+            while (needed := memory_stats().live_bytes + nbytes) > self.budget:
+                # What the program has just used, and still holds, it will probably use again.
+                recent = 0 if self.rewinds else min(RECENT_OPS, len(self._queue) // 2)
+                if not (self._evict_one(spared, recent) or self._evict_one(spared, 0)):
+                    raise BudgetError(
+                        f"the tape's budget is {format_size(self.budget)}, but the next op needs "
+                        f"{format_size(needed)} with the live tensors that cannot be recomputed (variables, "
+                        "inputs, gradients); raise the budget above that, or use a smaller batch",
+                        needed,
+                    )
 
     def bring_back(self, cells: Sequence[_Cell]) -> None:
         """Makes the cells resident together. It keeps its own stack, since a chain may be of any length."""
@@ -137,8 +140,9 @@ class Evictor:
                     cell, parents, locked = stack[-1]
                     if missing := [parent for parent in parents if not parent.memory.resident]:
                         latest = max(missing, key=lambda parent: parent.serial)  # Its way may lead past the others.
-                        latest.locks += 1
-                        locked.append(latest)
+                        for parent in missing:
+                            parent.locks += 1
+                        locked += missing
                         stack.append((latest, latest.recipe.parents, []))
                         continue
                     if cell:
@@ -152,8 +156,9 @@ class Evictor:
         """The backward pass is back at `moment`, so later results that no tensor holds are of no more use."""
         with self._lock:
             for serial in range(moment + 1, (self.clock if self._rewound is None else self._rewound) + 1):
-                if (cell := self._cells.get(serial)) and cell.memory.resident and not cell.memory.views:
-                    cell.evict()
+                if (cell := self._cells.get(serial)) and not cell.memory.views:
+                    cell.memory.evict()
+                    cell.leave_gap()
             self._rewound = moment
 
     def close(self) -> None:
@@ -165,14 +170,26 @@ class Evictor:
                 if cell.memory.resident:
                     del cell.recipe
 
-    def _consider_first(self, spared: Sequence[_Cell], busy: list[tuple[float, int]]) -> None:
-        serial = heapq.heappop(self._queue)[1]
-        if (cell := self._cells.get(serial)) and cell.memory.resident:
-            entry = cell.regret(), serial
-            if self._queue and entry > self._queue[0]:
-                heapq.heappush(self._queue, entry)
-            elif cell in spared or not cell.evict():
-                busy.append(entry)
+    def _evict_one(self, spared: Sequence[_Cell], recent: int) -> bool:
+        queue, passed = self._queue, []
+        try:
+            while queue:
+                _, serial = entry = heapq.heappop(queue)
+                cell = self._cells.get(serial)
+                if cell is None or not cell.memory.resident:
+                    continue
+                if cell in spared or (self.clock - cell.used < recent and cell.memory.views):
+                    passed.append(entry)
+                elif (entry := (cell.regret(), serial)) > (queue[0] if queue else entry):
+                    heapq.heappush(queue, entry)
+                elif cell.evict():
+                    return True
+                else:
+                    passed.append(entry)
+            return False
+        finally:
+            for entry in passed:
+                heapq.heappush(queue, entry)
 
     def _adopt(self, memory: Buffer, recipe: _Recipe, output: int) -> Buffer:
         if memory.nbytes <= SMALL_BYTES:
@@ -180,6 +197,7 @@ class Evictor:
         self.clock += 1
         cell = self._cells[self.clock] = _Cell(self, memory, recipe, output)
         for parent in recipe.parents:
+            parent.used = self.clock
             parent.children.append(weakref.ref(cell))
         if len(self._queue) > 2 * len(self._cells):
             self._queue = sorted(entry for entry in self._queue if entry[1] in self._cells)
@@ -199,9 +217,7 @@ class Evictor:
 
     def _refill(self, cell: _Cell) -> None:
         cell.memory.refill(self._compute(cell.recipe, cell.recipe.inputs())[cell.output])
-        if cell.gap:
-            cell.gap.whole().cost -= cell.recipe.cost
-            cell.gap = None
+        cell.leave_gap()
         if self._closed:
             del cell.recipe
         else:

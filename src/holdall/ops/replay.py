@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from holdall.ir import sizes
 from holdall.ir.graph import Graph, Value
@@ -20,18 +20,21 @@ class _Step(NamedTuple):
 
 
 class Replay:
-    """Values are known by number, the `sources` first. Each is let go after its last reader."""
+    """Values are known by number, the `sources` first. Each is let go after its last reader.
 
-    def __init__(self, graph: Graph, sources: Sequence[Value]) -> None:
+    Each primitive and assumption goes through `bind`, which may replace its symbolic sizes.
+    """
+
+    def __init__(self, graph: Graph, sources: Sequence[Value], bind: Callable[[Any], Any] = lambda same: same) -> None:
         values = [*sources, *(value for node in graph.nodes for value in node.outputs)]
         numbers = {value: number for number, value in enumerate(values)}
         self._results = [numbers[value] for value in graph.outputs.values()]
-        self._assumptions = graph.assumptions
+        self._assumptions = [each for each in map(bind, graph.assumptions) if not isinstance(each.difference, int)]
         self._steps: list[_Step] = []
         needed = set(self._results)
         for node in reversed(graph.nodes):
             inputs, outputs = ([numbers[value] for value in each] for each in (node.inputs, node.outputs))
-            self._steps.append(_Step(node.primitive, inputs, outputs, list({*inputs, *outputs} - needed)))
+            self._steps.append(_Step(bind(node.primitive), inputs, outputs, list({*inputs, *outputs} - needed)))
             needed.update(inputs)
         self._steps.reverse()
         self.reads = [number for number in range(len(sources)) if number in needed]
