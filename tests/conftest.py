@@ -3,6 +3,7 @@ import os
 import pytest
 
 from holdall import _native
+from holdall.runtime.spill import MEMORY_FILE_SYSTEMS, file_system
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -14,3 +15,9 @@ def isa(request):
     _native.select_isa(request.param)
     yield request.param
     _native.select_isa(before)
+
+
+@pytest.fixture
+def spill_dir(tmp_path, request):
+    """A folder on a disk. Where the temporary folder is memory, pytest's own cache folder serves."""
+    return request.config.cache.mkdir("spill") if file_system(tmp_path) in MEMORY_FILE_SYSTEMS else tmp_path

@@ -1,0 +1,151 @@
+"""Seeded random networks, as graphs that infer or take a training step, with their weights and a feed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import holdall as ha
+from holdall.autodiff import gradients
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import symbol
+from holdall.ir.types import ValueType
+from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, ZeroWeight
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.normalization import require_finite
+from holdall.runtime import Options, Session
+
+
+class Program(NamedTuple):
+    graph: Graph
+    store: dict
+    feed: dict
+
+    @property
+    def shapes(self):
+        return {name: array.shape for name, array in self.feed.items()}
+
+    def session(self, **options):
+        return Session(self.graph, self.store, Options(**options))
+
+    def bits(self, session, steps=2):
+        """Every output of each step, and then every weight."""
+        results = [array.tobytes() for _ in range(steps) for array in session.run(self.feed).values()]
+        return results + [session.weights[name].array().tobytes() for name in self.graph.updates]
+
+
+class Network:
+    def __init__(self, rng):
+        self.rng, self.builder, self.arrays, self.weights, self.feed = rng, GraphBuilder(), {}, {}, {}
+        self.symbolic = self.pick(False, True)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def weight(self, *shape):
+        name = f"w{len(self.arrays)}"
+        self.arrays[name] = self.rng.standard_normal(shape, np.float32) / np.float32(max(shape) ** 0.5)
+        self.weights[name] = self.builder.parameter(name, ValueType(np.dtype("f"), shape), True)
+        return self.weights[name]
+
+    def input(self, name, array, named):
+        """Its first `named` dimensions are symbolic in half of the networks."""
+        self.feed[name] = array
+        leading = tuple(map(symbol, ("batch", "length")[: named * self.symbolic]))
+        return self.builder.input(name, ValueType(array.dtype, leading + array.shape[len(leading) :]))
+
+    def dense(self, x, width):
+        y = x @ self.weight(x.shape[-1], width) if self.pick(0, 1) else x @ self.weight(width, x.shape[-1]).T
+        return y + self.weight(width) if self.pick(0, 1) else y
+
+    def text_layer(self, x):
+        batch, length, width = x.shape
+        match self.pick("mlp", "gated", "attention", "norm", "shift", "mix", "softmax"):
+            case "mlp":
+                return x + self.dense(
+                    self.pick(ha.gelu, ha.relu, ha.tanh)(self.dense(x, self.pick(96, 600, 1024))), width
+                )
+            case "gated":
+                hidden = self.pick(128, 768)
+                return x + self.dense(ha.silu(self.dense(x, hidden)) * self.dense(x, hidden), width)
+            case "attention":
+                heads = [
+                    ha.swapaxes(part.reshape(batch, length, 4, -1), 1, 2)
+                    for part in ha.split(self.dense(x, 3 * width), 3, -1)
+                ]
+                joined = ha.swapaxes(ha.scaled_dot_product_attention(*heads, is_causal=self.pick(False, True)), 1, 2)
+                return x + self.dense(joined.reshape(x.shape), width)
+            case "norm":
+                return self.pick(ha.layer_norm, ha.rms_norm)(x, width, self.weight(width))
+            case "shift":
+                return x * ha.concatenate([x[..., width // 2 :], -x[..., : width // 2]], -1) + x[:, ::-1]
+            case "mix":
+                return x - self.pick(ha.mean, ha.max)(x, self.pick(0, 1, 2, (0, 1)), keepdims=True)
+        return x + ha.softmax(x, self.pick(1, 2)) + ha.cumsum(x, 2) * 0.01
+
+    def text(self):
+        sizes = self.pick(1, 2, 3, 8), self.pick(7, 40, 128, 256)
+        words, width = self.pick(50, 777, 3000), self.pick(32, 64, 136)
+        ids = self.input("ids", self.rng.integers(0, words, sizes), 2)
+        labels = self.input("labels", self.rng.integers(0, words, sizes), 2)
+        table = self.weight(words, width)
+        x = ha.embedding(ids, table)
+        for _ in range(self.rng.integers(1, 6)):
+            x = self.text_layer(x)
+        logits = x @ table.T if self.pick(0, 1) else self.dense(x, words)
+        return logits, ha.cross_entropy(logits, labels)
+
+    def image(self):
+        batch, side = self.pick(1, 2, 5, 8), self.pick(9, 20, 32)
+        x = self.input("image", self.rng.standard_normal((batch, 3, side, side), np.float32), 1)
+        for _ in range(self.rng.integers(1, 6)):
+            channels, taps = self.pick(x.shape[1], 16, 64, 144), self.pick(1, 3)
+            groups = self.pick(1, 1, channels) if channels == x.shape[1] else 1
+            weight = self.weight(channels, x.shape[1] // groups, taps, taps)
+            y = ha.conv2d(x, weight, self.weight(channels), self.pick(1, 1, 2), taps // 2, groups=groups)
+            x = ha.relu(y + x if y.shape == x.shape else y)
+            if x.shape[2] > 4 and self.pick(0, 0, 1):
+                x = self.pick(ha.max_pool2d, ha.avg_pool2d)(x, 2)
+        logits = self.dense(ha.mean(x, (2, 3)), 10)
+        return logits, ha.cross_entropy(logits, self.input("labels", self.rng.integers(0, 10, batch), 1))
+
+
+def add_training_step(builder, loss, weights, optimizer):
+    """Adds the updates of `weights`, and returns the optimizer's state."""
+    state = {}
+
+    def slot(name, value_type):
+        state[name] = ZeroWeight(value_type)
+        return builder.parameter(name, value_type, False)
+
+    grads = gradients(builder, loss, list(weights.values()))
+    step = builder.updates["step"] = slot("step", ValueType(np.dtype("int64"), ())) + 1
+    coefficients = optimizer._coefficients(step, ha.full((), optimizer.lr, "float64"))
+    for (name, weight), grad in zip(weights.items(), grads, strict=True):
+        names = [f"{name}/{each}" for each in optimizer._slots]
+        builder.updates[name], slots = optimizer._updated(
+            weight, grad, [slot(each, weight.type) for each in names], coefficients
+        )
+        builder.updates.update(zip(names, slots, strict=True))
+    return state
+
+
+def random_program(seed, folder):
+    rng = np.random.default_rng(seed)
+    network = Network(rng)
+    with network.builder.active():
+        logits, loss = network.pick(network.text, network.text, network.image)()
+        outputs, store = {"loss": require_finite(loss)}, {}
+        if network.pick(0, 1, 1):
+            optimizer = network.pick(ha.optim.SGD(0.1), ha.optim.SGD(0.1, momentum=0.9), ha.optim.AdamW(0.01))
+            store = add_training_step(network.builder, loss, network.weights, optimizer)
+        elif network.pick(0, 1):
+            outputs = {"logits": logits}
+    with (folder / f"weights-{seed}").open("wb") as out:
+        file = OpenFile(out.name)
+        for name, array in network.arrays.items():
+            out.write(bytes(network.pick(0, 1, 2)))
+            store[name] = network.pick(
+                *[FileWeight(file, out.tell(), network.weights[name].type)] * 9, HeldWeight(array)
+            )
+            out.write(array.tobytes())
+    return Program(network.builder.finish(outputs), store, network.feed)

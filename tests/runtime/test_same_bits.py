@@ -1,0 +1,75 @@
+"""Random graphs at random budgets and thread counts, against the plain plan."""
+
+import os
+
+import numpy as np
+import pytest
+from random_programs import random_program
+
+import holdall as ha
+from holdall.plan.problem import Loop
+from holdall.runtime import search
+
+SEEDS = range(int(os.environ.get("HOLDALL_TEST_SEEDS", "30")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_budget_that_is_accepted_is_kept_and_gives_the_plain_bits(seed, tmp_path, spill_dir):
+    program, rng = random_program(seed, tmp_path), np.random.default_rng(seed)
+    expected = program.bits(program.session(optimize=False, threads=1))
+    options = {"threads": int(rng.integers(1, 4)), "spill": bool(rng.integers(3)), "spill_dir": spill_dir}
+    free = program.session(**options)
+    assert program.bits(free) == expected
+
+    with pytest.raises(ha.BudgetError) as refusal:
+        program.session(budget=0, **options).run(program.feed)
+    least, most = refusal.value.minimum_bytes, free.plan(program.shapes).peak_bytes
+    assert least == program.session(budget="min", **options).plan(program.shapes).peak_bytes <= most
+    for budget in (least, *rng.integers(least, most + 1, 2).tolist()):
+        session = program.session(budget=budget, **options)
+        plan = session.plan(program.shapes)
+        assert plan.max_live_bytes <= plan.arena_bytes <= plan.peak_bytes <= budget
+        assert options["spill"] or plan.written_bytes == plan.spill_bytes == 0
+        assert program.bits(session) == expected
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch):
+    """The cost model seldom picks the stranger plans, so this picks for it, with loops that cost nothing."""
+    program, rng = random_program(1000 + seed, tmp_path), np.random.default_rng(seed)
+    expected = program.bits(program.session(optimize=False, threads=1))
+
+    def fastest(self, capacity):
+        limit = int(2 ** rng.uniform(16, 23))
+        tactic = search.Tactic(limit, limit >> int(rng.integers(9)), streams=bool(rng.integers(4)))
+        scratch = {task.call: task.scratch for task in self.tasks}
+        for task in self.tasks:
+            task.scratch = 0
+        blocks = list(self._tilings(tactic))[-1]
+        restore_scratch(blocks, scratch)
+        timelines = list(self._rungs(blocks))
+        timeline = timelines[rng.integers(len(timelines))]
+        return search._packed(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), 1 << 40)
+
+    monkeypatch.setattr(search.Search, "fastest", fastest)
+    monkeypatch.setattr("holdall.tile.region.CALL_SECONDS", 1e-9)
+    monkeypatch.setenv("HOLDALL_DIRECT_IO", str(seed % 5 // 4))
+    for _ in range(3):
+        session = program.session(budget=1, threads=2, spill=bool(rng.integers(4)), spill_dir=spill_dir)
+        monkeypatch.setattr(session._compiler, "executable", unchecked(session._compiler))
+        assert program.bits(session) == expected
+
+
+def restore_scratch(blocks, scratch):
+    for block in blocks:
+        if isinstance(block, Loop):
+            restore_scratch(block.body, scratch)
+        else:
+            block.scratch = scratch[block.call]
+
+
+def unchecked(compiler):
+    """A compiler's `executable`, which searches as if for a tiny budget and then accepts what it finds."""
+    executable, sized = compiler.executable, compiler.sized
+    compiler.sized = lambda bound, budget: sized(bound, 1)
+    return lambda bindings, budget: executable(bindings, None)
