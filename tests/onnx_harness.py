@@ -22,11 +22,7 @@ def loaded(folder, model, **options):
 
 
 def run(model, feed):
-    from rewrite_harness import evaluate
-
-    graph = model._graph_for({k: v.shape for k, v in feed.items()})
-    results = evaluate(graph, {**model.weights, **feed})
-    return {name: results[name] for name in graph.outputs}
+    return ha.compile(model, threads=1)(feed)
 
 
 def run_peer(path, feed):

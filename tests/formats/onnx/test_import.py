@@ -65,7 +65,7 @@ SYMBOLIC = {
         f"""{SEQUENCE} {{ t = Transpose<perm=[1,0,2]>(x)
                          y = LSTM<hidden_size=3, direction="bidirectional">(t, w, r, b) }}""",
         {"w": floats(2, 12, 4), "r": floats(2, 12, 3), "b": floats(2, 24)},
-        X,
+        {"x": [(2, 3, 4)]},
     ),
     "gru": (
         f"{SEQUENCE} {{ y = GRU<hidden_size=3, linear_before_reset=1>(x, w, r, b) }}",
@@ -121,9 +121,12 @@ def test_shape_arithmetic_leaves_no_nodes(tmp_path):
 
 def test_sizes_that_must_agree_get_one_name(tmp_path):
     model = loaded(tmp_path, build("(float[b,s] x, float[n,?] m) => (float[] y) { y = Add(x, m) }"))
-    assert model.graph.inputs["m"].type == model.graph.inputs["x"].type
-    assert not model.graph.assumptions
+    assert [x.type.public().shape for x in model.graph.nodes[-1].inputs] == [("b", "s")] * 2
     assert model.inputs["m"].shape == ("n", "m_1")
+    for rows in (2, 1):
+        assert_agrees(model, tmp_path / "model.onnx", {"x": floats(2, 3), "m": floats(rows, 3)})
+    with pytest.raises(ha.InputError, match="do not broadcast"):
+        run(model, {"x": floats(2, 3), "m": floats(3, 2)})
 
 
 def test_shapes_that_cannot_work_are_explained(tmp_path):

@@ -65,8 +65,8 @@ class Importer:
         self._misfit = ""  # The first node that does not fit its inputs' types.
         self._visited = 0
 
-    def build(self, inputs: Mapping[str, ValueType | Unsupported], pinned: Mapping[str, Shape] | None = None) -> Graph:
-        """With `pinned`, the inputs keep their types but are assumed to have these shapes."""
+    def build(self, inputs: Mapping[str, ValueType | Unsupported], assumed: Mapping[str, Shape]) -> Graph:
+        """The inputs keep their types, but the nodes see those in `assumed` under these shapes."""
         scope = _Scope({}, _standard_opset(self.model.opset_import, _OLDEST_OPSET))
         if scope.opset < _OLDEST_OPSET:
             raise self.file.error(
@@ -80,8 +80,8 @@ class Importer:
                     scope.values[name] = None
                     continue
                 scope.values[name] = tensor = self.builder.input(name, value_type)
-                if pinned and all(map(must_equal, tensor.shape, pinned[name])):
-                    scope.values[name] = ops.reshape(tensor, pinned[name])
+                if name in assumed and all(map(must_equal, tensor.shape, assumed[name])):
+                    scope.values[name] = ops.reshape(tensor, assumed[name])
             self._add_parameters(scope.values)
             results = self._run_graph(self.model.graph, scope)
             if self.unsupported:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -35,14 +36,12 @@ class OnnxSource:
         self.metadata = as_dict(self._model.metadata_props)
         self.weights: dict[str, Weight] = {}
         stored = {tensor.name for tensor in self._model.graph.initializer}
-        declared = {value.name: _input_type(value) for value in self._model.graph.input if value.name not in stored}
-        self._types = {name: each for name, each in declared.items() if isinstance(each, ValueType)}
-        self.inputs = {name: each.public() for name, each in self._types.items()}
+        self._declared = {each.name: _input_type(each) for each in self._model.graph.input if each.name not in stored}
+        self._types = {name: each for name, each in self._declared.items() if isinstance(each, ValueType)}
         try:
-            self.graph, pinned = self._unified(declared), False
+            self.graph, pinned = self._unified(), False
         except InputError as error:
             self.graph, pinned = self._pinned(error), True
-        self.weights = {name: self.weights[name] for name in self.graph.parameters}
         self.outputs = {
             value.name: _output_type(value, self.graph.outputs[value.name].type, pinned)
             for value in self._model.graph.output
@@ -50,7 +49,7 @@ class OnnxSource:
 
     def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
-        return Importer(self.file, self._model, self.trained).build(types)
+        return Importer(self.file, self._model, self.trained).build(types, {})
 
     def rewritten(self, store: Weights) -> ModelWriter:
         """The original model, with the numbers of `store` in its initializers."""
@@ -66,32 +65,30 @@ class OnnxSource:
                 writer.attach(tensor, Payload(store[holds.parameter], holds.transposed))
         return writer
 
-    def _import(self, types: Mapping[str, ValueType | Unsupported], pinned: Mapping[str, Shape] | None = None) -> Graph:
+    def _import(self, assumed: Mapping[str, Dim]) -> Graph:
+        """The graph for inputs whose named sizes are what `assumed` says."""
         importer = Importer(self.file, self._model, self.trained)
-        graph = importer.build(types, pinned)
-        self.weights = importer.weights
+        graph = importer.build(self._declared, {name: _with_sizes(x, assumed) for name, x in self._types.items()})
+        self.weights = {name: importer.weights[name] for name in graph.parameters}
         return graph
 
-    def _unified(self, types: Mapping[str, ValueType | Unsupported]) -> Graph:
+    def _unified(self) -> Graph:
         """Imports again, under one name, for as long as two named sizes have to be equal."""
-        graph = self._import(types)
-        names = _names({name: value.type for name, value in graph.inputs.items()})
+        names = _names(self._types)
         groups = {name: name for name in names}
-        for assumption in graph.assumptions:
-            if assumption.relation == "==" and (pair := _equated(assumption.difference)):
-                kept, dropped = sorted((groups[name] for name in pair), key=names.index)
-                groups = {name: kept if group == dropped else group for name, group in groups.items()}
-        renamed = {name: symbol(group) for name, group in groups.items() if group != name}
-        if not renamed:
-            return graph
-        return self._unified({name: _with_sizes(value.type, renamed) for name, value in graph.inputs.items()})
+        while True:
+            graph, before = self._import({name: symbol(group) for name, group in groups.items()}), groups
+            for assumption in graph.assumptions:
+                if assumption.relation == "==" and (pair := _equated(assumption.difference)):
+                    kept, dropped = sorted((groups[name] for name in pair), key=names.index)
+                    groups = {name: kept if group == dropped else group for name, group in groups.items()}
+            if groups == before:
+                return graph
 
     def _pinned(self, symbolic_error: InputError) -> Graph:
         for trial in self._trials():
-            try:
-                return self._import(self._types, {name: _with_sizes(x, trial).shape for name, x in self._types.items()})
-            except InputError:
-                continue
+            with contextlib.suppress(InputError):
+                return self._import(trial)
         raise self.file.error(f"cannot be used: {symbolic_error}")
 
     def _trials(self) -> Iterator[dict[str, Dim]]:
@@ -111,8 +108,8 @@ def _names(types: Mapping[str, ValueType]) -> list[str]:
     return list(dict.fromkeys(name for each in types.values() for size in each.shape if (name := symbol_name(size))))
 
 
-def _with_sizes(value_type: ValueType, sizes: Mapping[str, Dim]) -> ValueType:
-    return ValueType(value_type.dtype, tuple(sizes.get(symbol_name(size) or "", size) for size in value_type.shape))
+def _with_sizes(value_type: ValueType, sizes: Mapping[str, Dim]) -> Shape:
+    return tuple(sizes.get(symbol_name(size) or "", size) for size in value_type.shape)
 
 
 def _equated(difference: Dim) -> tuple[str, str] | None:
