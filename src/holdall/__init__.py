@@ -4,6 +4,7 @@ from holdall import nn, ops, optim
 from holdall.compiled import compile
 from holdall.eager import GradientTape, custom_gradient, memory_stats, recompute_grad
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
+from holdall.function import function
 from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
@@ -26,6 +27,7 @@ __all__ = [
     "capture",
     "compile",
     "custom_gradient",
+    "function",
     "load",
     "memory_stats",
     "nn",

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from holdall.eager import nests
 from holdall.errors import InputError
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
@@ -62,7 +63,7 @@ def _bound(attribute: Any, bindings: Mapping[str, int]) -> Any:
         return sizes.evaluate(attribute, bindings)
     if isinstance(attribute, tuple):
         items = [_bound(each, bindings) for each in attribute]
-        return getattr(attribute, "_make", tuple)(items) if any(map(operator.is_not, items, attribute)) else attribute
+        return nests.like(attribute, items) if any(map(operator.is_not, items, attribute)) else attribute
     if dataclasses.is_dataclass(attribute) and not isinstance(attribute, type):
         fields = {field.name: getattr(attribute, field.name) for field in dataclasses.fields(attribute)}
         changed = {name: new for name, old in fields.items() if (new := _bound(old, bindings)) is not old}

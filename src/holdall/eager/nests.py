@@ -10,10 +10,13 @@ def leaves(nest: Any) -> list[Any]:
     return leaves(list(nest.values())) if isinstance(nest, Mapping) else [nest]
 
 
+def like(sequence: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    return items if isinstance(sequence, list) else getattr(sequence, "_make", tuple)(items)
+
+
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, list | tuple):
-        items = [mapped(function, each) for each in nest]
-        return items if isinstance(nest, list) else getattr(nest, "_make", tuple)(items)
+        return like(nest, [mapped(function, each) for each in nest])
     if isinstance(nest, Mapping):
         return {key: mapped(function, each) for key, each in nest.items()}
     return function(nest)

@@ -30,6 +30,7 @@ class Module:
         if id(self) not in builder.paths:
             for path, member in _members(self):
                 builder.paths.setdefault(id(member), path)
+        builder.switches.append((self, "training", self.training))
         with name_scope(_own_name(builder.paths[id(self)])):
             return self.forward(*args, **kwargs)
 

@@ -25,13 +25,18 @@ class GraphBuilder:
         self.parameters: dict[str, Parameter] = {}
         self.nodes: list[Node] = []
         self.updates: dict[str, Tensor] = {}
-        self.initial_weights: dict[str, Array] = {}  # The numbers of the variables that were met.
         self.assumptions = dict.fromkeys(assumptions)
         self.label: str | None = None  # Names new nodes in place of their scope and op.
         self.paths: dict[int, str] = {}  # By id, where a module or an unnamed variable sits in its model.
         self.variables: dict[Variable, str] = {}  # The parameter that each variable became.
+        self.switches: list[tuple[object, str, bool]] = []  # Python attributes that the graph depends on, as they were.
         self._own: set[Value] = set()
         self._names: Counter[str] = Counter()
+
+    @property
+    def initial_weights(self) -> dict[str, Array]:
+        """The numbers of the variables that were met."""
+        return {name: variable.held.untracked().array for variable, name in self.variables.items()}
 
     @contextmanager
     def active(self) -> Iterator[GraphBuilder]:
@@ -116,7 +121,7 @@ class GraphBuilder:
             name = self.unique(variable.name or self.paths.get(id(variable)) or scope() + "variable")
             self.variables[variable] = name
             self.parameter(name, variable.type, variable.trainable)
-            self.initial_weights[name] = variable.held.array
+            self.switches.append((variable, "trainable", variable.trainable))
         return self.variables[variable]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeGuard
+from typing import Any, NoReturn, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -228,6 +228,12 @@ def _shown(tensor: Tensor, prefix: str) -> str:
     return f"{np.array2string(tensor.array, separator=', ', prefix=prefix)}, {tensor.type}"
 
 
+class Holder(Protocol):
+    """What has a variable's numbers: a tensor, or the runtime once a captured function has changed them."""
+
+    def untracked(self) -> Tensor: ...
+
+
 class Variable(Operators):
     """A tensor that can be given a new value. A captured function's variables become its model's weights."""
 
@@ -236,8 +242,9 @@ class Variable(Operators):
     def __init__(
         self, value: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None, trainable: bool = True
     ) -> None:
-        self.held = constant(value, dtype)
-        self.type = self.held.type
+        tensor = value if isinstance(value, Tensor) and value.form and dtype is None else constant(value, dtype)
+        self.held: Holder = tensor.untracked()
+        self.type = tensor.type
         self.name = name
         self.trainable = trainable and self.dtype.kind == "f"
         self.mark: Any = ()  # The tapes that watch it.
@@ -263,7 +270,7 @@ class Variable(Operators):
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f", name={self.name!r}"
-        return f"Variable({_shown(self.held, 'Variable(')}{name})"
+        return f"Variable({_shown(self.held.untracked(), 'Variable(')}{name})"
 
 
 def checked_dtype(dtype: DTypeLike) -> DType:

@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from numbers import Real
 
-import numpy as np
-
+from holdall import ops
 from holdall.errors import InputError
 from holdall.ir.types import FLOAT64, DType
+from holdall.ops.interpreter import at_once
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor
 
 
@@ -77,7 +77,8 @@ class Optimizer(ABC):
     def _state_of(self, weight: Variable) -> list[Variable]:
         """The weight's own count of steps, then its slots."""
         if weight not in self._state:
-            prefix, zeros = weight.name or "variable", np.zeros(weight.shape, weight.dtype)  # type: ignore[type-var]
+            with at_once():
+                prefix, zeros = weight.name or "variable", ops.zeros(weight.shape, weight.dtype)
             self._state[weight] = [
                 Variable(0, name=f"{prefix}/step"),
                 *(Variable(zeros, name=f"{prefix}/{slot}", trainable=False) for slot in self._slots),

@@ -17,7 +17,6 @@ from holdall.ops.tensor import Tensor
 from holdall.ops.views import Broadcast, Reshape, Transpose
 from holdall.rewrite.matching import either_order, number, origin, rewritten, viewed
 
-
 # Adding 0.0 is no identity: it turns -0.0 into 0.0.
 _NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1, "divide": 1, "logical_and": 1, "logical_or": 0}
 

@@ -136,6 +136,11 @@ class Session:
             self._arena = _native.allocate(needed)
         return state.arrange(executable.externals, resident=budgeted)
 
+    def free_arena(self) -> None:
+        """Until the next run."""
+        with self._lock:
+            self._arena = _native.allocate(0)
+
     def close(self) -> None:
         """Frees the arena and the spill file. Weights that were looked up stay readable."""
         with self._lock:

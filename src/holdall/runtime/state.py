@@ -157,7 +157,7 @@ class State(Mapping[str, Weight]):
         weight = self.current[name]
         if name in self._changing:
             assert self._file
-            if not isinstance(weight, Spilled):
+            if not isinstance(weight, Spilled) or weight.file is not self._file:
                 self.current[name] = Spilled(weight, self._file, self._offsets[name], zeroed=name in self._unwritten)
                 self._unwritten.discard(name)
             return self._file.descriptor, self._offsets[name]
