@@ -1,6 +1,4 @@
 // Reading and adding to the rows of a table that an array of indices names.
-#include <optional>
-
 #include "kernels/blocks.h"
 #include "kernels/kernels.h"
 
@@ -13,6 +11,8 @@ constexpr int64_t kSharedRowElements = 16;
 // Scattering returns to the team after about this many elements, so that the run can be stopped.
 constexpr int64_t kRoundElements = 128 * kTaskElements;
 
+constexpr int64_t kOutside = -1;
+
 // The indices, beside the array that has one row for each of them, and the table whose rows they name.
 struct Indexed {
   const Call& call;
@@ -23,16 +23,16 @@ struct Indexed {
   const Loops<2> row{{{&listed, indices.rank}, {&table, 1}}, table.rank - 1, Order::by_stride};
   const int64_t item = item_bytes(table.dtype);
 
-  // Counted from the start of the strip, or nothing if it lies outside. Fails the run if the index is out of range.
-  HOLDALL_INLINE std::optional<int64_t> row_number(const Cursor<2>& at, Team& team) const {
+  // Counted from the start of the strip, or kOutside if it lies outside. Fails the run if the index is out of range.
+  HOLDALL_INLINE int64_t row_number(const Cursor<2>& at, Team& team) const {
     const std::byte* data = indices.data + at[0];
     const int64_t index = indices.dtype == DType::i32 ? read(typed<int32_t>(data)) : read(typed<int64_t>(data));
     if (index < -total_rows || index >= total_rows) {
       team.fail({FaultKind::index_out_of_range, index, total_rows});
-      return std::nullopt;
+      return kOutside;
     }
     const int64_t number = (index < 0 ? index + total_rows : index) - first_row;
-    return number >= 0 && number < table.shape[0] ? std::optional(number) : std::nullopt;
+    return number >= 0 && number < table.shape[0] ? number : kOutside;
   }
 
   std::byte* table_row(int64_t number) const { return table.data + number * table.strides[0] * item; }
@@ -58,18 +58,18 @@ Operand row_of(const Operand& array, int leading_axes, std::byte* data) {
 void take_long_rows(const Indexed& indexed, Team& team) {
   Cursor at(indexed.positions, 0);
   for (int64_t done = 0; done < indexed.positions.count && !team.stopped(); ++done, at.advance()) {
-    const auto number = indexed.row_number(at, team);
-    if (!number) continue;
+    const int64_t number = indexed.row_number(at, team);
+    if (number == kOutside) continue;
     copy_operand(team, row_of(indexed.listed, indexed.indices.rank, indexed.listed.data + at[1]),
-                 row_of(indexed.table, 1, indexed.table_row(*number)));
+                 row_of(indexed.table, 1, indexed.table_row(number)));
   }
 }
 
 template <class T>
 void take_elements(const Indexed& indexed, Team& team) {
   for_positions(team, indexed.positions, 1, [&](const Cursor<2>& at) {
-    const auto number = indexed.row_number(at, team);
-    if (number) std::memcpy(indexed.listed.data + at[1], indexed.table_row(*number), sizeof(T));
+    const int64_t number = indexed.row_number(at, team);
+    if (number != kOutside) std::memcpy(indexed.listed.data + at[1], indexed.table_row(number), sizeof(T));
   });
 }
 
@@ -79,9 +79,9 @@ void run_take(const Call& call, Team& team) {
   if (row.count >= 4 * kTaskElements) return take_long_rows(indexed, team);
   if (row.count == 1) return with_bits(indexed.item, [&]<class T>(T) { take_elements<T>(indexed, team); });
   for_positions(team, indexed.positions, row.count, [&](const Cursor<2>& at) {
-    const auto number = indexed.row_number(at, team);
-    if (!number) return;
-    indexed.for_planes(at, *number, [&](const TileAt& to, const TileAt& from) {
+    const int64_t number = indexed.row_number(at, team);
+    if (number == kOutside) return;
+    indexed.for_planes(at, number, [&](const TileAt& to, const TileAt& from) {
       copy_tile(to, from, row.rows(), row.columns(), indexed.item);
     });
   });
@@ -114,9 +114,9 @@ void run_scatter_add(const Call& call, Team& team) {
     team.for_each(owners, [&](int64_t owner, Worker) {
       Cursor at(indexed.positions, begin);
       for (int64_t done = 0; done < count; ++done, at.advance()) {
-        const auto number = indexed.row_number(at, team);
-        if (!number || (shared && *number % owners != owner)) continue;
-        indexed.for_planes(at, *number,
+        const int64_t number = indexed.row_number(at, team);
+        if (number == kOutside || (shared && number % owners != owner)) continue;
+        indexed.for_planes(at, number,
                            [&](const TileAt& from, const TileAt& to) { add(to, from, row.rows(), row.columns()); });
       }
     });

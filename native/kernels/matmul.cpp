@@ -4,10 +4,14 @@
 //
 // The last piece of the sum leaves c = (total + addend 0) + addend 1, rectified if `relu` is set.
 #include "kernels/kernels.h"
-#include "kernels/product.h"
+#include "kernels/thin_product.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
+
+// Elements of the right factor: fewer are in the cache anyway, and more would make a task too long.
+constexpr int64_t kLeastThinTask = 1 << 14;
+constexpr int64_t kMostThinTask = 1 << 22;
 
 template <class T>
 class Matmul final : public Product<T> {
@@ -54,6 +58,25 @@ class Matmul final : public Product<T> {
     places.column_stride = matrix.column_stride;
   }
 
+  bool is_thin() const {
+    if (this->batch == 0 || this->rows == 0 || this->rows > kMaxThinRows) return false;
+    const Matrix<T> right = right_of(0);
+    return this->depth * this->columns >= kLeastThinTask && left_of(0).column_stride == 1 &&
+           (right.row_stride == 1 || right.column_stride == 1);
+  }
+
+  void run_thin(Team& team) const {
+    const int64_t size = this->depth * this->columns,
+                  sharers = std::min(ceil_div(team.workers(), this->batch), size / kLeastThinTask);
+    const int64_t parts = round_up(ceil_div(size, kMostThinTask), sharers);
+    const int64_t width = round_up(ceil_div(this->columns, parts), kLineBytes / sizeof(T)),
+                  strips = ceil_div(this->columns, width);
+    team.for_each(this->batch * strips, [&](int64_t task, Worker) {
+      const int64_t item = task / strips, begin = task % strips * width;
+      multiply_thin(*this, item, left_of(item), right_of(item), {begin, std::min(width, this->columns - begin)});
+    });
+  }
+
  private:
   bool continues_rows(int axis) const {
     if (call_.outputs[0].shape[axis] == 1) return true;
@@ -90,8 +113,9 @@ size_t matmul_scratch(const Call& call) {
 }
 
 void matmul(const Call& call, Team& team) {
-  if (call.outputs[0].dtype == DType::f32) return multiply(Matmul<float>(call), team);
-  multiply(Matmul<double>(call), team);
+  if (call.outputs[0].dtype == DType::f64) return multiply(Matmul<double>(call), team);
+  const Matmul<float> product(call);
+  product.is_thin() ? product.run_thin(team) : multiply(product, team);
 }
 
 }  // namespace

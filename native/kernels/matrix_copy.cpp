@@ -1,68 +1,9 @@
 #include "kernels/matrix_copy.h"
 
-#include <algorithm>
-#include <utility>
+#include "kernels/transpose.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
-
-// Swaps the two off-diagonal runs in every 2 x 2 arrangement of runs that are `Run` lanes long.
-template <class T, int Run, int... Lane>
-HOLDALL_INLINE void swap_runs(Vec<T>& upper, Vec<T>& lower, std::integer_sequence<int, Lane...>) {
-  const Vec<T> a = upper, b = lower;
-#if defined(__clang__)
-  upper = __builtin_shufflevector(a, b, (Lane & Run ? kLanes<T> + Lane - Run : Lane)...);
-  lower = __builtin_shufflevector(a, b, (Lane & Run ? kLanes<T> + Lane : Lane + Run)...);
-#else
-  using Picks = Vec<std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>;
-  upper = __builtin_shuffle(a, b, Picks{(Lane & Run ? kLanes<T> + Lane - Run : Lane)...});
-  lower = __builtin_shuffle(a, b, Picks{(Lane & Run ? kLanes<T> + Lane : Lane + Run)...});
-#endif
-}
-
-template <class T, int Run = kLanes<T> / 2>
-HOLDALL_INLINE void transpose(Vec<T> (&square)[kLanes<T>]) {
-  HOLDALL_UNROLL
-  for (int line = 0; line < kLanes<T>; ++line) {
-    if (!(line & Run))
-      swap_runs<T, Run>(square[line], square[line | Run], std::make_integer_sequence<int, kLanes<T>>{});
-  }
-  if constexpr (Run > 1) transpose<T, Run / 2>(square);
-}
-
-// Follows a few source columns to their ends before starting on others, which suits the hardware prefetcher.
-template <class T, class Put>
-HOLDALL_INLINE void for_each_transposed(const T* from, int64_t column_stride, int64_t rows, int64_t columns,
-                                        Prefetcher* ahead, Put put) {
-  constexpr int lanes = kLanes<T>;
-  for (int64_t column = 0; column < columns; column += lanes) {
-    const int64_t width = std::min<int64_t>(lanes, columns - column);
-    const T* corner = from + column * column_stride;
-    int64_t row = 0;
-    for (; width == lanes && row + lanes <= rows; row += lanes) {
-      if (ahead != nullptr) ahead->fetch(ceil_div(lanes * kVectorBytes, kSpanBytes));
-      Vec<T> square[lanes];
-      HOLDALL_UNROLL
-      for (int line = 0; line < lanes; ++line) square[line] = load(corner + line * column_stride + row);
-      transpose<T>(square);
-      HOLDALL_UNROLL
-      for (int line = 0; line < lanes; ++line) put(row + line, column, square[line]);
-    }
-    for (; row < rows; row += lanes) {
-      const int64_t height = std::min<int64_t>(lanes, rows - row);
-      Vec<T> square[lanes];
-      HOLDALL_UNROLL
-      for (int line = 0; line < lanes; ++line) {
-        square[line] = line < width ? load_some(corner + line * column_stride + row, height) : Vec<T>{};
-      }
-      transpose<T>(square);
-      HOLDALL_UNROLL
-      for (int line = 0; line < lanes; ++line) {
-        if (line < height) put(row + line, column, square[line]);
-      }
-    }
-  }
-}
 
 template <class T, int Vectors>
 void copy_short_rows(T* to, int64_t pitch, const T* from, int64_t row_stride, int64_t rows) {

@@ -91,11 +91,28 @@ def test_threads_and_pieces_change_no_bit(right, period):
         assert_same_bits(matmul(a, b[:, columns], period=period), whole[:, columns])
 
 
+@pytest.mark.parametrize("right", ["dense", "transposed"])
+@pytest.mark.parametrize(("depth", "columns"), [(531, 77), (19, 6203)])
+def test_few_rows_have_the_bits_of_many(right, depth, columns):
+    a, b = normal(25, depth), LAYOUTS[right](normal(depth, columns))
+    addends = normal(25, 1), normal(25, columns)
+    whole = matmul(a, b, *addends, period=300, relu=True)
+    for rows in range(1, 14):
+        options = {"period": 300, "relu": True, "skew": rows % 4, "workers": 1 + rows % 3}
+        assert_same_bits(matmul(a[:rows], b, *(addend[:rows] for addend in addends), **options), whole[:rows])
+
+
+@pytest.mark.parametrize("depth", [40, 1024])
+def test_many_rows_match_numpy(depth):
+    a, b = normal(1201, 1024)[:, :depth], normal(depth, 270)  # The rows of `a` lie a page apart.
+    assert_close(matmul(a, b), a.astype("f8") @ b.astype("f8"))
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("period", [1, 49, 128, 197, 300, 512, 5000])
 def test_a_sum_may_be_cut_between_any_two_blocks(rows, period):
     depth = 40 if period == 1 else 700
-    a, b, bias = normal(rows, depth), normal(depth, 70), normal(70)
+    a, b, bias = normal(rows, depth), normal(depth, 170), normal(170)
     starts = [term for term in range(depth) if term % period % 256 == 0]
     total = None
     for begin, end in zip(starts, [*starts[1:], depth], strict=True):

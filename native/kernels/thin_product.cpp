@@ -1,0 +1,151 @@
+#include "kernels/thin_product.h"
+
+#include "kernels/transpose.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+constexpr int kWidth = kLanes<float>;
+constexpr int kSlabTerms = 8;       // Rows of the right factor that are read side by side.
+constexpr int64_t kMaxSums = 6144;  // They stay in the first-level cache.
+
+// Continues the chains in `sums`, whose rows are `pitch` apart, by some terms.
+struct Step {
+  float* sums;
+  int64_t pitch;
+  Matrix<float> left, right;
+  int64_t terms, columns;
+};
+
+template <int Rows>
+struct Chains {
+  Vec<float> sums[Rows];
+
+  HOLDALL_INLINE Chains(const Step& step, int64_t column) {
+    HOLDALL_UNROLL
+    for (int row = 0; row < Rows; ++row) sums[row] = load(step.sums + row * step.pitch + column);
+  }
+
+  HOLDALL_INLINE void add(Matrix<float> left, int64_t term, Vec<float> factors) {
+    HOLDALL_UNROLL
+    for (int row = 0; row < Rows; ++row) sums[row] = fma(splat(read(left.from(row, term).data)), factors, sums[row]);
+  }
+
+  HOLDALL_INLINE void save(const Step& step, int64_t column) const {
+    HOLDALL_UNROLL
+    for (int row = 0; row < Rows; ++row) store(step.sums + row * step.pitch + column, sums[row]);
+  }
+};
+
+// At most kSlabTerms terms.
+template <int Rows>
+void add_dense_rows(const Step step) {
+  float copied[Rows][kSlabTerms];
+  for (int row = 0; row < Rows; ++row) {
+    for (int term = 0; term < step.terms; ++term) copied[row][term] = read(step.left.from(row, term).data);
+  }
+  const Matrix<float> left{copied[0], kSlabTerms, 1}, right{step.right.data, step.right.row_stride, 1};
+  int64_t column = 0;
+  for (; step.terms == kSlabTerms && column + kWidth <= step.columns; column += kWidth) {
+    Chains<Rows> chains(step, column);
+    HOLDALL_UNROLL
+    for (int term = 0; term < kSlabTerms; ++term) chains.add(left, term, load(right.from(term, column).data));
+    chains.save(step, column);
+  }
+  for (; column < step.columns; column += kWidth) {
+    Chains<Rows> chains(step, column);
+    for (int term = 0; term < step.terms; ++term) {
+      chains.add(left, term, load_up_to(right.from(term, column).data, step.columns - column));
+    }
+    chains.save(step, column);
+  }
+}
+
+// At most one vector of columns.
+template <int Rows>
+void add_dense_columns(const Step step) {
+  const Matrix<float> left{step.left.data, step.left.row_stride, 1};
+  Chains<Rows> chains(step, 0);
+  for_each_transposed(
+      step.right.data, step.right.column_stride, step.terms, step.columns,
+      nullptr, [&](int64_t term, int64_t, Vec<float> factors) __attribute__((always_inline)) {
+        chains.add(left, term, factors);
+      });
+  chains.save(step, 0);
+}
+
+using Add = void (*)(Step);
+constexpr Add kAddDenseRows[] = {add_dense_rows<1>, add_dense_rows<2>, add_dense_rows<3>,
+                                 add_dense_rows<4>, add_dense_rows<5>, add_dense_rows<6>};
+constexpr Add kAddDenseColumns[] = {add_dense_columns<1>, add_dense_columns<2>, add_dense_columns<3>,
+                                    add_dense_columns<4>, add_dense_columns<5>, add_dense_columns<6>};
+
+class ThinTask {
+ public:
+  ThinTask(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<float> right)
+      : product_(product), left_(left), right_(right) {
+    for (int operand = 0; operand <= product.addend_count; ++operand) {
+      places_[operand].starts = starts_[operand];
+      product.locate(operand, item, {0, product.rows}, places_[operand]);
+    }
+  }
+
+  void run(Range columns) {
+    const int64_t most = dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : kWidth;
+    const int64_t width = round_up(ceil_div(columns.count, ceil_div(columns.count, most)), kWidth);
+    for (int64_t column = columns.begin; column < columns.end(); column += width) {
+      const Range strip{column, std::min(width, columns.end() - column)};
+      for (Range block{0, 0}; (block.begin = block.end()) < product_.depth;) {
+        const Chunk chunk = product_.chunk_at(block.begin);
+        block.count = std::min(chunk.block, chunk.depth);
+        sum_block(block, strip, width);
+        add_to_totals(block, strip, width);
+      }
+    }
+  }
+
+ private:
+  void sum_block(Range block, Range columns, int64_t pitch) {
+    std::fill_n(sums_, product_.rows * pitch, 0.0f);
+    const Add* const add = dense_rows_ ? kAddDenseRows : kAddDenseColumns;
+    for (int64_t term = block.begin, terms; term < block.end(); term += terms) {
+      terms = std::min<int64_t>(block.end() - term, dense_rows_ ? kSlabTerms : kSumBlock);
+      for (int64_t top = 0, height; top < product_.rows; top += height) {
+        height = next_band_rows(product_.rows - top);
+        add[height - 1]({sums_ + top * pitch, pitch, left_.from(top, term), right_.from(term, columns.begin), terms,
+                         columns.count});
+      }
+    }
+  }
+
+  void add_to_totals(Range block, Range columns, int64_t pitch) const {
+    const bool resume = product_.resume || block.begin > 0, last = block.end() == product_.depth;
+    for (int64_t row = 0; row < product_.rows; ++row) {
+      for (int64_t column = columns.begin; column < columns.end(); column += kWidth) {
+        const int64_t count = columns.end() - column;
+        Vec<float> sum = load(sums_ + row * pitch + column - columns.begin);
+        for (int operand = resume ? 0 : 1; operand <= (last ? product_.addend_count : 0); ++operand) {
+          const int64_t stride = operand == 0 ? 1 : places_[operand].column_stride;
+          sum += load_strided(starts_[operand][row] + column * stride, stride, count);
+        }
+        store_up_to(const_cast<float*>(starts_[0][row]) + column, last && product_.relu ? rectify(sum) : sum, count);
+      }
+    }
+  }
+
+  const Product<float>& product_;
+  const Matrix<float> left_, right_;
+  const bool dense_rows_ = right_.column_stride == 1;
+  const float* starts_[1 + kMaxAddends][kMaxThinRows];
+  RowPlaces<float> places_[1 + kMaxAddends];
+  alignas(kAlignment) float sums_[kMaxSums];
+};
+
+}  // namespace
+
+void multiply_thin(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<float> right,
+                   Range columns) {
+  ThinTask(product, item, left, right).run(columns);
+}
+
+}  // namespace holdall::HOLDALL_ISA

@@ -1,0 +1,15 @@
+// A product with so few rows that it only waits for its right factor. That is read once, where it lies and in the
+// order of memory, so that the hardware fetches it ahead. The bits are those of the register tile.
+#pragma once
+
+#include "kernels/product.h"
+
+namespace holdall::HOLDALL_ISA {
+
+constexpr int64_t kMaxThinRows = 2 * kTileRows;
+
+// The left factor has dense rows, and the right has dense rows or dense columns. `product` gives the sizes, the blocks
+// and the epilogue.
+void multiply_thin(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<float> right, Range columns);
+
+}  // namespace holdall::HOLDALL_ISA
