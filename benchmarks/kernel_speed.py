@@ -1,6 +1,6 @@
 """The speed of single kernels on the shapes of common models, in GFLOP/s.
 
-    python benchmarks/kernels.py [PATTERN] [--isa avx2] [--threads 2]
+    python benchmarks/kernel_speed.py [PATTERN] [--isa avx2] [--threads 2]
 
 Each call takes another copy of its weight, so that weights come from memory as they do in a model. One thread is timed
 by its own CPU time, which other processes disturb least; more are timed by the clock.
