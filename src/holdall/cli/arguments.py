@@ -17,6 +17,7 @@ OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
 DEFAULT_OPTIMIZER = "adamw"
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_EPOCHS = 3
+DEMO_STEPS = 200
 
 
 class _Parser(argparse.ArgumentParser):
@@ -121,7 +122,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         return added
 
     demo = command("demo", "train a small GPT on Python's own documentation, inside a small budget")
-    demo.add_argument("--steps", type=_count, metavar="N", help="train for longer or shorter")
+    demo.add_argument("--steps", type=_count, default=DEMO_STEPS, metavar="N", help=f"default: {DEMO_STEPS}")
     _add_memory_flags(demo, "96MiB")
 
     for name, summary, add_flags in (

@@ -23,10 +23,10 @@ from holdall.train.trainer import Trainer
 
 Feed: TypeAlias = Mapping[str, TensorType]
 
-# What becomes resident only as the run goes: the kernels' code, the threads' stacks, and the buffers that files are
-# read and written through.
+# What becomes resident only as the run goes: the kernels' code, and the buffers that files are read and written through.
 RUNNING_BYTES = 6 * MIB
-PLANNING_BYTES = 2 * MIB  # What planning is expected to leave behind. If it leaves more, it is done again.
+STACK_BYTES = 64 << 10  # The part of its stack that a thread touches.
+PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
 DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
 
 
@@ -54,7 +54,7 @@ def _settled_bytes() -> int:
     return _status_bytes("VmRSS")
 
 
-def _whole_mebibytes(count: int) -> int:
+def _whole_mebibytes(count: float) -> int:
     return math.ceil(count / MIB) * MIB
 
 
@@ -89,10 +89,11 @@ def fit_budget(
     if isinstance(job, Trainer):
         shapes = list(map(job._feed_shapes, shapes))
     shapes = [checked_shapes(each, session.inputs) for each in shapes]
-    later_bytes = RUNNING_BYTES + other_bytes + max(map(partial(_feed_bytes, session=session), feeds, shapes))
+    later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + other_bytes
+    later_bytes += max(map(partial(_feed_bytes, session=session), feeds, shapes))
     resident_bytes = _settled_bytes()
     limit = resident_bytes + auto_budget() if budget == "auto" else budget
-    overhead = _whole_mebibytes(resident_bytes + PLANNING_BYTES + later_bytes)
+    overhead = _whole_mebibytes(resident_bytes * (1 + PLANNING_GROWTH) + later_bytes)
     started = time.perf_counter()
     while True:
         session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit

@@ -45,7 +45,7 @@ def main(arguments: Namespace) -> Result:
         order = f"shuffled with seed {arguments.seed}" if arguments.shuffle else "in order"
         say(
             f"settings: loss {loss}, optimizer {arguments.optimizer or DEFAULT_OPTIMIZER}, constant lr {rate:g}, "
-            f"batch size {batches.size}, {counted(steps, 'step')} ({steps / batches.per_epoch:.3g} epochs of "
+            f"batch size {batches.size}, {counted(steps, 'step')} (epochs: {steps / batches.per_epoch:.3g}; "
             f"{counted(batches.examples, 'example')}, {order}), no dropout, output {output}"
         )
         other_bytes = batches.order_bytes + steps * RECORD_BYTES

@@ -11,6 +11,7 @@ from holdall.budget import format_size
 from holdall.report.terminal import format_seconds
 
 MOST_NAME_GROUPS = 24
+LONGEST_BAR = 50
 
 
 def _flops(count: int) -> str:
@@ -46,6 +47,13 @@ def figure_lines(figures: Mapping[str, Any]) -> list[str]:
         f"{label:<18}{show(figures[key]):>12}  {meaning}".rstrip()
         for key, label, show, meaning in _ROWS
         if key in figures
+    ]
+
+
+def bar_lines(amounts: Mapping[str, Any], show: Callable[[Any], str]) -> list[str]:
+    most = max(amounts.values())
+    return [
+        f"  {label:<11}{show(each):>10}  {'#' * round(LONGEST_BAR * each / most)}" for label, each in amounts.items()
     ]
 
 

@@ -57,6 +57,10 @@ class Session:
         return self._state
 
     @property
+    def threads(self) -> int:
+        return self._settings.workers
+
+    @property
     def inputs(self) -> Mapping[str, ValueType]:
         return self._compiler.lowered.inputs
 
@@ -131,7 +135,8 @@ class Session:
         state, budgeted, needed = self.weights, self._budget is not None, executable.plan.arena_bytes
         state.reserve(executable.externals, executable.temporary_spill_bytes)
         state.detach_snapshots(spill=budgeted and self._settings.spill)
-        spare = self._budget - executable.plan.peak_bytes if isinstance(self._budget, int) else 0
+        # A larger arena is kept only within a peak that some plan has announced.
+        spare = max(each.plan.peak_bytes for each in self._executables.values()) - executable.plan.peak_bytes
         if len(self._arena) < needed or (budgeted and len(self._arena) > needed + spare):
             self._arena = _native.allocate(needed)
         return state.arrange(executable.externals, resident=budgeted)

@@ -1,0 +1,59 @@
+"""`holdall demo`: trains a small GPT under a budget well below what the plain plan needs."""
+
+from __future__ import annotations
+
+import textwrap
+from argparse import Namespace
+from contextlib import closing
+
+import numpy as np
+
+from holdall.budget import format_size
+from holdall.cli import Result
+from holdall.cli.demo_gpt import CONTEXT, GPT, Corpus
+from holdall.cli.memory import fit_budget, peak_resident_bytes
+from holdall.cli.sessions import open_session, reserve_disk, session_options
+from holdall.cli.training import train_steps, trained_parameters
+from holdall.ir.types import INT64, TensorType
+from holdall.ir.weights import HeldWeight
+from holdall.model import capture
+from holdall.optim import AdamW
+from holdall.report.terminal import say
+from holdall.report.text import bar_lines
+from holdall.train.trainer import Trainer
+
+BATCH_SIZE = 32
+RATE = 3e-3
+PROMPT = "When a function is called"
+SHOWN_LOSSES = 6
+
+
+def main(arguments: Namespace) -> Result:
+    corpus = Corpus()
+    model = capture(lambda input_ids: {"logits": GPT()(input_ids)}, TensorType(INT64, ("batch", CONTEXT)))
+    with closing(Trainer(model, "causal_lm", AdamW(RATE), **session_options(arguments))) as trainer:
+        words = f"{len(corpus.tokens):,} words of Python's reference pages"
+        say(f"training a GPT of {trained_parameters(trainer):,} parameters on {words}")
+        weight_bytes = sum(weight.nbytes for weight in model._store.values())
+        fit = fit_budget(
+            arguments.budget, trainer, [{"input_ids": TensorType(INT64, (BATCH_SIZE, CONTEXT))}], weight_bytes
+        )
+        reserve_disk(fit, "step")
+        figures = train_steps(trainer, lambda: {"input_ids": corpus.passages(BATCH_SIZE)}, arguments.steps, fit)
+        model = model._with_store({name: HeldWeight(array) for name, array in trainer.model.weights.items()})
+    with closing(open_session(model, arguments)) as session:
+        session.budget = figures["peak_bytes"]
+        sample = corpus.continuation(PROMPT, lambda tokens: session.run({"input_ids": tokens[None]})["logits"][0])
+    figures |= {"sample": sample, "measured_process_bytes": peak_resident_bytes()}
+
+    sizes = {
+        "plain plan": figures["process_bytes"] - figures["peak_bytes"] + figures["plain_bytes"],
+        "budget": fit.budget_bytes,
+        "predicted": figures["process_bytes"],
+        "measured": figures["measured_process_bytes"],
+    }
+    steps = np.linspace(1, arguments.steps, SHOWN_LOSSES).astype(int).tolist()
+    lines = ["", "Memory of the whole process", *bar_lines(sizes, format_size), "", "Loss"]
+    lines += bar_lines({f"step {step}": figures["losses"][step - 1] for step in steps}, "{:.2f}".format)
+    lines += ["", "A sample", *textwrap.wrap(f"{sample} ...", 78, initial_indent="  ", subsequent_indent="  ")]
+    return Result(figures, lines)
