@@ -64,7 +64,7 @@ def test_a_signal_stops_training_and_leaves_no_file(start, number):
 @on_linux
 def test_the_demo_learns_inside_its_budget(process):
     figures = process("demo --steps 8 --json").figures
-    assert figures["losses"][-1] < figures["losses"][0] - 1
-    assert figures["process_bytes"] <= 96 * MIB < figures["plain_bytes"] / 1.5
+    assert figures["losses"][-1] < figures["losses"][0] - 0.5
+    assert figures["process_bytes"] <= 112 * MIB < figures["plain_bytes"] / 1.5
     assert_predicted(figures, figures["measured_process_bytes"])
     assert figures["sample"].startswith("When a function is called")

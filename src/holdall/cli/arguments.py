@@ -17,7 +17,7 @@ OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
 DEFAULT_OPTIMIZER = "adamw"
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_EPOCHS = 3
-DEMO_STEPS = 200
+DEMO_STEPS = 150
 
 
 class _Parser(argparse.ArgumentParser):
@@ -123,7 +123,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
     demo = command("demo", "train a small GPT on Python's own documentation, inside a small budget")
     demo.add_argument("--steps", type=_count, default=DEMO_STEPS, metavar="N", help=f"default: {DEMO_STEPS}")
-    _add_memory_flags(demo, "96MiB")
+    _add_memory_flags(demo, "112MiB")
 
     for name, summary, add_flags in (
         ("plan", "say what a run or a training step would take, and run nothing", _add_plan_flags),

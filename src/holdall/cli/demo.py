@@ -29,8 +29,9 @@ SHOWN_LOSSES = 6
 
 
 def main(arguments: Namespace) -> Result:
-    corpus = Corpus()
-    model = capture(lambda input_ids: {"logits": GPT()(input_ids)}, TensorType(INT64, ("batch", CONTEXT)))
+    arguments.spill &= arguments.spill_dir is not None  # So that the demo runs on a machine with no disk to write to.
+    corpus, gpt = Corpus(), GPT()
+    model = capture(lambda input_ids: {"logits": gpt(input_ids)}, TensorType(INT64, ("batch", CONTEXT)))
     with closing(Trainer(model, "causal_lm", AdamW(RATE), **session_options(arguments))) as trainer:
         words = f"{len(corpus.tokens):,} words of Python's reference pages"
         say(f"training a GPT of {trained_parameters(trainer):,} parameters on {words}")

@@ -65,7 +65,7 @@ class Corpus:
         return self.tokens[starts + np.arange(CONTEXT)]
 
     def continuation(self, prompt: str, logits_of: Callable[[Array], Array]) -> str:
-        """Draws words until the context is full. The model is causal, so the places still to be filled do not matter."""
+        """Draws words until the context is full. The model is causal, so the empty places do not matter."""
         start = self._encoded([prompt])
         tokens = np.pad(start, (0, CONTEXT - len(start)))
         for place in range(len(start), CONTEXT):

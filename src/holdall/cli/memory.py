@@ -23,7 +23,7 @@ from holdall.train.trainer import Trainer
 
 Feed: TypeAlias = Mapping[str, TensorType]
 
-# What becomes resident only as the run goes: the kernels' code, and the buffers that files are read and written through.
+# What becomes resident only as the run goes: the kernels' code, and the buffers for reading and writing files.
 RUNNING_BYTES = 6 * MIB
 STACK_BYTES = 64 << 10  # The part of its stack that a thread touches.
 PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
