@@ -23,7 +23,7 @@ from holdall.report.text import bar_lines
 from holdall.train.trainer import Trainer
 
 BATCH_SIZE = 32
-RATE = 3e-3
+RATE = 2e-3
 PROMPT = "When a function is called"
 SHOWN_LOSSES = 6
 

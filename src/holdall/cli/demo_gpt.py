@@ -23,6 +23,9 @@ class Block(nn.Module):
         self.attention_norm, self.attention = nn.LayerNorm(WIDTH), nn.MultiheadAttention(WIDTH, HEADS)
         self.mlp_norm = nn.LayerNorm(WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        for last in (self.attention.out_proj, self.down):  # A block starts by passing the words through.
+            for weight in last.parameters():
+                weight.assign(ops.zeros_like(weight))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x), is_causal=True)
@@ -50,8 +53,8 @@ class Corpus:
             from pydoc_data.topics import topics
         except ImportError:
             raise HoldallError("the demo reads pydoc_data, which this Python was installed without") from None
-        lines = (line for page in topics.values() for line in page.splitlines() if _is_prose(line))
-        counts = Counter(_words(lines := list(lines)))
+        lines = [line for page in topics.values() for line in page.splitlines() if _is_prose(line)]
+        counts = Counter(_words(lines))
         self.words = ["?", *(word for word, _ in counts.most_common(VOCABULARY - 1))]
         self._numbers = {word: number for number, word in enumerate(self.words)}
         self.tokens = self._encoded(lines)
@@ -62,7 +65,7 @@ class Corpus:
 
     def passages(self, count: int) -> Array:
         starts = self._random.integers(len(self.tokens) - CONTEXT, size=(count, 1))
-        return self.tokens[starts + np.arange(CONTEXT)]
+        return np.take(self.tokens, starts + np.arange(CONTEXT))
 
     def continuation(self, prompt: str, logits_of: Callable[[Array], Array]) -> str:
         """Draws words until the context is full. The model is causal, so the empty places do not matter."""

@@ -128,6 +128,6 @@ def _refusal(limit: int, is_auto: bool, process_bytes: int, overhead: int) -> Bu
     problem = f"only {format_size(limit)} of memory is free" if is_auto else f"{format_size(limit)} is too little"
     return BudgetError(
         f"{problem}: the smallest budget that works is --budget {minimum // MIB}MiB, "
-        f"of which {format_size(overhead)} is for Python, the graphs and the data",
+        f"of which {format_size(overhead)} is for Python, the graphs and the data; a smaller batch may need less",
         minimum,
     )
