@@ -35,7 +35,7 @@ def test_any_budget_that_is_accepted_is_kept_and_gives_the_plain_bits(seed, tmp_
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch):
-    """The cost model seldom picks the stranger plans, so this picks for it, with loops that cost nothing."""
+    """The cost model seldom picks the stranger plans, so this picks for it."""
     program, rng = random_program(1000 + seed, tmp_path), np.random.default_rng(seed)
     expected = program.bits(program.session(optimize=False, threads=1))
 
@@ -52,7 +52,6 @@ def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch)
         return search._packed(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), 1 << 40)
 
     monkeypatch.setattr(search.Search, "fastest", fastest)
-    monkeypatch.setattr("holdall.tile.region.CALL_SECONDS", 1e-9)
     monkeypatch.setenv("HOLDALL_DIRECT_IO", str(seed % 5 // 4))
     for _ in range(3):
         session = program.session(budget=1, threads=2, spill=bool(rng.integers(4)), spill_dir=spill_dir)

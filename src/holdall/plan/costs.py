@@ -9,6 +9,7 @@ from dataclasses import dataclass
 CALL_SECONDS = 5e-6
 FLOP_SECONDS = 1 / 300e9
 MEMORY_BYTE_SECONDS = 1 / 25e9
+MEMORY_RUN_SECONDS = 10e-9  # For each separate run of bytes in a strided piece.
 
 
 def task_seconds(flops: int, touched_bytes: int) -> float:

@@ -14,8 +14,8 @@ from holdall import _native
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ops.creation import Scalar
 from holdall.ops.fused import Fused, Step
-from holdall.ops.pointwise import Pointwise
-from holdall.ops.primitive import Primitive
+from holdall.ops.pointwise import Mapped, Pointwise
+from holdall.ops.primitive import Primitive, View
 from holdall.ops.products import Bilinear
 
 
@@ -60,6 +60,7 @@ class _Grouping:
         self._new_weights = {value for name, value in graph.updates.items() if graph.parameters[name].trainable}
         self._products_so_far = list(accumulate(isinstance(node.primitive, Bilinear) for node in graph.nodes))
         self._sources = _sole_sources(graph)
+        self._stages = _stages(graph)
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)  # The positions of groups.
         self._groups: dict[int, _Group] = {}
 
@@ -84,6 +85,8 @@ class _Grouping:
             return None
         if len(readers) > 1 and not self._updates.isdisjoint(group.outputs):
             return None  # The other readers would have to wait for this weight's update.
+        if len(readers) > 1 and max(self._stages[x] for x in group.inputs) > self._stages[node.outputs[0]]:
+            return None  # They would have to wait for a later stage, such as a sum that a loop has not finished.
         if self._frees_memory(node) and self._products_so_far[group.position] > self._products_so_far[position]:
             return None  # The products in between can use that memory.
         exposed = [y for y in node.outputs if y in self._results or self._readers[y] - {group.position}]
@@ -106,6 +109,15 @@ def _sole_sources(graph: Graph) -> dict[Value, Value]:
         if len(found := {sources.get(x, x) for x in _large_inputs(node)}) == 1:
             sources.update(dict.fromkeys(node.outputs, *found))
     return sources
+
+
+def _stages(graph: Graph) -> defaultdict[Value, int]:
+    """For each value, the most kernels other than maps on any path to it."""
+    stages: defaultdict[Value, int] = defaultdict(int)
+    for node in graph.nodes:
+        stage = max((stages[x] for x in node.inputs), default=0) + (not isinstance(node.primitive, Mapped | View))
+        stages.update(dict.fromkeys(node.outputs, stage))
+    return stages
 
 
 def _is_scalar(value: Value) -> bool:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from holdall import _native
+from holdall.plan.costs import CALL_SECONDS, MEMORY_BYTE_SECONDS, MEMORY_RUN_SECONDS
 
 NO_LABEL = -1
 
@@ -88,6 +89,16 @@ class Geometry:
         even = self.period % _native.SUM_BLOCK == 0 or self.period >= extent * terms
         block = 1 if not summed or self.period == 1 else _native.SUM_BLOCK if even else self.period
         return Axis(label, extent, block // math.gcd(block, terms), tuple(dims), tuple(spans), summed)
+
+    def turn_seconds(self, axis: Axis) -> float:
+        """What each further piece costs: a call, a pass over all that is not cut, and shorter runs in the rest."""
+        seconds = CALL_SECONDS
+        for index, (operand, dim, span) in enumerate(zip(self.operands, axis.dims, axis.span_bytes, strict=True)):
+            if dim < 0:
+                seconds += operand.touched_bytes * MEMORY_BYTE_SECONDS * (1 if index < self.input_count else 2)
+            elif span:
+                seconds += operand.touched_bytes // span * MEMORY_RUN_SECONDS
+        return seconds
 
     def inside_loop(self, axis: Axis, tiled: list[bool], units: int, piece: int) -> Geometry:
         """As a loop's body sees it. An operand that is not in a tile keeps its whole shape, over which it moves."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import islice
 
 from holdall import _native
-from holdall.plan.costs import CALL_SECONDS, MEMORY_BYTE_SECONDS
 from holdall.plan.problem import Block, Cut, Home, Loop, Storage, Stream, Task, replaced_by
 from holdall.tile.geometry import Geometry
 from holdall.tile.region import Proposal, Region, Rules, is_better
@@ -109,12 +108,11 @@ def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
     for task, axis in members:
         geometry, in_tile = rules.geometry(task), [each in tiles for each in task.reads + task.writes]
         parts = list(zip(geometry.operands, axis.dims, axis.span_bytes, in_tile, strict=True))
-        repeated = sum(operand.touched_bytes for operand, dim, _, _ in parts if dim < 0) * (1 + axis.summed)
         inner = replace(
             task,
             reads=tuple(tiles.get(each, each) for each in task.reads),
             writes=tuple(tiles.get(each, each) for each in task.writes),
-            seconds=(task.seconds + (turns - 1) * (CALL_SECONDS + repeated * MEMORY_BYTE_SECONDS)) / turns,
+            seconds=(task.seconds + (turns - 1) * geometry.turn_seconds(axis)) / turns,
             cuts=(*task.cuts, tuple(Cut(dim, span // operand.item_bytes * tile) for operand, dim, span, tile in parts)),
         )
         geometries[inner] = geometry.inside_loop(axis, in_tile, units, piece) if rules.nests else geometry

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from holdall.plan.costs import CALL_SECONDS, MEMORY_BYTE_SECONDS, DiskCosts
+from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import Block, Home, Loop, Storage, Task, replaced_by
 from holdall.tile.geometry import Axis, Geometry
 
@@ -62,6 +62,7 @@ class Region:
         self.late: set[Storage] = set()  # Not whole until the loop has ended, or read by a task that waits for that.
         self.passed: dict[Storage, Task] = {}  # Written by a task that does not depend on the loop.
         self.read_by_passed: set[Storage] = set()
+        self.rent_free: set[Storage] = set()  # Without a loop, it would only take over the memory of an input.
         self.commits = self.checks_pending = False
         self.given_bytes = self.kept_bytes = self.streamed_bytes = self.tile_bytes = self.tile_peak = self.scratch = 0
         self.saving = self.turn_seconds = self.stream_seconds = 0.0
@@ -136,18 +137,28 @@ class Region:
         return not (used or self.commits or replaced_by(task)) and sum(map(task.reads.count, maker.writes)) == 1
 
     def _add(self, task: Task, axis: Axis) -> None:
-        rules, operands = self.rules, self.rules.geometry(task).operands
+        rules = self.rules
         self.members.append((task, axis))
         self.units, self.quantum = joined(self.units, self.quantum, axis)
         self.scratch = max(self.scratch, task.scratch)
         self.checks_pending |= task.checks_data
         self.commits |= bool(replaced_by(task))
-        uncut = sum(operand.touched_bytes for operand, dim in zip(operands, axis.dims, strict=True) if dim < 0)
-        self.turn_seconds += CALL_SECONDS + uncut * MEMORY_BYTE_SECONDS
+        self.turn_seconds += rules.geometry(task).turn_seconds(axis)
+        for write, read in task.overwrites:
+            old = task.reads[read]
+            if (
+                old.home == Home.TEMPORARY
+                and old not in self.made
+                and rules.readers[old] == 1
+                and not rules.streams(old)
+            ):
+                self.rent_free.add(task.writes[write])
 
         for storage, span in zip(task.reads, axis.span_bytes, strict=False):
             if storage not in self.made:
                 self._read_from_outside(storage, span if span and storage.size % span == 0 else 0)
+            elif rules.streams(storage):
+                self.saving += rules.disk.of(storage.size, writes=False)
         before = self.tile_bytes
         for storage, span in zip(task.writes, axis.span_bytes[len(task.reads) :], strict=True):
             if axis.summed:
@@ -181,7 +192,7 @@ class Region:
         """All its readers are members, so only a tile of it exists."""
         self._account(storage, self.made[storage], writes=True, sign=-1)
         self.tile_bytes -= storage.size
-        if storage.size > self.rules.large:
+        if storage.size > self.rules.large and storage not in self.rent_free:
             self.saving += storage.size * (self.rules.disk.read + self.rules.disk.write)
 
     def _account(self, storage: Storage, span: int, *, writes: bool, sign: int) -> None:
