@@ -1,5 +1,7 @@
 #include "kernels/product.h"
 
+#include "kernels/product_division.h"
+
 namespace holdall::HOLDALL_ISA {
 namespace {
 
@@ -7,20 +9,7 @@ namespace {
 template <class T>
 constexpr int64_t kGroupColumns = 2 * kSpanBytes / sizeof(T);
 
-// More rows share the cost of that packing. Fewer fit if the left factor has to be copied to scratch.
-constexpr int64_t kMaxTaskRows = 96 * kTileRows;
-constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
-constexpr int64_t kMaxTaskColumns = 768;
-
-// Work is counted in fused multiply-adds of whole vectors.
-constexpr int64_t kLeastTaskWork = 1 << 15;
-constexpr int64_t kMostTaskWork = 1 << 26;
-
-// Packing a panel takes about as long as multiplying this many rows by it; and likewise for the left factor.
-constexpr int64_t kPackingRows = 12;
-constexpr int64_t kPackingColumns = 16;
-
-// Memory delivers about one span in the time that a tile takes for this much work.
+// Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
 constexpr int64_t kWorkPerSpan = 128;
 
 struct ScratchLayout {
@@ -59,14 +48,14 @@ class BlockTask {
     }
   }
 
-  void run(Range columns) {
-    Chunk chunk = product_.depth > 0 ? product_.chunk_at(0) : Chunk{0, 0, 1};
+  void run(Range terms, Range columns) {
+    Chunk chunk = product_.depth > 0 ? product_.chunk_at(terms.begin) : Chunk{0, 0, 1};
     if (chunk.depth > 0) {
       // Nothing runs before the first group, but a burst of prefetches still beats a series of misses.
       Prefetcher(product_.right_region(item_, chunk, first_group(columns))).fetch(INT64_MAX);
     }
     for (;;) {
-      const bool last = chunk.end() == product_.depth;
+      const bool last = chunk.end() == terms.end();
       const Chunk next = last ? Chunk{} : product_.chunk_at(chunk.end());
       run_chunk(chunk, next, columns);
       if (last) return;
@@ -87,7 +76,7 @@ class BlockTask {
   static Range first_group(Range columns) { return {columns.begin, std::min(kGroupColumns<T>, columns.count)}; }
 
   void run_chunk(Chunk chunk, Chunk next, Range columns) {
-    const bool last = next.depth == 0;
+    const bool last = chunk.end() == product_.depth;
     const Matrix<T> left =
         chunk.depth > 0 ? product_.left(item_, rows_, chunk, spare_, spare_pitch_) : Matrix<T>{spare_, 0, 0};
     band_.depth = band_.right.depth = chunk.depth;
@@ -103,7 +92,7 @@ class BlockTask {
       next_left_ = {};
       if (rest.count > 0 && chunk.depth > 0) {
         next_right = Prefetcher(product_.right_region(item_, chunk, first_group(rest)));
-      } else if (!last) {
+      } else if (next.depth > 0) {
         next_right = Prefetcher(product_.right_region(item_, next, first_group(columns)));
         if (product_.copies_left) next_left_ = {Prefetcher(product_.left_region(item_, rows_, next)), rows_};
       }
@@ -167,51 +156,6 @@ class BlockTask {
   Supply next_left_, next_right_;
 };
 
-struct Division {
-  int64_t items_per_task;
-  int64_t row_blocks;
-  int64_t column_blocks;
-};
-
-// Every cut repeats some packing, so this takes the fewest blocks that fit the cache and keep the workers level.
-template <class T>
-Division divide(const Product<T>& product, int64_t workers) {
-  const int64_t row_tiles = ceil_div(product.rows, kTileRows), panels = ceil_div(product.columns, kTileColumns<T>);
-  const auto work = [&](int64_t row_blocks, int64_t column_blocks) {
-    const int64_t rows = ceil_div(row_tiles, row_blocks) * kTileRows;
-    const int64_t columns = ceil_div(panels, column_blocks) * kTileColumns<T>;
-    return (rows + kPackingRows) * (columns + kPackingColumns) / kLanes<T> * (product.depth + 8);
-  };
-  const int64_t fewest_rows = ceil_div(product.rows, product.copies_left ? kMaxCopiedRows : kMaxTaskRows);
-  const int64_t fewest_columns = std::min(
-      panels, std::max(ceil_div(product.columns, kMaxTaskColumns), ceil_div(work(fewest_rows, 1), kMostTaskWork)));
-  Division best{1, fewest_rows, fewest_columns};
-  if (const int64_t each = work(fewest_rows, fewest_columns); each < 2 * kLeastTaskWork) {
-    best.items_per_task = 2 * kLeastTaskWork / each;
-    return best;
-  }
-  int64_t best_time = INT64_MAX;
-  for (int64_t row_blocks = fewest_rows; row_blocks < fewest_rows + workers && row_blocks <= row_tiles; ++row_blocks) {
-    const int64_t strips = product.batch * row_blocks;
-    const int64_t level = ceil_div(round_up(strips * fewest_columns, workers), strips);
-    for (const int64_t column_blocks : {fewest_columns, std::min(level, panels)}) {
-      const int64_t turns = ceil_div(strips * column_blocks, workers);
-      const int64_t time = turns * (work(row_blocks, column_blocks) + kLeastTaskWork / 4);
-      if (time < best_time) {
-        best_time = time;
-        best = {1, row_blocks, column_blocks};
-      }
-    }
-  }
-  return best;
-}
-
-// Part `index` of `parts` nearly equal ones, cut at multiples of `unit`.
-Range share_of(int64_t count, int64_t unit, int64_t index, int64_t parts) {
-  const int64_t units = ceil_div(count, unit), begin = units * index / parts * unit;
-  return {begin, std::min(count, units * (index + 1) / parts * unit) - begin};
-}
-
 }  // namespace
 
 size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth, int64_t columns) {
@@ -222,20 +166,21 @@ template <class T>
 void multiply(const Product<T>& product, Team& team) {
   if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
   const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.columns);
-  const Division division = divide(product, team.workers());
-  const int64_t blocks = division.row_blocks * division.column_blocks;
-  team.for_each(ceil_div(product.batch, division.items_per_task) * blocks, [&](int64_t task, Worker worker) {
-    const int64_t block = task % blocks, first = task / blocks * division.items_per_task;
-    // Neighbouring tasks share their part of the larger factor, so that it comes from memory once.
-    const bool rows_first = product.columns > product.rows;
-    const int64_t row_block = rows_first ? block % division.row_blocks : block / division.column_blocks;
-    const int64_t column_block = rows_first ? block / division.row_blocks : block % division.column_blocks;
-    const Range rows = share_of(product.rows, kTileRows, row_block, division.row_blocks);
-    const Range columns = share_of(product.columns, kTileColumns<T>, column_block, division.column_blocks);
-    for (int64_t item = first; item < std::min(first + division.items_per_task, product.batch); ++item) {
-      BlockTask<T>(product, layout, worker.scratch, item, rows).run(columns);
+  const Division division(product, kTileColumns<T>, kLanes<T>, team.workers());
+  Range terms{0, 0};
+  do {
+    terms = {terms.end(), product.depth - terms.end()};
+    if (terms.count > division.round_terms()) {
+      terms.count = 0;
+      while (terms.count < division.round_terms()) terms.count += product.chunk_at(terms.end()).depth;
     }
-  });
+    team.for_each(division.tasks(), [&](int64_t task, Worker worker) {
+      const auto [items, rows, columns] = division.part(task);
+      for (int64_t item = items.begin; item < items.end(); ++item) {
+        BlockTask<T>(product, layout, worker.scratch, item, rows).run(terms, columns);
+      }
+    });
+  } while (terms.end() < product.depth && !team.stopped());
 }
 
 template void multiply(const Product<float>&, Team&);

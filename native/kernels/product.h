@@ -1,6 +1,6 @@
 // The driver that matmul and the convolutions share: a batch of products left[rows, depth] x right[depth, columns].
 //
-// A task owns a block of the output and runs over the whole depth, one chunk at a time, so tasks never wait for each
+// A task owns a block of the output and runs over the depth, one chunk at a time, so tasks never wait for each
 // other. The right factor is packed on the fly, a group of columns at a time, while the memory of the next is
 // prefetched.
 #pragma once
@@ -45,15 +45,18 @@ struct RowPlaces {
   int64_t column_stride;
 };
 
-// Says where the factors come from and where the result goes.
-template <class T>
-class Product {
- public:
+struct ProductSizes {
   int64_t batch = 1;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
   bool copies_left = true;
+};
+
+// Says where the factors come from and where the result goes.
+template <class T>
+class Product : public ProductSizes {
+ public:
   bool resume = false;  // The output already holds earlier blocks.
   int addend_count = 0;
   bool relu = false;

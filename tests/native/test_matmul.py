@@ -108,6 +108,14 @@ def test_many_rows_match_numpy(depth):
     assert_close(matmul(a, b), a.astype("f8") @ b.astype("f8"))
 
 
+def test_a_product_too_long_for_one_task_has_the_bits_of_its_pieces():
+    a, b, bias = normal(380, 4100), normal(4100, 750), normal(750)
+    whole = matmul(a, b, bias, period=1000, relu=True, workers=1)
+    assert_same_bits(matmul(a, b, bias, period=1000, relu=True, workers=2), whole)
+    for rows in (slice(0, 20), slice(365, 380)):
+        assert_same_bits(matmul(a[rows], b, bias, period=1000, relu=True), whole[rows])
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("period", [1, 49, 128, 197, 300, 512, 5000])
 def test_a_sum_may_be_cut_between_any_two_blocks(rows, period):

@@ -1,0 +1,41 @@
+// How a product's output is shared among tasks. No choice made here changes a bit.
+#pragma once
+
+#include "kernels/product.h"
+
+namespace holdall::HOLDALL_ISA {
+
+// The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
+constexpr int64_t kMaxTaskRows = 96 * kTileRows;
+constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
+
+class Division {
+ public:
+  struct Part {
+    Range items, rows, columns;
+  };
+
+  // The product is not empty.
+  Division(const ProductSizes& sizes, int64_t panel_columns, int64_t lanes, int64_t workers);
+
+  int64_t tasks() const;
+  Part part(int64_t task) const;
+
+  // A longer sum is done in rounds of about this many terms, to keep tasks short.
+  int64_t round_terms() const { return round_terms_; }
+
+ private:
+  int64_t work(int64_t row_blocks, int64_t column_blocks) const;
+  void level_workers();
+  void taper();
+  int64_t blocks() const;
+  Part block(int64_t index) const;
+
+  const ProductSizes sizes_;
+  const int64_t panel_columns_, lanes_, workers_, bands_, panels_;
+  int64_t items_per_task_ = 1, row_blocks_, column_blocks_, round_terms_;
+  int64_t tapered_ = 0;  // The last blocks, which are done in pieces.
+  bool taper_rows_ = false;
+};
+
+}  // namespace holdall::HOLDALL_ISA
