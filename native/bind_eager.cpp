@@ -139,6 +139,43 @@ class Launch {
   nb::callable refuse_;
 };
 
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+// Does what Tensor.__init__ does, without a Python frame.
+nb::object new_tensor(nb::handle tensor_type, nb::handle buffer, nb::handle form) {
+  static const nb::handle names[] = {interned("source"), interned("form"), interned("type"), interned("mark"),
+                                     interned("step")};
+  auto* type = reinterpret_cast<PyTypeObject*>(tensor_type.ptr());
+  nb::object tensor = nb::steal(type->tp_alloc(type, 0));
+  if (!tensor.is_valid()) throw nb::python_error();
+  const nb::object value_type = nb::getattr(form, names[2]), no_tapes = nb::tuple();
+  const nb::handle values[] = {buffer, form, value_type, no_tapes, nb::none()};
+  for (size_t index = 0; index < std::size(names); ++index) nb::setattr(tensor, names[index], values[index]);
+  return tensor;
+}
+
+// The path of every eager op, from tensors to tensors. While the context variable `guard` is set, its value runs
+// the launch.
+struct Computation {
+  nb::object launch, cost, guard, tensor_type;
+  nb::list forms;
+
+  nb::list run(nb::handle tensors) const {
+    static const nb::handle source = interned("source");
+    nb::list buffers;
+    for (const nb::handle tensor : tensors) buffers.append(nb::getattr(tensor, source));
+    PyObject* found = nullptr;
+    if (PyContextVar_Get(guard.ptr(), Py_None, &found) != 0) throw nb::python_error();
+    const nb::object keeper = nb::steal(found);
+    nb::list results = keeper.is_none() ? nb::inst_ptr<Launch>(launch)->run(buffers)
+                                        : nb::cast<nb::list>(keeper.attr("run")(launch, cost, buffers));
+    for (size_t index = 0; index < results.size(); ++index) {
+      results[index] = new_tensor(tensor_type, results[index], forms[index]);
+    }
+    return results;
+  }
+};
+
 }  // namespace
 
 void bind_eager(nb::module_& module) {
@@ -166,6 +203,14 @@ void bind_eager(nb::module_& module) {
            nb::keep_alive<1, 2>())
       .def_prop_ro("nbytes", &Launch::bytes)
       .def("run", &Launch::run);
+
+  nb::class_<Computation>(module, "Computation")
+      .def("__init__",
+           [](Computation* self, nb::handle_t<Launch> launch, nb::object cost, nb::object guard,
+              nb::type_object tensor_type, nb::list forms) {
+             new (self) Computation{nb::borrow(launch), cost, guard, tensor_type, forms};
+           })
+      .def("run", &Computation::run);
 
   module.def("borrow", [](nb::handle array) { return new_buffer(array); });
   module.def("memory_counts", [] {

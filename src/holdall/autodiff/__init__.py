@@ -39,26 +39,30 @@ def backpropagate(
     sources = set(sources)
     varying = _keep_needed(records, sources, {key for key, _ in seeds})
     grads: dict[Hashable, Tensor] = {}
-
-    def accumulate(parts: Iterable[tuple[Hashable, Tensor | None]]) -> None:
-        for key, part in parts:
-            if part is not None and key in varying:
-                grads[key] = grads[key] + part if key in grads else part
-
-    def pull(record: Record) -> None:
-        incoming = [grads.get(key) if key in sources else grads.pop(key, None) for key in record.output_keys]
-        if any(grad is not None for grad in incoming):
-            parts = record.gradient(incoming, tuple([key in varying for key in record.input_keys]))
-            accumulate(zip(record.input_keys, parts, strict=False))
-
-    accumulate(seeds)
+    for key, seed in seeds:
+        if key in varying:
+            grads[key] = grads[key] + seed if key in grads else seed
     while records:
         if records[-1].scope:
             with ops.name_scope(records[-1].scope):
-                pull(records.pop())
+                _pull(records.pop(), grads, sources, varying)
         else:
-            pull(records.pop())
+            _pull(records.pop(), grads, sources, varying)
     return grads
+
+
+def _pull(record: Record, grads: dict[Hashable, Tensor], sources: set[Hashable], varying: set[Hashable]) -> None:
+    if grads.keys().isdisjoint(record.output_keys):
+        return
+    incoming, wanted = [], []
+    for key in record.output_keys:
+        incoming.append(grads.get(key) if key in sources else grads.pop(key, None))
+    for key in record.input_keys:
+        wanted.append(key in varying)
+    for index, part in enumerate(record.gradient(incoming, tuple(wanted))):
+        if part is not None and wanted[index]:
+            key = record.input_keys[index]
+            grads[key] = grads[key] + part if key in grads else part
 
 
 def _keep_needed(records: list[Record], sources: set[Hashable], targets: set[Hashable]) -> set[Hashable]:

@@ -31,7 +31,8 @@ class Pullback:
             self._first_grad = len(types) + len(results)
             parts = self._trace(tensors) if any(each.dtype.kind == "f" for each in results) else {}
         graph = builder.finish({str(index): part for index, part in parts.items()})
-        self._replay, self._reached = Replay(graph, [tensor.value for tensor in tensors]), list(parts)
+        self._replay = Replay(graph, [tensor.value for tensor in tensors])
+        self._parts = dict(zip(parts, self._replay.results, strict=True))
         self.flows = bool(parts or self._refusal)
         self.kept = [index for index in range(self._first_grad) if self._refusal or index in self._replay.reads]
         for node in builder.nodes:
@@ -49,19 +50,20 @@ class Pullback:
             self._refusal, parts = str(error), []
         return {index: part for index, part in enumerate(parts) if part is not None and self._wanted[index]}
 
-    def __call__(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:
+    def apply(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:
         absent = tuple(index for index, grad in enumerate(grads) if grad is None) if len(grads) > 1 else ()
         if wanted != self._wanted or absent != self._absent:
-            return pullback(self._primitive, self._types, wanted, absent)(saved, grads, wanted)
+            return pullback(self._primitive, self._types, wanted, absent).apply(saved, grads, wanted)
         if self._refusal:
             raise InputError(self._refusal)
         held = {**saved}
         for position, grad in enumerate(grads, self._first_grad):
             if grad is not None:
                 held[position] = grad
+        self._replay.run(held)
         parts: list[Tensor | None] = [None] * len(wanted)
-        for index, part in zip(self._reached, self._replay(held), strict=True):
-            parts[index] = part
+        for index, number in self._parts.items():
+            parts[index] = held[number]
         return parts
 
 

@@ -25,7 +25,7 @@ class _Rule(NamedTuple):
     gradient: autodiff.GradientRule
     kept: Sequence[int] = ()
 
-    def __call__(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:
+    def apply(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:
         return self.gradient(grads, wanted)
 
 

@@ -73,8 +73,10 @@ def _viewing(layouts: Sequence[Layout]) -> Routine:
     views = [(typical(layout.offset) * layout.dtype.itemsize, form_of(layout)) for layout in layouts]
 
     def view(inputs: Sequence[Tensor]) -> list[Tensor]:
-        buffer = inputs[0].source
-        return [Tensor(buffer.view(offset) if offset else buffer, form) for offset, form in views]
+        buffer, results = inputs[0].source, []
+        for offset, form in views:
+            results.append(Tensor(buffer.view(offset) if offset else buffer, form))
+        return results
 
     return view
 
@@ -96,11 +98,4 @@ def _computing(primitive: Primitive, inputs: Sequence[Layout], outputs: Sequence
         numbers([form.type.nbytes for form in forms]),
         refuse,
     )
-    run = launch.run
-
-    def compute(tensors: Sequence[Tensor]) -> list[Tensor]:
-        keeper, buffers = guard.get(), [x.source for x in tensors]
-        buffers = keeper.run(launch, cost, buffers) if keeper else run(buffers)
-        return [Tensor(buffers[0], forms[0])] if len(forms) == 1 else [*map(Tensor, buffers, forms)]
-
-    return compute
+    return _native.Computation(launch, cost, guard, Tensor, forms).run

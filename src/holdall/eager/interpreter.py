@@ -13,6 +13,10 @@ from holdall.ops.tensor import Tensor, Variable
 
 class EagerInterpreter:
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if len(inputs) == 2:  # Spelt out, because a comprehension costs a fifth of a small op.
+            return routine(primitive, inputs[0].form, inputs[1].form)(inputs)
+        if len(inputs) == 1:
+            return routine(primitive, inputs[0].form)(inputs)
         if inputs:
             return routine(primitive, *[x.form for x in inputs])(inputs)
         # Numbers vary without end, so they stay out of the cache.

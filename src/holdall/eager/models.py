@@ -21,7 +21,7 @@ from holdall.ops.tensor import Tensor, as_tensor
 def checked_feed(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Tensor]:
     """From tensors in the order of the inputs, or one dictionary of them, and others by name."""
     given = {**args[0]} if len(args) == 1 and isinstance(args[0], Mapping) else dict(enumerate(args))
-    names = dict(enumerate(graph.inputs))
+    names: dict[object, str] = dict(enumerate(graph.inputs))
     values = {names.get(key, key): value for key, value in [*given.items(), *named.items()]}
     if values.keys() != graph.inputs.keys() or len(values) != len(given) + len(named):
         raise InputError(f"the model takes the inputs {list(graph.inputs)}, but got {[*given, *named]}")
@@ -44,7 +44,8 @@ def call_graph(
     sources = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
     tensors = [*feed.values(), *(Tensor(*borrowed(store[name].array())) for name in graph.parameters)]
     replay = Replay(graph, sources, lambda attribute: _bound(attribute, bindings))
-    return dict(zip(graph.outputs, replay(dict(enumerate(tensors))), strict=True))
+    replay.run(held := dict(enumerate(tensors)))
+    return {name: held[number] for name, number in zip(graph.outputs, replay.results, strict=True)}
 
 
 def _bindings(graph: Graph, feed: Mapping[str, Tensor]) -> dict[str, Any] | None:

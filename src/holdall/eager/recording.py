@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
-from holdall.autodiff import Record
 from holdall.autodiff.pullback import pullback
 from holdall.eager.eviction import Evictor
 from holdall.ir.graph import Value
@@ -35,7 +34,7 @@ class Rule(Protocol):
     def kept(self) -> Sequence[int]:
         """The positions, among the inputs and then the outputs, of the tensors that it needs."""
 
-    def __call__(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients: ...
+    def apply(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients: ...
 
 
 class Step:
@@ -51,9 +50,16 @@ class Entry:
     __slots__ = ("evictor", "input_keys", "moment", "output_keys", "parents", "rule", "saved", "scope", "step")
 
     def __init__(self, log: Log, step: Step, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.input_keys = [x.mark if log in x.mark else None for x in inputs]
-        self.output_keys = [y.mark for y in outputs]
-        self.parents = [x.step for x in inputs]
+        self.input_keys: list[Mark | None] = []
+        self.output_keys: list[Mark] = []
+        self.parents: list[Step | None] = []
+        for x in inputs:
+            self.input_keys.append(x.mark if log in x.mark else None)
+            self.parents.append(x.step)
+        for y in outputs:
+            self.output_keys.append(y.mark)
+            if y.type.dtype.kind == "f":
+                y.mark.append(log)
         self.step = weakref.ref(step)
         self.rule = rule
         self.saved = {}
@@ -69,13 +75,13 @@ class Entry:
         saved = self.saved
         if self.evictor and self.evictor.rewinds:
             self.evictor.rewind(self.moment)
-        if isinstance(current(), Recorder):  # The gradient is being recorded too, and flows on through saved outputs.
+        if saved and isinstance(current(), Recorder):  # A recorded gradient flows on through saved outputs.
             saved = {**saved}
             for position, mark in enumerate(self.output_keys, len(self.input_keys)):
                 if position in saved:
                     saved[position] = twin = saved[position].untracked()
                     twin.mark, twin.step = mark, self.step()
-        return self.rule(saved, grads, wanted)
+        return self.rule.apply(saved, grads, wanted)
 
 
 class Log:
@@ -102,9 +108,6 @@ class Log:
     def live_steps(self) -> list[Step]:
         return [step for ref in [*self.steps] if (step := ref())]
 
-    def records(self, steps: Sequence[Step]) -> list[Record]:
-        return [step.entries[self] for step in steps]
-
     def release(self, steps: Sequence[Step]) -> None:
         """Takes the entries from the live steps, and stops watching."""
         for step in steps:
@@ -130,9 +133,12 @@ class Recorder(Layer):
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = self.inner.apply(primitive, inputs)
         for log in self.logs:
-            wanted = tuple([log in x.mark for x in inputs])
+            types, wanted = [], []
+            for x in inputs:
+                types.append(x.type)
+                wanted.append(log in x.mark)
             if True in wanted:
-                rule = pullback(primitive, tuple([x.type for x in inputs]), wanted, ())
+                rule = pullback(primitive, tuple(types), tuple(wanted), ())
                 if rule.flows:
                     record(log, rule, inputs, outputs)
         return outputs
@@ -154,9 +160,6 @@ def record(log: Log, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Ten
         step = Step()
         for y in outputs:
             y.mark, y.step = Mark(), step
-    for y in outputs:
-        if y.type.dtype.kind == "f":
-            y.mark.append(log)
     step.entries[log] = Entry(log, step, rule, inputs, outputs)
     log.steps[weakref.ref(step, log.steps.pop)] = None
 

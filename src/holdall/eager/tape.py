@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from holdall import ops
@@ -14,13 +14,14 @@ from holdall.budget import auto_budget, parse_size
 from holdall.eager import nests, recording
 from holdall.eager.eviction import Evictor
 from holdall.eager.memory import memory_stats
-from holdall.eager.recording import Log, key_of
+from holdall.eager.recording import Log, Step, key_of
 from holdall.errors import InputError, StateError
 from holdall.ops.builder import capturing
 from holdall.ops.storage import guard, numbers
-from holdall.ops.tensor import Tensor, Variable, as_tensor
+from holdall.ops.tensor import Operators, Tensor, Variable, as_tensor
 
 Source = Tensor | Variable
+_PLAINLY = nullcontext()
 
 
 class GradientTape:
@@ -105,14 +106,13 @@ class GradientTape:
         keys = [key_of(source, log) for source in flat]
         targets = _sources(target, "gradient")
         weights = _checked_weights(target, targets, output_gradients)
-        target_keys = [key_of(each, log) for each in targets]
-        with self._differentiating(log) as records:
-            seeds = [(key, _seed(y, weight)) for key, y, weight in zip(target_keys, targets, weights, strict=True)]
-            grads = backpropagate(records, seeds, keys)
-            results = [grads.get(key) for key in keys]
+        with self._backward_pass(log, last=not self._persistent):
+            seeds = [(key_of(y, log), _seed(y, weights[index])) for index, y in enumerate(targets)]
+            _steps, records = self._hand_over(log)
+            results = [*map(backpropagate(records, seeds, keys).get, keys)]
             if unconnected_gradients == "zero":
                 results = [_zeros(x) if grad is None else grad for grad, x in zip(results, flat, strict=True)]
-        return nests.refilled(sources, results)
+        return results[0] if isinstance(sources, Operators) else nests.refilled(sources, results)
 
     def jacobian(self, target: Source, sources: Any, unconnected_gradients: str = "none") -> Any:
         """The gradient of each element of `target`, in the shape `target.shape + source.shape`."""
@@ -121,7 +121,8 @@ class GradientTape:
             raise InputError(f"jacobian takes one tensor of a fixed shape as its target, but got {target!r}")
         keys, target_key = [key_of(source, log) for source in flat], key_of(target, log)
         count = math.prod(numbers(target.shape))
-        with self._differentiating(log, passes_once=False) as records:
+        with self._backward_pass(log, last=False):
+            _steps, records = self._hand_over(log)
             positions = ops.reshape(ops.arange(count), target.shape)
             rows = [
                 backpropagate([*records], [(target_key, ops.equal(positions, index).astype(target.dtype))], keys)
@@ -137,11 +138,19 @@ class GradientTape:
                     results.append(ops.zeros(shape, x.dtype) if connected else None)
         return nests.refilled(sources, results)
 
-    @contextmanager
-    def _differentiating(self, log: Log, passes_once: bool = True) -> Iterator[list[Record]]:
-        """Hands over the records. Unless the tape is persistent, nothing else holds them."""
-        steps = log.live_steps()  # Held to the end, for the tapes that record this gradient.
-        records = log.records(steps)
+    def _backward_pass(self, log: Log, *, last: bool) -> AbstractContextManager[None]:
+        if log.evictor:
+            is_recorded = any(other is not log or self._persistent for other in recording.recording()[1])
+            return _under_budget(log.evictor, is_recorded, last, closes=not self._persistent)
+        return ops.name_scope("gradients") if capturing() else _PLAINLY
+
+    def _hand_over(self, log: Log) -> tuple[list[Step], list[Record]]:
+        """The steps, to be held for the tapes that record the gradient, and the records.
+
+        Unless the tape is persistent, nothing else holds the records from now on.
+        """
+        steps = log.live_steps()
+        records: list[Record] = [step.entries[log] for step in steps]
         if not self._persistent:
             self._stop()
             self._log = None
@@ -150,15 +159,9 @@ class GradientTape:
             self._warned = True
             warnings.warn(
                 "a persistent tape that is asked inside its block records its own gradient, which costs memory",
-                stacklevel=4,
+                stacklevel=3,
             )
-        with _backward_pass(log.evictor, self._persistent or not passes_once), ops.name_scope("gradients"):
-            try:
-                yield records
-            finally:
-                records.clear()
-                if log.evictor and not self._persistent:
-                    log.evictor.close()
+        return steps, records
 
     def _begin(self) -> Log:
         evictor = None if self._budget is None or capturing() else Evictor(self._budget)
@@ -193,18 +196,17 @@ class GradientTape:
 
 
 @contextmanager
-def _backward_pass(evictor: Evictor | None, may_return: bool) -> Iterator[None]:
-    if evictor is None:
-        yield
-        return
+def _under_budget(evictor: Evictor, is_recorded: bool, last: bool, closes: bool) -> Iterator[None]:
     token = guard.set(evictor)
-    evictor.remembers = bool(recording.recording()[1])  # Gradients are evicted only if a tape is keeping them.
-    evictor.rewinds = not (may_return or evictor.remembers)
+    evictor.remembers = is_recorded  # Gradients are evicted only if a tape is keeping them.
+    evictor.rewinds = last and not is_recorded
     try:
         yield
     finally:
         evictor.remembers, evictor.rewinds = True, False
         guard.reset(token)
+        if closes:
+            evictor.close()
 
 
 def _budget_bytes(budget: int | str) -> int:
@@ -214,6 +216,8 @@ def _budget_bytes(budget: int | str) -> int:
 
 
 def _sources(nest: Any, method: str) -> list[Source]:
+    if isinstance(nest, Source):
+        return [nest]
     flat = nests.leaves(nest)
     for each in flat:
         if not isinstance(each, Source):

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
@@ -17,6 +18,9 @@ from holdall.ir.types import BOOL, FLOAT32, DType, ValueType
 from holdall.ops.interpreter import apply, current
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_tensor, checked_dtype, promoted
+
+Unary: TypeAlias = Callable[[TensorLike], Tensor]
+Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
 
 
 class Mapped(Primitive):
@@ -61,14 +65,17 @@ class Pointwise(Mapped):
         return [1, *self.instruction(outputs[0], range(inputs)), inputs]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function(Pointwise):
-    """`kinds` are the NumPy kinds that it takes. Each of `rules` maps (gradient, *inputs, output) to one input's."""
+    """`kinds` are the NumPy kinds that it takes. Each of `rules` maps (gradient, *inputs, output) to one input's.
+
+    Each op has one instance, below, so they compare by identity.
+    """
 
     op: str
-    kinds: str = field(compare=False, repr=False)
-    rules: tuple[Callable[..., Tensor] | None, ...] = field(compare=False, repr=False, default=())
-    result: DType | None = field(compare=False, repr=False, default=None)
+    kinds: str = field(repr=False)
+    rules: tuple[Callable[..., Tensor] | None, ...] = field(repr=False, default=())
+    result: DType | None = field(repr=False, default=None)
 
     @property
     def name(self) -> str:
@@ -157,19 +164,23 @@ WHERE = Function("where", ANY, (None, lambda g, c, a, b, y: where(c, g, 0), lamb
 UNIFORM = Function("uniform", "i", result=FLOAT32)  # A hash of a counter and a key, in [0, 1).
 
 
-def _unary(function: Function, summary: str) -> Callable[[TensorLike], Tensor]:
+def _unary(function: Function, summary: str) -> Unary:
     def op(x: TensorLike) -> Tensor:
+        if type(x) is Tensor and x.type.dtype.kind in function.kinds:
+            return current().apply(function, (x,))[0]
         return function(x)
 
     op.__name__, op.__qualname__, op.__doc__ = function.op, function.op, summary
     return op
 
 
-def _binary(function: Function, summary: str) -> Callable[[TensorLike, TensorLike], Tensor]:
+def _binary(function: Function, summary: str) -> Binary:
     def op(x1: TensorLike, x2: TensorLike) -> Tensor:
-        # Tensors and variables of one type are by far the commonest operands, and need no promotion.
-        if isinstance(x1, Operators) and isinstance(x2, Operators) and x1.type.dtype == x2.type.dtype:
-            return current().apply(function, (as_tensor(x1), as_tensor(x2)))[0]
+        # Operands that need no promotion are by far the commonest, and take a short way.
+        if isinstance(x1, Operators):
+            a = x1 if type(x1) is Tensor else as_tensor(x1)
+            b = x2 if type(x2) is Tensor else as_tensor(x2, a.type.dtype)
+            return current().apply(function, (a, b))[0] if a.type.dtype is b.type.dtype else function(a, b)
         return function(x1, x2)
 
     op.__name__, op.__qualname__, op.__doc__ = function.op, function.op, summary
@@ -178,16 +189,16 @@ def _binary(function: Function, summary: str) -> Callable[[TensorLike, TensorLik
 
 negative = _unary(NEGATIVE, "-x.")
 abs = _unary(ABS, "The absolute value.")
-sign = _unary(SIGN, "-1, 0 or 1.")
+sign: Unary = _unary(SIGN, "-1, 0 or 1.")
 floor = _unary(FLOOR, "The nearest whole number below.")
 ceil = _unary(CEIL, "The nearest whole number above.")
-round = _unary(ROUND, "The nearest whole number; halves go to the even one.")
+round: Unary = _unary(ROUND, "The nearest whole number; halves go to the even one.")
 relu = _unary(RELU, "max(x, 0).")
 sqrt = _unary(SQRT, "The square root.")
-exp = _unary(EXP, "e to the power x.")
-log = _unary(LOG, "The natural logarithm.")
-sin = _unary(SIN, "The sine.")
-cos = _unary(COS, "The cosine.")
+exp: Unary = _unary(EXP, "e to the power x.")
+log: Unary = _unary(LOG, "The natural logarithm.")
+sin: Unary = _unary(SIN, "The sine.")
+cos: Unary = _unary(COS, "The cosine.")
 tanh = _unary(TANH, "The hyperbolic tangent.")
 sigmoid = _unary(SIGMOID, "1 / (1 + exp(-x)).")
 erf = _unary(ERF, "The error function.")
@@ -201,7 +212,7 @@ subtract = _binary(SUBTRACT, "x1 - x2.")
 multiply = _binary(MULTIPLY, "x1 * x2.")
 maximum = _binary(MAXIMUM, "The larger of each pair.")
 minimum = _binary(MINIMUM, "The smaller of each pair.")
-equal = _binary(EQUAL, "x1 == x2.")
+equal: Binary = _binary(EQUAL, "x1 == x2.")
 less = _binary(LESS, "x1 < x2.")
 less_equal = _binary(LESS_EQUAL, "x1 <= x2.")
 

@@ -12,9 +12,9 @@ from holdall.ir.sizes import at_least, product
 from holdall.ir.types import INT64, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import as_float, astype, equal, where
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, sum_period
+from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, sum_period
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axes, checked_axis
-from holdall.ops.views import broadcast_to, expand_dims, moveaxis, reshape, squeeze
+from holdall.ops.views import Reshape, broadcast_to, expand_dims, moveaxis, reshape
 
 Axes: TypeAlias = int | Sequence[int] | None
 Kind: TypeAlias = Literal["sum", "max", "min"]
@@ -52,7 +52,7 @@ class Reduce(Primitive):
         along_rows = next((axis in self.axes for axis in reversed(order) if x.strides[axis] != 0), True)
         period = sum_period(tuple(x.shape[axis] for axis in summed))
         attrs = [("sum", "max", "min").index(self.kind), len(summed), period, int(along_rows)]
-        axes = [[*kept, *["terms"] * len(summed)], kept]
+        axes: list[Labels] = [[*kept, *["terms"] * len(summed)], kept]
         return KernelCall(
             "reduce", [x.transpose(kept + summed)], [outputs[0].transpose(kept)], attrs, axes, period, product(x.shape)
         )
@@ -96,8 +96,10 @@ class Cumsum(Primitive):
 
 def reduce(kind: Kind, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     axes = tuple(sorted(checked_axes(axis, x.ndim)))
-    result = apply(Reduce(kind, axes), x) if axes else x
-    return result if keepdims else squeeze(result, axes)
+    if not axes:
+        return x
+    result, kept = apply(Reduce(kind, axes), x), [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return result if keepdims else apply(Reshape(tuple(kept)), result)
 
 
 def _countable(x: TensorLike) -> Tensor:

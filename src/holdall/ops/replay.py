@@ -15,7 +15,7 @@ from holdall.ops.tensor import Tensor
 class _Step(NamedTuple):
     primitive: Primitive
     inputs: list[int]
-    outputs: list[int]
+    first_output: int
     spent: list[int]
 
 
@@ -28,24 +28,23 @@ class Replay:
     def __init__(self, graph: Graph, sources: Sequence[Value], bind: Callable[[Any], Any] = lambda same: same) -> None:
         values = [*sources, *(value for node in graph.nodes for value in node.outputs)]
         numbers = {value: number for number, value in enumerate(values)}
-        self._results = [numbers[value] for value in graph.outputs.values()]
+        self.results = [numbers[value] for value in graph.outputs.values()]
         self._assumptions = [each for each in map(bind, graph.assumptions) if not isinstance(each.difference, int)]
         self._steps: list[_Step] = []
-        needed = set(self._results)
+        needed = set(self.results)
         for node in reversed(graph.nodes):
             inputs, outputs = ([numbers[value] for value in each] for each in (node.inputs, node.outputs))
-            self._steps.append(_Step(bind(node.primitive), inputs, outputs, list({*inputs, *outputs} - needed)))
+            self._steps.append(_Step(bind(node.primitive), inputs, outputs[0], list({*inputs, *outputs} - needed)))
             needed.update(inputs)
         self._steps.reverse()
         self.reads = [number for number in range(len(sources)) if number in needed]
 
-    def __call__(self, held: dict[int, Tensor]) -> list[Tensor]:
-        """The graph's outputs, from the sources in `reads`. It uses `held` as its workspace."""
+    def run(self, held: dict[int, Tensor]) -> None:
+        """`held` starts with the sources in `reads`, and ends with the graph's outputs under `results`."""
         if self._assumptions:
             sizes.assume(self._assumptions)
         apply = current().apply
-        for primitive, inputs, outputs, spent in self._steps:
-            held.update(zip(outputs, apply(primitive, [held[number] for number in inputs]), strict=True))
+        for primitive, inputs, first_output, spent in self._steps:
+            held.update(enumerate(apply(primitive, [held[number] for number in inputs]), first_output))
             for number in spent:
                 del held[number]
-        return [held[number] for number in self._results]

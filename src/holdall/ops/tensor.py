@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
@@ -189,7 +190,7 @@ class Tensor(Operators):
 
     def __init__(self, source: _native.Buffer | Array | Value, form: Form | None = None) -> None:
         """A buffer comes with its form. An array, which nobody may change, is borrowed whenever an op reads it."""
-        self.source: Any = source
+        self.source: Any = source  # `new_tensor` in bind_eager.cpp sets the same fields.
         self.form = form
         self.type = form.type if form else _type_of(source)
         self.mark: Any = ()  # The tapes that track it,
@@ -322,35 +323,41 @@ KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 def promoted(*values: TensorLike) -> list[Tensor]:
     """Tensors of one type. A float beats any integer without widening; a plain number widens nothing of its kind."""
-    tensors = [None if is_number(value) else as_tensor(value) for value in values]
-    beside = next((tensor.dtype for tensor in tensors if tensor is not None), None)
-    every = [
-        as_tensor(value, beside) if tensor is None else tensor for value, tensor in zip(values, tensors, strict=True)
-    ]
-    dtypes = {tensor.dtype for tensor in every}
+    tensors: list[Any] = []
+    beside = None
+    for value in values:
+        if not is_number(value):
+            value = as_tensor(value)
+            beside = value.type.dtype if beside is None else beside
+        tensors.append(value)
+    dtypes = set()
+    for index, value in enumerate(tensors):
+        tensors[index] = value = as_tensor(value, beside)
+        dtypes.add(value.type.dtype)
     if len(dtypes) == 1:
-        return every
+        return tensors
     widest = np.result_type(*([dtype for dtype in dtypes if dtype.kind == "f"] or dtypes))
-    return [ops.astype(tensor, widest) for tensor in every]
+    return [ops.astype(tensor, widest) for tensor in tensors]
 
 
 def as_shape(shape: Dim | Sequence[Dim]) -> Shape:
-    sizes = [shape] if isinstance(shape, int | np.integer | Size) else shape
-    if not all(isinstance(size, int | np.integer | Size) for size in sizes):
-        raise InputError(f"a shape holds integers, but got {shape!r}")
-    return tuple(size if isinstance(size, Size) else int(size) for size in sizes)
+    sizes = shape if isinstance(shape, Iterable) else [shape]
+    try:
+        return tuple([size if isinstance(size, Size) else operator.index(size) for size in sizes])
+    except TypeError:
+        raise InputError(f"a shape holds integers, but got {shape!r}") from None
 
 
 def checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise InputError(f"axis {axis} is out of range for a tensor of {rank} dimensions")
+    if not hasattr(axis, "__index__") or not -rank <= axis < rank:
+        raise InputError(f"axis {axis!r} is out of range for a tensor of {rank} dimensions")
     return int(axis) % rank
 
 
 def checked_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(rank))
-    result = tuple(checked_axis(axis, rank) for axis in ([axes] if isinstance(axes, int | np.integer) else axes))
+    result = tuple([checked_axis(axis, rank) for axis in (axes if isinstance(axes, Iterable) else [axes])])
     if len(set(result)) < len(result):
         raise InputError(f"axes {axes} name one axis twice")
     return result

@@ -39,7 +39,7 @@ class Loan:
 
     def untracked(self) -> Tensor:
         with self.lock:
-            reading = self._reading and self._reading()
+            reading = self._reading() if self._reading else None
             if reading is None:
                 reading = _Reading(self.intact().array())
                 self._reading = weakref.ref(reading)
