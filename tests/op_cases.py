@@ -56,6 +56,12 @@ case("clip", lambda x: ha.clip(x, -0.5, 0.4), lambda x: x.clip(-0.5, 0.4), *ONE)
 case("clip_tensor", lambda x, y: ha.clip(x, max=y), lambda x, y: x.clip(max=y), *TWO)
 case("where", lambda x, y: ha.where(x > y, x, y * y), lambda x, y: torch.where(x > y, x, y * y), *TWO)
 case("add_n", lambda x, y: ha.add_n([x, y, x]), lambda x, y: x + y + x, *TWO)
+case(
+    "list",
+    lambda x, y: ha.exp([[x, 1], [y, x]]),
+    lambda x, y: torch.stack([x, x**0, y, x]).reshape(2, 2).exp(),
+    [(), ()],
+)
 case("mse_loss", ha.mse_loss, F.mse_loss, [(2, 3), (2, 3)])
 
 for axis in (None, 0, -1, (0, 2), ()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from holdall import ops
 from holdall.errors import InputError
 from holdall.ir.layout import Layout, replaced
 from holdall.ir.sizes import Dim, Size, at_least, product
-from holdall.ir.types import INT32, INT64, ValueType
+from holdall.ir.types import BOOL, INT32, INT64, ValueType
 from holdall.ops.creation import Iota
 from holdall.ops.interpreter import apply
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, like_widest, same_shape
@@ -193,14 +193,42 @@ def pick(x: Tensor, axis: int, index: Dim) -> Tensor:
     return squeeze(apply(Slice(axis, start, 1, 1), x), axis)
 
 
+def _index_items(item: Any) -> list[Any]:
+    """One item of a key. A mask stands for the positions where it is true, one array for each of its axes."""
+    if item is None or item is Ellipsis or type(item) in (int, Size):
+        return [item]
+    if isinstance(item, np.integer):
+        return [int(item)]
+    if isinstance(item, slice):
+        return [slice(*map(_slice_part, (item.start, item.stop, item.step)))]
+    indices = ops.zeros(0, INT64) if isinstance(item, list) and not item else as_tensor(item)
+    if indices.dtype.kind == "f" or indices.type == (BOOL, ()):
+        raise InputError(f"a tensor takes integer indices or a mask, but got {indices.type}")
+    if indices.dtype != BOOL:
+        return [indices]
+    return [*map(_MaskAxis, map(ops.constant, np.nonzero(indices.array)), indices.shape)]
+
+
+class _MaskAxis(NamedTuple):
+    positions: Tensor
+    size: Dim
+
+
+def _slice_part(part: Any) -> Dim | None:
+    if part is None or isinstance(part, Size):
+        return part
+    if np.dtype(getattr(part, "dtype", type(part))).kind not in "iu":
+        raise InputError(f"a slice takes integers, but got {part!r}")
+    return int(part)
+
+
 def getitem(x: TensorLike, key: Any) -> Tensor:
-    """NumPy's indexing with integers, slices, None, the ellipsis and integer arrays."""
-    x, keys = as_tensor(x), list(key) if isinstance(key, tuple) else [key]
-    keys = [int(each) if isinstance(each, np.integer) else each for each in keys]
+    """NumPy's indexing with integers, slices, None, the ellipsis, integer arrays, and masks whose numbers are known."""
+    x, keys = as_tensor(x), [each for item in (key if isinstance(key, tuple) else [key]) for each in _index_items(item)]
     spare = x.ndim - sum(each is not None and each is not Ellipsis for each in keys)
     if spare < 0 or sum(each is Ellipsis for each in keys) > 1:
         raise InputError(f"too many indices for {x.type}")
-    has_arrays = not all(each is None or each is Ellipsis or isinstance(each, int | Size | slice) for each in keys)
+    has_arrays = any(isinstance(each, Tensor | _MaskAxis) for each in keys)
     axis, arrays, places = 0, {}, []
     for place, each in enumerate(keys):
         if each is Ellipsis:
@@ -209,10 +237,11 @@ def getitem(x: TensorLike, key: Any) -> Tensor:
         if each is None:
             x = expand_dims(x, axis)
         elif isinstance(each, slice):
-            ends = [int(end) if isinstance(end, np.integer) else end for end in (each.start, each.stop)]
-            x = slice_axis(x, axis, ends[0], ends[1], 1 if each.step is None else int(each.step))
+            x = slice_axis(x, axis, each.start, each.stop, 1 if each.step is None else each.step)
         elif has_arrays:
-            arrays[axis] = as_tensor(each)
+            if isinstance(each, _MaskAxis) and not same_shape((each.size,), (x.shape[axis],)):
+                raise InputError(f"a mask of {each.size} entries does not fit axis {axis} of {x.type}")
+            arrays[axis] = each.positions if isinstance(each, _MaskAxis) else as_tensor(each)
             places.append(place)
         else:
             x, axis = pick(x, axis, each), axis - 1

@@ -103,8 +103,9 @@ def reduce(kind: Kind, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 def _countable(x: TensorLike) -> Tensor:
+    """Booleans and integers of under 32 bits are counted as int64."""
     x = as_tensor(x)
-    return astype(x, INT64) if x.dtype.kind == "b" else x
+    return astype(x, INT64) if x.dtype.itemsize < 4 else x
 
 
 def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:

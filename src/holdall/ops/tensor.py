@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias, TypeGuard
@@ -111,6 +112,12 @@ class Operators:
     def __getitem__(self, key: Any) -> Tensor:
         return ops.getitem(self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("a tensor is immutable; make a new one with ha.where, and give it to a variable with assign")
+
+    def __pos__(self) -> Tensor:
+        return as_tensor(self)
+
     def __neg__(self) -> Tensor:
         return ops.negative(self)
 
@@ -158,6 +165,12 @@ class Operators:
 
     def __and__(self, other: TensorLike) -> Tensor:
         return ops.logical_and(self, other)
+
+    def __rand__(self, other: TensorLike) -> Tensor:
+        return ops.logical_and(other, self)
+
+    def __ror__(self, other: TensorLike) -> Tensor:
+        return ops.logical_or(other, self)
 
     def __or__(self, other: TensorLike) -> Tensor:
         return ops.logical_or(self, other)
@@ -215,6 +228,9 @@ class Tensor(Operators):
         """The same numbers, as a tensor that no tape knows."""
         return Tensor(self.source, self.form)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return constant, (self.array,)
+
     def __repr__(self) -> str:
         if isinstance(self.source, Value):
             return f"Tensor({self.source!r})"
@@ -269,6 +285,9 @@ class Variable(Operators):
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _refuse_in_place
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Variable, name=self.name, trainable=self.trainable), (self.held.untracked(),)
+
     def __repr__(self) -> str:
         name = "" if self.name is None else f", name={self.name!r}"
         return f"Variable({_shown(self.held.untracked(), 'Variable(')}{name})"
@@ -315,18 +334,26 @@ def as_tensor(value: TensorLike, beside: DType | None = None) -> Tensor:
     if is_number(value):
         own = FLOAT32 if type(value) is float else BOOL if type(value) is bool else INT64
         return ops.scalar(value, own if beside is None or KIND_RANK[beside.kind] < KIND_RANK[own.kind] else beside)
-    return constant(value)
+    if not isinstance(value, list | tuple):
+        return constant(value)
+    if _holds_tensors(value):  # Copying their numbers would cut them off from their gradients.
+        return ops.stack(promoted(*value))
+    return constant(value, beside if beside is not None and beside.kind == "f" else None)
+
+
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    return any(_holds_tensors(x) if isinstance(x, list | tuple) else isinstance(x, Operators) for x in items)
 
 
 KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
 def promoted(*values: TensorLike) -> list[Tensor]:
-    """Tensors of one type. A float beats any integer without widening; a plain number widens nothing of its kind."""
+    """Tensors of one type. A float beats any integer without widening; plain numbers widen nothing of their kind."""
     tensors: list[Any] = []
     beside = None
     for value in values:
-        if not is_number(value):
+        if not (is_number(value) or isinstance(value, list | tuple)):
             value = as_tensor(value)
             beside = value.type.dtype if beside is None else beside
         tensors.append(value)

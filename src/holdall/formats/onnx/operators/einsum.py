@@ -36,7 +36,8 @@ class _Term(NamedTuple):
 
     def summed_but(self, needed: str) -> _Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
-        return _Term(ops.sum(self.tensor, axes), "".join(label for label in self.labels if label in needed))
+        total = ops.sum(self.tensor, axes).astype(self.tensor.dtype)
+        return _Term(total, "".join(label for label in self.labels if label in needed))
 
 
 def _contracted(left: _Term, right: _Term, needed: str) -> _Term:
