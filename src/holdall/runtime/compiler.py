@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -112,6 +113,12 @@ class Compiler:
         )
         self._pinned_weight_bytes = sum(pinned_bytes(each) for each in found.residency.pinned if each.home >= Home.HELD)
         self._smallest: tuple[Mapping[str, int], Sized] | None = None
+
+    def with_settings(self, settings: Settings) -> Compiler:
+        """One that shares this one's first phase, and may be used by another thread. `optimize` must be the same."""
+        other = copy.copy(self)
+        other.settings, other._smallest = settings, None
+        return other
 
     def accepts(self, bindings: Mapping[str, int]) -> bool:
         return all(bindings.values()) and all(each.holds(bindings) for each in self.lowered.assumptions)

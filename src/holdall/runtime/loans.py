@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -13,10 +12,11 @@ from holdall.ir.types import Array
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
 from holdall.ops.storage import borrowed
 from holdall.ops.tensor import Tensor, Variable
+from holdall.runtime.forks import Lock
 from holdall.runtime.session import Session
 from holdall.runtime.state import InMemory
 
-_making = threading.Lock()
+_making = Lock()
 
 
 class _Reading:
@@ -33,7 +33,7 @@ class Loan:
     """
 
     def __init__(self, weight: Weight) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.weight: Weight | None = weight
         self._reading: weakref.ref[_Reading] | None = None
 

@@ -18,8 +18,10 @@ from holdall.ir.types import Array, ValueType, show_shape
 from holdall.ir.weights import Weights
 from holdall.ops.faults import fault_error
 from holdall.plan.problem import Home
+from holdall.runtime.arena import Arena
 from holdall.runtime.compiler import Compiler, Executable, Settings
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
+from holdall.runtime.forks import ForkAware
 from holdall.runtime.options import Budget, Options
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
 from holdall.runtime.state import Place, State
@@ -28,11 +30,24 @@ from holdall.runtime.summary import Plan
 CACHED_PLANS = 16
 
 
-class Session:
-    """Calls from several threads take turns. `graph_for` gives a graph for shapes that break `graph`'s assumptions."""
+class Session(ForkAware):
+    """Calls from several threads take turns.
+
+    Args:
+        graph_for: Gives a graph for shapes that break `graph`'s assumptions.
+        like: A session of the same graph and store, whose compiled form this one shares.
+        arena: One to take turns in with other sessions.
+    """
 
     def __init__(
-        self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph] | None = None
+        self,
+        graph: Graph,
+        store: Weights,
+        options: Options,
+        graph_for: Callable[[Shapes], Graph] | None = None,
+        *,
+        like: Session | None = None,
+        arena: Arena | None = None,
     ) -> None:
         self._budget = options.budget_bytes()
         self._settings = Settings(
@@ -41,13 +56,20 @@ class Session:
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
         self._graph_for = graph_for
-        self._compiler = Compiler(graph, store, self._settings)
+        if like and like._settings.optimize == self._settings.optimize:
+            self._compiler: Compiler = like._compiler.with_settings(self._settings)
+        else:
+            self._compiler = Compiler(graph, store, self._settings)
         self._team = _native.Team(self._settings.workers)
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
         self._executables: OrderedDict[tuple[tuple[int, ...], ...], Executable] = OrderedDict()
-        self._arena = _native.allocate(0)
+        self._arena = arena or Arena()
+        super().__init__()
+
+    def after_fork_in_child(self) -> None:
+        self._team = _native.Team(self._settings.workers)
 
     @property
     def weights(self) -> State:
@@ -78,6 +100,10 @@ class Session:
         with self._lock:
             return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).plan
 
+    def output_shapes(self, shapes: Mapping[str, Any]) -> Shapes:
+        with self._lock:
+            return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).output_shapes
+
     def reserve(self, shapes: Mapping[str, Any]) -> None:
         """Takes the disk space that runs at these shapes need, or raises SpillError."""
         with self._lock:
@@ -99,17 +125,19 @@ class Session:
         self._executables.move_to_end(key)
         return self._executables[key]
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs. The graph's updates are applied all together, or not at all."""
+    def run(self, feed: Mapping[str, Any], into: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """The outputs. The graph's updates are applied all together, or not at all.
+
+        An output is written straight to its array in `into`, if that fits it and overlaps no other.
+        """
         arrays = converted(feed, self._compiler.lowered.inputs)
-        with self._lock:
+        with self._lock, self._arena.lock:
             state = self.weights
             state.intact()
             executable = self._executable({name: array.shape for name, array in arrays.items()})
-            weights = self._make_room(executable)
-            types = executable.lowered.outputs
-            outputs = {name: np.empty(shape, types[name].dtype) for name, shape in executable.output_shapes.items()}
-            places: list[Place] = [self._arena, state.temporaries()]
+            arena, weights = self._make_room(executable)
+            outputs = _output_arrays(executable, into or {}, arrays)
+            places: list[Place] = [arena, state.temporaries()]
             for index, (slot, _) in enumerate(executable.externals):
                 if index in weights:
                     places.append(weights[index])
@@ -130,26 +158,40 @@ class Session:
                 raise state.failure(*outcome.disk_error)
             return outputs
 
-    def _make_room(self, executable: Executable) -> dict[int, Place]:
+    def _make_room(self, executable: Executable) -> tuple[Array, dict[int, Place]]:
         """Moves to a plan's arena and weights, never holding more than that plan or the one before."""
         state, budgeted, needed = self.weights, self._budget is not None, executable.plan.arena_bytes
         state.reserve(executable.externals, executable.temporary_spill_bytes)
         state.detach_snapshots(spill=budgeted and self._settings.spill)
         # A larger arena is kept only within a peak that some plan has announced.
         spare = max(each.plan.peak_bytes for each in self._executables.values()) - executable.plan.peak_bytes
-        if len(self._arena) < needed or (budgeted and len(self._arena) > needed + spare):
-            self._arena = _native.allocate(needed)
-        return state.arrange(executable.externals, resident=budgeted)
+        arena = self._arena.take(needed, needed + spare if budgeted else None)
+        return arena, state.arrange(executable.externals, resident=budgeted)
 
     def free_arena(self) -> None:
         """Until the next run."""
-        with self._lock:
-            self._arena = _native.allocate(0)
+        self._arena.free()
 
     def close(self) -> None:
         """Frees the arena and the spill file. Weights that were looked up stay readable."""
         with self._lock:
             if self._state is not None:
                 self._state.release()
-            self._state, self._arena = None, _native.allocate(0)
+            self._state = None
+            self._arena.free()
             self._executables.clear()
+
+
+def _output_arrays(executable: Executable, offered: Mapping[str, Array], feed: Mapping[str, Array]) -> dict[str, Array]:
+    outputs: dict[str, Array] = {}
+    for name, shape in executable.output_shapes.items():
+        dtype, array = executable.lowered.outputs[name].dtype, offered.get(name)
+        if (
+            array is None
+            or (array.dtype, array.shape) != (dtype, shape)
+            or not array.flags.carray
+            or any(np.may_share_memory(array, other) for other in (*feed.values(), *outputs.values()))
+        ):
+            array = np.empty(shape, dtype)
+        outputs[name] = array
+    return outputs

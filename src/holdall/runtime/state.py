@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.plan.problem import Home, aligned
 from holdall.runtime.encoding import External
+from holdall.runtime.forks import ForkAware, Lock
 from holdall.runtime.spill import SpillFile, bypass_cache
 
 Place = Array | tuple[int, int]
@@ -70,22 +70,35 @@ class Snapshot(Weight):
         self._source = copy
 
 
-class State(Mapping[str, Weight]):
+class State(Mapping[str, Weight], ForkAware):
     def __init__(
         self, store: Weights, changing: Iterable[str], folder: Path, disk: _native.Disk, direct_io: bool
     ) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.current = dict(store)
         self.folder, self.disk, self._direct_io = folder, disk, direct_io
         self.torn = False
         self._changing = set(changing)
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
+        self._direct_files: dict[OpenFile, OpenFile] = {}
+        self._leave_file()
+        ForkAware.__init__(self)
+
+    def _leave_file(self) -> None:
+        """Weights that are in it stay readable, and move to a new one when a plan next wants them in a file."""
+        self._has_forked = False
         self._file: SpillFile | None = None
         self._offsets: dict[str, int] = {}
         self._unwritten: set[str] = set()  # Those whose place in the file still holds zeros.
         self._temporaries = (0, 0)
-        self._direct_files: dict[OpenFile, OpenFile] = {}
+
+    def before_fork(self) -> None:
+        """Neither side writes to the spill file again, so each keeps the weights as they stand now."""
+        self._has_forked = True
+
+    def after_fork_in_child(self) -> None:
+        self._leave_file()
 
     def __getitem__(self, name: str) -> Weight:
         with self.lock:
@@ -100,7 +113,7 @@ class State(Mapping[str, Weight]):
         return len(self.current)
 
     def intact(self) -> dict[str, Weight]:
-        if self.torn:
+        if self.torn or (self.lock.abandoned and self._changing):
             raise HoldallError(
                 "a step was cut off while it changed the weights, so they are lost; start from a saved model"
             )
@@ -121,6 +134,8 @@ class State(Mapping[str, Weight]):
 
     def reserve(self, externals: Sequence[External], temporary_bytes: int) -> None:
         """Takes all the disk space that a plan needs, at once."""
+        if self._has_forked:
+            self._leave_file()
         spilled = [slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE]
         sizes = {
             name: aligned(self.current[name].nbytes, _native.DISK_BLOCK_BYTES)
