@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,15 @@ import numpy as np
 
 from holdall.eager.models import call_graph, checked_feed
 from holdall.errors import InputError
+from holdall.formats.atomic import refuse_replacing
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import Array, TensorType, ValueType, show_shape
-from holdall.ir.weights import HeldWeight, Weights
+from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_model_file
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
 
 if TYPE_CHECKING:
+    from holdall.formats.hold.writer import HoldWriter
     from holdall.formats.onnx.source import OnnxSource
     from holdall.formats.onnx.writer import ModelWriter
 
@@ -58,9 +60,10 @@ class Model:
         rebuild: Callable[[Shapes], Graph] | None = None,
         source: OnnxSource | None = None,
         metadata: Mapping[str, str] | None = None,
+        loaded_from: Iterable[OpenFile] = (),
     ) -> None:
         self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
-        self._metadata = dict(metadata or {})
+        self._metadata, self._loaded_from = dict(metadata or {}), tuple(loaded_from)
 
     @property
     def graph(self) -> Graph:
@@ -98,16 +101,27 @@ class Model:
         return Model(graph, self._store, metadata=self._metadata)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes an ONNX file, whole or not at all. Above 2 GB, the weights go beside it, in `<path>.data`."""
+        """Writes a .hold file if the name ends so, and otherwise ONNX. The file is whole or absent.
+
+        Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+        """
         self._writer(path).write(os.fspath(path))
 
     def _check_save(self, path: str | os.PathLike[str]) -> None:
         """Raises what `save` would before it starts to write: for the name, the permission or the room."""
         self._writer(path).check(os.fspath(path))
 
-    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter:
+    def _files(self) -> list[OpenFile]:
+        """The file that the model was loaded from, and those that hold its weights."""
+        weights = (weight.file for weight in self._store.values() if isinstance(weight, FileWeight))
+        return list(dict.fromkeys([*self._loaded_from, *weights]))
+
+    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter | HoldWriter:
+        refuse_replacing(os.fspath(path), self._files())
         if os.fspath(path).lower().endswith(".hold"):
-            raise InputError(f"cannot write {os.fspath(path)!r}: this version has no .hold format; name a .onnx file")
+            from holdall.formats.hold.writer import HoldWriter
+
+            return HoldWriter(self.graph, self._store, self._metadata)
         if self._source:
             return self._source.rewritten(self._store)
         from holdall.formats.onnx.exporter import exported
@@ -156,13 +170,26 @@ def _public_types(values: Mapping[str, Value]) -> dict[str, TensorType]:
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Opens an ONNX file. Its weights stay on disk until something needs them, and the file is never written to."""
-    from holdall.formats.onnx.source import OnnxSource
+    """Opens an ONNX or .hold file, told by content, or a folder from Fluid's `save_inference_model`.
+
+    The weights stay on disk until something needs them, and the file is never written to.
+    """
+    from holdall.formats.hold import FOLDER_MODEL
+    from holdall.formats.safetensors import is_safetensors
 
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes the path of a model file, but got a {type(path).__name__}")
-    source = OnnxSource(path)
-    return Model(source.graph, source.weights, source.graph_for, source, source.metadata)
+    inside = os.path.join(path, FOLDER_MODEL)
+    file = open_model_file(inside if os.path.isfile(inside) else os.fspath(path))
+    if is_safetensors(file):
+        from holdall.formats.hold.reader import HoldSource
+
+        held = HoldSource(file)
+        return Model(held.graph, held.weights, held.graph_for, None, held.metadata, [file])
+    from holdall.formats.onnx.source import OnnxSource
+
+    source = OnnxSource(file.path)
+    return Model(source.graph, source.weights, source.graph_for, source, source.metadata, source.file.files.values())
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:

@@ -108,7 +108,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     length("--epochs", type=_count, metavar="N", help=f"default: {DEFAULT_EPOCHS}")
     add("--no-shuffle", dest="shuffle", action="store_false", help="take the examples in the file's order")
     add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling (default: 0)")
-    add("--output", metavar="FILE", help="default: <model>-tuned.onnx in the current folder")
+    add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder")
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -131,9 +131,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("train", "fine-tune a model and save the result", _add_train_flags),
     ):
         added = command(name, summary)
-        added.add_argument("model", metavar="MODEL", help="an ONNX file, which is never changed")
+        added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, which is never changed")
         add_flags(added)
         _add_memory_flags(added)
+
+    add = command("convert", "write a model in the other file format").add_argument
+    add("model", metavar="IN", help="an ONNX or .hold file")
+    add("output", metavar="OUT", help="a name that ends in .hold or .onnx")
 
     add = command("pack", "place buffers with known lifetimes in one arena").add_argument
     add("buffers", metavar="BUFFERS.csv", help="with the columns id,lower,upper,size")

@@ -17,4 +17,4 @@ def require_output(path: str, nbytes: int, inputs: Iterable[str]) -> None:
 
 def model_files(model: Model) -> list[str]:
     """The file that a model was loaded from, and those that hold its weights."""
-    return [file.path for file in model._source.file.files.values()] if model._source else []
+    return [file.path for file in model._files()]

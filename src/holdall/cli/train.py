@@ -31,9 +31,9 @@ RECORD_BYTES = 200  # For each step: its loss and time as Python floats, and the
 def main(arguments: Namespace) -> Result:
     model = load(arguments.model)
     arrays = open_feed(arguments.data, model, (LABELS, MASK), _unpacking_folder(arguments))
-    output = f"{Path(arguments.model).stem}-tuned.onnx" if arguments.output is None else arguments.output
-    if output.lower().endswith(".hold"):
-        raise InputError(f"cannot write {output!r}: this version has no .hold format; name a .onnx file")
+    source = Path(arguments.model)
+    suffix = ".hold" if source.suffix.lower() == ".hold" else ".onnx"
+    output = f"{source.stem}-tuned{suffix}" if arguments.output is None else arguments.output
     output_bytes, inputs = sum(map(os.path.getsize, model_files(model))), [arguments.data, *model_files(model)]
     require_output(output, output_bytes, inputs)
     loss, batches = _choose_loss(arguments, model, arrays), _batches(arguments, model, arrays)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import stat
@@ -17,20 +16,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from holdall.errors import InputError, ModelError, SpillError
+from holdall.formats import safetensors
 from holdall.formats.atomic import SyncedFile, atomic_write
 from holdall.formats.payloads import Payload
 from holdall.ir.types import FLOAT32, Array, DType, ValueType, show_shape
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile
 
 _NPY_MAGIC = b"\x93NUMPY"
-_MAX_JSON_BYTES = 100_000_000  # The limit of the safetensors format.
-_BFLOAT16 = np.dtype([("upper_half", "<u2")])
-_SAFETENSORS_DTYPES: dict[str, DType] = {
-    "BOOL": np.dtype(bool),
-    "BF16": _BFLOAT16,
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
-}
 # What the standard readers raise for bytes that they cannot parse.
 _PARSE_ERRORS = (
     *(ValueError, TypeError, LookupError, EOFError, OSError, RuntimeError, SyntaxError, OverflowError),
@@ -78,7 +70,7 @@ class ArraySource:
                 f"{where} holds Python objects, which are never unpickled; save numbers, padded to one length"
             )
         np.empty(stored.shape, [])  # Raises for a shape that no array can have.
-        self.dtype: DType = FLOAT32 if stored.dtype == _BFLOAT16 else stored.dtype.newbyteorder("=")
+        self.dtype: DType = FLOAT32 if stored.dtype == safetensors.BFLOAT16 else stored.dtype.newbyteorder("=")
         self.shape = stored.shape
         self._where, self._stored, self._place, self._stream = where, stored, place, stream
         self._scratch_dir = scratch_dir
@@ -116,7 +108,7 @@ class ArraySource:
         return self._converted(np.moveaxis(columns, -1, 0))
 
     def _converted(self, array: Array) -> Array:
-        if array.dtype == _BFLOAT16:
+        if array.dtype == safetensors.BFLOAT16:
             words = array["upper_half"].astype(np.uint32)
             words <<= 16
             return words.view(FLOAT32)
@@ -170,8 +162,8 @@ def open_arrays(
         if head.startswith(_NPY_MAGIC):
             stored = _npy_header(stream, file.size)
             return {"": ArraySource(where, stored, (file, stream.tell()), scratch_dir=scratch_dir)}
-        if head[8:] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_JSON_BYTES:
-            return _safetensors(file, stream, where)
+        if safetensors.is_safetensors(file):
+            return _safetensors(file, where)
         if head.startswith(b"PK"):
             return _npz(file, zipfile.ZipFile(stream), where, scratch_dir)
     raise InputError(f"{where} is {'no .npz, .npy or .safetensors file' if head else 'empty'}; write it with np.savez")
@@ -219,19 +211,12 @@ def _npz(
     return {name: source(name, member) for name, member in members.items()}
 
 
-def _safetensors(file: OpenFile, stream: IO[bytes], where: str) -> dict[str, ArraySource]:
-    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-    header.pop("__metadata__", None)
+def _safetensors(file: OpenFile, where: str) -> dict[str, ArraySource]:
     sources = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _SAFETENSORS_DTYPES:
-            raise InputError(f"{name!r} in {where} has the element type {entry['dtype']!r}; save it as float32")
-        stored = _Stored(_SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"]))
-        begin, end = entry["data_offsets"]
-        if not all(type(n) is int and n >= 0 for n in (begin, end, *stored.shape)) or end - begin != stored.nbytes:
-            raise ValueError(f"the shape and offsets of {name!r} disagree")
-        file.require(stream.tell() + end)
-        sources[name] = ArraySource(f"{name!r} in {where}", stored, (file, stream.tell() + begin))
+    for name, (code, dtype, shape, offset) in safetensors.read_header(file)[1].items():
+        if dtype is None:
+            raise InputError(f"{name!r} in {where} has the element type {code!r}; save it as float32")
+        sources[name] = ArraySource(f"{name!r} in {where}", _Stored(dtype, shape), (file, offset))
     return sources
 
 
@@ -265,17 +250,10 @@ def _write_npy(file: IO[bytes], array: Array) -> None:
 
 
 def _write_safetensors(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
-    codes = {dtype: code for code, dtype in _SAFETENSORS_DTYPES.items()}
     names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # So that each is aligned, with no gaps.
-    entries, end = {}, 0
-    for name in names:
-        array = arrays[name]
-        if array.dtype not in codes:
+    for name, array in arrays.items():
+        if array.dtype not in safetensors.CODES:
             raise InputError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}; name a .npz file")
-        entries[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": (end, end + array.nbytes)}
-        end += array.nbytes
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    file.write(len(header).to_bytes(8, "little") + header)
+    file.write(safetensors.header_bytes({name: (arrays[name].dtype, arrays[name].shape) for name in names}, {}))
     for name in names:
         _write_numbers(file, arrays[name])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from holdall.errors import HoldallError, InputError
 from holdall.ir.types import Array
+from holdall.ir.weights import OpenFile
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -54,6 +55,12 @@ def _temporary_beside(path: str) -> SyncedFile:
         return SyncedFile(os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.partial"), "x")
     except OSError as error:
         raise InputError(f"cannot write {path!r}: {error.strerror}") from None
+
+
+def refuse_replacing(path: str, inputs: Iterable[OpenFile]) -> None:
+    for file in inputs if os.path.exists(path) else ():
+        if os.path.samestat(os.stat(path), os.fstat(file.descriptor)):
+            raise InputError(f"{path!r} is the file that the model was loaded from; save it under another name")
 
 
 def require_room(path: str | os.PathLike[str], nbytes: int) -> None:

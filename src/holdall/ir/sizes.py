@@ -193,6 +193,11 @@ class Assumption:
         number = evaluate(self.difference, bindings)
         return {"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation]
 
+    def __str__(self) -> str:
+        terms = _terms(self.difference).items()
+        left, right = (_polynomial((x, sign * n) for x, n in terms if sign * n > 0) for sign in (1, -1))
+        return f"{left} {self.relation} {right}"
+
 
 _assumed: ContextVar[dict[Assumption, None]] = ContextVar("assumed")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -100,6 +101,17 @@ class OpenFile:
             if count == 0:
                 self.require(offset + len(target))
             done += count
+
+
+def open_model_file(path: str) -> OpenFile:
+    try:
+        file = OpenFile(path)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot open {path!r}: {getattr(error, 'strerror', error)}") from None
+    mode = os.fstat(file.descriptor).st_mode
+    if not stat.S_ISREG(mode):
+        raise ModelError(f"{path!r} is {'a folder' if stat.S_ISDIR(mode) else 'no regular file'}; name the model file")
+    return file
 
 
 class FileWeight(Weight):

@@ -154,9 +154,8 @@ def test_the_input_files_are_never_replaced(tmp_path):
 
 def test_a_failed_save_leaves_nothing(tmp_path):
     model = loaded(tmp_path, build(TIED, table=floats(70, 40), head=floats(40, 9)))
-    with pytest.raises(ha.InputError, match="hold"):
-        model.save(tmp_path / "saved.hold")
     os.truncate(tmp_path / "model.onnx", 5000)
-    with pytest.raises(ha.ModelError, match="cut short"):
-        model.save(tmp_path / "saved.onnx")
+    for name in ("saved.onnx", "saved.hold"):
+        with pytest.raises(ha.ModelError, match="cut short"):
+            model.save(tmp_path / name)
     assert os.listdir(tmp_path) == ["model.onnx"]

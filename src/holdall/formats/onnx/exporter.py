@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall.errors import InputError
-from holdall.formats.onnx.lowering import lowered
+from holdall.formats.lowering import lowered
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb
 from holdall.formats.onnx.writer import ModelWriter

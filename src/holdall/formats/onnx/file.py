@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import stat
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +13,7 @@ from holdall.errors import ModelError
 from holdall.formats.onnx import wire
 from holdall.formats.onnx.schema import as_dict, dtype_of, pb
 from holdall.ir.types import ValueType
-from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
+from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_model_file
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"} | dict.fromkeys(
     ("uint32", "uint64"), "uint64_data"
@@ -30,7 +29,7 @@ _OTHER_FILES = {
 class OnnxFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self.files = {wire.SAME_FILE: _opened(self.path)}
+        self.files = {wire.SAME_FILE: open_model_file(self.path)}
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path!r} {problem}")
@@ -84,7 +83,7 @@ class OnnxFile:
                 if not any(os.path.commonpath([path, allowed]) == allowed for allowed in folders):
                     break
                 if os.path.exists(path):
-                    self.files[location] = _opened(path)
+                    self.files[location] = open_model_file(path)
                     return self.files[location]
                 if folder == folders[-1]:
                     raise self.error(f"keeps its weights in {location!r}, which is missing; put that file beside it")
@@ -99,14 +98,3 @@ def _names(model: pb.ModelProto) -> Iterator[str | bytes]:
     yield from (tensor.name for tensor in graph.initializer)
     yield from (name for node in graph.node for name in (*node.input, *node.output))
     yield from (text for entry in model.metadata_props for text in (entry.key, entry.value))
-
-
-def _opened(path: str) -> OpenFile:
-    try:
-        file = OpenFile(path)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot open {path!r}: {getattr(error, 'strerror', error)}") from None
-    mode = os.fstat(file.descriptor).st_mode
-    if not stat.S_ISREG(mode):
-        raise ModelError(f"{path!r} is {'a folder' if stat.S_ISDIR(mode) else 'no regular file'}; name the model file")
-    return file

@@ -6,8 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 
-from holdall.errors import InputError
-from holdall.formats.atomic import SyncedFile, atomic_write, require_room
+from holdall.formats.atomic import SyncedFile, atomic_write, refuse_replacing, require_room
 from holdall.formats.onnx import wire
 from holdall.formats.onnx.schema import as_dict, pb
 from holdall.formats.payloads import Payload
@@ -36,7 +35,7 @@ class ModelWriter:
         """Raises InputError if `write` would be refused."""
         nbytes = wire.total_bytes(wire.with_payloads(self.model, self._attached))
         for each in [path, _data_path(path)] if nbytes > EMBEDDED_LIMIT else [path]:
-            self._refuse_input(each)
+            refuse_replacing(each, self._protected)
             require_room(each, nbytes)
 
     def write(self, path: str) -> None:
@@ -72,11 +71,6 @@ class ModelWriter:
             # An older model must not be left pointing into the new data, should the second rename never come.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-
-    def _refuse_input(self, path: str) -> None:
-        for file in self._protected if os.path.exists(path) else ():
-            if os.path.samestat(os.stat(path), os.fstat(file.descriptor)):
-                raise InputError(f"{path!r} is the file that the model was loaded from; save it under another name")
 
 
 def _data_path(path: str) -> str:

@@ -10,7 +10,7 @@ from holdall import ops
 from holdall.formats.onnx.folding import known
 from holdall.formats.onnx.operators.table import Ints, Listed, dims, numbers, operator, plain, require
 from holdall.formats.onnx.schema import dtype_of
-from holdall.ir.layout import replaced
+from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.sizes import Dim, Size, at_least, larger, product
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.pointwise import FMOD
@@ -151,9 +151,8 @@ def pad(x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Listed = Non
 def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Tensor) -> Tensor:
     """A negative width crops."""
     if mode == "constant":
-        lead, tail = (ops.broadcast_to(fill, replaced(x.shape, axis, larger(width, 0))) for width in (before, after))
-        return _cropped(concat(lead, x, tail, axis=axis), axis, before, after)
-    x, before, after = _cropped(x, axis, before, after), larger(before, 0), larger(after, 0)
+        return pad_constant(x, axis, before, after, fill)
+    x, before, after = cropped(x, axis, before, after), larger(before, 0), larger(after, 0)
     if before == 0 and after == 0:
         return x
     size = x.shape[axis]
@@ -165,10 +164,6 @@ def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Ten
     else:
         positions = size - 1 - abs(FMOD(abs(positions), 2 * size - 2) - (size - 1))
     return ops.take(x, positions, axis)
-
-
-def _cropped(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
-    return slice_axis(x, axis, None if at_least(before, 0) else -before, None if at_least(after, 0) else after)
 
 
 @operator("Trilu")

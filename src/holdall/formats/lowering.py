@@ -1,15 +1,15 @@
-"""Spells out, in simpler ops, the primitives that ONNX has no operator for."""
+"""Spells out, in simpler ops, the primitives that a file format has no operator for."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from holdall import ops
-from holdall.formats.onnx.operators.shapes import pad_axis
+from holdall.formats.padding import pad_constant
 from holdall.ir.graph import Graph
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import Shape, product, typical
@@ -29,8 +29,9 @@ from holdall.ops.views import Slice, slice_axis
 from holdall.ops.windows import Conv, ConvInputGrad, ConvWeightGrad, Pool, PoolGrad, Window
 
 
-def lowered(graph: Graph) -> Graph:
-    builder = _Lowering()
+def lowered(graph: Graph, kept: Callable[[Primitive, int], bool] = lambda *_: False) -> Graph:
+    """In what ONNX has, and the primitives that are `kept` with so many inputs."""
+    builder = _Lowering(kept)
     with builder.active():
         outputs = builder.include(graph, lambda node, copy: builder.apply(node.primitive, [*map(copy, node.inputs)]))
     return builder.finish(outputs)
@@ -39,8 +40,13 @@ def lowered(graph: Graph) -> Graph:
 class _Lowering(GraphBuilder):
     """Lowers each primitive as it is applied, and so also those that another is spelt in."""
 
+    def __init__(self, kept: Callable[[Primitive, int], bool]) -> None:
+        super().__init__()
+        self._kept = kept
+
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return _spelt_out(primitive, inputs) or super().apply(primitive, inputs)
+        spelt_out = None if self._kept(primitive, len(inputs)) else _spelt_out(primitive, inputs)
+        return spelt_out or super().apply(primitive, inputs)
 
 
 def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] | None:
@@ -114,10 +120,10 @@ def _embedded(embed: Embed, x: Tensor) -> Tensor:
     zero = ops.scalar(0, x.dtype)
     if step < 0:
         x, start, step = slice_axis(x, axis, None, None, -1), start + (count - 1) * step, -step
-    spaced = pad_axis(ops.expand_dims(x, axis + 1), axis + 1, 0, step - 1, "constant", zero)
+    spaced = pad_constant(ops.expand_dims(x, axis + 1), axis + 1, 0, step - 1, zero)
     spaced = ops.reshape(spaced, replaced(x.shape, axis, count * step)) if step > 1 else x
     # The zeros after the last entry may pass the end, so pad with room to spare and then cut.
-    roomy = pad_axis(spaced, axis, start, embed.size - start - count * step + step - 1, "constant", zero)
+    roomy = pad_constant(spaced, axis, start, embed.size - start - count * step + step - 1, zero)
     return apply(Slice(axis, 0, embed.size, 1), roomy) if step > 1 else roomy
 
 
@@ -133,7 +139,7 @@ def _unpadded(window: Window) -> Window:
 
 def _padded(x: Tensor, window: Window, fill: float, sign: int = 1) -> Tensor:
     for axis, before, after in zip((2, 3), window.before, window.after, strict=True):
-        x = pad_axis(x, axis, sign * before, sign * after, "constant", ops.scalar(fill, x.dtype))
+        x = pad_constant(x, axis, sign * before, sign * after, ops.scalar(fill, x.dtype))
     return x
 
 

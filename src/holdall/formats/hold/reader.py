@@ -1,0 +1,161 @@
+"""An open .hold file. Nothing in it is trusted, and its weights stay on disk."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from holdall import _native
+from holdall.errors import InputError, ModelError
+from holdall.formats import hold, safetensors
+from holdall.formats.hold.sizes import decoded_size
+from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, VOCABULARY_VERSION, Attributes
+from holdall.ir import sizes
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import Assumption, Dim
+from holdall.ir.types import ValueType
+from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.creation import literal
+from holdall.ops.tensor import DTYPES, Tensor
+
+_MOST_ELEMENTS = 2**56
+
+
+class HoldSource:
+    def __init__(self, file: OpenFile) -> None:
+        self.file = file
+        with self._reading():
+            notes, entries = safetensors.read_header(file)
+            if hold.FORMAT_KEY not in notes:
+                raise self._error("is a safetensors file with weights but no graph; export the model to ONNX")
+            self._require_version("format", json.loads(notes[hold.FORMAT_KEY]), hold.FORMAT_VERSION)
+            self._graph_text = notes[hold.GRAPH_KEY]
+            described = json.loads(self._graph_text)
+            self._require_version("operator vocabulary", described["vocabulary"], VOCABULARY_VERSION)
+            layouts = json.loads(notes[hold.LAYOUTS_KEY])
+            self._tensors = {key: self._tensor(key, entry, layouts[key]) for key, entry in entries.items()}
+            self.metadata = {key: _text(each) for key, each in json.loads(notes[hold.METADATA_KEY]).items()}
+            self.weights = {each["name"]: self._tensors[each["tensor"]] for each in described["weights"]}
+            names = (size for each in described["inputs"] for size in each["shape"] if size and isinstance(size, str))
+            self.graph = self._built(described, {name: sizes.symbol(_text(name)) for name in names})
+
+    def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+        """With the sizes bound, as an empty batch needs them."""
+        bindings = {
+            symbol: given
+            for name, value in self.graph.inputs.items()
+            for size, given in zip(value.type.shape, shapes[name], strict=True)
+            if (symbol := sizes.symbol_name(size))
+        }
+        described = json.loads(self._graph_text)
+        for condition in _conditions(described, {name: sizes.symbol(name) for name in bindings}):
+            if not condition.holds(bindings):
+                raise InputError(f"the file was written for sizes where {condition}")
+        return self._built(described, bindings)
+
+    def _error(self, problem: str) -> ModelError:
+        return ModelError(f"{self.file.path!r} {problem}")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyError as error:
+            raise self._error(f"is damaged: its header lacks {str(error)[:200]}; make or copy it again") from error
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            reason = ascii(str(error))[1:-1][:300]
+            raise self._error(f"is damaged ({reason}); make or copy it again") from error
+
+    def _require_version(self, what: str, version: Any, newest: int) -> None:
+        if type(version) is not int or version < 1:
+            raise ValueError(f"its {what} has no version")
+        if version > newest:
+            raise self._error(f"has {what} {version}, and this Holdall reads up to {newest}; upgrade Holdall")
+
+    def _tensor(self, key: str, entry: safetensors.Entry, layout: Any) -> Weight:
+        if layout != hold.PLAIN_LAYOUT:
+            raise self._error(f"stores {key!r} in the layout {layout!r}, which is unknown here; upgrade Holdall")
+        if entry.dtype is None or entry.dtype not in DTYPES:
+            raise self._error(f"stores {key!r} as {entry.code!r}, which Holdall does not support")
+        value_type = _checked(ValueType(entry.dtype, entry.shape))
+        if value_type.nbytes == 0:
+            return HeldWeight(np.empty(entry.shape, entry.dtype))
+        return FileWeight(self.file, entry.offset, value_type)
+
+    def _built(self, described: Any, names: Mapping[str, Dim]) -> Graph:
+        builder = GraphBuilder(each for each in _conditions(described, names) if not isinstance(each.difference, int))
+        values: list[Tensor] = []
+        with builder.active():
+            for each in described["inputs"]:
+                given = Attributes(each, names)
+                if not all(type(size) in (int, str) for size in each["shape"]):
+                    raise ValueError("the dimensions of an input are numbers or names")
+                values.append(
+                    builder.input(_text(each["name"]), _checked(ValueType(given.dtype(), given.sizes("shape"))))
+                )
+            for each in described["weights"]:
+                value_type = self._tensors[each["tensor"]].type
+                trainable = Attributes(each, names).flag("trainable") and value_type.dtype.kind == "f"
+                values.append(builder.parameter(_text(each["name"]), value_type, trainable))
+            if len(values) != len(builder.inputs) + len(builder.parameters):
+                raise ValueError("two inputs or two weights have one name")
+            for each in described["nodes"]:
+                builder.label = _text(each["name"])
+                values += self._results(Attributes(each, names), values)
+        for name, number in described["updates"].items():
+            builder.updates[name] = _value(values, number)
+            if builder.updates[name].type != builder.parameters[name].value.type:
+                raise ValueError(f"the new value of {name!r} has another type")
+        return builder.finish({_text(name): _value(values, number) for name, number in described["outputs"].items()})
+
+    def _results(self, given: Attributes, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        name, op = given.take("name", str), given.take("op", str)
+        try:
+            inputs = [_value(values, number) for number in given.take("inputs", list)]
+            if op == CONSTANT:
+                results: Tensor | Sequence[Tensor] = literal(np.array(self._tensors[given.take("tensor", str)].array()))
+            elif op in BUILDERS:
+                results = BUILDERS[op](given, *inputs)
+            else:
+                raise InputError("there is no such operator")
+            if given.left:
+                raise InputError(f"it has no attribute {next(iter(given.left))!r}")
+            results = [results] if isinstance(results, Tensor) else results
+            for result in results:
+                _checked(result.type)
+        except (ValueError, ArithmeticError) as error:
+            raise InputError(f"node {name!r}, {op}: {error}") from error
+        return results
+
+
+def _conditions(described: Any, names: Mapping[str, Dim]) -> Iterator[Assumption]:
+    for difference, relation in described["conditions"]:
+        if relation not in ("==", "!=", ">="):
+            raise ValueError(f"{relation!r} is not a comparison")
+        yield Assumption(decoded_size(difference, names), relation)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    value.encode()  # JSON can spell half a surrogate pair, which nothing else can print or store.
+    return value
+
+
+def _value(values: Sequence[Tensor], number: Any) -> Tensor:
+    if type(number) is not int or not 0 <= number < len(values):
+        raise ValueError(f"value {number!r} is read before anything makes it")
+    return values[number]
+
+
+def _checked(value_type: ValueType) -> ValueType:
+    numbers = [size for size in value_type.shape if isinstance(size, int) and size]
+    if value_type.rank > _native.MAX_RANK or min(numbers, default=0) < 0 or math.prod(numbers) >= _MOST_ELEMENTS:
+        raise ValueError(f"no tensor can be {value_type}")
+    return value_type

@@ -1,0 +1,329 @@
+"""The operators that a .hold file may name: how each is built from a file, and which primitive is stored as which.
+
+Files are kept for good, so an operator's name, attributes and meaning never change. One that is added raises
+`VOCABULARY_VERSION`. A builder checks all that the primitive's type rule takes on trust from the op functions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.formats.hold.sizes import decoded_size, encoded_size
+from holdall.ir.graph import Node, Value
+from holdall.ir.sizes import Dim, Shape, Size, at_least
+from holdall.ir.types import BOOL, INT32, INT64, DType, ValueType
+from holdall.ops import pointwise
+from holdall.ops.attention import Attention
+from holdall.ops.creation import Iota, Scalar
+from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take, scatter_add, take_rows
+from holdall.ops.interpreter import apply, apply_all
+from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
+from holdall.ops.pointwise import Cast, Copy, Function
+from holdall.ops.primitive import Primitive, same_shape
+from holdall.ops.products import Bilinear, Matmul
+from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
+from holdall.ops.tensor import DTYPES, Tensor
+from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
+from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
+
+VOCABULARY_VERSION = 1
+CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.
+
+_UNARY = "negative abs sign floor ceil round relu sqrt exp log sin cos tanh sigmoid erf isnan isinf logical_not"
+_BINARY = "add subtract multiply divide fmod power maximum minimum equal less less_equal logical_and logical_or uniform"
+_ARITIES = {**dict.fromkeys(_UNARY.split(), 1), **dict.fromkeys(_BINARY.split(), 2), "where": 3}
+_DTYPES = {dtype.name: dtype for dtype in DTYPES}
+_NOT_FINITE = ("inf", "-inf", "nan")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise InputError(problem)
+
+
+class Attributes:
+    """A node's attributes, each checked as it is taken. What is left at the end is unknown."""
+
+    def __init__(self, stored: Mapping[str, Any], names: Mapping[str, Dim]) -> None:
+        self.left, self._names = {**stored}, names
+
+    def take(self, key: str, *kinds: type) -> Any:
+        value = self.left.pop(key, None)
+        _require(type(value) in kinds, f"its attribute {key!r} is missing or of the wrong kind")
+        return value
+
+    def flag(self, key: str) -> bool:
+        return bool(self.take(key, bool))
+
+    def real(self, key: str) -> float:
+        value = self.take(key, float, int, str)
+        _require(not isinstance(value, str) or value in _NOT_FINITE, f"its attribute {key!r} is not a number")
+        return float(value)
+
+    def size(self, key: str) -> Dim:
+        return decoded_size(self.take(key, int, str, dict), self._names)
+
+    def sizes(self, key: str) -> Shape:
+        return tuple(decoded_size(each, self._names) for each in self.take(key, list))
+
+    def integer(self, key: str) -> int:
+        return self._whole(self.take(key, int))
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        return tuple(map(self._whole, self.take(key, list)))
+
+    def _whole(self, value: Any) -> int:
+        _require(type(value) is int and abs(value) < 2**62, f"{value!r} is not an integer that fits")
+        return int(value)
+
+    def axis(self, x: Tensor) -> int:
+        axis = self.integer("axis")
+        _require(0 <= axis < x.ndim, f"{x.type} has no axis {axis}")
+        return axis
+
+    def dtype(self) -> DType:
+        name = self.take("dtype", str)
+        _require(name in _DTYPES, f"{name!r} is not an element type")
+        return _DTYPES[name]
+
+    def window(self) -> Window:
+        return Window(self.integers("strides"), self.integers("dilations"), self.sizes("before"), self.sizes("after"))
+
+
+Builder = Callable[..., Tensor | Sequence[Tensor]]
+
+
+def _function(name: str) -> Builder:
+    function = getattr(pointwise, name.upper())
+
+    def build(given: Attributes, *operands: Tensor) -> Tensor:
+        dtypes = [x.dtype for x in operands]
+        _require(len(dtypes) == _ARITIES[name], f"it takes {_ARITIES[name]} input(s)")
+        condition, alike = (dtypes[0], dtypes[1:]) if name == "where" else (BOOL, dtypes)
+        _require(condition == BOOL and len(set(alike)) == 1, "its inputs' element types do not agree")
+        return apply(function, *operands)
+
+    return build
+
+
+def _scalar(given: Attributes) -> Tensor:
+    dtype = given.dtype()
+    return ops.scalar(given.real("value") if dtype.kind == "f" else given.take("value", int, bool), dtype)
+
+
+def _range(given: Attributes) -> Tensor:
+    count, dtype = given.size("count"), given.dtype()
+    _require(at_least(count, 0) and dtype in (INT32, INT64), "it needs a count from 0 on, and int32 or int64")
+    return apply(Iota(count, dtype))
+
+
+def _transpose(given: Attributes, x: Tensor) -> Tensor:
+    axes = given.integers("axes")
+    _require(sorted(axes) == list(range(x.ndim)), f"{axes} is no order of the axes of {x.type}")
+    return apply(Transpose(axes), x)
+
+
+def _require_inside(start: Dim, count: Dim, step: int, size: Dim) -> None:
+    ends = () if count == 0 else (start, start + (count - 1) * step)
+    inside = all(at_least(end, 0) and at_least(size, end + 1) for end in ends)
+    sound = step != 0 and at_least(count, 0) and at_least(size, 0)
+    _require(sound and inside, f"{count} steps of {step} from {start} leave an axis of {size}")
+
+
+def _slice(given: Attributes, x: Tensor) -> Tensor:
+    cut = Slice(given.axis(x), given.size("start"), given.size("count"), given.integer("step"))
+    _require_inside(cut.start, cut.count, cut.step, x.shape[cut.axis])
+    return apply(cut, x)
+
+
+def _spread(given: Attributes, x: Tensor) -> Tensor:
+    embed = Embed(given.axis(x), given.size("start"), given.integer("step"), given.size("size"))
+    _require_inside(embed.start, x.shape[embed.axis], embed.step, embed.size)
+    return apply(embed, x)
+
+
+def _concatenate(given: Attributes, *parts: Tensor) -> Tensor:
+    _require(len({x.dtype for x in parts}) == 1, "it needs inputs of one element type")
+    return apply(Concatenate(given.axis(parts[0])), *parts)
+
+
+def _with_rows(x: Tensor) -> Tensor:
+    _require(x.ndim > 0, "it takes no scalar")
+    return x
+
+
+def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    (rows,) = Take().infer([_with_rows(table).type, indices.type, indices.type])
+    _require(updates.dtype == rows.dtype and same_shape(updates.shape, rows.shape), f"the updates must be {rows}")
+    return scatter_add(table, indices, updates)
+
+
+def _reduction(kind: Any) -> Builder:
+    def build(given: Attributes, x: Tensor) -> Tensor:
+        axes = given.integers("axes")
+        _require(bool(axes) and list(axes) == sorted({*axes} & {*range(x.ndim)}), f"{x.type} has no axes {axes}")
+        return apply(Reduce(kind, axes), x)
+
+    return build
+
+
+def _matmul(given: Attributes, a: Tensor, b: Tensor) -> Tensor:
+    batch, terms = given.integer("batch"), given.integer("terms")
+    _require(min(batch, terms) >= 0 and batch + terms <= min(a.ndim, b.ndim), "its inputs have too few axes")
+    return apply(Matmul(batch, a.ndim - batch - terms, terms), a, b)
+
+
+def _conv_transpose(given: Attributes, x: Tensor, weight: Tensor) -> Tensor:
+    window, groups, shape = given.window(), given.integer("groups"), given.sizes("shape")
+    (back,) = Conv(window, groups).infer([ValueType(x.dtype, shape), weight.type])
+    _require(same_shape(back.shape, x.shape) and all(at_least(size, 0) for size in shape), "its shape does not fit")
+    return apply(ConvInputGrad(window, groups, shape), x, weight)
+
+
+def _pooling(kind: Any) -> Builder:
+    return lambda given, x: apply(Pool(kind, given.integers("kernel"), given.window()), x)
+
+
+def _softmax_statistics(given: Attributes, logits: Tensor, labels: Tensor) -> list[Tensor]:
+    fits = logits.dtype.kind == "f" and labels.dtype == INT64
+    _require(fits and same_shape(_with_rows(logits).shape[:-1], labels.shape), "it needs an int64 label for each row")
+    return apply_all(SoftmaxStats(given.integer("ignored")), logits, labels, apply(Iota(logits.shape[-1], INT32)))
+
+
+def _attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    operands = [query, key, value] if mask is None else [query, key, value, mask]
+    fits = all(x.ndim == 4 and same_shape(x.shape[:2], query.shape[:2]) for x in operands)
+    fits = fits and (mask is None or same_shape(mask.shape[2:], (query.shape[2], key.shape[2])))
+    _require(fits, "its inputs must have four axes, and agree in batch, heads and positions")
+    return apply(Attention(given.real("scale"), given.flag("zero_empty_rows")), *operands)
+
+
+BUILDERS: dict[str, Builder] = {
+    **{name: _function(name) for name in _ARITIES},
+    **{kind: _reduction(kind) for kind in ("sum", "max", "min")},
+    "scalar": _scalar,
+    "size": lambda given: ops.scalar(given.size("value"), INT64),
+    "range": _range,
+    "identity": lambda given, x: x,
+    "cast": lambda given, x: apply(Cast(given.dtype()), x),
+    "stop_gradient": lambda given, x: apply(StopGradient(), x),
+    "require_finite": lambda given, x: apply(RequireFinite(), x),
+    "reshape": lambda given, x: apply(Reshape(given.sizes("shape")), x),
+    "broadcast": lambda given, x: apply(Broadcast(given.sizes("shape")), x),
+    "transpose": _transpose,
+    "slice": _slice,
+    "spread": _spread,
+    "split": lambda given, x: apply_all(Split(given.axis(x), given.sizes("counts")), x),
+    "concatenate": _concatenate,
+    "take": lambda given, table, indices: take_rows(_with_rows(table), indices),
+    "scatter_add": _scatter_add,
+    "argmax": lambda given, x: apply(ArgExtreme(False, given.flag("last")), _with_rows(x)),
+    "argmin": lambda given, x: apply(ArgExtreme(True, given.flag("last")), _with_rows(x)),
+    "cumsum": lambda given, x: apply(Cumsum(), _with_rows(x)),
+    "softmax": lambda given, x: apply(Softmax(), _with_rows(x)),
+    "softmax_statistics": _softmax_statistics,
+    "normalize": lambda given, x: apply_all(Normalize(given.real("eps"), given.flag("centered")), _with_rows(x)),
+    "matmul": _matmul,
+    "attention": _attention,
+    "conv": lambda given, x, weight: apply(Conv(given.window(), given.integer("groups")), x, weight),
+    "conv_transpose": _conv_transpose,
+    "max_pool": _pooling("max"),
+    "sum_pool": _pooling("sum"),
+}
+
+
+class Stored(NamedTuple):
+    """A node as a file has it. Some operands and results of a primitive are its own affair, and are left out."""
+
+    op: str
+    attributes: dict[str, Any]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+
+def stored(node: Node) -> Stored:
+    described = described_as(node.primitive, len(node.inputs))
+    if described is None:
+        raise InputError(f"node {node.name!r} ({node.op}) has no form in a .hold file")
+    inputs = node.inputs[:-1] if isinstance(node.primitive, Take | ScatterAdd | SoftmaxStats) else node.inputs
+    return Stored(*described, inputs, node.outputs[:1] if isinstance(node.primitive, Attention) else node.outputs)
+
+
+def _real(number: float) -> float | str:
+    return number if math.isfinite(number) else str(float(number))
+
+
+def _sizes(sizes: Shape) -> list[Any]:
+    return [*map(encoded_size, sizes)]
+
+
+def _window(window: Window) -> dict[str, Any]:
+    return {key: _sizes(getattr(window, key)) for key in ("strides", "dilations", "before", "after")}
+
+
+def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str, Any]] | None:
+    """The operator and its attributes, or None for a primitive that has to be spelt out in others."""
+    match primitive:
+        case Bilinear(relu=relu) if relu or input_count > 2:
+            return None
+        case Function(op) if op in _ARITIES:
+            return op, {}
+        case Scalar(Size() as size):
+            return "size", {"value": encoded_size(size)}
+        case Scalar(int() | float() as number, dtype):
+            return "scalar", {"dtype": dtype.name, "value": _real(number)}
+        case Iota(count, dtype):
+            return "range", {"count": encoded_size(count), "dtype": dtype.name}
+        case Copy():
+            return "identity", {}
+        case Cast(dtype):
+            return "cast", {"dtype": dtype.name}
+        case StopGradient():
+            return "stop_gradient", {}
+        case RequireFinite():
+            return "require_finite", {}
+        case Reshape(shape):
+            return "reshape", {"shape": _sizes(shape)}
+        case Broadcast(shape):
+            return "broadcast", {"shape": _sizes(shape)}
+        case Transpose(axes):
+            return "transpose", {"axes": axes}
+        case Slice(axis, start, count, step):
+            return "slice", {"axis": axis, "start": encoded_size(start), "count": encoded_size(count), "step": step}
+        case Embed(axis, start, step, size):
+            return "spread", {"axis": axis, "start": encoded_size(start), "step": step, "size": encoded_size(size)}
+        case Split(axis, counts):
+            return "split", {"axis": axis, "counts": _sizes(counts)}
+        case Concatenate(axis):
+            return "concatenate", {"axis": axis}
+        case Take():
+            return "take", {}
+        case ScatterAdd():
+            return "scatter_add", {}
+        case Reduce(kind, axes):
+            return kind, {"axes": axes}
+        case ArgExtreme(smallest, last):
+            return "argmin" if smallest else "argmax", {"last": bool(last)}
+        case Cumsum():
+            return "cumsum", {}
+        case Softmax():
+            return "softmax", {}
+        case SoftmaxStats(ignored):
+            return "softmax_statistics", {"ignored": ignored}
+        case Normalize(eps, centered):
+            return "normalize", {"eps": _real(eps), "centered": bool(centered)}
+        case Matmul(batch, _, terms):
+            return "matmul", {"batch": batch, "terms": terms}
+        case Attention(scale, zero_empty_rows):
+            return "attention", {"scale": _real(scale), "zero_empty_rows": bool(zero_empty_rows)}
+        case Conv(window, groups):
+            return "conv", {**_window(window), "groups": groups}
+        case ConvInputGrad(window, groups, shape):
+            return "conv_transpose", {**_window(window), "groups": groups, "shape": _sizes(shape)}
+        case Pool(kind, kernel, window):
+            return f"{kind}_pool", {**_window(window), "kernel": kernel}
+    return None

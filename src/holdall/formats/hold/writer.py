@@ -1,0 +1,106 @@
+"""Writes a graph and its weights as a .hold file, a chunk at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from holdall.errors import InputError
+from holdall.formats import hold, safetensors
+from holdall.formats.atomic import atomic_write, require_room
+from holdall.formats.hold.sizes import encoded_size
+from holdall.formats.hold.vocabulary import CONSTANT, VOCABULARY_VERSION, Stored, described_as, stored
+from holdall.formats.lowering import lowered
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.sizes import typical
+from holdall.ir.weights import HeldWeight, Weight, Weights
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.creation import Constant
+
+
+class HoldWriter:
+    def __init__(self, graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> None:
+        self._tensors: dict[str, Weight] = {}
+        self._unique = GraphBuilder().unique
+        self._unique(safetensors.METADATA)
+        described = self._described(lowered(graph, lambda *node: described_as(*node) is not None), weights)
+        # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
+        self._order = sorted(self._tensors, key=lambda key: -_alignment(self._tensors[key].nbytes))
+        notes = {
+            hold.FORMAT_KEY: hold.FORMAT_VERSION,
+            hold.GRAPH_KEY: described,
+            hold.LAYOUTS_KEY: dict.fromkeys(self._order, hold.PLAIN_LAYOUT),
+            hold.METADATA_KEY: dict(metadata),
+        }
+        types = {key: self._tensors[key].type for key in self._order}
+        self._header = safetensors.header_bytes(
+            {key: (dtype, tuple(map(typical, shape))) for key, (dtype, shape) in types.items()},
+            {key: json.dumps(note, separators=(",", ":"), default=int) for key, note in notes.items()},
+            hold.PAGE_BYTES,
+        )
+        if len(self._header) > safetensors.MAX_HEADER_BYTES:
+            raise InputError("the graph and metadata pass the 100 MB that a .hold file has for them; name a .onnx file")
+
+    def check(self, path: str) -> None:
+        """Raises InputError if `write` would be refused."""
+        require_room(path, len(self._header) + sum(weight.nbytes for weight in self._tensors.values()))
+
+    def write(self, path: str) -> None:
+        self.check(path)
+        with atomic_write(path) as file:
+            file.write(self._header)
+            for key in self._order:
+                for chunk in self._tensors[key].chunks():
+                    file.write(chunk)
+
+    def _tensor(self, name: str, weight: Weight) -> str:
+        key = self._unique(name)
+        self._tensors[key] = weight
+        return key
+
+    def _described(self, graph: Graph, weights: Weights) -> dict[str, Any]:
+        parameters = [
+            {"name": name, "tensor": self._tensor(name, weights[name]), "trainable": bool(each.trainable)}
+            for name, each in graph.parameters.items()
+        ]
+        nodes = self._needed_nodes(graph)
+        values = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
+        values += [value for _, node in nodes for value in node.outputs]
+        numbers = {value: number for number, value in enumerate(values)}
+        return {
+            "vocabulary": VOCABULARY_VERSION,
+            "inputs": [
+                {"name": name, "dtype": x.type.dtype.name, "shape": [*map(encoded_size, x.type.shape)]}
+                for name, x in graph.inputs.items()
+            ],
+            "weights": parameters,
+            "nodes": [
+                {"name": name, "op": x.op, "inputs": [numbers[y] for y in x.inputs], **x.attributes}
+                for name, x in nodes
+            ],
+            "outputs": {name: numbers[value] for name, value in graph.outputs.items()},
+            "updates": {name: numbers[value] for name, value in graph.updates.items()},
+            "conditions": [[encoded_size(each.difference), each.relation] for each in graph.assumptions],
+        }
+
+    def _needed_nodes(self, graph: Graph) -> list[tuple[str, Stored]]:
+        """Without those that only make operands which the vocabulary leaves out."""
+        needed: set[Value] = set(graph.results)
+        nodes = []
+        for node in reversed(graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append((node.name, self._stored(node)))
+                needed.update(nodes[-1][1].inputs)
+        return nodes[::-1]
+
+    def _stored(self, node: Node) -> Stored:
+        if isinstance(node.primitive, Constant):
+            return Stored(
+                CONSTANT, {"tensor": self._tensor(node.name, HeldWeight(node.primitive.array))}, (), node.outputs
+            )
+        return stored(node)
+
+
+def _alignment(nbytes: int) -> int:
+    return min(nbytes & -nbytes, hold.PAGE_BYTES)

@@ -1,0 +1,222 @@
+"""The .hold format: what survives it, who else can read it, and what damage does."""
+
+import copy
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import small_models as small
+from captured_cases import FUNCTIONS, TRANSFORMS, captured, with_gradients
+from onnx_harness import assert_agrees, assert_close, build, floats, loaded, run, trainable
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+import holdall as ha
+from holdall.formats.hold.vocabulary import BUILDERS
+
+FIRST_VERSION = Path(__file__).with_name("version-1.hold")
+FUZZ_ROUNDS = 15
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.hold")
+    return ha.load(folder / "model.hold")
+
+
+def assert_same_bits(actual, expected):
+    assert {name: (x.shape, x.tobytes()) for name, x in actual.items()} == {
+        name: (x.shape, x.tobytes()) for name, x in expected.items()
+    }
+
+
+def taken_apart(path):
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:start])
+    header["__metadata__"] = {key: json.loads(text) for key, text in header["__metadata__"].items()}
+    return header, raw[start:]
+
+
+def put_together(path, header, data):
+    notes = header.get("__metadata__")
+    if isinstance(notes, dict):
+        header = {**header, "__metadata__": {key: json.dumps(note) for key, note in notes.items()}}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_graph_keeps_its_bits_and_its_symbolic_shapes(tmp_path, name):
+    model, shapes = captured(name, lambda graph: graph)
+    again = reloaded(model, tmp_path)
+    assert (again.inputs, again.outputs, trainable(again)) == (model.inputs, model.outputs, trainable(model))
+    ours, theirs = ha.compile(again, threads=1), ha.compile(model, threads=1)
+    for shape in shapes:
+        assert_same_bits(ours({"x": floats(*shape)}), theirs({"x": floats(*shape)}))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_fused_and_private_nodes_are_spelt_out(tmp_path, name):
+    model, shapes = captured(name, TRANSFORMS[-1])
+    feed = {"x": floats(*shapes[0])}
+    assert_close(run(reloaded(model, tmp_path), feed), run(model, feed), 1e-4)
+    nodes = taken_apart(tmp_path / "model.hold")[0]["__metadata__"]["holdall.graph"]["nodes"]
+    assert not [node["op"] for node in nodes if "+" in node["op"] or node["op"].endswith("_grad")]
+
+
+def test_the_manual_lists_the_vocabulary():
+    manual = (Path(__file__).parents[2] / "docs" / "hold-format.md").read_text()
+    assert not [name for name in BUILDERS if f"`{name}`" not in manual]
+
+
+def test_ties_flags_and_metadata_survive_and_the_model_trains(tmp_path):
+    table = floats(70, 40)
+    text = "(int64[n] ids) => (float[n,70] y) { e = Gather(table, ids) z = MatMul(e, head) y = Mul(z, half) }"
+    proto = build(text, table=table, head=table.T.copy(), half=np.float32(0.5))
+    proto.metadata_props.add(key="classes", value='["é", "<b>"]')
+    model = loaded(tmp_path, proto)
+    again = reloaded(model, tmp_path)
+    assert (list(again.weights), trainable(again), again.metadata) == (["table"], {"table"}, model.metadata)
+
+    batch = {"ids": np.arange(6), "labels": np.arange(6)[::-1]}
+    trainers = [ha.Trainer(each, loss="cross_entropy", optimizer=ha.optim.SGD(lr=0.1)) for each in (model, again)]
+    expected, actual = ([trainer.step(batch) for _ in range(3)] for trainer in trainers)
+    assert actual == expected
+    trainers[1].model.save(tmp_path / "tuned.onnx")
+    assert_agrees(trainers[0].model, tmp_path / "tuned.onnx", {"ids": np.arange(9)})
+    assert ha.load(tmp_path / "tuned.onnx").metadata == model.metadata
+
+
+def test_updates_and_awkward_weights_survive(tmp_path):
+    total = ha.Variable([0.0, -0.0], name="__metadata__", trainable=False)
+    others = [ha.Variable(np.ones(3, "i1"), name="x"), ha.Variable(np.ones(0, "f8"), name="none")]
+
+    def count(x):
+        total.assign_add(x)
+        return {"x": total * np.inf, "rest": ha.concatenate(others), "flag": ha.full(2, True)}
+
+    model = ha.capture(count, floats(2))
+    ours, theirs = ha.compile(reloaded(model, tmp_path)), ha.compile(model)
+    for step in ([1, 2], [-3, -2]):
+        assert_same_bits(ours({"x": np.float32(step)}), theirs({"x": np.float32(step)}))
+
+
+def test_sizes_that_the_graph_was_not_built_for(tmp_path):
+    again = reloaded(ha.capture(lambda x: x[:, :5] * 2, ha.TensorType("f4", ("b", "n"))), tmp_path)
+    assert run(again, {"x": floats(0, 7)})["output"].shape == (0, 5)
+    with pytest.raises(ha.InputError, match="n >= 5"):
+        run(again, {"x": floats(2, 3)})
+
+
+def test_it_is_a_safetensors_file_with_its_data_on_a_page(tmp_path):
+    model = small.language_model()
+    model.save(tmp_path / "model.hold")
+    with safe_open(tmp_path / "model.hold", "np") as file:
+        assert file.metadata()["holdall.format"] == "1"
+        assert json.loads(file.metadata()["holdall.layouts"]) == dict.fromkeys(model.weights, "plain")
+        assert_same_bits({name: file.get_tensor(name) for name in model.weights}, model.weights)
+    assert (8 + int.from_bytes((tmp_path / "model.hold").read_bytes()[:8], "little")) % 4096 == 0
+
+
+def test_a_file_of_the_first_version_still_runs_and_needs_no_protobuf():
+    script = (
+        "import sys, holdall as ha; model = ha.load(sys.argv[1]);"
+        "print(ha.compile(model)({'input_ids': [[3, 1, 4], [1, 5, 9]]})['logits'].tolist());"
+        "assert not [name for name in sys.modules if name.split('.')[0] in ('onnx', 'google')]"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", script, FIRST_VERSION], env=environment)
+    with safe_open(FIRST_VERSION, "np") as file:
+        weights = {name: file.get_tensor(name) for name in ("table", "w", "b")}
+    expected = small.language_logits(np, weights, np.array([[3, 1, 4], [1, 5, 9]]))
+    np.testing.assert_allclose(json.loads(printed), expected, atol=1e-6)
+
+
+def test_its_own_file_is_never_replaced(tmp_path):
+    again = reloaded(ha.capture(ha.relu, floats(2)), tmp_path)
+    with pytest.raises(ha.InputError, match="loaded from"):
+        again.save(tmp_path / "model.hold")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda notes: notes.update({"holdall.format": 2}), "format 2.*upgrade"),
+        (lambda notes: notes["holdall.graph"].update(vocabulary=9), "vocabulary 9.*upgrade"),
+        (lambda notes: notes["holdall.layouts"].update(w="packed"), "'w' in the layout 'packed'"),
+        (lambda notes: notes["holdall.graph"]["nodes"][0].update(op="fused"), "fused: there is no such operator"),
+        (lambda notes: notes["holdall.graph"]["nodes"][0].update(extra=1), "no attribute 'extra'"),
+    ],
+)
+def test_what_is_unknown_is_refused_by_name(tmp_path, edit, message):
+    header, data = taken_apart(FIRST_VERSION)
+    edit(header["__metadata__"])
+    with pytest.raises(ha.ModelError, match=message):
+        ha.load(put_together(tmp_path / "model.hold", header, data))
+
+
+def test_weights_alone_are_no_model(tmp_path):
+    save_file({"w": floats(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(ha.ModelError, match="no graph"):
+        ha.load(tmp_path / "model.safetensors")
+
+
+def places(nest):
+    for key in list(nest) if isinstance(nest, dict) else range(len(nest)):
+        yield nest, key
+        if isinstance(nest[key], dict | list):
+            yield from places(nest[key])
+
+
+def assert_refused_or_runs(path, feed):
+    """Returns whether it ran."""
+    try:
+        model = ha.load(path)
+    except ha.ModelError as error:
+        assert "\n" not in str(error)
+        return False
+    try:
+        ha.compile(model, threads=1, budget="16MiB", optimize=False)(feed)
+    except (ha.InputError, ha.BudgetError):
+        return False
+    return True
+
+
+ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 5, 2**31, 2**70, 0.5, "", "b", "int32", [], [0], {}, {"floor": [1, 0]}]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_damaged_graph_is_refused_or_runs(tmp_path, name):
+    model, shapes = captured(name, with_gradients)
+    model.save(tmp_path / "model.hold")
+    (whole, data), rng, ran = taken_apart(tmp_path / "model.hold"), random.Random(name), []
+    for _ in range(FUZZ_ROUNDS):
+        header = copy.deepcopy(whole)
+        nest, key = rng.choice(list(places(header)))
+        if rng.random() < 0.1:
+            del nest[key]
+        elif type(nest[key]) is int and rng.random() < 0.7:
+            nest[key] += rng.choice([-2, -1, 1, 2])
+        else:
+            nest[key] = rng.choice(sorted(BUILDERS) if key == "op" else ODD_VALUES)
+        ran.append(assert_refused_or_runs(put_together(tmp_path / "bad.hold", header, data), {"x": floats(*shapes[0])}))
+    assert not all(ran)
+
+
+def test_damaged_bytes_are_refused_or_run(tmp_path):
+    whole, rng, path = FIRST_VERSION.read_bytes(), random.Random(0), tmp_path / "bad.hold"
+    for _ in range(150):
+        raw = bytearray(whole)
+        raw[rng.randrange(whole.index(b"    "))] = rng.randrange(256)
+        path.write_bytes(raw)
+        assert_refused_or_runs(path, {"input_ids": small.tokens(2, 3)})
+    for length in range(0, len(whole), 97):
+        path.write_bytes(whole[:length])
+        assert not assert_refused_or_runs(path, {"input_ids": small.tokens(2, 3)})
