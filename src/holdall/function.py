@@ -86,7 +86,7 @@ class _Trace:
         with builder.active():
             args, kwargs = _filled((self.bound.args, self.bound.kwargs), lambda x: builder.input(x.name, x.type))
             self._results = nests.mapped(placed, fn(*args, **kwargs))
-        self.graph, self._switches = builder.finish(outputs), builder.switches
+        self.graph, self._switches = builder.finish(outputs), [*builder.switches.values()]
         variables = {name: variable for variable, name in builder.variables.items() if name in self.graph.parameters}
         self._changed = {name: variable for name, variable in variables.items() if name in self.graph.updates}
         self._read = {name: variable for name, variable in variables.items() if name not in self.graph.updates}

@@ -98,6 +98,20 @@ def test_is_captured_once_for_each_shape_and_other_value():
         [scaled({"x": [1]}, factor) for factor in range(20)]
 
 
+def test_a_function_that_switches_modes_itself_is_captured_once():
+    layer, traces = ha.nn.Dropout(), []
+
+    @ha.function
+    def evaluate(x):
+        traces.append(x)
+        y = layer.eval()(x)
+        layer.train()
+        return y
+
+    assert [float(evaluate(ha.ones(50)).sum()) for _ in range(3)] == [50] * 3
+    assert len(traces) == 1
+
+
 def test_a_variable_is_held_once_and_reads_stay_snapshots(held):
     state = ha.Variable(np.arange(1.0, 4.0))
     shift = ha.function(lambda buffer, new: buffer.assign(ha.concatenate([buffer[1:], new])))

@@ -54,7 +54,7 @@ def test_special_values():
         (lambda: ha.ones(1, "int64") + ha.ones(1), "float32"),
         (lambda: np.ones(1) + ha.ones(1), "float64"),
         (lambda: np.float32(2) * ha.ones(1), "float32"),
-        (lambda: ha.exp(ha.arange(2)), "float32"),
+        (lambda: ha.exp(ha.arange(np.int32(2))), "float32"),
         (lambda: ha.full(2, 7, "int8"), "int8"),
     ],
 )
@@ -173,6 +173,7 @@ def test_dlpack_both_ways():
         (lambda: bool(ha.ones(3)), "is not one number"),
         (lambda: ha.max(ha.ones(0)), "nothing to choose from"),
         (lambda: ha.conv2d(ha.ones((1, 2, 3, 3)), ha.ones((1, 3, 1, 1))), "channels must agree"),
+        (lambda: ha.max_pool2d(ha.ones((1, 1, 3, 3)), 2, padding="same"), "an integer or a pair"),
         (lambda: ha.cross_entropy(ha.ones((1, 3)), [3]), "label 3 is out of range"),
     ],
 )

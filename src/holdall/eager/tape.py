@@ -191,7 +191,6 @@ class GradientTape:
 
     def _require_recording(self, method: str) -> None:
         if not self._recording:
-            self._open_log()
             raise InputError(f"{method} needs a tape that is recording; call it inside the tape's `with` block")
 
 

@@ -30,7 +30,7 @@ class Module:
         if id(self) not in builder.paths:
             for path, member in _members(self):
                 builder.paths.setdefault(id(member), path)
-        builder.switches.append((self, "training", self.training))
+        builder.depend_on(self, "training")
         with name_scope(_own_name(builder.paths[id(self)])):
             return self.forward(*args, **kwargs)
 
@@ -38,6 +38,8 @@ class Module:
         """Switches dropout and the updating of batch statistics on, here and in every module inside."""
         for _, member in _members(self):
             if isinstance(member, Module):
+                if builder := capturing():
+                    builder.depend_on(member, "training")
                 member.training = mode
         return self
 

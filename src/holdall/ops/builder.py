@@ -29,7 +29,7 @@ class GraphBuilder:
         self.label: str | None = None  # Names new nodes in place of their scope and op.
         self.paths: dict[int, str] = {}  # By id, where a module or an unnamed variable sits in its model.
         self.variables: dict[Variable, str] = {}  # The parameter that each variable became.
-        self.switches: list[tuple[object, str, bool]] = []  # Python attributes that the graph depends on, as they were.
+        self.switches: dict[tuple[int, str], tuple[object, str, bool]] = {}
         self._own: set[Value] = set()
         self._names: Counter[str] = Counter()
 
@@ -62,6 +62,10 @@ class GraphBuilder:
 
     def assign(self, variable: Variable, value: Tensor) -> None:
         self.updates[self._parameter_name(variable)] = value
+
+    def depend_on(self, owner: object, attribute: str) -> None:
+        """Notes, as it first was, a Python switch that the graph is only right for."""
+        self.switches.setdefault((id(owner), attribute), (owner, attribute, getattr(owner, attribute)))
 
     def value_of(self, tensor: Tensor) -> Value:
         if not isinstance(tensor.source, Value):
@@ -121,7 +125,7 @@ class GraphBuilder:
             name = self.unique(variable.name or self.paths.get(id(variable)) or scope() + "variable")
             self.variables[variable] = name
             self.parameter(name, variable.type, variable.trainable)
-            self.switches.append((variable, "trainable", variable.trainable))
+            self.depend_on(variable, "trainable")
         return self.variables[variable]
 
 

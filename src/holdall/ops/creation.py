@@ -17,7 +17,7 @@ from holdall.ir.types import FLOAT32, INT64, Array, DType, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Pointwise
 from holdall.ops.primitive import KernelCall, Primitive, real
-from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype
+from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_dtype
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,9 @@ def arange(start: Dim, stop: Dim | None = None, step: int = 1, dtype: DTypeLike 
     """The integers of `range(start, stop, step)`. The ends may be symbolic sizes."""
     if stop is None:
         start, stop = 0, start
-    if not all(isinstance(end, int | Size) for end in (start, stop, step)):
+    if not all(isinstance(end, int | np.integer | Size) for end in (start, stop, step)):
         raise InputError(f"arange takes integers, but got {start}, {stop}, {step}; scale its result instead")
+    (start, stop), step = as_shape((start, stop)), int(step)
     numbers = apply(Iota(count_steps(start, stop, step), INT64))
     numbers = numbers if step == 1 else numbers * step
     return ops.astype(numbers if start == 0 else numbers + start, dtype)

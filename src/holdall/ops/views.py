@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from holdall import ops
 from holdall.errors import InputError
 from holdall.ir.layout import Layout, replaced
@@ -205,10 +207,10 @@ def split(x: TensorLike, indices_or_sections: int | Sequence[Dim], axis: int = 0
     """So many equal parts, or the parts between the given positions."""
     x = as_tensor(x)
     size = x.shape[checked_axis(axis, x.ndim)]
-    if isinstance(indices_or_sections, int):
+    if isinstance(indices_or_sections, int | np.integer):
         if indices_or_sections < 1:
             raise InputError(f"split needs at least one part, but got {indices_or_sections}")
-        return split_sizes(x, [size // indices_or_sections] * indices_or_sections, axis)
+        return split_sizes(x, [size // int(indices_or_sections)] * int(indices_or_sections), axis)
     return split_sizes(x, [stop - start for start, stop in pairwise([0, *as_shape(indices_or_sections), size])], axis)
 
 

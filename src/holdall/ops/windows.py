@@ -201,7 +201,10 @@ class PoolGrad(_Pooling):
 
 
 def pair(value: Pair) -> tuple[int, ...]:
-    return tuple(map(int, value)) if isinstance(value, Sequence) else (int(value),) * 2
+    sides = tuple(value) if isinstance(value, Sequence) else (value, value)
+    if len(sides) != 2 or not all(hasattr(side, "__index__") for side in sides):
+        raise InputError(f"a kernel size, stride, padding or dilation is an integer or a pair, but got {value!r}")
+    return tuple(map(int, sides))
 
 
 def _window(stride: Pair, padding: Pair, dilation: Pair) -> Window:
