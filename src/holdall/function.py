@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -25,6 +24,8 @@ from holdall.ops.storage import borrowed, numbers
 from holdall.ops.tensor import Tensor, Variable, as_shape, as_tensor, checked_dtype, constant
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
+from holdall.runtime.arena import Arena
+from holdall.runtime.forks import Lock
 from holdall.runtime.loans import run_on
 
 CACHED_TRACES = 16
@@ -72,7 +73,7 @@ class _Arguments:
 
 
 class _Trace:
-    def __init__(self, fn: Callable[..., Any], arguments: _Arguments, options: Options) -> None:
+    def __init__(self, fn: Callable[..., Any], arguments: _Arguments, options: Options, arena: Arena) -> None:
         builder = GraphBuilder()
         outputs: dict[str, Tensor] = {}
 
@@ -90,7 +91,8 @@ class _Trace:
         variables = {name: variable for variable, name in builder.variables.items() if name in self.graph.parameters}
         self._changed = {name: variable for name, variable in variables.items() if name in self.graph.updates}
         self._read = {name: variable for name, variable in variables.items() if name not in self.graph.updates}
-        self.session = Session(self.graph, {name: ZeroWeight(each.type) for name, each in variables.items()}, options)
+        stand_ins = {name: ZeroWeight(variable.type) for name, variable in variables.items()}
+        self.session = Session(self.graph, stand_ins, options, arena=arena)
 
     def fits(self, arguments: _Arguments) -> bool:
         return self.key == arguments.key and all(getattr(owner, name) == was for owner, name, was in self._switches)
@@ -114,7 +116,8 @@ class Function:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options, self._signature = fn, options, inspect.signature(fn)
         self._traces: list[_Trace] = []  # The one used last comes first.
-        self._lock = threading.RLock()
+        self._arena = Arena()  # One budget covers all the traces.
+        self._lock = Lock()
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -173,7 +176,7 @@ class Function:
         traces = self._traces
         trace = next((each for each in traces if each.fits(arguments)), None)
         if trace is None:
-            trace = _Trace(self._fn, arguments, self._options)
+            trace = _Trace(self._fn, arguments, self._options, self._arena)
             if len(traces) == CACHED_TRACES:
                 traces.pop()
                 warnings.warn(
@@ -181,8 +184,6 @@ class Function:
                     "shapes, and pass numbers that change as tensors",
                     stacklevel=3,
                 )
-        if traces and trace is not traces[0]:
-            traces[0].session.free_arena()  # One budget covers all the traces.
         self._traces = [trace, *(each for each in traces if each is not trace)]
         return trace
 

@@ -53,6 +53,36 @@ def test_a_quarter_of_the_peak_gives_the_same_bits_for_about_one_more_forward_pa
     assert len(refills) <= 1.25 * len(set(refills))
 
 
+def random_program(seed, inputs, room):
+    """Branches, dead ends and several results to an op. Returns the bytes of gradients and of tensors kept aside."""
+    random, (x, w) = np.random.default_rng(seed), inputs
+    steps = [
+        lambda a, b: a * b,
+        lambda a, b: ha.tanh(a + b @ w),
+        lambda a, b: ha.layer_norm(a, WIDTH) - ha.stop_gradient(b),
+        lambda a, b: ha.where(a > b, a[::-1], ha.sin(b)),
+        lambda a, b: ha.softmax(a.T.reshape(ROWS, WIDTH)) + b.mean(0),
+        lambda a, b: ha.recompute_grad(ha.cos)(a),
+    ]
+    with ha.GradientTape(budget=room and ha.memory_stats().live_bytes + room, persistent=seed % 2) as tape:
+        pool = [x, x, x, x]
+        for _ in range(60):
+            first, second, replaced = random.integers(len(pool), size=3)
+            pool[replaced] = steps[random.integers(len(steps))](pool[first], pool[second])
+        loss = ha.sum(pool[0] * pool[1])
+    grads = tape.gradient(loss, inputs, unconnected_gradients="zero")
+    return [each.numpy().tobytes() for each in (*grads, *pool)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_keep_the_budget_and_the_bits(seed, inputs, held):
+    before, expected, room = held(), random_program(seed, inputs, None), (14 + seed) * LAYER_BYTES
+    _native.reset_peak_bytes()
+    assert random_program(seed, inputs, room) == expected
+    assert ha.memory_stats().peak_bytes <= ha.memory_stats().live_bytes + room
+    assert held() == before
+
+
 def test_a_tight_budget_and_a_persistent_tape(inputs):
     expected, _ = train(LAYERS["dense"], inputs, None, 40)
     grads, peak = train(LAYERS["dense"], inputs, 7 * LAYER_BYTES, 40, persistent=True)

@@ -1,3 +1,5 @@
+import gc
+import os
 import threading
 
 import numpy as np
@@ -124,6 +126,20 @@ def test_a_variable_is_held_once_and_reads_stay_snapshots(held):
     assert (snapshot.numpy().tolist(), exported.tolist()) == ([5, 4, 3], [3, 4, 5])
     del shift
     assert state.assign_add(1).numpy().tolist() == [5, 6, 7]
+
+
+def test_a_dropped_function_closes_its_spill_file(tmp_path):
+    def open_files():
+        gc.collect()
+        return len(os.listdir("/dev/fd"))
+
+    before = open_files()
+    w = ha.Variable(np.ones((1000, 1000), "float32"))
+    step = ha.function(lambda w: w.assign(ha.dropout(w)).sum(), budget="min", spill_dir=tmp_path)
+    step(w)
+    assert open_files() > before
+    del step, w
+    assert open_files() <= before
 
 
 def test_a_refused_call_changes_nothing():

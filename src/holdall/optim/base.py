@@ -67,9 +67,12 @@ class Optimizer(ABC):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[TensorLike | None, Variable]]) -> None:
         """Takes one step for each pair of gradient and variable. A gradient of None leaves its variable alone."""
         pairs = [(_checked_gradient(grad, weight), weight) for grad, weight in grads_and_vars if grad is not None]
+        by_step: dict[object, Coefficients] = {}
         for grad, weight in pairs:
-            step, *slots = self._state_of(weight)
-            coefficients = self._coefficients(as_tensor(step.assign_add(1)), as_tensor(self._rate))
+            counter, *slots = self._state_of(weight)
+            step = as_tensor(counter.assign_add(1))
+            key = int(step) if step.form else step  # Captured counts may differ when the graph runs.
+            coefficients = by_step[key] = by_step.get(key) or self._coefficients(step, as_tensor(self._rate))
             new_weight, new_slots = self._updated(as_tensor(weight), grad, [*map(as_tensor, slots)], coefficients)
             for variable, value in zip([weight, *slots], [new_weight, *new_slots], strict=True):
                 variable.assign(value)

@@ -10,11 +10,12 @@ from typing import Any
 from holdall.errors import HoldallError
 from holdall.ir.types import Array
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
+from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.storage import borrowed
 from holdall.ops.tensor import Tensor, Variable
 from holdall.runtime.forks import Lock
 from holdall.runtime.session import Session
-from holdall.runtime.state import InMemory
+from holdall.runtime.state import InMemory, Spilled
 
 _making = Lock()
 
@@ -89,5 +90,8 @@ def run_on(
         finally:
             for name, loan in lent.items():
                 loan.weight = None if state.torn else state.current[name]
+                # The key outlives every function, and would keep a whole spill file open.
+                if changed[name] is RANDOM_KEY and isinstance(loan.weight, Spilled):
+                    loan.weight = InMemory(loan.weight)
             state.current, state.torn = vacant, False
             state.release()
