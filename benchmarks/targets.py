@@ -1,0 +1,245 @@
+"""Holdall against its targets for memory and speed, as Markdown. Linux only.
+
+    python benchmarks/targets.py                     every row
+    python benchmarks/targets.py tight lean-vit      the rows whose names hold one of these words
+
+The exit status is 1 if a target is missed.
+"""
+
+import itertools
+import math
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import zoo
+from measuring import (
+    MIB,
+    NO_BUDGET,
+    TRAINING,
+    Job,
+    JobFailed,
+    Workload,
+    conditions,
+    markdown_table,
+    open_bench,
+    parser_with_shared_flags,
+)
+
+import holdall as ha
+
+ROOMY_MEBIBYTES = {"distilgpt2": 2000, "distilbert": 1200, "resnet50": 900}
+TIGHT_MEBIBYTES = {"distilgpt2": 300, "distilbert": 224, "resnet50": 224, "smollm2": 400}
+SMALLEST_MEBIBYTES, LEAN_MEBIBYTES = 160, 96
+INFERENCE_REPEATS = {
+    Workload("resnet50", (1,)): 20,
+    Workload("resnet50", (16,)): 3,
+    Workload("distilbert", (1, 128)): 15,
+    Workload("distilbert", (16, 128)): 3,
+    Workload("minilm", (1, 128)): 40,
+    Workload("minilm", (32, 128)): 3,
+    Workload("distilgpt2", (1, 512)): 4,
+    Workload("vit", (1,)): 6,
+}
+NEW_SHAPES = [(1, 128), (1, 17), (2, 40), (1, 93), (3, 29), (1, 141), (4, 11), (2, 66), (1, 55), (1, 160)]
+HEADER = ["row", "measure", "Holdall", "against", "ratio", "target", "met"]
+PLANS_HEADER = ["job", "predicted MiB", "measured MiB", "ratio", "arena / most live", "planning s", "met"]
+PLANS_TARGETS = (
+    "The prediction must be no less than the measured peak, and within 5% or 16 MiB of it; "
+    "the arena at most 1.01 times the most bytes live; planning at most 10 s."
+)
+
+
+class Line(NamedTuple):
+    """The target is `figure <= limit * reference`."""
+
+    measure: str
+    unit: str
+    figure: float
+    reference: float
+    source: str
+    limit: float = 1
+
+    def cells(self):
+        digits = 2 if self.unit == "s" else 1
+        figure, reference = (f"{each:,.{digits}f} {self.unit}" for each in (self.figure, self.reference))
+        ratio = self.figure / self.reference
+        verdict = "yes" if ratio <= self.limit else "**no**"
+        return [self.measure, figure, f"{self.source}: {reference}", f"{ratio:.3f}", f"≤ {self.limit:g}", verdict]
+
+
+class Trial(NamedTuple):
+    jobs: list[Job]
+    lines: Callable[..., list[Line]]  # Of the jobs' measurements.
+
+
+class Row(NamedTuple):
+    name: str
+    trial: Callable[..., Trial]  # Of a bench. Only a chosen row makes its files.
+    group: object  # The jobs of a group take turns.
+    turns: int = 1
+
+
+def roomy(workload, bench):
+    budget = ROOMY_MEBIBYTES[workload.model]
+
+    def lines(peer, ours):
+        return [
+            Line(f"{workload}: peak", "MiB", ours.mebibytes, budget, "budget"),
+            Line(f"{workload}: step", "s", ours.seconds, peer.seconds, "PyTorch", 1.25),
+        ]
+
+    return Trial([bench.pytorch(workload, "eager"), bench.train(workload, f"{budget}MiB")], lines)
+
+
+def tight(workload, bench):
+    budget = TIGHT_MEBIBYTES[workload.model]
+
+    def lines(peer, free, ours):
+        return [
+            Line(f"{workload}: peak", "MiB", ours.mebibytes, budget, "budget"),
+            Line(f"{workload}: peak", "MiB", ours.mebibytes, peer.mebibytes, "PyTorch", 0.1),
+            Line(f"{workload}: step", "s", ours.seconds, free.seconds, "no budget", 1.25),
+            Line(f"{workload}: step", "s", ours.seconds, peer.seconds, "PyTorch", 1.25),
+        ]
+
+    ours = [bench.train(workload, each) for each in (NO_BUDGET, f"{budget}MiB")]
+    return Trial([bench.pytorch(workload, "eager"), *ours], lines)
+
+
+def direct(workload, bench):
+    budget = TIGHT_MEBIBYTES[workload.model]
+
+    def lines(free, ours, disk):
+        read, written = (max(ours.all(key)) for key in ("read_bytes", "written_bytes"))
+        read_rate, write_rate = (statistics.median(disk.all(key)) for key in ("read_rate", "write_rate"))
+        traffic = f"reading {read / MIB:,.0f} MiB at {read_rate / MIB:,.0f} MiB/s"
+        traffic += f" and writing {written / MIB:,.0f} at {write_rate / MIB:,.0f}"
+        bound = max((free.seconds, "no budget"), (read / read_rate + written / write_rate, traffic))
+        return [
+            Line(f"{workload}: peak", "MiB", ours.mebibytes, budget, "budget"),
+            Line(f"{workload}: step", "s", ours.seconds, *bound, 1.25),
+        ]
+
+    ours = bench.train(workload, f"{budget}MiB", direct_io=True)
+    return Trial([bench.train(workload, NO_BUDGET), ours, bench.disk()], lines)
+
+
+def smallest(workload, bench):
+    def lines(ours):
+        measure = f"{workload}: peak, with a first step of {ours.seconds:.1f} s"
+        return [Line(measure, "MiB", ours.mebibytes, SMALLEST_MEBIBYTES, "goal")]
+
+    return Trial([bench.train(workload, "min", warm_up_only=True)], lines)
+
+
+def inference(workload, bench):
+    def lines(peer, ours):
+        return [Line(f"{workload}: run", "ms", 1e3 * ours.seconds, 1e3 * peer.seconds, "ONNX Runtime", 1.3)]
+
+    repeat = INFERENCE_REPEATS[workload]
+    return Trial([bench.onnx_runtime(workload, repeat), bench.run(workload, NO_BUDGET, repeat)], lines)
+
+
+def lean(model, bench):
+    workload = Workload(model, (1,) if zoo.takes_images(model) else (1, 128))
+    budget = LEAN_MEBIBYTES * MIB + input_and_output_bytes(workload)
+
+    def lines(ours):
+        measure = f"{workload}: peak, with a run of {1e3 * ours.seconds:,.0f} ms"
+        return [Line(measure, "MiB", ours.mebibytes, budget / MIB, f"{LEAN_MEBIBYTES} MiB, inputs and outputs")]
+
+    return Trial([bench.run(workload, f"{budget // 1024}KiB", 2)], lines)
+
+
+def input_and_output_bytes(workload):
+    model, feed = ha.load(zoo.model_path(workload.model)), zoo.feed(workload.model, *workload.sizes)
+    sizes = {dim: size for name in feed for dim, size in zip(model.inputs[name].shape, feed[name].shape, strict=True)}
+    types = [*model.inputs.values(), *model.outputs.values()]
+    return sum(each.dtype.itemsize * math.prod(sizes.get(dim, dim) for dim in each.shape) for each in types)
+
+
+def new_shape(model, bench):
+    def lines(ours):
+        extra = [1e3 * each for run in ours.all("extra_seconds") for each in run]
+        measure = f"{model}: a new shape less a repeat, median of {len(extra)} (worst {max(extra):.1f} ms)"
+        return [Line(measure, "ms", statistics.median(extra), 10, "goal")]
+
+    return Trial([bench.new_shapes(model, NEW_SHAPES)], lines)
+
+
+def all_rows():
+    for model, workload in TRAINING.items():
+        kinds = {"roomy": roomy, "tight": tight, "direct": direct, "min": smallest}
+        for kind in kinds if model in ROOMY_MEBIBYTES else ("tight", "direct"):
+            yield Row(f"train-{kind}-{model}", partial(kinds[kind], workload), model)
+    for workload in INFERENCE_REPEATS:
+        yield Row(f"infer-{workload}".replace(" ", "-"), partial(inference, workload), workload, turns=2)
+    for model in zoo.SOURCES:
+        yield Row(f"lean-{model}", partial(lean, model), "lean")
+    yield Row("new-shape-minilm", partial(new_shape, "minilm"), "new-shape")
+
+
+def row_cells(name, trial, measurements):
+    try:
+        return [[name, *line.cells()] for line in trial.lines(*(measurements[job] for job in trial.jobs))]
+    except JobFailed as failure:
+        return [[name, f"failed: {failure}", "", "", "", "", "**no**"]]
+
+
+def plan_cells(job, run):
+    predicted, measured = run["process_bytes"] / MIB, run["measured_process_bytes"] / MIB
+    packing, seconds = run["arena_bytes"] / run["max_live_bytes"], run["plan_seconds"]
+    checks = {
+        "prediction": 0 <= predicted - measured <= max(0.05 * measured, 16),
+        "arena": packing <= 1.01,
+        "planning": seconds <= 10,
+    }
+    missed = ", ".join(name for name, is_met in checks.items() if not is_met)
+    figures = [f"{predicted:,.1f}", f"{measured:,.1f}", f"{predicted / measured:.3f}", f"{packing:.4f}"]
+    return [job.label, *figures, f"{seconds:.2f}", f"**no**: {missed}" if missed else "yes"]
+
+
+def worst_plan_cells(job, measurement):
+    """Of a job's runs, the first that misses a target, if any does."""
+    return min((plan_cells(job, run) for run in measurement.runs), key=lambda cells: cells[-1] == "yes")
+
+
+def measure_rows(rows, bench):
+    """Prints each group's lines as they come, and returns the cells of both tables."""
+    lines, plans = [], []
+    for (_, turns), group in itertools.groupby(rows, lambda row: (row.group, row.turns)):
+        trials = {row.name: row.trial(bench) for row in group}
+        measurements = bench.measure([job for trial in trials.values() for job in trial.jobs], turns)
+        fresh = [cells for name, trial in trials.items() for cells in row_cells(name, trial, measurements)]
+        print(*(" | ".join(cells) for cells in fresh), sep="\n", file=sys.stderr, flush=True)
+        lines += fresh
+        for job, measurement in measurements.items():
+            if measurement.runs and "process_bytes" in measurement.runs[0]:
+                plans.append(worst_plan_cells(job, measurement))
+    return lines, plans
+
+
+def main():
+    parser, rows = parser_with_shared_flags(__doc__), list(all_rows())
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.add_argument("--list", action="store_true", help="name the chosen rows, and measure nothing")
+    options = parser.parse_args()
+    if strays := [word for word in options.words if not any(word in row.name for row in rows)]:
+        parser.error(f"no row's name holds {strays[0]!r}; --list shows the names")
+    rows = [row for row in rows if any(word in row.name for word in options.words or [""])]
+    if options.list:
+        print(*(row.name for row in rows), sep="\n")
+        return 0
+    with open_bench(options) as bench:
+        lines, plans = measure_rows(rows, bench)
+    print(conditions(options), markdown_table(HEADER, lines), sep="\n\n")
+    if plans:
+        print(f"\n{PLANS_TARGETS}\n\n{markdown_table(PLANS_HEADER, plans)}")
+    return int(any(cells[-1] != "yes" for cells in lines + plans))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
