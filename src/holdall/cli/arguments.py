@@ -28,14 +28,6 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any, **more: Any) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"holdall {version('holdall')}")
-        parser.exit()
-
-
 def _whole_number(least: int, text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} on")
@@ -113,7 +105,6 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="holdall", description="Train and run real models inside a stated number of bytes.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

@@ -55,7 +55,8 @@ def main(arguments: Namespace) -> Result:
         require_output(output, output_bytes, inputs)  # Again, now that the spill file has taken its room.
         rows = batches.rows()
         figures = train_steps(trainer, lambda: batches.read(next(rows)), steps, fit)
-        trainer.model.save(output)
+        tuned = trainer.model
+    tuned.save(output)  # In the room that the arena has left.
     figures["measured_process_bytes"] = peak_resident_bytes()
     first, last = figures["losses"][0], figures["losses"][-1]
     return Result(figures, [f"saved {output}; the loss went from {first:.4f} to {last:.4f}", *figure_lines(figures)])

@@ -49,7 +49,9 @@ class ProgressBar:
         if now - self._shown < (REDRAW_SECONDS if redraws else LOG_SECONDS) and not last:
             return
         self._shown = now
-        left = format_seconds((now - self._started) / step * (self._steps - step))
+        left = format_seconds((now - self._started) / max(step - 1, 1) * (self._steps - step))
+        if step == 1:
+            self._started = now  # The first step also loads the weights, so it says little about the rest.
         count = f"step {step:>{len(str(self._steps))}}/{self._steps}"
         memory = f"{format_size(memory_bytes)} of {format_size(self._budget_bytes)}"
         facts = f"loss {loss:.4f}  {'done' if last else f'{left} left'}  {memory}"
