@@ -83,8 +83,8 @@ class Network:
         return x + ha.softmax(x, self.pick(1, 2)) + ha.cumsum(x, 2) * 0.01
 
     def text(self):
-        sizes = self.pick(1, 2, 3, 8), self.pick(7, 40, 128, 256)
-        words, width = self.pick(50, 777, 3000), self.pick(32, 64, 136)
+        sizes = (*self.pick((1, 512), (2, 7), (2, 256), (3, 40), (3, 128), (8, 40), (40, 7)),)
+        words, width = self.pick(50, 777, 1500), self.pick(32, 64, 136)
         ids = self.input("ids", self.rng.integers(0, words, sizes), 2)
         labels = self.input("labels", self.rng.integers(0, words, sizes), 2)
         table = self.weight(words, width)
@@ -129,23 +129,30 @@ def add_training_step(builder, loss, weights, optimizer):
     return state
 
 
-def random_program(seed, folder):
-    rng = np.random.default_rng(seed)
-    network = Network(rng)
+def program_of(describe, folder, optimizer=None, seed=0):
+    """`describe` takes a Network and returns a loss, or the outputs by name. The weights lie unaligned in a file."""
+    network = Network(np.random.default_rng(seed))
     with network.builder.active():
-        logits, loss = network.pick(network.text, network.text, network.image)()
-        outputs, store = {"loss": require_finite(loss)}, {}
-        if network.pick(0, 1, 1):
-            optimizer = network.pick(ha.optim.SGD(0.1), ha.optim.SGD(0.1, momentum=0.9), ha.optim.AdamW(0.01))
-            store = add_training_step(network.builder, loss, network.weights, optimizer)
-        elif network.pick(0, 1):
-            outputs = {"logits": logits}
+        result = describe(network)
+        outputs = result if isinstance(result, dict) else {"loss": require_finite(result)}
+        store = add_training_step(network.builder, result, network.weights, optimizer) if optimizer else {}
     with (folder / f"weights-{seed}").open("wb") as out:
         file = OpenFile(out.name)
         for name, array in network.arrays.items():
             out.write(bytes(network.pick(0, 1, 2)))
-            store[name] = network.pick(
-                *[FileWeight(file, out.tell(), network.weights[name].type)] * 9, HeldWeight(array)
-            )
+            store[name] = FileWeight(file, out.tell(), network.weights[name].type)
             out.write(array.tobytes())
     return Program(network.builder.finish(outputs), store, network.feed)
+
+
+def random_program(seed, folder):
+    optimizer = [None, ha.optim.SGD(0.1), ha.optim.AdamW(0.01), None, ha.optim.SGD(0.1, momentum=0.9)][seed % 5]
+
+    def describe(network):
+        logits, loss = network.pick(network.text, network.text, network.image)()
+        return loss if optimizer or network.pick(0, 1) else {"logits": logits}
+
+    program = program_of(describe, folder, optimizer, seed)
+    for name in list(program.store)[seed % 7 :: 7]:
+        program.store[name] = HeldWeight(program.store[name].array().copy())
+    return program

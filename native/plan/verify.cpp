@@ -40,11 +40,17 @@ struct Share {
 };
 using Shares = std::array<Share, kMaxLoopDepth>;
 
+// The row length and panel width of a value that a file holds panel by panel, or else zeros.
+using Panels = std::pair<int64_t, int64_t>;
+
+Panels panels_of(const Stream& stream, StreamEnd end) { return {end.panel_bytes ? stream.span_bytes : 0, end.panel_bytes}; }
+
 struct Holding {
   Range range;
   int64_t value = kNone;
   Shares shares{};
   size_t depth = 0;      // How many of the open loops were open when it was written.
+  Panels panels{};
   bool resumed = false;  // A tile fresh from the very place that it will be written back to.
 };
 
@@ -94,7 +100,7 @@ class Verifier {
     require(in_flight_.empty(), "a transfer is never waited for");
     for (const Placed& placed : program_.after) {
       const Holding* holding = find(placed.buffer);
-      require(range_of(placed.buffer).empty() || (holding && holding->value == placed.value),
+      require(range_of(placed.buffer).empty() || (holding && holding->value == placed.value && holding->panels == Panels{}),
               "a result is not in its place at the end");
     }
   }
@@ -152,11 +158,11 @@ class Verifier {
       const Share held = holding.shares[depth], wanted = shares[depth];
       require(held.kind != Share::sum, "a sum is read before its last piece");
       require(held == wanted || (held.kind == Share::all && wanted.kind != Share::tile), "a read finds another piece");
-      if (holding.depth <= depth) loops_[depth].accesses.push_back({range_of(buffer), wanted.span_bytes, false, true});
+      if (holding.depth <= depth) loops_[depth].accesses.push_back({range_of(buffer), holding.panels.second ? 0 : wanted.span_bytes, false, true});
     }
   }
 
-  void write(int64_t buffer, int64_t value, const Shares& shares) {
+  void write(int64_t buffer, int64_t value, const Shares& shares, Panels panels = {}) {
     const Range range = range_of(buffer);
     require(space_of(buffer).writable, "a read-only space is written");
     require(committed_ || !space_of(buffer).lasting, "a weight changes before the commit");
@@ -168,9 +174,10 @@ class Verifier {
         require(find(buffer) && find(buffer)->resumed, "a sum's total is lost between turns");
       }
       in_tile |= share.kind == Share::tile;
-      if (!stream_of(buffer, depth)) loops_[depth].accesses.push_back({range, in_tile ? 0 : share.span_bytes, true, !in_tile});
+      const int64_t stride = in_tile || panels.second ? 0 : share.span_bytes;
+      if (!stream_of(buffer, depth)) loops_[depth].accesses.push_back({range, stride, true, !in_tile});
     }
-    hold({range, value, shares, loops_.size()});
+    hold({range, value, shares, loops_.size(), panels});
   }
 
   void replay(const std::vector<Step>& steps) {
@@ -194,6 +201,7 @@ class Verifier {
     require(program_.buffers[source].bytes == program_.buffers[target].bytes, "a transfer's two ends differ in size");
     const Holding* holding = find(source);
     require(holding || range_of(source).empty(), "a transfer finds nothing to move");
+    require(!holding || holding->panels == Panels{}, "a transfer finds panels in place of rows");
     require_settled(range_of(source), false);
     write(target, holding ? holding->value : kNone, {});
     in_flight_.push_back({range_of(fills ? target : source), fills});
@@ -321,13 +329,13 @@ class Verifier {
     for (const Stream& stream : step.streams) open(stream, depth);
     replay(step.body);
     for (const Stream& stream : step.streams) {
-      if (stream.target == kNone) continue;
+      if (stream.target.buffer == kNone) continue;
       const Holding* holding = find(stream.tile);
       require(holding && holding->shares[depth] == Share{Share::tile, stream.span_bytes}, "a stream writes another piece");
       Shares shares = holding->shares;
       shares[depth].kind = Share::advancing;
       for (size_t outer = 0; outer < depth; ++outer) require(shares[outer].kind == Share::sum, "turns write one place");
-      write(stream.target, holding->value, shares);
+      write(stream.target.buffer, holding->value, shares, panels_of(stream, stream.target));
     }
     require_turns_apart(loops_.back().accesses);
     for (const Access& access : loops_.back().accesses) {
@@ -350,16 +358,18 @@ class Verifier {
     require(times(stream.span_bytes / tiling.units * tiling.piece, stream.rows) <= room_in(stream.tile) &&
                 room_in(stream.tile) % kAlignment == 0,
             "a stream's piece does not fit its slot");
-    for (const int64_t end : {stream.source, stream.target}) {
-      if (end == kNone) continue;
-      require(space_of(end).is_file && program_.buffers[end].bytes == times(stream.span_bytes, stream.rows),
+    for (const auto [file, panel_bytes] : {stream.source, stream.target}) {
+      if (file == kNone) continue;
+      require(space_of(file).is_file && program_.buffers[file].bytes == times(stream.span_bytes, stream.rows),
               "a stream does not cover its place in the file");
+      require(panel_bytes == 0 || stream.span_bytes / tiling.units * tiling.piece % panel_bytes == 0, "a piece splits a panel");
     }
-    const bool resumed = stream.source != kNone && stream.source == stream.target;
-    const Holding* source = stream.source == kNone ? nullptr : find(stream.source);
+    const bool resumed = stream.source.buffer != kNone && stream.source == stream.target;
+    const Holding* source = stream.source.buffer == kNone ? nullptr : find(stream.source.buffer);
+    if (source && source->panels != panels_of(stream, stream.source)) source = nullptr;
     Shares shares{};
     shares[depth] = {Share::advancing, stream.span_bytes};
-    if (source && !resumed) read(stream.source, *source, shares);
+    if (source && !resumed) read(stream.source.buffer, *source, shares);
     shares[depth].kind = Share::tile;
     write(stream.tile, source ? source->value : kNone, shares);
     holdings_.at(range_of(stream.tile).start).resumed = resumed;

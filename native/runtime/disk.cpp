@@ -1,6 +1,7 @@
 #include "runtime/disk.h"
 
 #include <fcntl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,8 @@
 
 namespace holdall {
 namespace {
+
+constexpr int64_t kMaxRuns = 1024;  // What one vectored call takes.
 
 // Moves up to `bytes`, and fails if the file ends before `needed` of them.
 int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes, int64_t needed) {
@@ -26,36 +29,53 @@ int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, i
 
 Disk::Disk(bool direct, int64_t dirty_limit) : chunk_(direct ? new Chunk : nullptr), dirty_limit_(dirty_limit) {}
 
+// Each part is one stretch of the file, of at most a chunk.
 int Disk::move(const Transfer& transfer, const std::atomic<bool>& cancelled) {
-  for (int64_t row = 0; row < transfer.rows; ++row) {
+  if (transfer.bytes == 0) return 0;
+  const bool joins = transfer.file_pitch == transfer.bytes;
+  const int64_t group = joins ? std::clamp<int64_t>(kChunkBytes / transfer.bytes, 1, kMaxRuns) : 1;
+  for (int64_t row = 0; row < transfer.rows; row += group) {
     for (int64_t done = 0; done < transfer.bytes && !cancelled; done += kChunkBytes) {
-      const int64_t bytes = std::min(kChunkBytes, transfer.bytes - done);
-      const int64_t offset = transfer.offset + row * transfer.file_pitch + done;
-      std::byte* memory = transfer.memory + row * transfer.memory_pitch + done;
-      int error = chunk_ ? move_direct(transfer.writes, transfer.descriptor, offset, memory, bytes)
-                         : move_bytes(transfer.writes, transfer.descriptor, offset, memory, bytes, bytes);
-      if (error == 0 && transfer.writes && !chunk_) error = flush_behind(transfer.descriptor, bytes);
-      if (error != 0) return error;
+      Transfer part = transfer;
+      part.offset += row * transfer.file_pitch + done;
+      part.memory += row * transfer.memory_pitch + done;
+      part.bytes = std::min(kChunkBytes, transfer.bytes - done);
+      part.rows = std::min(group, transfer.rows - row);
+      if (const int error = chunk_ ? move_direct(part) : move_cached(part)) return error;
     }
   }
   return 0;
 }
 
-// Direct transfers cover whole blocks, so a write first reads the blocks that it covers only in part.
-int Disk::move_direct(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes) {
-  const int64_t lead = offset % kBlockBytes, start = offset - lead;
-  const int64_t length = (lead + bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
-  std::byte* chunk = chunk_->bytes;
-  if (!writes) {
-    const int error = move_bytes(false, descriptor, start, chunk, length, lead + bytes);
-    if (error == 0) std::memcpy(memory, chunk + lead, bytes);
-    return error;
+int Disk::move_cached(const Transfer& part) {
+  iovec runs[kMaxRuns];
+  for (int64_t row = 0; row < part.rows; ++row) runs[row] = {part.memory + row * part.memory_pitch, size_t(part.bytes)};
+  const int64_t done = (part.writes ? pwritev : preadv)(part.descriptor, runs, int(part.rows), part.offset);
+  // After a short or failed call, the rest goes row by row, which finds the error if there is one.
+  for (int64_t row = std::max<int64_t>(done, 0) / part.bytes; row < part.rows; ++row) {
+    const int error = move_bytes(part.writes, part.descriptor, part.offset + row * part.bytes,
+                                 part.memory + row * part.memory_pitch, part.bytes, part.bytes);
+    if (error != 0) return error;
   }
-  const auto fetch = [&](int64_t at) { return move_bytes(false, descriptor, start + at, chunk + at, kBlockBytes, kBlockBytes); };
-  if (const int error = lead != 0 ? fetch(0) : 0) return error;
-  if (const int error = lead + bytes != length ? fetch(length - kBlockBytes) : 0) return error;
-  std::memcpy(chunk + lead, memory, bytes);
-  return move_bytes(true, descriptor, start, chunk, length, length);
+  return part.writes ? flush_behind(part.descriptor, part.rows * part.bytes) : 0;
+}
+
+// Direct transfers cover whole blocks, so a write first reads the blocks that it covers only in part.
+int Disk::move_direct(const Transfer& part) {
+  const int64_t lead = part.offset % kBlockBytes, end = lead + part.rows * part.bytes;
+  const int64_t length = (end + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+  const auto move_blocks = [&](bool writes, int64_t at, int64_t bytes, int64_t needed) {
+    return move_bytes(writes, part.descriptor, part.offset - lead + at, chunk_->bytes + at, bytes, needed);
+  };
+  int error = part.writes ? 0 : move_blocks(false, 0, length, end);
+  if (part.writes && lead != 0) error = move_blocks(false, 0, kBlockBytes, kBlockBytes);
+  if (part.writes && end != length && error == 0) error = move_blocks(false, length - kBlockBytes, kBlockBytes, kBlockBytes);
+  if (error != 0) return error;
+  for (int64_t row = 0; row < part.rows; ++row) {
+    std::byte *staged = chunk_->bytes + lead + row * part.bytes, *memory = part.memory + row * part.memory_pitch;
+    std::memcpy(part.writes ? staged : memory, part.writes ? memory : staged, part.bytes);
+  }
+  return part.writes ? move_blocks(true, 0, length, length) : 0;
 }
 
 // At each half of the limit, waits for the half before to reach the disk and sends this one after it.

@@ -46,7 +46,8 @@ class Disk {
   int move(const Transfer& transfer, const std::atomic<bool>& cancelled);
 
  private:
-  int move_direct(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes);
+  int move_cached(const Transfer& part);
+  int move_direct(const Transfer& part);
   int flush_behind(int descriptor, int64_t bytes);
 
   struct alignas(kBlockBytes) Chunk {

@@ -96,14 +96,20 @@ class Execution {
   }
 
   int64_t start_piece(const Stream& stream, Tiling tiling, int64_t turn, bool writes) {
-    const int64_t unit_bytes = stream.span_bytes / tiling.units;
-    Transfer piece = between(writes ? stream.target : stream.source, slot_of(stream, turn), writes);
-    piece.offset += turn * tiling.piece * unit_bytes;
-    piece.bytes = tiling.count_at(turn) * unit_bytes;
-    piece.rows = stream.rows;
-    piece.file_pitch = stream.span_bytes;
-    piece.memory_pitch = tiling.piece * unit_bytes;
-    return queue_.start(piece);
+    const auto [file, panel_bytes] = writes ? stream.target : stream.source;
+    const int64_t unit_bytes = stream.span_bytes / tiling.units, pitch = tiling.piece * unit_bytes;
+    const int64_t bytes = tiling.count_at(turn) * unit_bytes, step = panel_bytes != 0 ? panel_bytes : bytes;
+    int64_t ticket = kNone;
+    for (int64_t done = 0; done < bytes; done += step) {
+      Transfer part = between(file, slot_of(stream, turn) + done, writes);
+      part.offset += (turn * pitch + done) * (panel_bytes != 0 ? stream.rows : 1);
+      part.bytes = std::min(step, bytes - done);
+      part.rows = stream.rows;
+      part.file_pitch = panel_bytes != 0 ? part.bytes : stream.span_bytes;
+      part.memory_pitch = pitch;
+      ticket = queue_.start(part);
+    }
+    return ticket;
   }
 
   // A slot is refilled as soon as its turn is over. The queue's order puts that behind the slot's write-back.
@@ -111,7 +117,7 @@ class Execution {
     const int64_t turns = step.tiling.turns();
     int64_t awaited[2] = {kNone, kNone};  // The last transfer that the next even and the next odd turn wait for.
     const auto fill = [&](const Stream& stream, int64_t turn) {
-      if (stream.source != kNone && turn < turns) awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);
+      if (stream.source.buffer != kNone && turn < turns) awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);
     };
     for (const int64_t turn : {0, 1}) {
       for (const Stream& stream : step.streams) {
@@ -125,7 +131,7 @@ class Execution {
       if (!wait(awaited[turn % 2]) || !run(step.body)) return false;
       for (const Stream& stream : step.streams) {
         const int64_t next = turn + stream.slots;
-        if (stream.target != kNone) awaited[next % 2] = start_piece(stream, step.tiling, turn, true);
+        if (stream.target.buffer != kNone) awaited[next % 2] = start_piece(stream, step.tiling, turn, true);
         fill(stream, next);
       }
     }

@@ -68,6 +68,7 @@ void read_reference(Reader& reader, Reference& into) {
 
 std::vector<Step> read_steps(Reader& reader, const Program& program, int depth) {
   const int64_t buffer_count = std::ssize(program.buffers);
+  const auto stream_end = [&] { return StreamEnd{reader.next(kNone, buffer_count), reader.next()}; };
   std::vector<Step> steps;
   for (int64_t left = reader.next(); left > 0; --left) {
     Step& step = steps.emplace_back();
@@ -88,7 +89,7 @@ std::vector<Step> read_steps(Reader& reader, const Program& program, int depth) 
         step.tiling.piece = reader.next(1, step.tiling.units + 1);
         for (int64_t streams = reader.next(); streams > 0; --streams) {
           step.streams.push_back({reader.next(0, buffer_count), reader.next(1, 3), reader.next(1), reader.next(1),
-                                  reader.next(kNone, buffer_count), reader.next(kNone, buffer_count)});
+                                  stream_end(), stream_end()});
         }
         step.body = read_steps(reader, program, depth + 1);
         break;

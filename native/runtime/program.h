@@ -1,6 +1,7 @@
 // A plan as the step loop and the verifier read it. `holdall/runtime/encoding.py` writes the words.
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 #include <vector>
 
@@ -81,14 +82,22 @@ struct Cut {
   int64_t span;
 };
 
+// One end of a stream. With `panel_bytes`, the file holds that many bytes of every row, then the next so many, and so on.
+struct StreamEnd {
+  int64_t buffer;
+  int64_t panel_bytes;
+
+  bool operator==(const StreamEnd&) const = default;
+};
+
 // A tile that the I/O thread fills before each turn, or writes back after it. With two slots, turns alternate.
 struct Stream {
   int64_t tile;
   int64_t slots;
   int64_t span_bytes;
   int64_t rows;
-  int64_t source;
-  int64_t target;
+  StreamEnd source;
+  StreamEnd target;
 };
 
 // An axis of `units` equal parts, taken `piece` at a time. The last turn takes what is left.

@@ -7,8 +7,8 @@ Only their ratios matter.
 from dataclasses import dataclass
 
 CALL_SECONDS = 5e-6
-FLOP_SECONDS = 1 / 300e9
-MEMORY_BYTE_SECONDS = 1 / 25e9
+FLOP_SECONDS = 1 / 200e9
+MEMORY_BYTE_SECONDS = 1 / 20e9
 MEMORY_RUN_SECONDS = 10e-9  # For each separate run of bytes in a strided piece.
 
 
@@ -18,7 +18,7 @@ def task_seconds(flops: int, touched_bytes: int) -> float:
 
 @dataclass(frozen=True)
 class DiskCosts:
-    """Seconds for a byte, and for each separate run of bytes. A write costs extra, because it wears the disk."""
+    """Seconds for a byte read, a byte written, and each separate run of bytes."""
 
     read: float
     write: float
@@ -28,5 +28,9 @@ class DiskCosts:
         return size * (self.write if writes else self.read) + runs * self.run
 
 
-CACHED_DISK = DiskCosts(read=0.15e-9, write=0.45e-9, run=1.5e-6)
-DIRECT_DISK = DiskCosts(read=1e-9, write=3e-9, run=150e-6)
+# How long the I/O thread is busy, which arithmetic can hide.
+CACHED_DISK = DiskCosts(read=0.3e-9, write=0.45e-9, run=2e-6)
+DIRECT_DISK = DiskCosts(read=1.5e-9, write=2.2e-9, run=200e-6)
+
+# What nothing hides: the copying takes a core from the kernels, and a write also wears the disk.
+TOLL = DiskCosts(read=0.15e-9, write=0.45e-9, run=1e-6)

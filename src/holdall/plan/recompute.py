@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from holdall.plan.order import with_early_commits
 from holdall.plan.problem import Block, Home, Loop, Storage, Task, inputs_of, outputs_of, reading, replaced_by
 
 LONGEST_CHAIN = 24  # The tasks that one value may take to make again from those that are kept.
+ANCHOR_SPACING = 6
 RUNGS = 8
 
 
@@ -40,12 +41,21 @@ class Lifetimes:
             changes[uses[-1] + 1] -= storage.size
         return int(changes.cumsum().argmax())
 
-    def chain(self, storage: Storage, cutoff: int) -> tuple[float, list[Storage]] | None:
+    def anchors(self, cutoff: int) -> list[Storage]:
+        """Values that die before `cutoff`, but are worth keeping to start from, as long lines of such values lead to them."""
+        lengths: dict[Storage, int] = {}
+        for storage, uses in self.uses.items():
+            if uses[-1] <= cutoff and (task := self.maker(storage)):
+                lengths[storage] = (1 + max((lengths.get(each, 0) for each in task.reads), default=0)) % ANCHOR_SPACING
+        return [storage for storage, length in lengths.items() if length == 0]
+
+    def chain(self, storage: Storage, cutoff: int, anchors: Container[Storage]) -> tuple[float, list[Storage]] | None:
         """The seconds to make a value again for its first reader after `cutoff`, and the live values that takes."""
         uses = self.uses[storage]
         needed_at = uses[bisect_right(uses, cutoff)]
         tasks: dict[Task, None] = {}
-        live, missing = [], [storage]
+        live: list[Storage] = []
+        missing = [storage]
         while missing:
             task = self.maker(missing.pop())
             if task is None or len(tasks) == LONGEST_CHAIN:
@@ -54,7 +64,7 @@ class Lifetimes:
                 tasks[task] = None
                 for each in task.reads:
                     if each in self.uses and each.size * LONGEST_CHAIN > storage.size:
-                        (live if self.uses[each][-1] >= needed_at else missing).append(each)
+                        (live if self.uses[each][-1] >= needed_at or each in anchors else missing).append(each)
         return sum(task.seconds for task in tasks), live
 
 
@@ -65,7 +75,8 @@ def ladder(lifetimes: Lifetimes) -> Iterator[dict[Storage, int]]:
     """
     pivot = lifetimes.fullest()
     waiting = [each for each, uses in lifetimes.uses.items() if uses[0] <= pivot < uses[-1] and each.size]
-    chains = {each: chain for each in waiting if (chain := lifetimes.chain(each, pivot))}
+    anchors = dict.fromkeys(lifetimes.anchors(pivot), len(lifetimes.blocks))
+    chains = {each: chain for each in waiting if (chain := lifetimes.chain(each, pivot, anchors))}
     neighbours: dict[Storage, list[Storage]] = defaultdict(list)
     for storage, (_, sources) in chains.items():
         for source in sources:
@@ -95,19 +106,22 @@ def ladder(lifetimes: Lifetimes) -> Iterator[dict[Storage, int]]:
         dropped_bytes += storage.size
         if dropped_bytes * RUNGS // total > rung:
             rung = dropped_bytes * RUNGS // total
-            yield dict.fromkeys(leader, pivot)
+            yield anchors | dict.fromkeys(leader, pivot)
 
 
 def recomputing(lifetimes: Lifetimes, dropped: Mapping[Storage, int]) -> list[Block]:
-    """The blocks, with each dropped value made again for the readers after its given position."""
+    """The blocks, with each dropped value made again for the readers after its given position.
+
+    Values that have died are made again too, where that needs them, unless their given position is the end.
+    """
     copies: dict[Storage, Storage] = {}
     result: list[Block] = []
 
     def is_gone(storage: Storage, position: int, wanted: Storage) -> bool:
         if storage in copies or storage not in lifetimes.uses or not lifetimes.maker(storage):
             return False
-        if storage in dropped and dropped[storage] < position:
-            return True
+        if storage in dropped:
+            return dropped[storage] < position
         return lifetimes.uses[storage][-1] < position and storage.size * LONGEST_CHAIN > wanted.size
 
     for position, block in enumerate(lifetimes.blocks):

@@ -6,9 +6,10 @@ they save for the scarce memory that they take, and what room is left lets trans
 """
 
 import mmap
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,12 @@ import numpy as np
 from holdall.ir.types import Array
 from holdall.plan.alias import Roots
 from holdall.plan.costs import DiskCosts
-from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned, streams_in
+from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned
+from holdall.plan.traffic import Move, panel_widths, simulate
 
-TRANSFER_SHARE = 0.15  # Of the room, kept free for transfers in flight.
+TRANSFER_SHARE = 0.15  # Of the room, kept free for transfers in flight,
+TRANSFER_BYTES = 96 << 20  # up to this much.
+LEADS = (1, 3, 8)  # Every transfer gets its own duration to hide in, and then more, since it waits behind others.
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +36,12 @@ class Stay:
     start: int
     end: int
     stores: list[tuple[int, int | None]] = field(default_factory=list)  # After which block, and which next writes it.
+
+    def moves(self) -> Iterator[Move]:
+        if self.loaded:
+            yield Move(self.start, self.first, self.root.size, writes=False)
+        for write, rewrite in self.stores:
+            yield Move(write + 1, self.end + 1 if rewrite is None else rewrite, self.root.size, writes=True)
 
 
 @dataclass(eq=False, slots=True)
@@ -99,6 +109,8 @@ class Timeline:
         movable = (Home.FILE, Home.TEMPORARY, Home.STATE) if spill else (Home.FILE,)
         self.fixed = [root for root in self.usages if root.home not in (Home.TEMPORARY, *movable)]
         self.fixed_bytes = sum(pinned_bytes(root) for root in self.fixed if root.home != Home.FEED)
+        never_whole = {root for root, usage in self.usages.items() if root.home == Home.TEMPORARY and not usage.uses}
+        self.panels = panel_widths(blocks, never_whole)
         self.gaps: list[Gap] = []
         self.pinnable: list[Storage] = []
         changes = [0] * (len(blocks) + 1)
@@ -143,7 +155,7 @@ class Timeline:
         if wanted.max() <= room:
             live[:] = wanted
             return set(self.gaps), self.pinnable
-        room -= TRANSFER_SHARE * room
+        room -= min(TRANSFER_SHARE * room, TRANSFER_BYTES)
         scarcity = np.concatenate([[0], np.cumsum(np.maximum(wanted - room, 0) + 1)]).tolist()
 
         def worth(gap: Gap) -> float:
@@ -188,32 +200,26 @@ class Timeline:
                     stay.stores.append((write, rewrite if rewrite <= last else None))
             yield stay
 
-    def _overlap(self, stays: Sequence[Stay], live: Array, room: float) -> float:
-        """Starts loads early and ends stores late, where there is room. Returns the seconds that stay exposed."""
-        exposed, clock = 0.0, self.clock
+    def _overlap(self, stays: Sequence[Stay], live: Array, room: float, leads: Sequence[int]) -> None:
+        """Starts loads early and ends stores late, where there is room."""
+        clock = self.clock.tolist()
         wishes = [(stay.first, False, index) for index, stay in enumerate(stays) if stay.loaded]
         wishes += [(stay.last, True, index) for index, stay in enumerate(stays) if stay.stores]
-        for _, writes, index in sorted(wishes):
+        for lead, (_, writes, index) in product(leads, sorted(wishes)):
             stay, size = stays[index], aligned(stays[index].root.size)
-            seconds = self.disk.of(size, writes=writes)
+            seconds = lead * self.disk.of(size, writes=writes)
             earliest, latest = self.leeway(stays, index)
             if writes:
-                started = clock[stay.stores[-1][0] + 1]
-                stretch = live[stay.last + 1 : min(int(np.searchsorted(clock, started + seconds)), latest + 1)]
+                stretch = live[
+                    stay.end + 1 : min(bisect_left(clock, clock[stay.stores[-1][0] + 1] + seconds), latest + 1)
+                ]
             else:
-                start = max(int(np.searchsorted(clock, clock[stay.first] - seconds, "right")) - 1, earliest)
-                stretch = live[start : stay.first][::-1]
-            full = stretch > room - size
-            count = int(full.argmax()) if full.any() else len(stretch)
-            stretch[:count] += size
-            if writes:
-                stay.end += count
-            else:
-                stay.start -= count
-            exposed += max(
-                0, seconds - (clock[stay.end + 1] - started if writes else clock[stay.first] - clock[stay.start])
-            )
-        return float(exposed)
+                stretch = live[max(bisect_right(clock, clock[stay.first] - seconds) - 1, earliest) : stay.start][::-1]
+            if len(stretch):
+                full = stretch > room - size
+                count = int(full.argmax()) if full.any() else len(stretch)
+                stretch[:count] += size
+                stay.start, stay.end = (stay.start, stay.end + count) if writes else (stay.start - count, stay.end)
 
     def leeway(self, stays: Sequence[Stay], index: int) -> tuple[int, int]:
         """How early a stay may start and how late it may end. It cannot be loaded before it is on disk."""
@@ -223,7 +229,7 @@ class Timeline:
         following = index + 1 < len(stays) and stays[index + 1].root is stay.root
         return earliest, (stays[index + 1].first if following else len(self.blocks)) - 1
 
-    def residency(self, capacity: float) -> Residency:
+    def residency(self, capacity: float, leads: Sequence[int] = LEADS) -> Residency:
         """The cheapest that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
         live, room = self.needed.copy(), max(capacity, self.floor_bytes) - self.fixed_bytes
         kept, pinned = self._keep(live, room)
@@ -234,22 +240,10 @@ class Timeline:
             if gap not in kept:
                 dropped[gap.root].append(gap)
         stays = [stay for root, gaps in dropped.items() for stay in self._stays(root, gaps)]
-        seconds = self.clock[-1] + self._overlap(stays, live, room)
-
-        moves = [(stay.root.size, False, 1) for stay in stays if stay.loaded]
-        moves += [(stay.root.size, True, 1) for stay in stays for _ in stay.stores]
-        for stream, loop, repeats in streams_in(self.blocks):
-            size, runs = stream.whole.size * repeats, stream.whole.size // stream.span_bytes * loop.turns * repeats
-            moves += [(size, writes, runs) for writes in [False] * stream.loads + [True] * stream.stores]
-        return Residency(
-            self.fixed + pinned,
-            stays,
-            fixed_bytes=self.fixed_bytes + sum(map(pinned_bytes, pinned)),
-            peak_bytes=self.fixed_bytes + int(live.max()),
-            read_bytes=sum(size for size, writes, _ in moves if not writes),
-            written_bytes=sum(size for size, writes, _ in moves if writes),
-            seconds=float(seconds) + sum(self.disk.of(size, writes=writes, runs=runs) for size, writes, runs in moves),
-        )
+        self._overlap(stays, live, room, leads)
+        traffic = simulate(self.blocks, (move for stay in stays for move in stay.moves()), self.panels, self.disk)
+        fixed_bytes = self.fixed_bytes + sum(map(pinned_bytes, pinned))
+        return Residency(self.fixed + pinned, stays, fixed_bytes, self.fixed_bytes + int(live.max()), *traffic)
 
 
 def _usages(blocks: Sequence[Block], roots: Roots) -> dict[Storage, Usage]:

@@ -50,8 +50,8 @@ class StreamStep:
     tile: int
     span_bytes: int
     rows: int
-    source: int = -1
-    target: int = -1
+    source: tuple[int, int] = (-1, 0)  # A buffer, and the width of its panels.
+    target: tuple[int, int] = (-1, 0)
 
 
 class LoopStep(NamedTuple):
@@ -147,10 +147,11 @@ class Scheduler:
                 streams[root] = StreamStep(
                     inside[root].index, stream.span_bytes, stream.whole.size // stream.span_bytes
                 )
+            end = self._file(stream.whole), self.timeline.panels.get(stream.whole, 0)
             if stream.loads:
-                streams[root].source = self._file(stream.whole)
+                streams[root].source = end
             if stream.stores:
-                streams[root].target = self._file(stream.whole)
+                streams[root].target = end
         body = [self._step(each, first, inside) for each, first in zip(block.body, starts, strict=False)]
         return LoopStep(block, list(streams.values()), body)
 
@@ -187,40 +188,27 @@ class Scheduler:
 
     def finish(self) -> Schedule:
         self._use_holes()
-        loads: dict[int, list[tuple[int, int, TransferStep]]] = defaultdict(list)
-        stores: dict[int, list[tuple[int, TransferStep]]] = defaultdict(list)
+        starting: dict[int, list[tuple[bool, int, TransferStep]]] = defaultdict(list)
         for stay, buffer in zip(self.stays, self.homes, strict=True):
-            if stay.loaded:
-                loads[stay.start].append((stay.first, buffer.index, TransferStep(self._file(stay.root), buffer.index)))
-            for position, rewrite in stay.stores:
-                due = stay.end + 1 if rewrite is None else rewrite
-                stores[position].append((due, TransferStep(buffer.index, self._file(stay.root))))
+            for move in stay.moves():
+                ends = (buffer.index, self._file(stay.root))
+                starting[move.start].append(
+                    (not move.writes, move.due, TransferStep(*ends[:: 1 if move.writes else -1]))
+                )
 
         steps, due_at = self.schedule.steps, dict[int, int]()  # The last transfer that a position waits for.
         started, awaited = 0, -1
-
-        def start(due: int, transfer: TransferStep) -> None:
-            nonlocal started
-            steps.append(transfer)
-            due_at[due], started = started, started + 1
-
-        def wait(position: int) -> None:
-            nonlocal awaited
-            if due_at.get(position, -1) > awaited:
-                awaited = due_at[position]
-                steps.append(WaitStep(awaited))
-
-        blocks = self.timeline.blocks
-        commit = next((position for position, block in enumerate(blocks) if replaced_by(block)), None)
-        for position, step in enumerate(self.work):
-            wait(position)
-            for due, _, transfer in sorted(loads[position]):
-                start(due, transfer)
-            wait(position)
-            steps += [CommitStep(), step] if position == commit else [step]
-            for due, transfer in sorted(stores[position]):
-                start(due, transfer)
-        wait(len(blocks))
+        commit = next((position for position, block in enumerate(self.timeline.blocks) if replaced_by(block)), None)
+        for position in range(len(self.work) + 1):
+            # Stores go first, and those that are due are awaited, since a load may take over their bytes.
+            for loading in (False, True):
+                for _, due, transfer in sorted(each for each in starting[position] if each[0] == loading):
+                    steps.append(transfer)
+                    due_at[due], started = started, started + 1
+                if due_at.get(position, -1) > awaited:
+                    awaited = due_at[position]
+                    steps.append(WaitStep(awaited))
+            steps += [CommitStep()] * (position == commit) + self.work[position : position + 1]
         self.schedule.spill_bytes = _pack(self.schedule.at(Place.SPILL), _native.DISK_BLOCK_BYTES, 0)
         lower, upper, sizes = columns(self.schedule.at(Place.ARENA))
         changes = np.zeros(self.starts[-1] + 1, np.int64)

@@ -207,4 +207,4 @@ class Compiler:
 
 
 def _aligned(sizes: Array) -> Array:
-    return -(-sizes // _native.ALIGNMENT) * _native.ALIGNMENT
+    return sizes + -sizes % _native.ALIGNMENT

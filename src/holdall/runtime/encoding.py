@@ -90,7 +90,7 @@ def _step_words(steps: Sequence[Step]) -> Iterator[int]:
             case LoopStep(loop, streams, body):
                 yield from (LOOP, loop.units, loop.piece, len(streams))
                 for each in streams:
-                    yield from (each.tile, loop.slots, each.span_bytes, each.rows, each.source, each.target)
+                    yield from (each.tile, loop.slots, each.span_bytes, each.rows, *each.source, *each.target)
                 yield from _step_words(body)
             case TransferStep(source, target):
                 yield from (TRANSFER, source, target)

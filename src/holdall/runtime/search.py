@@ -12,14 +12,14 @@ from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
 from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, streams_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
-from holdall.plan.residency import Residency, Timeline, pinned_bytes
+from holdall.plan.residency import LEADS, Residency, Timeline, pinned_bytes
 from holdall.plan.schedule import Schedule, Scheduler
 from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
 from holdall.tile.region import Rules
 
 PACKING_SLACK = 0.01
-PACKING_ATTEMPTS = 6
+PACKING_ATTEMPTS = 8
 SLOWEST_RATIO = 2  # The smallest plan may take this many times as long as the smallest without loops,
 SLOWEST_SECONDS = 1.0  # or this much longer.
 
@@ -37,6 +37,10 @@ class Found(NamedTuple):
     @property
     def peak_bytes(self) -> int:
         return self.residency.fixed_bytes + self.schedule.arena_bytes
+
+    @property
+    def waste(self) -> float:
+        return self.schedule.arena_bytes / max(self.schedule.max_live_bytes, 1) - 1
 
 
 def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool) -> Found:
@@ -160,14 +164,18 @@ class Search:
 
 
 def _packed(timeline: Timeline, aim: int, capacity: int) -> Found | None:
-    """Keeps less in memory for as long as the packing overshoots."""
+    """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
+    fitting = []
     for attempt in range(PACKING_ATTEMPTS):
-        residency = timeline.residency(aim)
+        residency = timeline.residency(aim, LEADS[: max(len(LEADS) - attempt, 1)])
         scheduler = Scheduler(timeline, residency)
-        excess = residency.fixed_bytes + scheduler.place(QUICK_EFFORT) - capacity
-        if excess <= 0:
-            return Found(scheduler.finish(), residency)
-        if aim <= timeline.floor_bytes:
-            break
-        aim = min(aim, residency.peak_bytes) - (excess << attempt)
-    return None
+        peak_bytes = residency.fixed_bytes + scheduler.place(QUICK_EFFORT)
+        if peak_bytes <= capacity:
+            fitting.append(Found(scheduler.finish(), residency))
+            if fitting[-1].waste <= PACKING_SLACK:
+                break
+        if attempt + 1 >= len(LEADS):
+            if aim <= timeline.floor_bytes:
+                break
+            aim = min(aim, residency.peak_bytes) - max(peak_bytes - capacity, peak_bytes - residency.peak_bytes)
+    return min(fitting, key=lambda found: found.waste, default=None)

@@ -62,7 +62,7 @@ class Region:
         self.late: set[Storage] = set()  # Not whole until the loop has ended, or read by a task that waits for that.
         self.passed: dict[Storage, Task] = {}  # Written by a task that does not depend on the loop.
         self.read_by_passed: set[Storage] = set()
-        self.rent_free: set[Storage] = set()  # Without a loop, it would only take over the memory of an input.
+        self.rent_free: set[Storage] = set()  # Without a loop, it would take over an input's memory.
         self.commits = self.checks_pending = False
         self.given_bytes = self.kept_bytes = self.streamed_bytes = self.tile_bytes = self.tile_peak = self.scratch = 0
         self.saving = self.turn_seconds = self.stream_seconds = 0.0
@@ -110,9 +110,8 @@ class Region:
 
     def _agrees(self, task: Task, axis: Axis) -> bool:
         units, quantum = joined(self.units, self.quantum, axis)
-        if quantum >= units or any(
-            self.made.get(x, span) != span for x, span in zip(task.reads, axis.span_bytes, strict=False)
-        ):
+        reads = zip(task.reads, axis.span_bytes, strict=False)
+        if quantum >= units or any(self.made.get(each, span) != span for each, span in reads):
             return False
         writes = zip(task.writes, axis.span_bytes[len(task.reads) :], strict=True)
         return all(not new.replaces or (span and self.given.get(new.replaces, span) == span) for new, span in writes)
@@ -208,7 +207,8 @@ class Region:
         elif span:
             self.streamed_bytes += size * (not shares_place)
             self.stream_seconds += rules.disk.of(size, writes=writes, runs=0)
-            self.turn_seconds += size // span * rules.disk.run
+            in_panels = storage.home == Home.TEMPORARY and storage.size > rules.limit  # As it is never whole.
+            self.turn_seconds += (sign if in_panels else size // span) * rules.disk.run
         else:
             self.turn_seconds += size * (rules.disk.read + rules.disk.write * writes)
 

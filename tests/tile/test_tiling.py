@@ -1,0 +1,103 @@
+"""What the one tiling pass finds, shown by budgets that only that tiling can meet."""
+
+import numpy as np
+import pytest
+from random_programs import program_of
+
+import holdall as ha
+from holdall.budget import MIB
+
+
+def within(program, budget, **options):
+    """The plan at a budget, once its bits are seen to be the plain plan's."""
+    session = program.session(budget=budget, threads=1, **options)
+    assert program.bits(session) == program.bits(program.session(optimize=False))
+    assert session.plan(program.shapes).peak_bytes <= budget
+    return session.plan(program.shapes)
+
+
+def rows(network, *shape):
+    return network.input("x", network.rng.standard_normal(shape, np.float32), 0)
+
+
+def test_micro_batches_need_neither_disk_nor_recomputing(tmp_path):
+    def describe(network):
+        x = rows(network, 64, 256, 32)
+        for _ in range(8):
+            x = ha.tanh(x @ network.weight(32, 32))
+        return ha.mean(x * x)
+
+    plan = within(program_of(describe, tmp_path, ha.optim.AdamW()), 2 * MIB, spill=False)
+    assert plan.plain_bytes > 20 * plan.peak_bytes
+    assert plan.recomputed_flops == 0
+
+
+def test_logits_never_exist_whole(tmp_path):
+    def describe(network):
+        labels = network.input("labels", network.rng.integers(0, 4000, (1, 2048)), 0)
+        return ha.cross_entropy(rows(network, 1, 2048, 16) @ network.weight(16, 4000), labels)
+
+    plan = within(program_of(describe, tmp_path, ha.optim.SGD()), 6 * MIB, spill=False)
+    assert plan.peak_bytes < 2048 * 4000 * 4 // 5
+
+
+def test_a_wide_gated_layer_is_cut_along_its_width(tmp_path):
+    def describe(network):
+        x, hidden = rows(network, 256, 64), 16384
+        gated = ha.silu(x @ network.weight(64, hidden)) * (x @ network.weight(64, hidden))
+        return {"y": gated @ network.weight(hidden, 64)}
+
+    plan = within(program_of(describe, tmp_path), 3 * MIB, spill=False)
+    assert plan.read_bytes == plan.weight_bytes == 12 * MIB
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matrix_is_trained_in_strips(tmp_path, spill_dir, transposed):
+    def describe(network):
+        weight = network.weight(2048, 1024).T if transposed else network.weight(1024, 2048)
+        return ha.mean(ha.square(rows(network, 16, 1024) @ weight))
+
+    plan = within(program_of(describe, tmp_path, ha.optim.AdamW()), 3 * MIB, spill_dir=spill_dir)
+    assert plan.written_bytes < plan.weight_bytes * 1.05, "the gradient went to the disk"
+
+
+def test_an_embedding_is_updated_by_rows(tmp_path, spill_dir):
+    def describe(network):
+        ids = network.input("ids", network.rng.integers(-30000, 30000, (4, 50)), 0)
+        return ha.mean(ha.square(ha.embedding(ids, network.weight(30000, 64))))
+
+    plan = within(program_of(describe, tmp_path, ha.optim.AdamW()), MIB, spill_dir=spill_dir)
+    assert plan.written_bytes < plan.weight_bytes * 1.05
+
+
+def test_loops_nest_where_every_side_of_a_product_is_too_large(tmp_path, spill_dir):
+    def describe(network):
+        x = ha.tanh(rows(network, 1024, 1024))
+        return ha.mean(ha.square(x @ network.weight(1024, 1024)))
+
+    plan = within(program_of(describe, tmp_path, ha.optim.SGD()), 7 * MIB // 2, spill_dir=spill_dir)
+    assert plan.peak_bytes < plan.weight_bytes
+
+
+def test_more_turns_do_not_make_a_larger_plan(tmp_path):
+    def buffers(batch):
+        def describe(network):
+            x = network.input("x", np.broadcast_to(np.float32(1), (batch, 256, 32)), 0)
+            return ha.mean(ha.tanh(ha.tanh(x @ network.weight(32, 32)) @ network.weight(32, 32)))
+
+        program = program_of(describe, tmp_path, ha.optim.SGD())
+        return len(program.session(budget=2 * MIB, threads=1, spill=False).plan(program.shapes).buffers)
+
+    assert buffers(100_000) == buffers(100)
+
+
+def test_recomputing_serves_where_examples_depend_on_each_other(tmp_path):
+    def describe(network):
+        x = rows(network, 1024, 128)
+        for _ in range(36):
+            x = ha.tanh(ha.softmax(x, 0) @ network.weight(128, 128)) + x[::-1]
+        return ha.mean(x * x)
+
+    program = program_of(describe, tmp_path, ha.optim.SGD())
+    plan = within(program, program.session().plan(program.shapes).peak_bytes * 2 // 3, spill=False)
+    assert 0 < plan.recomputed_flops < plan.flops / 3
