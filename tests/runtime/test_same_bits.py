@@ -49,7 +49,7 @@ def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch)
         restore_scratch(blocks, scratch)
         timelines = list(self._rungs(blocks))
         timeline = timelines[rng.integers(len(timelines))]
-        return search._packed(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), 1 << 40)
+        return next(search._packings(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), np.inf))
 
     monkeypatch.setattr(search.Search, "fastest", fastest)
     monkeypatch.setenv("HOLDALL_DIRECT_IO", str(seed % 5 // 4))

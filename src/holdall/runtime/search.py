@@ -18,6 +18,7 @@ from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
 from holdall.tile.region import Rules
 
+FINALISTS = 2  # The best may prove impossible to pack.
 PACKING_SLACK = 0.01
 PACKING_ATTEMPTS = 8
 SLOWEST_RATIO = 2  # The smallest plan may take this many times as long as the smallest without loops,
@@ -117,7 +118,7 @@ class Search:
         if capacity <= self.fixed_bytes:
             return None
         aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
-        best: Timeline | None = None
+        finalists: list[tuple[float, Timeline]] = []
         least = math.inf
         for tactic in self._tactics(aim):
             for blocks in self._tilings(tactic):
@@ -130,12 +131,15 @@ class Search:
                             break
                         continue
                     seconds = timeline.residency(aim).seconds
-                    if seconds < least:
-                        best, least = timeline, seconds
+                    finalists = sorted([*finalists, (seconds, timeline)], key=lambda each: each[0])[:FINALISTS]
+                    least = min(least, seconds)
                     if seconds >= previous or seconds > 1.25 * least:
                         break
                     previous = seconds
-        return _packed(best, aim, capacity) if best else None
+        for _, timeline in finalists:
+            if found := min(_packings(timeline, aim, capacity), key=lambda found: found.waste, default=None):
+                return found
+        return None
 
     def smallest(self) -> Found:
         """Halves the limit until that gains nothing or costs too much. No budget is looked at, so its size works."""
@@ -153,29 +157,24 @@ class Search:
                             best, misses = timeline, min(misses, gain * 8 < limit)
                     if self.spill:
                         break
-        residency = best.residency(0)
-        scheduler = Scheduler(best, residency)
-        scheduler.place(QUICK_EFFORT)
-        return Found(scheduler.finish(), residency)
+        return min(_packings(best, 0, math.inf), key=lambda found: found.peak_bytes)
 
     def _lowest_rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
         """Recomputing lowers the floor only where nothing can be spilled."""
         return iter([self._timeline(blocks)]) if self.spill else self._rungs(blocks)
 
 
-def _packed(timeline: Timeline, aim: int, capacity: int) -> Found | None:
+def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
     """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
-    fitting = []
     for attempt in range(PACKING_ATTEMPTS):
         residency = timeline.residency(aim, LEADS[: max(len(LEADS) - attempt, 1)])
         scheduler = Scheduler(timeline, residency)
         peak_bytes = residency.fixed_bytes + scheduler.place(QUICK_EFFORT)
         if peak_bytes <= capacity:
-            fitting.append(Found(scheduler.finish(), residency))
-            if fitting[-1].waste <= PACKING_SLACK:
+            yield (found := Found(scheduler.finish(), residency))
+            if found.waste <= PACKING_SLACK:
                 break
         if attempt + 1 >= len(LEADS):
             if aim <= timeline.floor_bytes:
                 break
-            aim = min(aim, residency.peak_bytes) - max(peak_bytes - capacity, peak_bytes - residency.peak_bytes)
-    return min(fitting, key=lambda found: found.waste, default=None)
+            aim = min(aim, residency.peak_bytes) - (peak_bytes - residency.peak_bytes)
