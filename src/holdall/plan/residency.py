@@ -9,7 +9,7 @@ import mmap
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,10 @@ LEADS = (1, 3, 8)  # Every transfer gets its own duration to hide in, and then m
 
 @dataclass(eq=False, slots=True)
 class Stay:
-    """A stretch of blocks during which a storage has bytes in the arena. It is used from `first` to `last`."""
+    """A stretch of blocks during which a storage has bytes in the arena. It is used from `first` to `last`.
+
+    For its transfers' sake it holds them from `start` to `end`, which stay between `earliest` and `latest`.
+    """
 
     root: Storage
     first: int
@@ -35,6 +38,8 @@ class Stay:
     loaded: bool
     start: int
     end: int
+    earliest: int
+    latest: int
     stores: list[tuple[int, int | None]] = field(default_factory=list)  # After which block, and which next writes it.
 
     def moves(self) -> Iterator[Move]:
@@ -189,13 +194,15 @@ class Timeline:
         return kept, pinned
 
     def _stays(self, root: Storage, dropped: Sequence[Gap]) -> Iterator[Stay]:
-        usage = self.usages[root]
+        usage, end = self.usages[root], len(self.blocks)
         firsts = [usage.uses[0], *(gap.before for gap in dropped)]
         lasts = [*(gap.after for gap in dropped), usage.uses[-1]]
-        from_disk = [*firsts[1:], *usage.streamed, *[len(self.blocks)] * (root.home == Home.STATE)]
-        for first, last in zip(firsts, lasts, strict=True):
-            stay = Stay(root, first, last, first != firsts[0] or usage.read_first, first, last)
-            for write, rewrite in zip(usage.writes, [*usage.writes[1:], len(self.blocks)], strict=False):
+        from_disk = [*firsts[1:], *usage.streamed, *[end] * (root.home == Home.STATE)]
+        for first, last, previous, following in zip(firsts, lasts, [-1, *lasts], [*firsts[1:], end], strict=False):
+            # It cannot be loaded before it is on disk.
+            earliest = 1 + max([previous, *(position for position in usage.streamed if position < first)])
+            stay = Stay(root, first, last, previous >= 0 or usage.read_first, first, last, earliest, following - 1)
+            for write, rewrite in zip(usage.writes, [*usage.writes[1:], end], strict=False):
                 if first <= write <= last and any(write < position <= rewrite for position in from_disk):
                     stay.stores.append((write, rewrite if rewrite <= last else None))
             yield stay
@@ -203,31 +210,26 @@ class Timeline:
     def _overlap(self, stays: Sequence[Stay], live: Array, room: float, leads: Sequence[int]) -> None:
         """Starts loads early and ends stores late, where there is room."""
         clock = self.clock.tolist()
-        wishes = [(stay.first, False, index) for index, stay in enumerate(stays) if stay.loaded]
-        wishes += [(stay.last, True, index) for index, stay in enumerate(stays) if stay.stores]
-        for lead, (_, writes, index) in product(leads, sorted(wishes)):
-            stay, size = stays[index], aligned(stays[index].root.size)
+
+        def stretched(stay: Stay, writes: bool, lead: int) -> bool:
+            size = aligned(stay.root.size)
             seconds = lead * self.disk.of(size, writes=writes)
-            earliest, latest = self.leeway(stays, index)
             if writes:
-                stretch = live[
-                    stay.end + 1 : min(bisect_left(clock, clock[stay.stores[-1][0] + 1] + seconds), latest + 1)
-                ]
+                end = min(bisect_left(clock, clock[stay.stores[-1][0] + 1] + seconds), stay.latest + 1)
+                stretch = live[stay.end + 1 : end]
             else:
-                stretch = live[max(bisect_right(clock, clock[stay.first] - seconds) - 1, earliest) : stay.start][::-1]
-            if len(stretch):
-                full = stretch > room - size
-                count = int(full.argmax()) if full.any() else len(stretch)
+                start = max(bisect_right(clock, clock[stay.first] - seconds) - 1, stay.earliest)
+                stretch = live[start : stay.start][::-1]
+            count = next((index for index, held in enumerate(stretch.tolist()) if held + size > room), len(stretch))
+            if count:
                 stretch[:count] += size
                 stay.start, stay.end = (stay.start, stay.end + count) if writes else (stay.start - count, stay.end)
+            return count == len(stretch)
 
-    def leeway(self, stays: Sequence[Stay], index: int) -> tuple[int, int]:
-        """How early a stay may start and how late it may end. It cannot be loaded before it is on disk."""
-        stay = stays[index]
-        usage = self.usages[stay.root]
-        earliest = max((position + 1 for position in usage.uses + usage.streamed if position < stay.first), default=0)
-        following = index + 1 < len(stays) and stays[index + 1].root is stay.root
-        return earliest, (stays[index + 1].first if following else len(self.blocks)) - 1
+        wishes = [(stay, False) for stay in stays if stay.loaded] + [(stay, True) for stay in stays if stay.stores]
+        wishes.sort(key=lambda wish: wish[0].last if wish[1] else wish[0].first)
+        for lead in leads:
+            wishes = [wish for wish in wishes if stretched(*wish, lead)]
 
     def residency(self, capacity: float, leads: Sequence[int] = LEADS) -> Residency:
         """The cheapest that it finds within `capacity`, or one at `floor_bytes` if that is larger."""

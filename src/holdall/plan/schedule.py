@@ -169,21 +169,20 @@ class Scheduler:
         starts, clock = np.array(self.starts), self.timeline.clock
         reach = clock[-1] * LOOKAHEAD_SHARE
         for writes in (True, False):
-            for index, (stay, buffer) in enumerate(zip(self.stays, self.homes, strict=True)):
+            for stay, buffer in zip(self.stays, self.homes, strict=True):
                 if not (stay.stores if writes else stay.loaded):
                     continue
                 sharing = (offsets < buffer.offset + buffer.size) & (ends > buffer.offset)
-                earliest, latest = self.timeline.leeway(self.stays, index)
                 if writes:
                     taken = lower[sharing & (lower >= buffer.upper)].min(initial=starts[-1])
                     free = int(starts.searchsorted(taken, "right")) - 2
                     # Half of a hole is left for the load that may come next.
                     wanted = min(int(clock.searchsorted(clock[stay.last] + reach)), (stay.end + free + 1) // 2)
-                    stay.end = max(stay.end, min(free, latest, wanted))
+                    stay.end = max(stay.end, min(free, stay.latest, wanted))
                 else:
                     free = int(starts.searchsorted(upper[sharing & (upper <= buffer.lower)].max(initial=0)))
                     wanted = int(clock.searchsorted(clock[stay.first] - reach))
-                    stay.start = min(stay.start, max(free, earliest, wanted))
+                    stay.start = min(stay.start, max(free, stay.earliest, wanted))
                 buffer.lower, buffer.upper = lower[row[buffer]], upper[row[buffer]] = self._calls(stay)
 
     def finish(self) -> Schedule:

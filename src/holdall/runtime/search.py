@@ -31,6 +31,11 @@ class Tactic(NamedTuple):
     streams: bool
 
 
+class Priced(NamedTuple):
+    seconds: float
+    timeline: Timeline
+
+
 class Found(NamedTuple):
     schedule: Schedule
     residency: Residency
@@ -114,29 +119,26 @@ class Search:
         for limit, large in ((room, room), (room // 2, room // 8), (room, room // 64), (room // 4, room // 16)):
             yield Tactic(limit, large, streams=True)
 
+    def _priced(self, blocks: Sequence[Block], aim: int) -> Iterator[Priced]:
+        """The rungs that fit."""
+        for timeline in self._rungs(blocks):
+            if timeline.floor_bytes <= aim:
+                yield Priced(timeline.residency(aim).seconds, timeline)
+            elif timeline.widest_bytes > aim:
+                return
+
     def fastest(self, capacity: int) -> Found | None:
+        """Compares the tilings by their first rung that fits, and has the best few recompute more while that pays."""
         if capacity <= self.fixed_bytes:
             return None
         aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
-        finalists: list[tuple[float, Timeline]] = []
-        least = math.inf
-        for tactic in self._tactics(aim):
-            for blocks in self._tilings(tactic):
-                previous = math.inf
-                for timeline in self._rungs(blocks):
-                    if timeline.clock[-1] >= least:
-                        break
-                    if timeline.floor_bytes > aim:
-                        if timeline.widest_bytes > aim:
-                            break
-                        continue
-                    seconds = timeline.residency(aim).seconds
-                    finalists = sorted([*finalists, (seconds, timeline)], key=lambda each: each[0])[:FINALISTS]
-                    least = min(least, seconds)
-                    if seconds >= previous or seconds > 1.25 * least:
-                        break
-                    previous = seconds
-        for _, timeline in finalists:
+        finalists: list[tuple[Priced, Iterator[Priced]]] = []
+        for blocks in (blocks for tactic in self._tactics(aim) for blocks in self._tilings(tactic)):
+            hopeless = len(finalists) == FINALISTS and sum(each.seconds for each in blocks) >= finalists[0][0].seconds
+            if not hopeless and (first := next(rest := self._priced(blocks, aim), None)):
+                finalists = sorted([*finalists, (first, rest)], key=lambda each: each[0].seconds)[:FINALISTS]
+        ranked = sorted((_cheapest(*finalists.pop()) for _ in range(len(finalists))), key=lambda each: each.seconds)
+        for _, timeline in ranked:
             if found := min(_packings(timeline, aim, capacity), key=lambda found: found.waste, default=None):
                 return found
         return None
@@ -162,6 +164,14 @@ class Search:
     def _lowest_rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
         """Recomputing lowers the floor only where nothing can be spilled."""
         return iter([self._timeline(blocks)]) if self.spill else self._rungs(blocks)
+
+
+def _cheapest(best: Priced, higher_rungs: Iterator[Priced]) -> Priced:
+    for each in higher_rungs:
+        if each.seconds >= best.seconds:
+            break
+        best = each
+    return best
 
 
 def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
