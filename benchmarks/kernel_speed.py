@@ -60,6 +60,13 @@ def conv(kernel: str, images: int, side: int, channels: int, outputs: int, taps:
     return Case(kernel, [source, filled(outputs, channels, taps, taps)], [result], attrs, flops, 1)
 
 
+def depthwise(kernel: str, side: int, channels: int, taps: int) -> Case:
+    x, y = channels_last(1, channels, side), channels_last(1, channels, side)
+    weight = channels_last(channels, 1, taps)
+    attrs, flops = [1, 1, taps // 2, taps // 2, 1, 1, channels, 0], 2 * y.size * taps**2
+    return Case(kernel, *(([x, weight], [y]) if kernel == "conv" else ([x, y], [weight])), attrs, flops)
+
+
 def attention(kernel: str, batch: int, length: int, features: int, causal: bool) -> Case:
     """Twelve heads. Keys that the mask hides count as work, so a causal figure can pass the machine's peak."""
     q, k, v, out, *grads = (filled(batch, length, 12, features).swapaxes(1, 2) for _ in range(8))
@@ -85,6 +92,8 @@ def cases() -> Iterator[partial[Case]]:
     for kernel, images in [("conv", 1), ("conv", 8), ("conv_input_grad", 8), ("conv_weight_grad", 8)]:
         wanted = [layer for layer in layers if kernel != "conv_input_grad" or layer[1] > 3]
         yield from (partial(conv, kernel, images, *layer) for layer in wanted)
+    for kernel in ("conv", "conv_weight_grad"):
+        yield from (partial(depthwise, kernel, *sizes) for sizes in [(56, 144, 3), (14, 576, 3), (28, 192, 7)])
     for kernel in ("attention", "attention_grad"):
         for sizes in [(8, 128, 32, False), (8, 128, 64, False), (1, 197, 64, False), (1, 512, 64, True)]:
             yield partial(attention, kernel, *sizes)
@@ -120,11 +129,11 @@ def main() -> None:
     options = parser.parse_args()
     _native.select_isa(options.isa)
     for build in cases():
-        name = " ".join(map(str, build.args))
+        name = " ".join(map(str, [build.func.__name__, *build.args]))
         if re.search(options.pattern, name):
             case = build()
             seconds = least_seconds(case, options.threads)
-            print(f"{name:42} {seconds * 1e3:8.2f} ms {case.flops / seconds / 1e9:7.1f} GFLOP/s", flush=True)
+            print(f"{name:48} {seconds * 1e3:8.2f} ms {case.flops / seconds / 1e9:7.1f} GFLOP/s", flush=True)
 
 
 if __name__ == "__main__":

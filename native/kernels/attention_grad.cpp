@@ -33,7 +33,7 @@ class AttentionGrad {
         key_totals_(scratch.rows(keys_, depth_)),
         value_totals_(scratch.rows(keys_, width_)) {}
 
-  void run(int64_t head, bool has_next) {
+  void run(int64_t head, bool has_next, Team& team, Worker worker) {
     const int64_t queries = call_.inputs[kQ].shape[2];
     next_ = {};
     if (has_next) {
@@ -52,6 +52,7 @@ class AttentionGrad {
     std::fill_n(value_totals_.data, keys_ * value_totals_.pitch, T{0});
     const Scoring<T> scoring(call_, kMask, head);
     for (int64_t begin = 0; begin < queries; begin += kQueryBlock) {
+      if (team.should_stop(worker)) return;
       run_block(head, scoring, {begin, std::min(kQueryBlock, queries - begin)});
     }
     write(output(1, head), key_totals_, depth_);
@@ -138,7 +139,7 @@ void differentiate(const Call& call, Team& team) {
     Carver<T> scratch(worker.scratch);
     AttentionGrad<T> gradient(call, scratch);
     const int64_t end = std::min(heads, (task + 1) * task_heads);
-    for (int64_t head = task * task_heads; head < end; ++head) gradient.run(head, head + 1 < end);
+    for (int64_t head = task * task_heads; head < end; ++head) gradient.run(head, head + 1 < end, team, worker);
   });
 }
 

@@ -7,21 +7,51 @@ namespace {
 constexpr int kWideVectors = 4;
 constexpr int64_t kTaskTerms = 1 << 19;
 
-// Calls visit(tap, source) for the taps of a pixel's window that lie inside the source.
-template <class T, class Visit>
-HOLDALL_INLINE void for_each_tap(const Patches<T>& patches, const T* image, int64_t row, int64_t column, Visit visit) {
-  const auto& [down, across] = patches.window;
-  const Images<T>& source = patches.source;
-  for (int64_t tap_row = 0; tap_row < down.taps; ++tap_row) {
-    const int64_t y = down.source(row, tap_row);
-    if (!within(y, source.height)) continue;
-    for (int64_t tap_column = 0; tap_column < across.taps; ++tap_column) {
-      const int64_t x = across.source(column, tap_column);
-      if (!within(x, source.width)) continue;
-      visit(tap_row * across.taps + tap_column, image + y * source.row_stride + x * source.column_stride);
+// The taps of one position that lie inside a source of `size` positions.
+HOLDALL_INLINE Range taps_inside(const WindowAxis& axis, int64_t position, int64_t size) {
+  int64_t begin = 0, end = axis.taps;
+  while (begin < end && !within(axis.source(position, begin), size)) ++begin;
+  while (begin < end && !within(axis.source(position, end - 1), size)) --end;
+  return {begin, end - begin};
+}
+
+// The windows of one segment, for some channels.
+template <class T>
+class WindowRow {
+ public:
+  WindowRow(const Patches<T>& patches, const Segment& segment, int64_t channel)
+      : across_(patches.window.across),
+        rows_(taps_inside(patches.window.down, segment.row, patches.source.height)),
+        width_(patches.source.width),
+        column_stride_(patches.source.column_stride),
+        row_step_(patches.window.down.dilation * patches.source.row_stride),
+        top_(patches.source.at(segment.image, channel, patches.window.down.source(segment.row, rows_.begin), 0)) {}
+
+  // Calls visit(tap, source) for the taps of a pixel's window that lie inside the source.
+  template <class Visit>
+  HOLDALL_INLINE void for_each_tap(int64_t column, Visit visit) const {
+    const Range columns = taps_inside(across_, column, width_);
+    const T* first = top_ + across_.source(column, columns.begin) * column_stride_;
+    const int64_t step = across_.dilation * column_stride_;
+    for (int64_t row = rows_.begin; row < rows_.end(); ++row, first += row_step_) {
+      const int64_t tap = row * across_.taps + columns.begin;
+      if (columns.count == kCommonTaps) {
+        HOLDALL_UNROLL
+        for (int index = 0; index < kCommonTaps; ++index) visit(tap + index, first + index * step);
+      } else {
+        for (int64_t index = 0; index < columns.count; ++index) visit(tap + index, first + index * step);
+      }
     }
   }
-}
+
+ private:
+  static constexpr int kCommonTaps = 3;
+
+  const WindowAxis across_;
+  const Range rows_;
+  const int64_t width_, column_stride_, row_step_;
+  const T* const top_;
+};
 
 // More than one vector needs whole vectors of dense channels.
 template <class T, int Vectors>
@@ -37,10 +67,10 @@ void correlate_channels(const Correlation<T> correlation, Range pixels, Range ch
   }
   const int64_t count = Vectors > 1 ? lanes : channels.count, stride = Vectors > 1 ? 1 : patches.source.channel_stride;
   for_each_segment(patches.grid, pixels, [&](const Segment& segment) {
-    const T* image = patches.source.at(segment.image, channels.begin, 0, 0);
+    const WindowRow<T> windows(patches, segment, channels.begin);
     for (int64_t column = segment.column; column < segment.column + segment.count; ++column) {
       Vec<T> sums[Vectors] = {};
-      for_each_tap(patches, image, segment.row, column, [&](int64_t tap, const T* values) {
+      windows.for_each_tap(column, [&](int64_t tap, const T* values) {
         HOLDALL_UNROLL
         for (int part = 0; part < Vectors; ++part) {
           const Vec<T> weight = load(weights + (tap * Vectors + part) * lanes);
@@ -64,46 +94,64 @@ void correlate_channels(const Correlation<T> correlation, Range pixels, Range ch
   });
 }
 
-// At most one vector of channels. Each tap has a block's sum and a total in scratch.
-template <class T>
+// Each tap has a block's sum and a total in scratch. More than one vector needs whole vectors of dense channels.
+template <class T, int Vectors>
 void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, bool resume, Range channels,
                              T* scratch) {
-  constexpr int lanes = kLanes<T>;
+  constexpr int lanes = kLanes<T>, pitch = Vectors * lanes;
   const Images<T>& gradient = patches.grid;
+  const int64_t count = Vectors > 1 ? lanes : channels.count, stride = Vectors > 1 ? 1 : patches.source.channel_stride;
   const int64_t taps = patches.window.taps(), period = gradient.height * gradient.width;
-  T *sums = scratch, *totals = scratch + taps * lanes, *first = result.at(channels.begin, 0, 0, 0);
-  std::fill_n(totals, taps * lanes, T{0});
-  if (resume) copy_matrix<T>(totals, lanes, {first, 1, result.image_stride}, taps, channels.count);
+  T *sums = scratch, *totals = scratch + taps * pitch, *first = result.at(channels.begin, 0, 0, 0);
+  std::fill_n(totals, taps * pitch, T{0});
+  if (resume) copy_matrix<T>(totals, pitch, {first, 1, result.image_stride}, taps, channels.count);
   for (Range block{0, 0}; (block.begin = block.end()) < gradient.pixels();) {
     block.count = std::min(kSumBlock, period - block.begin % period);
-    std::fill_n(sums, taps * lanes, T{0});
+    std::fill_n(sums, taps * pitch, T{0});
     for_each_segment(gradient, block, [&](const Segment& segment) {
-      const T* image = patches.source.at(segment.image, channels.begin, 0, 0);
+      const WindowRow<T> windows(patches, segment, channels.begin);
       for (int64_t column = segment.column; column < segment.column + segment.count; ++column) {
-        const Vec<T> factor = load_strided<T>(gradient.at(segment.image, channels.begin, segment.row, column),
-                                              gradient.channel_stride, channels.count);
-        for_each_tap(patches, image, segment.row, column, [&](int64_t tap, const T* values) {
-          const Vec<T> value = load_strided(values, patches.source.channel_stride, channels.count);
-          store(sums + tap * lanes, fma(factor, value, load(sums + tap * lanes)));
+        const T* slopes = gradient.at(segment.image, channels.begin, segment.row, column);
+        Vec<T> factors[Vectors];
+        HOLDALL_UNROLL
+        for (int part = 0; part < Vectors; ++part) {
+          factors[part] = load_strided(slopes + part * lanes, Vectors > 1 ? 1 : gradient.channel_stride, count);
+        }
+        windows.for_each_tap(column, [&](int64_t tap, const T* values) {
+          HOLDALL_UNROLL
+          for (int part = 0; part < Vectors; ++part) {
+            T* sum = sums + tap * pitch + part * lanes;
+            store(sum, fma(factors[part], load_strided(values + part * lanes, stride, count), load(sum)));
+          }
         });
       }
     });
-    for (int64_t at = 0; at < taps * lanes; at += lanes) store(totals + at, load(totals + at) + load(sums + at));
+    for (int64_t at = 0; at < taps * pitch; at += lanes) store(totals + at, load(totals + at) + load(sums + at));
   }
   for (int64_t channel = 0; channel < channels.count; ++channel) {
-    for (int64_t tap = 0; tap < taps; ++tap) first[channel * result.image_stride + tap] = totals[tap * lanes + channel];
+    for (int64_t tap = 0; tap < taps; ++tap) first[channel * result.image_stride + tap] = totals[tap * pitch + channel];
   }
+}
+
+// Calls body<Vectors>(channels) on parts that cover the channels. Only dense float32 goes several vectors at a time.
+template <class T, int Vectors = sizeof(T) == 4 ? kWideVectors : 1, class Body>
+void for_vectors(Range channels, bool dense, const Body& body) {
+  constexpr int64_t width = Vectors * kLanes<T>;
+  while (Vectors == 1 ? channels.count > 0 : dense && channels.count >= width) {
+    body.template operator()<Vectors>({channels.begin, std::min(width, channels.count)});
+    channels = {channels.begin + width, channels.count - width};
+  }
+  if constexpr (Vectors > 1) for_vectors<T, Vectors / 2>(channels, dense, body);
 }
 
 }  // namespace
 
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
-  return is_depthwise(weight, groups) ? weight.shape[2] * weight.shape[3] * kWideVectors * kVectorBytes : 0;
+  return is_depthwise(weight, groups) ? 2 * weight.shape[2] * weight.shape[3] * kWideVectors * kVectorBytes : 0;
 }
 
 template <class T>
 void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
-  constexpr int64_t wide = kWideVectors * kLanes<T>;
   const int64_t pixels = correlation.patches.grid.pixels(), channels = correlation.filters.groups;
   const int64_t task_pixels = ceil_div(kTaskTerms, channels * (correlation.patches.window.taps() + 1));
   bool dense = correlation.patches.source.channel_stride == 1;
@@ -111,31 +159,24 @@ void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
     dense &= correlation.addends[index].channel_stride == 1;
   team.for_each(ceil_div(pixels, task_pixels), [&](int64_t task, Worker worker) {
     const Range own{task * task_pixels, std::min(task_pixels, pixels - task * task_pixels)};
-    T* weights = reinterpret_cast<T*>(worker.scratch);
-    int64_t channel = 0;
-    for (; dense && channel + wide <= channels; channel += wide) {
-      correlate_channels<T, kWideVectors>(correlation, own, {channel, wide}, weights);
-    }
-    for (; dense && channel + wide / 2 <= channels; channel += wide / 2) {
-      correlate_channels<T, kWideVectors / 2>(correlation, own, {channel, wide / 2}, weights);
-    }
-    for (; channel < channels; channel += kLanes<T>) {
-      correlate_channels<T, 1>(correlation, own, {channel, std::min<int64_t>(kLanes<T>, channels - channel)}, weights);
-    }
+    for_vectors<T>({0, channels}, dense, [&]<int Vectors>(Range part) {
+      correlate_channels<T, Vectors>(correlation, own, part, reinterpret_cast<T*>(worker.scratch));
+    });
   });
 }
 
 template <class T>
 void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, bool resume, Team& team) {
-  const int64_t channels = result.count;
+  constexpr int64_t wide = kWideVectors * kLanes<T>;
+  const int64_t channels = result.count, shared = channels >= wide * team.workers() ? wide : kLanes<T>;
   const int64_t task_channels =
-      round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() + 1), kLanes<T>);
+      round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() + 1), shared);
+  const bool dense = patches.source.channel_stride == 1 && patches.grid.channel_stride == 1;
   team.for_each(ceil_div(channels, task_channels), [&](int64_t task, Worker worker) {
-    const int64_t end = std::min(channels, (task + 1) * task_channels);
-    for (int64_t channel = task * task_channels; channel < end; channel += kLanes<T>) {
-      weight_grad_of_channels(patches, result, resume, {channel, std::min<int64_t>(kLanes<T>, end - channel)},
-                              reinterpret_cast<T*>(worker.scratch));
-    }
+    const Range own{task * task_channels, std::min(task_channels, channels - task * task_channels)};
+    for_vectors<T>(own, dense, [&]<int Vectors>(Range part) {
+      weight_grad_of_channels<T, Vectors>(patches, result, resume, part, reinterpret_cast<T*>(worker.scratch));
+    });
   });
 }
 

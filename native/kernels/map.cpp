@@ -1,4 +1,5 @@
 // A chain of elementwise instructions, interpreted over chunks that stay in the first-level cache.
+#include <array>
 #include <numeric>
 
 #include "kernels/copy.h"
@@ -27,6 +28,12 @@ struct Chain {
   const int64_t* words(int instruction) const { return call.attrs.data() + 1 + instruction * kInstructionWords; }
   int output_value(int output) const { return words(instructions)[output]; }
   DType dtype(int value) const { return value < inputs ? call.inputs[value].dtype : DType(words(value - inputs)[1]); }
+  // Whether a value is `a < b` on float32.
+  bool is_float_less(int value) const {
+    return value >= inputs && MapOp(words(value - inputs)[0]) == MapOp::less &&
+           dtype(words(value - inputs)[2]) == DType::f32;
+  }
+
   bool is_copy() const { return instructions == 0 && outputs == 1; }
 
   // Room for one value of one chunk.
@@ -68,6 +75,7 @@ class Program {
     decode();
     place_outputs();
     assign_slots();
+    find_unread();
     find_streams();
   }
 
@@ -128,10 +136,17 @@ class Program {
               .result = uint8_t(result),
               .operands = {},
               .advances = {}};
+      int operands = operand_count(op);
+      std::copy_n(words + 2, operands, step.operands);
+      if (op == MapOp::where && DType(words[1]) == DType::f32 && chain_.is_float_less(words[2])) {
+        const uint8_t* compared = steps_[words[2] - chain_.inputs].operands;
+        step.routine = select_less_routine();
+        operands = kMaxStepOperands;
+        std::ranges::copy(std::array{compared[0], compared[1], step.operands[1], step.operands[2]}, step.operands);
+      }
       reads_[index] = 0;
-      for (int position = 0; position < operand_count(op); ++position) {
-        const int value = words[2 + position];
-        step.operands[position] = value;
+      for (int position = 0; position < operands; ++position) {
+        const int value = step.operands[position];
         step.advances[position] = uniform_ & only(value) ? 0 : kMapGroup;
         reads_[index] |= only(value);
         last_reads_[value] = index;
@@ -181,6 +196,12 @@ class Program {
     }
   }
 
+  void find_unread() {
+    for (int index = 0; index < chain_.instructions; ++index) {
+      if (last_reads_[chain_.inputs + index] == index) unread_ |= only(chain_.inputs + index);
+    }
+  }
+
   void find_streams() {
     if (loops_.count < kTaskElements) return;
     for (int operand = 0; operand < loops_.operands; ++operand) {
@@ -190,7 +211,7 @@ class Program {
       for (int other = 0; other < operand; ++other) wanted = wanted && data(other) != data(operand);
       if (wanted) streams_[stream_count_++] = operand;
     }
-    const int busy = chain_.values() - std::popcount(steady_ | (only(chain_.inputs) - 1));
+    const int busy = chain_.values() - std::popcount(steady_ | unread_ | (only(chain_.inputs) - 1));
     prefetch_share_ = round_up(ceil_div(kChunk, std::max(busy, 1)), kAlignment / sizeof(float));
   }
 
@@ -246,8 +267,8 @@ class Program {
     }
     int64_t fetched = count;
     for (int index = 0; index < chain_.instructions; ++index) {
-      if (!first && !(changed & reads_[index])) continue;
       const MapStep& step = steps_[index];
+      if (unread_ & only(step.result) || (!first && !(changed & reads_[index]))) continue;
       if (!(steady_ & only(step.result)) && fetched < count + kChunk) {
         prefetch(frame, fetched, fetched + prefetch_share_);
         fetched += prefetch_share_;
@@ -271,6 +292,7 @@ class Program {
 
   ValueSet uniform_ = 0;  // The same throughout a chunk.
   ValueSet steady_ = 0;   // Often the same as in the chunk before, and then not computed again.
+  ValueSet unread_ = 0;   // Not computed, such as a comparison that its readers have absorbed.
   ValueSet direct_ = 0;   // Used where it lies in its operand, when the chunk is a whole number of groups.
   bool direct_outputs_[kMaxMapOperands];
   uint8_t items_[kMaxValues], slots_[kMaxValues];

@@ -282,6 +282,11 @@ MapRoutine defined_routine(MapOp op, DType result, DType operand) {
 
 }  // namespace
 
+MapRoutine select_less_routine() {
+  using V = Vec<float>;
+  return on_vectors<float, float, float, float, float>([](V a, V b, V c, V d) { return a < b ? c : d; });
+}
+
 MapRoutine find_map_routine(MapOp op, DType result, DType operand) {
   if (const MapRoutine routine = defined_routine(op, result, operand)) return routine;
   return with_bits(item_bytes(result), []<class T>(T) -> MapRoutine { return fill_zeros<T>; });

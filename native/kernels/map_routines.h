@@ -10,6 +10,8 @@ namespace holdall::HOLDALL_ISA {
 // its own. A value that is the same throughout a chunk is stored as a single group.
 constexpr int64_t kMapGroup = 64;
 
+constexpr int kMaxStepOperands = 4;
+
 struct MapStep;
 
 // `places` says where each value lies. The result may lie exactly on an operand of the same item size.
@@ -19,8 +21,8 @@ struct MapStep {
   MapRoutine routine;
   int64_t constant;
   uint8_t result;
-  uint8_t operands[3];
-  uint8_t advances[3];  // Elements from one group of an operand to the next: kMapGroup or 0.
+  uint8_t operands[kMaxStepOperands];
+  uint8_t advances[kMaxStepOperands];  // Elements from one group of an operand to the next: kMapGroup or 0.
 };
 
 constexpr int operand_count(MapOp op) {
@@ -29,5 +31,8 @@ constexpr int operand_count(MapOp op) {
 
 // `operand` is the type of the first operand. An instruction that is not defined for its types gives zeros.
 MapRoutine find_map_routine(MapOp op, DType result, DType operand);
+
+// where(a < b, c, d) on float32 in one pass, as in clipping and in the gradient of a rectifier.
+MapRoutine select_less_routine();
 
 }  // namespace holdall::HOLDALL_ISA

@@ -53,6 +53,12 @@ class Team {
   // Stops the run. The first fault is the one reported.
   void fail(Fault fault);
 
+  // For a task that cannot be made short to ask now and then.
+  bool should_stop(Worker worker) {
+    if (worker.index == 0) watch();
+    return stopped();
+  }
+
   // The rest is for the step loop. A Session holds the team for one run and gives the calling thread the workers'
   // denormal mode.
   class Session {

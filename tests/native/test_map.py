@@ -183,6 +183,18 @@ def test_fusion_layout_and_overwriting_change_no_bit(seed):
             assert_same_bits(output, values[value])
 
 
+@pytest.mark.parametrize("results", [[7], [4, 7, 6]])
+def test_a_comparison_may_be_absorbed_by_its_choice(results):
+    a, b = (np.resize(x, 3000) for x in hard_pairs("float32"))
+    c, d = random_array((2, 3000), "float32")
+    chain = [("less", "bool", 0, 1), ("negative", "float32", 2), ("abs", "float32", 3), ("where", "float32", 4, 5, 6)]
+    values = [a, b, c, d, a < b, -c, abs(d), np.where(a < b, -c, abs(d))]
+    outputs = [np.zeros_like(values[value]) for value in results]
+    actual = run_chain([a, b, c, d], chain, results, outputs, aliases={len(results) - 1: 0})
+    for output, value in zip(actual, results, strict=True):
+        assert_same_bits(output, values[value])
+
+
 def test_outputs_may_swap_the_inputs_they_overwrite():
     a, b = random_array((2, 2048), "float32")
     assert_same_bits(np.array(run_chain([a, b], [], [1, 0], [a, b], aliases={0: 0, 1: 1})), np.array([b, a]))
