@@ -9,6 +9,15 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar
 from holdall.ops.interpreter import apply_all
 from holdall.ops.primitive import View
+from holdall.rewrite import RewriterConfig
+
+TOGGLES = ("layout_optimizer", "constant_folding", "arithmetic_optimization", "dependency_optimization", "remapping")
+
+
+def only(**fields):
+    """A configuration with every other pass off."""
+    off = dict.fromkeys(TOGGLES, RewriterConfig.OFF) | {"memory_optimization": RewriterConfig.NO_MEM_OPT}
+    return RewriterConfig(**{"disable_model_pruning": True, **off, **fields})
 
 
 def value_type(shape, dtype="float32"):

@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from holdall.errors import InputError
+from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.model import Model
+from holdall.rewrite.config import RewriterConfig
+from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
 
 
@@ -19,6 +22,12 @@ class Compiled:
         if not isinstance(model, Model):
             raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
         self._session = Session(model.graph, model._store, options, model._graph_for)
+        self._model, self._rewriter = model, options.rewriter
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that runs. It is rewritten again when asked for, so as to take no room."""
+        return optimized(self._model.graph, self._rewriter)
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         return self._session.run(feed)
@@ -35,15 +44,17 @@ def compile(
     threads: int | None = None,
     spill: bool = True,
     spill_dir: str | os.PathLike[str] | None = None,
+    rewriter: RewriterConfig | None = None,
     optimize: bool = True,
 ) -> Compiled:
-    """Prepares a model to run. No option changes any bit of its outputs.
+    """Prepares a model to run. No option but `rewriter` changes any bit of its outputs.
 
     Args:
         budget: The most that Holdall holds for this model: bytes, a size such as "256MiB", "min" or "auto".
             None gives the fastest plan. A budget that cannot be met raises BudgetError, before any work.
         threads: By default, the cores that the process may use.
         spill: Whether values may be written to a file in `spill_dir`, which is by default the user's cache folder.
+        rewriter: The passes that rewrite the graph before it is planned. None is `RewriterConfig()`.
         optimize: False gives the plain plan, with a buffer for each value.
     """
-    return Compiled(model, Options(budget, threads, spill, spill_dir, optimize))
+    return Compiled(model, Options(budget, threads, spill, spill_dir, optimize, rewriter))

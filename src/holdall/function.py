@@ -22,6 +22,7 @@ from holdall.ir.weights import ZeroWeight
 from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.storage import borrowed, numbers
 from holdall.ops.tensor import Tensor, Variable, as_shape, as_tensor, checked_dtype, constant
+from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
 from holdall.runtime.arena import Arena
@@ -146,7 +147,7 @@ class Function:
         """The graph of the latest call or plan."""
         if not self._traces:
             raise InputError("this function has no graph until it is called; call it or its plan method first")
-        return optimized(self._traces[0].graph)
+        return optimized(self._traces[0].graph, self._options.rewriter)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What a call will hold and do. It runs nothing.
@@ -195,6 +196,7 @@ def function(
     threads: int | None = None,
     spill: bool = True,
     spill_dir: str | os.PathLike[str] | None = None,
+    rewriter: RewriterConfig | None = None,
     optimize: bool = True,
 ) -> Any:
     """Captures all that `fn` does to tensors and variables, tapes and optimizers included, and runs it from a plan.
@@ -203,5 +205,5 @@ def function(
     numbers count as tensors. Under a tape or in another capture it is simply called. The options are `compile`'s;
     without `fn`, the result is a decorator.
     """
-    options = Options(budget, threads, spill, spill_dir, optimize)
+    options = Options(budget, threads, spill, spill_dir, optimize, rewriter)
     return functools.partial(Function, options=options) if fn is None else Function(fn, options)

@@ -38,6 +38,16 @@ def test_plan_takes_shapes_or_a_file(command):
     assert "a step of causal_lm" in command("plan words.onnx --shape input_ids=4x6 --train").out
 
 
+def test_plan_explains_each_pass(command):
+    passes = command("plan words.onnx --shape input_ids=4x6 --explain --json").figures["passes"]
+    model = ha.load("words.onnx")
+    assert [passes[0]["nodes"], passes[-1]["nodes"]] == [len(each.graph.nodes) for each in (model, ha.compile(model))]
+    assert passes[0]["value_bytes"] > passes[-1]["value_bytes"] >= passes[-1]["live_bytes"] > 0
+    lines = command("plan words.onnx --shape input_ids=4x6 --train --explain").out.splitlines()
+    assert {"constfold", "gradients", "memory"} <= {line.split(" ")[0] for line in lines}
+    assert lines[-1].split()[:2] == ["remap/fusion", str(len(ha.Trainer(model, "causal_lm").graph.nodes))]
+
+
 def test_train_goes_round_the_data_as_the_trainer_would(command):
     before = Path("classifier.onnx").read_bytes()
     flags = "--optimizer sgd --lr 0.1 --batch-size 4 --steps 5 --no-shuffle --json"

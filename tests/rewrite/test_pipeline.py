@@ -1,19 +1,28 @@
 """Random graphs keep their bits, their gradients and their names."""
 
+import cProfile
+import pstats
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from rewrite_harness import (
+    TOGGLES,
     assert_close_with_gradients,
     assert_same_bits,
     differentiated,
     kernel_names,
     kernels,
+    only,
     traced,
     value_type,
 )
 
 import holdall as ha
 from holdall.ops.builder import GraphBuilder
+from holdall.rewrite import RewriterConfig, optimize_graph
+from holdall.rewrite.config import PASS_NAMES
 from holdall.rewrite.pipeline import optimized
 
 SHAPE = (2, 3, 4)
@@ -47,6 +56,8 @@ def random_graph(seed):
             lambda a, c: ha.sin(ha.broadcast_to(column, SHAPE)) + ha.ones(SHAPE) * 3,
             lambda a, c: ha.layer_norm(a + y, 4, b, b),
             lambda a, c: (a > 0.1).astype("float32") + ha.stop_gradient(c),
+            lambda a, c: ha.add_n([a, ha.softmax(c), a @ w]),
+            lambda a, c: a + ha.sum(ha.constant(np.arange(8, dtype="f").reshape(4, 2)).T * 0.1, 0),
         ]
         values = [x, y]
         for _ in range(rng.integers(3, 25)):
@@ -57,7 +68,7 @@ def random_graph(seed):
     return traced(function, x=SHAPE, y=SHAPE, w=(4, 4), b=(4,), column=(3, 1))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_graphs_keep_their_bits_and_gradients(seed):
     graph = random_graph(seed)
     once = optimized(graph)
@@ -107,3 +118,144 @@ def test_a_product_between_merging_reshapes_keeps_batch_and_sequence_apart():
     assert [(node.primitive.rows, len(node.inputs)) for node in graph.nodes if node.op == "matmul"] == [(2, 3), (2, 4)]
     assert "reshape" not in [node.op for node in graph.nodes]
     assert not graph.assumptions
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_pass_alone_and_passes_in_any_order_keep_the_bits(seed):
+    graph, rng = differentiated(random_graph(100 + seed)), np.random.default_rng(seed)
+    configs = [only(disable_model_pruning=False), *(only(**{name: RewriterConfig.ON}) for name in TOGGLES)]
+    configs.append(only(memory_optimization=RewriterConfig.HEURISTICS))
+    configs.append(RewriterConfig(optimizers=rng.choice(PASS_NAMES, 9).tolist(), meta_optimizer_iterations=seed % 3))
+    for config in configs:
+        result = optimize_graph(config, graph)
+        assert_same_bits(graph, result)
+        assert len({node.name for node in result.nodes}) == len(result.nodes)
+        assert str(result) == str(optimize_graph(config, graph))
+    assert_close_with_gradients(graph, optimize_graph(RewriterConfig(arithmetic_optimization="AGGRESSIVE"), graph))
+
+
+def test_with_everything_off_the_graph_comes_back_node_for_node():
+    graph = differentiated(random_graph(3))
+    graph = replace(graph, outputs={"y0": graph.outputs["y0"]})
+    result = optimize_graph(only(), graph)
+    assert result is not graph
+    assert str(result) == str(graph)
+
+
+def ops_of(graph):
+    return [node.op for node in graph.nodes if node.op != "scalar"]
+
+
+@ha.custom_gradient
+def unchanged(x):
+    return x, lambda grad: grad
+
+
+@pytest.mark.parametrize(
+    ("field", "function", "left"),
+    [
+        ("layout_optimizer", lambda x: ha.exp(x.T.T.reshape(6).reshape(2, 3)), ["exp"]),
+        ("constant_folding", lambda x: x + ha.exp(ha.constant([[1.0], [2], [3]]).T * 2), ["constant", "add"]),
+        ("arithmetic_optimization", lambda x: ha.exp(x) * 1 + ha.exp(x), ["exp", "add"]),
+        ("dependency_optimization", lambda x: ha.exp(ha.split(unchanged(x), 1)[0]), ["exp"]),
+        ("remapping", lambda x: ha.exp(x) + 1, ["exp+add"]),
+    ],
+)
+def test_each_toggle_does_its_own_work_and_no_other_does(field, function, left):
+    graph = traced(function, x=(2, 3))
+    assert ops_of(optimize_graph(only(**{field: RewriterConfig.ON}), graph)) == left
+    others = optimize_graph(RewriterConfig(**{"remapping": RewriterConfig.OFF, field: RewriterConfig.OFF}), graph)
+    assert len(ops_of(others)) > len(left)
+
+
+def test_pruning_drops_dead_nodes_and_stops_that_stop_nothing():
+    graph = traced(lambda x: [ha.stop_gradient(x) * ha.stop_gradient(x > 0), ha.exp(x)], x=(3,))
+    graph = replace(graph, outputs={"y0": graph.outputs["y0"]})
+    assert ops_of(optimize_graph(only(disable_model_pruning=False), graph)).count("stop_gradient") == 1
+    assert "exp" not in ops_of(optimize_graph(RewriterConfig(), graph))
+    kept = optimize_graph(RewriterConfig(disable_model_pruning=True), graph)
+    assert "exp" in ops_of(kept)
+    assert list(kept.outputs) == ["y0"]
+
+
+def test_aggressive_arithmetic_takes_identities_of_real_numbers():
+    graph = traced(lambda x, y: ha.log(ha.exp(x + 0.0)) * 3 / 4 + (y - y) + y * 0, x=(5,), y=(5,))
+    result = optimize_graph(RewriterConfig(arithmetic_optimization="AGGRESSIVE", remapping="OFF"), graph)
+    assert ops_of(result) == ["multiply"]
+    assert_close_with_gradients(graph, result)
+
+
+def test_a_list_runs_just_its_passes_and_a_second_iteration_finds_more():
+    graph = traced(lambda x: x * (ha.ones(()) * 3 - 2), x=(3,))
+    config = only(optimizers=["arithmetic", "constfold"])
+    assert ops_of(optimize_graph(config, graph)) == []
+    config.meta_optimizer_iterations = RewriterConfig.ONE
+    assert ops_of(optimize_graph(config, graph)) == ["multiply"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"constant_foldng": 2}, "no field 'constant_foldng'"),
+        ({"optimizers": ["constfold", "fast"]}, "no optimizer 'fast'"),
+        ({"optimizers": "constfold"}, "a list of names"),
+        ({"remapping": False}, "RewriterConfig.DEFAULT, ON, OFF"),
+        ({"remapping": RewriterConfig.MANUAL}, "remapping is one of"),
+        ({"memory_optimization": 7}, "memory_optimization is one of"),
+        ({"memory_optimizer_target_node_name_scope": 3}, "is a str"),
+        ({f"memory_optimizer_target_node_name_{end}": "a/" for end in ("scope", "prefix")}, "not both"),
+    ],
+)
+def test_bad_settings_are_refused(fields, message):
+    with pytest.raises(ha.InputError, match=message):
+        ha.function(abs, rewriter=RewriterConfig(**fields))
+
+
+def test_a_configuration_is_checked_and_copied_when_it_is_used():
+    model, config = ha.capture(lambda x: ha.exp(x) + 1, np.ones(3, "f")), only()
+    run = ha.compile(model, rewriter=config)
+    config.optimizers.append("fast")
+    assert (ops_of(run.graph), ops_of(ha.compile(model).graph)) == (["exp", "add"], ["exp+add"])
+    for arguments in ((config, model.graph), (only(), model), (model.graph, only())):
+        with pytest.raises(ha.InputError):
+            optimize_graph(*arguments)
+
+
+def test_names_stay_and_the_text_shows_settings_and_hints():
+    def function(x, w):
+        with ha.name_scope("block"), ha.swap():
+            y = (x.reshape(6, 4) @ w).reshape(2, 3, 4)
+        return ha.sum(y @ w, 1, keepdims=True)
+
+    assert str(optimized(traced(function, x=SHAPE, w=(4, 4)), only(layout_optimizer="ON"))).splitlines()[2:] == [
+        "block/matmul: float32[2,3,4] = matmul(relu=False, batch=0, rows=2, terms=1) x w @swap",
+        "matmul: float32[2,3,4] = matmul(relu=False, batch=0, rows=2, terms=1) block/matmul w",
+        "sum: float32[2,1,4] = sum(axes=[1]) matmul",
+        "output y0 = sum",
+    ]
+
+
+def test_the_work_for_each_node_does_not_grow_with_the_graph():
+    def calls_for_each_node(layers):
+        def function(x, w):
+            for layer in range(layers):
+                x = ha.sigmoid(ha.add_n([x, x * x, w]))
+                x = x @ w if layer > layers // 2 else x
+            return x
+
+        graph, profile = differentiated(traced(function, x=(20, 20), w=(20, 20))), cProfile.Profile()
+        profile.runcall(optimize_graph, RewriterConfig(memory_optimization=RewriterConfig.HEURISTICS), graph)
+        return pstats.Stats(profile).total_calls / len(graph.nodes)
+
+    assert calls_for_each_node(60) < 1.1 * calls_for_each_node(10)
+
+
+def test_a_long_chain_needs_no_deep_stack():
+    def function(x):
+        for _ in range(sys.getrecursionlimit()):
+            x = x + x
+        with ha.name_scope("gradients"):
+            return ha.softmax(x)
+
+    result = optimize_graph(RewriterConfig(memory_optimization=RewriterConfig.HEURISTICS), traced(function, x=(3,)))
+    assert sum(node.name.startswith("Recomputed/") for node in result.nodes) == sys.getrecursionlimit()

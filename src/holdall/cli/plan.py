@@ -25,14 +25,18 @@ def main(arguments: Namespace) -> Result:
     model = load(arguments.model)
     arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
     feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
-    if not arguments.train:
-        figures = fit_budget(arguments.budget, open_session(model, arguments), [feed]).figures
-        return Result(figures, figure_lines(figures))
-    loss = arguments.loss or implied_loss(model.graph, arrays)
-    trainer = open_trainer(model, loss, FINE_TUNING_RATE, arguments)
-    figures = fit_budget(arguments.budget, trainer, [feed]).figures
-    lines = [f"a step of {loss} on {trained_parameters(trainer):,} parameters", *figure_lines(figures)]
-    return Result(figures, lines)
+    trainer, heading = None, []
+    if arguments.train:
+        loss = arguments.loss or implied_loss(model.graph, arrays)
+        trainer = open_trainer(model, loss, FINE_TUNING_RATE, arguments)
+        heading = [f"a step of {loss} on {trained_parameters(trainer):,} parameters"]
+    fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), [feed])
+    result = Result(fit.figures, heading + figure_lines(fit.figures))
+    if arguments.explain:
+        from holdall.cli.explain import explained
+
+        return explained(result, model, fit.shapes[0], trainer)
+    return result
 
 
 def _feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:

@@ -150,13 +150,17 @@ def _fitted(part: Any, expected: ValueType, name: str) -> Tensor | None:
 def recompute_grad(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a function so that a tape keeps only what goes into it, and runs it again for its gradient.
 
-    The second run sees the variables and the random key as the first did, and its assignments are dropped.
+    The second run sees the variables and the random key as the first did, and its assignments are dropped. In a
+    capture, it gives the function's nodes the hint of `recompute`.
     """
 
     @functools.wraps(fn)
     def decorated(*args: Any, **kwargs: Any) -> Any:
         inner, logs = recording()
-        if capturing() or not logs:
+        if capturing():
+            with ops.recompute():
+                return fn(*args, **kwargs)
+        if not logs:
             return fn(*args, **kwargs)
         args, kwargs = nests.mapped(lambda leaf: leaf, (args, kwargs))  # The caller may reuse its lists.
         first = _FirstPass(inner)

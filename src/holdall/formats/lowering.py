@@ -16,17 +16,17 @@ from holdall.ir.sizes import Shape, product, typical
 from holdall.ir.types import BOOL, INT32
 from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.fused import Fused
 from holdall.ops.indexing import Embed
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats, softmax_gradient
-from holdall.ops.pointwise import Function
-from holdall.ops.primitive import Primitive, broadcast_shapes
-from holdall.ops.products import Bilinear, Matmul
+from holdall.ops.pointwise import AddN, Function
+from holdall.ops.primitive import Primitive
+from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Slice, slice_axis
 from holdall.ops.windows import Conv, ConvInputGrad, ConvWeightGrad, Pool, PoolGrad, Window
+from holdall.rewrite.unfusion import taken_apart
 
 
 def lowered(graph: Graph, kept: Callable[[Primitive, int], bool] = lambda *_: False) -> Graph:
@@ -45,21 +45,15 @@ class _Lowering(GraphBuilder):
         self._kept = kept
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        spelt_out = None if self._kept(primitive, len(inputs)) else _spelt_out(primitive, inputs)
-        return spelt_out or super().apply(primitive, inputs)
+        if self._kept(primitive, len(inputs)):
+            return super().apply(primitive, inputs)
+        return taken_apart(self, primitive, inputs) or _spelt_out(primitive, inputs) or super().apply(primitive, inputs)
 
 
 def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     match primitive, inputs:
-        case Bilinear(relu=relu), [a, b, *addends] if relu or addends:
-            total = ops.add_n([apply(replace(primitive, relu=False), a, b), *addends])
-            return [ops.relu(total) if relu else total]
-        case Fused(steps, results), _:
-            values = list(inputs)
-            for step in steps:
-                values.append(apply(step.primitive, *(values[number] for number in step.arguments)))
-            shape = broadcast_shapes(primitive.name, [x.shape for x in inputs])
-            return [ops.broadcast_to(values[number], shape) for number in results]
+        case AddN(), _:
+            return [functools.reduce(ops.add, inputs)]
         case Matmul(batch, rows, terms), [a, b]:
             return _matmul(a, b, batch, rows, terms)
         case Conv(window), [x, weight] if not _has_plain_padding(window):

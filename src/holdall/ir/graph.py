@@ -5,13 +5,26 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from holdall.ir.sizes import Assumption
 from holdall.ir.types import ValueType
 
 if TYPE_CHECKING:
     from holdall.ops.primitive import Primitive
+
+Hints: TypeAlias = frozenset[str]
+NO_HINTS: Hints = frozenset()
+RECOMPUTE, SWAP = "recompute", "swap"  # What a user may ask for a node.
+ACCUMULATE = "accumulate"  # The node adds a term to a running total, and stands where it does so that the term can die.
+RECOMPUTED = "Recomputed/"  # Starts the name of a second copy of a node, which must run no earlier than it stands.
+
+
+class Origin(NamedTuple):
+    """What a fused node remembers of each node that went into it."""
+
+    name: str
+    hints: Hints
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -27,22 +40,39 @@ class Value:
 
 
 class Node:
-    __slots__ = ("inputs", "name", "outputs", "primitive")
+    __slots__ = ("hints", "inputs", "name", "outputs", "primitive")
 
-    def __init__(self, name: str, primitive: Primitive, inputs: Sequence[Value], types: Sequence[ValueType]) -> None:
+    def __init__(
+        self,
+        name: str,
+        primitive: Primitive,
+        inputs: Sequence[Value],
+        types: Sequence[ValueType],
+        hints: Hints = NO_HINTS,
+    ) -> None:
         self.name = name
+        self.hints = hints
         self.primitive = primitive
         self.inputs = tuple(inputs)
-        self.outputs = tuple(
-            Value(f"{name}:{index}" if index else name, each, self) for index, each in enumerate(types)
-        )
+        self.outputs = tuple(Value(self._result_name(index), each, self) for index, each in enumerate(types))
+
+    def _result_name(self, index: int) -> str:
+        return f"{self.name}:{index}" if index else self.name
+
+    def _rename(self, name: str) -> None:
+        """Only while its graph is being built."""
+        self.name = name
+        for index, value in enumerate(self.outputs):
+            object.__setattr__(value, "name", self._result_name(index))
 
     @property
     def op(self) -> str:
         return self.primitive.name
 
     def __repr__(self) -> str:
-        return f"{', '.join(map(repr, self.outputs))} = {self.op} {' '.join(value.name for value in self.inputs)}"
+        words = [self.op + self.primitive.settings, *(value.name for value in self.inputs)]
+        hints = sorted(self.hints.union(*(origin.hints for origin in self.primitive.origins)))
+        return f"{', '.join(map(repr, self.outputs))} = {' '.join(words)}" + "".join(f" @{hint}" for hint in hints)
 
 
 @dataclass(frozen=True)

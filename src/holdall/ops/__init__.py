@@ -7,7 +7,7 @@ from holdall.ops.functional import cross_entropy, dropout, embedding, gelu, leak
 from holdall.ops.indexing import concatenate, stack, take, take_along_axis
 from holdall.ops.indexing import embed as embed
 from holdall.ops.indexing import getitem as getitem
-from holdall.ops.interpreter import name_scope
+from holdall.ops.interpreter import name_scope, recompute, swap
 from holdall.ops.normalization import layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from holdall.ops.pointwise import (
     abs,
@@ -117,6 +117,7 @@ __all__ = [
     "ones",
     "ones_like",
     "power",
+    "recompute",
     "relu",
     "reshape",
     "rms_norm",
@@ -135,6 +136,7 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "sum",
+    "swap",
     "swapaxes",
     "take",
     "take_along_axis",

@@ -5,18 +5,26 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from holdall.errors import InputError
 from holdall.ir import sizes
-from holdall.ir.graph import Graph, Node, Parameter, Value
+from holdall.ir.graph import NO_HINTS, Graph, Hints, Node, Parameter, Value
 from holdall.ir.types import Array, ValueType
 from holdall.ops.creation import literal
-from holdall.ops.interpreter import Layer, current, result_types, scope, using
-from holdall.ops.primitive import Primitive
+from holdall.ops.interpreter import Layer, current, hints, result_types, scope, using
+from holdall.ops.primitive import Primitive, View
 from holdall.ops.tensor import Tensor, Variable
 
 # Given a node of the graph being copied and the copy of any earlier value, returns its results, or None to keep it.
 Rule = Callable[[Node, Callable[[Value], Tensor]], Sequence[Tensor] | None]
+
+
+@dataclass(slots=True)
+class _Label:
+    name: str
+    hints: Hints
+    holder: Node | None = None
 
 
 class GraphBuilder:
@@ -26,7 +34,7 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self.updates: dict[str, Tensor] = {}
         self.assumptions = dict.fromkeys(assumptions)
-        self.label: str | None = None  # Names new nodes in place of their scope and op.
+        self.label: _Label | None = None
         self.paths: dict[int, str] = {}  # By id, where a module or an unnamed variable sits in its model.
         self.variables: dict[Variable, str] = {}  # The parameter that each variable became.
         self.switches: dict[tuple[int, str], tuple[object, str, bool]] = {}
@@ -43,6 +51,15 @@ class GraphBuilder:
         with using(self), sizes.recording(self.assumptions):
             yield self
 
+    @contextmanager
+    def named(self, name: str, hints: Hints = NO_HINTS) -> Iterator[None]:
+        """Of the nodes made inside, the last that does work is called `name`, and the others `name/op`."""
+        outer, self.label = self.label, _Label(name, hints)
+        try:
+            yield
+        finally:
+            self.label = outer
+
     def input(self, name: str, value_type: ValueType) -> Tensor:
         self.inputs[name] = self._source(name, value_type)
         return Tensor(self.inputs[name])
@@ -54,7 +71,7 @@ class GraphBuilder:
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
         values = [self.value_of(tensor) for tensor in inputs]
         types = result_types(primitive, [value.type for value in values])
-        return self._add(self.label or scope() + primitive.name, primitive, values, types)
+        return self._add(primitive, values, types)
 
     def read(self, variable: Variable) -> Tensor:
         name = self._parameter_name(variable)
@@ -81,11 +98,11 @@ class GraphBuilder:
             copies[each.value] = self.parameter(name, each.value.type, each.trainable)
         self.assumptions.update(dict.fromkeys(graph.assumptions))
         for node in graph.nodes:
-            self.label = node.name
+            self.label = _Label(node.name, node.hints)
             results = rule(node, copies.__getitem__) if rule else None
             if results is None:
                 inputs = [copies[value].value for value in node.inputs]
-                results = self._add(node.name, node.primitive, inputs, [value.type for value in node.outputs])
+                results = self._add(node.primitive, inputs, [value.type for value in node.outputs])
             copies.update(zip(node.outputs, results, strict=True))
         self.label = None
         self.updates.update({name: copies[value] for name, value in graph.updates.items()})
@@ -114,8 +131,18 @@ class GraphBuilder:
         self._own.add(value)
         return value
 
-    def _add(self, name: str, primitive: Primitive, inputs: list[Value], types: list[ValueType]) -> list[Tensor]:
-        node = Node(self.unique(name), primitive, inputs, types)
+    def _add(self, primitive: Primitive, inputs: list[Value], types: list[ValueType]) -> list[Tensor]:
+        label = self.label
+        if label is None:
+            node = Node(self.unique(scope() + primitive.name), primitive, inputs, types, hints())
+        elif label.holder and isinstance(primitive, View) and not isinstance(label.holder.primitive, View):
+            node = Node(self.unique(f"{label.name}/{primitive.name}"), primitive, inputs, types, label.hints)
+        else:
+            if label.holder:
+                label.holder._rename(self.unique(f"{label.name}/{label.holder.op}"))
+            else:
+                label.name = self.unique(label.name)
+            node = label.holder = Node(label.name, primitive, inputs, types, label.hints)
         self.nodes.append(node)
         self._own.update(node.outputs)
         return [Tensor(value) for value in node.outputs]

@@ -23,8 +23,8 @@ from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_
 @dataclass(frozen=True)
 class Scalar(Pointwise):
     number: float | Size = field(compare=False)
-    dtype: DType
-    word: Dim  # Compared in place of the number, to tell 0.0 from -0.0 and to make NaN equal itself.
+    dtype: DType = field(repr=False)
+    word: Dim = field(repr=False)  # Compared in place of the number, to tell 0.0 from -0.0 and make NaN equal itself.
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [ValueType(self.dtype, ())]
@@ -37,7 +37,7 @@ class Scalar(Pointwise):
 class Constant(Primitive):
     """Runs no kernel: its readers use the array where it is."""
 
-    array: Array
+    array: Array = field(repr=False)
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [ValueType(self.array.dtype, self.array.shape)]

@@ -1,4 +1,4 @@
-"""The current interpreter, to which every op hands its primitive, and the current name scope."""
+"""The current interpreter, to which every op hands its primitive, and the current name scope and hints."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from holdall import _native
 from holdall.errors import InputError
+from holdall.ir.graph import NO_HINTS, RECOMPUTE, SWAP, Hints
 from holdall.ir.types import ValueType
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Layer:
 _default: Interpreter
 _current: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
 _scope: ContextVar[str] = ContextVar("scope", default="")
+_hints: ContextVar[Hints] = ContextVar("hints", default=NO_HINTS)
 
 
 def set_default(interpreter: Interpreter) -> None:
@@ -102,3 +104,26 @@ def name_scope(name: str) -> Iterator[None]:
         yield
     finally:
         _scope.reset(token)
+
+
+def hints() -> Hints:
+    return _hints.get()
+
+
+@contextmanager
+def _hinting(hint: str) -> Iterator[None]:
+    token = _hints.set(_hints.get() | {hint})
+    try:
+        yield
+    finally:
+        _hints.reset(token)
+
+
+def recompute() -> AbstractContextManager[None]:
+    """Hints that the nodes made inside are to run again for the backward pass. See `holdall.rewrite`."""
+    return _hinting(RECOMPUTE)
+
+
+def swap() -> AbstractContextManager[None]:
+    """Hints that the results of the nodes made inside are to wait in the spill file. See `holdall.rewrite`."""
+    return _hinting(SWAP)

@@ -26,14 +26,17 @@ Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
 class Mapped(Primitive):
     """A primitive that the map kernel runs. Its inputs broadcast to its outputs' shape."""
 
-    writes_any_layout = True
-
     def program(self, inputs: int, outputs: Sequence[DType]) -> list[Dim]:
         """The kernel's attributes: a count, that many instructions, and the value of each output."""
         raise NotImplementedError
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
         return [like_widest(inputs, output) for output in outputs]
+
+    def place_results(
+        self, inputs: Sequence[Layout], outputs: Sequence[ValueType], delivered: Sequence[bool]
+    ) -> list[Layout]:
+        return [*map(Layout.dense, outputs)] if any(delivered) else self.place(inputs, outputs)
 
     def overwrites(self, output: int, index: int) -> bool:
         return True
@@ -56,6 +59,19 @@ class Copy(Mapped):
     def program(self, inputs: int, outputs: Sequence[DType]) -> list[Dim]:
         return [0, 0]
 
+    def gradient(self, back: Backward) -> Gradients:
+        return back.grads
+
+
+@dataclass(frozen=True)
+class SwapOut(Copy):
+    """Its result waits in the spill file."""
+
+
+@dataclass(frozen=True)
+class SwapIn(Copy):
+    """Brings the result of a `SwapOut` back, no earlier than where it stands."""
+
 
 class Pointwise(Mapped):
     def instruction(self, dtype: DType, arguments: Sequence[int]) -> list[Dim]:
@@ -72,7 +88,7 @@ class Function(Pointwise):
     Each op has one instance, below, so they compare by identity.
     """
 
-    op: str
+    op: str = field(repr=False)
     kinds: str = field(repr=False)
     rules: tuple[Callable[..., Tensor] | None, ...] = field(repr=False, default=())
     result: DType | None = field(repr=False, default=None)
@@ -113,6 +129,22 @@ class Cast(Pointwise):
 
     def gradient(self, back: Backward) -> Gradients:
         return [astype(back.grad, back.inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
+class AddN(Mapped):
+    """The sum of inputs of one type, added in order."""
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return ADD.infer(inputs)
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [back.grad if wanted else None for wanted in back.wanted]
+
+    def program(self, inputs: int, outputs: Sequence[DType]) -> list[Dim]:
+        totals = [0, *range(inputs, 2 * inputs - 1)]
+        steps = (ADD.instruction(outputs[0], (total, term)) for term, total in enumerate(totals[:-1], 1))
+        return [inputs - 1, *(word for step in steps for word in step), totals[-1]]
 
 
 def _share(grad: Tensor, x: Tensor, other: Tensor, chosen: Tensor) -> Tensor:
@@ -276,4 +308,11 @@ def add_n(inputs: Sequence[TensorLike]) -> Tensor:
     """The sum of the tensors, added in order."""
     if not inputs:
         raise InputError("add_n needs at least one tensor")
-    return functools.reduce(add, map(as_tensor, inputs))
+    total, *terms = map(as_tensor, inputs)
+    if any(term.type != total.type for term in terms):
+        return functools.reduce(add, terms, total)
+    most = _native.MAX_MAP_OPERANDS - 2
+    for start in range(0, len(terms), most):
+        some = terms[start : start + most]
+        total = apply(AddN() if len(some) > 1 else ADD, total, *some)
+    return total

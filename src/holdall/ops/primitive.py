@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 from holdall import _native, ops
 from holdall.errors import InputError
+from holdall.ir.graph import Origin
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Shape, must_equal, product, typical
 from holdall.ir.types import ValueType, show_shape
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Gradients: TypeAlias = "Sequence[Tensor | None]"
 Labels: TypeAlias = Sequence[Hashable]
 WHOLE = None  # The label of a dimension that cannot be cut.
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class KernelCall(NamedTuple):
@@ -66,12 +68,17 @@ class Backward:
 class Primitive:
     """Subclasses are frozen dataclasses whose fields are the op's attributes."""
 
-    writes_any_layout: ClassVar[bool] = False  # Otherwise the kernel needs exactly what `place` gives.
     checks_data: ClassVar[bool] = False  # Its kernel can refuse its input, so it runs before any weight changes.
+    origins: tuple[Origin, ...] = ()  # Of a fused primitive: one for each op, in order.
 
     @property
     def name(self) -> str:
         return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def settings(self) -> str:
+        """The attributes, for a graph's text."""
+        return _shown(self)
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         """The output types. Raises InputError if the inputs do not fit."""
@@ -88,6 +95,12 @@ class Primitive:
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
         """A layout with no gaps for each output."""
         return [Layout.dense(output) for output in outputs]
+
+    def place_results(
+        self, inputs: Sequence[Layout], outputs: Sequence[ValueType], delivered: Sequence[bool]
+    ) -> list[Layout]:
+        """As `place`, where some outputs are `delivered` to the caller, and need a copy unless they are row-major."""
+        return self.place(inputs, outputs)
 
     def overwrites(self, output: int, index: int) -> bool:
         """Whether an output may be the memory of an input that is laid out exactly like it."""
@@ -112,6 +125,13 @@ class View(Primitive):
         raise NotImplementedError
 
 
+def _shown(setting: object) -> str:
+    if is_dataclass(setting):
+        shown = [f"{each.name}={_shown(getattr(setting, each.name))}" for each in fields(setting) if each.repr]
+        return f"({', '.join(shown)})" if shown else ""
+    return show_shape(setting) if isinstance(setting, tuple) else str(setting)
+
+
 def real(number: float) -> int:
     """A float as a kernel attribute."""
     bits: int = struct.unpack("q", struct.pack("d", number))[0]
@@ -133,11 +153,29 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
+class Claim(NamedTuple):
+    """An input's claim to decide the axis order of a pointwise result. The least one wins.
+
+    A sum's bits follow the layout of its terms, so the winner must not depend on which operand comes first or on
+    what is fused: channels-last wins a tie, and then row-major, as they would in the epilogue of a product.
+    """
+
+    repeated_axes: int
+    unlike_images: bool
+    order: tuple[int, ...]
+
+    @classmethod
+    def of(cls, layout: Layout | None, rank: int) -> Claim:
+        if layout is None or layout.rank != rank:
+            return cls(rank + 1, True, tuple(range(rank)))
+        order = tuple(layout.order())
+        return cls(layout.strides.count(0), order != CHANNELS_LAST, order)
+
+
 def like_widest(inputs: Sequence[Layout], output: ValueType) -> Layout:
     """A dense layout in the axis order of the input that is broadcast least, so channels-last data stays so."""
-    peers = [layout for layout in inputs if layout.rank == output.rank]
-    widest = min(peers, key=lambda layout: layout.strides.count(0), default=None)
-    return Layout.dense(output, widest.order() if widest else None)
+    claims = [Claim.of(layout, output.rank) for layout in inputs if layout.rank == output.rank]
+    return Layout.dense(output, min(claims).order if claims else None)
 
 
 def sum_period(summed: Shape) -> Dim:

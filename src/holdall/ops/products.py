@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from holdall.errors import InputError
+from holdall.ir.graph import Origin
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import product
 from holdall.ir.types import ValueType
@@ -23,6 +24,7 @@ class Bilinear(Primitive):
 
     max_addends: ClassVar[int] = 2
     relu: bool = field(default=False, kw_only=True)
+    origins: tuple[Origin, ...] = field(default=(), kw_only=True, compare=False, repr=False)
 
     def factor_gradient(self, index: int, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         raise NotImplementedError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from holdall.errors import InputError
@@ -24,7 +24,7 @@ Kind: TypeAlias = Literal["sum", "max", "min"]
 class Reduce(Primitive):
     """Leaves each reduced axis with size 1."""
 
-    kind: Kind
+    kind: Kind = field(repr=False)
     axes: tuple[int, ...]
 
     @property

@@ -12,13 +12,12 @@ from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Shape, at_least, must_equal, product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive
+from holdall.ops.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
 from holdall.ops.views import Slice
 
 Pair: TypeAlias = int | Sequence[int]
-CHANNELS_LAST = (0, 2, 3, 1)
 MAX_EXTENT = 2**24  # For strides, dilations and padding, so that no position overflows.
 
 

@@ -22,6 +22,8 @@ def _freeing_first(tasks: Sequence[Task], everything: Sequence[Task]) -> list[Ta
     waiting = dict.fromkeys(tasks)
 
     def is_free(task: Task) -> bool:
+        if task.recomputed or any(each.swapped for each in task.reads):
+            return False  # It is there to run late.
         freed = sum(each.size for each in set(task.reads) if each.home == Home.TEMPORARY and len(readers[each]) == 1)
         return sum(each.size for each in task.writes if each.home == Home.TEMPORARY) <= freed + NEGLIGIBLE_BYTES
 

@@ -30,6 +30,7 @@ class Storage:
     size: int
     home: Home = Home.TEMPORARY
     replaces: Storage | None = None  # The weight that this is the new value of. Nothing reads a new value.
+    swapped: bool = False  # It goes to the spill file once it is written, whatever the budget.
 
     def copy(self, size: int) -> Storage:
         return Storage(self.name, self.value, size)

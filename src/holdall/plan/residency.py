@@ -5,6 +5,7 @@ a weight has one more gap, from the end of one run to the start of the next. Gap
 they save for the scarce memory that they take, and what room is left lets transfers overlap the arithmetic.
 """
 
+import math
 import mmap
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,7 @@ class Usage:
     uses: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
     streamed: list[int] = field(default_factory=list)
+    swaps: list[int] = field(default_factory=list)  # The writes after which it must leave memory.
     read_first: bool = False
 
 
@@ -117,6 +119,7 @@ class Timeline:
         never_whole = {root for root, usage in self.usages.items() if root.home == Home.TEMPORARY and not usage.uses}
         self.panels = panel_widths(blocks, never_whole)
         self.gaps: list[Gap] = []
+        self.swaps: list[Gap] = []  # Never kept.
         self.pinnable: list[Storage] = []
         changes = [0] * (len(blocks) + 1)
         for root, usage in self.usages.items():
@@ -125,7 +128,10 @@ class Timeline:
             if root.home != Home.TEMPORARY and not usage.streamed:
                 self.pinnable.append(root)
             gaps = [Gap(root, a, b) for a, b in pairwise(usage.uses) if b > a + 1 and root.home in movable]
-            self.gaps += gaps
+            swaps = [Gap(root, a, b) for a, b in pairwise(usage.uses) if a in usage.swaps] if usage.swaps else []
+            self.gaps += [gap for gap in gaps if gap not in swaps]
+            self.swaps += swaps
+            gaps += [gap for gap in swaps if gap not in gaps]
             for position in (usage.uses[0], *(gap.before for gap in gaps)):
                 changes[position] += aligned(root.size)
             for position in (usage.uses[-1], *(gap.after for gap in gaps)):
@@ -238,10 +244,12 @@ class Timeline:
         dropped: dict[Storage, list[Gap]] = {root: [] for root, usage in self.usages.items() if usage.uses}
         for root in self.fixed + pinned:
             dropped.pop(root, None)
-        for gap in self.gaps:
+        for gap in self.gaps + self.swaps:
             if gap not in kept:
                 dropped[gap.root].append(gap)
-        stays = [stay for root, gaps in dropped.items() for stay in self._stays(root, gaps)]
+        stays = [stay for root, gaps in dropped.items() for stay in self._stays(root, sorted(gaps))]
+        if capacity == math.inf:
+            room = live.max()  # Or a swap's transfers would take back the memory that it frees.
         self._overlap(stays, live, room, leads)
         traffic = simulate(self.blocks, (move for stay in stays for move in stay.moves()), self.panels, self.disk)
         fixed_bytes = self.fixed_bytes + sum(map(pinned_bytes, pinned))
@@ -263,6 +271,9 @@ def _usages(blocks: Sequence[Block], roots: Roots) -> dict[Storage, Usage]:
                     usage.uses.append(position)
                 if writes and usage.writes[-1:] != [position]:
                     usage.writes.append(position)
+        for storage in block.writes:
+            if storage.swapped:
+                usage_of(storage).swaps.append(position)
         for storage in block.loads + block.stores:
             usage_of(storage).streamed.append(position)
     return usages

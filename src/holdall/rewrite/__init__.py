@@ -1,3 +1,6 @@
-"""Pure passes from graph to graph."""
+"""The graph rewriter: pure passes from graph to graph. `compile` runs the same ones."""
 
-__all__: list[str] = []
+from holdall.rewrite.config import RewriterConfig
+from holdall.rewrite.pipeline import optimize_graph
+
+__all__ = ["RewriterConfig", "optimize_graph"]

@@ -11,7 +11,7 @@ from holdall.ops.interpreter import apply_all
 from holdall.ops.pointwise import ADD, RELU
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor
-from holdall.rewrite.matching import Copier, either_order, origin, rewritten, viewed
+from holdall.rewrite.matching import Copier, either_order, is_recomputed, origins, rewritten, viewed
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
@@ -23,13 +23,17 @@ def fuse_epilogues(graph: Graph) -> Graph:
         return addend.type != product.type or made_at.get(viewed(addend), -1) < made_at[product]
 
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
-        if node.primitive not in (ADD, RELU):
+        if node.primitive not in (ADD, RELU) or is_recomputed(node):
             return None
         shape = node.outputs[0].type.shape
         for product, addend in either_order(node.inputs) if node.primitive == ADD else [(node.inputs[0], None)]:
-            primitive, inputs = origin(copy(product).value)
+            maker = copy(product).value.node
+            if maker is None or is_recomputed(maker):
+                continue
+            primitive, inputs = maker.primitive, maker.inputs
             if not isinstance(primitive, Bilinear) or primitive.relu or not primitive.max_addends or uses[product] > 1:
                 continue
+            primitive = replace(primitive, origins=origins(maker) + origins(node))
             if addend is None:
                 return apply_all(replace(primitive, relu=True), *map(Tensor, inputs))
             if (

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from holdall import _native
-from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.graph import ACCUMULATE, NO_HINTS, Graph, Node, Value
 from holdall.ops.creation import Scalar
 from holdall.ops.fused import Fused, Step
 from holdall.ops.pointwise import Mapped, Pointwise
 from holdall.ops.primitive import Primitive, View
 from holdall.ops.products import Bilinear
+from holdall.rewrite.epilogues import fuse_epilogues
+from holdall.rewrite.matching import is_recomputed, origins
 
 
 @dataclass(eq=False)
@@ -38,13 +40,19 @@ class _Group:
         return instructions <= _native.MAX_MAP_INSTRUCTIONS and operands <= _native.MAX_MAP_OPERANDS
 
 
+def fuse(graph: Graph) -> Graph:
+    """Changes no bit."""
+    return fuse_pointwise(fuse_epilogues(graph))
+
+
 def fuse_pointwise(graph: Graph) -> Graph:
     copies: dict[Value, Value] = {}
     nodes = []
     for group in _Grouping(graph).groups():
         last = group.nodes[-1]
         primitive, inputs, outputs = _as_one(group)
-        nodes.append(Node(last.name, primitive, [copies.get(x, x) for x in inputs], [y.type for y in outputs]))
+        types, hints = [y.type for y in outputs], last.hints if primitive is last.primitive else NO_HINTS
+        nodes.append(Node(last.name, primitive, [copies.get(x, x) for x in inputs], types, hints))
         copies.update(zip(outputs, nodes[-1].outputs, strict=True))
     results = {name: copies.get(value, value) for name, value in graph.outputs.items()}
     updates = {name: copies.get(value, value) for name, value in graph.updates.items()}
@@ -59,6 +67,7 @@ class _Grouping:
         self._updates = set(graph.updates.values())
         self._new_weights = {value for name, value in graph.updates.items() if graph.parameters[name].trainable}
         self._products_so_far = list(accumulate(isinstance(node.primitive, Bilinear) for node in graph.nodes))
+        self._others_so_far = list(accumulate(not isinstance(node.primitive, Mapped | View) for node in graph.nodes))
         self._sources = _sole_sources(graph)
         self._stages = _stages(graph)
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)  # The positions of groups.
@@ -89,6 +98,8 @@ class _Grouping:
             return None  # They would have to wait for a later stage, such as a sum that a loop has not finished.
         if self._frees_memory(node) and self._products_so_far[group.position] > self._products_so_far[position]:
             return None  # The products in between can use that memory.
+        if self._others_so_far[group.position] > self._others_so_far[position] and _accumulates(node):
+            return None
         exposed = [y for y in node.outputs if y in self._results or self._readers[y] - {group.position}]
         joined = group.joined(node, exposed)
         return joined if joined.fits() and len(self._new_weights.intersection(joined.outputs)) <= 1 else None
@@ -124,8 +135,13 @@ def _is_scalar(value: Value) -> bool:
     return value.node is not None and isinstance(value.node.primitive, Scalar)
 
 
+def _accumulates(node: Node) -> bool:
+    return ACCUMULATE in origins(node)[-1].hints
+
+
 def _is_fusable(node: Node) -> bool:
-    return isinstance(node.primitive, Pointwise | Fused) and not isinstance(node.primitive, Scalar)
+    primitive = node.primitive
+    return isinstance(primitive, Pointwise | Fused) and not isinstance(primitive, Scalar) and not is_recomputed(node)
 
 
 def _chain(node: Node) -> Fused:
@@ -151,4 +167,5 @@ def _as_one(group: _Group) -> tuple[Primitive, list[Value], list[Value]]:
             renumbered.append(len(inputs) + len(steps))
             steps.append(step._replace(arguments=tuple(renumbered[argument] for argument in step.arguments)))
         numbers.update(zip(node.outputs, (renumbered[result] for result in chain.results), strict=True))
-    return Fused(tuple(steps), tuple(numbers[y] for y in group.outputs)), inputs, group.outputs
+    members = tuple(origin for node in scalars + group.nodes for origin in origins(node))
+    return Fused(tuple(steps), tuple(numbers[y] for y in group.outputs), members), inputs, group.outputs

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
-from holdall.ir.graph import Graph, Value
+from holdall.ir.graph import RECOMPUTED, Graph, Node, Origin, Value
 from holdall.ops.builder import GraphBuilder, Rule
 from holdall.ops.creation import Scalar
-from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import DIVIDE, MULTIPLY, Copy
+from holdall.ops.pointwise import DIVIDE, MULTIPLY, Copy, Mapped
 from holdall.ops.primitive import Primitive, View
 from holdall.ops.tensor import Tensor
 
@@ -24,13 +23,22 @@ def rewritten(graph: Graph, rule: Rule, builder: GraphBuilder | None = None) -> 
         outputs = builder.include(graph, rule)
         for name, tensor in builder.updates.items():
             if tensor.value is builder.parameters[name].value:
-                builder.updates[name] = apply(Copy(), tensor)
+                [builder.updates[name]] = GraphBuilder.apply(builder, Copy(), [tensor])  # Past a subclass's rules.
     return replace(builder.finish(outputs), parameters=builder.parameters)
 
 
 def origin(value: Value) -> tuple[Primitive | None, tuple[Value, ...]]:
     """The primitive that made a value, and its inputs."""
     return (value.node.primitive, value.node.inputs) if value.node else (None, ())
+
+
+def origins(node: Node) -> tuple[Origin, ...]:
+    """The name and hints of each op that a node does."""
+    return node.primitive.origins or (Origin(node.name, node.hints),)
+
+
+def is_recomputed(node: Node) -> bool:
+    return node.name.startswith(RECOMPUTED)
 
 
 def operands(value: Value, primitive: Primitive) -> tuple[Value, ...]:
@@ -47,6 +55,29 @@ def viewed(value: Value) -> Value:
     while value.node and isinstance(value.node.primitive, View):
         value = value.node.inputs[0]
     return value
+
+
+def missing_ancestors(node: Node, is_missing: Callable[[Value], bool]) -> Iterator[Node]:
+    """The makers of a node's missing inputs, and of theirs, in an order that can run. The caller makes each in turn."""
+    stack = list(reversed(node.inputs))
+    while stack:
+        maker = stack[-1].node
+        if maker is None or not is_missing(stack[-1]):
+            stack.pop()
+        elif missing := [x for x in reversed(maker.inputs) if is_missing(x)]:
+            stack += missing
+        else:
+            yield maker
+
+
+def update_chains(graph: Graph) -> set[Node]:
+    """The pointwise nodes that lead straight to a parameter's new value."""
+    leading, chains = set(graph.updates.values()), set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.primitive, Mapped) and not leading.isdisjoint(node.outputs):
+            chains.add(node)
+            leading.update(node.inputs)
+    return chains
 
 
 def number(value: Value) -> float | None:

@@ -1,34 +1,83 @@
-"""The passes that every graph goes through. They run on symbolic sizes, before any budget is looked at."""
+"""Which passes run, in what order. They work on symbolic sizes, before any budget is looked at."""
 
-from holdall.ir.graph import Graph, Node
-from holdall.ops.tensor import Tensor
-from holdall.rewrite.attention import fuse_attention
-from holdall.rewrite.epilogues import fuse_epilogues
-from holdall.rewrite.fusion import fuse_pointwise
-from holdall.rewrite.matching import Copier, rewritten
-from holdall.rewrite.norms import fuse_norm
-from holdall.rewrite.simplify import simplify
+from __future__ import annotations
+
+from dataclasses import replace
+
+from holdall.errors import InputError
+from holdall.ir.graph import Graph
+from holdall.rewrite.config import RewriterConfig, checked_config
+from holdall.rewrite.fusion import fuse
+from holdall.rewrite.memory import optimize_memory
+from holdall.rewrite.patterns import replace_patterns
+from holdall.rewrite.pruning import dead_ends, prune
+from holdall.rewrite.simplify import RULE_SETS, simplify
 from holdall.rewrite.unmerge import unmerge_leading_axes
-from holdall.rewrite.weight_gradients import scatter_in_place, swap_transposed_product
 
-PATTERNS = (fuse_attention, fuse_norm, scatter_in_place, swap_transposed_product)
+Stage = tuple[str, ...]  # One pass, or sets of local rules that share one walk over the graph.
 
-
-def replace_patterns(graph: Graph) -> Graph:
-    """The only pass that changes the arithmetic. Each pattern is tried at each node."""
-    uses = graph.use_counts()
-
-    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
-        return next(filter(None, (pattern(node, copy, uses) for pattern in PATTERNS)), None)
-
-    return rewritten(graph, rule)
+# Remapping is split, since what changes rounding comes before any hint is looked at, and fusion after.
+_PARTS = {"layout": ("layout/unmerge", "layout"), "remap": ("remap/patterns", "remap/fusion")}
+_PLAIN_PASSES = {
+    "pruning": prune,
+    "layout/unmerge": unmerge_leading_axes,
+    "remap/patterns": replace_patterns,
+    "remap/fusion": fuse,
+}
 
 
-PASSES = (unmerge_leading_axes, simplify, replace_patterns, simplify, fuse_epilogues, fuse_pointwise)
+def optimize_graph(config: RewriterConfig, graph: Graph) -> Graph:
+    """A new graph with the same inputs, weights, outputs and updates. `model.with_graph` runs and saves it."""
+    config = checked_config(config)
+    if not isinstance(graph, Graph):
+        raise InputError(f"optimize_graph takes a graph, such as model.graph, but got a {type(graph).__name__}")
+    return replace(optimized(graph, config))
 
 
-def optimized(graph: Graph) -> Graph:
-    """The same function under the same names, in fewer and larger kernels. It can be differentiated and run again."""
-    for rewrite in PASSES:
-        graph = rewrite(graph)
-    return graph
+def optimized(graph: Graph, config: RewriterConfig | None = None, *, memory: bool = True) -> Graph:
+    """It can be differentiated and rewritten again. A graph that still lacks its gradient wants no `memory` pass."""
+    config = config or RewriterConfig()
+    stages = stages_of(config, memory=memory)
+    outputs = graph.outputs
+    if ("pruning",) not in stages:  # Any pass drops what no result needs, so these pose as results.
+        graph = replace(graph, outputs={**dead_ends(graph), **outputs})
+    for stage in stages:
+        graph = run_stage(stage, config, graph)
+    return replace(graph, outputs={name: graph.outputs[name] for name in outputs})
+
+
+def run_stage(stage: Stage, config: RewriterConfig, graph: Graph) -> Graph:
+    if stage[0] in RULE_SETS:
+        return simplify(graph, stage, aggressive=config.arithmetic_optimization == config.AGGRESSIVE)
+    if stage[0] == "memory":
+        return optimize_memory(
+            graph, RewriterConfig(memory_optimization=config.MANUAL) if config.optimizers else config
+        )
+    return _PLAIN_PASSES[stage[0]](graph)
+
+
+def stages_of(config: RewriterConfig, *, memory: bool) -> list[Stage]:
+    stages = _listed_stages(config) if config.optimizers else _toggled_stages(config)
+    return [stage for stage in stages if memory or stage != ("memory",)]
+
+
+def _listed_stages(config: RewriterConfig) -> list[Stage]:
+    first = [part for name in config.optimizers for part in _PARTS.get(name, (name,))]
+    again = [name for name in first if name in RULE_SETS and config.meta_optimizer_iterations != config.ONE]
+    return [(name,) for name in first + again]
+
+
+def _toggled_stages(config: RewriterConfig) -> list[Stage]:
+    is_on = {
+        "pruning": not config.disable_model_pruning,
+        "layout": config.layout_optimizer != config.OFF,
+        "constfold": config.constant_folding != config.OFF,
+        "arithmetic": config.arithmetic_optimization != config.OFF,
+        "dependency": config.dependency_optimization != config.OFF,
+        "remap": config.remapping != config.OFF,
+        "memory": config.memory_optimization != config.NO_MEM_OPT,
+    }
+    again = () if config.meta_optimizer_iterations == config.ONE else RULE_SETS
+    order = (["pruning"], ["layout/unmerge"], RULE_SETS, ["remap/patterns"], again, ["memory"], ["remap/fusion"])
+    stages = (tuple(name for name in names if is_on[name.partition("/")[0]]) for names in order)
+    return list(filter(None, stages))

@@ -21,11 +21,11 @@ from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape, Slice, Split, Transpose
-from holdall.rewrite.matching import Copier, origin, rewritten
+from holdall.rewrite.matching import Copier, origin, rewritten, update_chains
 
 
 def unmerge_leading_axes(graph: Graph) -> Graph:
-    updating = _update_chains(graph)
+    updating = update_chains(graph)  # They keep the parameter's shape.
 
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
         sharing = [] if node in updating else _sharing_first_axis(node)
@@ -39,16 +39,6 @@ def unmerge_leading_axes(graph: Graph) -> Graph:
         return [ops.reshape(new, old.type.shape) for new, old in zip(results, node.outputs, strict=True)]
 
     return rewritten(graph, rule)
-
-
-def _update_chains(graph: Graph) -> set[Node]:
-    """The pointwise nodes that lead straight to a parameter's new value. They keep the parameter's shape."""
-    leading, chains = set(graph.updates.values()), set()
-    for node in reversed(graph.nodes):
-        if isinstance(node.primitive, Mapped) and not leading.isdisjoint(node.outputs):
-            chains.add(node)
-            leading.update(node.inputs)
-    return chains
 
 
 def _merged_sizes(value: Value) -> Shape:

@@ -104,7 +104,7 @@ class Bound:
         storages: list[Storage] = []
         for slot, size in zip(self.lowered.slots, self.sizes.tolist(), strict=True):
             replaces = storages[slot.replaces.index] if slot.replaces else None
-            storages.append(Storage(slot.name, slot.index, size, slot.home, replaces))
+            storages.append(Storage(slot.name, slot.index, size, slot.home, replaces, slot.swapped))
         touched = [sum(operand.touched_bytes for operand in geometry.operands) for geometry in self._geometries]
         scratch, flops, tasks = self.scratch.tolist(), self.flops.tolist(), []
         for index, call in enumerate(self.lowered.calls):
@@ -112,7 +112,6 @@ class Bound:
             operands = tuple(storages[slot.index] for slot in call.slots)
             reads, writes = operands[: signature.input_count], operands[signature.input_count :]
             seconds = task_seconds(flops[index], touched[call.signature])
-            tasks.append(
-                Task(index, reads, writes, scratch[index], seconds, signature.overwrites, signature.checks_data)
-            )
+            traits = signature.overwrites, signature.checks_data, call.is_recomputed
+            tasks.append(Task(index, reads, writes, scratch[index], seconds, *traits))
         return tasks

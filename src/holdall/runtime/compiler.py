@@ -20,12 +20,13 @@ from holdall.plan.pack import QUICK_EFFORT, pack
 from holdall.plan.problem import Home, Storage, aligned
 from holdall.plan.residency import pinned_bytes
 from holdall.plan.schedule import Place, columns
+from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime.binding import Bound, Templates
 from holdall.runtime.encoding import Encoded, External, Words
 from holdall.runtime.lowering import Lowered, lower
 from holdall.runtime.options import Budget
-from holdall.runtime.search import Found, Search, unbudgeted
+from holdall.runtime.search import Found, Search, swapping, unbudgeted
 from holdall.runtime.summary import Plan, PlannedBuffer
 
 # The direct path's one chunk of memory, with its margins.
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
     spill: bool
     optimize: bool
     direct_io: bool
+    rewriter: RewriterConfig | None
 
 
 class Executable(NamedTuple):
@@ -98,11 +100,12 @@ def _sized(found: Found, lowered: Lowered, extra_bytes: int = 0) -> Sized:
 class Compiler:
     def __init__(self, graph: Graph, weights: Weights, settings: Settings) -> None:
         self.settings = settings
-        self.lowered = lower(optimized(graph), weights)
+        self.lowered = lower(optimized(graph, settings.rewriter), weights, settings.spill and settings.optimize)
         self._templates = Templates(self.lowered)
         self._disk = DIRECT_DISK if settings.direct_io else CACHED_DISK
         slots = self.lowered.slots
         self._homes = np.array([-1 if slot.replaces else slot.home for slot in slots], np.int64)
+        self._is_original = np.array([not call.is_recomputed for call in self.lowered.calls], bool)
 
         # Order and aliasing are chosen at typical sizes. They are right for any.
         found = unbudgeted(self.bind({}).tasks(), self._disk, settings.optimize)
@@ -115,7 +118,7 @@ class Compiler:
         self._smallest: tuple[Mapping[str, int], Sized] | None = None
 
     def with_settings(self, settings: Settings) -> Compiler:
-        """One that shares this one's first phase, and may be used by another thread. `optimize` must be the same."""
+        """One that shares this one's first phase, and may be used by another thread. Only `workers` may differ."""
         other = copy.copy(self)
         other.settings, other._smallest = settings, None
         return other
@@ -130,6 +133,9 @@ class Compiler:
         return int(sum(bound.sizes[self._homes == home].sum() for home in homes))
 
     def _unbudgeted(self, bound: Bound, effort: int) -> Sized:
+        if self._free.spill_bytes:  # The graph swaps, and when its transfers run depends on the sizes.
+            found = swapping(bound.tasks(), self._disk, effort)
+            return _sized(found, self.lowered, DIRECT_IO_BYTES * self.settings.direct_io)
         free, rows = self._free, self._free.rows.copy()
         rows[:, 2] = np.concatenate([bound.sizes, bound.scratch])[self._size_index]
         sizes = _aligned(rows[free.arena_rows, 2])
@@ -185,7 +191,7 @@ class Compiler:
             shared_bytes=sum(bound.number(slot.nbytes) for slot in mapped),
             spill_bytes=sized.spill_bytes
             + sum(aligned(bound.number(x.nbytes), _native.DISK_BLOCK_BYTES) for x in spilled),
-            flops=int(bound.flops.sum()) + recomputed_flops,
+            flops=int(bound.flops[self._is_original].sum()) + recomputed_flops,
             recomputed_flops=recomputed_flops,
             read_bytes=sized.read_bytes,
             written_bytes=sized.written_bytes,

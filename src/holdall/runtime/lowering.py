@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall.ir import sizes
-from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.creation import Constant
-from holdall.ops.pointwise import Copy
+from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.primitive import WHOLE, Primitive, View
 from holdall.plan.problem import Home
 from holdall.tile.geometry import NO_LABEL
@@ -30,6 +30,7 @@ class Slot:
     home: Home
     replaces: Slot | None = None
     constant: Array | None = None
+    swapped: bool = False
 
 
 class Signature(NamedTuple):
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     name: str
     signature: int
     slots: tuple[Slot, ...]
+    is_recomputed: bool
 
 
 class Located(NamedTuple):
@@ -67,17 +69,20 @@ class Lowered:
     calls: list[Call] = field(default_factory=list)
 
 
-def lower(graph: Graph, weights: Weights) -> Lowered:
-    return _Lowering(graph, weights).lowered
+def lower(graph: Graph, weights: Weights, swaps: bool) -> Lowered:
+    """Without `swaps`, the nodes that swap a value out and in do nothing."""
+    return _Lowering(graph, weights, swaps).lowered
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, weights: Weights) -> None:
+    def __init__(self, graph: Graph, weights: Weights, swaps: bool) -> None:
         inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
         self.lowered = Lowered(inputs, outputs, dict.fromkeys(graph.assumptions))
+        self.swaps = swaps
         self.results = set(graph.results)
         self.located: dict[Value, Located] = {}
         self.dense_copies: dict[Located, Located] = {}
+        self.checked: set[str] = set()  # The names of the calls that check data. Their copies need not.
         self.numbers: dict[Signature, int] = {}
         for name, value in graph.inputs.items():
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
@@ -102,6 +107,8 @@ class _Lowering:
             result.slot.constant = primitive.array
             return [result]
         inputs = [self.located[value] for value in node.inputs]
+        if isinstance(primitive, SwapOut | SwapIn) and not self.swaps:
+            return inputs
         for index, each in enumerate(inputs):
             if not primitive.accepts(index, each.layout):
                 if each not in self.dense_copies:
@@ -109,11 +116,10 @@ class _Lowering:
                 inputs[index] = self.dense_copies[each]
         if isinstance(primitive, View):
             return [Located(inputs[0].slot, layout) for layout in primitive.view(inputs[0].layout)]
-        if primitive.writes_any_layout and not self.results.isdisjoint(node.outputs):
-            layouts = [Layout.dense(each) for each in types]
-        else:
-            layouts = primitive.place([each.layout for each in inputs], types)
+        delivered = [value in self.results for value in node.outputs]
+        layouts = primitive.place_results([each.layout for each in inputs], types, delivered)
         outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
+        outputs[0].slot.swapped = isinstance(primitive, SwapOut)
         self._emit(node.name, primitive, inputs, outputs)
         return outputs
 
@@ -140,6 +146,10 @@ class _Lowering:
         numbers: dict[Hashable, int] = {WHOLE: NO_LABEL}
         axes = call.axes or [[WHOLE] * layout.rank for layout in layouts]
         labels = tuple(tuple(numbers.setdefault(label, len(numbers)) for label in each) for each in axes)
+        is_copy = name.startswith(RECOMPUTED)
+        checks_data = primitive.checks_data and not (is_copy and name.removeprefix(RECOMPUTED) in self.checked)
+        if checks_data:
+            self.checked.add(name)
         signature = Signature(
             call.kernel,
             tuple(call.attrs),
@@ -149,9 +159,10 @@ class _Lowering:
             call.period,
             call.flops,
             overwrites,
-            primitive.checks_data,
+            checks_data,
         )
-        self.lowered.calls.append(Call(name, self.numbers.setdefault(signature, len(self.numbers)), slots))
+        number = self.numbers.setdefault(signature, len(self.numbers))
+        self.lowered.calls.append(Call(name, number, slots, is_copy and not checks_data))
 
     def _fills_slot(self, located: Located) -> bool:
         slot, layout = located

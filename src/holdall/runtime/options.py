@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from holdall.budget import auto_budget, parse_size
 from holdall.errors import InputError
+from holdall.rewrite.config import RewriterConfig, checked_config
 from holdall.threads import default_threads
 
 MAX_THREADS = 1024
@@ -20,6 +21,10 @@ class Options:
     spill: bool = True
     spill_dir: str | os.PathLike[str] | None = None
     optimize: bool = True
+    rewriter: RewriterConfig | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rewriter", None if self.rewriter is None else checked_config(self.rewriter))
 
     def budget_bytes(self) -> Budget:
         word = self.budget.strip().lower() if isinstance(self.budget, str) else None

@@ -57,6 +57,16 @@ def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool) -> Found:
     return Found(Scheduler(timeline, residency).finish(), residency)
 
 
+def swapping(tasks: Sequence[Task], disk: DiskCosts, effort: int) -> Found:
+    """As `unbudgeted`, with offsets, for tasks that swap values of their own accord."""
+    blocks = ordered(tasks)
+    timeline = Timeline(blocks, in_place_roots(blocks), disk, spill=False)
+    residency = timeline.residency(math.inf)
+    scheduler = Scheduler(timeline, residency)
+    scheduler.place(effort)
+    return Found(scheduler.finish(), residency)
+
+
 class Search:
     def __init__(
         self, tasks: Sequence[Task], geometry: Callable[[Task], Geometry], disk: DiskCosts, spill: bool

@@ -17,6 +17,7 @@ from holdall.ops.normalization import require_finite
 from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor, as_tensor
 from holdall.optim import Optimizer
+from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.train.losses import LossFunction
 
@@ -52,12 +53,16 @@ class _Batch(dict[str, Tensor]):
 
 
 def training_step(
-    model: Graph, targets: Mapping[str, Target], loss_function: LossFunction, optimizer: Optimizer
+    model: Graph,
+    targets: Mapping[str, Target],
+    loss_function: LossFunction,
+    optimizer: Optimizer,
+    rewriter: RewriterConfig | None = None,
 ) -> TrainingStep:
     builder = GraphBuilder()
     with builder.active():
         # Fused first, so that the backward pass is that of attention and whole activations, and keeps less.
-        outputs = builder.include(optimized(model))
+        outputs = builder.include(optimized(model, rewriter, memory=False))
         batch = _Batch({name: Tensor(value) for name, value in builder.inputs.items()})
         batch.update({name: _input(builder, name, each) for name, each in targets.items()})
         loss = _one_float(as_tensor(loss_function(outputs, batch)))

@@ -17,6 +17,7 @@ from holdall.ir.weights import HeldWeight, Weight
 from holdall.model import Model, Shapes
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.optim import AdamW, Optimizer
+from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
 from holdall.train.losses import LossFunction
@@ -49,6 +50,7 @@ class Trainer:
         threads: int | None = None,
         spill: bool = True,
         spill_dir: str | os.PathLike[str] | None = None,
+        rewriter: RewriterConfig | None = None,
         optimize: bool = True,
         seed: int | None = None,
     ) -> None:
@@ -58,9 +60,14 @@ class Trainer:
             raise InputError(f"optimizer is an object such as ha.optim.AdamW(lr=5e-5), but got {optimizer!r}")
         self._model, self._optimizer = model, optimizer or AdamW(FINE_TUNING_RATE)
         self._seeded_key = _seeded_key(model, seed)
-        self._options = Options(budget, threads, spill, spill_dir, optimize)
+        self._options = Options(budget, threads, spill, spill_dir, optimize, rewriter)
         self._objective: Objective = CustomObjective(model, loss) if callable(loss) else NamedObjective(model, loss)
-        self._step: StepBuilder = partial(training_step, loss_function=self._objective.loss, optimizer=self._optimizer)
+        self._step: StepBuilder = partial(
+            training_step,
+            loss_function=self._objective.loss,
+            optimizer=self._optimizer,
+            rewriter=self._options.rewriter,
+        )
         self._opened: Session | None = None
         self._targets: Mapping[str, Target] = {}
         self._trained: list[str] = []
@@ -78,7 +85,7 @@ class Trainer:
     @property
     def graph(self) -> Graph:
         """One step: forward, backward and the updates. It is built again when asked for, so as to take no room."""
-        return optimized(self._step(self._model.graph, self._targets).graph)
+        return optimized(self._step(self._model.graph, self._targets).graph, self._options.rewriter)
 
     def plan(self, shapes: Shapes) -> Plan:
         """The plan of a step on a batch of these shapes. It runs nothing."""

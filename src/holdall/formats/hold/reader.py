@@ -106,8 +106,8 @@ class HoldSource:
             if len(values) != len(builder.inputs) + len(builder.parameters):
                 raise ValueError("two inputs or two weights have one name")
             for each in described["nodes"]:
-                builder.label = _text(each["name"])
-                values += self._results(Attributes(each, names), values)
+                with builder.named(_text(each["name"])):
+                    values += self._results(Attributes(each, names), values)
         for name, number in described["updates"].items():
             builder.updates[name] = _value(values, number)
             if builder.updates[name].type != builder.parameters[name].value.type:

@@ -149,10 +149,9 @@ class Folder:
     def placed(self, tensor: Tensor) -> Tensor:
         """The tensor as a value of the graph."""
         if is_known(tensor) and id(tensor) not in self._placed:
-            label, self.builder.label = self.builder.label, f"{self.builder.label or 'output'}/constant"
-            with using(self.builder):
+            reader = self.builder.label.name if self.builder.label else "output"
+            with using(self.builder), self.builder.named(f"{reader}/constant"):
                 self._placed[id(tensor)] = tensor, _as_nodes(tensor.array, tensor.dtype)
-            self.builder.label = label
         return self._placed[id(tensor)][1] if is_known(tensor) else tensor
 
     def read(self, variable: Variable) -> Tensor:

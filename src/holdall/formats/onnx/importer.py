@@ -88,7 +88,6 @@ class Importer:
                 raise self.file.error(f"needs what Holdall does not support: {'; '.join(sorted(self.unsupported))}")
             if self._misfit:
                 raise InputError(self._misfit)
-            self.builder.label = None
             names = (output.name for output in self.model.graph.output)
             outputs = {name: self.folder.placed(y) for name, y in zip(names, results, strict=True) if y is not None}
         self.weights |= {name: HeldWeight(array) for name, array in self.builder.initial_weights.items()}
@@ -103,9 +102,10 @@ class Importer:
                 values[name] = self._parameter(self.trained[name].parameter, self.file.weight(tensor), trainable=True)
         for name, twin in self.trained.items():
             if twin.owner != name:
-                self.builder.label, owner = name, values[twin.owner]
+                owner = values[twin.owner]
                 assert isinstance(owner, Tensor)
-                values[name] = ops.transpose(owner) if twin.transposed else owner
+                with self.builder.named(name):
+                    values[name] = ops.transpose(owner) if twin.transposed else owner
 
     def _parameter(self, name: str, weight: Weight, trainable: bool) -> Tensor:
         if weight.type.rank > _native.MAX_RANK:
@@ -183,11 +183,11 @@ class Importer:
             raise Unsupported(f"{node.op_type} with {_printable(', '.join(map(str, unknown)))}")
         if any(tensor is None for tensor in given.values()):
             return None
-        self.builder.label = name
         try:
             if operator is None:
                 return self._branch(inputs[0], settings, scope._replace(prefix=f"{name}/"))
-            return self._apply(operator, node, inputs, settings, scope)
+            with self.builder.named(name):
+                return self._apply(operator, node, inputs, settings, scope)
         except InputError:
             raise
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
