@@ -59,7 +59,7 @@ class Network:
 
     def text_layer(self, x):
         batch, length, width = x.shape
-        match self.pick("mlp", "gated", "attention", "norm", "shift", "mix", "softmax"):
+        match self.pick("mlp", "gated", "attention", "norm", "dropout", "shift", "mix", "softmax"):
             case "mlp":
                 return x + self.dense(
                     self.pick(ha.gelu, ha.relu, ha.tanh)(self.dense(x, self.pick(96, 600, 1024))), width
@@ -76,6 +76,8 @@ class Network:
                 return x + self.dense(joined.reshape(x.shape), width)
             case "norm":
                 return self.pick(ha.layer_norm, ha.rms_norm)(x, width, self.weight(width))
+            case "dropout":
+                return x + ha.dropout(ha.tanh(x), 0.25)
             case "shift":
                 return x * ha.concatenate([x[..., width // 2 :], -x[..., : width // 2]], -1) + x[:, ::-1]
             case "mix":
@@ -136,6 +138,7 @@ def program_of(describe, folder, optimizer=None, seed=0):
         result = describe(network)
         outputs = result if isinstance(result, dict) else {"loss": require_finite(result)}
         store = add_training_step(network.builder, result, network.weights, optimizer) if optimizer else {}
+    store |= {name: HeldWeight(array) for name, array in network.builder.initial_weights.items()}
     with (folder / f"weights-{seed}").open("wb") as out:
         file = OpenFile(out.name)
         for name, array in network.arrays.items():

@@ -96,6 +96,6 @@ def test_a_printed_size_is_never_smaller():
 
 @pytest.mark.parametrize("name", [_native.available_isas()[0], "mmx"])
 def test_the_environment_chooses_the_instruction_set(name):
-    command = [sys.executable, "-c", "import holdall; print(holdall._native.current_isa())"]
+    command = [sys.executable, "-c", "import holdall; holdall.ones(2) + 1; print(holdall._native.current_isa())"]
     result = subprocess.run(command, env=os.environ | {"HOLDALL_ISA": name}, capture_output=True, text=True)
     assert "HOLDALL_ISA is 'mmx'" in result.stderr if name == "mmx" else result.stdout == f"{name}\n"

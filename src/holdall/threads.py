@@ -19,9 +19,14 @@ def default_threads(root: Path = cgroups.ROOT) -> int:
     return max(cores, 1)
 
 
+def new_team(workers: int) -> _native.Team:
+    """Threads for kernels. A wrong `HOLDALL_ISA` is reported here, where a command can show it, and not at import."""
+    if (name := os.environ.get("HOLDALL_ISA")) and name.lower() not in (known := _native.available_isas()):
+        raise InputError(f"HOLDALL_ISA is {name!r}, but this machine has {', '.join(known)}; pick one or unset it")
+    return _native.Team(workers)
+
+
 def choose_isa() -> None:
     """Obeys `HOLDALL_ISA`. Without it the kernels use the best instruction set that the processor has."""
-    if name := os.environ.get("HOLDALL_ISA"):
-        if name.lower() not in (known := _native.available_isas()):
-            raise InputError(f"HOLDALL_ISA is {name!r}, but this machine has {', '.join(known)}; pick one or unset it")
-        _native.select_isa(name.lower())
+    if (name := os.environ.get("HOLDALL_ISA", "").lower()) in _native.available_isas():
+        _native.select_isa(name)

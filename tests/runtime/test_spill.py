@@ -83,9 +83,10 @@ def test_an_io_error_is_reported_and_torn_weights_are_not_handed_out(program, sp
         spilling.weights["w0"].array()
 
 
-def test_a_model_file_that_shrinks_is_named(tmp_path):
+@pytest.mark.parametrize("budget", ["min", None])
+def test_a_model_file_that_shrinks_is_named(tmp_path, budget):
     program = program_of(deep, tmp_path)
-    session = program.session(budget="min", threads=1, spill=False)
+    session = program.session(budget=budget, threads=1, spill=False)
     session.run(program.feed)
     os.truncate(tmp_path / "weights-0", 1000)
     with pytest.raises(ha.ModelError, match=r"weights-0.*cut short"):

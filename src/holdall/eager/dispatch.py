@@ -17,7 +17,7 @@ from holdall.ops.pointwise import Copy
 from holdall.ops.primitive import Primitive, View
 from holdall.ops.storage import Form, borrowed, form_of, guard, numbers, strided
 from holdall.ops.tensor import Tensor
-from holdall.threads import default_threads
+from holdall.threads import default_threads, new_team
 
 Routine = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -30,7 +30,7 @@ MAX_BYTES = 1 << 48
 
 @functools.cache
 def _team(brief: bool) -> _native.Team:
-    return _native.Team(1 if brief else default_threads())
+    return new_team(1 if brief else default_threads())
 
 
 @functools.lru_cache(maxsize=2048)

@@ -15,6 +15,7 @@ from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor
 from holdall.ops.views import reshape
 
 IGNORED_LABEL = -100
+KEY_STRIDE = 0x2545F4914F6CDD1D  # Odd and large, so that the row keys of different draws do not meet.
 
 # Each draw takes the next key. In a graph that is an ordinary value, so a recomputed dropout repeats its mask.
 RANDOM_KEY = Variable(0, name="random_key", trainable=False)
@@ -55,8 +56,9 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
 
 
 def random_uniform(shape: Shape) -> Tensor:
-    """New draws from [0, 1)."""
-    draws = UNIFORM(reshape(arange(product(shape)), shape), RANDOM_KEY)
+    """New draws from [0, 1). Each row has a key of its own, so that no counter is as large as the result."""
+    rows = reshape(arange(product(shape[:-1])), (*shape[:-1], 1))
+    draws = reshape(UNIFORM(arange(product(shape[-1:])), RANDOM_KEY * KEY_STRIDE + rows), shape)
     RANDOM_KEY.assign_add(1)
     return draws
 

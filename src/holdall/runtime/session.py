@@ -26,6 +26,7 @@ from holdall.runtime.options import Budget, Options
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
 from holdall.runtime.state import Place, State
 from holdall.runtime.summary import Plan
+from holdall.threads import new_team
 
 CACHED_PLANS = 16
 
@@ -60,7 +61,7 @@ class Session(ForkAware):
             self._compiler: Compiler = like._compiler.with_settings(self._settings)
         else:
             self._compiler = Compiler(graph, store, self._settings)
-        self._team = _native.Team(self._settings.workers)
+        self._team = new_team(self._settings.workers)
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
@@ -69,7 +70,7 @@ class Session(ForkAware):
         super().__init__()
 
     def after_fork_in_child(self) -> None:
-        self._team = _native.Team(self._settings.workers)
+        self._team = new_team(self._settings.workers)
 
     @property
     def weights(self) -> State:

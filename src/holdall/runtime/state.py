@@ -82,6 +82,7 @@ class State(Mapping[str, Weight], ForkAware):
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
         self._direct_files: dict[OpenFile, OpenFile] = {}
+        self._mapped_ends: dict[OpenFile, int] = {}
         self._leave_file()
         ForkAware.__init__(self)
 
@@ -160,6 +161,8 @@ class State(Mapping[str, Weight], ForkAware):
 
         What leaves memory goes first. With `resident`, mapped weights are read in now, as the plan has counted them.
         """
+        for file, end in self._mapped_ends.items():
+            file.require(end)  # Reading a mapping past the end of its file would kill the process.
         weights = [
             (index, slot.name, in_file) for index, (slot, in_file) in enumerate(externals) if slot.home >= Home.HELD
         ]
@@ -195,6 +198,9 @@ class State(Mapping[str, Weight], ForkAware):
             return weight.raw
         if name not in self._arrays:
             self._arrays[name] = weight.array().reshape(-1).view(np.uint8)
+            if isinstance(weight, FileWeight):
+                end = max(self._mapped_ends.get(weight.file, 0), weight.offset + weight.nbytes)
+                self._mapped_ends[weight.file] = end
             if resident:
                 self._arrays[name][:: mmap.PAGESIZE].max(initial=0)
         return self._arrays[name]
