@@ -57,7 +57,8 @@ foreach(isa IN LISTS isas)
   if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
     target_precompile_headers(kernels_${isa} PRIVATE native/kernels/loops.h)
   endif()
-  target_link_libraries(_native PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  # The precompiled header is listed among the objects, but cannot be linked.
+  target_link_libraries(_native PRIVATE "$<FILTER:$<TARGET_OBJECTS:kernels_${isa}>,EXCLUDE,[.][gp]ch$>")
   add_dependencies(_native kernels_${isa})
 endforeach()
 
