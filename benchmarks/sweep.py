@@ -55,7 +55,7 @@ def draw(workload, ours, theirs, threads):
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.set(xlabel="Peak memory of the whole process (MiB)", ylabel="Seconds for a step")
-    axes.set_title(f"A full AdamW step of {workload}, on {threads} threads", loc="left")
+    axes.set_title(f"A full AdamW step of {workload}, on {threads} thread{'s' * (threads > 1)}", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -1,6 +1,7 @@
 """Pretrained models against PyTorch."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import zoo
@@ -27,8 +28,30 @@ NOISE_FLOOR = 1e-4  # Of the model's largest gradient: for those, as of a key's 
 def fold_batch_norms(twin):
     for block in list(twin.modules()):
         if isinstance(getattr(block, "normalization", None), torch.nn.BatchNorm2d):
-            block.convolution = torch.nn.utils.fuse_conv_bn_eval(block.convolution, block.normalization)
-            block.normalization = torch.nn.Identity()
+            folded = torch.nn.utils.fuse_conv_bn_eval(block.convolution, block.normalization)
+            block.convolution, block.normalization = folded.requires_grad_(), torch.nn.Identity()
+
+
+def take_the_same_side_of_each_kink(twin, path, feed, folder):
+    """Makes the twin's ReLUs give Holdall's numbers, once they are shown to agree.
+
+    Of millions of sums, a few lie within rounding of zero, and so of a jump in the gradient. Those alone put PyTorch's
+    own float32 gradients 3e-3 from its float64 ones.
+    """
+    exposed = onnx.load(path)
+    names = [node.output[0] for node in exposed.graph.node if node.op_type == "Relu"]
+    exposed.graph.output.extend(onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in names)
+    onnx.save(exposed, folder / "exposed.onnx")
+    activations = map(ha.compile(ha.load(folder / "exposed.onnx"))(feed).get, names)
+
+    def follow(module, inputs, theirs):
+        ours, (sums,) = torch.from_numpy(next(activations)), inputs
+        assert (ours - theirs).abs().max() <= 1e-4 * theirs.max()
+        return ours + (sums - sums.detach()) * (ours > 0)
+
+    for module in twin.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.register_forward_hook(follow)
 
 
 def twin_parameter(twin, name):
@@ -50,10 +73,12 @@ def test_the_real_parameters_train_and_nothing_else(name):
 
 
 @pytest.mark.parametrize("name", ["distilbert", "distilgpt2", "distilgpt2-legacy", "smollm2", "vit", "resnet50"])
-def test_every_gradient_is_that_of_pytorch(name):
+def test_every_gradient_is_that_of_pytorch(name, tmp_path):
     model, twin = ha.load(zoo.model_path(name)), zoo.pytorch_model(name)
     batch = zoo.training_batch(name, 2, 19, padded=True)
-    fold_batch_norms(twin)
+    if name == "resnet50":
+        fold_batch_norms(twin)
+        take_the_same_side_of_each_kink(twin, zoo.model_path(name), zoo.feed(name, 2), tmp_path)
     zoo.pytorch_loss(twin, batch).backward()
     trainer = ha.Trainer(model, zoo.loss_name(name), ha.optim.SGD(lr=HUGE_RATE))
     trainer.step(batch)
