@@ -3,10 +3,10 @@
 //
 // The output's channels are dense. Up to two addends of its shape and `relu` make the same epilogue as in matmul.
 // conv_window.h lists the attributes. Both are products of patches and filters, in blocks that follow from the
-// weight's shape and the attributes alone.
+// weight's shape and the attributes alone. conv_winograd.h has a shorter way for most 3 x 3 windows.
 #include <numeric>
 
-#include "kernels/conv_window.h"
+#include "kernels/conv_winograd.h"
 #include "kernels/kernels.h"
 
 namespace holdall::HOLDALL_ISA {
@@ -111,12 +111,12 @@ class PatchProduct final : public Product<T> {
   void pack_right(int64_t group, Chunk chunk, Range outputs, Panels<T> panels, Prefetcher* ahead) const override {
     const Block block = order_.block_at(chunk.begin);
     const auto weights_of = [&](int64_t output, int64_t tap) {
-      return Matrix<T>{weights_at(group, output, block.channels.begin) + tap_offset(block.taps.begin + tap),
+      return Matrix<T>{filters_.at(group, output, block.channels.begin) + tap_offset(block.taps.begin + tap),
                        filters_.input_stride, filters_.output_stride};
     };
     if (block.taps.count == 1) return panels.pack(weights_of(outputs.begin, 0), outputs.count, ahead);
     for_each_panel(outputs, panels, [&](Range part, T* panel) {
-      if (pack_by_transposing(block, weights_at(group, part.begin, block.channels.begin), part.count, panel, ahead))
+      if (pack_by_transposing(block, filters_.at(group, part.begin, block.channels.begin), part.count, panel, ahead))
         return;
       for (int64_t tap = 0; tap < block.taps.count; ++tap) {
         copy_matrix(panel + tap * order_.tap_step(block) * kPitch, order_.channel_step(block) * kPitch,
@@ -131,16 +131,7 @@ class PatchProduct final : public Product<T> {
   }
 
   Region right_region(int64_t group, Chunk chunk, Range outputs) const override {
-    constexpr int64_t item = sizeof(T);
-    const Range channels = order_.block_at(chunk.begin).channels;
-    const T* corner = weights_at(group, outputs.begin, channels.begin);
-    const int64_t per_input = filters_.input_stride * item, per_output = filters_.output_stride * item;
-    if (per_input <= 0 || per_output <= 0 ||
-        tap_offset(patches_.window.taps() - 1) * item >= std::min(per_input, per_output)) {
-      return {};
-    }
-    if (per_input < per_output) return {corner, outputs.count, channels.count * per_input, per_output};
-    return {corner, channels.count, outputs.count * per_output, per_input};
+    return filters_.region(patches_.window, group, order_.block_at(chunk.begin).channels, outputs);
   }
 
   void locate(int operand, int64_t group, Range pixels, RowPlaces<T>& places) const override {
@@ -156,11 +147,6 @@ class PatchProduct final : public Product<T> {
  private:
   using Block = TermOrder::Block;
   static constexpr int64_t kPitch = kTileColumns<T>;
-
-  const T* weights_at(int64_t group, int64_t output, int64_t input) const {
-    return filters_.data + group * filters_.group_stride + output * filters_.output_stride +
-           input * filters_.input_stride;
-  }
 
   int64_t tap_offset(int64_t tap) const {
     const int64_t width = patches_.window.across.taps;
@@ -218,7 +204,11 @@ Correlation<T> correlation_of(const Call& call) {
 template <class T>
 void correlate(const Call& call, const Correlation<T>& correlation, Team& team) {
   if (is_depthwise(call.inputs[1], call.attrs[kGroupsAttr])) return correlate_depthwise(correlation, team);
-  multiply(PatchProduct<T>(correlation), team);
+  const PatchProduct<T> product(correlation);
+  if constexpr (std::is_same_v<T, float>) {
+    if (suits_winograd(call)) return correlate_winograd(correlation, product, team);
+  }
+  multiply(product, team);
 }
 
 // Input positions that are equal modulo the stride are reached by the same taps, so each such phase is a correlation
@@ -272,6 +262,7 @@ void input_grad(const Call& call, Team& team) {
 }
 
 size_t conv_scratch(const Call& call) {
+  if (suits_winograd(call)) return winograd_scratch_bytes(call);
   const Operand &weight = call.inputs[1], &result = call.outputs[0];
   const int64_t groups = call.attrs[kGroupsAttr];
   const int64_t depth = call.inputs[0].shape[1] / groups * weight.shape[2] * weight.shape[3];

@@ -149,6 +149,21 @@ struct Filters {
     return {elements<T>(weight), groups,     outputs,    weight.shape[1], outputs * strides[0],
             strides[0],          strides[1], strides[2], strides[3]};
   }
+
+  const T* at(int64_t group, int64_t output, int64_t input) const {
+    return data + group * group_stride + output * output_stride + input * input_stride;
+  }
+
+  // All taps of some channels, if the taps lie last in memory.
+  Region region(const Window& window, int64_t group, Range of_inputs, Range of_outputs) const {
+    constexpr int64_t item = sizeof(T);
+    const T* corner = at(group, of_outputs.begin, of_inputs.begin);
+    const int64_t last_tap = (window.down.taps - 1) * row_stride + (window.across.taps - 1) * column_stride;
+    if (std::min(input_stride, output_stride) <= std::max<int64_t>(last_tap, 0)) return {};
+    const int64_t per_input = input_stride * item, per_output = output_stride * item;
+    if (per_input < per_output) return {corner, of_outputs.count, of_inputs.count * per_input, per_output};
+    return {corner, of_inputs.count, of_outputs.count * per_output, per_input};
+  }
 };
 
 // A convolution, or one phase of the gradient of its input. The result is `patches.grid`.

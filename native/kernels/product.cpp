@@ -9,6 +9,10 @@ namespace {
 template <class T>
 constexpr int64_t kGroupColumns = 2 * kSpanBytes / sizeof(T);
 
+// The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
+constexpr int64_t kMaxTaskRows = 96 * kTileRows;
+constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
+
 // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
 constexpr int64_t kWorkPerSpan = 128;
 
@@ -166,7 +170,8 @@ template <class T>
 void multiply(const Product<T>& product, Team& team) {
   if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
   const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.columns);
-  const Division division(product, kTileColumns<T>, kLanes<T>, team.workers());
+  const int64_t most_rows = product.copies_left ? kMaxCopiedRows : kMaxTaskRows;
+  const Division division(product, most_rows, kTileColumns<T>, kLanes<T>, team.workers());
   Range terms{0, 0};
   do {
     terms = {terms.end(), product.depth - terms.end()};

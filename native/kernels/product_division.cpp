@@ -30,14 +30,14 @@ Range share_of(Range whole, int64_t unit, int64_t first, int64_t end, int64_t pa
 }  // namespace
 
 // Every cut repeats some packing, so this starts from the fewest blocks that fit the cache.
-Division::Division(const ProductSizes& sizes, int64_t panel_columns, int64_t lanes, int64_t workers)
+Division::Division(const ProductSizes& sizes, int64_t most_rows, int64_t panel_columns, int64_t lanes, int64_t workers)
     : sizes_(sizes),
       panel_columns_(panel_columns),
       lanes_(lanes),
       workers_(workers),
       bands_(ceil_div(sizes.rows, kTileRows)),
       panels_(ceil_div(sizes.columns, panel_columns)),
-      row_blocks_(ceil_div(sizes.rows, sizes.copies_left ? kMaxCopiedRows : kMaxTaskRows)),
+      row_blocks_(ceil_div(sizes.rows, most_rows)),
       column_blocks_(ceil_div(sizes.columns, kMaxTaskColumns)) {
   if (const int64_t each = work(row_blocks_, column_blocks_); each < 2 * kLeastTaskWork) {
     items_per_task_ = 2 * kLeastTaskWork / each;

@@ -5,10 +5,6 @@
 
 namespace holdall::HOLDALL_ISA {
 
-// The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
-constexpr int64_t kMaxTaskRows = 96 * kTileRows;
-constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
-
 class Division {
  public:
   struct Part {
@@ -16,7 +12,7 @@ class Division {
   };
 
   // The product is not empty.
-  Division(const ProductSizes& sizes, int64_t panel_columns, int64_t lanes, int64_t workers);
+  Division(const ProductSizes& sizes, int64_t most_rows, int64_t panel_columns, int64_t lanes, int64_t workers);
 
   int64_t tasks() const;
   Part part(int64_t task) const;

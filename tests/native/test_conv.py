@@ -60,6 +60,10 @@ CASES = {
     "pointwise strided": Conv(32, 19, (7, 8), (1, 1), stride=(2, 2)),
     "pointwise padded": Conv(5, 3, (4, 4), (1, 1), pads=(0, 0, 1, 2)),
     "3x3": Conv(48, 80, (17, 18), (3, 3), pads=(1, 1, 1, 1)),
+    "3x3 deep": Conv(133, 37, (7, 5), (3, 3), pads=(1, 1, 1, 1)),
+    "3x3 unevenly padded": Conv(16, 70, (6, 9), (3, 3), pads=(3, 0, 0, 2)),
+    "3x3 shallow": Conv(15, 12, (9, 8), (3, 3), pads=(1, 1, 1, 1)),
+    "3x3 small": Conv(48, 40, (3, 20), (3, 3), pads=(1, 1, 1, 1)),
     "3x3 strided": Conv(37, 41, (9, 10), (3, 3), stride=(2, 2), pads=(1, 1, 1, 1)),
     "stem": Conv(3, 24, (21, 19), (7, 7), stride=(2, 2), pads=(3, 3, 3, 3)),
     "patches": Conv(3, 10, (32, 35), (16, 16), stride=(16, 16)),
@@ -134,11 +138,21 @@ def test_the_epilogue_changes_no_bit(conv, layout):
         assert_same_bits([fused], [np.maximum(conv.run(kernel, [source, w], residual) + bias + residual, 0)])
 
 
+@pytest.mark.parametrize("name", ["3x3", "3x3 shallow"])
+def test_a_nan_reaches_only_the_windows_that_hold_it(name):
+    x, w, g = CASES[name].operands()
+    x[1, 2, 3, 4] = np.nan
+    reached = np.zeros(g.shape, bool)
+    reached[1, :, 2:5, 3:6] = True
+    np.testing.assert_array_equal(np.isnan(CASES[name].run("conv", [x, w], g)), reached)
+
+
 @pytest.mark.parametrize(
-    ("images", "channels", "outputs", "groups"), [(0, 4, 5, 1), (2, 0, 5, 1), (2, 4, 0, 1), (0, 4, 4, 4)]
+    ("images", "channels", "outputs", "groups"),
+    [(0, 4, 5, 1), (2, 0, 5, 1), (2, 4, 0, 1), (0, 4, 4, 4), (0, 16, 16, 1), (2, 16, 0, 1)],
 )
 def test_empty_sums_are_zero(images, channels, outputs, groups):
-    conv = Conv(channels, outputs, (5, 5), (3, 3), groups=groups)
-    shapes = (images, channels, 5, 5), (outputs, channels // groups, 3, 3), (images, outputs, 3, 3)
+    conv = Conv(channels, outputs, (6, 6), (3, 3), groups=groups)
+    shapes = (images, channels, 6, 6), (outputs, channels // groups, 3, 3), (images, outputs, 4, 4)
     for result in conv.run_all(*(np.ones(shape, np.float32) for shape in shapes)):
         assert not result.any()
