@@ -5,11 +5,12 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from random_programs import random_program
-from rewrite_harness import only
+from rewrite_harness import differentiated, only, random_feed, traced
 
 import holdall as ha
 from holdall.rewrite import RewriterConfig, optimize_graph
 from holdall.rewrite.config import MemOptType
+from holdall.runtime import Options, Session
 
 CHEAP = RewriterConfig.RECOMPUTATION_HEURISTICS
 
@@ -243,3 +244,30 @@ def test_random_networks_with_random_hints_keep_their_bits_at_any_level_and_budg
     )
     budget = (least + free.plan(program.shapes).peak_bytes) // 2
     assert program.bits(program.session(rewriter=config, budget=budget, spill_dir=spill_dir, threads=1)) == expected
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_sums_keep_their_bits_whatever_layouts_meet_in_what_is_fused_or_recomputed(seed, spill_dir):
+    rng, shape = np.random.default_rng(seed), (3, 6, 6, 6)
+
+    def function(x, kernel, w):
+        steps = [
+            lambda a, c: a * ha.sigmoid(c),
+            lambda a, c: ha.relu(c + ha.conv2d(a, kernel * 0.1, padding=1)),
+            lambda a, c: c + a @ w,
+            lambda a, c: ha.transpose(a, (0, *rng.permutation([1, 2, 3]).tolist())),
+            lambda a, c: a - ha.mean(c, (0, 2, 3), keepdims=True),
+            lambda a, c: ha.add_n([a, c[:, ::-1], x]),
+        ]
+        values = [x]
+        for _ in range(8):
+            values.append(steps[rng.integers(len(steps))](values[-1], values[rng.integers(len(values))]))
+        return [ha.sum(values[-1]), values[rng.integers(len(values))]]
+
+    graph = differentiated(traced(function, x=shape, kernel=(6, 6, 3, 3), w=(6, 6)))
+
+    def bits(config):
+        session = Session(graph, {}, Options(threads=1, spill_dir=spill_dir, rewriter=config))
+        return [array.tobytes() for array in session.run(random_feed(graph)).values()]
+
+    assert bits(only()) == bits(None) == bits(RewriterConfig(memory_optimization=RewriterConfig.HEURISTICS))

@@ -6,7 +6,9 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
+from onnx import TensorProto, helper
 from rewrite_harness import (
     TOGGLES,
     assert_close_with_gradients,
@@ -232,6 +234,25 @@ def test_names_stay_and_the_text_shows_settings_and_hints():
         "matmul: float32[2,3,4] = matmul(relu=False, batch=0, rows=2, terms=1) block/matmul w",
         "sum: float32[2,1,4] = sum(axes=[1]) matmul",
         "output y0 = sum",
+    ]
+
+
+def test_onnx_names_are_kept_and_so_are_hints_when_a_model_is_called_in_a_capture(tmp_path):
+    def value(name):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, (3, 3))
+
+    nodes = [
+        helper.make_node("Gemm", ["x", "x", "x"], ["h"], name="dense", transB=1, alpha=2.0),
+        helper.make_node("Softmax", ["h"], ["y"], name="dense_1", axis=0),
+    ]
+    onnx.save(helper.make_model(helper.make_graph(nodes, "g", [value("x")], [value("y")])), tmp_path / "m.onnx")
+    model = ha.load(tmp_path / "m.onnx")
+    for graph in (model.graph, ha.compile(model).graph):
+        assert [node.name for node in graph.nodes if "/" not in node.name] == ["dense", "dense_1"]
+    hinted = ha.capture(ha.swap()(lambda x: model(x)), np.ones((3, 3), "f"))
+    outer = ha.capture(ha.name_scope("outer")(lambda x: hinted(x)), np.ones((3, 3), "f"))
+    assert [(node.name, node.hints) for node in outer.graph.nodes] == [
+        (f"outer/{node.name}", {"swap"}) for node in model.graph.nodes
     ]
 
 

@@ -13,6 +13,9 @@ from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Size
 from holdall.ir.weights import Weights
+from holdall.ops.builder import GraphBuilder, capturing
+from holdall.ops.interpreter import Layer, current, hints, scope
+from holdall.ops.primitive import Primitive
 from holdall.ops.replay import Replay
 from holdall.ops.storage import borrowed
 from holdall.ops.tensor import Tensor, as_tensor
@@ -44,8 +47,22 @@ def call_graph(
     sources = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
     tensors = [*feed.values(), *(Tensor(*borrowed(store[name].array())) for name in graph.parameters)]
     replay = Replay(graph, sources, lambda attribute: _bound(attribute, bindings))
-    replay.run(held := dict(enumerate(tensors)))
+    builder = capturing()
+    replay.run(held := dict(enumerate(tensors)), builder and _Naming(builder, graph))
     return {name: held[number] for name, number in zip(graph.outputs, replay.results, strict=True)}
+
+
+class _Naming(Layer):
+    """Gives a graph's nodes their own names and hints as they are replayed into a capture."""
+
+    def __init__(self, builder: GraphBuilder, graph: Graph) -> None:
+        super().__init__(current())
+        self._builder, self._nodes = builder, iter(graph.nodes)
+
+    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        node = next(self._nodes)
+        with self._builder.named(scope() + node.name, hints() | node.hints):
+            return self.inner.apply(primitive, inputs)
 
 
 def _bindings(graph: Graph, feed: Mapping[str, Tensor]) -> dict[str, Any] | None:

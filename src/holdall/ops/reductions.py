@@ -49,7 +49,7 @@ class Reduce(Primitive):
         x, order = inputs[0], inputs[0].order()
         kept = [axis for axis in order if axis not in self.axes]
         summed = [axis for axis in order if axis in self.axes]
-        along_rows = next((axis in self.axes for axis in reversed(order) if x.strides[axis] != 0), True)
+        along_rows = next((axis in self.axes for axis in reversed(order) if x.shape[axis] != 1), True)
         period = sum_period(tuple(x.shape[axis] for axis in summed))
         attrs = [("sum", "max", "min").index(self.kind), len(summed), period, int(along_rows)]
         axes: list[Labels] = [[*kept, *["terms"] * len(summed)], kept]

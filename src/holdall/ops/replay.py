@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from holdall.ir import sizes
 from holdall.ir.graph import Graph, Value
-from holdall.ops.interpreter import current
+from holdall.ops.interpreter import Interpreter, current
 from holdall.ops.primitive import Primitive
 from holdall.ops.tensor import Tensor
 
@@ -39,11 +39,11 @@ class Replay:
         self._steps.reverse()
         self.reads = [number for number in range(len(sources)) if number in needed]
 
-    def run(self, held: dict[int, Tensor]) -> None:
+    def run(self, held: dict[int, Tensor], interpreter: Interpreter | None = None) -> None:
         """`held` starts with the sources in `reads`, and ends with the graph's outputs under `results`."""
         if self._assumptions:
             sizes.assume(self._assumptions)
-        apply = current().apply
+        apply = (interpreter or current()).apply
         for primitive, inputs, first_output, spent in self._steps:
             held.update(enumerate(apply(primitive, [held[number] for number in inputs]), first_output))
             for number in spent:

@@ -14,8 +14,9 @@ from holdall.ir.sizes import Dim
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.creation import Constant
-from holdall.ops.pointwise import Copy, SwapIn, SwapOut
+from holdall.ops.pointwise import ADD, Copy, SwapIn, SwapOut
 from holdall.ops.primitive import WHOLE, Primitive, View
+from holdall.ops.products import Bilinear
 from holdall.plan.problem import Home
 from holdall.tile.geometry import NO_LABEL
 
@@ -121,10 +122,16 @@ class _Lowering:
         outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
         outputs[0].slot.swapped = isinstance(primitive, SwapOut)
         self._emit(node.name, primitive, inputs, outputs)
+        if isinstance(primitive, Bilinear) and (primitive.relu or len(inputs) > 2):
+            # The bits of a later sum follow the layout, so it must be what the epilogue's own nodes would have given.
+            terms = [layouts[0], *(self.located[value].layout for value in node.inputs[2:])]
+            [unfused] = ADD.place_results(terms, types, delivered)
+            if unfused != layouts[0]:
+                return [self._copy(f"{node.name}/reordered", outputs[0], unfused)]
         return outputs
 
-    def _copy(self, name: str, source: Located) -> Located:
-        target = self._new(name, Layout.dense(source.layout.type))
+    def _copy(self, name: str, source: Located, layout: Layout | None = None) -> Located:
+        target = self._new(name, layout or Layout.dense(source.layout.type))
         self._emit(name, Copy(), [source], [target])
         return target
 
