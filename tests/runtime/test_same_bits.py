@@ -35,21 +35,23 @@ def test_any_budget_that_is_accepted_is_kept_and_gives_the_plain_bits(seed, tmp_
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch):
-    """The cost model seldom picks the stranger plans, so this picks for it."""
+    """The cost model seldom picks the stranger plans, so this picks for it, with no scratch to outweigh small tiles."""
     program, rng = random_program(1000 + seed, tmp_path), np.random.default_rng(seed)
     expected = program.bits(program.session(optimize=False, threads=1))
 
     def fastest(self, capacity):
-        limit = int(2 ** rng.uniform(16, 23))
-        tactic = search.Tactic(limit, limit >> int(rng.integers(9)), streams=bool(rng.integers(4)))
         scratch = {task.call: task.scratch for task in self.tasks}
-        for task in self.tasks:
-            task.scratch = 0
-        blocks = list(self._tilings(tactic))[-1]
-        restore_scratch(blocks, scratch)
-        timelines = list(self._rungs(blocks))
-        timeline = timelines[rng.integers(len(timelines))]
-        return next(search._packings(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), np.inf))
+        for limit in int(2 ** rng.uniform(16, 22)) << np.arange(20):
+            tactic = search.Tactic(int(limit), int(limit >> rng.integers(9)), streams=bool(rng.integers(4)))
+            set_scratch(self.tasks, dict.fromkeys(scratch, 0))
+            blocks = list(self._tilings(tactic))[-1]
+            set_scratch(blocks, scratch)
+            timelines = list(self._rungs(blocks))
+            timeline = timelines[rng.integers(len(timelines))]
+            found = next(search._packings(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), np.inf))
+            if found.residency.seconds < 0.1:  # Or it would take too long for a test.
+                break
+        return found
 
     monkeypatch.setattr(search.Search, "fastest", fastest)
     monkeypatch.setenv("HOLDALL_DIRECT_IO", str(seed % 5 // 4))
@@ -59,10 +61,10 @@ def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch)
         assert program.bits(session) == expected
 
 
-def restore_scratch(blocks, scratch):
+def set_scratch(blocks, scratch):
     for block in blocks:
         if isinstance(block, Loop):
-            restore_scratch(block.body, scratch)
+            set_scratch(block.body, scratch)
         else:
             block.scratch = scratch[block.call]
 

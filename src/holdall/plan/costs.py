@@ -7,6 +7,7 @@ Only their ratios matter.
 from dataclasses import dataclass
 
 CALL_SECONDS = 5e-6
+HANDOVER_SECONDS = 20e-6  # Of one piece, to the I/O thread and back.
 FLOP_SECONDS = 1 / 200e9
 MEMORY_BYTE_SECONDS = 1 / 20e9
 MEMORY_RUN_SECONDS = 10e-9  # For each separate run of bytes in a strided piece.

@@ -22,7 +22,7 @@ FINALISTS = 2  # The best may prove impossible to pack.
 PACKING_SLACK = 0.01
 PACKING_ATTEMPTS = 8
 SLOWEST_RATIO = 2  # The smallest plan may take this many times as long as the smallest without loops,
-SLOWEST_SECONDS = 1.0  # or this much longer.
+SLOWEST_SECONDS = 0.25  # or this much longer.
 
 
 class Tactic(NamedTuple):
@@ -165,7 +165,10 @@ class Search:
                 for blocks in self._tilings(Tactic(limit, large, streams=True)):
                     for timeline in self._lowest_rungs(blocks):
                         gain = best.floor_bytes - timeline.floor_bytes
-                        if gain > 0 and timeline.residency(0).seconds <= slowest:
+                        if (
+                            gain * 64 > timeline.floor_bytes - self.fixed_bytes
+                            and timeline.residency(0).seconds <= slowest
+                        ):
                             best, misses = timeline, min(misses, gain * 8 < limit)
                     if self.spill:
                         break

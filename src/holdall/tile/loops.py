@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 
 from holdall import _native
+from holdall.plan.costs import HANDOVER_SECONDS
 from holdall.plan.problem import Block, Cut, Home, Loop, Storage, Stream, Task, replaced_by
 from holdall.tile.geometry import Geometry
 from holdall.tile.region import Proposal, Region, Rules, is_better
@@ -136,7 +137,7 @@ def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
         loads=outer(lambda block: block.loads) + tuple(stream.whole for stream in streams if not stream.stores),
         stores=outer(lambda block: block.stores) + tuple(stream.whole for stream in streams if stream.stores),
         steady=frozenset(storage for storage, span in spans.items() if span),
-        seconds=turns * sum(block.seconds for block in body),
+        seconds=turns * (sum(block.seconds for block in body) + len(streams) * HANDOVER_SECONDS),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from holdall.plan.costs import DiskCosts
+from holdall.plan.costs import HANDOVER_SECONDS, DiskCosts
 from holdall.plan.problem import Block, Home, Loop, Storage, Task, replaced_by
 from holdall.tile.geometry import Axis, Geometry
 
@@ -66,6 +66,7 @@ class Region:
         self.commits = self.checks_pending = False
         self.given_bytes = self.kept_bytes = self.streamed_bytes = self.tile_bytes = self.tile_peak = self.scratch = 0
         self.saving = self.turn_seconds = self.stream_seconds = 0.0
+        self.handover_seconds = 0.0  # A task pays this in whichever loop it is, so it bears only on the piece.
         self._add(seed, axis)
 
     def best(self, following: Iterable[Block]) -> Proposal | None:
@@ -209,6 +210,7 @@ class Region:
             self.stream_seconds += rules.disk.of(size, writes=writes, runs=0)
             in_panels = storage.home == Home.TEMPORARY and storage.size > rules.limit  # As it is never whole.
             self.turn_seconds += (sign if in_panels else size // span) * rules.disk.run
+            self.handover_seconds += sign * HANDOVER_SECONDS
         else:
             self.turn_seconds += size * (rules.disk.read + rules.disk.write * writes)
 
@@ -218,11 +220,15 @@ class Region:
             return None
         fixed = self.given_bytes + self.kept_bytes + self.scratch
         room = (rules.limit // 2 if rules.nests else rules.limit) - fixed
+        if (self.streamed_bytes + self.tile_peak) * quantum > room * units:
+            room = fixed // 8  # Nothing fits, and pieces far smaller than all the rest would gain nothing.
         slots = 2 if (2 * self.streamed_bytes + self.tile_peak) * quantum <= room * units else 1
         unit_bytes = max(slots * self.streamed_bytes + self.tile_peak, 1) / units
         # A larger piece has fewer turns to pay for, but leaves more of the disk's time exposed, and crowds others out.
         unit_seconds = (self.stream_seconds / units + unit_bytes * rules.disk.read * rules.thrifty) or 1e-30
-        most = min(room / unit_bytes, math.sqrt(units * self.turn_seconds / unit_seconds), units - 1)
+        most = min(
+            room / unit_bytes, math.sqrt(units * (self.turn_seconds + self.handover_seconds) / unit_seconds), units - 1
+        )
         step = math.lcm(quantum, ROUND_PIECE) if most >= 2 * math.lcm(quantum, ROUND_PIECE) else quantum
         turns = math.ceil(units / max(most // step * step, step))
         piece = math.ceil(units / turns / step) * step
