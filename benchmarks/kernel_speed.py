@@ -10,7 +10,7 @@ import argparse
 import mmap
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -110,7 +110,7 @@ def least_seconds(case: Case, threads: int) -> float:
     scratch = filled(_native.scratch_bytes(kernel, inputs, case.outputs, case.attrs) * threads // 4 + 1).view(np.uint8)
     calls = int(np.clip(4e9 / case.flops, 4, 16))
     weights = [] if case.weight is None else cold_copies(inputs[case.weight], calls)
-    clock: Callable[[], float] = time.thread_time if threads == 1 else time.perf_counter
+    clock = time.thread_time if threads == 1 else time.perf_counter
     seconds = []
     for call in range(calls):
         if case.weight is not None:
@@ -129,7 +129,8 @@ def main() -> None:
     options = parser.parse_args()
     _native.select_isa(options.isa)
     for build in cases():
-        name = " ".join(map(str, [build.func.__name__, *build.args]))
+        family, name = build.func.__name__, " ".join(map(str, build.args))
+        name = name if name.startswith(family) else f"{family} {name}"
         if re.search(options.pattern, name):
             case = build()
             seconds = least_seconds(case, options.threads)
