@@ -107,6 +107,13 @@ def override(builder: GraphBuilder, inputs: Sequence[Value], outputs: Sequence[V
     _overrides.setdefault(builder, {}).update(dict.fromkeys(outputs, record))
 
 
+def pulled_back(nodes: Sequence[Node], seeds: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> Gradients:
+    """Adds to the active builder each source's gradient through `nodes`, from the given gradients of their results."""
+    seeded = [(result.value, grad) for result, grad in seeds]
+    grads = backpropagate([*map(_node_record, nodes)], seeded, [source.value for source in sources])
+    return [grads.get(source.value) for source in sources]
+
+
 def gradients(builder: GraphBuilder, target: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
     """Adds to the active builder the gradient of `sum(target)` for each source, or None where it has no effect."""
     overrides = _overrides.get(builder, {})

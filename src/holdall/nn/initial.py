@@ -19,7 +19,7 @@ def manual_seed(seed: int) -> None:
     _generator = np.random.default_rng(seed)
 
 
-def _random() -> np.random.Generator:
+def shared_generator() -> np.random.Generator:
     global _generator
     _generator = _generator or np.random.default_rng(0)
     return _generator
@@ -32,14 +32,14 @@ def checked_sizes(layer: str, **sizes: int) -> None:
 
 
 def uniform(shape: tuple[int, ...], bound: float) -> Variable:
-    numbers = _random().random(shape, np.float32)
+    numbers = shared_generator().random(shape, np.float32)
     numbers *= 2 * bound
     numbers -= bound
     return Variable(numbers)
 
 
 def normal(shape: tuple[int, ...]) -> Variable:
-    return Variable(_random().standard_normal(shape, np.float32))
+    return Variable(shared_generator().standard_normal(shape, np.float32))
 
 
 def filled(shape: tuple[int, ...], number: float, trainable: bool = True) -> Variable:

@@ -12,7 +12,7 @@ from holdall.nn.initial import checked_sizes, filled, normal, uniform
 from holdall.nn.module import Module
 from holdall.ops.functional import checked_probability
 from holdall.ops.storage import numbers
-from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor, checked_axis
 from holdall.ops.windows import Pair, pair
 
 
@@ -102,14 +102,11 @@ class BatchNorm2d(Module):
         x = as_tensor(x)
         if x.ndim != 4 or x.shape[1:2] != self.running_mean.shape:
             raise InputError(f"BatchNorm2d needs [batch,{self.running_mean.shape[0]},height,width], but got {x.type}")
-        mean = ops.mean(x, (0, 2, 3)) if self.training else self.running_mean
-        centered = x - _by_channel(mean)
-        variance = ops.mean(centered * centered, (0, 2, 3)) if self.training else self.running_var
+        running = None if self.training else (self.running_mean, self.running_var)
+        y, mean, variance = batch_normalized(x, 1, running, self.weight, self.bias, self.eps)
         if self.training:
             self._track(x, mean, variance)
-        scale = (1 if self.weight is None else self.weight) / ops.sqrt(ops.add(variance, self.eps))
-        scaled = centered * _by_channel(scale)
-        return scaled if self.bias is None else scaled + _by_channel(self.bias)
+        return y
 
     def _track(self, x: Tensor, mean: TensorLike, variance: TensorLike) -> None:
         count = product(x.shape[:1] + x.shape[2:])
@@ -121,8 +118,26 @@ class BatchNorm2d(Module):
         self.num_batches_tracked.assign_add(1)
 
 
-def _by_channel(x: TensorLike) -> Tensor:
-    return ops.reshape(x, (-1, 1, 1))
+def batch_normalized(
+    x: Tensor,
+    axis: int,
+    statistics: tuple[TensorLike, TensorLike] | None,
+    weight: TensorLike | None,
+    bias: TensorLike | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and each channel's mean and biased variance: the given ones, or else those of the batch."""
+    axis = checked_axis(axis, x.ndim)
+    others = [each for each in range(x.ndim) if each != axis]
+
+    def by_channel(numbers: TensorLike) -> Tensor:
+        return ops.reshape(numbers, (-1, *[1] * (x.ndim - 1 - axis)))
+
+    mean = as_tensor(statistics[0]) if statistics else ops.mean(x, others)
+    centered = x - by_channel(mean)
+    variance = as_tensor(statistics[1]) if statistics else ops.mean(centered * centered, others)
+    scaled = centered * by_channel((1 if weight is None else weight) / ops.sqrt(variance + eps))
+    return scaled if bias is None else scaled + by_channel(bias), mean, variance
 
 
 class Dropout(Module):

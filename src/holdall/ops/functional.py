@@ -55,10 +55,15 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
     return take(weight, indices, 0)
 
 
-def random_uniform(shape: Shape) -> Tensor:
-    """New draws from [0, 1). Each row has a key of its own, so that no counter is as large as the result."""
+def keyed_uniform(shape: Shape, key: Tensor | Variable) -> Tensor:
+    """The draws of an int64 key. Each row has a key of its own, so that no counter is as large as the result."""
     rows = reshape(arange(product(shape[:-1])), (*shape[:-1], 1))
-    draws = reshape(UNIFORM(arange(product(shape[-1:])), RANDOM_KEY * KEY_STRIDE + rows), shape)
+    return reshape(UNIFORM(arange(product(shape[-1:])), key * KEY_STRIDE + rows), shape)
+
+
+def random_uniform(shape: Shape) -> Tensor:
+    """New draws from [0, 1)."""
+    draws = keyed_uniform(shape, RANDOM_KEY)
     RANDOM_KEY.assign_add(1)
     return draws
 

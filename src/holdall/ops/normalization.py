@@ -180,8 +180,8 @@ def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
 
 
-def class_losses(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    """The cross-entropy of each row, and 0 where the label is `ignored`."""
+def label_statistics(logits: Tensor, labels: Tensor, ignored: int) -> list[Tensor]:
+    """The results of `SoftmaxStats`. A label that is neither a class nor `ignored` stops the run."""
     if logits.dtype.kind != "f" or labels.dtype.kind not in "iub":
         raise InputError(f"cross_entropy needs float logits and integer labels, but got {logits.type}, {labels.type}")
     if logits.ndim == 0 or not same_shape(logits.shape[:-1], labels.shape):
@@ -189,6 +189,10 @@ def class_losses(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
             f"cross_entropy: logits of {logits.type} need labels of shape {show_shape(logits.shape[:-1])}, "
             f"but got {show_shape(labels.shape)}"
         )
-    labels = labels.astype(INT64)
-    largest, total, picked = apply_all(SoftmaxStats(ignored), logits, labels, apply(Iota(logits.shape[-1], INT32)))
-    return where(equal(labels, ignored), 0, log(total) + (stop_gradient(largest) - picked))
+    return apply_all(SoftmaxStats(ignored), logits, labels.astype(INT64), apply(Iota(logits.shape[-1], INT32)))
+
+
+def class_losses(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """The cross-entropy of each row, and 0 where the label is `ignored`."""
+    largest, total, picked = label_statistics(logits, labels, ignored)
+    return where(equal(labels.astype(INT64), ignored), 0, log(total) + (stop_gradient(largest) - picked))

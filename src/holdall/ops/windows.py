@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeAlias
 
 from holdall import ops
 from holdall.errors import InputError
 from holdall.ir.layout import Layout
-from holdall.ir.sizes import Dim, Shape, at_least, must_equal, product
+from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive
@@ -45,6 +45,26 @@ class Window:
         if not all(at_least(count, 1) for count in counts + kernel):
             raise InputError(f"a window of {kernel} does not fit an image of {image}")
         return counts
+
+    def padded_to_same(self, image: Shape, kernel: Shape) -> Window:
+        """With the padding that gives a position for each stride of the image. An odd one goes after it."""
+        totals = [
+            larger((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0) if step > 1 else (taps - 1) * gap
+            for size, taps, step, gap in zip(image, kernel, self.strides, self.dilations, strict=True)
+        ]
+        return replace(self, before=tuple(n // 2 for n in totals), after=tuple(n - n // 2 for n in totals))
+
+    def rounded_up(self, image: Shape, kernel: Shape) -> Window:
+        """With the padding that lets a last, partial window count, unless it would start beyond the image."""
+        afters = []
+        sides = image, kernel, self.strides, self.dilations, self.before, self.after
+        for size, taps, step, gap, before, after in zip(*sides, strict=True):
+            span = (taps - 1) * gap + 1
+            last_start = (size + before + after - span + step - 1) // step * step
+            if at_least(last_start, size + before):
+                last_start -= step
+            afters.append(larger(last_start + span - size - before, after))
+        return replace(self, after=tuple(afters))
 
     @property
     def attrs(self) -> Shape:

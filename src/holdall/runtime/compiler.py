@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
     optimize: bool
     direct_io: bool
     rewriter: RewriterConfig | None
+    apart: frozenset[str]
 
 
 class Executable(NamedTuple):
@@ -74,6 +76,17 @@ class Sized(NamedTuple):
     def words(self, bound: Bound) -> Words:
         return self.encoded.words(bound, self.rows, self.arena_bytes, self.spill_bytes)
 
+    def reuses(self) -> list[tuple[str, str]]:
+        """Each value that takes memory from an earlier one, in place or once that is dead, and that one."""
+        pairs, earlier = [], list[tuple[int, int, str]]()
+        spans = self.rows[self.arena_rows][:, 1:].tolist()
+        for position in np.argsort(self.lifetimes[0], kind="stable").tolist():
+            (offset, size), tenants = spans[position], self.encoded.tenants.get(self.arena_rows[position], [])
+            before = next((x for start, end, x in reversed(earlier) if start < offset + size and offset < end), None)
+            pairs += [(new, old) for old, new in pairwise([before, *tenants]) if old and new and size]
+            earlier += [(offset, offset + size, name) for name in tenants[-1:]]
+        return pairs
+
     def buffers(self) -> list[PlannedBuffer]:
         numbers = np.column_stack([self.lifetimes.T, self.rows[self.arena_rows][:, [2, 1]]]).tolist()
         return [PlannedBuffer(name, *row) for name, row in zip(self.names, numbers, strict=True) if row[2]]
@@ -101,6 +114,7 @@ class Compiler:
     def __init__(self, graph: Graph, weights: Weights, settings: Settings) -> None:
         self.settings = settings
         self.lowered = lower(optimized(graph, settings.rewriter), weights, settings.spill and settings.optimize)
+        self.lowered.set_apart(settings.apart)
         self._templates = Templates(self.lowered)
         self._disk = DIRECT_DISK if settings.direct_io else CACHED_DISK
         slots = self.lowered.slots
@@ -197,6 +211,7 @@ class Compiler:
             written_bytes=sized.written_bytes,
             plan_seconds=time.perf_counter() - started,
             _list_buffers=sized.buffers,
+            _reuses=sized.reuses,
         )
         shapes = {name: tuple(map(bound.number, each.shape)) for name, each in self.lowered.outputs.items()}
         return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes)

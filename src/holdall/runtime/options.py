@@ -22,6 +22,7 @@ class Options:
     spill_dir: str | os.PathLike[str] | None = None
     optimize: bool = True
     rewriter: RewriterConfig | None = None
+    apart: frozenset[str] = frozenset()  # Values of the rewritten graph, by name, that share no memory.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewriter", None if self.rewriter is None else checked_config(self.rewriter))

@@ -52,7 +52,12 @@ class Session(ForkAware):
     ) -> None:
         self._budget = options.budget_bytes()
         self._settings = Settings(
-            options.thread_count(), bool(options.spill), bool(options.optimize), wants_direct_io(), options.rewriter
+            options.thread_count(),
+            bool(options.spill),
+            bool(options.optimize),
+            wants_direct_io(),
+            options.rewriter,
+            options.apart,
         )
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.

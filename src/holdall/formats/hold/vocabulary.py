@@ -21,7 +21,7 @@ from holdall.ops.attention import Attention
 from holdall.ops.creation import Iota, Scalar
 from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
-from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
+from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats, label_statistics
 from holdall.ops.pointwise import Cast, Copy, Function
 from holdall.ops.primitive import Primitive, same_shape
 from holdall.ops.products import Bilinear, Matmul
@@ -189,9 +189,8 @@ def _pooling(kind: Any) -> Builder:
 
 
 def _softmax_statistics(given: Attributes, logits: Tensor, labels: Tensor) -> list[Tensor]:
-    fits = logits.dtype.kind == "f" and labels.dtype == INT64
-    _require(fits and same_shape(_with_rows(logits).shape[:-1], labels.shape), "it needs an int64 label for each row")
-    return apply_all(SoftmaxStats(given.integer("ignored")), logits, labels, apply(Iota(logits.shape[-1], INT32)))
+    _require(labels.dtype == INT64, "its labels must be int64")
+    return label_statistics(logits, labels, given.integer("ignored"))
 
 
 def _attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from operator import sub
 from holdall import ops
 from holdall.errors import InputError
 from holdall.formats.onnx.operators.table import Ints, numbers, operator, require
-from holdall.ir.sizes import at_least, larger, product
+from holdall.ir.sizes import at_least, product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.primitive import same_shape
@@ -36,25 +36,8 @@ def _window(image: Tensor, kernel: Ints, strides: Ints, dilations: Ints, pads: I
     require(auto_pad in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {auto_pad!r}")
     if not auto_pad.startswith("SAME"):
         return window
-    totals = [
-        larger((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0) if step > 1 else (taps - 1) * gap
-        for size, taps, step, gap in zip(image.shape[2:], kernel, window.strides, window.dilations, strict=True)
-    ]
-    less, more = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
-    return replace(window, before=less, after=more) if "UPPER" in auto_pad else replace(window, before=more, after=less)
-
-
-def _rounded_up(window: Window, image: Tensor, kernel: Ints) -> Window:
-    """With the padding that lets a last, partial window count, unless it would start beyond the image."""
-    afters = []
-    sides = image.shape[2:], kernel, window.strides, window.dilations, window.before, window.after
-    for size, taps, step, gap, before, after in zip(*sides, strict=True):
-        span = (taps - 1) * gap + 1
-        last_start = (size + before + after - span + step - 1) // step * step
-        if at_least(last_start, size + before):
-            last_start -= step
-        afters.append(larger(last_start + span - size - before, after))
-    return replace(window, after=tuple(afters))
+    same = window.padded_to_same(image.shape[2:], kernel)
+    return same if "UPPER" in auto_pad else replace(same, before=same.after, after=same.before)
 
 
 @operator("Conv")
@@ -118,7 +101,7 @@ def max_pool(
 ) -> Tensor:
     image, kernel = _as_image(x, "MaxPool"), _pair(kernel_shape, 1)
     window = _window(image, kernel, strides, dilations, pads, auto_pad)
-    window = _rounded_up(window, image, kernel) if ceil_mode else window
+    window = window.rounded_up(image.shape[2:], kernel) if ceil_mode else window
     floats = image if x.dtype.kind == "f" else image.astype("float32")
     return _like(apply(Pool("max", kernel, window), floats), x).astype(x.dtype)
 
@@ -137,7 +120,7 @@ def average_pool(
 ) -> Tensor:
     image, kernel = _as_image(x, "AveragePool"), _pair(kernel_shape, 1)
     stated = _window(image, kernel, strides, dilations, pads, auto_pad)
-    window = _rounded_up(stated, image, kernel) if ceil_mode else stated
+    window = stated.rounded_up(image.shape[2:], kernel) if ceil_mode else stated
     sums = apply(Pool("sum", kernel, window), image)
     counted = image.shape[2:]
     if count_include_pad:

@@ -1,0 +1,124 @@
+"""Layers with no parameters: pointwise functions, reductions and products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from holdall.fluid.layer_helper import LayerHelper
+from holdall.fluid.variable import Variable, listed
+
+__all__ = [
+    "abs",
+    "clip",
+    "elementwise_add",
+    "elementwise_div",
+    "elementwise_max",
+    "elementwise_min",
+    "elementwise_mul",
+    "elementwise_sub",
+    "exp",
+    "log",
+    "matmul",
+    "mean",
+    "mul",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_sum",
+    "relu",
+    "scale",
+    "sigmoid",
+    "sign",
+    "softmax",
+    "sqrt",
+    "square",
+    "tanh",
+]
+Layer = Callable[..., Variable]
+
+
+def _named(layer: Layer, op_type: str) -> Layer:
+    layer.__name__ = layer.__qualname__ = op_type
+    return layer
+
+
+def _unary(op_type: str) -> Layer:
+    def layer(x: Variable, name: str | None = None) -> Variable:
+        """The function of this name."""
+        return LayerHelper(op_type, name).op(op_type, {"X": x})
+
+    return _named(layer, op_type)
+
+
+def _elementwise(op_type: str) -> Layer:
+    def layer(x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None) -> Variable:
+        """y is lined up with x from `axis` on, less its trailing 1s; -1 lines up their last axes."""
+        helper = LayerHelper(op_type, name)
+        return helper.activated(helper.op(op_type, {"X": x, "Y": y}, axis=axis), act)
+
+    return _named(layer, op_type)
+
+
+def _reduction(op_type: str) -> Layer:
+    def layer(
+        input: Variable, dim: int | Sequence[int] | None = None, keep_dim: bool = False, name: str | None = None
+    ) -> Variable:
+        """Over the given axes, or over all, which gives the shape [1]."""
+        axes = listed(dim)
+        return LayerHelper(op_type, name).op(op_type, {"X": input}, dim=axes, keep_dim=keep_dim, reduce_all=not axes)
+
+    return _named(layer, op_type)
+
+
+abs, relu, tanh, sigmoid, square = map(_unary, ("abs", "relu", "tanh", "sigmoid", "square"))
+sqrt, exp, log, sign, mean = map(_unary, ("sqrt", "exp", "log", "sign", "mean"))
+elementwise_add, elementwise_sub = _elementwise("elementwise_add"), _elementwise("elementwise_sub")
+elementwise_mul, elementwise_div = _elementwise("elementwise_mul"), _elementwise("elementwise_div")
+elementwise_max, elementwise_min = _elementwise("elementwise_max"), _elementwise("elementwise_min")
+reduce_sum, reduce_mean = _reduction("reduce_sum"), _reduction("reduce_mean")
+reduce_max, reduce_min = _reduction("reduce_max"), _reduction("reduce_min")
+
+
+def scale(
+    x: Variable,
+    scale: float = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+) -> Variable:
+    """x * scale + bias, or else (x + bias) * scale."""
+    helper = LayerHelper("scale", name)
+    attrs = {"scale": float(scale), "bias": float(bias), "bias_after_scale": bias_after_scale}
+    return helper.activated(helper.op("scale", {"X": x}, **attrs), act)
+
+
+def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
+    """x held between two bounds."""
+    return LayerHelper("clip", name).op("clip", {"X": x}, min=float(min), max=float(max))
+
+
+def softmax(input: Variable, axis: int = -1, name: str | None = None, *, use_cudnn: bool = False) -> Variable:
+    """exp(input), scaled to sum to 1 along an axis."""
+    return LayerHelper("softmax", name).op("softmax", {"X": input}, axis=axis)
+
+
+def matmul(
+    x: Variable,
+    y: Variable,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    name: str | None = None,
+) -> Variable:
+    """The matrix product over the last two axes, times `alpha`."""
+    attrs = {"transpose_X": transpose_x, "transpose_Y": transpose_y, "alpha": float(alpha)}
+    return LayerHelper("matmul", name).op("matmul", {"X": x, "Y": y}, **attrs)
+
+
+def mul(
+    x: Variable, y: Variable, x_num_col_dims: int = 1, y_num_col_dims: int = 1, name: str | None = None
+) -> Variable:
+    """The product of x and y as matrices, whose rows are so many of their leading axes."""
+    attrs = {"x_num_col_dims": x_num_col_dims, "y_num_col_dims": y_num_col_dims}
+    return LayerHelper("mul", name).op("mul", {"X": x, "Y": y}, **attrs)

@@ -1,0 +1,97 @@
+"""`memory_optimize`: moves a program from the plain plan to plans that are made for each fetch list."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from holdall.budget import format_size
+from holdall.errors import InputError
+from holdall.fluid.framework import Block, MemorySettings, Program, checked_program
+from holdall.fluid.operator import EMPTY
+from holdall.fluid.steps import Step, bound_types
+from holdall.fluid.variable import listed, name_of
+from holdall.ir.sizes import TYPICAL_SIZE
+from holdall.ir.types import show_shape
+from holdall.runtime import Options
+
+__all__ = ["memory_optimize", "release_memory"]
+
+
+def memory_optimize(
+    input_program: Program,
+    skip_opt_set: Any = None,
+    print_log: bool = False,
+    level: int = 0,
+    skip_grads: bool = False,
+    *,
+    budget: int | str | None = None,
+) -> None:
+    """Lets the program's values share memory. No op or name changes, so any variable can still be fetched.
+
+    Args:
+        skip_opt_set: Variables, or their names, whose buffers are never shared.
+        print_log: Prints each reuse and the peak, for a batch of 1 with the final results fetched.
+        level: 0 or 1. At either, any value may take the place of any other that is dead.
+        skip_grads: Also skips the gradients that optimizer ops read.
+        budget: As for `holdall.compile`. It brings in tiling, recomputing and spilling.
+    """
+    if level not in (0, 1):
+        raise InputError(f"level is 0 or 1, but got {level!r}")
+    program = checked_program(input_program)
+    block, skipped = program.global_block(), set(map(name_of, listed(skip_opt_set)))
+    if skip_grads:
+        grads = {name for op in block.ops if op.role == "backward" for name in op.output_arg_names}
+        skipped.update(
+            name for op in block.ops if op.role == "optimize" for name in op.input_arg_names if name in grads
+        )
+    memory = MemorySettings(sorted(skipped), Options(budget).budget_bytes())
+    if print_log:
+        print("\n".join(_log_lines(block, memory)))
+    program._memory = memory
+    program._edited()
+
+
+def release_memory(input_program: Program, skip_opt_set: Any = None) -> None:
+    """Frees each value after its last reader. Every plan of `memory_optimize` does, and its settings are kept."""
+    before = checked_program(input_program)._memory or MemorySettings()
+    memory_optimize(input_program, [*before.skipped, *listed(skip_opt_set)], budget=before.budget)
+
+
+def _batch_of_one(block: Block) -> dict[str, tuple[int, ...]]:
+    """A shape for each variable that has to be fed."""
+    shapes, written = {}, {EMPTY}
+    for op in block.ops:
+        for variable in [block.var(name) for name in op.input_arg_names if name not in written]:
+            if not variable.persistable:
+                sizes = (n if n >= 0 else TYPICAL_SIZE if axis else 1 for axis, n in enumerate(variable._shape))
+                shapes[variable.name] = tuple(sizes)
+        written.update(op.output_arg_names)
+    return shapes
+
+
+def _final_results(block: Block) -> list[str]:
+    """What no forward op reads, less the by-products, such as batch statistics, that follow an op's first slot."""
+    forward = [op for op in block.ops if op.role == "forward"]
+    read = {name for op in forward for name in op.input_arg_names}
+    made = (name for op in forward for name in next(iter(op.outputs.values()), ()))
+    return [name for name in dict.fromkeys(made) if name not in read and not block.var(name).persistable]
+
+
+def _log_lines(block: Block, memory: MemorySettings) -> Iterator[str]:
+    shapes, fetches = _batch_of_one(block), _final_results(block)
+    step = Step(block, block.ops, bound_types(block, shapes), fetches, memory)
+    plan, owners = step.session.plan(shapes), step.owners()
+    names = {value.name: name for value, name in owners.items()}
+    sizes = {value.name: f", shape {show_shape(value.type.shape)}" for value in owners}
+    yield f"memory_optimize, for a batch of 1 with {', '.join(fetches) or 'nothing'} fetched:"
+    for value, before in plan._reuses():
+        yield f"  {names.get(value, value)} takes the place of {names.get(before, before)}{sizes.get(value, '')}"
+    held = {*names.values(), *fetches, *memory.skipped}
+    for op in block.ops:
+        for name in next(iter(op.outputs.values()), ()) if op.role == "forward" else ():
+            if name not in held and not block.var(name).persistable:
+                shape = show_shape(abs(size) for size in block.var(name)._shape)
+                yield f"  {name} needs no buffer of its own, shape {shape}"
+    yield f"peak before: {format_size(plan.plain_bytes)} ({plan.plain_bytes} bytes)"
+    yield f"peak after: {format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"
