@@ -102,13 +102,6 @@ class Attention {
 };
 
 template <class T>
-size_t measure(const Call& call) {
-  Carver<T> scratch(nullptr);
-  const Attention<T> unused(call, scratch);
-  return scratch.bytes();
-}
-
-template <class T>
 void attend(const Call& call, Team& team) {
   const Operand &q = call.inputs[0], &v = call.inputs[2];
   const int64_t heads = q.shape[0] * q.shape[1], queries = q.shape[2];
@@ -131,10 +124,6 @@ void attend(const Call& call, Team& team) {
   });
 }
 
-size_t attention_scratch(const Call& call) {
-  return call.outputs[0].dtype == DType::f32 ? measure<float>(call) : measure<double>(call);
-}
-
 void attention(const Call& call, Team& team) {
   if (call.outputs[0].dtype == DType::f32) return attend<float>(call, team);
   attend<double>(call, team);
@@ -142,6 +131,6 @@ void attention(const Call& call, Team& team) {
 
 }  // namespace
 
-const Kernel attention_kernel{attention_scratch, attention};
+const Kernel attention_kernel{carved_bytes<Attention>, attention};
 
 }  // namespace holdall::HOLDALL_ISA

@@ -123,13 +123,6 @@ class AttentionGrad {
 };
 
 template <class T>
-size_t measure(const Call& call) {
-  Carver<T> scratch(nullptr);
-  const AttentionGrad<T> unused(call, scratch);
-  return scratch.bytes();
-}
-
-template <class T>
 void differentiate(const Call& call, Team& team) {
   const Operand &q = call.inputs[kQ], &v = call.inputs[kV];
   const int64_t heads = q.shape[0] * q.shape[1];
@@ -143,10 +136,6 @@ void differentiate(const Call& call, Team& team) {
   });
 }
 
-size_t attention_grad_scratch(const Call& call) {
-  return call.outputs[0].dtype == DType::f32 ? measure<float>(call) : measure<double>(call);
-}
-
 void attention_grad(const Call& call, Team& team) {
   if (call.outputs[0].dtype == DType::f32) return differentiate<float>(call, team);
   differentiate<double>(call, team);
@@ -154,6 +143,6 @@ void attention_grad(const Call& call, Team& team) {
 
 }  // namespace
 
-const Kernel attention_grad_kernel{attention_grad_scratch, attention_grad};
+const Kernel attention_grad_kernel{carved_bytes<AttentionGrad>, attention_grad};
 
 }  // namespace holdall::HOLDALL_ISA

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "kernels/dtypes.h"
 #include "kernels/product.h"
 
 namespace holdall::HOLDALL_ISA {
@@ -58,6 +59,16 @@ class Carver {
   std::byte* base_;
   size_t bytes_ = 0;
 };
+
+// The scratch that a class carves when it is made for a call.
+template <template <class> class Work>
+size_t carved_bytes(const Call& call) {
+  return with_float(call.outputs[0].dtype, [&]<class T>(T) {
+    Carver<T> scratch(nullptr);
+    const Work<T> unused(call, scratch);
+    return scratch.bytes();
+  });
+}
 
 // Fetches the matrices of the next head, a share with each tile of this one. Their rows lie far apart.
 class NextHead {

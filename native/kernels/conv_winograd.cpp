@@ -221,8 +221,8 @@ class WinogradTask {
         HOLDALL_UNROLL
         for (int pixel = 0; pixel < 4; ++pixel) {
           const int row = pixel / 2, column = pixel % 2;
-          if (pixel == 0 || (row < rows && column < columns))
-            visit(values[row][column], corner + row * images.row_stride + column * images.column_stride);
+          if (pixel > 0 && (row >= rows || column >= columns)) continue;
+          visit(values[row][column], corner + row * images.row_stride + column * images.column_stride);
         }
       };
       transform_square(
