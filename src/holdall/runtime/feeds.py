@@ -25,11 +25,14 @@ def _require_names(given: object, types: Mapping[str, ValueType]) -> None:
 
 def converted(feed: Mapping[str, Any], types: Mapping[str, ValueType]) -> dict[str, Array]:
     """Dense arrays of the inputs' element types. Floats may be rounded, but nothing else may change."""
-    _require_names(feed, types)
+    if type(feed) is not dict or feed.keys() != types.keys():
+        _require_names(feed, types)
     return {name: _convert(name, feed[name], each) for name, each in types.items()}
 
 
 def _convert(name: str, value: Any, wanted: ValueType) -> Array:
+    if type(value) is np.ndarray and value.dtype == wanted.dtype and value.flags.c_contiguous:
+        return value
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

@@ -169,10 +169,10 @@ class Session(ForkAware):
         state, budgeted, needed = self.weights, self._budget is not None, executable.plan.arena_bytes
         state.reserve(executable.externals, executable.temporary_spill_bytes)
         state.detach_snapshots(spill=budgeted and self._settings.spill)
-        # A larger arena is kept only within a peak that some plan has announced.
-        spare = max(each.plan.peak_bytes for each in self._executables.values()) - executable.plan.peak_bytes
-        arena = self._arena.take(needed, needed + spare if budgeted else None)
-        return arena, state.arrange(executable.externals, resident=budgeted)
+        most = None
+        if budgeted:  # A larger arena is kept only within a peak that some plan has announced.
+            most = needed + max(x.plan.peak_bytes for x in self._executables.values()) - executable.plan.peak_bytes
+        return self._arena.take(needed, most), state.arrange(executable.externals, resident=budgeted)
 
     def free_arena(self) -> None:
         """Until the next run."""
