@@ -11,7 +11,7 @@ BATCH = 32
 
 
 def cached_run_microseconds(optimize):
-    """Of the program in examples/fluid_memory_optimize.py: the least and the median of 200 rounds of 100 runs."""
+    """Of the program in examples/fluid_memory_optimize.py: the median and the 90th percentile of 20,000 runs."""
     main = fluid.Program()
     with fluid.program_guard(main, fluid.Program()):
         absolutes = [fluid.layers.abs(fluid.layers.data(name, [1, 2, 2])) for name in "ab"]
@@ -19,8 +19,8 @@ def cached_run_microseconds(optimize):
     if optimize:
         fluid.memory_optimize(main)
     exe, feed = fluid.Executor(), dict.fromkeys("ab", np.arange(1, 5, dtype="float32").reshape(1, 2, 2))
-    rounds = np.array(timeit.repeat(lambda: exe.run(main, feed, fetch_list), number=100, repeat=200)) * 1e4
-    return rounds.min(), np.median(rounds)
+    seconds = timeit.repeat(lambda: exe.run(main, feed, fetch_list), number=1, repeat=20_000)
+    return np.percentile(seconds, [50, 90]) * 1e6
 
 
 def convolutional_net(batch_norm):
@@ -47,8 +47,8 @@ def plan_of(program, loss, **settings):
 
 def main():
     for optimize in (False, True):
-        least, median = cached_run_microseconds(optimize)
-        print(f"cached run, {'optimized' if optimize else 'plain'}: least {least:.1f} us, median {median:.1f} us")
+        median, slow = cached_run_microseconds(optimize)
+        print(f"cached run, {'optimized' if optimize else 'plain'}: median {median:.1f} us, 90% in {slow:.1f} us")
     for batch_norm in (False, True):
         program, loss = convolutional_net(batch_norm)
         print(f"20 layers at batch {BATCH}, {'with' if batch_norm else 'without'} batch norm")

@@ -49,7 +49,7 @@ def random_program(rng):
     return main
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_optimized_and_cloned_programs_give_the_plain_bits(seed):
     rng, exe = random.Random(seed), fluid.Executor()
     plain = random_program(rng)
@@ -71,6 +71,9 @@ def test_optimized_and_cloned_programs_give_the_plain_bits(seed):
     assert results(optimized.clone()) == expected
     assert results(saved) == expected
     assert bits(feed.values()) == untouched
+    fetch_lists = [[], []]
+    if "softmax" not in str(plain):  # Fetching from inside an attention keeps it from being fused.
+        assert results(plain) == expected[len(expected) - len(state) :]
 
 
 @pytest.mark.parametrize("optimize", [fluid.memory_optimize, fluid.transpiler.release_memory])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from holdall.fluid.operator import needed_for
 from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, global_scope, scope_guard
 from holdall.fluid.steps import Step, bound_types, feed_types
 from holdall.fluid.variable import listed, name_of
-from holdall.ir.types import Array, show_shape
+from holdall.ir.types import Array, ValueType, show_shape
 from holdall.runtime import Plan
 from holdall.runtime.arena import Arena
-from holdall.runtime.feeds import Shapes
+from holdall.runtime.feeds import Shapes, checked_shapes
 from holdall.runtime.forks import Lock
 
 __all__ = ["Executor", "global_scope", "scope_guard"]
@@ -68,7 +68,7 @@ class Executor:
         program = checked_program(program)
         block = program.global_block()
         if isinstance(feed, Mapping):
-            feed = {name: _stand_in(block, name, x) if isinstance(x, tuple) else x for name, x in feed.items()}
+            feed = {name: _stand_in(block, name, x) if isinstance(x, tuple | list) else x for name, x in feed.items()}
         arrays = _arrays(block, feed)
         step = self._step(program, arrays, tuple(map(name_of, listed(fetch_list))), False)
         return step.session.plan({name: array.shape for name, array in arrays.items()})
@@ -109,8 +109,10 @@ def _remember(cache: dict[Hashable, Step], key: Hashable, value: Step, most: int
         del cache[next(iter(cache))]
 
 
-def _stand_in(block: Block, name: str, shape: tuple[int, ...]) -> Array:
-    return np.broadcast_to(np.zeros((), block.var(name).dtype), shape)
+def _stand_in(block: Block, name: str, shape: Sequence[int]) -> Array:
+    """An array of that shape that takes no memory."""
+    declared = {name: ValueType(block.var(name).dtype, ())}
+    return np.broadcast_to(np.zeros((), declared[name].dtype), checked_shapes({name: shape}, declared)[name])
 
 
 def _arrays(block: Block, feed: Mapping[str, Any] | None) -> dict[str, Array]:

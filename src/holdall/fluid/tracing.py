@@ -17,7 +17,6 @@ from holdall.ir.types import ValueType
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import Copy
 from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
@@ -135,12 +134,6 @@ class _Tracer:
             if new.dtype != old.dtype or not same_shape(new.shape, old.shape):
                 raise InputError(f"the persistable variable {name!r} is {old}, and cannot become {new.type}")
             builder.updates[name] = ops.reshape(_as_read(new), old.shape)
-        # An output is laid out densely, and a layout decides the order of sums. A copy keeps that from other results.
-        is_alone = len(outputs) == 1 and not builder.finish({}).updates
-        for name, tensor in outputs.items():
-            if tensor.ndim > 1 and not is_alone:
-                with builder.named(f"{name}@FETCH"):
-                    outputs[name] = apply(Copy(), tensor)
         state = {name: each.value.type for name, each in builder.parameters.items()}
         return Traced(builder.finish(outputs), state, stored)
 

@@ -91,7 +91,7 @@ def _log_lines(block: Block, memory: MemorySettings) -> Iterator[str]:
     for op in block.ops:
         for name in next(iter(op.outputs.values()), ()) if op.role == "forward" else ():
             if name not in held and not block.var(name).persistable:
-                shape = show_shape(abs(size) for size in block.var(name)._shape)
+                shape = show_shape(n if axis else abs(n) for axis, n in enumerate(block.var(name)._shape))
                 yield f"  {name} needs no buffer of its own, shape {shape}"
     yield f"peak before: {format_size(plan.plain_bytes)} ({plan.plain_bytes} bytes)"
     yield f"peak after: {format_size(plan.peak_bytes)} ({plan.peak_bytes} bytes)"

@@ -16,6 +16,7 @@ from holdall.ir.sizes import Dim
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.creation import Constant
+from holdall.ops.fused import Fused
 from holdall.ops.pointwise import ADD, Copy, SwapIn, SwapOut
 from holdall.ops.primitive import WHOLE, Primitive, View
 from holdall.ops.products import Bilinear
@@ -84,12 +85,25 @@ def lower(graph: Graph, weights: Weights, swaps: bool) -> Lowered:
     return _Lowering(graph, weights, swaps).lowered
 
 
+def _row_major_results(graph: Graph) -> set[Value]:
+    """An output that other work reads keeps its own layout, so that asking for it moves no bit of a later sum."""
+    unread = set(graph.outputs.values())
+    for node in graph.nodes:
+        unread.difference_update(node.inputs)
+        if isinstance(node.primitive, Fused) and len(node.outputs) > 1:
+            arguments = {number for step in node.primitive.steps for number in step.arguments}
+            unread.difference_update(
+                y for y, n in zip(node.outputs, node.primitive.results, strict=True) if n in arguments
+            )
+    return unread | set(graph.updates.values())
+
+
 class _Lowering:
     def __init__(self, graph: Graph, weights: Weights, swaps: bool) -> None:
         inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
         self.lowered = Lowered(inputs, outputs, dict.fromkeys(graph.assumptions))
         self.swaps = swaps
-        self.results = set(graph.results)
+        self.results = _row_major_results(graph)
         self.located: dict[Value, Located] = {}
         self.dense_copies: dict[Located, Located] = {}
         self.checked: set[str] = set()  # The names of the calls that check data. Their copies need not.
