@@ -14,6 +14,7 @@ from holdall.cli.arguments import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, DEFAULT_OP
 from holdall.cli.data import Batches, count_examples, open_feed
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import fit_budget, peak_resident_bytes
+from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
 from holdall.cli.training import implied_loss, open_trainer, train_steps, trained_parameters
 from holdall.errors import InputError
@@ -41,6 +42,9 @@ def main(arguments: Namespace) -> Result:
     rate = FINE_TUNING_RATE if arguments.lr is None else arguments.lr
 
     with closing(open_trainer(model, loss, rate, arguments)) as trainer:
+        require_in_range(model.graph, loss, batches, steps)
+        other_bytes = batches.order_bytes + steps * RECORD_BYTES
+        fit = fit_budget(arguments.budget, trainer, batches.types(steps), other_bytes)
         _describe_weights(model, trainer)
         order = f"shuffled with seed {arguments.seed}" if arguments.shuffle else "in order"
         say(
@@ -48,8 +52,6 @@ def main(arguments: Namespace) -> Result:
             f"batch size {batches.size}, {counted(steps, 'step')} (epochs: {steps / batches.per_epoch:.3g}; "
             f"{counted(batches.examples, 'example')}, {order}), no dropout, output {output}"
         )
-        other_bytes = batches.order_bytes + steps * RECORD_BYTES
-        fit = fit_budget(arguments.budget, trainer, batches.types(steps), other_bytes)
         say(f"memory: {format_size(fit.figures['process_bytes'])} of a budget of {format_size(fit.budget_bytes)}")
         reserve_disk(fit, "step")
         require_output(output, output_bytes, inputs)  # Again, now that the spill file has taken its room.

@@ -1,0 +1,46 @@
+"""Checks labels and token numbers before step 1, so that a bad one does not end a run hours later."""
+
+from itertools import islice
+
+from holdall.cli.data import Batches
+from holdall.errors import InputError
+from holdall.ir.graph import Graph
+from holdall.ops.functional import IGNORED_LABEL
+from holdall.ops.indexing import Take
+from holdall.ops.views import Reshape
+from holdall.train.losses import LABELS, prediction_name
+
+
+def _allowed(graph: Graph, loss: str) -> dict[str, range]:
+    """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
+    allowed = {}
+    for node in graph.nodes:
+        if isinstance(node.primitive, Take):
+            rows, indices = node.inputs[0].type.shape[0], node.inputs[1]
+            while indices.node and isinstance(indices.node.primitive, Reshape):
+                indices = indices.node.inputs[0]
+            if graph.inputs.get(indices.name) is indices and isinstance(rows, int):
+                allowed[indices.name] = range(-rows, rows)
+    shape = graph.outputs[prediction_name(graph)].type.shape
+    if loss != "mse" and shape and isinstance(shape[-1], int):
+        allowed[LABELS] = range(shape[-1])
+    return allowed
+
+
+def require_in_range(graph: Graph, loss: str, batches: Batches, steps: int) -> None:
+    for name, allowed in _allowed(graph, loss).items():
+        source = batches.arrays.get(name)
+        if source is None or source.dtype.kind not in "iu":
+            continue
+        for rows in islice(batches.rows(), min(steps, batches.per_epoch)):
+            numbers = source.rows(rows)
+            wrong = (numbers < allowed.start) | (numbers >= allowed.stop)
+            if name == LABELS:
+                wrong &= numbers != IGNORED_LABEL
+            if wrong.any():
+                first = tuple(axis[0] for axis in wrong.nonzero())
+                kind, counted = ("label", "classes") if name == LABELS else ("index", "rows in the model's table")
+                raise InputError(
+                    f"{kind} {numbers[first]} is out of range in example {rows[first[0]]} of {name!r}: "
+                    f"there are {allowed.stop} {counted}, numbered from 0; correct the data"
+                )
