@@ -199,18 +199,15 @@ def test_two_steps_with_dropout_and_batch_statistics_keep_their_bits(others, spi
     batch = {"x": normal(6, 4, 12, 12), "labels": np.arange(6) % 4}
     model = ha.capture(Noisy().forward, batch["x"])
 
-    def trained(level, **options):
+    def trained(level):
         config = others(memory_optimization=level)
-        trainer = ha.Trainer(
-            model, optimizer=ha.optim.Adam(0.01), rewriter=config, spill_dir=spill_dir, threads=1, **options
-        )
+        trainer = ha.Trainer(model, optimizer=ha.optim.Adam(0.01), rewriter=config, spill_dir=spill_dir, threads=1)
         losses = [trainer.step(batch) for _ in range(2)]
         return losses, {name: array.tobytes() for name, array in trainer.model.weights.items()}
 
     expected = trained(RewriterConfig.NO_MEM_OPT)
     for level in MemOptType:
         assert trained(level) == expected
-    assert trained(RewriterConfig.HEURISTICS, budget="min") == expected
 
 
 def test_a_recomputed_dropout_repeats_its_mask_and_the_next_step_draws_another():

@@ -9,7 +9,6 @@ from holdall.ops.pointwise import AddN
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE, MemOptType, RewriterConfig
 from holdall.rewrite.fusion import fuse
 from holdall.rewrite.matching import origins
-from holdall.rewrite.unfusion import unfused
 
 _RECOMPUTES_CHEAP = (MemOptType.RECOMPUTATION_HEURISTICS, MemOptType.HEURISTICS)
 _RECOMPUTES_HINTED = (MemOptType.MANUAL, *_RECOMPUTES_CHEAP)
@@ -24,7 +23,11 @@ def optimize_memory(graph: Graph, config: RewriterConfig) -> Graph:
     hints = {hint for node in graph.nodes for origin in origins(node) for hint in origin.hints}
     recomputes = level in _RECOMPUTES_CHEAP or (level in _RECOMPUTES_HINTED and RECOMPUTE in hints)
     swaps_hinted = level in _SWAPS_HINTED and SWAP in hints
-    result = plain = unfused(graph) if recomputes or swaps_hinted else graph
+    result = plain = graph
+    if recomputes or swaps_hinted:
+        from holdall.rewrite.unfusion import unfused
+
+        result = plain = unfused(graph)
     if recomputes:
         from holdall.rewrite.recomputation import recomputed
 

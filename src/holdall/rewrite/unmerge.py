@@ -25,6 +25,8 @@ from holdall.rewrite.matching import Copier, origin, rewritten, update_chains
 
 
 def unmerge_leading_axes(graph: Graph) -> Graph:
+    if not any(_merged_sizes(node.outputs[0]) for node in graph.nodes):
+        return graph
     updating = update_chains(graph)  # They keep the parameter's shape.
 
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
@@ -44,7 +46,7 @@ def unmerge_leading_axes(graph: Graph) -> Graph:
 def _merged_sizes(value: Value) -> Shape:
     """The sizes that a reshape merged into the value's first axis, if it did."""
     primitive, sources = origin(value)
-    if isinstance(primitive, Reshape):
+    if isinstance(primitive, Reshape) and value.type.rank:
         before = sources[0].type.shape
         for count in range(1, len(before) + 1):
             if product(before[:count]) == value.type.shape[0]:
