@@ -54,7 +54,7 @@ class Executor:
         Every op has its effect, whatever is fetched, unless `use_prune` asks for only those that the fetches need.
         """
         program = checked_program(program)
-        arrays, fetches = _arrays(program.blocks[0], feed), tuple([name_of(each) for each in listed(fetch_list)])
+        arrays, fetches = _arrays(program.blocks[0], feed), tuple(map(name_of, listed(fetch_list)))
         outputs = self._step(program, arrays, fetches, use_prune).run(arrays, scope or global_scope())
         results = [outputs[name] for name in fetches]
         if len(set(fetches)) < len(results):
@@ -118,7 +118,7 @@ def _stand_in(block: Block, name: str, shape: Sequence[int]) -> Array:
 def _arrays(block: Block, feed: Mapping[str, Any] | None) -> dict[str, Array]:
     if feed is None:
         return {}
-    if not isinstance(feed, Mapping):
+    if type(feed) is not dict and not isinstance(feed, Mapping):
         raise TypeError(f"feed is a dictionary from names to arrays, but got a {type(feed).__name__}")
     arrays = {}
     for name, value in feed.items():

@@ -251,7 +251,7 @@ def default_startup_program() -> Program:
 
 def checked_program(program: Program | None) -> Program:
     """None is the default main program."""
-    if not isinstance(program, Program | None):
+    if program is not None and not isinstance(program, Program):
         raise TypeError(f"expected a Program, but got a {type(program).__name__}")
     return program or _main
 

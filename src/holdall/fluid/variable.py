@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from holdall.fluid.operator import Operator
 
 LOD_TENSOR = "LOD_TENSOR"
+_SEVERAL = (list, tuple, set, frozenset)
 
 
 def lod_error(what: str) -> InputError:
@@ -171,11 +172,13 @@ class Parameter(Variable):
 
 
 def name_of(variable: Variable | str) -> str:
-    if not isinstance(variable, Variable | str):
+    if isinstance(variable, Variable):
+        return variable.name
+    if not isinstance(variable, str):
         raise TypeError(f"expected a Variable or its name, but got a {type(variable).__name__}")
-    return variable if isinstance(variable, str) else variable.name
+    return variable
 
 
 def listed(items: Any) -> list[Any]:
     """A list of what was given as one, as several or as None."""
-    return [] if items is None else list(items) if isinstance(items, list | tuple | set | frozenset) else [items]
+    return [] if items is None else list(items) if isinstance(items, _SEVERAL) else [items]

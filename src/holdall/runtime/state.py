@@ -122,6 +122,8 @@ class State(Mapping[str, Weight], ForkAware):
 
     def detach_snapshots(self, *, spill: bool) -> None:
         """To be called before the weights change. With `spill`, the copies take no memory."""
+        if not self._changing:
+            return
         file = self._new_file() if spill and self._snapshots else None
         for name, snapshot in list(self._snapshots.items()):
             weight = self.current[name]
@@ -161,6 +163,8 @@ class State(Mapping[str, Weight], ForkAware):
 
         What leaves memory goes first. With `resident`, mapped weights are read in now, as the plan has counted them.
         """
+        if not self.current:
+            return {}
         for file, end in self._mapped_ends.items():
             file.require(end)  # Reading a mapping past the end of its file would kill the process.
         weights = [
