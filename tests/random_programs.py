@@ -110,6 +110,40 @@ class Network:
         logits = self.dense(ha.mean(x, (2, 3)), 10)
         return logits, ha.cross_entropy(logits, self.input("labels", self.rng.integers(0, 10, batch), 1))
 
+    def knot(self, x, other):
+        """One op of any kind on a value of three axes, perhaps with an earlier one."""
+        axis, order = self.pick(0, 1, 2), self.rng.permutation(3).tolist()
+        size, first = x.shape[axis], ha.swapaxes(x, axis, 0)
+        alike = other if other.shape == x.shape else self.weight(*x.shape)
+        ops = [
+            lambda: ha.transpose(x, order),
+            lambda: x.reshape([x.shape[each] for each in order]),
+            lambda: ha.swapaxes(
+                first[self.pick(slice(None, None, -1), slice(size // 3, None), slice(0, None, 2))], 0, axis
+            ),
+            lambda: ha.concatenate([x, alike], axis) if size < 100 else x,
+            lambda: ha.take(x, self.rng.integers(-size, size, self.pick(size, 24)), axis),
+            lambda: x * alike,
+            lambda: ha.where(x > alike, ha.tanh(x), alike),
+            lambda: x + self.pick(ha.sum, ha.min)(alike, axis, keepdims=True) * 0.1,
+            lambda: x * ha.argmax(alike, axis, keepdims=True).astype("float32") * 0.01 + alike,
+            lambda: ha.sin(x.astype("float64")).astype("float32"),
+            lambda: ha.softmax(x, axis) + ha.cumsum(alike, axis) * 0.01,
+            lambda: ha.layer_norm(x, x.shape[-1]),
+            lambda: self.dense(x, self.pick(24, 64, 300)),
+            lambda: ha.tanh(x @ ha.swapaxes(alike, 1, 2)),
+            lambda: ha.broadcast_to(x[:, :1], x.shape) + self.weight(x.shape[2]),
+        ]
+        return self.pick(*ops)()
+
+    def tangle(self):
+        shape = self.pick((4, 64, 128), (12, 48, 20), (2, 512, 36), (300, 6, 16))
+        values = [self.input("x", self.rng.standard_normal(shape, np.float32), 0) * self.weight(*shape)]
+        for _ in range(self.rng.integers(3, 16)):
+            value = self.knot(self.pick(*values[-3:]), self.pick(*values))
+            values += [value] if np.prod(value.shape) < 200_000 else []
+        return values[-1], ha.add_n([ha.mean(ha.square(each)) for each in values[::-3]])
+
 
 def add_training_step(builder, loss, weights, optimizer):
     """Adds the updates of `weights`, and returns the optimizer's state."""
@@ -123,6 +157,8 @@ def add_training_step(builder, loss, weights, optimizer):
     step = builder.updates["step"] = slot("step", ValueType(np.dtype("int64"), ())) + 1
     coefficients = optimizer._coefficients(step, ha.full((), optimizer.lr, "float64"))
     for (name, weight), grad in zip(weights.items(), grads, strict=True):
+        if grad is None:
+            continue
         names = [f"{name}/{each}" for each in optimizer._slots]
         builder.updates[name], slots = optimizer._updated(
             weight, grad, [slot(each, weight.type) for each in names], coefficients
@@ -152,7 +188,7 @@ def random_program(seed, folder):
     optimizer = [None, ha.optim.SGD(0.1), ha.optim.AdamW(0.01), None, ha.optim.SGD(0.1, momentum=0.9)][seed % 5]
 
     def describe(network):
-        logits, loss = network.pick(network.text, network.text, network.image)()
+        logits, loss = network.pick(network.text, network.tangle, network.image)()
         return loss if optimizer or network.pick(0, 1) else {"logits": logits}
 
     program = program_of(describe, folder, optimizer, seed)

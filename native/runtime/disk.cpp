@@ -85,6 +85,7 @@ int Disk::flush_behind(int descriptor, int64_t bytes) {
   unflushed_bytes_ = 0;
 #if defined(__linux__)
   if (sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) == 0) return 0;
+  if (errno == EIO || errno == ENOSPC) return errno;  // It is reported once only. Other errors mean no support.
 #endif
   return fsync(descriptor) == 0 ? 0 : errno;
 }
