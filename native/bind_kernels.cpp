@@ -77,6 +77,30 @@ std::optional<std::tuple<FaultKind, int64_t, int64_t>> call(Team& team, int64_t 
   return std::tuple(fault.kind, fault.value, fault.limit);
 }
 
+// A task waits for the others to start, so each is on a thread of its own, unless the system has refused some.
+void on_each_thread(Team& team, const nb::callable& callback) {
+  nb::object raised;
+  {
+    const nb::gil_scoped_release released;
+    const Team::Session session(team, nullptr);
+    const auto give_up = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+    std::atomic<int> started = 0;
+    team.for_each(team.workers(), [&](int64_t, Worker worker) {
+      ++started;
+      while (started < team.workers() && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
+      const nb::gil_scoped_acquire acquired;
+      try {
+        callback(worker.index);
+      } catch (const nb::python_error& error) {
+        raised = nb::borrow(error.value());
+      }
+    });
+  }
+  if (!raised.is_valid()) return;
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  throw nb::python_error();
+}
+
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
@@ -94,7 +118,10 @@ void bind_kernels(nb::module_& module) {
       .value("INDEX_OUT_OF_RANGE", FaultKind::index_out_of_range)
       .value("LABEL_OUT_OF_RANGE", FaultKind::label_out_of_range)
       .value("NOT_FINITE", FaultKind::not_finite);
-  nb::class_<Team>(module, "Team").def(nb::init<int>(), "workers"_a).def_prop_ro("workers", &Team::workers);
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<int>(), "workers"_a)
+      .def("on_each_thread", on_each_thread, "callback"_a)
+      .def_prop_ro("workers", &Team::workers);
 
   module.def("available_isas", available_isas);
   module.def("current_isa", current_isa);

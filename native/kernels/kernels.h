@@ -18,6 +18,8 @@
   X(take)                  \
   X(scatter_add)           \
   X(matmul)                \
+  X(coded_matmul)          \
+  X(integer_matmul)        \
   X(conv)                  \
   X(conv_input_grad)       \
   X(conv_weight_grad)      \

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "kernels/codes.h"
 #include "kernels/dtypes.h"
 #include "kernels/vector_math.h"
 
@@ -269,6 +270,11 @@ MapRoutine defined_routine(MapOp op, DType result, DType operand) {
       return on_elements<T, uint64_t, uint64_t>(
           [](uint64_t counter, uint64_t key) { return uniform<T>(counter, key); });
     });
+  }
+  if (result == DType::f32 && operand == DType::i32) {
+    using V = Vec<float>;  // Which here only carries bits.
+    if (op == MapOp::from_float16) return on_vectors<float, float>([](V x) { return from_float16((Words)x); });
+    if (op == MapOp::from_bfloat16) return on_vectors<float, float>([](V x) { return from_bfloat16((Words)x); });
   }
   if (op == MapOp::where) {
     return with_bits(item_bytes(result), []<class T>(T) {

@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
@@ -13,6 +15,8 @@ from holdall.model import Model
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
+
+_NARROWED_AT_ONCE = 1 << 14
 
 
 class Compiled:
@@ -22,6 +26,7 @@ class Compiled:
         if not isinstance(model, Model):
             raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
         self._session = Session(model.graph, model._store, options, model._graph_for)
+        self._halves = [name for name, each in model.outputs.items() if each.dtype == np.float16]
         self._model, self._rewriter = model, options.rewriter
 
     @property
@@ -30,11 +35,22 @@ class Compiled:
         return optimized(self._model.graph, self._rewriter)
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        return self._session.run(feed)
+        outputs = self._session.run(feed)
+        return outputs | {name: _narrowed(outputs[name]) for name in self._halves}
 
     def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
         """What a call with inputs of these shapes will hold and do. It runs nothing."""
         return self._session.plan(shapes)
+
+
+def _narrowed(output: Array) -> Array:
+    """As float16, in the same memory, so that the budget holds."""
+    wide = output.reshape(-1)
+    narrow = wide.view(np.float16)[: wide.size]
+    with np.errstate(over="ignore"):
+        for start in range(0, wide.size, _NARROWED_AT_ONCE):
+            narrow[start : start + _NARROWED_AT_ONCE] = wide[start : start + _NARROWED_AT_ONCE].astype(np.float16)
+    return narrow.reshape(output.shape)
 
 
 def compile(

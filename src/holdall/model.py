@@ -72,7 +72,7 @@ class Model:
     @property
     def inputs(self) -> Mapping[str, TensorType]:
         """The type of each input, by name. A symbolic dimension is a string."""
-        return _public_types(self.graph.inputs)
+        return dict(self._source.inputs) if self._source else _public_types(self.graph.inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorType]:

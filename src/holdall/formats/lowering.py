@@ -13,9 +13,10 @@ from holdall.formats.padding import pad_constant
 from holdall.ir.graph import Graph
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import Shape, product, typical
-from holdall.ir.types import BOOL, INT32
+from holdall.ir.types import BOOL, FLOAT32, INT32
 from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen, wide_integer_product
 from holdall.ops.indexing import Embed
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats, softmax_gradient
@@ -56,6 +57,12 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             return [functools.reduce(ops.add, inputs)]
         case Matmul(batch, rows, terms), [a, b]:
             return _matmul(a, b, batch, rows, terms)
+        case IntegerMatmul(), _:
+            return [wide_integer_product(*inputs)]
+        case CodedMatmul(), [a, *factor]:
+            return [a @ primitive.decoded(a.shape[-1], *factor)]
+        case Widen(coding), [bits]:
+            return [_widened(bits, *{"float16": (10, 15), "bfloat16": (7, 127)}[coding])]
         case Conv(window), [x, weight] if not _has_plain_padding(window):
             return [apply(replace(primitive, window=_unpadded(window)), _padded(x, window, 0), weight)]
         case Pool(kind, kernel, window), [x] if not _has_plain_padding(window, kernel):
@@ -93,6 +100,16 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
         case Reduce(), [x] if x.dtype == BOOL:
             return [apply(primitive, x.astype(INT32)).astype(BOOL)]
     return None
+
+
+def _widened(bits: Tensor, fraction_bits: int, bias: int) -> Tensor:
+    whole, one = bits.astype(FLOAT32), 2**fraction_bits
+    negative = whole >= 2**15
+    size = ops.where(negative, whole - 2**15, whole) / one
+    exponent = ops.floor(size)
+    finite = (size - exponent + ops.minimum(exponent, 1)) * ops.power(2.0, ops.maximum(exponent, 1) - bias)
+    size = ops.where(exponent > 2 * bias, ops.where(size > exponent, math.nan, math.inf), finite)
+    return ops.where(negative, -size, size)
 
 
 def _swapped(x: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 from holdall.ir.graph import RECOMPUTED, Graph, Node
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.attention import fuse_attention
+from holdall.rewrite.decoding import read_codes
 from holdall.rewrite.matching import Copier, is_recomputed, rewritten
 from holdall.rewrite.norms import fuse_norm
 from holdall.rewrite.weight_gradients import scatter_in_place, swap_transposed_product
 
-PATTERNS = (fuse_attention, fuse_norm, scatter_in_place, swap_transposed_product)
+PATTERNS = (read_codes, fuse_attention, fuse_norm, scatter_in_place, swap_transposed_product)
 
 
 def replace_patterns(graph: Graph) -> Graph:

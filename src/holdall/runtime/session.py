@@ -62,7 +62,10 @@ class Session(ForkAware):
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
         self._graph_for = graph_for
-        if like and like._settings._replace(workers=self._settings.workers) == self._settings:
+        if (
+            like
+            and like._settings._replace(workers=self._settings.workers) == self._settings
+        ):
             self._compiler: Compiler = like._compiler.with_settings(self._settings)
         else:
             self._compiler = Compiler(graph, store, self._settings)
@@ -173,6 +176,11 @@ class Session(ForkAware):
         if budgeted:  # A larger arena is kept only within a peak that some plan has announced.
             most = needed + max(x.plan.peak_bytes for x in self._executables.values()) - executable.plan.peak_bytes
         return self._arena.take(needed, most), state.arrange(executable.externals, resident=budgeted)
+
+    def on_each_thread(self, callback: Callable[[int], object]) -> None:
+        """Calls it on each thread of a run, with that thread's number. The caller's is 0."""
+        with self._lock:
+            self._team.on_each_thread(callback)
 
     def free_arena(self) -> None:
         """Until the next run."""

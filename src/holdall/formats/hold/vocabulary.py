@@ -18,6 +18,7 @@ from holdall.ir.sizes import Dim, Shape, Size, at_least
 from holdall.ir.types import BOOL, INT32, INT64, DType, ValueType
 from holdall.ops import pointwise
 from holdall.ops.attention import Attention
+from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
 from holdall.ops.creation import Iota, Scalar
 from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
@@ -30,7 +31,7 @@ from holdall.ops.tensor import DTYPES, Tensor
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
-VOCABULARY_VERSION = 1
+VOCABULARY_VERSION = 2
 CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.
 
 _UNARY = "negative abs sign floor ceil round relu sqrt exp log sin cos tanh sigmoid erf isnan isinf logical_not"
@@ -177,6 +178,10 @@ def _matmul(given: Attributes, a: Tensor, b: Tensor) -> Tensor:
     return apply(Matmul(batch, a.ndim - batch - terms, terms), a, b)
 
 
+def _coded_matmul(given: Attributes, a: Tensor, codes: Tensor, *steps: Tensor) -> Tensor:
+    return apply(CodedMatmul(given.take("coding", str), given.integer("block")), a, codes, *steps)
+
+
 def _conv_transpose(given: Attributes, x: Tensor, weight: Tensor) -> Tensor:
     window, groups, shape = given.window(), given.integer("groups"), given.sizes("shape")
     (back,) = Conv(window, groups).infer([ValueType(x.dtype, shape), weight.type])
@@ -227,6 +232,9 @@ BUILDERS: dict[str, Builder] = {
     "softmax_statistics": _softmax_statistics,
     "normalize": lambda given, x: apply_all(Normalize(given.real("eps"), given.flag("centered")), _with_rows(x)),
     "matmul": _matmul,
+    "widen": lambda given, bits: apply(Widen(given.take("coding", str)), bits),
+    "integer_matmul": lambda given, a, b, a_zero, b_zeros: apply(IntegerMatmul(), a, b, a_zero, b_zeros),
+    "coded_matmul": _coded_matmul,
     "attention": _attention,
     "conv": lambda given, x, weight: apply(Conv(given.window(), given.integer("groups")), x, weight),
     "conv_transpose": _conv_transpose,
@@ -317,6 +325,12 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return "normalize", {"eps": _real(eps), "centered": bool(centered)}
         case Matmul(batch, _, terms):
             return "matmul", {"batch": batch, "terms": terms}
+        case Widen(coding):
+            return "widen", {"coding": coding}
+        case IntegerMatmul():
+            return "integer_matmul", {}
+        case CodedMatmul(coding, block):
+            return "coded_matmul", {"coding": coding, "block": block}
         case Attention(scale, zero_empty_rows):
             return "attention", {"scale": _real(scale), "zero_empty_rows": bool(zero_empty_rows)}
         case Conv(window, groups):

@@ -11,8 +11,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from holdall.errors import ModelError
 from holdall.formats.onnx import wire
-from holdall.formats.onnx.schema import as_dict, dtype_of, pb
-from holdall.ir.types import ValueType
+from holdall.formats.onnx.compressed import stored_type
+from holdall.formats.onnx.schema import as_dict, pb
+from holdall.ir.sizes import typical
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_model_file
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"} | dict.fromkeys(
@@ -52,10 +53,11 @@ class OnnxFile:
         raise self.error(problem if head else "is empty")
 
     def weight(self, tensor: pb.TensorProto) -> Weight:
-        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
-        value_type, nbytes = ValueType(dtype, shape), math.prod(shape) * dtype.itemsize
+        value_type, sizes = stored_type(tensor), tuple(tensor.dims)
+        dtype, shape = value_type.dtype, tuple(map(typical, value_type.shape))
+        nbytes = math.prod(shape) * dtype.itemsize
         damaged = self.error(f"is damaged: tensor {tensor.name!r} does not hold the numbers of a {value_type}")
-        if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(filter(None, shape)) >= 2**56:
+        if min(sizes, default=0) < 0 or len(sizes) > 32 or math.prod(filter(None, sizes)) >= 2**56:
             raise damaged
         if tensor.data_location != pb.TensorProto.EXTERNAL:
             typed = getattr(tensor, _TYPED_FIELDS.get(dtype.name, "int32_data"))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from holdall import _native, ops
 from holdall.errors import InputError
+from holdall.formats.onnx.compressed import NIBBLES, decoded
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.folding import SMALL, Folder, known
 from holdall.formats.onnx.operators import OPERATORS
@@ -64,6 +65,7 @@ class Importer:
         self.unsupported: set[str] = set()
         self._misfit = ""  # The first node that does not fit its inputs' types.
         self._visited = 0
+        self._nibbles: dict[int, Tensor] = {}  # The tensors of 4-bit integers, by identity.
 
     def build(self, inputs: Mapping[str, ValueType | Unsupported], assumed: Mapping[str, Shape]) -> Graph:
         """The inputs keep their types, but the nodes see those in `assumed` under these shapes."""
@@ -84,6 +86,9 @@ class Importer:
                     scope.values[name] = ops.reshape(tensor, assumed[name])
             self._add_parameters(scope.values)
             results = self._run_graph(self.model.graph, scope)
+            for port in (*(each for each in self.model.graph.input if each.name in inputs), *self.model.graph.output):
+                if port.type.tensor_type.elem_type in (pb.TensorProto.BFLOAT16, *NIBBLES):
+                    self.unsupported.add(f"{port.name!r} as an input or output, since NumPy lacks its element type")
             if self.unsupported:
                 raise self.file.error(f"needs what Holdall does not support: {'; '.join(sorted(self.unsupported))}")
             if self._misfit:
@@ -121,8 +126,14 @@ class Importer:
             return None
         dtype, shape = weight.type
         if weight.nbytes > SMALL * dtype.itemsize or TRAINABLE_KEY in as_dict(tensor.metadata_props):
-            return self._parameter(name, weight, trainable=False)
-        return known(elements(weight, 0, SMALL).reshape([*map(typical, shape)]), dtype)
+            stored = self._parameter(name, weight, trainable=False)
+        else:
+            stored = known(elements(weight, 0, SMALL).reshape([*map(typical, shape)]), dtype)
+        label, self.builder.label = self.builder.label, f"{name}/decoded"
+        result, self.builder.label = decoded(stored, tensor), label
+        if tensor.data_type in NIBBLES:
+            self._nibbles[id(result)] = result
+        return result
 
     def _run_graph(self, graph: pb.GraphProto, scope: _Scope) -> list[Tensor | None]:
         if graph.sparse_initializer:
@@ -174,10 +185,12 @@ class Importer:
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             arguments = [given.get(key, _OMITTED) for key in node.input]
             return self._call(function, arguments, attributes, scope._replace(prefix=f"{name}/"))
-        standard = node.domain in _STANDARD_DOMAINS
-        if not standard or node.op_type not in _SUPPORTED:
-            raise Unsupported(_printable(node.op_type if standard else f"{node.domain}.{node.op_type}"))
-        operator = OPERATORS.get(node.op_type)
+        kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        if kind not in _SUPPORTED:
+            raise Unsupported(_printable(kind))
+        if not kind.endswith("DequantizeLinear") and any(id(tensor) in self._nibbles for tensor in inputs):
+            raise Unsupported(f"{kind} on 4-bit integers")
+        operator = OPERATORS.get(kind)
         settings = {key: _attribute_value(each) for key, each in attributes.items()}
         if operator and (unknown := sorted(settings.keys() - operator.attributes.keys(), key=str)):
             raise Unsupported(f"{node.op_type} with {_printable(', '.join(map(str, unknown)))}")

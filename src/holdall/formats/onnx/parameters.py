@@ -23,7 +23,9 @@ _LEARNED_INPUTS = {
     **dict.fromkeys(("Sin", "Cos", "Shape", "Size", "Range", "OneHot", "Not", "ArgMax", "ArgMin", "IsNaN", "IsInf"), 0),
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Floor", "Ceil", "Round", "Sign"), 0),
     **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "RotaryEmbedding"), 1),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), 1),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "MatMulNBits"), 1),
+    **dict.fromkeys(("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"), 0),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"), 0),
     "BatchNormalization": 3,
 }
 
@@ -44,6 +46,8 @@ class _Reach:
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._learned: dict[tuple[str, str, str], list[int]] = {}
         self._depth = 0
+        quantizers = (node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear")
+        self._dynamic_scales = {name for node in quantizers for name in node.output[1:2]}
 
     def positions(self, node: pb.NodeProto) -> Sequence[int]:
         """Which of a node's inputs get a gradient."""
@@ -57,6 +61,8 @@ class _Reach:
                 self._learned[key] = [index for index, name in enumerate(function.input) if name in reached]
             return [index for index in self._learned[key] if index < len(node.input)]
         if node.op_type == "Cast" and not any(_is_float(each.i) for each in node.attribute if each.name == "to"):
+            return []
+        if not self._dynamic_scales.isdisjoint(node.input):  # What multiplies one is a weight's scale.
             return []
         return range(len(node.input))[: _LEARNED_INPUTS.get(node.op_type)]
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from holdall.errors import ModelError
-from holdall.ir.types import DType
+from holdall.ir.types import FLOAT32, DType
 
 
 def _generated_module() -> ModuleType:
@@ -42,6 +42,7 @@ _TYPE_NAMES = {"FLOAT": "float32", "DOUBLE": "float64", "BOOL": "bool"} | {
     f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
 DTYPES: dict[int, DType] = {getattr(pb.TensorProto, name): np.dtype(dtype) for name, dtype in _TYPE_NAMES.items()}
+HALVES: dict[int, str] = {pb.TensorProto.FLOAT16: "float16", pb.TensorProto.BFLOAT16: "bfloat16"}
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -50,6 +51,9 @@ class Unsupported(ModelError):
 
 
 def dtype_of(code: int) -> DType:
+    """The type in which Holdall computes on such elements."""
+    if code in HALVES:
+        return FLOAT32
     if code not in DTYPES:
         names = {number: name.lower() for name, number in pb.TensorProto.DataType.items()}
         raise Unsupported(f"element type {names.get(code, code)}")

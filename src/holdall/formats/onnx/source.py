@@ -7,6 +7,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from holdall import _native
 from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
@@ -42,10 +44,20 @@ class OnnxSource:
             self.graph, pinned = self._unified(), False
         except InputError as error:
             self.graph, pinned = self._pinned(error), True
+        self.inputs = {
+            value.name: _as_declared(self.graph.inputs[value.name].type.public(), value)
+            for value in self._model.graph.input
+            if value.name in self.graph.inputs
+        }
         self.outputs = {
-            value.name: _output_type(value, self.graph.outputs[value.name].type, pinned)
+            value.name: _as_declared(_output_type(value, self.graph.outputs[value.name].type, pinned), value)
             for value in self._model.graph.output
         }
+
+    def header(self) -> tuple[str, str, str, str, str, int]:
+        """The producer, the graph's name, the domain, the model's and the graph's descriptions, and the version."""
+        model, graph = self._model, self._model.graph
+        return model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, model.model_version
 
     def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
@@ -138,6 +150,12 @@ def _declared_size(size: pb.TensorShapeProto.Dimension, unnamed: int | str) -> i
     if size.HasField("dim_value") and size.dim_value >= 0:
         return size.dim_value
     return unnamed if size.dim_param in ("", "?") else str(size.dim_param)
+
+
+def _as_declared(built: TensorType, value: pb.ValueInfoProto) -> TensorType:
+    """The graph computes in float32 where the file says float16."""
+    is_half = value.type.tensor_type.elem_type == pb.TensorProto.FLOAT16
+    return built._replace(dtype=np.dtype("float16")) if is_half else built
 
 
 def _output_type(value: pb.ValueInfoProto, built: ValueType, pinned: bool) -> TensorType:

@@ -6,6 +6,7 @@ from holdall.formats.onnx.operators import (  # noqa: F401
     einsum,
     indexing,
     layers,
+    quantized,
     recurrent,
     reductions,
     resize,

@@ -1,0 +1,34 @@
+"""Element types that a graph does not have. Their tensors are stored as bits, and decoded where they are read."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from holdall import ops
+from holdall.formats.onnx.schema import HALVES, dtype_of, pb
+from holdall.ir.types import ValueType
+from holdall.ops.compressed import nibbles, widened
+from holdall.ops.tensor import Tensor
+
+NIBBLES = (pb.TensorProto.UINT4, pb.TensorProto.INT4)
+
+
+def stored_type(tensor: pb.TensorProto) -> ValueType:
+    shape = tuple(tensor.dims)
+    if tensor.data_type in NIBBLES:
+        return ValueType(np.dtype("uint8"), ((math.prod(shape) + 1) // 2,))
+    return ValueType(np.dtype("uint16") if tensor.data_type in HALVES else dtype_of(tensor.data_type), shape)
+
+
+def decoded(stored: Tensor, tensor: pb.TensorProto) -> Tensor:
+    """Halves become float32, and so do 4-bit integers, which only DequantizeLinear may read."""
+    if tensor.data_type in HALVES:
+        return widened(stored, HALVES[tensor.data_type])
+    if tensor.data_type not in NIBBLES:
+        return stored
+    whole = nibbles(stored)[: math.prod(tensor.dims)]
+    if tensor.data_type == pb.TensorProto.INT4:
+        whole = ops.where(whole < 8, whole, whole - 16)
+    return ops.reshape(whole, tuple(tensor.dims))

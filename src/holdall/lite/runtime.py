@@ -1,0 +1,64 @@
+"""`Runtime`: what networks share, and their threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from holdall.errors import InputError, StateError
+from holdall.lite.network import Network
+from holdall.runtime import Options
+
+
+class Runtime:
+    """Functions on networks. Those that change how one is built come before it is loaded."""
+
+    @staticmethod
+    def shared_weight_with_network(dst: Network, src: Network) -> None:
+        """Takes the place of loading `dst`, which keeps its own config, tensors and arena. Either may go first."""
+        _checked(dst)._require_unloaded("shared_weight_with_network")
+        source = _checked(src)._loaded
+        dst._load(source.model, source)
+
+    @staticmethod
+    def share_runtime_memory_with(dst: Network, src: Network) -> None:
+        """The two use one arena, and their runs take turns in it. `src` need not be loaded yet."""
+        _checked(dst)._require_unloaded("share_runtime_memory_with")
+        dst._arena = _checked(src)._arena
+
+    @staticmethod
+    def set_cpu_threads_number(network: Network, count: int) -> None:
+        _checked(network)._require_unloaded("set_cpu_threads_number")
+        network._threads = Options(threads=count).thread_count()
+
+    @staticmethod
+    def get_cpu_threads_number(network: Network) -> int:
+        """By default, the cores that the process may use."""
+        if _checked(network)._state:
+            return network._loaded.session.threads
+        return Options(threads=network._threads).thread_count()
+
+    @staticmethod
+    def set_cpu_inplace_mode(network: Network) -> None:
+        """`forward` computes on the calling thread, and returns when it is done. Errors still come out of `wait`."""
+        _checked(network)._require_unloaded("set_cpu_inplace_mode")
+        if network._on_written:
+            raise StateError("a network with an async callback needs its own thread; use set_finish_callback")
+        network._worker.in_place = True
+
+    @staticmethod
+    def is_cpu_inplace_mode(network: Network) -> bool:
+        return _checked(network)._worker.in_place
+
+    @staticmethod
+    def set_runtime_thread_affinity(network: Network, callback: Callable[[int], object]) -> None:
+        """Calls `callback` on each of the network's threads, with its number. The last is the one that leads a run."""
+        session, worker = _checked(network)._loaded.session, network._worker
+        worker.settle()
+        worker.start(lambda: session.on_each_thread(lambda index: callback((index - 1) % session.threads)))
+        worker.wait()
+
+
+def _checked(network: Network) -> Network:
+    if not isinstance(network, Network):
+        raise InputError(f"Runtime works on a lite.Network, but got a {type(network).__name__}")
+    return network

@@ -1,0 +1,133 @@
+"""Numbers stored in fewer than 32 bits, and the products that read them as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from holdall import ops
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import Dim, must_equal, product, typical
+from holdall.ir.types import FLOAT32, INT32, INT64, ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import DIVIDE, Pointwise
+from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
+from holdall.ops.tensor import Tensor
+
+CODINGS = ("float16", "bfloat16", "int8", "uint8", "uint4")  # In the order of native/kernels/coded_matmul.cpp.
+BYTES = (np.dtype("int8"), np.dtype("uint8"))
+_CODE_TYPES = dict(zip(CODINGS, map(np.dtype, ("uint16", "uint16", "int8", "uint8", "uint8")), strict=True))
+
+
+@dataclass(frozen=True)
+class Widen(Pointwise):
+    """The float32 for the bits of a float16 or a bfloat16, given as an int32."""
+
+    coding: str
+
+    @property
+    def name(self) -> str:
+        return f"from_{self.coding}"
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require(inputs[0].dtype == INT32 and self.coding in CODINGS[:2], "needs a half's bits as int32", inputs)
+        return [ValueType(FLOAT32, inputs[0].shape)]
+
+
+def widened(bits: Tensor, coding: str) -> Tensor:
+    return apply(Widen(coding), bits.astype(INT32))
+
+
+def dequantized(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return (codes.astype(FLOAT32) - zeros.astype(FLOAT32)) * scales
+
+
+def nibbles(packed: Tensor) -> Tensor:
+    """The halves of each byte, the low one first, as floats along a last axis that is twice as long."""
+    whole = packed.astype(FLOAT32)
+    high = ops.floor(whole * (1 / 16))
+    return ops.reshape(ops.stack([whole - high * 16, high], -1), (*packed.shape[:-1], 2 * packed.shape[-1]))
+
+
+class _RowsByMatrix(Primitive):
+    """Its first input is [rows..., terms] and its second a matrix. The sum is never cut."""
+
+    def result_shape(self, inputs: Sequence[ValueType], terms_per_row: int = 1) -> tuple[Dim, ...]:
+        a, b = inputs[0].shape, inputs[1].shape
+        fits = len(a) > 0 and len(b) == 2 and must_equal((a[-1] + terms_per_row - 1) // terms_per_row, b[0])
+        self.require(fits, "the inner sizes must agree", inputs)
+        return (*a[:-1], b[1])
+
+    def accepts(self, index: int, layout: Layout) -> bool:
+        return index > 0 or layout.merge(layout.rank - 1, 1) is not None
+
+    def product_call(
+        self, kernel: str, inputs: Sequence[Layout], output: Layout, attrs: Sequence[Dim], others: Sequence[Labels]
+    ) -> KernelCall:
+        a, result = (layout.merge(layout.rank - 1, 1) for layout in (inputs[0], output))
+        assert a and result
+        axes = [("m", WHOLE), (WHOLE, "n"), *others, "mn"]
+        return KernelCall(kernel, [a, *inputs[1:]], [result], attrs, axes, flops=2 * product(result.shape) * a.shape[1])
+
+
+@dataclass(frozen=True)
+class IntegerMatmul(_RowsByMatrix):
+    """From 8-bit factors, the first's one zero point and the second's for each column: their exact product."""
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        shape = self.result_shape(inputs)
+        a, b, a_zero, b_zeros = inputs
+        self.require(a.dtype in BYTES and b.dtype in BYTES, "needs 8-bit factors", inputs)
+        self.require((a_zero, b_zeros) == ((INT32, ()), (INT32, shape[-1:])), "needs int32 zero points", inputs)
+        return [ValueType(INT32, shape)]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        return self.product_call("integer_matmul", inputs, outputs[0], (), [(), "n"])
+
+
+def wide_integer_product(a: Tensor, b: Tensor, a_zeros: Tensor, b_zeros: Tensor) -> Tensor:
+    """The same for any shapes that broadcast, slowly: float64 holds every sum exactly."""
+    left, right = (x.astype("float64") - zeros.astype("float64") for x, zeros in ((a, a_zeros), (b, b_zeros)))
+    return (left @ right).astype(INT32)
+
+
+@dataclass(frozen=True)
+class CodedMatmul(_RowsByMatrix):
+    """A float32 product with the matrix that `decoded` gives, to the bit, though that is never made.
+
+    Integer codes come with float32 scales and zero points, in a row for each `block` terms.
+    """
+
+    coding: str
+    block: int = 0
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        shape = self.result_shape(inputs, 2 if self.coding == "uint4" else 1)
+        a, codes, *steps = inputs
+        known = self.coding in CODINGS and codes.dtype == _CODE_TYPES[self.coding]
+        self.require(known and a.dtype == FLOAT32, f"multiplies float32 by codes of {self.coding!r}", inputs)
+        if codes.dtype in BYTES:
+            wanted = (a.shape[-1] + self.block - 1) // max(self.block, 1), shape[-1]
+            fits = [each.dtype == FLOAT32 and same_shape(each.shape, wanted) for each in steps] == [True, True]
+            self.require(self.block > 0 and fits, f"needs a scale and a zero for each {self.block} terms", inputs)
+        else:
+            self.require(not steps, "takes no scales for floats", inputs)
+        return [ValueType(FLOAT32, shape)]
+
+    def decoded(self, terms: Dim, codes: Tensor, *steps: Tensor) -> Tensor:
+        if not steps:
+            return widened(codes, self.coding)
+        blocks = apply(DIVIDE, ops.arange(terms), ops.scalar(self.block, INT64))
+        whole = nibbles(codes.T).T[: typical(terms)] if self.coding == "uint4" else codes
+        return dequantized(whole, *(ops.take(each, blocks, 0) for each in steps))
+
+    def gradient(self, back: Backward) -> Gradients:
+        a, *factor = back.inputs
+        self.require(not any(back.wanted[1:]), "has a gradient for its first input only", [x.type for x in factor])
+        return [back.grad @ self.decoded(a.shape[-1], *factor).T]
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        attrs = CODINGS.index(self.coding), self.block
+        return self.product_call("coded_matmul", inputs, outputs[0], attrs, [(WHOLE, "n")] * (len(inputs) - 2))

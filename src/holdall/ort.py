@@ -1,0 +1,207 @@
+"""A stand-in for ONNX Runtime's inference API: `import holdall.ort as ort`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from holdall.compiled import Compiled
+from holdall.errors import InputError, StateError
+from holdall.ir.types import Array, TensorType
+from holdall.runtime import Options
+from holdall.serving import ModelSource, opened
+
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]
+
+__version__ = "1.32.0"  # Of the ONNX Runtime that this is tested against, since callers compare it.
+
+_PROVIDER = "CPUExecutionProvider"
+_TYPE_NAMES = {"float32": "float", "float64": "double"}
+_Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """`budget`, `spill` and `spill_dir` are those of `holdall.compile`, and `intra_op_num_threads` is its `threads`.
+
+    Without `enable_cpu_mem_arena`, the arena is freed after each run. The rest tune ONNX Runtime, and change nothing.
+    """
+
+    budget: int | str | None = None
+    spill: bool = True
+    spill_dir: str | os.PathLike[str] | None = None
+    intra_op_num_threads: int = 0
+    enable_cpu_mem_arena: bool = True
+
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    inter_op_num_threads: int = 0
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    use_deterministic_compute: bool = True
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InputError(f"the options have no entry {key!r}; add it with add_session_config_entry")
+        return self._entries[key]
+
+
+@dataclass(slots=True)
+class RunOptions:
+    """With `terminate`, a run is refused. One that has started goes on to its end."""
+
+    terminate: bool = False
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+
+class NodeArg(NamedTuple):
+    name: str
+    type: str
+    shape: list[int | str]
+
+
+class ModelMetadata(NamedTuple):
+    custom_metadata_map: dict[str, str]
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+
+
+class InferenceSession:
+    """Any thread may call `run`, and the calls take turns. Whatever providers are named, it runs on the CPU."""
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: SessionOptions | None = None,
+        providers: _Providers = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **ignored: Any,
+    ) -> None:
+        self._options = options = sess_options or SessionOptions()
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model = model = opened(path_or_bytes)
+        # Callers that import ONNX Runtime too may pass its options, which have no budget.
+        ours = options if isinstance(options, SessionOptions) else SessionOptions()
+        settings = Options(ours.budget, options.intra_op_num_threads or None, ours.spill, ours.spill_dir)
+        self._compiled = Compiled(model, settings)
+        self._keeps_arena = options.enable_cpu_mem_arena
+        self._inputs, self._outputs = model.inputs, model.outputs
+        self.set_providers(providers, provider_options)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Array]:
+        """The named outputs, or all of them."""
+        names = output_names or list(self._outputs)
+        if isinstance(names, str) or not all(name in self._outputs for name in names):
+            raise InputError(f"output_names is None or a list out of {list(self._outputs)}, but got {output_names!r}")
+        if run_options is not None and run_options.terminate:
+            raise StateError("the run was refused because run_options.terminate is set")
+        try:
+            results = self._compiled(input_feed)
+        finally:
+            if not self._keeps_arena:
+                self._compiled._session.free_arena()
+        return [results[name] for name in names]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _arguments(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _arguments(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: a weight cannot be fed."""
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """A .hold file keeps only the custom metadata."""
+        custom, source = dict(self._model.metadata), self._model._source
+        return ModelMetadata(custom, *(source.header() if source else ()))
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return get_available_providers()
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {_PROVIDER: {}}
+
+    def set_providers(
+        self, providers: _Providers = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        """Warns of each provider that is not the CPU, as ONNX Runtime does of those that it lacks."""
+        for provider in providers or ():
+            if (name := provider if isinstance(provider, str) else provider[0]) != _PROVIDER:
+                warnings.warn(f"Holdall has no provider {name!r}, and runs on {_PROVIDER}", stacklevel=2)
+
+
+def _arguments(types: Mapping[str, TensorType]) -> list[NodeArg]:
+    return [
+        NodeArg(name, f"tensor({_TYPE_NAMES.get(dtype.name, dtype.name)})", list(shape))
+        for name, (dtype, shape) in types.items()
+    ]
+
+
+def get_available_providers() -> list[str]:
+    return [_PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def disable_telemetry_events() -> None:
+    """Holdall has none."""
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Holdall logs nothing, at any severity."""

@@ -1,0 +1,56 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from kernel_harness import run_kernel
+
+import holdall as ha
+from holdall.ops.compressed import CODINGS, widened
+
+SIZES = [(1, 1, 1), (7, 33, 17), (3, 0, 5), (13, 1030, 150), (200, 64, 40), (2, 300, 2100)]
+HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+
+def codes_of(rng, dtype, *shape):
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("coding", HALVES)
+def test_every_half_widens_exactly(isa, coding):
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    actual, expected = widened(ha.constant(bits), coding).numpy(), bits.view(HALVES[coding]).astype("f4")
+    numbers = ~np.isnan(expected)
+    assert actual[numbers].tobytes() == expected[numbers].tobytes() and np.isnan(actual[~numbers]).all()
+
+
+@pytest.mark.parametrize("types", [("u1", "i1"), ("i1", "u1")])
+@pytest.mark.parametrize("order", "CF")
+def test_integer_products_are_exact(isa, types, order):
+    rng = np.random.default_rng(0)
+    for workers, (m, k, n) in enumerate(SIZES):
+        a, b = (np.asarray(codes_of(rng, t, *s), order=order) for t, s in zip(types, [(m, k), (k, n)], strict=True))
+        a_zero, b_zeros = codes_of(rng, types[0]).astype("i4"), codes_of(rng, types[1], n).astype("i4")
+        inputs, output = [a, b, a_zero, b_zeros], np.ones((m, n + 3), "i4")[:, :n]
+        (actual,) = run_kernel("integer_matmul", inputs, [output], workers=1 + workers % 3, skew=1)
+        assert (actual == (a.astype(float) - a_zero) @ (b.astype(float) - b_zeros)).all()
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+@pytest.mark.parametrize(("order", "block"), [("C", 32), ("F", 32), ("F", 5), ("F", 512)])
+def test_coded_products_have_the_bits_of_plain_ones(isa, coding, order, block):
+    rng = np.random.default_rng(0)
+    for m, k, n in SIZES[:5]:
+        a, steps = rng.standard_normal((m, k), "f4"), []
+        if coding in HALVES:
+            halves = rng.standard_normal((k, n)).astype(HALVES[coding])
+            codes, plain = halves.view("u2"), halves.astype("f4")
+        else:
+            whole = codes = codes_of(rng, coding.replace("4", "8"), -(-k // 2) if coding == "uint4" else k, n)
+            if coding == "uint4":
+                whole = np.stack([codes & 15, codes >> 4], 1).reshape(-1, n)[:k]
+            steps = list(rng.standard_normal((2, -(-k // block), n), "f4"))
+            scales, zeros = (each.repeat(block, 0)[:k] for each in steps)
+            plain = (whole.astype("f4") - zeros) * scales
+        inputs, output = [a, *(np.asarray(x, order=order) for x in (codes, *steps))], np.ones((m, n), "f4")
+        (actual,) = run_kernel("coded_matmul", inputs, [output], [CODINGS.index(coding), block], skew=1)
+        assert actual.tobytes() == run_kernel("matmul", [a, plain], [output], [256, 0])[0].tobytes()
+        np.testing.assert_allclose(actual, a.astype(float) @ plain, atol=1e-4 * np.abs(plain).max(initial=0))
