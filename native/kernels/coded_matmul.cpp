@@ -123,11 +123,16 @@ size_t coded_matmul_scratch(const Call& call) {
 
 void coded_matmul(const Call& call, Team& team) {
   switch (static_cast<Coding>(call.attrs[0])) {
-    case Coding::float16: return multiply(CodedMatmul<Coding::float16>(call), team);
-    case Coding::bfloat16: return multiply(CodedMatmul<Coding::bfloat16>(call), team);
-    case Coding::int8: return multiply(CodedMatmul<Coding::int8>(call), team);
-    case Coding::uint8: return multiply(CodedMatmul<Coding::uint8>(call), team);
-    case Coding::uint4: return multiply(CodedMatmul<Coding::uint4>(call), team);
+    case Coding::float16:
+      return multiply(CodedMatmul<Coding::float16>(call), team);
+    case Coding::bfloat16:
+      return multiply(CodedMatmul<Coding::bfloat16>(call), team);
+    case Coding::int8:
+      return multiply(CodedMatmul<Coding::int8>(call), team);
+    case Coding::uint8:
+      return multiply(CodedMatmul<Coding::uint8>(call), team);
+    case Coding::uint4:
+      return multiply(CodedMatmul<Coding::uint4>(call), team);
   }
 }
 

@@ -1,9 +1,11 @@
 // inputs:  a[M, K] and b[K, N], each int8 or uint8; a's zero point, a scalar, and b's, [N], as int32.
 // outputs: c[M, N] = (a - a's zero) x (b - b's zero), int32, with dense rows.
 //
-// Both factors are packed as pairs of 16-bit terms, less their zero points, so no product saturates. The sums are
-// exact, or wrap, and so no order of adding can change a bit.
+// A lane holds a word of terms. As two 16-bit terms, less their zero points, any factors will do. Four bytes are
+// faster where x86 has an instruction for them, but it saturates, so they serve only the parts of b that are proved
+// small enough as they are packed. Either way the sums are exact, or wrap, so no choice can change a bit.
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/codes.h"
 #include "kernels/dtypes.h"
@@ -15,103 +17,93 @@ namespace holdall::HOLDALL_ISA {
 namespace {
 
 constexpr int kWidth = kLanes<int32_t>;
-constexpr int kRows = 6, kVectors = 2, kPanelColumns = kVectors * kWidth;  // The register tile.
+constexpr int kRows = 5, kVectors = 2, kPanelColumns = kVectors * kWidth;  // The register tile.
 constexpr int64_t kChunkTerms = 512, kGroupColumns = 128;  // What is packed at a time stays in the second-level cache.
-constexpr int64_t kMostTaskRows = 32 * kRows, kMostTaskColumns = 16 * kGroupColumns;
+constexpr int64_t kMostTaskRows = 40 * kRows, kMostTaskColumns = 16 * kGroupColumns;
 constexpr int64_t kLeastTaskWork = 1 << 19;  // Multiplications.
 constexpr int64_t kPrefetchedTerms = 16;
+constexpr int kLargestSafeByte = 64;  // Two products of it with 255 fit in 16 bits.
 
-// Adds to each lane the products of its two pairs of halves.
-HOLDALL_INLINE void add_products(Words& sums, Words a, Words b) {
 #if defined(__AVX512F__)
-  sums += (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+constexpr bool kHasByteProducts = true;
+HOLDALL_INLINE Words half_products(Words a, Words b) { return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+HOLDALL_INLINE Words byte_products(Words a, Words b) { return (Words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 #elif defined(__AVX2__)
-  sums += (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#elif defined(__x86_64__)
-  sums += (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);
+constexpr bool kHasByteProducts = true;
+HOLDALL_INLINE Words half_products(Words a, Words b) { return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+HOLDALL_INLINE Words byte_products(Words a, Words b) { return (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 #else
-  sums += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+constexpr bool kHasByteProducts = false;
+HOLDALL_INLINE Words half_products(Words a, Words b) {
+#if defined(__x86_64__)
+  return (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif
+}
+#endif
+
+// Adds to each lane the products of its terms. Bytes are unsigned on the left and signed on the right.
+template <int Terms>
+HOLDALL_INLINE void add_products(Words& sums, Words left, Words right) {
+#if defined(__AVX2__)
+  if constexpr (Terms == 4) left = byte_products(left, right), right = splat(0x10001);
+#endif
+  sums += half_products(left, right);
 #if defined(__x86_64__)
   asm volatile("" : "+v"(sums));  // Or the compiler makes several products first, and runs out of registers.
 #endif
 }
 
-struct Totals {
-  int32_t* data;
+// Bytes keep their zero points, so their sums start from column_starts - row_sums * zeros.
+struct Tile {
+  const int32_t *left, *right;
+  int64_t words;
+  const int32_t *row_sums, *zeros, *column_starts;
+  int32_t* totals;
   int64_t pitch, columns;
   bool resume;
 };
 
-// Rows of `left` are kChunkTerms apart.
-template <int Rows>
-void multiply_tile(const int16_t* left, const int32_t* panel, int64_t pairs, Totals totals) {
+template <int Terms, int Rows>
+void multiply_tile(const Tile& tile) {
   Words sums[Rows][kVectors] = {};
+  HOLDALL_UNROLL
+  for (int at = 0; at < (Terms == 4 ? Rows * kVectors : 0); ++at) {
+    const int row = at / kVectors, part = at % kVectors;
+    sums[row][part] = load(tile.column_starts + part * kWidth) - tile.row_sums[row] * load(tile.zeros + part * kWidth);
+  }
+  const int32_t *left = tile.left, *right = tile.right;
 #pragma GCC unroll 2
-  for (int64_t pair = 0; pair < pairs; ++pair, left += 2, panel += kPanelColumns) {
-    const Words first = load(panel), second = load(panel + kWidth);
+  for (int64_t word = 0; word < tile.words; ++word, ++left, right += kPanelColumns) {
+    const Words first = load(right), second = load(right + kWidth);
     HOLDALL_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Words terms = splat(read(reinterpret_cast<const int32_t*>(left + row * kChunkTerms)));
-      add_products(sums[row][0], terms, first);
-      add_products(sums[row][1], terms, second);
+      const Words terms = splat(read(left + row * kChunkTerms / Terms));
+      add_products<Terms>(sums[row][0], terms, first);
+      add_products<Terms>(sums[row][1], terms, second);
     }
   }
   int32_t edge[Rows][kPanelColumns];
-  const bool whole = totals.columns >= kPanelColumns;
+  const bool whole = tile.columns >= kPanelColumns;
   HOLDALL_UNROLL
   for (int row = 0; row < Rows; ++row) {
-    int32_t* to = whole ? totals.data + row * totals.pitch : edge[row];
+    int32_t* to = whole ? tile.totals + row * tile.pitch : edge[row];
     HOLDALL_UNROLL
     for (int part = 0; part < kVectors; ++part, to += kWidth) {
-      store(to, whole && totals.resume ? sums[row][part] + load(to) : sums[row][part]);
+      store(to, whole && tile.resume ? sums[row][part] + load(to) : sums[row][part]);
     }
   }
   for (int row = 0; !whole && row < Rows; ++row) {
-    int32_t* to = totals.data + row * totals.pitch;
-    for (int64_t at = 0; at < totals.columns; ++at) to[at] = edge[row][at] + (totals.resume ? to[at] : 0);
+    int32_t* to = tile.totals + row * tile.pitch;
+    for (int64_t at = 0; at < tile.columns; ++at) to[at] = edge[row][at] + (tile.resume ? to[at] : 0);
   }
 }
 
-constexpr decltype(&multiply_tile<1>) kTiles[kRows] = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
-                                                       multiply_tile<4>, multiply_tile<5>, multiply_tile<6>};
-
-template <class Code>
-void pack_left(int16_t* __restrict to, Matrix<Code> from, int64_t rows, int64_t terms, int32_t zero) {
-  for (int64_t row = 0; row < rows; ++row, to += kChunkTerms) {
-    const Code* __restrict codes = from.from(row, 0).data;
-    if (from.column_stride == 1) {
-      for (int64_t term = 0; term < terms; ++term) to[term] = static_cast<int16_t>(codes[term] - zero);
-    } else {
-      for (int64_t term = 0; term < terms; ++term) to[term] = static_cast<int16_t>(codes[term * from.column_stride] - zero);
-    }
-    if (terms % 2 == 1) to[terms] = 0;
-  }
-}
-
-// An odd last term is paired with itself, and meets a zero in the left factor.
-template <class Code>
-void pack_right(int32_t* to, Matrix<Code> from, int64_t terms, int64_t columns, const int32_t* zeros) {
-  const int64_t panel_pitch = ceil_div(terms, 2) * kPanelColumns;
-  for (int64_t term = 0; term < terms; term += 2, to += kPanelColumns) {
-    const Code *even = from.from(term, 0).data, *odd = from.from(std::min(term + 1, terms - 1), 0).data;
-    for (int64_t at = 0; from.column_stride == 1 && at < columns + kLineBytes; at += kLineBytes) {
-      __builtin_prefetch(even + kPrefetchedTerms * from.row_stride + at);
-      __builtin_prefetch(odd + kPrefetchedTerms * from.row_stride + at);
-    }
-    const auto pack = [&](int64_t column, int64_t stride, int64_t count) __attribute__((always_inline)) {
-      const Words low = load_codes(even + column * stride, stride, count) - load(zeros + column);
-      const Words high = load_codes(odd + column * stride, stride, count) - load(zeros + column);
-      store(to + column / kPanelColumns * panel_pitch + column % kPanelColumns, (low & 0xffff) | high << 16);
-    };
-    int64_t column = 0;
-    for (; from.column_stride == 1 && column + kPanelColumns <= columns; column += kPanelColumns) {
-      pack(column, 1, kWidth);
-      pack(column + kWidth, 1, kWidth);
-    }
-    for (; column < round_up(columns, kPanelColumns); column += kWidth) pack(column, from.column_stride, columns - column);
-  }
-}
+template <int Terms>
+constexpr void (*kTiles[kRows])(const Tile&) = {multiply_tile<Terms, 1>, multiply_tile<Terms, 2>,
+                                                multiply_tile<Terms, 3>, multiply_tile<Terms, 4>,
+                                                multiply_tile<Terms, 5>};
 
 template <class Body>
 void with_codes(const Operand& operand, int64_t row, int64_t column, const Body& body) {
@@ -123,29 +115,130 @@ void with_codes(const Operand& operand, int64_t row, int64_t column, const Body&
 
 constexpr int64_t kPackedRightBytes = kChunkTerms * kGroupColumns * sizeof(int16_t);
 
-void multiply_block(const Call& call, int64_t top, int64_t rows, int64_t begin, int64_t end, std::byte* scratch) {
-  const Operand &output = call.outputs[0], &right_zeros = call.inputs[3];
-  const int64_t depth = call.inputs[0].shape[1];
-  int32_t* const right = typed<int32_t>(scratch);
-  int16_t* const left = typed<int16_t>(scratch + kPackedRightBytes);
-  for (int64_t term = 0; term == 0 || term < depth; term += kChunkTerms) {
-    const int64_t terms = std::min(kChunkTerms, depth - term), pairs = ceil_div(terms, 2);
-    const int32_t left_zero = read(typed<int32_t>(call.inputs[2].data));
-    with_codes(call.inputs[0], top, term, [&](auto codes) { pack_left(left, codes, rows, terms, left_zero); });
+// Some rows by some terms, which meet one group of columns after another.
+class Block {
+ public:
+  Block(const Call& call, int64_t top, int64_t rows, int64_t term, std::byte* scratch)
+      : call_(call),
+        top_(top),
+        rows_(rows),
+        term_(term),
+        terms_(std::min(kChunkTerms, call.inputs[0].shape[1] - term)),
+        left_zero_(read(typed<int32_t>(call.inputs[2].data))),
+        right_(typed<int32_t>(scratch)),
+        left_(scratch + kPackedRightBytes) {}
+
+  // Returns false, and has done nothing, if the group's bytes could saturate.
+  template <int Terms>
+  bool multiply(int64_t begin, int64_t columns) {
+    const Operand &output = call_.outputs[0], &zeros = call_.inputs[3];
+    std::fill_n(zeros_, kGroupColumns, 0);
+    for (int64_t at = 0; at < columns; ++at)
+      zeros_[at] = read(typed<int32_t>(zeros.data) + (begin + at) * zeros.strides[0]);
+    bool safe = true;
+    with_codes(call_.inputs[1], term_, begin, [&](auto codes) { safe = pack_right<Terms>(codes, columns); });
+    if (!safe) return false;
+    if (left_terms_ != Terms) with_codes(call_.inputs[0], top_, term_, [&](auto codes) { pack_left<Terms>(codes); });
+    const int64_t words = ceil_div(terms_, Terms), pitch = output.strides[0];
+    for (int64_t at = 0; at < columns; at += kPanelColumns) {
+      for (int64_t row = 0; row < rows_; row += kRows) {
+        kTiles<Terms>[std::min<int64_t>(kRows, rows_ - row) - 1](
+            {typed<int32_t>(left_) + row * kChunkTerms / Terms, right_ + at * words, words, row_sums_ + row,
+             zeros_ + at, column_starts_ + at, typed<int32_t>(output.data) + (top_ + row) * pitch + begin + at, pitch,
+             columns - at, term_ > 0});
+      }
+    }
+    return true;
+  }
+
+ private:
+  // A left byte is made unsigned, and its zero point moves with it.
+  int32_t left_shift() const { return call_.inputs[0].dtype == DType::i8 ? 128 : 0; }
+
+  template <int Terms, class Code>
+  void pack_left(Matrix<Code> from) {
+    using Term = std::conditional_t<Terms == 4, uint8_t, int16_t>;
+    const int32_t shift = Terms == 4 ? left_shift() : -left_zero_;
+    const int64_t terms = terms_;
+    for (int64_t row = 0; row < rows_; ++row) {
+      Term* __restrict to = typed<Term>(left_) + row * kChunkTerms;
+      const Code* __restrict codes = from.from(row, 0).data;
+      for (int64_t term = 0; term < terms; ++term)
+        to[term] = static_cast<Term>(codes[term * from.column_stride] + shift);
+      std::fill(to + terms, to + round_up(terms, Terms), 0);
+      row_sums_[row] = Terms == 4 ? std::accumulate(to, to + terms, int32_t{0}) : 0;
+    }
+    left_terms_ = Terms;
+  }
+
+  template <int Terms, class Code>
+  bool pack_right(Matrix<Code> from, int64_t columns) {
+    constexpr int kBits = 32 / Terms, kShift = std::is_signed_v<Code> ? 0 : 128;
+    const int64_t terms = terms_, panel_pitch = ceil_div(terms, Terms) * kPanelColumns;
+    Vec<uint8_t> largest{};
+    std::fill_n(column_starts_, kGroupColumns, 0);
+    for (int64_t term = 0; term < terms; term += Terms) {
+      int32_t* const to = right_ + term / Terms * kPanelColumns;
+      const Matrix<Code> rows = from.from(term, 0);
+      for (int64_t at = 0; from.column_stride == 1 && at < columns + kLineBytes; at += kLineBytes) {
+        for (int part = 0; part < Terms; ++part) __builtin_prefetch(rows.from(kPrefetchedTerms + part, at).data);
+      }
+      const auto pack = [&](uint64_t column, int64_t stride, int64_t count, int64_t parts)
+          __attribute__((always_inline)) {
+        Words word{};
+        HOLDALL_UNROLL
+        for (int part = 0; part < Terms; ++part) {
+          if (part >= parts) continue;
+          const Words codes = load_codes(rows.from(part, 0).data + column * stride, stride, count);
+          word |= ((Terms == 4 ? codes - kShift : codes - load(zeros_ + column)) & ((1 << kBits) - 1)) << part * kBits;
+        }
+        if constexpr (Terms == 4) {
+          for (int64_t lane = std::max<int64_t>(count, 0); lane < kWidth; ++lane) word[lane] = 0;
+          const Vec<uint8_t> raised = (Vec<uint8_t>)word + kLargestSafeByte;
+          largest = raised > largest ? raised : largest;
+          Words sums = load(column_starts_ + column);
+          add_products<4>(sums, splat(0x01010101), word);
+          store(column_starts_ + column, sums);
+        }
+        store(to + column / kPanelColumns * panel_pitch + column % kPanelColumns, word);
+      };
+      int64_t column = 0;
+      for (; from.column_stride == 1 && term + Terms <= terms && column + kWidth <= columns; column += kWidth) {
+        pack(column, 1, kWidth, Terms);
+      }
+      for (; column < round_up(columns, kPanelColumns); column += kWidth) {
+        pack(column, from.column_stride, columns - column, terms - term);
+      }
+    }
+    for (int64_t at = 0; Terms == 4 && at < kGroupColumns; ++at) {
+      zeros_[at] -= kShift;
+      column_starts_[at] =
+          (left_zero_ + left_shift()) * (static_cast<int32_t>(terms) * zeros_[at] - column_starts_[at]);
+    }
+    uint8_t lanes[kVectorBytes];
+    store(lanes, largest);
+    return *std::max_element(lanes, lanes + kVectorBytes) <= 2 * kLargestSafeByte;
+  }
+
+  const Call& call_;
+  const int64_t top_, rows_, term_, terms_;
+  const int32_t left_zero_;
+  int32_t* const right_;
+  std::byte* const left_;
+  int left_terms_ = 0;  // In each word of the left factor as it is packed now.
+  int32_t row_sums_[kMostTaskRows], zeros_[kGroupColumns], column_starts_[kGroupColumns];
+};
+
+void multiply_rows(const Call& call, int64_t top, int64_t rows, int64_t begin, int64_t end, std::byte* scratch) {
+  [[maybe_unused]] bool as_bytes = true;  // A factor that has one large group probably has more.
+  for (int64_t term = 0; term == 0 || term < call.inputs[0].shape[1]; term += kChunkTerms) {
+    Block block(call, top, rows, term, scratch);
     for (int64_t group = begin; group < end; group += kGroupColumns) {
       const int64_t columns = std::min(kGroupColumns, end - group);
-      int32_t zeros[kGroupColumns] = {};
-      for (int64_t at = 0; at < columns; ++at) {
-        zeros[at] = read(typed<int32_t>(right_zeros.data) + (group + at) * right_zeros.strides[0]);
+      if constexpr (kHasByteProducts) {
+        if ((as_bytes = as_bytes && block.multiply<4>(group, columns))) continue;
       }
-      with_codes(call.inputs[1], term, group, [&](auto codes) { pack_right(right, codes, terms, columns, zeros); });
-      for (int64_t at = 0; at < columns; at += kPanelColumns) {
-        for (int64_t row = 0; row < rows; row += kRows) {
-          int32_t* const corner = typed<int32_t>(output.data) + (top + row) * output.strides[0] + group + at;
-          kTiles[std::min<int64_t>(kRows, rows - row) - 1](left + row * kChunkTerms, right + at * pairs, pairs,
-                                                           {corner, output.strides[0], columns - at, term > 0});
-        }
-      }
+      block.multiply<2>(group, columns);
     }
   }
 }
@@ -165,7 +258,7 @@ void integer_matmul(const Call& call, Team& team) {
   const int64_t width = round_up(ceil_div(columns, strips), kPanelColumns), across = ceil_div(columns, width);
   team.for_each(down * across, [&](int64_t task, Worker worker) {
     const int64_t top = task / across * height, begin = task % across * width;
-    multiply_block(call, top, std::min(height, rows - top), begin, std::min(begin + width, columns), worker.scratch);
+    multiply_rows(call, top, std::min(height, rows - top), begin, std::min(begin + width, columns), worker.scratch);
   });
 }
 

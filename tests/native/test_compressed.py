@@ -34,6 +34,18 @@ def test_integer_products_are_exact(isa, types, order):
         assert (actual == (a.astype(float) - a_zero) @ (b.astype(float) - b_zeros)).all()
 
 
+@pytest.mark.parametrize("types", [("u1", "i1"), ("i1", "u1")])
+@pytest.mark.parametrize("outlier", [64, 65, -64, -65, -128])
+def test_small_weights_take_the_fast_way_only_where_it_cannot_saturate(isa, types, outlier):
+    rng, middle = np.random.default_rng(0), 128 * (types[1] == "u1")
+    for m, k, n in [(7, 33, 17), (11, 1030, 300)]:
+        a, b = codes_of(rng, types[0], m, k), rng.integers(-64, 65, (k, n))
+        a[0], b[-9:-5, -2] = np.iinfo(types[0]).max, outlier
+        b, zeros = (b + middle).astype(types[1]), codes_of(rng, types[1], n).astype("i4")
+        (actual,) = run_kernel("integer_matmul", [a, b, np.int32(9), zeros], [np.ones((m, n), "i4")], workers=1)
+        assert (actual == (a.astype(float) - 9) @ (b.astype(float) - zeros)).all()
+
+
 @pytest.mark.parametrize("coding", CODINGS)
 @pytest.mark.parametrize(("order", "block"), [("C", 32), ("F", 32), ("F", 5), ("F", 512)])
 def test_coded_products_have_the_bits_of_plain_ones(isa, coding, order, block):

@@ -62,10 +62,7 @@ class Session(ForkAware):
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
         self._graph_for = graph_for
-        if (
-            like
-            and like._settings._replace(workers=self._settings.workers) == self._settings
-        ):
+        if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler = like._compiler.with_settings(self._settings)
         else:
             self._compiler = Compiler(graph, store, self._settings)
