@@ -179,7 +179,7 @@ def test_edge_cases_worked_out_by_hand(tmp_path, node, x, constant, expected):
 
 
 def test_all_that_is_unsupported_comes_in_one_error(tmp_path):
-    text = """(float[2,3] x, int64[2] n, float16[2] h) => (float[] y) {
+    text = """(float[2,3] x, int64[2] n, complex64[2] h) => (float[] y) {
         a = Det(x)  b = local.Mystery(a)  c = Relu<novel=1>(b)  d = Reshape(x, n)  e = Pad<mode="odd">(x, p)
         f = MatMul(x, x)  g = Det(f)  y = Sum(c, d, e, g) }"""
     with pytest.raises(ha.ModelError) as caught:
@@ -189,7 +189,7 @@ def test_all_that_is_unsupported_comes_in_one_error(tmp_path):
         "Pad with mode 'odd'",
         "Relu with novel",
         "Reshape on a shape, setting or condition that depends on data",
-        "element type float16",
+        "element type complex64",
         "local.Mystery",
     ]
 

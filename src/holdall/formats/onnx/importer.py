@@ -129,8 +129,8 @@ class Importer:
             stored = self._parameter(name, weight, trainable=False)
         else:
             stored = known(elements(weight, 0, SMALL).reshape([*map(typical, shape)]), dtype)
-        label, self.builder.label = self.builder.label, f"{name}/decoded"
-        result, self.builder.label = decoded(stored, tensor), label
+        with self.builder.named(f"{name}/decoded"):
+            result = decoded(stored, tensor)
         if tensor.data_type in NIBBLES:
             self._nibbles[id(result)] = result
         return result
