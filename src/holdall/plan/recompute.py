@@ -42,7 +42,7 @@ class Lifetimes:
         return int(changes.cumsum().argmax())
 
     def anchors(self, cutoff: int) -> list[Storage]:
-        """Values that die before `cutoff`, but are worth keeping to start from, as long lines of such values lead to them."""
+        """Values that die before `cutoff` but are kept, evenly spaced, so that no long line of them is made again."""
         lengths: dict[Storage, int] = {}
         for storage, uses in self.uses.items():
             if uses[-1] <= cutoff and (task := self.maker(storage)):

@@ -228,4 +228,4 @@ class Compiler:
 
 
 def _aligned(sizes: Array) -> Array:
-    return sizes + -sizes % _native.ALIGNMENT
+    return np.asarray(sizes + -sizes % _native.ALIGNMENT)
