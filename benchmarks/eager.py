@@ -100,9 +100,10 @@ def report_budget(name, rows, width, layer):
             y = ha.sum(y)
         return tape.gradient(y, w).numpy().tobytes(), ha.memory_stats().peak_bytes
 
+    rounds = max(5, (1 << 20) // (rows * width))
     expected, free_peak = step(None)
     gradient, peak = step(free_peak // 4)
-    free, budgeted = least_seconds(lambda: step(None), lambda: step(free_peak // 4), number=1, rounds=9)
+    free, budgeted = least_seconds(lambda: step(None), lambda: step(free_peak // 4), number=1, rounds=rounds)
     print(
         f"100 x {name}, {rows}x{width}: peak {free_peak / MIB:.1f} -> {peak / MIB:.1f} MiB "
         f"(budget {free_peak // 4 / MIB:.1f}), {free * 1e3:.0f} -> {budgeted * 1e3:.0f} ms: {budgeted / free:.2f}x, "

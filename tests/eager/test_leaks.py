@@ -46,7 +46,7 @@ BODIES = {name: body for name, (body, _) in LOOPS.items()} | {
 
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
 def test_a_loop_leaves_no_tensor_and_no_object(body, held):
-    for _ in range(300):
+    for _ in range(2200):  # Python keeps up to 2,000 freed tuples of each size.
         body()
     blocks = sys.getallocatedblocks()
     for _ in range(1000):

@@ -7,20 +7,22 @@ cheapest stretch of evicted results for each byte freed, so the survivors end up
 from __future__ import annotations
 
 import heapq
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
 
 from holdall import _native
 from holdall.budget import format_size
-from holdall.eager.memory import memory_stats
 from holdall.errors import BudgetError
 from holdall.ops.storage import guard
 
 RECENT_OPS = 12
+SWEEP_CELLS = 1024  # So many may die before their traces are cleared away.
 SMALL_BYTES = 64  # A result no larger stays, and so holds on to nothing that it was made from.
 
 Buffer = _native.Buffer
+_serial = operator.attrgetter("serial")
 
 
 class _Gap:
@@ -46,10 +48,15 @@ class _Recipe:
 
     def __init__(self, evictor: Evictor, launch: _native.Launch, cost: int, inputs: Sequence[Buffer]) -> None:
         self.launch, self.cost = launch, cost
-        self.operands = [
-            (x.keeper, x.offset) if isinstance(x.keeper, _Cell) and x.keeper.evictor is evictor else x for x in inputs
-        ]
-        self.parents = [operand[0] for operand in self.operands if isinstance(operand, tuple)]
+        self.operands: list[tuple[_Cell, int] | Buffer] = []
+        self.parents: list[_Cell] = []
+        for buffer in inputs:
+            cell = buffer.keeper
+            if type(cell) is _Cell and cell.evictor is evictor:
+                self.parents.append(cell)
+                self.operands.append((cell, buffer.offset))
+            else:
+                self.operands.append(buffer)
 
     def inputs(self) -> list[Buffer]:
         return [each[0].memory.view(each[1], each[0]) if isinstance(each, tuple) else each for each in self.operands]
@@ -71,18 +78,23 @@ class _Cell:
         self.evictor.bring_back([self])
 
     def gaps_beside(self) -> set[_Gap]:
-        neighbours = [*self.recipe.parents, *[child() for child in self.children]]
-        return {cell.gap.whole() for cell in neighbours if cell and cell.gap}
+        gaps = set()
+        for cell in (*self.recipe.parents, *map(operator.call, self.children)):
+            if cell and cell.gap:
+                gaps.add(cell.gap.whole())
+        return gaps
 
-    def regret(self) -> float:
+    def regret(self, gaps: set[_Gap]) -> float:
         """The flops at stake for each byte that evicting it frees."""
-        own = self.recipe.cost if self.memory.views else 0
-        return (own + sum([gap.cost for gap in self.gaps_beside()])) / self.memory.nbytes
+        flops = self.recipe.cost if self.memory.views else 0
+        for gap in gaps:
+            flops += gap.cost
+        return flops / self.memory.nbytes
 
-    def evict(self) -> bool:
+    def evict(self, gaps: set[_Gap]) -> bool:
         if self.locks or not self.memory.evict():
             return False
-        gaps, self.gap = self.gaps_beside(), _Gap(self.recipe.cost)
+        self.gap = _Gap(self.recipe.cost)
         for gap in gaps:
             self.gap.cost += gap.cost
             gap.merged = self.gap
@@ -104,23 +116,29 @@ class Evictor:
         self.rewinds = False  # Whether this is the last backward pass.
         self.clock = 0
         self._closed = False
-        self._rewound: int | None = None
-        self._cells: weakref.WeakValueDictionary[int, _Cell] = weakref.WeakValueDictionary()
-        self._queue: list[tuple[float, int]] = []  # A heap of resident cells, by their regret when last looked at.
+        self._unpassed: list[weakref.ref[_Cell]] | None = None  # The cells that the backward pass has yet to reach.
+        self._cells: list[weakref.ref[_Cell]] = []  # In the order that they were made. Some may have died.
+        # A heap of resident cells, by their regret when last looked at, and then by age.
+        self._queue: list[tuple[float, int, weakref.ref[_Cell]]] = []
+        self._next_sweep = SWEEP_CELLS
         self._lock = threading.RLock()
 
     def run(self, launch: _native.Launch, cost: int, inputs: list[Buffer]) -> list[Buffer]:
         with self._lock:
             recipe = _Recipe(self, launch, cost, inputs)
-            self.bring_back(recipe.parents)
+            for parent in recipe.parents:
+                if not parent.memory.resident:
+                    self.bring_back(recipe.parents)
             outputs = self._compute(recipe, inputs)
             if self._closed or not self.remembers:
                 return outputs
-            return [self._adopt(memory, recipe, output) for output, memory in enumerate(outputs)]
+            for output, memory in enumerate(outputs):
+                outputs[output] = self._adopt(memory, recipe, output)
+            return outputs
 
     def make_room(self, nbytes: int, spared: Sequence[_Cell] = ()) -> None:
         with self._lock:
-            while (needed := memory_stats().live_bytes + nbytes) > self.budget:
+            while (needed := _native.memory_counts()[1] + nbytes) > self.budget:
                 # What the program has just used, and still holds, it will probably use again.
                 recent = 0 if self.rewinds else min(RECENT_OPS, len(self._queue) // 2)
                 if not (self._evict_one(spared, recent) or self._evict_one(spared, 0)):
@@ -139,7 +157,7 @@ class Evictor:
                 while stack:
                     cell, parents, locked = stack[-1]
                     if missing := [parent for parent in parents if not parent.memory.resident]:
-                        latest = max(missing, key=lambda parent: parent.serial)  # Its way may lead past the others.
+                        latest = max(missing, key=_serial)  # Its way may lead past the others.
                         for parent in missing:
                             parent.locks += 1
                         locked += missing
@@ -155,34 +173,40 @@ class Evictor:
     def rewind(self, moment: int) -> None:
         """The backward pass is back at `moment`, so later results that no tensor holds are of no more use."""
         with self._lock:
-            for serial in range(moment + 1, (self.clock if self._rewound is None else self._rewound) + 1):
-                if (cell := self._cells.get(serial)) and not cell.memory.views:
+            if self._unpassed is None:
+                self._unpassed = [*self._cells]
+            while self._unpassed and ((cell := self._unpassed[-1]()) is None or cell.serial > moment):
+                self._unpassed.pop()
+                if cell and not cell.memory.views:
                     cell.memory.evict()
                     cell.leave_gap()
-            self._rewound = moment
 
     def close(self) -> None:
         """Nothing is evicted from now on, so only the results that are missing need their recipes."""
         with self._lock:
             self._closed = True
             self._queue.clear()
-            for cell in list(self._cells.values()):
-                if cell.memory.resident:
+            for cell in map(operator.call, self._cells):
+                if cell and cell.memory.resident:
                     del cell.recipe
+            self._cells.clear()
 
     def _evict_one(self, spared: Sequence[_Cell], recent: int) -> bool:
         queue, passed = self._queue, []
         try:
             while queue:
-                _, serial = entry = heapq.heappop(queue)
-                cell = self._cells.get(serial)
+                _, serial, reference = entry = heapq.heappop(queue)
+                cell = reference()
                 if cell is None or not cell.memory.resident:
                     continue
                 if cell in spared or (self.clock - cell.used < recent and cell.memory.views):
                     passed.append(entry)
-                elif (entry := (cell.regret(), serial)) > (queue[0] if queue else entry):
+                    continue
+                gaps = cell.gaps_beside()
+                entry = cell.regret(gaps), serial, reference
+                if queue and entry > queue[0]:
                     heapq.heappush(queue, entry)
-                elif cell.evict():
+                elif cell.evict(gaps):
                     return True
                 else:
                     passed.append(entry)
@@ -195,13 +219,16 @@ class Evictor:
         if memory.nbytes <= SMALL_BYTES:
             return memory
         self.clock += 1
-        cell = self._cells[self.clock] = _Cell(self, memory, recipe, output)
+        reference = weakref.ref(cell := _Cell(self, memory, recipe, output))
         for parent in recipe.parents:
             parent.used = self.clock
-            parent.children.append(weakref.ref(cell))
-        if len(self._queue) > 2 * len(self._cells):
-            self._queue = sorted(entry for entry in self._queue if entry[1] in self._cells)
-        heapq.heappush(self._queue, (0, cell.serial))
+            parent.children.append(reference)
+        self._cells.append(reference)
+        heapq.heappush(self._queue, (0, cell.serial, reference))
+        if len(self._cells) > self._next_sweep:
+            self._cells = [each for each in self._cells if each()]
+            self._queue = sorted(entry for entry in self._queue if entry[2]())
+            self._next_sweep = 2 * len(self._cells) + SWEEP_CELLS
         return memory.view(0, cell)
 
     def _compute(self, recipe: _Recipe, inputs: list[Buffer]) -> list[Buffer]:
@@ -221,7 +248,7 @@ class Evictor:
         if self._closed:
             del cell.recipe
         else:
-            heapq.heappush(self._queue, (0, cell.serial))
+            heapq.heappush(self._queue, (0, cell.serial, weakref.ref(cell)))
 
 
 def _unlock(cells: Sequence[_Cell]) -> None:
