@@ -15,6 +15,8 @@ namespace {
 using namespace packing;
 using Column = std::span<const int64_t>;
 
+constexpr int64_t kDustRatio = 400;  // A buffer is dust if this many of it would not fill the arena.
+
 void check(Column lower, Column upper, Column sizes) {
   if (lower.size() != sizes.size() || upper.size() != sizes.size()) {
     throw std::invalid_argument("lower, upper and sizes must have the same length");
@@ -55,6 +57,25 @@ Problem cut_into_sections(Column lower, Column upper, Column sizes, const std::v
   return problem;
 }
 
+// Dust multiplies the search's choices and hardly bears on its result, so this leaves it out and fits it in afterwards.
+std::optional<Layout> pack_dust_last(const Problem& problem, int64_t goal, int64_t effort, StepClock& clock) {
+  std::vector<int64_t> lower, upper, sizes;
+  std::vector<int32_t> rows;
+  for (const Buffer& buffer : problem.buffers) {
+    if (buffer.bytes >= problem.max_live_bytes / kDustRatio) rows.push_back(int32_t(sizes.size()));
+    lower.push_back(buffer.begin);
+    upper.push_back(buffer.end);
+    sizes.push_back(buffer.bytes);
+  }
+  if (rows.empty() || rows.size() * 8 > sizes.size() * 7) return std::nullopt;
+  const Problem large = cut_into_sections(lower, upper, sizes, rows);
+  Layout layout = pack_greedily(large, goal, clock);
+  if (layout.height > goal) layout = improve(large, std::move(layout), goal, effort, clock);
+  std::vector<int64_t> offsets(sizes.size(), -1);
+  for (size_t index = 0; index < rows.size(); ++index) offsets[rows[index]] = layout.offsets[index];
+  return fill_in(problem, std::move(offsets), clock);
+}
+
 }  // namespace
 
 Packing pack(Column lower, Column upper, Column sizes, std::optional<int64_t> capacity, int64_t effort,
@@ -71,7 +92,11 @@ Packing pack(Column lower, Column upper, Column sizes, std::optional<int64_t> ca
   StepClock clock(poll);
   Layout layout = pack_greedily(problem, problem.max_live_bytes, clock);
   const int64_t goal = std::max(capacity.value_or(0), problem.max_live_bytes);
-  if (effort > 0 && layout.height > goal) layout = improve(problem, std::move(layout), goal, effort, clock);
+  if (effort > 0 && layout.height > goal) {
+    std::optional<Layout> rough = pack_dust_last(problem, goal, effort / 3, clock);
+    if (rough && rough->height < layout.height) layout = std::move(*rough);
+    if (layout.height > goal) layout = improve(problem, std::move(layout), goal, effort - effort / 3 * bool(rough), clock);
+  }
 
   Packing packing{std::vector<int64_t>(sizes.size()), layout.height, problem.max_live_bytes};
   for (size_t index = 0; index < rows.size(); ++index) packing.offsets[rows[index]] = layout.offsets[index];

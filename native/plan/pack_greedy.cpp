@@ -39,14 +39,15 @@ class Occupancy {
     for (Node& node : nodes_) node.throughout.clear(), node.anywhere.clear();
   }
 
-  int64_t place(const Buffer& buffer, StepClock& clock) {
+  // At `given`, or in the lowest gap if that is negative.
+  int64_t place(const Buffer& buffer, StepClock& clock, int64_t given = -1) {
     inside_.clear();
     crossing_.clear();
     cursors_.clear();
     collect(1, 0, leaves_, buffer);
     for (const Node* node : inside_) watch(node->anywhere);
     for (const Node* node : crossing_) watch(node->throughout);
-    const int64_t offset = lowest_gap(buffer.bytes, clock);
+    const int64_t offset = given >= 0 ? given : lowest_gap(buffer.bytes, clock);
     const Extent extent{offset, offset + buffer.bytes};
     for (Node* node : inside_) {
       if (node < nodes_.data() + leaves_) add(node->throughout, extent);  // A leaf is never crossed.
@@ -133,6 +134,18 @@ Layout pack_greedily(const Problem& problem, int64_t goal, StepClock& clock) {
     if (best.height <= goal) break;
   }
   return best;
+}
+
+Layout fill_in(const Problem& problem, std::vector<int64_t> offsets, StepClock& clock) {
+  Occupancy occupancy(problem.sections());
+  std::vector<int32_t> order = highest_first(problem, by_size);
+  std::ranges::stable_partition(order, [&](int32_t index) { return offsets[index] >= 0; });
+  int64_t height = 0;
+  for (const int32_t index : order) {
+    offsets[index] = occupancy.place(problem.buffers[index], clock, offsets[index]);
+    height = std::max(height, offsets[index] + problem.buffers[index].bytes);
+  }
+  return {std::move(offsets), height};
 }
 
 }  // namespace holdall::packing

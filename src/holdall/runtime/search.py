@@ -190,7 +190,7 @@ def _cheapest(best: Priced, higher_rungs: Iterator[Priced]) -> Priced:
 def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
     """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
     for attempt in range(PACKING_ATTEMPTS):
-        residency = timeline.residency(aim, LEADS[: max(len(LEADS) - attempt, 1)])
+        residency = timeline.residency(aim, LEADS[: max(len(LEADS) - attempt, attempt < PACKING_ATTEMPTS - 2)])
         scheduler = Scheduler(timeline, residency)
         peak_bytes = residency.fixed_bytes + scheduler.place(QUICK_EFFORT)
         if peak_bytes <= capacity:
