@@ -31,7 +31,7 @@ from holdall.ops.tensor import DTYPES, Tensor
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
-VOCABULARY_VERSION = 2
+VOCABULARY_VERSION = 1
 CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.
 
 _UNARY = "negative abs sign floor ceil round relu sqrt exp log sin cos tanh sigmoid erf isnan isinf logical_not"
