@@ -66,11 +66,15 @@ HOLDALL_INLINE void store(T* to, Vec<T> vector) {
   std::memcpy(static_cast<void*>(to), &vector, sizeof vector);
 }
 
+#if defined(__AVX512F__)
+HOLDALL_INLINE __mmask16 first_lanes(int64_t count) { return count >= 16 ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
+#endif
+
 // The first `count` lanes, from 0 to all of them, and `fill` in the rest. No byte beyond them is touched.
 template <class T>
 HOLDALL_INLINE Vec<T> load_some(const T* from, int64_t count, T fill = 0) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, float>) return _mm512_mask_loadu_ps(splat(fill), (1u << count) - 1, from);
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_loadu_ps(splat(fill), first_lanes(count), from);
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<T, float>) {
     const Vec<int32_t> wanted = Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count);
@@ -85,7 +89,7 @@ HOLDALL_INLINE Vec<T> load_some(const T* from, int64_t count, T fill = 0) {
 template <class T>
 HOLDALL_INLINE void store_some(T* to, Vec<T> vector, int64_t count) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(to, first_lanes(count), vector);
 #endif
   for (int lane = 0; lane < kLanes<T> && lane < count; ++lane) to[lane] = vector[lane];
 }
