@@ -104,6 +104,7 @@ int move_now(Disk& disk, bool writes, int descriptor, int64_t offset, const Byte
 void bind_programs(nb::module_& module) {
   nb::exception<PlanBug>(module, "PlanBug", PyExc_AssertionError);
   module.attr("MAX_LOOP_DEPTH") = kMaxLoopDepth;
+  module.attr("DISK_SECTOR_BYTES") = Disk::kSectorBytes;
   module.attr("DISK_BLOCK_BYTES") = Disk::kBlockBytes;
   module.attr("DISK_CHUNK_BYTES") = Disk::kChunkBytes;
   module.def("scratch_sizes", scratch_sizes, "calls"_a.noconvert());

@@ -4,6 +4,10 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#if defined(__linux__)
+#include <sys/syscall.h>
+#endif
+
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -12,6 +16,28 @@ namespace holdall {
 namespace {
 
 constexpr int64_t kMaxRuns = 1024;  // What one vectored call takes.
+constexpr int64_t kLongestCallBytes = 32 << 20;
+
+bool is_aligned(const Transfer& transfer) {
+  const int64_t all = transfer.offset | transfer.bytes | transfer.file_pitch | transfer.memory_pitch;
+  return (all | reinterpret_cast<intptr_t>(transfer.memory)) % Disk::kSectorBytes == 0;
+}
+
+// Kernels keep every core busy, so a thread that has the usual time slice waits for one each time that it wakes.
+void ask_for_prompt_wakeups() {
+#if defined(__linux__)
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_nanoseconds, deadline, period;
+  } settings{};
+  if (syscall(SYS_sched_getattr, 0, &settings, sizeof settings, 0) != 0) return;
+  settings.slice_nanoseconds = 100'000;
+  syscall(SYS_sched_setattr, 0, &settings, 0);
+#endif
+}
 
 // Moves up to `bytes`, and fails if the file ends before `needed` of them.
 int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes, int64_t needed) {
@@ -33,21 +59,27 @@ Disk::Disk(bool direct, int64_t dirty_limit) : chunk_(direct ? new Chunk : nullp
 int Disk::move(const Transfer& transfer, const std::atomic<bool>& cancelled) {
   if (transfer.bytes == 0) return 0;
   const bool joins = transfer.file_pitch == transfer.bytes;
-  const int64_t group = joins ? std::clamp<int64_t>(kChunkBytes / transfer.bytes, 1, kMaxRuns) : 1;
+  const int64_t chunk_bytes = chunk_ && in_place_ && is_aligned(transfer) ? kLongestCallBytes : kChunkBytes;
+  const int64_t group = joins ? std::clamp<int64_t>(chunk_bytes / transfer.bytes, 1, kMaxRuns) : 1;
   for (int64_t row = 0; row < transfer.rows; row += group) {
-    for (int64_t done = 0; done < transfer.bytes && !cancelled; done += kChunkBytes) {
+    for (int64_t done = 0; done < transfer.bytes && !cancelled; done += chunk_bytes) {
       Transfer part = transfer;
       part.offset += row * transfer.file_pitch + done;
       part.memory += row * transfer.memory_pitch + done;
-      part.bytes = std::min(kChunkBytes, transfer.bytes - done);
+      part.bytes = std::min(chunk_bytes, transfer.bytes - done);
       part.rows = std::min(group, transfer.rows - row);
-      if (const int error = chunk_ ? move_direct(part) : move_cached(part)) return error;
+      const int error = chunk_ && chunk_bytes == kChunkBytes ? move_staged(part) : move_in_place(part);
+      if (error == EINVAL && chunk_bytes == kLongestCallBytes) {
+        in_place_ = false;  // This disk has larger sectors.
+        return move(transfer, cancelled);
+      }
+      if (error != 0) return error;
     }
   }
   return 0;
 }
 
-int Disk::move_cached(const Transfer& part) {
+int Disk::move_in_place(const Transfer& part) {
   iovec runs[kMaxRuns];
   for (int64_t row = 0; row < part.rows; ++row) runs[row] = {part.memory + row * part.memory_pitch, size_t(part.bytes)};
   const int64_t done = (part.writes ? pwritev : preadv)(part.descriptor, runs, int(part.rows), part.offset);
@@ -57,11 +89,11 @@ int Disk::move_cached(const Transfer& part) {
                                  part.memory + row * part.memory_pitch, part.bytes, part.bytes);
     if (error != 0) return error;
   }
-  return part.writes ? flush_behind(part.descriptor, part.rows * part.bytes) : 0;
+  return part.writes && !chunk_ ? flush_behind(part.descriptor, part.rows * part.bytes) : 0;
 }
 
 // Direct transfers cover whole blocks, so a write first reads the blocks that it covers only in part.
-int Disk::move_direct(const Transfer& part) {
+int Disk::move_staged(const Transfer& part) {
   const int64_t lead = part.offset % kBlockBytes, end = lead + part.rows * part.bytes;
   const int64_t length = (end + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
   const auto move_blocks = [&](bool writes, int64_t at, int64_t bytes, int64_t needed) {
@@ -121,6 +153,7 @@ DiskError TransferQueue::error() {
 }
 
 void TransferQueue::serve() {
+  ask_for_prompt_wakeups();
   std::unique_lock lock(mutex_);
   for (;;) {
     changed_.wait(lock, [&] { return cancelled_ || !queue_.empty(); });

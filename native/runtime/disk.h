@@ -36,24 +36,26 @@ struct DiskError {
 // Reads and writes at once, on the calling thread. It outlives runs, because so do the pages that they dirty.
 class Disk {
  public:
+  static constexpr int64_t kSectorBytes = 512;
   static constexpr int64_t kBlockBytes = 4096;
   static constexpr int64_t kChunkBytes = 2 << 20;
 
-  // With `direct`, descriptors are opened with O_DIRECT, and bytes pass through one aligned chunk of memory.
+  // With `direct`, descriptors are opened with O_DIRECT, and what is not aligned to sectors passes through one chunk.
   Disk(bool direct, int64_t dirty_limit);
 
   // Returns 0 or an error. Gives up between chunks once `cancelled` is set.
   int move(const Transfer& transfer, const std::atomic<bool>& cancelled);
 
  private:
-  int move_cached(const Transfer& part);
-  int move_direct(const Transfer& part);
+  int move_in_place(const Transfer& part);
+  int move_staged(const Transfer& part);
   int flush_behind(int descriptor, int64_t bytes);
 
   struct alignas(kBlockBytes) Chunk {
     std::byte bytes[kChunkBytes + 2 * kBlockBytes];
   };
   std::unique_ptr<Chunk> chunk_;
+  bool in_place_ = true;
   const int64_t dirty_limit_;
   int64_t unflushed_bytes_ = 0;
 };

@@ -99,6 +99,7 @@ def pack(
 # bind_programs.cpp
 DISK_BLOCK_BYTES: int
 DISK_CHUNK_BYTES: int
+DISK_SECTOR_BYTES: int
 MAX_LOOP_DEPTH: int
 
 class PlanBug(AssertionError): ...

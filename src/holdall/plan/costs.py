@@ -6,6 +6,8 @@ Only their ratios matter.
 
 from dataclasses import dataclass
 
+from holdall import _native
+
 CALL_SECONDS = 5e-6
 HANDOVER_SECONDS = 20e-6  # Of one piece, to the I/O thread and back.
 FLOP_SECONDS = 1 / 200e9
@@ -24,6 +26,7 @@ class DiskCosts:
     read: float
     write: float
     run: float
+    alignment: int = _native.ALIGNMENT  # Of the buffers that it moves without a copy.
 
     def of(self, size: int, *, writes: bool, runs: int = 1) -> float:
         return size * (self.write if writes else self.read) + runs * self.run
@@ -31,7 +34,7 @@ class DiskCosts:
 
 # How long the I/O thread is busy, which arithmetic can hide.
 CACHED_DISK = DiskCosts(read=0.3e-9, write=0.45e-9, run=2e-6)
-DIRECT_DISK = DiskCosts(read=1.5e-9, write=2.2e-9, run=200e-6)
+DIRECT_DISK = DiskCosts(read=0.45e-9, write=0.6e-9, run=60e-6, alignment=_native.DISK_SECTOR_BYTES)
 
 # What nothing hides: the copying takes a core from the kernels, and a write also wears the disk.
 TOLL = DiskCosts(read=0.15e-9, write=0.45e-9, run=1e-6)

@@ -21,7 +21,7 @@ from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned
 from holdall.plan.traffic import Move, panel_widths, simulate
 
-TRANSFER_SHARE = 0.15  # Of the room, kept free for transfers in flight,
+TRANSFER_SHARES = (0.15, 0.08, 0.04)  # Of the room: what may be kept free for transfers in flight,
 TRANSFER_BYTES = 96 << 20  # up to this much.
 LEADS = (1, 3, 8)  # Every transfer gets its own duration to hide in, and then more, since it waits behind others.
 
@@ -153,7 +153,7 @@ class Timeline:
     def _saving(self, root: Storage, stored: bool) -> float:
         return self.disk.of(root.size, writes=False) + stored * self.disk.of(root.size, writes=True)
 
-    def _keep(self, live: Array, room: float) -> tuple[set[Gap], list[Storage]]:
+    def _keep(self, live: Array, room: float, share: float) -> tuple[set[Gap], list[Storage]]:
         """Chooses the gaps and weights to keep, and adds them to `live`."""
         changes = np.zeros(len(live) + 1, np.int64)
         for root, after, before in self.gaps:
@@ -166,7 +166,7 @@ class Timeline:
         if wanted.max() <= room:
             live[:] = wanted
             return set(self.gaps), self.pinnable
-        room -= min(TRANSFER_SHARE * room, TRANSFER_BYTES)
+        room -= min(share * room, TRANSFER_BYTES)
         scarcity = np.concatenate([[0], np.cumsum(np.maximum(wanted - room, 0) + 1)]).tolist()
 
         def worth(gap: Gap) -> float:
@@ -237,10 +237,10 @@ class Timeline:
         for lead in leads:
             wishes = [wish for wish in wishes if stretched(*wish, lead)]
 
-    def residency(self, capacity: float, leads: Sequence[int] = LEADS) -> Residency:
+    def residency(self, capacity: float, share: float = TRANSFER_SHARES[0], leads: Sequence[int] = LEADS) -> Residency:
         """The cheapest that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
         live, room = self.needed.copy(), max(capacity, self.floor_bytes) - self.fixed_bytes
-        kept, pinned = self._keep(live, room)
+        kept, pinned = self._keep(live, room, share)
         dropped: dict[Storage, list[Gap]] = {root: [] for root, usage in self.usages.items() if usage.uses}
         for root in self.fixed + pinned:
             dropped.pop(root, None)

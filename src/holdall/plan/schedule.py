@@ -157,7 +157,7 @@ class Scheduler:
 
     def place(self, effort: int) -> int:
         """Packs the arena, and returns its size."""
-        self.schedule.arena_bytes = _pack(self.schedule.at(Place.ARENA), _native.ALIGNMENT, effort)
+        self.schedule.arena_bytes = _pack(self.schedule.at(Place.ARENA), self.timeline.disk.alignment, effort)
         return self.schedule.arena_bytes
 
     def _use_holes(self) -> None:
@@ -209,7 +209,7 @@ class Scheduler:
                     steps.append(WaitStep(awaited))
             steps += [CommitStep()] * (position == commit) + self.work[position : position + 1]
         self.schedule.spill_bytes = _pack(self.schedule.at(Place.SPILL), _native.DISK_BLOCK_BYTES, 0)
-        lower, upper, sizes = columns(self.schedule.at(Place.ARENA))
+        lower, upper, sizes = columns(self.schedule.at(Place.ARENA), self.timeline.disk.alignment)
         changes = np.zeros(self.starts[-1] + 1, np.int64)
         np.add.at(changes, lower, sizes)
         np.subtract.at(changes, upper, sizes)

@@ -12,7 +12,7 @@ from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
 from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, streams_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
-from holdall.plan.residency import LEADS, Residency, Timeline, pinned_bytes
+from holdall.plan.residency import LEADS, TRANSFER_SHARES, Residency, Timeline, pinned_bytes
 from holdall.plan.schedule import Schedule, Scheduler
 from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
@@ -126,7 +126,13 @@ class Search:
         if spare > room // 8:
             for limit, large in ((spare, spare // 4), (spare // 3, spare // 12), (spare, spare // 256)):
                 yield Tactic(limit, large, streams=False)
-        for limit, large in ((room, room), (room // 2, room // 8), (room, room // 64), (room // 4, room // 16)):
+        for limit, large in (
+            (room, room),
+            (room, room // 4),
+            (room // 2, room // 8),
+            (room, room // 64),
+            (room // 4, room // 16),
+        ):
             yield Tactic(limit, large, streams=True)
 
     def _priced(self, blocks: Sequence[Block], aim: int) -> Iterator[Priced]:
@@ -189,8 +195,9 @@ def _cheapest(best: Priced, higher_rungs: Iterator[Priced]) -> Priced:
 
 def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
     """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
+    share = min(TRANSFER_SHARES, key=lambda each: timeline.residency(aim, each).seconds)
     for attempt in range(PACKING_ATTEMPTS):
-        residency = timeline.residency(aim, LEADS[: max(len(LEADS) - attempt, attempt < PACKING_ATTEMPTS - 2)])
+        residency = timeline.residency(aim, share, LEADS[: max(len(LEADS) - attempt, attempt < PACKING_ATTEMPTS - 2)])
         scheduler = Scheduler(timeline, residency)
         peak_bytes = residency.fixed_bytes + scheduler.place(QUICK_EFFORT)
         if peak_bytes <= capacity:
