@@ -1,6 +1,7 @@
 #include "runtime/disk.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -115,6 +116,8 @@ int Disk::flush_behind(int descriptor, int64_t bytes) {
   unflushed_bytes_ += bytes;
   if (unflushed_bytes_ < dirty_limit_ / 2) return 0;
   unflushed_bytes_ = 0;
+  struct stat status;
+  if (fstat(descriptor, &status) == 0 && status.st_size <= dirty_limit_) return 0;  // All of it may be dirty.
 #if defined(__linux__)
   if (sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) == 0) return 0;
   if (errno == EIO || errno == ENOSPC) return errno;  // It is reported once only. Other errors mean no support.
