@@ -27,7 +27,7 @@ from holdall.runtime.binding import Bound, Templates
 from holdall.runtime.encoding import Encoded, External, Words
 from holdall.runtime.lowering import Lowered, lower
 from holdall.runtime.options import Budget
-from holdall.runtime.search import Found, Search, swapping, unbudgeted
+from holdall.runtime.search import Found, Search, unbudgeted
 from holdall.runtime.summary import Plan, PlannedBuffer
 
 # The direct path's one chunk of memory, with its margins.
@@ -148,7 +148,7 @@ class Compiler:
 
     def _unbudgeted(self, bound: Bound, effort: int) -> Sized:
         if self._free.spill_bytes:  # The graph swaps, and when its transfers run depends on the sizes.
-            found = swapping(bound.tasks(), self._disk, effort)
+            found = unbudgeted(bound.tasks(), self._disk, optimize=True, effort=effort)
             return _sized(found, self.lowered, DIRECT_IO_BYTES * self.settings.direct_io)
         free, rows = self._free, self._free.rows.copy()
         rows[:, 2] = np.concatenate([bound.sizes, bound.scratch])[self._size_index]

@@ -49,21 +49,14 @@ class Found(NamedTuple):
         return self.schedule.arena_bytes / max(self.schedule.max_live_bytes, 1) - 1
 
 
-def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool) -> Found:
-    """With the levers that cost no time, or with none. Its offsets are left to the caller, who knows the sizes."""
+def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: int | None = None) -> Found:
+    """With the levers that cost no time, or with none. Without an `effort`, its offsets are left to the caller."""
     blocks = ordered(tasks) if optimize else sorted(tasks, key=lambda task: bool(replaced_by(task)))
     timeline = Timeline(blocks, in_place_roots(blocks) if optimize else weight_roots(blocks), disk, spill=False)
     residency = timeline.residency(math.inf)
-    return Found(Scheduler(timeline, residency).finish(), residency)
-
-
-def swapping(tasks: Sequence[Task], disk: DiskCosts, effort: int) -> Found:
-    """As `unbudgeted`, with offsets, for tasks that swap values of their own accord."""
-    blocks = ordered(tasks)
-    timeline = Timeline(blocks, in_place_roots(blocks), disk, spill=False)
-    residency = timeline.residency(math.inf)
     scheduler = Scheduler(timeline, residency)
-    scheduler.place(effort)
+    if effort is not None:
+        scheduler.place(effort)
     return Found(scheduler.finish(), residency)
 
 
