@@ -5,22 +5,54 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
+from holdall import HoldallError
+from holdall.extras import require
+
 ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def nodes_that_run(node):
+    yield node
+    only_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if only_for_types else ast.iter_child_nodes(node):
+        yield from nodes_that_run(child)
 
 
 def imported_packages(folder):
     for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_that_run(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 yield node.module.partition(".")[0]
 
 
+def names(requirements):
+    return {re.match(r"[\w-]+", requirement)[0].lower() for requirement in requirements}
+
+
 def test_the_declared_dependencies_are_what_the_source_imports():
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
+    needed = names(PROJECT["dependencies"])
+    extras = [wanted for extra, wanted in PROJECT["optional-dependencies"].items() if extra not in ("test", "models")]
+    declared = needed.union(*map(names, extras))
     imported = set(imported_packages(ROOT / "src")) - sys.stdlib_module_names - {"holdall", "_typeshed"}
-    providers = packages_distributions()
+    providers = {package: names(found) for package, found in packages_distributions().items()}
     assert {package for package in imported if declared.isdisjoint(providers.get(package, ()))} == set()
-    assert declared <= {name for package in imported for name in providers[package]}
+    assert needed <= {name for package in imported for name in providers[package]}
+
+
+def test_a_missing_extra_says_what_to_install():
+    assert require("tomllib", "text", "reading text") is tomllib
+    with pytest.raises(HoldallError, match=r'reading text needs absent.inner, which is not installed.*"\.\[text\]"'):
+        require("absent.inner", "text", "reading text")
+
+
+@pytest.mark.parametrize("source", ["import absent_library", "raise RuntimeError('no absent_library\\nlooked in /')"])
+def test_a_broken_extra_says_why_in_one_line(source, tmp_path, monkeypatch):
+    (tmp_path / "broken_extra.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(HoldallError, match=r"cannot be imported \(.*absent_library.*\[mpi\]"):
+        require("broken_extra", "mpi", "training on several processes")
