@@ -14,16 +14,9 @@ ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def nodes_that_run(node):
-    yield node
-    only_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    for child in node.orelse if only_for_types else ast.iter_child_nodes(node):
-        yield from nodes_that_run(child)
-
-
 def imported_packages(folder):
     for path in folder.rglob("*.py"):
-        for node in nodes_that_run(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
