@@ -108,6 +108,21 @@ def test_the_log_tells_each_reuse_and_skipped_variables_share_nothing(capsys):
     assert skipped == {"fc_0.tmp_0"}
 
 
+def test_only_level_1_lets_a_value_take_the_place_of_another_shape(capsys):
+    x, main, logs, arenas = L.data("x", [1000]), fluid.default_main_program(), [], []
+    for width in (4096, 2048, 1024, 2048, 512):
+        x = L.fc(x, width, bias_attr=False)
+    y = L.mean(x)
+    for level in (0, 1):
+        fluid.memory_optimize(main, print_log=True, level=level)
+        logs.append(re.findall(r"(fc_\d).tmp_0 takes the place of (fc_\d)", capsys.readouterr().out))
+        saved = fluid.Program.parse_from_string(main.serialize_to_string())
+        arenas.append(fluid.Executor().plan(saved, {"x": (64, 1000)}, y).arena_bytes)
+    assert logs[0] == [("fc_3", "fc_1")]
+    assert {"fc_2", "fc_3", "fc_4"} <= dict(logs[1]).keys()
+    assert arenas[0] - arenas[1] >= 64 * (1024 + 512) * 4
+
+
 def test_a_deep_net_trains_in_half_and_infers_in_a_fifth():
     program, loss = convolutional_net(batch_norm=False)
     half = plan_of(program, loss, budget=None).peak_bytes // 2

@@ -21,6 +21,7 @@ class MemorySettings(NamedTuple):
 
     skipped: Sequence[str] = ()
     budget: Budget = None
+    level: int = 1
 
 
 class Block:

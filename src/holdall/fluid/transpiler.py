@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from holdall.budget import format_size
@@ -14,6 +15,7 @@ from holdall.fluid.variable import listed, name_of
 from holdall.ir.sizes import TYPICAL_SIZE
 from holdall.ir.types import show_shape
 from holdall.runtime import Options
+from holdall.runtime.summary import PlannedBuffer
 
 __all__ = ["memory_optimize", "release_memory"]
 
@@ -32,9 +34,9 @@ def memory_optimize(
     Args:
         skip_opt_set: Variables, or their names, whose buffers are never shared.
         print_log: Prints each reuse and the peak, for a batch of 1 with the final results fetched.
-        level: 0 or 1. At either, any value may take the place of any other that is dead.
+        level: At 0, a value takes the place only of one with its element type and shape; at 1, of any that is dead.
         skip_grads: Also skips the gradients that optimizer ops read.
-        budget: As for `holdall.compile`. It brings in tiling, recomputing and spilling.
+        budget: As for `holdall.compile`. It brings in tiling, recomputing and spilling, and overrides `level`.
     """
     if level not in (0, 1):
         raise InputError(f"level is 0 or 1, but got {level!r}")
@@ -45,7 +47,7 @@ def memory_optimize(
         skipped.update(
             name for op in block.ops if op.role == "optimize" for name in op.input_arg_names if name in grads
         )
-    memory = MemorySettings(sorted(skipped), Options(budget).budget_bytes())
+    memory = MemorySettings(sorted(skipped), Options(budget).budget_bytes(), int(level))
     if print_log:
         print("\n".join(_log_lines(block, memory)))
     program._memory = memory
@@ -55,7 +57,7 @@ def memory_optimize(
 def release_memory(input_program: Program, skip_opt_set: Any = None) -> None:
     """Frees each value after its last reader. Every plan of `memory_optimize` does, and its settings are kept."""
     before = checked_program(input_program)._memory or MemorySettings()
-    memory_optimize(input_program, [*before.skipped, *listed(skip_opt_set)], budget=before.budget)
+    memory_optimize(input_program, [*before.skipped, *listed(skip_opt_set)], level=before.level, budget=before.budget)
 
 
 def _batch_of_one(block: Block) -> dict[str, tuple[int, ...]]:
@@ -78,6 +80,16 @@ def _final_results(block: Block) -> list[str]:
     return [name for name in dict.fromkeys(made) if name not in read and not block.var(name).persistable]
 
 
+def _reuses(buffers: Sequence[PlannedBuffer], tenants: Sequence[list[str]]) -> Iterator[tuple[str, str]]:
+    """Each value that takes memory from an earlier one, in place or once that is dead, and that one."""
+    earlier: list[tuple[int, int, str]] = []
+    for buffer, values in sorted(zip(buffers, tenants, strict=True), key=lambda pair: pair[0].lower):
+        start, end = buffer.offset, buffer.offset + buffer.size
+        overlapped = [name for low, high, name in earlier if low < end and start < high]
+        yield from ((new, old) for old, new in pairwise(overlapped[-1:] + values))
+        earlier += [(start, end, name) for name in values[-1:]]
+
+
 def _log_lines(block: Block, memory: MemorySettings) -> Iterator[str]:
     shapes, fetches = _batch_of_one(block), _final_results(block)
     step = Step(block, block.ops, bound_types(block, shapes), fetches, memory)
@@ -85,7 +97,7 @@ def _log_lines(block: Block, memory: MemorySettings) -> Iterator[str]:
     names = {value.name: name for value, name in owners.items()}
     sizes = {value.name: f", shape {show_shape(value.type.shape)}" for value in owners}
     yield f"memory_optimize, for a batch of 1 with {', '.join(fetches) or 'nothing'} fetched:"
-    for value, before in plan._reuses():
+    for value, before in _reuses(plan.buffers, step.session.tenants(shapes)):
         yield f"  {names.get(value, value)} takes the place of {names.get(before, before)}{sizes.get(value, '')}"
     held = {*names.values(), *fetches, *memory.skipped}
     for op in block.ops:

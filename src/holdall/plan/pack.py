@@ -1,5 +1,6 @@
 """Offsets in one arena for buffers whose lifetimes are known."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +47,18 @@ def pack(
     goal = None if capacity is None else _clamp(capacity)
     arena_bytes, max_live_bytes = _native.pack(lower, upper, sizes, offsets, goal, _clamp(effort))
     return Packing(offsets, arena_bytes, max_live_bytes)
+
+
+def pack_in_pools(
+    lower: NDArray[np.int64], upper: NDArray[np.int64], sizes: NDArray[np.int64], keys: Sequence[Hashable]
+) -> tuple[NDArray[np.int64], int]:
+    """Offsets, and the arena's size, where only buffers with equal keys ever share a byte."""
+    numbers: dict[Hashable, int] = {}
+    pools = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+    delays = pools * upper.max(initial=0)  # One pool after another in time, so that each is packed from offset 0.
+    offsets, heights = pack(lower + delays, upper + delays, sizes).offsets, np.zeros(len(numbers), np.int64)
+    np.maximum.at(heights, pools, offsets + sizes)
+    return offsets + (heights.cumsum() - heights)[pools], int(heights.sum())
 
 
 def _column(name: str, values: ArrayLike) -> NDArray[np.int64]:

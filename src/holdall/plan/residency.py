@@ -78,6 +78,11 @@ class Residency:
     seconds: float
 
 
+def movable_homes(spill: bool) -> tuple[Home, ...]:
+    """Of the storages that can wait on disk."""
+    return (Home.FILE, Home.TEMPORARY, Home.STATE) if spill else (Home.FILE,)
+
+
 def pinned_bytes(storage: Storage) -> int:
     """A mapped weight may start anywhere in a page."""
     if storage.home == Home.FILE:
@@ -113,7 +118,7 @@ class Timeline:
         self.blocks, self.roots, self.disk = blocks, roots, disk
         self.usages = _usages(blocks, roots)
         self.clock = np.cumsum([0.0, *(block.seconds for block in blocks)])
-        movable = (Home.FILE, Home.TEMPORARY, Home.STATE) if spill else (Home.FILE,)
+        movable = movable_homes(spill)
         self.fixed = [root for root in self.usages if root.home not in (Home.TEMPORARY, *movable)]
         self.fixed_bytes = sum(pinned_bytes(root) for root in self.fixed if root.home != Home.FEED)
         never_whole = {root for root, usage in self.usages.items() if root.home == Home.TEMPORARY and not usage.uses}

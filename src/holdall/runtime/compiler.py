@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.ir.weights import Weights
 from holdall.plan.costs import CACHED_DISK, DIRECT_DISK
-from holdall.plan.pack import QUICK_EFFORT, pack
+from holdall.plan.pack import QUICK_EFFORT, pack, pack_in_pools
 from holdall.plan.problem import Home, Storage, aligned
 from holdall.plan.residency import pinned_bytes
 from holdall.plan.schedule import Place, columns
@@ -41,6 +40,7 @@ class Settings(NamedTuple):
     direct_io: bool
     rewriter: RewriterConfig | None
     apart: frozenset[str]
+    pools_by_type: bool
 
 
 class Executable(NamedTuple):
@@ -52,6 +52,7 @@ class Executable(NamedTuple):
     lowered: Lowered
     plan: Plan
     temporary_spill_bytes: int
+    tenants: Callable[[], list[list[str]]]
 
 
 class Sized(NamedTuple):
@@ -76,16 +77,9 @@ class Sized(NamedTuple):
     def words(self, bound: Bound) -> Words:
         return self.encoded.words(bound, self.rows, self.arena_bytes, self.spill_bytes)
 
-    def reuses(self) -> list[tuple[str, str]]:
-        """Each value that takes memory from an earlier one, in place or once that is dead, and that one."""
-        pairs, earlier = [], list[tuple[int, int, str]]()
-        spans = self.rows[self.arena_rows][:, 1:].tolist()
-        for position in np.argsort(self.lifetimes[0], kind="stable").tolist():
-            (offset, size), tenants = spans[position], self.encoded.tenants.get(self.arena_rows[position], [])
-            before = next((x for start, end, x in reversed(earlier) if start < offset + size and offset < end), None)
-            pairs += [(new, old) for old, new in pairwise([before, *tenants]) if old and new and size]
-            earlier += [(offset, offset + size, name) for name in tenants[-1:]]
-        return pairs
+    def tenants(self) -> list[list[str]]:
+        """For each of `buffers`, the values that are written to it, in order."""
+        return [self.encoded.tenants.get(row, []) for row in self.arena_rows.tolist() if self.rows[row, 2]]
 
     def buffers(self) -> list[PlannedBuffer]:
         numbers = np.column_stack([self.lifetimes.T, self.rows[self.arena_rows][:, [2, 1]]]).tolist()
@@ -155,15 +149,18 @@ class Compiler:
         sizes = _aligned(rows[free.arena_rows, 2])
         packing = pack(free.lifetimes[0], free.lifetimes[1], sizes, effort=effort)
         offsets, arena_bytes = packing.offsets, packing.arena_bytes
-        if not self.settings.optimize:
-            is_value = self._size_index[free.arena_rows] < len(bound.sizes)
-            ends = np.cumsum(sizes * is_value)
-            offsets, arena_bytes = np.where(is_value, ends - sizes, ends[-1:]), self._plain_arena_bytes(bound)
+        if self.settings.pools_by_type or not self.settings.optimize:
+            offsets, arena_bytes = pack_in_pools(free.lifetimes[0], free.lifetimes[1], sizes, self._pools())
         rows[free.arena_rows, 1] = offsets
         fixed_bytes = self._pinned_weight_bytes + self._bytes_at(bound, Home.OUTPUT)
         return free._replace(
             rows=rows, arena_bytes=arena_bytes, max_live_bytes=packing.max_live_bytes, fixed_bytes=fixed_bytes
         )
+
+    def _pools(self) -> list[Hashable]:
+        """For each buffer of the arena, a key that those which may share its memory have too. Scratch has None."""
+        keys = {slot.index: slot.type if self.settings.optimize else slot for slot in self.lowered.slots}
+        return [*map(keys.get, self._size_index[self._free.arena_rows].tolist())]
 
     def _plain_arena_bytes(self, bound: Bound) -> int:
         return int(_aligned(bound.sizes[self._homes == Home.TEMPORARY]).sum() + bound.scratch.max(initial=0))
@@ -211,10 +208,9 @@ class Compiler:
             written_bytes=sized.written_bytes,
             plan_seconds=time.perf_counter() - started,
             _list_buffers=sized.buffers,
-            _reuses=sized.reuses,
         )
         shapes = {name: tuple(map(bound.number, each.shape)) for name, each in self.lowered.outputs.items()}
-        return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes)
+        return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes, sized.tenants)
 
     def _refusal(self, budget: int, minimum: int) -> str:
         ways = ["raise the budget to that", "use a smaller batch"]

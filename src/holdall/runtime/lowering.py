@@ -30,6 +30,7 @@ class Slot:
 
     index: int
     name: str
+    type: ValueType
     nbytes: Dim
     home: Home
     replaces: Slot | None = None
@@ -121,7 +122,7 @@ class _Lowering:
         self.lowered.signatures += self.numbers
 
     def _new(self, name: str, layout: Layout, home: Home = Home.TEMPORARY) -> Located:
-        self.lowered.slots.append(Slot(len(self.lowered.slots), name, layout.type.nbytes, home))
+        self.lowered.slots.append(Slot(len(self.lowered.slots), name, layout.type, layout.type.nbytes, home))
         return Located(self.lowered.slots[-1], layout)
 
     def _lower(self, node: Node) -> list[Located]:

@@ -23,6 +23,7 @@ class Options:
     optimize: bool = True
     rewriter: RewriterConfig | None = None
     apart: frozenset[str] = frozenset()  # Values of the rewritten graph, by name, that share no memory.
+    pools_by_type: bool = False  # With no budget, only values of one element type and shape share memory.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewriter", None if self.rewriter is None else checked_config(self.rewriter))

@@ -12,7 +12,7 @@ from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
 from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, streams_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
-from holdall.plan.residency import LEADS, TRANSFER_SHARES, Residency, Timeline, pinned_bytes
+from holdall.plan.residency import LEADS, TRANSFER_SHARES, Residency, Timeline, movable_homes, pinned_bytes
 from holdall.plan.schedule import Schedule, Scheduler
 from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
@@ -66,22 +66,19 @@ class Search:
     ) -> None:
         self.tasks = [block for block in ordered(tasks) if isinstance(block, Task)]
         self.geometry, self.disk, self.spill = geometry, disk, spill
+        self.movable = movable_homes(spill)
+        self.lifetimes = Lifetimes(self.tasks)
         storages = {each.replaces or each for task in tasks for each in task.reads + task.writes}
         held = [each for each in storages if each.home not in (Home.FEED, Home.TEMPORARY)]
-        self.fixed_bytes = sum(pinned_bytes(each) for each in held if not self._movable(each))
-        self.weight_bytes = sum(pinned_bytes(each) for each in held if self._movable(each))
-
-    def _movable(self, storage: Storage) -> bool:
-        return storage.home in (Home.TEMPORARY, Home.FILE) or (self.spill and storage.home == Home.STATE)
+        self.fixed_bytes = sum(pinned_bytes(each) for each in held if each.home not in self.movable)
+        self.weight_bytes = sum(pinned_bytes(each) for each in held if each.home in self.movable)
 
     def _tile(self, tasks: Sequence[Task], tactic: Tactic) -> list[Block]:
         def counts(storage: Storage) -> bool:
-            return self._movable(storage) if tactic.streams else storage.home == Home.TEMPORARY
+            return storage.home == Home.TEMPORARY or (tactic.streams and storage.home in self.movable)
 
         def streams(storage: Storage) -> bool:
-            if not tactic.streams or storage.size <= tactic.limit // 4:
-                return False
-            return storage.home == Home.FILE or (self.spill and self._movable(storage))
+            return tactic.streams and storage.size > tactic.limit // 4 and storage.home in self.movable
 
         readers = count_readers(tasks)
         return tiled(
@@ -94,7 +91,7 @@ class Search:
         yield blocks
         crossing = {stream.whole for stream, _, _ in streams_in(blocks)}
         crossing.update(each for block in blocks if not isinstance(block, Task) for each in block.writes)
-        lifetimes, dropped = Lifetimes(self.tasks), {}
+        lifetimes, dropped = self.lifetimes, {}
         for storage, uses in lifetimes.uses.items():
             if storage in crossing and storage.size > tactic.limit // 4 and len(set(uses)) > 2:
                 maker = lifetimes.maker(storage)
@@ -188,9 +185,11 @@ def _cheapest(best: Priced, higher_rungs: Iterator[Priced]) -> Priced:
 
 def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
     """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
-    share = min(TRANSFER_SHARES, key=lambda each: timeline.residency(aim, each).seconds)
+    share, residency = min(((x, timeline.residency(aim, x)) for x in TRANSFER_SHARES), key=lambda pair: pair[1].seconds)
     for attempt in range(PACKING_ATTEMPTS):
-        residency = timeline.residency(aim, share, LEADS[: max(len(LEADS) - attempt, attempt < PACKING_ATTEMPTS - 2)])
+        if attempt:
+            leads = LEADS[: max(len(LEADS) - attempt, attempt < PACKING_ATTEMPTS - 2)]
+            residency = timeline.residency(aim, share, leads)
         scheduler = Scheduler(timeline, residency)
         peak_bytes = residency.fixed_bytes + scheduler.place(QUICK_EFFORT)
         if peak_bytes <= capacity:

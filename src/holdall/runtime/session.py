@@ -58,6 +58,7 @@ class Session(ForkAware):
             wants_direct_io(),
             options.rewriter,
             options.apart,
+            options.pools_by_type and self._budget is None,
         )
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
@@ -109,6 +110,11 @@ class Session(ForkAware):
     def output_shapes(self, shapes: Mapping[str, Any]) -> Shapes:
         with self._lock:
             return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).output_shapes
+
+    def tenants(self, shapes: Mapping[str, Any]) -> list[list[str]]:
+        """For each of the plan's buffers, the values that are written to it, in order."""
+        with self._lock:
+            return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).tenants()
 
     def reserve(self, shapes: Mapping[str, Any]) -> None:
         """Takes the disk space that runs at these shapes need, or raises SpillError."""

@@ -34,7 +34,6 @@ class Plan:
     written_bytes: int
     plan_seconds: float
     _list_buffers: Callable[[], list[PlannedBuffer]] = field(repr=False, compare=False)
-    _reuses: Callable[[], list[tuple[str, str]]] = field(repr=False, compare=False)
 
     @property
     def buffers(self) -> list[PlannedBuffer]:
