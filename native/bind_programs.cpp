@@ -94,6 +94,14 @@ void run(const Program& program, const nb::list& places, Team& team, Disk& disk,
   throw nb::python_error();
 }
 
+template <typename Row>
+using Rows = nb::ndarray<int64_t, nb::shape<-1, sizeof(Row) / sizeof(int64_t)>, nb::c_contig, nb::device::cpu>;
+
+void record_into(Outcome& outcome, const Rows<Recording::Total>& totals, const Rows<Recording::Event>& events) {
+  outcome.recording = {{reinterpret_cast<Recording::Total*>(totals.data()), totals.shape(0)},
+                       {reinterpret_cast<Recording::Event*>(events.data()), events.shape(0)}};
+}
+
 int move_now(Disk& disk, bool writes, int descriptor, int64_t offset, const Bytes& memory) {
   const nb::gil_scoped_release released;
   return disk.move({writes, descriptor, offset, reinterpret_cast<std::byte*>(memory.data()), int64_t(memory.size())}, false);
@@ -115,6 +123,9 @@ void bind_programs(nb::module_& module) {
 
   nb::class_<Outcome>(module, "Outcome")
       .def(nb::init<>())
+      .def("record_into", record_into, "totals"_a.noconvert(), "events"_a.noconvert(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def_prop_ro("event_count", [](const Outcome& self) { return self.recording.event_count; })
       .def_ro("finished", &Outcome::finished)
       .def_ro("committed", &Outcome::committed)
       .def_ro("call", &Outcome::call)

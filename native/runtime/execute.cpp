@@ -7,6 +7,8 @@
 namespace holdall {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr auto kPatience = std::chrono::milliseconds(50);
 
 // Each member that returns a bool says whether the run goes on.
@@ -33,7 +35,7 @@ class Execution {
 
   bool run(const Step& step) {
     switch (step.kind) {
-      case StepKind::call: return call(step);
+      case StepKind::call: return is_profiled() ? timed_call(step) : call(step);
       case StepKind::loop: return loop(step);
       case StepKind::transfer: return transfer(step.buffers[0], step.buffers[1]);
       case StepKind::wait: return wait(tickets_[step.index]);
@@ -43,6 +45,25 @@ class Execution {
   }
 
   bool interrupted() { return watcher_ != nullptr && watcher_->should_stop(); }
+
+  bool is_profiled() const { return position_ < outcome_.recording.totals.size(); }
+
+  void record(Clock::time_point start, bool is_wait) {
+    const auto since_began = [this](Clock::time_point time) { return std::chrono::nanoseconds(time - began_).count(); };
+    const Recording::Event event{int64_t(position_), is_wait, since_began(start), since_began(Clock::now())};
+    auto& [totals, events, count] = outcome_.recording;
+    (is_wait ? totals[position_].waits : totals[position_].call) += event.end - event.start;
+    if (count < events.size()) events[count] = event;
+    ++count;
+  }
+
+  bool timed_call(const Step& step) {
+    const auto start = Clock::now();
+    const bool goes_on = call(step);
+    record(start, false);
+    ++position_;
+    return goes_on;
+  }
 
   bool call(const Step& step) {
     program_.calls.decode(outcome_.call = step.index, reference_);
@@ -81,11 +102,12 @@ class Execution {
 
   bool wait(int64_t ticket) {
     if (ticket == kNone) return true;
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     while (!queue_.wait(ticket, kPatience)) {
       if (interrupted()) return false;
     }
-    outcome_.wait_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    outcome_.wait_seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    if (is_profiled()) record(start, true);
     outcome_.disk_error = queue_.error();
     return outcome_.disk_error.code == 0;
   }
@@ -125,8 +147,10 @@ class Execution {
       }
     }
     turns_.push_back({step.tiling, 0});
+    const size_t first_position = position_;
     for (int64_t turn = 0; turn < turns; ++turn) {
       turns_.back().index = turn;
+      position_ = first_position;
       for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, turn);
       if (!wait(awaited[turn % 2]) || !run(step.body)) return false;
       for (const Stream& stream : step.streams) {
@@ -150,6 +174,8 @@ class Execution {
   std::vector<int64_t> tickets_;
   std::vector<Turn> turns_;
   Reference reference_;
+  size_t position_ = 0;
+  const Clock::time_point began_ = is_profiled() ? Clock::now() : Clock::time_point();
 };
 
 }  // namespace

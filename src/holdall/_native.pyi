@@ -115,6 +115,8 @@ class Outcome:
     wait_seconds: float
     disk_error: tuple[int, int]
     fault: tuple[Fault, int, int] | None
+    event_count: int
+    def record_into(self, totals: Array, events: Array) -> None: ...
 
 class Program:
     def __init__(self, calls: Array, plan: Array, buffers: Array, spaces: Array, workers: int) -> None: ...

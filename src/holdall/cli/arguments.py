@@ -74,6 +74,11 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--optimizer", choices=OPTIMIZERS, type=str.lower, help=f"default: {DEFAULT_OPTIMIZER}")
 
 
+def _add_profile_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "print the time by op and by layer, and save a Chrome trace (default: <model>-trace.json)"
+    parser.add_argument("--profile", nargs="?", const="", metavar="FILE", help=meaning)
+
+
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     feed = parser.add_mutually_exclusive_group()
     feed.add_argument("--shape", type=_shape, nargs="+", action="extend", metavar="NAME=1x128", help="an input's shape")
@@ -88,6 +93,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--input", required=True, metavar="FILE", help=".npz or .safetensors, keyed by input name; .npy for one input")
     add("--output", metavar="FILE", help="where to save the outputs, in the same formats")
     add("--repeat", type=_count, default=1, metavar="N", help="run and time it so many times")
+    _add_profile_flag(parser)
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +108,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-shuffle", dest="shuffle", action="store_false", help="take the examples in the file's order")
     add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling (default: 0)")
     add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder")
+    _add_profile_flag(parser)
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:

@@ -8,10 +8,10 @@ from holdall.formats.atomic import require_room
 from holdall.model import Model
 
 
-def require_output(path: str, nbytes: int, inputs: Iterable[str]) -> None:
+def require_output(path: str, nbytes: int, inputs: Iterable[str], flag: str = "--output") -> None:
     for source in inputs if os.path.exists(path) else ():
         if os.path.samefile(path, source):
-            raise InputError(f"the output {path!r} would replace the input {source!r}; give --output another name")
+            raise InputError(f"the output {path!r} would replace the input {source!r}; give {flag} another name")
     require_room(path, nbytes)
 
 

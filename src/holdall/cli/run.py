@@ -9,6 +9,7 @@ from holdall.cli import Result
 from holdall.cli.data import open_feed, types_of
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import fit_budget, nbytes, peak_resident_bytes
+from holdall.cli.profiling import Profile
 from holdall.cli.sessions import Stopwatch, open_session, reserve_disk
 from holdall.errors import InputError
 from holdall.formats.arrays import save_arrays
@@ -25,8 +26,10 @@ def main(arguments: Namespace) -> Result:
     arrays = open_feed(arguments.input, model)
     if output is not None and output.lower().endswith(".npy") and len(model.outputs) != 1:
         raise InputError(f"{output!r} can hold one array, but the model has {len(model.outputs)}; name a .npz file")
+    profile = Profile(arguments, [arguments.input, *model_files(model)])
     with contextlib.closing(open_session(model, arguments)) as session:
-        fit = fit_budget(arguments.budget, session, [types_of(arrays)])
+        fit = fit_budget(arguments.budget, session, [types_of(arrays)], profile.nbytes)
+        profile.watch(session)
         reserve_disk(fit, "run")
         if output is not None:
             shapes = output_shapes(model, fit.shapes[0])
@@ -42,7 +45,8 @@ def main(arguments: Namespace) -> Result:
     if output is not None:
         save_arrays(output, outputs)
         lines.append(f"saved {output}")
-    figures = {**fit.figures, "step_seconds": stopwatch.seconds, "measured_process_bytes": peak_resident_bytes()}
+    figures = {**fit.figures, **profile.finish(), "step_seconds": stopwatch.seconds}
+    figures["measured_process_bytes"] = peak_resident_bytes()
     return Result(figures, [*lines, *figure_lines(figures)])
 
 

@@ -14,6 +14,7 @@ from holdall.cli.arguments import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, DEFAULT_OP
 from holdall.cli.data import Batches, count_examples, open_feed
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import fit_budget, peak_resident_bytes
+from holdall.cli.profiling import Profile
 from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
 from holdall.cli.training import implied_loss, open_trainer, train_steps, trained_parameters
@@ -37,14 +38,16 @@ def main(arguments: Namespace) -> Result:
     output = f"{source.stem}-tuned{suffix}" if arguments.output is None else arguments.output
     output_bytes, inputs = sum(map(os.path.getsize, model_files(model))), [arguments.data, *model_files(model)]
     require_output(output, output_bytes, inputs)
+    profile = Profile(arguments, inputs)
     loss, batches = _choose_loss(arguments, model, arrays), _batches(arguments, model, arrays)
     steps = arguments.steps or (arguments.epochs or DEFAULT_EPOCHS) * batches.per_epoch
     rate = FINE_TUNING_RATE if arguments.lr is None else arguments.lr
 
     with closing(open_trainer(model, loss, rate, arguments)) as trainer:
         require_in_range(model.graph, loss, batches, steps)
-        other_bytes = batches.order_bytes + steps * RECORD_BYTES
+        other_bytes = batches.order_bytes + steps * RECORD_BYTES + profile.nbytes
         fit = fit_budget(arguments.budget, trainer, batches.types(steps), other_bytes)
+        profile.watch(fit.session)
         _describe_weights(model, trainer)
         order = f"shuffled with seed {arguments.seed}" if arguments.shuffle else "in order"
         say(
@@ -59,6 +62,7 @@ def main(arguments: Namespace) -> Result:
         figures = train_steps(trainer, lambda: batches.read(next(rows)), steps, fit)
         tuned = trainer.model
     tuned.save(output)  # In the room that the arena has left.
+    figures |= profile.finish()
     figures["measured_process_bytes"] = peak_resident_bytes()
     first, last = figures["losses"][0], figures["losses"][-1]
     return Result(figures, [f"saved {output}; the loss went from {first:.4f} to {last:.4f}", *figure_lines(figures)])

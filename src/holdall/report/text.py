@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from holdall.budget import format_size
-from holdall.report.terminal import format_seconds
+from holdall.report.terminal import counted, format_seconds
 
 MOST_NAME_GROUPS = 24
 LONGEST_BAR = 50
+MOST_PROFILE_ROWS = 20
 
 
 def _flops(count: int) -> str:
@@ -43,11 +44,41 @@ _ROWS: tuple[tuple[str, str, Callable[[Any], str], str], ...] = (
 
 
 def figure_lines(figures: Mapping[str, Any]) -> list[str]:
-    return [
+    lines = [
         f"{label:<18}{show(figures[key]):>12}  {meaning}".rstrip()
         for key, label, show, meaning in _ROWS
         if key in figures
     ]
+    return [*lines, *_profile_lines(figures["profile"])] if "profile" in figures else lines
+
+
+def _profile_lines(profile: Mapping[str, Any]) -> Iterator[str]:
+    kernels, waits = profile["kernel_seconds"], profile["disk_wait_seconds"]
+    total = kernels + waits or 1.0
+    for group in ("op", "shape", "layer", "phase"):
+        rows = profile[f"{group}s"]
+        if group == "phase" and len(rows) < 2:
+            continue
+        yield ""
+        yield f"{'time':>10}{'share':>8}{'calls':>8}{'GFLOP/s':>9}{'GB/s':>8}  by {group}"
+        shown, rest = rows[:MOST_PROFILE_ROWS], rows[MOST_PROFILE_ROWS:]
+        if rest:
+            sums = {key: sum(row[key] for row in rest) for key in ("seconds", "calls", "flops", "bytes")}
+            shown.append({"name": f"{len(rest):,} more", **sums})
+        yield from (_profile_line(row, total) for row in shown)
+    yield ""
+    yield (
+        f"{format_seconds(kernels)} in kernels and {format_seconds(waits)} ({waits / total:.1%}) waiting for the disk, "
+        f"as the mean of {counted(profile['runs'], 'run')}"
+    )
+    yield f"saved {profile['trace']}, a trace of the last for chrome://tracing or Perfetto"
+
+
+def _profile_line(row: Mapping[str, Any], total_seconds: float) -> str:
+    seconds = row["seconds"]
+    flops, moved = (f"{row[key] / seconds / 1e9:.1f}" if row[key] and seconds else "" for key in ("flops", "bytes"))
+    time = f"{format_seconds(seconds):>10}{seconds / total_seconds:>8.1%}"
+    return f"{time}{row['calls']:>8,}{flops:>9}{moved:>8}  {row['name']}"
 
 
 def bar_lines(amounts: Mapping[str, Any], show: Callable[[Any], str]) -> list[str]:

@@ -26,8 +26,9 @@ from holdall.runtime.binding import Bound, Templates
 from holdall.runtime.encoding import Encoded, External, Words
 from holdall.runtime.lowering import Lowered, lower
 from holdall.runtime.options import Budget
+from holdall.runtime.outline import Outline
 from holdall.runtime.search import Found, Search, unbudgeted
-from holdall.runtime.summary import Plan, PlannedBuffer
+from holdall.runtime.summary import Plan, PlannedBuffer, Source
 
 # The direct path's one chunk of memory, with its margins.
 DIRECT_IO_BYTES = _native.DISK_CHUNK_BYTES + 3 * _native.DISK_BLOCK_BYTES
@@ -69,6 +70,7 @@ class Sized(NamedTuple):
     spill_bytes: int
     read_bytes: int
     written_bytes: int
+    outline: Outline
 
     @property
     def peak_bytes(self) -> int:
@@ -101,6 +103,7 @@ def _sized(found: Found, lowered: Lowered, extra_bytes: int = 0) -> Sized:
         schedule.spill_bytes,
         residency.read_bytes,
         residency.written_bytes,
+        Outline(schedule, residency.seconds),
     )
 
 
@@ -208,6 +211,7 @@ class Compiler:
             written_bytes=sized.written_bytes,
             plan_seconds=time.perf_counter() - started,
             _list_buffers=sized.buffers,
+            _source=Source(self, bindings, budget, sized),
         )
         shapes = {name: tuple(map(bound.number, each.shape)) for name, each in self.lowered.outputs.items()}
         return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes, sized.tenants)

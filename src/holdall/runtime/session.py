@@ -7,7 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
 from holdall.runtime.state import Place, State
 from holdall.runtime.summary import Plan
 from holdall.threads import new_team
+
+if TYPE_CHECKING:
+    from holdall.runtime.profiler import Profiler
 
 CACHED_PLANS = 16
 
@@ -62,6 +65,7 @@ class Session(ForkAware):
         )
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
+        self.profiler: Profiler | None = None
         self._graph_for = graph_for
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler = like._compiler.with_settings(self._settings)
@@ -158,7 +162,8 @@ class Session(ForkAware):
                 else:
                     places.append((outputs if slot.home == Home.OUTPUT else arrays)[slot.name])
 
-            outcome, on_main_thread = _native.Outcome(), threading.current_thread() is threading.main_thread()
+            outcome = self.profiler.outcome_for(executable.plan) if self.profiler else _native.Outcome()
+            on_main_thread = threading.current_thread() is threading.main_thread()
             try:
                 executable.program.run(places, self._team, state.disk, on_main_thread, outcome)
             finally:

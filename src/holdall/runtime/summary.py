@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from holdall.runtime.compiler import Compiler, Sized
+    from holdall.runtime.options import Budget
 
 
 class PlannedBuffer(NamedTuple):
@@ -15,6 +19,15 @@ class PlannedBuffer(NamedTuple):
     upper: int
     size: int
     offset: int
+
+
+class Source(NamedTuple):
+    """What a plan was made from. It is enough to describe the plan in full, and to make others like it."""
+
+    compiler: Compiler
+    bindings: Mapping[str, int]
+    budget: Budget
+    sized: Sized
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class Plan:
     written_bytes: int
     plan_seconds: float
     _list_buffers: Callable[[], list[PlannedBuffer]] = field(repr=False, compare=False)
+    _source: Source = field(repr=False, compare=False)
 
     @property
     def buffers(self) -> list[PlannedBuffer]:

@@ -1,0 +1,51 @@
+"""Times each kernel call of a session's runs, in memory that is taken before they start."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from holdall import _native
+from holdall.ir.types import Array
+from holdall.runtime.summary import Plan
+
+TRACED_EVENTS = 1 << 16
+
+
+class Profiler:
+    """Follows the first plan that runs. Its first run loads the weights, and so counts only if it is the only one.
+
+    Attributes:
+        totals: For each position of the plan and for its end, the nanoseconds of the call and of waits before it.
+    """
+
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self.totals = np.zeros((0, 2), np.int64)
+        self._events = np.empty((TRACED_EVENTS, 4), np.int64)
+        self._last, self._started = _native.Outcome(), 0
+
+    def outcome_for(self, plan: Plan) -> _native.Outcome:
+        outcome = _native.Outcome()
+        if self.plan is None:
+            self.plan, self.totals = plan, np.zeros((len(plan._source.sized.outline.calls) + 1, 2), np.int64)
+        if plan is self.plan:
+            self._last, self._started = outcome, self._started + 1
+            if self._started == 2:
+                self.totals[:] = 0
+            outcome.record_into(self.totals, self._events)
+        return outcome
+
+    @property
+    def runs(self) -> int:
+        """How many `totals` add up."""
+        return max(self._started - 1, 1)
+
+    @property
+    def events(self) -> Array:
+        """Of the last run: a position, 1 for a wait or 0 for a call, and the nanoseconds at its start and end."""
+        return self._events[: self._last.event_count]
+
+    @property
+    def lost_events(self) -> int:
+        """Those at the end of the last run for which there was no room. `totals` include them."""
+        return max(self._last.event_count - TRACED_EVENTS, 0)
