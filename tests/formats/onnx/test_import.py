@@ -201,7 +201,7 @@ LOOPING = '<domain: "local", opset_import: ["": 20, "local": 1]> F (x) => (y) { 
 @pytest.mark.parametrize(
     ("nodes", "options", "problem"),
     [
-        ("y = Relu(x)", {"opset": 9}, "opset 9"),
+        ("y = Relu(x)", {"opset": 5}, "opset 5"),
         ("y = Relu(z)", {}, "reads 'z'"),
         ("y = Relu(x, x)", {}, "no valid Relu"),
         ('y = Softmax<axis="last">(x)', {}, "no valid Softmax"),

@@ -16,6 +16,7 @@ from holdall.formats.onnx.operators import OPERATORS
 from holdall.formats.onnx.operators.table import DependsOnData, Operator, numbers
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
 from holdall.formats.onnx.schema import MAX_NESTING, Unsupported, as_dict, pb
+from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body, require_recent
 from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, must_equal, typical
@@ -29,7 +30,6 @@ from holdall.ops.tensor import Tensor
 # An Unsupported stands for an optional output that is a problem only if something reads it.
 Values: TypeAlias = MutableMapping[str, Tensor | Unsupported | None]
 
-_OLDEST_OPSET = 11
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _MAX_NODES = 1_000_000  # Functions that call each other can expand without bound.
 _SUPPORTED = {*OPERATORS, "If"}
@@ -69,12 +69,7 @@ class Importer:
 
     def build(self, inputs: Mapping[str, ValueType | Unsupported], assumed: Mapping[str, Shape]) -> Graph:
         """The inputs keep their types, but the nodes see those in `assumed` under these shapes."""
-        scope = _Scope({}, _standard_opset(self.model.opset_import, _OLDEST_OPSET))
-        if scope.opset < _OLDEST_OPSET:
-            raise self.file.error(
-                f"uses opset {scope.opset}, and the oldest supported is {_OLDEST_OPSET}; "
-                "upgrade it with onnx.version_converter.convert_version"
-            )
+        scope = _Scope({}, _standard_opset(self.model.opset_import, OLDEST_OPSET))
         with self.builder.active(), using(self.folder):
             for name, value_type in inputs.items():
                 if isinstance(value_type, Unsupported):
@@ -182,12 +177,18 @@ class Importer:
             for each in node.attribute
             if not each.ref_attr_name or each.ref_attr_name in scope.attributes
         }
-        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+        kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        function = self.functions.get((node.domain, node.op_type, node.overload))
+        if function is None and kind not in _SUPPORTED:
+            if not has_body(node, scope.opset):
+                raise Unsupported(_printable(kind))
+            if any(tensor is None for tensor in given.values()):
+                return None
+            function = function_body(node, attributes, inputs, scope.opset)
+        if function is not None:
             arguments = [given.get(key, _OMITTED) for key in node.input]
             return self._call(function, arguments, attributes, scope._replace(prefix=f"{name}/"))
-        kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        if kind not in _SUPPORTED:
-            raise Unsupported(_printable(kind))
+        require_recent(node, scope.opset)
         if not kind.endswith("DequantizeLinear") and any(id(tensor) in self._nibbles for tensor in inputs):
             raise Unsupported(f"{kind} on 4-bit integers")
         operator = OPERATORS.get(kind)
@@ -250,6 +251,8 @@ def _printable(text: str) -> str:
 def _attribute_value(attribute: pb.AttributeProto) -> Any:
     if attribute.type == _Attribute.STRING:
         return attribute.s.decode(errors="replace")
+    if attribute.type == _Attribute.STRINGS:
+        return tuple(each.decode(errors="replace") for each in attribute.strings)
     if attribute.type in _LIST_FIELDS:
         return tuple(getattr(attribute, _LIST_FIELDS[attribute.type]))
     return getattr(attribute, _SCALAR_FIELDS[attribute.type]) if attribute.type in _SCALAR_FIELDS else None

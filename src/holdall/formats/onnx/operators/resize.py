@@ -58,7 +58,9 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
+    opset: int,
 ) -> Tensor:
+    require(opset > 10, "Resize of opset 10")
     require(not antialias, "Resize with antialias")
     require(keep_aspect_ratio_policy == "stretch", "Resize with keep_aspect_ratio_policy")
     require(coordinate_transformation_mode in _SOURCES, f"Resize in mode {coordinate_transformation_mode!r}")

@@ -8,14 +8,14 @@ import numpy as np
 
 from holdall import ops
 from holdall.formats.onnx.folding import known
-from holdall.formats.onnx.operators.table import Ints, Listed, dims, numbers, operator, plain, require
+from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.sizes import Dim, Size, at_least, larger, product
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.pointwise import FMOD
 from holdall.ops.primitive import broadcast_shapes
-from holdall.ops.tensor import Tensor, checked_axis
+from holdall.ops.tensor import Tensor, as_tensor, checked_axis
 from holdall.ops.views import slice_axis, split_sizes
 
 _FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
@@ -33,7 +33,7 @@ def constant(
     *,
     value: Tensor | None = None,
     value_float: float | None = None,
-    value_floats: tuple[float, ...] | None = None,
+    value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
 ) -> Tensor:
@@ -112,7 +112,9 @@ def split(x: Tensor, split: Listed = None, *, axis: int = 0, num_outputs: int = 
 
 
 @operator("Slice")
-def slice_of(x: Tensor, starts: Tensor, ends: Tensor, axes: Listed = None, steps: Listed = None) -> Tensor:
+def slice_of(
+    x: Tensor, starts: Tensor | Ints, ends: Tensor | Ints, axes: Listed = None, steps: Listed = None
+) -> Tensor:
     count = len(dims(starts))
     chosen = range(count) if axes is None else numbers(axes)
     strides = [1] * count if steps is None else numbers(steps)
@@ -139,10 +141,13 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 
 
 @operator("Pad")
-def pad(x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Listed = None, *, mode: str = "constant") -> Tensor:
+def pad(
+    x: Tensor, pads: Tensor | Ints, value: Tensor | float | None = None, axes: Listed = None, *, mode: str = "constant"
+) -> Tensor:
     require(mode in ("constant", "edge", "reflect", "wrap"), f"Pad with mode {mode!r}")
     chosen, widths = range(x.ndim) if axes is None else numbers(axes), dims(pads)
-    fill = ops.scalar(0, x.dtype) if value is None or 0 in value.shape else ops.reshape(value, ())
+    fill = as_tensor(0 if value is None else value, x.dtype).astype(x.dtype)
+    fill = ops.scalar(0, x.dtype) if 0 in fill.shape else ops.reshape(fill, ())
     for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         x = pad_axis(x, checked_axis(axis, x.ndim), before, after, mode, fill)
     return x

@@ -6,7 +6,7 @@ to an input. A function that has a parameter `opset` or `outputs` is told the op
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,11 +17,14 @@ from holdall.ir.sizes import Dim, Size
 from holdall.ops.tensor import Tensor
 
 Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Texts: TypeAlias = tuple[str, ...]
 Listed: TypeAlias = Tensor | tuple[int, ...] | None  # Integers that some opsets give as an attribute.
 Builder = TypeVar("Builder", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 _CONTEXT = ("opset", "outputs")
-_ATTRIBUTE_TYPES = {"int": int, "float": float, "str": str, "Ints": tuple, "Listed": tuple, "Tensor": Tensor}
+_SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}
+_ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
 
 
 class DependsOnData(Exception):
@@ -35,17 +38,17 @@ class Operator:
 
     def __call__(self, inputs: Sequence[Tensor | None], settings: Mapping[str, Any], **context: int) -> list[Tensor]:
         for name, setting in settings.items():
-            allowed = tuple(_ATTRIBUTE_TYPES.get(kind, tuple) for kind in self.attributes[name].split(" | "))
-            integers = not isinstance(setting, tuple) or "float" in self.attributes[name] or _all_ints(setting)
-            if not isinstance(setting, allowed) or not integers:
+            if not any(_is_of_kind(setting, kind) for kind in self.attributes[name].split(" | ")):
                 raise TypeError(name)
         wanted = {name: context[name] for name in _CONTEXT if name in self.attributes}
         results = self.build(*inputs, **settings, **wanted)
         return [results] if isinstance(results, Tensor) else list(results)
 
 
-def _all_ints(entries: Sequence[object]) -> bool:
-    return all(isinstance(entry, int) for entry in entries)
+def _is_of_kind(setting: object, kind: str) -> bool:
+    if isinstance(setting, tuple):
+        return kind in _ENTRY_TYPES and all(isinstance(entry, _ENTRY_TYPES[kind]) for entry in setting)
+    return isinstance(setting, _SCALAR_TYPES.get(kind, ()))
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -67,6 +70,10 @@ def plain(builders: Mapping[str, Callable[..., Tensor]]) -> None:
 def require(condition: bool, feature: str) -> None:
     if not condition:
         raise Unsupported(feature)
+
+
+def require_among(setting: object, choices: Container[object], feature: str) -> None:
+    require(setting in choices, f"{feature} {setting!a}")
 
 
 def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
