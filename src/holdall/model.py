@@ -7,7 +7,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,8 @@ import numpy as np
 from holdall.eager.models import call_graph, checked_feed
 from holdall.errors import InputError
 from holdall.formats.atomic import refuse_replacing
+from holdall.formats.companions import Metadata, with_companions
+from holdall.formats.locations import locate_model
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import Array, TensorType, ValueType, show_shape
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_model_file
@@ -63,7 +64,7 @@ class Model:
         loaded_from: Iterable[OpenFile] = (),
     ) -> None:
         self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
-        self._metadata, self._loaded_from = dict(metadata or {}), tuple(loaded_from)
+        self._metadata, self._loaded_from = Metadata(metadata or {}), tuple(loaded_from)
 
     @property
     def graph(self) -> Graph:
@@ -86,8 +87,8 @@ class Model:
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """What the file says about the model, such as class names."""
-        return MappingProxyType(self._metadata)
+        """What the file says about the model, and the text of its config.json, tokenizer.json and the like."""
+        return self._metadata
 
     def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
         """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
@@ -123,7 +124,7 @@ class Model:
 
             return HoldWriter(self.graph, self._store, self._metadata)
         if self._source:
-            return self._source.rewritten(self._store)
+            return self._source.rewritten(self._store, self._metadata)
         from holdall.formats.onnx.exporter import exported
 
         return exported(self.graph, self._store, self._metadata)
@@ -132,6 +133,11 @@ class Model:
         """The same model with other numbers. Keys that name no parameter are ignored."""
         model = copy.copy(self)
         model._store = store
+        return model
+
+    def _with_metadata(self, metadata: Metadata) -> Model:
+        model = copy.copy(self)
+        model._metadata = metadata
         return model
 
     def _graph_for(self, shapes: Shapes) -> Graph:
@@ -170,26 +176,27 @@ def _public_types(values: Mapping[str, Value]) -> dict[str, TensorType]:
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Opens an ONNX or .hold file, told by content, or a folder from Fluid's `save_inference_model`.
+    """Opens an ONNX or .hold file, told by content, or the one in a folder or under a hub name such as "owner/name".
 
     The weights stay on disk until something needs them, and the file is never written to.
     """
-    from holdall.formats.hold import FOLDER_MODEL
     from holdall.formats.safetensors import is_safetensors
 
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes the path of a model file, but got a {type(path).__name__}")
-    inside = os.path.join(path, FOLDER_MODEL)
-    file = open_model_file(inside if os.path.isfile(inside) else os.fspath(path))
+    location = locate_model(path)
+    file = open_model_file(location.path)
     if is_safetensors(file):
         from holdall.formats.hold.reader import HoldSource
 
         held = HoldSource(file)
-        return Model(held.graph, held.weights, held.graph_for, None, held.metadata, [file])
+        metadata = with_companions(held.metadata, *location.folders)
+        return Model(held.graph, held.weights, held.graph_for, None, metadata, [file])
     from holdall.formats.onnx.source import OnnxSource
 
     source = OnnxSource(file.path)
-    return Model(source.graph, source.weights, source.graph_for, source, source.metadata, source.file.files.values())
+    metadata = with_companions(source.metadata, *location.folders)
+    return Model(source.graph, source.weights, source.graph_for, source, metadata, source.file.files.values())
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:

@@ -89,8 +89,11 @@ def test_the_data_implies_the_loss(command, labels, loss):
 def test_a_model_with_a_fixed_batch_gets_whole_batches(command):
     small.classifier(batch=4).save("fixed.onnx")
     outcome = command("train fixed.onnx --data labelled.npz --epochs 1 --json")
-    assert len(outcome.figures["losses"]) == 2
-    assert "leaves out 2" in outcome.err
+    free = command("train classifier.onnx --data labelled.npz --epochs 1 --batch-size 4 --json")
+    assert len(outcome.figures["losses"]) == 3
+    np.testing.assert_allclose(outcome.figures["losses"], free.figures["losses"], rtol=1e-6)
+    np.savez("targets.npz", x=small.labelled(10)["x"], labels=np.zeros((10, small.CLASSES), np.float32))
+    assert "leaves out 2" in command("train fixed.onnx --data targets.npz --epochs 1").err
 
 
 TRAIN = "train classifier.onnx --data"

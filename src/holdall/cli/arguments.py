@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from holdall.budget import parse_size
@@ -79,6 +79,18 @@ def _add_profile_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", nargs="?", const="", metavar="FILE", help=meaning)
 
 
+def _add_tokenizer_flag(add: Callable[..., object]) -> None:
+    add("--tokenizer", metavar="PATH", help="a tokenizer.json, vocab.txt, folder or hub name (default: the model's)")
+
+
+def _add_text_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("text").add_argument
+    add("--text-column", action="append", metavar="NAME", help="give it twice for pairs (default: the obvious one)")
+    add("--label-column", metavar="NAME", help="default: the obvious one")
+    _add_tokenizer_flag(add)
+    add("--max-length", type=_count, metavar="N", help="the most tokens in an example (default: up to 512)")
+
+
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     feed = parser.add_mutually_exclusive_group()
     feed.add_argument("--shape", type=_shape, nargs="+", action="extend", metavar="NAME=1x128", help="an input's shape")
@@ -99,6 +111,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help="the inputs and `labels`, with examples on the first axis")
+    _add_text_flags(parser)
     _add_objective_flags(parser)
     add("--lr", type=float, metavar="X", help="the learning rate, which stays constant (default: 5e-5)")
     add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
@@ -130,7 +143,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("train", "fine-tune a model and save the result", _add_train_flags),
     ):
         added = command(name, summary)
-        added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, which is never changed")
+        added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, its folder, or a hub name")
         add_flags(added)
         _add_memory_flags(added)
 

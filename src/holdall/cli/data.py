@@ -1,18 +1,23 @@
-"""Array files as a model's feed, and as batches of training data."""
+"""The model and the data that a command's flags name."""
 
 from __future__ import annotations
 
-import math
-import random
-from array import array
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import os
+from argparse import Namespace
+from collections.abc import Collection, Mapping
+from pathlib import Path
 
+from holdall.cli.arguments import DEFAULT_BATCH_SIZE
+from holdall.data.arrays import ArrayExamples, implied_loss
+from holdall.data.batches import Batches
+from holdall.data.examples import Examples
+from holdall.data.tokenizer import with_tokenizer
 from holdall.errors import InputError
 from holdall.formats.arrays import ArraySource, open_arrays
-from holdall.ir.types import Array, TensorType
-from holdall.model import Model
+from holdall.ir.types import TensorType
+from holdall.model import Model, load
 from holdall.report.terminal import say
+from holdall.runtime.spill import default_folder
 from holdall.train.losses import LABELS, MASK
 
 # Tokenizers and training sets hold these whether or not a model reads them. Any other stray name is a mistake.
@@ -44,48 +49,45 @@ def types_of(arrays: Mapping[str, ArraySource]) -> dict[str, TensorType]:
     return {name: TensorType(source.dtype, source.shape) for name, source in arrays.items()}
 
 
-@dataclass(frozen=True)
-class Batches:
-    """Rows are read as they are needed. `examples` of them are used in each epoch."""
-
-    arrays: Mapping[str, ArraySource]
-    size: int
-    examples: int
-    seed: int | None  # None keeps the file's order.
-
-    @property
-    def per_epoch(self) -> int:
-        return math.ceil(self.examples / self.size)
-
-    @property
-    def order_bytes(self) -> int:
-        return 0 if self.seed is None else count_examples(self.arrays) * array("q").itemsize
-
-    def types(self, steps: int) -> list[dict[str, TensorType]]:
-        """Each kind of batch that so many steps will meet: a full one, and perhaps a short last one."""
-        short = self.examples % self.size if steps >= self.per_epoch else 0
-        return [
-            {name: TensorType(source.dtype, (size, *source.shape[1:])) for name, source in self.arrays.items()}
-            for size in filter(None, (self.size, short))
-        ]
-
-    def rows(self) -> Iterator[Sequence[int]]:
-        """The rows of each batch, round and round the data."""
-        # NumPy's generators would take several MiB to import.
-        shuffler, rows = random.Random(self.seed), range(count_examples(self.arrays))
-        shuffled = array("q", () if self.seed is None else rows)
-        while True:
-            shuffler.shuffle(shuffled)
-            for start in range(0, self.examples, self.size):
-                yield (shuffled or rows)[start : min(start + self.size, self.examples)]
-
-    def read(self, rows: Sequence[int]) -> dict[str, Array]:
-        return {name: source.rows(rows) for name, source in self.arrays.items()}
+def open_model(arguments: Namespace) -> Model:
+    """With the tokenizer that --tokenizer names, which it keeps when it is saved."""
+    return with_tokenizer(load(arguments.model), arguments.tokenizer)
 
 
-def count_examples(arrays: Mapping[str, ArraySource]) -> int:
-    counts = {name: source.shape[0] if source.shape else 0 for name, source in arrays.items()}
-    if len(set(counts.values())) != 1 or 0 in counts.values():
-        found = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
-        raise InputError(f"every array needs the same number of examples on its first axis, at least one, but {found}")
-    return max(counts.values())
+def open_examples(path: str, model: Model, arguments: Namespace, like: Examples | None = None) -> Examples:
+    """Data to train on. Data to evaluate on is opened `like` that, to get the same loss and class numbers."""
+    loss = like.loss if like else arguments.loss
+    arrays = open_feed(path, model, (LABELS, MASK), scratch_folder(arguments))
+    loss = loss or implied_loss(model.graph, arrays)
+    if loss != "causal_lm":
+        if LABELS not in arrays:
+            raise InputError(f"{path!r} has no array {LABELS!r}, which {loss} needs; add one for each example")
+        if MASK not in model.inputs:
+            arrays.pop(MASK, None)
+    return ArrayExamples(arrays, loss)
+
+
+def scratch_folder(arguments: Namespace) -> str | None:
+    """For data that must be unpacked. The system's temporary folder is the last choice, since it may be memory."""
+    folder = Path(arguments.spill_dir or default_folder())
+    return next((str(each) for each in (folder, folder.parent) if each.is_dir() and os.access(each, os.W_OK)), None)
+
+
+def batches_of(examples: Examples, model: Model, size: int | None, seed: int | None, ranks: int = 1) -> Batches:
+    """Of `size` examples over all ranks, or else the default or what the model's first axis is fixed to."""
+    fixed = fixed_batch_size(model)
+    if fixed is None:
+        return Batches(examples, min(size or DEFAULT_BATCH_SIZE, examples.count), seed)
+    batches = Batches(examples, fixed * ranks, seed, is_fixed=True)
+    if not fixed or size not in (None, batches.size) or not batches.used:
+        raise InputError(
+            f"the model takes batches of exactly {fixed}, but got {min(size or examples.count, examples.count)}; "
+            "export it with a dynamic first axis"
+        )
+    if left_out := examples.count - batches.used:
+        say(f"the model takes batches of exactly {fixed}, so each epoch leaves out {left_out} of the examples")
+    return batches
+
+
+def fixed_batch_size(model: Model) -> int | None:
+    return next((x.shape[0] for x in model.inputs.values() if x.shape and isinstance(x.shape[0], int)), None)

@@ -9,7 +9,8 @@ from holdall.cli import Result
 from holdall.cli.data import open_feed, types_of
 from holdall.cli.memory import fit_budget
 from holdall.cli.sessions import open_session
-from holdall.cli.training import implied_loss, open_trainer, trained_parameters
+from holdall.cli.training import open_trainer, trained_parameters
+from holdall.data.arrays import implied_loss
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType

@@ -1,8 +1,6 @@
 """Checks labels and token numbers before step 1, so that a bad one does not end a run hours later."""
 
-from itertools import islice
-
-from holdall.cli.data import Batches
+from holdall.data.batches import Batches
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ops.functional import IGNORED_LABEL
@@ -29,11 +27,10 @@ def _allowed(graph: Graph, loss: str) -> dict[str, range]:
 
 def require_in_range(graph: Graph, loss: str, batches: Batches, steps: int) -> None:
     for name, allowed in _allowed(graph, loss).items():
-        source = batches.arrays.get(name)
-        if source is None or source.dtype.kind not in "iu":
-            continue
-        for rows in islice(batches.rows(), min(steps, batches.per_epoch)):
-            numbers = source.rows(rows)
+        for step in range(min(steps, batches.per_epoch)):
+            if (found := batches.examples.unchecked(name, batches.all_rows(step))) is None:
+                break
+            rows, numbers = found
             wrong = (numbers < allowed.start) | (numbers >= allowed.stop)
             if name == LABELS:
                 wrong &= numbers != IGNORED_LABEL

@@ -79,16 +79,20 @@ class ArraySource:
     def read(self) -> Array:
         """The whole array."""
         raw, done = np.empty(self._stored.nbytes, np.uint8), 0
-        with _reading(self._where):
-            if self._stream:
-                for chunk in self._stream():
-                    raw[done : done + len(chunk)] = np.frombuffer(chunk, np.uint8)
-                    done += len(chunk)
-            elif self._place:
-                self._place[0].read_into(raw, self._place[1])
+        for chunk in self.chunks():
+            raw[done : done + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            done += len(chunk)
         return self._converted(
             np.ndarray(self.shape, self._stored.dtype, raw, order="F" if self._stored.fortran else "C")
         )
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The bytes as they are stored. Each chunk is valid until the next is asked for."""
+        with _reading(self._where):
+            if self._stream:
+                yield from self._stream()
+            elif self._place:
+                yield from FileWeight(*self._place, ValueType(np.dtype(np.uint8), (self._stored.nbytes,))).chunks()
 
     def rows(self, indices: Sequence[int] | Array) -> Array:
         """The examples at these positions of the first axis. Nothing else becomes resident."""

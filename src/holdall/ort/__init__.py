@@ -163,7 +163,8 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """A .hold file keeps only the custom metadata."""
-        custom, source = dict(self._model.metadata), self._model._source
+        source = self._model._source
+        custom = dict(source.metadata if source else self._model.metadata)
         return ModelMetadata(custom, *(source.header() if source else ()))
 
     def get_session_options(self) -> SessionOptions:

@@ -63,10 +63,13 @@ class OnnxSource:
         types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
         return Importer(self.file, self._model, self.trained).build(types, {})
 
-    def rewritten(self, store: Weights) -> ModelWriter:
-        """The original model, with the numbers of `store` in its initializers."""
+    def rewritten(self, store: Weights, metadata: Mapping[str, str]) -> ModelWriter:
+        """The original model, with the numbers of `store` in its initializers, and this metadata."""
         model = pb.ModelProto()
         model.CopyFrom(self._model)
+        del model.metadata_props[:]
+        for key, value in metadata.items():
+            model.metadata_props.add(key=key, value=value)
         writer = ModelWriter(model, self.file.files.values())
         for tensor in tensors(model):
             if tensor.data_location == pb.TensorProto.EXTERNAL:

@@ -1,0 +1,71 @@
+"""The arrays of a file as examples, which lie along their first axis."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+
+from holdall.data.examples import BatchType, Examples, digest
+from holdall.errors import InputError
+from holdall.formats.arrays import ArraySource
+from holdall.ir.graph import Graph
+from holdall.ir.types import Array, TensorType
+from holdall.ops.functional import IGNORED_LABEL
+from holdall.ops.indexing import Take
+from holdall.train.losses import LABELS, prediction_name, tokens_name
+
+SAMPLED_EXAMPLES = 32
+
+
+class ArrayExamples(Examples):
+    def __init__(self, arrays: Mapping[str, ArraySource], loss: str | None) -> None:
+        counts = {name: source.shape[0] if source.shape else 0 for name, source in arrays.items()}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            found = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
+            raise InputError(
+                f"every array needs the same number of examples on its first axis, at least one, but {found}"
+            )
+        self._arrays, self.count, self.loss = arrays, max(counts.values()), loss
+
+    def types(self, size: int) -> list[BatchType]:
+        return [{name: TensorType(source.dtype, (size, *source.shape[1:])) for name, source in self._arrays.items()}]
+
+    def read(self, rows: Sequence[int]) -> dict[str, Array]:
+        return {name: source.rows(rows) for name, source in self._arrays.items()}
+
+    def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
+        source = self._arrays.get(name)
+        return (rows, source.rows(rows)) if source is not None and source.dtype.kind in "iu" else None
+
+    def fingerprint(self) -> str:
+        checksums = {}
+        for name, source in self._arrays.items():
+            checksum = 0
+            for chunk in source.chunks():
+                checksum = zlib.crc32(chunk, checksum)
+            checksums[name] = (source.dtype.name, source.shape, checksum)
+        return digest(sorted(checksums.items()))
+
+
+def implied_loss(graph: Graph, arrays: Mapping[str, ArraySource]) -> str:
+    labels = arrays.get(LABELS)
+    if labels is not None and labels.dtype.kind == "f":
+        return "mse"
+    if scores_its_vocabulary(graph) and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):
+        return "causal_lm"
+    return "cross_entropy"
+
+
+def scores_its_vocabulary(graph: Graph) -> bool:
+    shape = graph.outputs[prediction_name(graph)].type.shape
+    tables = (node.inputs[0].type for node in graph.nodes if isinstance(node.primitive, Take))
+    return len(shape) == 3 and any(table.rank == 2 and table.shape[0] == shape[2] for table in tables)
+
+
+def _repeats(labels: ArraySource, tokens: ArraySource) -> bool:
+    """Labels that differ from the tokens are shifted already, or those of masked words."""
+    if labels.shape != tokens.shape or not labels.shape:
+        return False
+    rows = range(min(labels.shape[0], SAMPLED_EXAMPLES))
+    sample = labels.rows(rows)
+    return bool(((sample == tokens.rows(rows)) | (sample == IGNORED_LABEL)).all())

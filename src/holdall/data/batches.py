@@ -1,0 +1,83 @@
+"""Examples in batches. A batch depends only on its step's number, so a run can start anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from holdall.data.examples import BatchType, Examples, digest
+from holdall.data.order import Permutation
+from holdall.ir.types import Array
+from holdall.ops.functional import IGNORED_LABEL
+from holdall.train.losses import LABELS
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Steps count from 0, and go round the examples again and again.
+
+    Where a short batch would be refused or would cost several more plans, it is filled up with examples whose
+    labels are ignored. `rows` never includes those.
+    """
+
+    examples: Examples
+    size: int  # Over all ranks.
+    seed: int | None = None  # None keeps the examples' order.
+    is_fixed: bool = False  # The model takes no other size.
+    rank: int = 0
+    ranks: int = 1
+
+    def share(self, rank: int, ranks: int) -> Batches:
+        """One rank's part of each batch: every `ranks`-th example. It may have none of a short batch."""
+        return replace(self, rank=rank, ranks=ranks)
+
+    @cached_property
+    def _can_ignore(self) -> bool:
+        labels = self.examples.types(1)[0].get(LABELS)
+        return labels is not None and labels.dtype.kind == "i"
+
+    @property
+    def used(self) -> int:
+        """How many examples an epoch takes: all, unless a fixed size meets labels that cannot be ignored."""
+        count = self.examples.count
+        return count - count % self.size if self.is_fixed and not self._can_ignore else count
+
+    @property
+    def per_epoch(self) -> int:
+        return -(-self.used // self.size)
+
+    def rows(self, step: int) -> Sequence[int]:
+        """The examples that this rank has in a step."""
+        return self.all_rows(step)[self.rank :: self.ranks]
+
+    def all_rows(self, step: int) -> Sequence[int]:
+        """The examples that the ranks have between them."""
+        epoch, batch = divmod(step, self.per_epoch)
+        places = range(batch * self.size, min((batch + 1) * self.size, self.used))
+        if self.seed is None:
+            return places
+        order = Permutation(self.examples.count, f"{self.seed} {epoch}")
+        return [order[place] for place in places]
+
+    def read(self, step: int) -> dict[str, Array]:
+        """At least one example. If `rows` is empty and labels cannot be ignored, give the batch no weight."""
+        rows, filler = self.rows(step), self.all_rows(step)[0]
+        batch = self.examples.read([*rows, *[filler] * (self._read_size(len(rows)) - len(rows))])
+        if self._can_ignore:
+            batch[LABELS][len(rows) :] = IGNORED_LABEL
+        return batch
+
+    def types(self, steps: int) -> list[BatchType]:
+        """Each type of batch that the steps below `steps` can meet, the largest first."""
+        met = dict.fromkeys(self._read_size(len(self.rows(step))) for step in (0, min(steps, self.per_epoch) - 1))
+        return [each for size in met for each in self.examples.types(size)]
+
+    def fingerprint(self) -> str:
+        """Equal for two runs whose steps get the same examples, whatever their ranks."""
+        return digest(self.examples.fingerprint(), self.size, self.seed, self.used)
+
+    def _read_size(self, rows: int) -> int:
+        if self._can_ignore and (self.is_fixed or self.ranks > 1 or len(self.examples.types(1)) > 1):
+            return -(-self.size // self.ranks)
+        return max(rows, 1)

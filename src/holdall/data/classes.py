@@ -1,0 +1,33 @@
+"""The names of a model's classes, which its config.json holds as `id2label`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from holdall.formats.companions import CONFIG
+from holdall.model import Model
+from holdall.train.losses import prediction_name
+
+
+def class_count(model: Model) -> int | None:
+    """The last size of the model's prediction, if that is a number."""
+    if not any(each.dtype.kind == "f" for each in model.outputs.values()):
+        return None
+    shape = model.outputs[prediction_name(model.graph)].shape
+    return shape[-1] if shape and isinstance(shape[-1], int) else None
+
+
+def class_names(model: Model) -> tuple[str, ...] | None:
+    """None unless there is one for each score."""
+    names, count = model._metadata.settings(CONFIG).get("id2label"), class_count(model)
+    if not isinstance(names, dict) or len(names) != count or set(names) != set(map(str, range(len(names)))):
+        return None
+    return tuple(str(names[str(number)]) for number in range(len(names)))
+
+
+def with_class_names(model: Model, names: Sequence[str]) -> Model:
+    """The same model, which saves these names with itself."""
+    config = model._metadata.settings(CONFIG)
+    config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
+    return model._with_metadata(model._metadata.changed({CONFIG: json.dumps(config)}))

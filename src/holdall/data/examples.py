@@ -1,0 +1,78 @@
+"""What every kind of data offers: numbered examples that stay on disk until a batch asks for them."""
+
+from __future__ import annotations
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from holdall.data.order import Permutation
+from holdall.errors import InputError
+from holdall.ir.types import Array, TensorType
+
+BatchType: TypeAlias = dict[str, TensorType]
+
+
+class Examples(ABC):
+    count: int
+    # The one that was asked for, or that the data implies. None for examples that are only to be run.
+    loss: str | None = None
+    # What each label's number stands for, where the data has names.
+    class_names: tuple[str, ...] | None = None
+    # Whether those are other classes than the model's, so that it needs a new head.
+    has_new_classes = False
+    # The most that `read` holds while it works, beside the batch that it gives.
+    reading_bytes = 0
+    # What the user should be told about how the data was understood.
+    notes: Sequence[str] = ()
+
+    @abstractmethod
+    def types(self, size: int) -> list[BatchType]:
+        """Every type that `read` can give for so many rows, the largest first."""
+
+    @abstractmethod
+    def read(self, rows: Sequence[int]) -> dict[str, Array]:
+        """New arrays: the model's inputs, and the labels if there are any."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with the content and with how it is encoded, but not with the file's name or date."""
+
+    def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
+        """Integers that come straight from the file, so that they may be out of range, and their rows in it."""
+        return None
+
+    def split(self, share: float) -> tuple[Examples, Examples]:
+        """Those to train on, and about `share` of them to hold out. The choice is random, and always the same."""
+        if self.count < 2 or not 0 < share < 1:
+            raise InputError(f"cannot hold out {share:g} of {self.count} example(s); both parts need at least one")
+        held = min(max(round(self.count * share), 1), self.count - 1)
+        return _Part(self, range(held, self.count)), _Part(self, range(held))
+
+
+class _Part(Examples):
+    def __init__(self, whole: Examples, places: range) -> None:
+        self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
+        self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
+        self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
+
+    def _rows(self, rows: Sequence[int]) -> list[int]:
+        return [self._order[self._places[row]] for row in rows]
+
+    def types(self, size: int) -> list[BatchType]:
+        return self._whole.types(size)
+
+    def read(self, rows: Sequence[int]) -> dict[str, Array]:
+        return self._whole.read(self._rows(rows))
+
+    def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
+        return self._whole.unchecked(name, self._rows(rows))
+
+    def fingerprint(self) -> str:
+        return digest(self._whole.fingerprint(), self._places)
+
+
+def digest(*facts: object) -> str:
+    """A checksum is enough to notice an accident, and importing hashlib would take 3 MiB."""
+    return f"{zlib.crc32(ascii(facts).encode()):08x}"
