@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import numpy_helper
 
 import holdall as ha
@@ -19,6 +20,12 @@ def build(text, opset=20, functions="", **initializers):
 def loaded(folder, model, **options):
     onnx.save(model, folder / "model.onnx", **options)
     return ha.load(folder / "model.onnx")
+
+
+def refused(path, problem):
+    with pytest.raises(ha.ModelError, match=problem) as caught:
+        ha.load(path)
+    assert "\n" not in str(caught.value)
 
 
 def run(model, feed):

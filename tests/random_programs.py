@@ -181,6 +181,7 @@ def program_of(describe, folder, optimizer=None, seed=0):
             out.write(bytes(network.pick(0, 1, 2)))
             store[name] = FileWeight(file, out.tell(), network.weights[name].type)
             out.write(array.tobytes())
+    file.watch()
     return Program(network.builder.finish(outputs), store, network.feed)
 
 

@@ -92,7 +92,10 @@ class Model:
 
     def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
         """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
-        return call_graph(self.graph, self._store, checked_feed(self.graph, args, named), self._graph_for)
+        outputs = call_graph(self.graph, self._store, checked_feed(self.graph, args, named), self._graph_for)
+        for file in self._files():
+            file.require_unchanged()
+        return outputs
 
     def with_graph(self, graph: Graph) -> Model:
         """A model that runs `graph` on this one's weights."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from holdall import InputError, SpillError
+from holdall import HoldallError, InputError, SpillError
 from holdall.formats.arrays import open_arrays, save_arrays
 
 RNG = np.random.default_rng(0)
@@ -101,8 +101,23 @@ def test_wrong_files_are_named(tmp_path):
     (tmp_path / "empty").touch()
     with zipfile.ZipFile(tmp_path / "torch.pt", "w") as archive:
         archive.writestr("data.pkl", b"")
-    problems = {"ragged.npz": "never unpickled", "pickle": "no .npz", "empty": "empty", "torch.pt": "no NumPy arrays"}
-    for name, problem in {**problems, "absent": "No such file", ".": "folder"}.items():
+    (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (tmp_path / "page").write_text("<html><body>Sign in")
+    (tmp_path / "header").write_bytes(b"\x93NUMPY\x02\x00\xff\xff\xff\xff{")
+    with zipfile.ZipFile(tmp_path / "bzip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("x.npy", b"")
+    for name, problem in {
+        "ragged.npz": "never unpickled",
+        "pickle": "no .npz.*a pickle",
+        "empty": "empty",
+        "torch.pt": "no NumPy arrays.*PyTorch checkpoint",
+        "pointer": "git lfs pull",
+        "page": "a web page",
+        "header": "claims 4294967295 bytes",
+        "bzip": "savez_compressed",
+        "absent": "No such file",
+        ".": "folder",
+    }.items():
         with pytest.raises(InputError, match=problem):
             open_arrays(tmp_path / name)
 
@@ -124,6 +139,16 @@ def test_damage_gives_one_line_or_goes_unnoticed(tmp_path, kind):
                 assert source.read().shape == source.shape
         except InputError as error:
             assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_file_that_is_written_to_while_in_use_is_refused(tmp_path, kind):
+    os.utime(written(tmp_path, kind, ARRAYS), (0, 0))
+    source = open_arrays(tmp_path / "data", tmp_path)["images"]
+    written(tmp_path, kind, {**ARRAYS, "images": -ARRAYS["images"]})
+    for read in (source.read, lambda: source.rows([0])):
+        with pytest.raises(HoldallError, match="while in use"):
+            read()
 
 
 def test_saved_files_are_read_by_the_usual_libraries(tmp_path):

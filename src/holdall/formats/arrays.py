@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import stat
@@ -16,17 +17,19 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from holdall.errors import InputError, ModelError, SpillError
-from holdall.formats import safetensors
+from holdall.formats import mistaken, safetensors
 from holdall.formats.atomic import SyncedFile, atomic_write
 from holdall.formats.payloads import Payload
 from holdall.ir.types import FLOAT32, Array, DType, ValueType, show_shape
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile
 
 _NPY_MAGIC = b"\x93NUMPY"
+_MOST_HEADER_BYTES = 10_000  # The limit of NumPy.
+_MOST_DEFLATION = 1032  # The limit of that method.
 # What the standard readers raise for bytes that they cannot parse.
 _PARSE_ERRORS = (
     *(ValueError, TypeError, LookupError, EOFError, OSError, RuntimeError, SyntaxError, OverflowError),
-    *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error, ModelError),
+    *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -36,6 +39,8 @@ def _reading(where: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except ModelError as error:  # It names the file and the way out already.
+        raise InputError(str(error)) from None
     except _PARSE_ERRORS as error:
         reason = str(error).partition("\n")[0][:200]
         raise InputError(f"{where} is damaged or cut short ({reason}); make or copy it again") from error
@@ -158,7 +163,7 @@ def open_arrays(
         file = OpenFile(path)
     except OSError as error:
         raise InputError(f"cannot open {where}: {error.strerror}") from None
-    if not stat.S_ISREG(os.fstat(file.descriptor).st_mode):
+    if not stat.S_ISREG(file.watch().st_mode):
         raise InputError(f"{where} is a folder, a pipe or a device; name a .npz, .npy or .safetensors file")
     with _reading(where):
         stream = open(file.descriptor, "rb", closefd=False)  # noqa: SIM115
@@ -168,15 +173,20 @@ def open_arrays(
             return {"": ArraySource(where, stored, (file, stream.tell()), scratch_dir=scratch_dir)}
         if safetensors.is_safetensors(file):
             return _safetensors(file, where)
-        if head.startswith(b"PK"):
-            return _npz(file, zipfile.ZipFile(stream), where, scratch_dir)
-    raise InputError(f"{where} is {'no .npz, .npy or .safetensors file' if head else 'empty'}; write it with np.savez")
+        if head.startswith(b"PK") and (sources := _npz(file, zipfile.ZipFile(stream), where, scratch_dir)):
+            return sources
+    verdict = "an archive with no NumPy arrays" if head.startswith(b"PK") else "no .npz, .npy or .safetensors file"
+    raise InputError(f"{where} {mistaken.what_it_is(file, verdict, 'write the arrays with np.savez')}")
 
 
 def _npy_header(stream: IO[bytes], total_bytes: int) -> _Stored:
     formats = np.lib.format
     first_version = formats.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (formats.read_array_header_1_0 if first_version else formats.read_array_header_2_0)(stream)
+    prefix = stream.read(2 if first_version else 4)
+    if (length := int.from_bytes(prefix, "little")) > _MOST_HEADER_BYTES:
+        raise ValueError(f"its header claims {length} bytes")
+    read_header = formats.read_array_header_1_0 if first_version else formats.read_array_header_2_0
+    shape, fortran, dtype = read_header(io.BytesIO(prefix + stream.read(length)))
     stored = _Stored(dtype, shape, fortran)
     if not dtype.hasobject and (held := total_bytes - stream.tell()) != stored.nbytes:
         raise ValueError(f"{dtype}{show_shape(shape)} takes {stored.nbytes} bytes, but there are {held}")
@@ -187,6 +197,10 @@ def _npz(
     file: OpenFile, archive: zipfile.ZipFile, where: str, scratch_dir: str | os.PathLike[str] | None
 ) -> dict[str, ArraySource]:
     def source(name: str, member: zipfile.ZipInfo) -> ArraySource:
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # The others unpack without bound.
+            raise InputError(f"{name!r} in {where} is not compressed as NumPy does it; use np.savez_compressed")
+        if member.file_size > _MOST_DEFLATION * file.size:
+            raise ValueError(f"{name!r} claims {member.file_size} bytes")
         with archive.open(member) as content:
             stored, header_bytes = _npy_header(content, member.file_size), content.tell()
 
@@ -197,6 +211,7 @@ def _npz(
                 yield from iter(lambda: content.read(CHUNK_BYTES), b"")
                 if content.tell() != member.file_size:
                     raise EOFError("its numbers end early")
+            file.require_unchanged()
 
         name_bytes, extra_bytes = struct.unpack("<HH", os.pread(file.descriptor, 4, member.header_offset + 26))
         start = member.header_offset + 30 + name_bytes + extra_bytes + header_bytes
@@ -210,8 +225,6 @@ def _npz(
         for member in archive.infolist()
         if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
     }
-    if not members:
-        raise InputError(f"{where} is a zip archive with no NumPy arrays in it; write it with np.savez")
     return {name: source(name, member) for name, member in members.items()}
 
 

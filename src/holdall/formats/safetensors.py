@@ -23,6 +23,7 @@ DTYPES: dict[str, DType] = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 MAX_HEADER_BYTES = 100_000_000  # The limit of the format.
+_MOST_DIMENSIONS = 64  # The limit of NumPy.
 
 
 class Entry(NamedTuple):
@@ -47,8 +48,12 @@ def read_header(file: OpenFile) -> tuple[Any, dict[str, Entry]]:
     metadata, entries = header.pop(METADATA, None) or {}, {}
     for name, entry in header.items():
         dtype, shape, (begin, end) = DTYPES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
-        whole = all(type(number) is int and number >= 0 for number in (begin, end, *shape))
-        if not whole or (dtype is not None and end - begin != math.prod(shape) * dtype.itemsize):
+        whole = all(type(number) is int and 0 <= number < 2**63 for number in (begin, end, *shape))
+        if (
+            not whole
+            or len(shape) > _MOST_DIMENSIONS
+            or (dtype is not None and end - begin != math.prod(shape) * dtype.itemsize)
+        ):
             raise ValueError(f"the shape and offsets of {name!r} disagree")
         file.require(start + end)
         entries[name] = Entry(entry["dtype"], dtype, shape, start + begin)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import weakref
@@ -79,18 +80,39 @@ class ZeroWeight(Weight):
 
 
 class OpenFile:
-    """A file kept open for reading, so that renaming or replacing it later changes nothing."""
+    """A file kept open for reading, so that renaming, deleting or replacing it later changes nothing.
+
+    Once it is watched, a write to the file itself is an error for every later read.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.descriptor)
+        self._watched: os.stat_result | None = None
+
+    def watch(self) -> os.stat_result:
+        self._watched = os.fstat(self.descriptor)
+        return self._watched
+
+    def require_unchanged(self) -> None:
+        if self._watched is None:
+            return
+        then, now = self._watched, os.fstat(self.descriptor)
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            change = (
+                f"cut short, from {then.st_size} to {now.st_size} bytes," if now.st_size < then.st_size else "changed"
+            )
+            raise ModelError(
+                f"{self.path!r} was {change} while in use; load it again, and replace such a file only by renaming"
+            )
 
     @property
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
 
     def require(self, end: int) -> None:
+        self.require_unchanged()
         if self.size < end:
             raise ModelError(f"{self.path!r} has {self.size} bytes but needs {end}: it was cut short; copy it again")
 
@@ -101,17 +123,26 @@ class OpenFile:
             if count == 0:
                 self.require(offset + len(target))
             done += count
+        self.require_unchanged()
 
 
 def open_model_file(path: str) -> OpenFile:
     try:
         file = OpenFile(path)
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot open {path!r}: {getattr(error, 'strerror', error)}") from None
-    mode = os.fstat(file.descriptor).st_mode
+        raise ModelError(f"cannot open {path!r}: {_why_closed(path, error)}") from None
+    mode = file.watch().st_mode
     if not stat.S_ISREG(mode):
         raise ModelError(f"{path!r} is {'a folder' if stat.S_ISDIR(mode) else 'no regular file'}; name the model file")
     return file
+
+
+def _why_closed(path: str, error: OSError | ValueError) -> str:
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return f"it is a link to {os.readlink(path)!r}, which is missing; download it again, or copy it with `cp -L`"
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return "too many files are open; raise `ulimit -n`, or save the model with all its weights in one file"
+    return str(getattr(error, "strerror", error))
 
 
 class FileWeight(Weight):
@@ -122,9 +153,9 @@ class FileWeight(Weight):
         self._mapped: weakref.ref[Array] | None = None
 
     def array(self) -> Array:
+        self.file.require(self.offset + self.nbytes)  # Reading a mapping past the end of its file kills the process.
         raw = self._mapped() if self._mapped else None
         if raw is None:
-            self.file.require(self.offset + self.nbytes)
             raw = _native.map_file(self.file.descriptor, self.offset, self.nbytes)
             self._mapped = weakref.ref(raw)
         return self.shaped(raw)

@@ -169,6 +169,7 @@ class Session(ForkAware):
             finally:
                 state.torn = outcome.committed and not outcome.finished
                 self.disk_wait_seconds = outcome.wait_seconds
+            state.require_unchanged_files()
             if outcome.fault:
                 raise fault_error(executable.lowered.calls[outcome.call].name, *outcome.fault)
             if not outcome.finished:

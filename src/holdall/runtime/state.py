@@ -82,7 +82,7 @@ class State(Mapping[str, Weight], ForkAware):
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
         self._direct_files: dict[OpenFile, OpenFile] = {}
-        self._mapped_ends: dict[OpenFile, int] = {}
+        self._files_read: set[OpenFile] = set()  # Those that runs read, mapped or streamed.
         self._leave_file()
         ForkAware.__init__(self)
 
@@ -165,8 +165,7 @@ class State(Mapping[str, Weight], ForkAware):
         """
         if not self.current:
             return {}
-        for file, end in self._mapped_ends.items():
-            file.require(end)  # Reading a mapping past the end of its file would kill the process.
+        self.require_unchanged_files()
         weights = [
             (index, slot.name, in_file) for index, (slot, in_file) in enumerate(externals) if slot.home >= Home.HELD
         ]
@@ -174,6 +173,11 @@ class State(Mapping[str, Weight], ForkAware):
         self._arrays = {name: array for name, array in self._arrays.items() if name in staying}
         places = {index: self._in_file(name) for index, name, in_file in weights if in_file}
         return places | {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
+
+    def require_unchanged_files(self) -> None:
+        """Asked before a run, as a mapping past the end of its file kills the process, and again after it."""
+        for file in self._files_read:
+            file.require_unchanged()
 
     def _in_file(self, name: str) -> Place:
         weight = self.current[name]
@@ -184,6 +188,7 @@ class State(Mapping[str, Weight], ForkAware):
                 self._unwritten.discard(name)
             return self._file.descriptor, self._offsets[name]
         assert isinstance(weight, FileWeight)
+        self._files_read.add(weight.file)
         return self._reader(weight.file).descriptor, weight.offset
 
     def _reader(self, file: OpenFile) -> OpenFile:
@@ -203,8 +208,7 @@ class State(Mapping[str, Weight], ForkAware):
         if name not in self._arrays:
             self._arrays[name] = weight.array().reshape(-1).view(np.uint8)
             if isinstance(weight, FileWeight):
-                end = max(self._mapped_ends.get(weight.file, 0), weight.offset + weight.nbytes)
-                self._mapped_ends[weight.file] = end
+                self._files_read.add(weight.file)
             if resident:
                 self._arrays[name][:: mmap.PAGESIZE].max(initial=0)
         return self._arrays[name]

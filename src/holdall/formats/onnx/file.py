@@ -10,7 +10,8 @@ import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from holdall.errors import ModelError
-from holdall.formats.onnx import wire
+from holdall.formats import mistaken
+from holdall.formats.onnx import structure, wire
 from holdall.formats.onnx.compressed import stored_type
 from holdall.formats.onnx.schema import as_dict, pb
 from holdall.ir.sizes import typical
@@ -19,46 +20,58 @@ from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_mo
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"} | dict.fromkeys(
     ("uint32", "uint64"), "uint64_data"
 )
-_OTHER_FILES = {
-    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the model",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or .npz file; export the model to ONNX",
-    b"\x1f\x8b": "compressed with gzip; unpack it first",
-    b"<": "a web page; download the raw file instead",
-}
+_MOST_DIMENSIONS = 32
+_MOST_ELEMENTS = 2**56
+_SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
 class OnnxFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.files = {wire.SAME_FILE: open_model_file(self.path)}
+        # A Hugging Face cache links both the model and its data into one other folder.
+        self._folders = os.path.realpath(os.path.dirname(self.path)), os.path.dirname(os.path.realpath(self.path))
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path!r} {problem}")
 
     def parse(self) -> pb.ModelProto:
-        file, problem = self.files[wire.SAME_FILE], "is not an ONNX model"
-        head = os.pread(file.descriptor, 32, 0)
+        try:
+            model = self._message()
+            if not all(isinstance(name, str) for name in _names(model)):
+                raise self.error("is damaged: it has names that are not UTF-8 text")
+            structure.require_bounded(model)
+            structure.sort_nodes(model)
+        except (wire.OverLimit, structure.Tangled) as error:
+            raise self.error(str(error)) from None
+        return model
+
+    def _message(self) -> pb.ModelProto:
+        file = self.files[wire.SAME_FILE]
         try:
             model: pb.ModelProto = pb.ModelProto.FromString(wire.without_payloads(file))
             if model.ir_version > 0 and model.graph.output:
-                if all(isinstance(name, str) for name in _names(model)):
-                    return model
-                problem = "is damaged: it has names that are not UTF-8 text"
+                return model
         except (wire.WireError, DecodeError) as error:
-            if isinstance(error, wire.CutShort) and head.startswith(b"\x08"):
+            if isinstance(error, wire.CutShort) and os.pread(file.descriptor, 1, 0) == b"\x08":
                 problem = f"ends in the middle, after {file.size} bytes: it was cut short; copy it again"
-        for start, kind in _OTHER_FILES.items():
-            if head.startswith(start):
-                problem += f": it is {kind}"
-        raise self.error(problem if head else "is empty")
+                raise self.error(problem) from None
+        finally:
+            file.require_unchanged()
+        raise self.error(mistaken.what_it_is(file, "not an ONNX model", "give a model that was exported to ONNX"))
 
     def weight(self, tensor: pb.TensorProto) -> Weight:
-        value_type, sizes = stored_type(tensor), tuple(tensor.dims)
+        sizes = tuple(tensor.dims)
+        if (
+            len(sizes) > _MOST_DIMENSIONS
+            or min(sizes, default=0) < 0
+            or math.prod(filter(None, sizes)) >= _MOST_ELEMENTS
+        ):
+            raise self.error(f"is damaged: no tensor can have the shape of {tensor.name!r}, {list(sizes[:8])}")
+        value_type = stored_type(tensor)
         dtype, shape = value_type.dtype, tuple(map(typical, value_type.shape))
         nbytes = math.prod(shape) * dtype.itemsize
         damaged = self.error(f"is damaged: tensor {tensor.name!r} does not hold the numbers of a {value_type}")
-        if min(sizes, default=0) < 0 or len(sizes) > 32 or math.prod(filter(None, sizes)) >= 2**56:
-            raise damaged
         if tensor.data_location != pb.TensorProto.EXTERNAL:
             typed = getattr(tensor, _TYPED_FIELDS.get(dtype.name, "int32_data"))
             raw = tensor.raw_data or np.array(typed).astype(dtype).tobytes()
@@ -78,19 +91,30 @@ class OnnxFile:
 
     def _data_file(self, location: str) -> OpenFile:
         if location not in self.files:
-            # A Hugging Face cache links both the model and its data into one other folder.
-            folders = os.path.realpath(os.path.dirname(self.path)), os.path.dirname(os.path.realpath(self.path))
-            for folder in () if "\0" in location or os.path.isabs(location) else folders:
-                path = os.path.realpath(os.path.join(folder, location))
-                if not any(os.path.commonpath([path, allowed]) == allowed for allowed in folders):
-                    break
-                if os.path.exists(path):
-                    self.files[location] = open_model_file(path)
-                    return self.files[location]
-                if folder == folders[-1]:
-                    raise self.error(f"keeps its weights in {location!r}, which is missing; put that file beside it")
-            raise self.error(f"keeps its weights in {location!r}, which leads outside its folder and is not read")
+            file = open_model_file(self._data_path(location))
+            if kind := mistaken.stand_in(file):
+                raise self.error(f"keeps its weights in {location!r}, which is {kind}")
+            self.files[location] = file
         return self.files[location]
+
+    def _data_path(self, location: str) -> str:
+        outside = self.error(f"keeps its weights in {location!r}, which leads outside its folder and is not read")
+        if "\0" in location or os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
+            raise outside
+        allowed = (*self._folders, *_shared_blobs(self._folders[-1]))
+        for folder in self._folders:
+            path = os.path.realpath(os.path.join(folder, location))
+            if not any(os.path.commonpath([path, each]) == each for each in allowed):
+                raise outside
+            if os.path.exists(path):
+                return path
+        raise self.error(f"keeps its weights in {location!r}, which is missing; put that file beside it")
+
+
+def _shared_blobs(folder: str) -> list[str]:
+    """Where a newer Hugging Face cache keeps all its large files, if `folder` holds blobs of that cache."""
+    store = os.path.join(os.path.dirname(os.path.dirname(folder)), "blobs")
+    return [store] if os.path.isfile(os.path.join(store, _SHARED_BLOBS_MARKER)) else []
 
 
 def _names(model: pb.ModelProto) -> Iterator[str | bytes]:

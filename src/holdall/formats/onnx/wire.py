@@ -18,7 +18,9 @@ Read: TypeAlias = Callable[[int, int], bytes]
 
 SAME_FILE = ""  # The location of a payload that was left in the model's own file.
 LIFTED_BYTES = 1024
-_MAX_DEPTH = 64
+MAX_GRAPH_DEPTH = 30  # Protobuf stops at 100 messages, and a graph in a graph takes three.
+MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit, which here leaves out the weights.
+MAX_FIELDS = 20_000_000
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA = 9, 4, 10
@@ -40,6 +42,10 @@ class WireError(Exception):
 
 class CutShort(WireError):
     """A field runs past the end of what holds it."""
+
+
+class OverLimit(Exception):
+    """The message ends a sentence that starts with the file's name."""
 
 
 class _Field(NamedTuple):
@@ -92,15 +98,16 @@ def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]]) -> lis
     """A model's bytes without its nodes' notes, and with each tensor replaced by what `edit` makes of it."""
 
     def message(kind: str, start: int, end: int, depth: int) -> list[Piece]:
-        if depth > _MAX_DEPTH:
-            raise WireError
+        if depth > MAX_GRAPH_DEPTH:
+            raise OverLimit(f"has graphs nested more than {MAX_GRAPH_DEPTH} deep, which is the limit")
         pieces: list[Piece] = []
         for field in _fields(read, start, end):
             child = _CHILDREN[kind].get(field.number) if field.delimited else None
             if child == "tensor":
                 pieces += _framed(field.number, edit(field))
             elif child:
-                pieces += _framed(field.number, message(child, field.payload, field.end, depth + 1))
+                nested = kind == "attribute"
+                pieces += _framed(field.number, message(child, field.payload, field.end, depth + nested))
             elif kind != "node" or field.number not in _NODE_NOTES:
                 pieces.append(read(field.start, field.end - field.start))
         if all(isinstance(piece, bytes) for piece in pieces):
@@ -127,11 +134,19 @@ def point_at(tensor: pb.TensorProto, location: str, offset: int, length: int) ->
 def without_payloads(file: OpenFile) -> bytes:
     """A serialized model whose large tensors point into the file."""
 
+    reads = bytes_read = 0
+
     def read(offset: int, count: int) -> bytes:
+        nonlocal reads, bytes_read
+        reads, bytes_read = reads + 1, bytes_read + count
+        if (
+            bytes_read >= MAX_MESSAGE_BYTES or reads > 2 * MAX_FIELDS
+        ):  # A field is read once for its tag, and once whole.
+            raise OverLimit(f"is over the limit of 2 GiB or {MAX_FIELDS:,} fields beside its raw weights")
         return os.pread(file.descriptor, count, offset)
 
     def lift(tensor: _Field) -> list[Piece]:
-        fields = list(_fields(read, tensor.payload, tensor.end))
+        fields = _fields(read, tensor.payload, tensor.end)
         payloads = [field for field in fields if field.number in (_RAW_DATA, _FLOAT_DATA, _DOUBLE_DATA)]
         if len(payloads) != 1 or payloads[0].end - payloads[0].payload < LIFTED_BYTES:
             return [read(tensor.payload, tensor.end - tensor.payload)]

@@ -1,0 +1,101 @@
+"""The order of a model's nodes, and how far its functions expand. Both are settled before any node is built."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, MutableSequence
+
+from holdall.formats.onnx.schema import MAX_NESTING, pb, subgraphs
+
+MAX_NODES = 1_000_000
+
+
+class Tangled(Exception):
+    """The message ends a sentence that starts with the file's name."""
+
+
+def sort_nodes(model: pb.ModelProto) -> None:
+    """Puts each node after those that it reads. Nodes that are in order stay as they are."""
+    _sort_graph(model.graph)
+    for function in model.functions:
+        _sort(function.node, function.input)
+
+
+def _sort_graph(graph: pb.GraphProto) -> set[str]:
+    """Returns the names that it takes from the graphs around it."""
+    given = {each.name for each in graph.input} | {each.name for each in graph.initializer}
+    outer = _sort(graph.node, given)
+    made = {name for node in graph.node for name in node.output}
+    return outer | ({each.name for each in graph.output} - given - made)
+
+
+def _sort(nodes: MutableSequence[pb.NodeProto], given: Iterable[str]) -> set[str]:
+    """Returns the names that nothing here makes."""
+    listed = list(nodes)
+    reads = [set(node.input).union(*map(_sort_graph, subgraphs(node.attribute))) for node in listed]
+    known, early = {"", *given}, set()
+    for node, names in zip(listed, reads, strict=True):
+        early |= names - known
+        known.update(node.output)
+    if not early.isdisjoint(known):
+        ordered = [listed[index] for index in _order(listed, reads)]
+        del nodes[:]
+        nodes.extend(ordered)
+    return early - known
+
+
+def _order(nodes: list[pb.NodeProto], reads: list[set[str]]) -> list[int]:
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, index) != index:
+                raise Tangled(f"is damaged: its nodes are out of order, and two of them make {name!r}")
+    needs = [{makers[name] for name in names if name in makers} for names in reads]
+    readers = defaultdict(list)
+    for index, needed in enumerate(needs):
+        for maker in needed:
+            readers[maker].append(index)
+    order, ready = [], [index for index, needed in enumerate(needs) if not needed]
+    while ready:
+        order.append(done := heapq.heappop(ready))
+        for reader in readers[done]:
+            needs[reader].remove(done)
+            if not needs[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) < len(nodes):
+        node = nodes[_on_a_cycle(needs)]
+        raise Tangled(
+            f"is damaged: its nodes form a cycle, in which {node.name or node.op_type!r} needs its own result"
+        )
+    return order
+
+
+def _on_a_cycle(needs: list[set[int]]) -> int:
+    index, seen = next(index for index, needed in enumerate(needs) if needed), set()
+    while index not in seen:
+        seen.add(index)
+        index = min(needs[index])
+    return index
+
+
+def require_bounded(model: pb.ModelProto) -> None:
+    """A few functions that each call the next twice would make more nodes than memory holds."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    counts: dict[tuple[str, str, str], int] = {}
+
+    def expanded(nodes: Iterable[pb.NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise Tangled(f"has functions that call one another without end, or more than {MAX_NESTING} deep")
+        total = 0
+        for node in nodes:
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in counts:
+                counts[key] = expanded(functions[key].node, depth + 1)
+            total += (
+                1 + counts.get(key, 0) + sum(expanded(graph.node, depth + 1) for graph in subgraphs(node.attribute))
+            )
+        return total
+
+    if (count := expanded(model.graph.node, 0) if functions else len(model.graph.node)) > MAX_NODES:
+        raise Tangled(f"has {count:,} nodes once its functions are expanded, and the limit is {MAX_NODES:,}")
