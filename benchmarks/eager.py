@@ -1,12 +1,13 @@
 """Eager overhead beside PyTorch, growth in loops of tiny ops, and what a tape's budget costs.
 
-    python benchmarks/eager.py
+    python benchmarks/eager.py [growth] [budget] [overhead]
 
 Each time is the least of many short rounds that take turns, so that a busy machine disturbs the ratios little.
 """
 
 import gc
 import os
+import sys
 import timeit
 
 import numpy as np
@@ -111,9 +112,13 @@ def report_budget(name, rows, width, layer):
     )
 
 
-if __name__ == "__main__":
-    report_growth()
+def report_budgets():
     for shape in [(1024, 256), (256, 256), (256, 64)]:
         report_budget("tanh(y @ w)", *shape, lambda y, w: ha.tanh(y @ w))
     report_budget("tanh(y * w[0])", 1024, 256, lambda y, w: ha.tanh(y * w[0]))
-    report_overhead()
+
+
+if __name__ == "__main__":
+    reports = {"growth": report_growth, "budget": report_budgets, "overhead": report_overhead}
+    for word in sys.argv[1:] or reports:
+        reports[word]()

@@ -1,15 +1,18 @@
 // Eager dispatch: a kernel call described once and then run on buffers, at the cost of one Python call.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <stdexcept>
 
 #include "bindings.h"
 #include "eager/buffer.h"
+#include "eager/dispatch.h"
 #include "runtime/isa.h"
 #include "runtime/team.h"
 
@@ -139,39 +142,58 @@ class Launch {
   nb::callable refuse_;
 };
 
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
-// Does what Tensor.__init__ does, without a Python frame.
-nb::object new_tensor(nb::handle tensor_type, nb::handle buffer, nb::handle form) {
-  static const nb::handle names[] = {interned("source"), interned("form"), interned("type"), interned("mark"),
-                                     interned("step")};
-  auto* type = reinterpret_cast<PyTypeObject*>(tensor_type.ptr());
-  nb::object tensor = nb::steal(type->tp_alloc(type, 0));
-  if (!tensor.is_valid()) throw nb::python_error();
-  const nb::object value_type = nb::getattr(form, names[2]), no_tapes = nb::tuple();
-  const nb::handle values[] = {buffer, form, value_type, no_tapes, nb::none()};
-  for (size_t index = 0; index < std::size(names); ++index) nb::setattr(tensor, names[index], values[index]);
-  return tensor;
+nb::object value_of(nb::handle context_variable) {
+  PyObject* found = nullptr;
+  if (PyContextVar_Get(context_variable.ptr(), Py_None, &found) != 0) throw nb::python_error();
+  return nb::steal(found);
 }
 
 // The path of every eager op, from tensors to tensors. While the context variable `guard` is set, its value runs
 // the launch.
 struct Computation {
-  nb::object launch, cost, guard, tensor_type;
+  nb::object launch, cost, guard;
+  TensorFields fields;
   nb::list forms;
 
   nb::list run(nb::handle tensors) const {
-    static const nb::handle source = interned("source");
     nb::list buffers;
-    for (const nb::handle tensor : tensors) buffers.append(nb::getattr(tensor, source));
-    PyObject* found = nullptr;
-    if (PyContextVar_Get(guard.ptr(), Py_None, &found) != 0) throw nb::python_error();
-    const nb::object keeper = nb::steal(found);
+    for (const nb::handle tensor : Items(tensors)) buffers.append(fields.get(tensor, Field::source));
+    const nb::object keeper = value_of(guard);
     nb::list results = keeper.is_none() ? nb::inst_ptr<Launch>(launch)->run(buffers)
                                         : nb::cast<nb::list>(keeper.attr("run")(launch, cost, buffers));
-    for (size_t index = 0; index < results.size(); ++index) {
-      results[index] = new_tensor(tensor_type, results[index], forms[index]);
+    for (size_t index = 0; index < results.size(); ++index) results[index] = fields.make(results[index], forms[index]);
+    return results;
+  }
+};
+
+// A primitive that moves no data: each result is the first input's buffer from some byte on, in another form.
+struct Viewing {
+  TensorFields fields;
+  std::vector<std::pair<int64_t, nb::object>> views;
+
+  nb::list run(nb::handle tensors) const {
+    const nb::object buffer = nb::borrow(fields.get(tensors[0], Field::source));
+    nb::list results;
+    for (const auto& [offset, form] : views) {
+      results.append(fields.make(offset == 0 ? buffer : new_buffer(nb::handle(buffer), offset, nb::none()), form));
     }
+    return results;
+  }
+};
+
+// A number, of which each run gives a new copy.
+struct Literal {
+  nb::bytes number;
+  nb::object guard;
+  TensorFields fields;
+  nb::object form;
+
+  nb::list run(nb::handle) const {
+    if (const nb::object keeper = value_of(guard); !keeper.is_none()) keeper.attr("make_room")(number.size());
+    const nb::object buffer = new_buffer(number.size());
+    std::memcpy(Pin(buffer).data(), number.c_str(), number.size());
+    nb::list results;
+    results.append(fields.make(buffer, form));
     return results;
   }
 };
@@ -194,8 +216,7 @@ void bind_eager(nb::module_& module) {
       .def("refill", &Buffer::refill)
       .def("array", as_array)
       .def(
-          "view",
-          [](nb::handle self, int64_t offset, nb::object keeper) { return new_buffer(self, offset, keeper); },
+          "view", [](nb::handle self, int64_t offset, nb::object keeper) { return new_buffer(self, offset, keeper); },
           "offset"_a, "keeper"_a = nb::none());
 
   nb::class_<Launch>(module, "Launch")
@@ -206,12 +227,30 @@ void bind_eager(nb::module_& module) {
 
   nb::class_<Computation>(module, "Computation")
       .def("__init__",
-           [](Computation* self, nb::handle_t<Launch> launch, nb::object cost, nb::object guard,
-              nb::type_object tensor_type, nb::list forms) {
-             new (self) Computation{nb::borrow(launch), cost, guard, tensor_type, forms};
+           [](Computation* self, nb::handle_t<Launch> launch, nb::object cost, nb::object guard, TensorFields fields,
+              nb::list forms) {
+             new (self) Computation{nb::borrow(launch), cost, guard, fields, forms};
            })
       .def("run", &Computation::run);
 
+  nb::class_<Viewing>(module, "Viewing")
+      .def(nb::init<TensorFields, std::vector<std::pair<int64_t, nb::object>>>())
+      .def("run", &Viewing::run);
+
+  nb::class_<Literal>(module, "Literal")
+      .def(nb::init<nb::bytes, nb::object, TensorFields, nb::object>())
+      .def("run", &Literal::run);
+
+  nb::class_<Dispatcher>(module, "Dispatcher")
+      .def(nb::init<TensorFields, nb::callable, nb::type_object>())
+      .def("apply", &Dispatcher::apply);
+
+  nb::class_<TensorFields>(module, "TensorFields")
+      .def(nb::init<nb::type_object>())
+      .def("untracked", &TensorFields::untracked)
+      .def("on_tape", &TensorFields::on_tape);
+
+  module.def("replay", replay);
   module.def("borrow", [](nb::handle array) { return new_buffer(array); });
   module.def("memory_counts", [] {
     const MemoryCounts& counts = memory_counts();

@@ -54,14 +54,13 @@ def backpropagate(
 def _pull(record: Record, grads: dict[Hashable, Tensor], sources: set[Hashable], varying: set[Hashable]) -> None:
     if grads.keys().isdisjoint(record.output_keys):
         return
-    incoming, wanted = [], []
+    incoming, keys = [], record.input_keys
     for key in record.output_keys:
         incoming.append(grads.get(key) if key in sources else grads.pop(key, None))
-    for key in record.input_keys:
-        wanted.append(key in varying)
-    for index, part in enumerate(record.gradient(incoming, tuple(wanted))):
+    wanted = tuple(map(varying.__contains__, keys))
+    for index, part in enumerate(record.gradient(incoming, wanted)):
         if part is not None and wanted[index]:
-            key = record.input_keys[index]
+            key = keys[index]
             grads[key] = grads[key] + part if key in grads else part
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from holdall.errors import InputError
 from holdall.ir.types import ValueType
@@ -32,7 +33,8 @@ class Pullback:
             parts = self._trace(tensors) if any(each.dtype.kind == "f" for each in results) else {}
         graph = builder.finish({str(index): part for index, part in parts.items()})
         self._replay = Replay(graph, [tensor.value for tensor in tensors])
-        self._parts = dict(zip(parts, self._replay.results, strict=True))
+        numbers = dict(zip(parts, self._replay.results, strict=True))
+        self._parts = [numbers.get(index, -1) for index in range(len(types))]
         self.flows = bool(parts or self._refusal)
         self.kept = [index for index in range(self._first_grad) if self._refusal or index in self._replay.reads]
         for node in builder.nodes:
@@ -56,15 +58,11 @@ class Pullback:
             return pullback(self._primitive, self._types, wanted, absent).apply(saved, grads, wanted)
         if self._refusal:
             raise InputError(self._refusal)
-        held = {**saved}
-        for position, grad in enumerate(grads, self._first_grad):
-            if grad is not None:
-                held[position] = grad
+        held: dict[int, Any] = {**saved, self._first_grad: grads[0]}
+        if len(grads) > 1:
+            held.update(enumerate(grads, self._first_grad))
         self._replay.run(held)
-        parts: list[Tensor | None] = [None] * len(wanted)
-        for index, number in self._parts.items():
-            parts[index] = held[number]
-        return parts
+        return [*map(held.get, self._parts)]
 
 
 pullback = functools.lru_cache(maxsize=1024)(Pullback)

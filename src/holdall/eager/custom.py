@@ -17,7 +17,7 @@ from holdall.ir.types import ValueType
 from holdall.ops.builder import capturing
 from holdall.ops.interpreter import Interpreter, Layer, apply, using
 from holdall.ops.primitive import Gradients, Primitive
-from holdall.ops.tensor import Tensor, Variable, as_tensor
+from holdall.ops.tensor import FIELDS, Tensor, Variable, as_tensor
 from holdall.ops.views import Reshape
 
 
@@ -79,7 +79,7 @@ def _attached(result: Any, inputs: Sequence[Tensor], rule: autodiff.GradientRule
         autodiff.override(builder, [*map(builder.value_of, inputs)], [y.value for y in outputs], rule)
     for log in recording()[1]:
         if outputs and any(log in x.mark for x in inputs):
-            record(log, _Rule(rule), inputs, outputs)
+            record(log, _Rule(rule), FIELDS.on_tape(inputs, log), inputs, outputs)
     remaining = iter(outputs)
     return nests.mapped(lambda leaf: next(remaining) if isinstance(leaf, Tensor | Variable) else leaf, result)
 

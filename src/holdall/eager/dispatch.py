@@ -16,7 +16,7 @@ from holdall.ops.interpreter import result_types
 from holdall.ops.pointwise import Copy
 from holdall.ops.primitive import Primitive, View
 from holdall.ops.storage import Form, borrowed, form_of, guard, numbers, strided
-from holdall.ops.tensor import Tensor
+from holdall.ops.tensor import FIELDS, Tensor
 from holdall.threads import default_threads, new_team
 
 Routine = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -71,14 +71,7 @@ def _checked_types(primitive: Primitive, inputs: Sequence[ValueType]) -> list[Va
 
 def _viewing(layouts: Sequence[Layout]) -> Routine:
     views = [(typical(layout.offset) * layout.dtype.itemsize, form_of(layout)) for layout in layouts]
-
-    def view(inputs: Sequence[Tensor]) -> list[Tensor]:
-        buffer, results = inputs[0].source, []
-        for offset, form in views:
-            results.append(Tensor(buffer.view(offset) if offset else buffer, form))
-        return results
-
-    return view
+    return _native.Viewing(FIELDS, views).run
 
 
 def _computing(primitive: Primitive, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Routine:
@@ -98,4 +91,4 @@ def _computing(primitive: Primitive, inputs: Sequence[Layout], outputs: Sequence
         numbers([form.type.nbytes for form in forms]),
         refuse,
     )
-    return _native.Computation(launch, cost, guard, Tensor, forms).run
+    return _native.Computation(launch, cost, guard, FIELDS, forms).run

@@ -1,30 +1,37 @@
 """The interpreter that runs each primitive's kernel at once."""
 
-from collections.abc import Sequence
+import functools
 
 import numpy as np
 
-from holdall.eager.dispatch import routine
+from holdall import _native
+from holdall.eager.dispatch import Routine, routine
+from holdall.ir.layout import Layout
+from holdall.ir.types import DType
 from holdall.ops.creation import Constant, Scalar
 from holdall.ops.primitive import Primitive
-from holdall.ops.storage import borrowed
-from holdall.ops.tensor import Tensor, Variable
+from holdall.ops.storage import Form, borrowed, form_of, guard
+from holdall.ops.tensor import FIELDS, Tensor, Variable
+
+
+@functools.cache
+def _number_form(dtype: DType) -> Form:
+    return form_of(Layout(dtype, (), ()))
+
+
+def _chosen(primitive: Primitive, *forms: Form | None) -> Routine:
+    """Numbers vary without end, so they stay out of the cache of routines."""
+    if isinstance(primitive, Scalar):
+        number = np.array(primitive.number, primitive.dtype).tobytes()
+        return _native.Literal(number, guard, FIELDS, _number_form(primitive.dtype)).run
+    if isinstance(primitive, Constant):
+        return lambda inputs: [Tensor(*borrowed(primitive.array))]
+    return routine(primitive, *forms)
 
 
 class EagerInterpreter:
-    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if len(inputs) == 2:  # Spelt out, because a comprehension costs a fifth of a small op.
-            return routine(primitive, inputs[0].form, inputs[1].form)(inputs)
-        if len(inputs) == 1:
-            return routine(primitive, inputs[0].form)(inputs)
-        if inputs:
-            return routine(primitive, *[x.form for x in inputs])(inputs)
-        # Numbers vary without end, so they stay out of the cache.
-        if isinstance(primitive, Scalar):
-            return [Tensor(*borrowed(np.array(primitive.number, primitive.dtype)))]
-        if isinstance(primitive, Constant):
-            return [Tensor(*borrowed(primitive.array))]
-        return routine(primitive)(inputs)
+    def __init__(self) -> None:
+        self.apply = _native.Dispatcher(FIELDS, _chosen, Constant).apply
 
     def read(self, variable: Variable) -> Tensor:
         return variable.held.untracked()

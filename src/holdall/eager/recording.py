@@ -9,16 +9,20 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from holdall.autodiff.pullback import pullback
 from holdall.eager.eviction import Evictor
 from holdall.ir.graph import Value
+from holdall.ir.types import ValueType
 from holdall.ops.interpreter import Interpreter, Layer, current, switch_to
 from holdall.ops.primitive import Gradients, Primitive
-from holdall.ops.tensor import Tensor, Variable
+from holdall.ops.tensor import FIELDS, Tensor, Variable
 
 _marking = threading.Lock()
+
+# For each input of an op: its type, whether a tape tracks it, its key on that tape, and the step that made it.
+Seen: TypeAlias = "tuple[tuple[ValueType, ...], tuple[bool, ...], tuple[Mark | None, ...], tuple[Step | None, ...]]"
 
 
 class Mark(list["Log"]):
@@ -37,37 +41,32 @@ class Rule(Protocol):
     def apply(self, saved: Mapping[int, Tensor], grads: Gradients, wanted: tuple[bool, ...]) -> Gradients: ...
 
 
-class Step:
+class Step(dict["Log", "Entry"]):
     """One applied op, with an entry for each tape that recorded it."""
 
-    __slots__ = ("__weakref__", "entries")
-
-    def __init__(self) -> None:
-        self.entries: dict[Log, Entry] = {}
+    __slots__ = ("__weakref__",)
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class Entry:
+    """One tape's note of an op. `parents` keeps the steps before it alive."""
+
     __slots__ = ("evictor", "input_keys", "moment", "output_keys", "parents", "rule", "saved", "scope", "step")
 
-    def __init__(self, log: Log, step: Step, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.input_keys: list[Mark | None] = []
+    def __init__(self, log: Log, rule: Rule, seen: Seen, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        _, _, self.input_keys, self.parents = seen
         self.output_keys: list[Mark] = []
-        self.parents: list[Step | None] = []
-        for x in inputs:
-            self.input_keys.append(x.mark if log in x.mark else None)
-            self.parents.append(x.step)
         for y in outputs:
             self.output_keys.append(y.mark)
             if y.type.dtype.kind == "f":
                 y.mark.append(log)
-        self.step = weakref.ref(step)
-        self.rule = rule
+        self.step, self.rule = weakref.ref(y.step), rule
         self.saved = {}
         for position in rule.kept:  # An output holds this entry, so the entry must not hold that output.
             count = len(inputs)
             self.saved[position] = inputs[position] if position < count else outputs[position - count].untracked()
-        source = outputs[0].source
-        self.scope = source.name if type(source) is Value else ""
+        self.scope = y.source.name if type(y.source) is Value else ""
         self.evictor = log.evictor
         self.moment = log.evictor.clock if log.evictor else 0
 
@@ -106,12 +105,12 @@ class Log:
                 self.variables.append(source)
 
     def live_steps(self) -> list[Step]:
-        return [step for ref in [*self.steps] if (step := ref())]
+        return [step for ref in [*self.steps] if (step := ref()) is not None]
 
     def release(self, steps: Sequence[Step]) -> None:
         """Takes the entries from the live steps, and stops watching."""
         for step in steps:
-            del step.entries[self]
+            del step[self]
         self.steps.clear()
         for mark in self.watched:
             mark.remove(self)
@@ -133,14 +132,9 @@ class Recorder(Layer):
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = self.inner.apply(primitive, inputs)
         for log in self.logs:
-            types, wanted = [], []
-            for x in inputs:
-                types.append(x.type)
-                wanted.append(log in x.mark)
-            if True in wanted:
-                rule = pullback(primitive, tuple(types), tuple(wanted), ())
-                if rule.flows:
-                    record(log, rule, inputs, outputs)
+            types, wanted, _, _ = seen = FIELDS.on_tape(inputs, log)
+            if True in wanted and (rule := pullback(primitive, types, wanted, ())).flows:
+                record(log, rule, seen, inputs, outputs)
         return outputs
 
     def read(self, variable: Variable) -> Tensor:
@@ -153,14 +147,14 @@ class Recorder(Layer):
         return tensor
 
 
-def record(log: Log, rule: Rule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+def record(log: Log, rule: Rule, seen: Seen, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Notes on one tape that the new tensors `outputs` came from `inputs`."""
     step = outputs[0].step
     if step is None:
         step = Step()
         for y in outputs:
             y.mark, y.step = Mark(), step
-    step.entries[log] = Entry(log, step, rule, inputs, outputs)
+    step[log] = Entry(log, rule, seen, inputs, outputs)
     log.steps[weakref.ref(step, log.steps.pop)] = None
 
 

@@ -150,7 +150,7 @@ class GradientTape:
         Unless the tape is persistent, nothing else holds the records from now on.
         """
         steps = log.live_steps()
-        records: list[Record] = [step.entries[log] for step in steps]
+        records: list[Record] = [step[log] for step in steps]
         if not self._persistent:
             self._stop()
             self._log = None

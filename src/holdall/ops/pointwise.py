@@ -17,7 +17,7 @@ from holdall.ir.sizes import Dim, product
 from holdall.ir.types import BOOL, FLOAT32, DType, ValueType
 from holdall.ops.interpreter import apply, current
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
-from holdall.ops.tensor import Operators, Tensor, TensorLike, as_tensor, checked_dtype, promoted
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, promoted, promoted_pair
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
@@ -208,12 +208,7 @@ def _unary(function: Function, summary: str) -> Unary:
 
 def _binary(function: Function, summary: str) -> Binary:
     def op(x1: TensorLike, x2: TensorLike) -> Tensor:
-        # Operands that need no promotion are by far the commonest, and take a short way.
-        if isinstance(x1, Operators):
-            a = x1 if type(x1) is Tensor else as_tensor(x1)
-            b = x2 if type(x2) is Tensor else as_tensor(x2, a.type.dtype)
-            return current().apply(function, (a, b))[0] if a.type.dtype is b.type.dtype else function(a, b)
-        return function(x1, x2)
+        return current().apply(function, promoted_pair(x1, x2))[0]
 
     op.__name__, op.__qualname__, op.__doc__ = function.op, function.op, summary
     return op

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -14,7 +15,7 @@ from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import where
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, same_shape, sum_period
-from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted_pair
 from holdall.ops.views import broadcast_to, squeeze, transpose, unbroadcast
 
 
@@ -85,13 +86,18 @@ class Matmul(Bilinear):
         return KernelCall("matmul", operands, [result], [period, int(self.relu)], axes, period, flops)
 
 
+@functools.cache
+def _by_matrix(rows: int) -> Matmul:
+    return Matmul(0, rows, 1)
+
+
 def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     """NumPy's matrix product, on floats."""
-    a, b = promoted(x1, x2)
-    if a.ndim == 0 or b.ndim == 0:
+    a, b = promoted_pair(x1, x2)
+    if not (a.type.shape and b.type.shape):
         raise InputError(f"matmul takes no scalars, but got {a.type}, {b.type}")
     if b.ndim <= 2:
-        return apply(Matmul(0, a.ndim - 1, 1), a, b)
+        return apply(_by_matrix(a.ndim - 1), a, b)
     if a.ndim == 1:
         return squeeze(matmul(a[None], b), -2)
     batch = broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]])

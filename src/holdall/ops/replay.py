@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from holdall import _native
 from holdall.ir import sizes
 from holdall.ir.graph import Graph, Value
 from holdall.ops.interpreter import Interpreter, current
@@ -14,9 +15,9 @@ from holdall.ops.tensor import Tensor
 
 class _Step(NamedTuple):
     primitive: Primitive
-    inputs: list[int]
+    inputs: tuple[int, ...]
     first_output: int
-    spent: list[int]
+    spent: tuple[int, ...]
 
 
 class Replay:
@@ -33,8 +34,8 @@ class Replay:
         self._steps: list[_Step] = []
         needed = set(self.results)
         for node in reversed(graph.nodes):
-            inputs, outputs = ([numbers[value] for value in each] for each in (node.inputs, node.outputs))
-            self._steps.append(_Step(bind(node.primitive), inputs, outputs[0], list({*inputs, *outputs} - needed)))
+            inputs, outputs = (tuple(numbers[value] for value in each) for each in (node.inputs, node.outputs))
+            self._steps.append(_Step(bind(node.primitive), inputs, outputs[0], tuple({*inputs, *outputs} - needed)))
             needed.update(inputs)
         self._steps.reverse()
         self.reads = [number for number in range(len(sources)) if number in needed]
@@ -43,8 +44,4 @@ class Replay:
         """`held` starts with the sources in `reads`, and ends with the graph's outputs under `results`."""
         if self._assumptions:
             sizes.assume(self._assumptions)
-        apply = (interpreter or current()).apply
-        for primitive, inputs, first_output, spent in self._steps:
-            held.update(enumerate(apply(primitive, [held[number] for number in inputs]), first_output))
-            for number in spent:
-                del held[number]
+        _native.replay(self._steps, held, (interpreter or current()).apply)

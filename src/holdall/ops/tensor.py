@@ -203,7 +203,7 @@ class Tensor(Operators):
 
     def __init__(self, source: _native.Buffer | Array | Value, form: Form | None = None) -> None:
         """A buffer comes with its form. An array, which nobody may change, is borrowed whenever an op reads it."""
-        self.source: Any = source  # `new_tensor` in bind_eager.cpp sets the same fields.
+        self.source: Any = source  # `TensorFields` in native/eager sets the same fields.
         self.form = form
         self.type = form.type if form else _type_of(source)
         self.mark: Any = ()  # The tapes that track it,
@@ -226,7 +226,7 @@ class Tensor(Operators):
 
     def untracked(self) -> Tensor:
         """The same numbers, as a tensor that no tape knows."""
-        return Tensor(self.source, self.form)
+        return FIELDS.untracked(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return constant, (self.array,)
@@ -235,6 +235,9 @@ class Tensor(Operators):
         if isinstance(self.source, Value):
             return f"Tensor({self.source!r})"
         return f"Tensor({_shown(self, 'Tensor(')})"
+
+
+FIELDS = _native.TensorFields(Tensor)
 
 
 def _type_of(source: Any) -> ValueType:
@@ -365,6 +368,15 @@ def promoted(*values: TensorLike) -> list[Tensor]:
         return tensors
     widest = np.result_type(*([dtype for dtype in dtypes if dtype.kind == "f"] or dtypes))
     return [ops.astype(tensor, widest) for tensor in tensors]
+
+
+def promoted_pair(x1: TensorLike, x2: TensorLike) -> Sequence[Tensor]:
+    """As `promoted`, by a short way for tensors of one type, which are by far the commonest."""
+    if not isinstance(x1, Operators):
+        return promoted(x1, x2)
+    a = x1 if type(x1) is Tensor else as_tensor(x1)
+    b = x2 if type(x2) is Tensor else as_tensor(x2, a.type.dtype)
+    return (a, b) if a.type.dtype is b.type.dtype else promoted(a, b)
 
 
 def as_shape(shape: Dim | Sequence[Dim]) -> Shape:
