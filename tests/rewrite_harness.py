@@ -63,13 +63,12 @@ def random_feed(graph, seed=0):
 
 
 def evaluate(graph, feed):
-    """Every value is made dense, since the order of a sum follows the layout of its terms."""
     values = {x: ha.constant(feed[name]) for name, x in graph.inputs.items()}
     values |= {each.value: ha.constant(feed[name]) for name, each in graph.parameters.items()}
     for node in graph.nodes:
         results = apply_all(node.primitive, *(values[x] for x in node.inputs))
         assert [result.type for result in results] == [y.type for y in node.outputs]
-        values.update(zip(node.outputs, map(ha.constant, results), strict=True))
+        values.update(zip(node.outputs, results, strict=True))
     return {name: values[y].numpy() for name, y in {**graph.outputs, **graph.updates}.items()}
 
 

@@ -82,6 +82,18 @@ def test_random_graphs_keep_their_bits_and_gradients(seed):
         assert_same_bits(training, optimized(training))
 
 
+@pytest.mark.parametrize("axes", [None, 0, 1, 3, (0, 1), (2, 3), (0, 2, 3), (1, 2, 3)])
+def test_a_sum_keeps_its_bits_when_a_pass_changes_the_layout_of_its_terms(axes):
+    def sums(x, row):
+        turned = [ha.transpose(x, order) for order in [(3, 2, 1, 0), (0, 3, 1, 2), (1, 0, 2, 3)]]
+        terms = [each.reshape(-1).reshape(each.shape) for each in turned]
+        terms += [turned[0] * ha.ones(turned[0].shape), ha.tanh(ha.broadcast_to(row, x.shape))]
+        return [ha.sum(each, axes) for each in terms]
+
+    graph = traced(sums, x=(9, 20, 17, 35), row=(20, 1, 1))
+    assert_same_bits(graph, optimized(graph))
+
+
 def test_idle_parameters_and_updates_keep_their_names():
     builder = GraphBuilder()
     with builder.active():

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall.ir.graph import Origin
-from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim
 from holdall.ir.types import DType, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Mapped, Pointwise
-from holdall.ops.primitive import Backward, Claim, Gradients, broadcast_shapes
+from holdall.ops.primitive import Backward, Gradients, broadcast_shapes
 from holdall.ops.tensor import Tensor
 
 
@@ -38,24 +37,6 @@ class Fused(Mapped):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         shape = broadcast_shapes(self.name, [x.shape for x in inputs])
         return [ValueType(self.steps[result - len(inputs)].dtype, shape) for result in self.results]
-
-    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
-        return self.place_results(inputs, outputs, [False] * len(outputs))
-
-    def place_results(
-        self, inputs: Sequence[Layout], outputs: Sequence[ValueType], delivered: Sequence[bool]
-    ) -> list[Layout]:
-        """The layouts that the steps would have one by one."""
-        rank, short_axes = outputs[0].rank, outputs[0].shape.count(1)
-        claims, row_major = [Claim.of(layout, rank) for layout in inputs], Claim.of(None, rank)
-        fixed = {result for result, is_delivered in zip(self.results, delivered, strict=True) if is_delivered}
-        for number, step in enumerate(self.steps, len(inputs)):
-            if step.arguments:
-                best = row_major if number in fixed else min([claims[argument] for argument in step.arguments])
-                claims.append(Claim(short_axes, best.unlike_images, best.order))
-            else:
-                claims.append(row_major)
-        return [Layout.dense(y, claims[result].order) for y, result in zip(outputs, self.results, strict=True)]
 
     def program(self, inputs: int, outputs: Sequence[DType]) -> list[Dim]:
         words = (word for step in self.steps for word in step.primitive.instruction(step.dtype, step.arguments))

@@ -153,29 +153,11 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-class Claim(NamedTuple):
-    """An input's claim to decide the axis order of a pointwise result. The least one wins.
-
-    A sum's bits follow the layout of its terms, so the winner must not depend on which operand comes first or on
-    what is fused: channels-last wins a tie, and then row-major, as they would in the epilogue of a product.
-    """
-
-    repeated_axes: int
-    unlike_images: bool
-    order: tuple[int, ...]
-
-    @classmethod
-    def of(cls, layout: Layout | None, rank: int) -> Claim:
-        if layout is None or layout.rank != rank:
-            return cls(rank + 1, True, tuple(range(rank)))
-        order = tuple(layout.order())
-        return cls(layout.strides.count(0), order != CHANNELS_LAST, order)
-
-
 def like_widest(inputs: Sequence[Layout], output: ValueType) -> Layout:
-    """A dense layout in the axis order of the input that is broadcast least, so channels-last data stays so."""
-    claims = [Claim.of(layout, output.rank) for layout in inputs if layout.rank == output.rank]
-    return Layout.dense(output, min(claims).order if claims else None)
+    """A dense layout in the axis order of the input that is broadcast least. Channels-last data wins a tie."""
+    orders = [(each.strides.count(0), tuple(each.order())) for each in inputs if each.rank == output.rank]
+    best = min(((repeats, order != CHANNELS_LAST, order) for repeats, order in orders), default=None)
+    return Layout.dense(output, best and best[-1])
 
 
 def sum_period(summed: Shape) -> Dim:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from holdall.errors import InputError
 from holdall.ir.layout import Layout
-from holdall.ir.sizes import at_least, product
+from holdall.ir.sizes import Shape, at_least, product
 from holdall.ir.types import INT64, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import as_float, astype, equal, where
@@ -22,7 +23,7 @@ Kind: TypeAlias = Literal["sum", "max", "min"]
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Leaves each reduced axis with size 1."""
+    """Leaves each reduced axis with size 1. Its arithmetic follows the shape alone, so a pass may change any layout."""
 
     kind: Kind = field(repr=False)
     axes: tuple[int, ...]
@@ -45,13 +46,17 @@ class Reduce(Primitive):
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
         return [Layout.dense(outputs[0], inputs[0].order())]
 
+    def _folds_rows(self, shape: Shape) -> bool:
+        """Whether its terms usually lie side by side. The pixels of a channel do not, once a convolution made them."""
+        if len(shape) == 4 and set(self.axes) - {0} == {2, 3} and isinstance(shape[1], int) and shape[1] >= 8:
+            return False
+        return next((axis in self.axes for axis in reversed(range(len(shape))) if shape[axis] != 1), True)
+
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        x, order = inputs[0], inputs[0].order()
-        kept = [axis for axis in order if axis not in self.axes]
-        summed = [axis for axis in order if axis in self.axes]
-        along_rows = next((axis in self.axes for axis in reversed(order) if x.shape[axis] != 1), True)
+        x, summed = inputs[0], sorted(self.axes)
+        kept = [axis for axis in x.order() if axis not in summed]
         period = sum_period(tuple(x.shape[axis] for axis in summed))
-        attrs = [("sum", "max", "min").index(self.kind), len(summed), period, int(along_rows)]
+        attrs = [("sum", "max", "min").index(self.kind), len(summed), period, int(self._folds_rows(x.shape))]
         axes: list[Labels] = [[*kept, *["terms"] * len(summed)], kept]
         return KernelCall(
             "reduce", [x.transpose(kept + summed)], [outputs[0].transpose(kept)], attrs, axes, period, product(x.shape)
@@ -95,11 +100,19 @@ class Cumsum(Primitive):
 
 
 def reduce(kind: Kind, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    axes = tuple(sorted(checked_axes(axis, x.ndim)))
+    shape = x.type.shape
+    axes = checked_axes(axis, len(shape))
     if not axes:
         return x
-    result, kept = apply(Reduce(kind, axes), x), [size for axis, size in enumerate(x.shape) if axis not in axes]
-    return result if keepdims else apply(Reshape(tuple(kept)), result)
+    reduction, squeezing = _reduction(kind, axes, shape)
+    return apply(reduction, x) if keepdims else apply(squeezing, apply(reduction, x))
+
+
+@functools.lru_cache(maxsize=256)
+def _reduction(kind: Kind, axes: tuple[int, ...], shape: Shape) -> tuple[Reduce, Reshape]:
+    """Making a primitive takes as long as running it on a small tensor."""
+    kept = (size for axis, size in enumerate(shape) if axis not in axes)
+    return Reduce(kind, tuple(sorted(axes))), Reshape(tuple(kept))
 
 
 def _countable(x: TensorLike) -> Tensor:

@@ -32,8 +32,7 @@ def folded(primitive: Primitive, inputs: tuple[Value, ...]) -> Tensor | None:
         if len(operands) < len(inputs):
             return None
         whole = apply(primitive, *operands)
-    # A constant is row-major, and the bits of a later sum follow the layout.
-    return literal(whole.array.copy()) if whole.form and whole.form.layout == Layout.dense(result) else None
+    return literal(whole.array.copy())
 
 
 def _is_known(value: Value) -> bool:

@@ -16,10 +16,8 @@ from holdall.ir.sizes import Dim
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.creation import Constant
-from holdall.ops.fused import Fused
-from holdall.ops.pointwise import ADD, Copy, SwapIn, SwapOut
+from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.primitive import WHOLE, Primitive, View
-from holdall.ops.products import Bilinear
 from holdall.plan.problem import Home
 from holdall.tile.geometry import NO_LABEL
 
@@ -87,15 +85,8 @@ def lower(graph: Graph, weights: Weights, swaps: bool) -> Lowered:
 
 
 def _row_major_results(graph: Graph) -> set[Value]:
-    """An output that other work reads keeps its own layout, so that asking for it moves no bit of a later sum."""
-    unread = set(graph.outputs.values())
-    for node in graph.nodes:
-        unread.difference_update(node.inputs)
-        if isinstance(node.primitive, Fused) and len(node.outputs) > 1:
-            arguments = {number for step in node.primitive.steps for number in step.arguments}
-            unread.difference_update(
-                y for y, n in zip(node.outputs, node.primitive.results, strict=True) if n in arguments
-            )
+    """An output that other work reads keeps the layout that suits that work, and is copied."""
+    unread = set(graph.outputs.values()).difference(*(node.inputs for node in graph.nodes))
     return unread | set(graph.updates.values())
 
 
@@ -146,16 +137,10 @@ class _Lowering:
         outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
         outputs[0].slot.swapped = isinstance(primitive, SwapOut)
         self._emit(node.name, primitive, inputs, outputs)
-        if isinstance(primitive, Bilinear) and (primitive.relu or len(inputs) > 2):
-            # The bits of a later sum follow the layout, so it must be what the epilogue's own nodes would have given.
-            terms = [layouts[0], *(self.located[value].layout for value in node.inputs[2:])]
-            [unfused] = ADD.place_results(terms, types, delivered)
-            if unfused != layouts[0]:
-                return [self._copy(f"{node.name}/reordered", outputs[0], unfused)]
         return outputs
 
-    def _copy(self, name: str, source: Located, layout: Layout | None = None) -> Located:
-        target = self._new(name, layout or Layout.dense(source.layout.type))
+    def _copy(self, name: str, source: Located) -> Located:
+        target = self._new(name, Layout.dense(source.layout.type))
         self._emit(name, Copy(), [source], [target])
         return target
 
