@@ -9,6 +9,7 @@ from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
 from holdall.threads import choose_isa as _choose_isa
+from holdall.torch.exporting import from_torch
 from holdall.train.trainer import Trainer
 
 _choose_isa()
@@ -27,6 +28,7 @@ __all__ = [
     "capture",
     "compile",
     "custom_gradient",
+    "from_torch",
     "function",
     "load",
     "memory_stats",

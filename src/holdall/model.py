@@ -17,15 +17,18 @@ from holdall.formats.atomic import refuse_replacing
 from holdall.formats.companions import Metadata, with_companions
 from holdall.formats.locations import locate_model
 from holdall.ir.graph import Graph, Value
+from holdall.ir.sizes import Shape
 from holdall.ir.types import Array, TensorType, ValueType, show_shape
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_model_file
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
 
 if TYPE_CHECKING:
     from holdall.formats.hold.writer import HoldWriter
     from holdall.formats.onnx.source import OnnxSource
     from holdall.formats.onnx.writer import ModelWriter
+    from holdall.formats.state import StateWriter
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -58,11 +61,13 @@ class Model:
         self,
         graph: Graph,
         store: Weights,
-        rebuild: Callable[[Shapes], Graph] | None = None,
+        rebuild: Callable[[Mapping[str, Shape]], Graph] | None = None,
         source: OnnxSource | None = None,
         metadata: Mapping[str, str] | None = None,
         loaded_from: Iterable[OpenFile] = (),
+        training: Callable[[Mapping[str, Shape] | None], Graph] | None = None,
     ) -> None:
+        self._training = training
         self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
         self._metadata, self._loaded_from = Metadata(metadata or {}), tuple(loaded_from)
 
@@ -105,9 +110,9 @@ class Model:
         return Model(graph, self._store, metadata=self._metadata)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .hold file if the name ends so, and otherwise ONNX. The file is whole or absent.
+        """Writes a .hold file, or the weights alone as .safetensors, if the name ends so, and otherwise ONNX.
 
-        Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+        The file is whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
         """
         self._writer(path).write(os.fspath(path))
 
@@ -120,12 +125,17 @@ class Model:
         weights = (weight.file for weight in self._store.values() if isinstance(weight, FileWeight))
         return list(dict.fromkeys([*self._loaded_from, *weights]))
 
-    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter | HoldWriter:
+    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter | HoldWriter | StateWriter:
         refuse_replacing(os.fspath(path), self._files())
         if os.fspath(path).lower().endswith(".hold"):
             from holdall.formats.hold.writer import HoldWriter
 
-            return HoldWriter(self.graph, self._store, self._metadata)
+            training = self._for_training()
+            return HoldWriter(self.graph, training._store, self._metadata, training.graph if self._training else None)
+        if os.fspath(path).lower().endswith(".safetensors"):
+            from holdall.formats.state import StateWriter
+
+            return StateWriter({name: self._store[name] for name in self.weights}, self._metadata)
         if self._source:
             return self._source.rewritten(self._store, self._metadata)
         from holdall.formats.onnx.exporter import exported
@@ -136,6 +146,14 @@ class Model:
         """The same model with other numbers. Keys that name no parameter are ignored."""
         model = copy.copy(self)
         model._store = store
+        return model
+
+    def _for_training(self) -> Model:
+        """The same weights under the graph that trains them: with dropout and batch statistics, if it has those."""
+        graph = self._training(None) if self._training else self.graph.pruned()
+        key = {name: HeldWeight(RANDOM_KEY.numpy()) for name in graph.parameters if name == RANDOM_KEY.name}
+        model = self._with_store({**key, **self._store})
+        model._graph, model._rebuild, model._training = graph, self._training or self._rebuild, None
         return model
 
     def _with_metadata(self, metadata: Metadata) -> Model:
@@ -194,12 +212,14 @@ def load(path: str | os.PathLike[str]) -> Model:
 
         held = HoldSource(file)
         metadata = with_companions(held.metadata, *location.folders)
-        return Model(held.graph, held.weights, held.graph_for, None, metadata, [file])
+        training = held.training_graph if held.training else None
+        return Model(held.graph, held.weights, held.graph_for, None, metadata, [file], training)
     from holdall.formats.onnx.source import OnnxSource
 
     source = OnnxSource(file.path)
     metadata = with_companions(source.metadata, *location.folders)
-    return Model(source.graph, source.weights, source.graph_for, source, metadata, source.file.files.values())
+    files, training = source.file.files.values(), source.training_graph if source.training else None
+    return Model(source.graph, source.weights, source.graph_for, source, metadata, files, training)
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:
@@ -212,7 +232,7 @@ def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model
     types = dict(zip(_argument_names(fn, len(examples)), map(_example_type, examples), strict=True))
     graph, arrays = _trace(fn, types)
 
-    def rebuild(shapes: Shapes) -> Graph:
+    def rebuild(shapes: Mapping[str, Shape]) -> Graph:
         return _trace(fn, {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in types.items()})[0]
 
     return Model(graph, {name: HeldWeight(arrays[name]) for name in graph.parameters}, rebuild)

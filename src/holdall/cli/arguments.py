@@ -147,9 +147,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         add_flags(added)
         _add_memory_flags(added)
 
-    add = command("convert", "write a model in the other file format").add_argument
-    add("model", metavar="IN", help="an ONNX or .hold file")
-    add("output", metavar="OUT", help="a name that ends in .hold or .onnx")
+    add = command("convert", "write a model in another file format, or bring one in from Transformers").add_argument
+    add("model", metavar="IN", help="an ONNX or .hold file, or the folder or hub name of a Transformers model")
+    add("output", metavar="OUT", help="a name that ends in .hold or .onnx, or in .safetensors for the weights alone")
+    add("--task", metavar="T", help="such as text-classification (default: the one that the model was made for)")
 
     add = command("pack", "place buffers with known lifetimes in one arena").add_argument
     add("buffers", metavar="BUFFERS.csv", help="with the columns id,lower,upper,size")

@@ -11,6 +11,7 @@ from holdall.cli.memory import fit_budget
 from holdall.cli.sessions import open_session
 from holdall.cli.training import open_trainer, trained_parameters
 from holdall.data.arrays import implied_loss
+from holdall.decoders import as_trained
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType
@@ -23,7 +24,7 @@ from holdall.train.trainer import FINE_TUNING_RATE
 def main(arguments: Namespace) -> Result:
     if not arguments.train and (arguments.loss or arguments.optimizer):
         raise InputError("--loss and --optimizer describe a training step; add --train")
-    model = load(arguments.model)
+    model = as_trained(load(arguments.model)) if arguments.train else load(arguments.model)
     arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
     feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
     trainer, heading = None, []

@@ -18,8 +18,10 @@ from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
 from holdall.cli.training import open_trainer, train_steps, trained_parameters
 from holdall.data.classes import with_class_names
+from holdall.decoders import without_cache
 from holdall.formats.locations import model_stem
 from holdall.model import Model
+from holdall.ops.functional import RANDOM_KEY
 from holdall.report.terminal import counted, say
 from holdall.report.text import figure_lines, grouped_names
 from holdall.train.trainer import FINE_TUNING_RATE, Trainer
@@ -34,25 +36,27 @@ def main(arguments: Namespace) -> Result:
     output_bytes, inputs = sum(map(os.path.getsize, model_files(model))), [arguments.data, *model_files(model)]
     require_output(output, output_bytes, inputs)
     profile = Profile(arguments, inputs)
-    examples = open_examples(arguments.data, model, arguments)
+    fed = without_cache(model)
+    examples = open_examples(arguments.data, fed, arguments)
     if examples.has_new_classes and examples.class_names:
         model = with_class_names(model, examples.class_names)
-    batches = batches_of(examples, model, arguments.batch_size, arguments.seed if arguments.shuffle else None)
+    batches = batches_of(examples, fed, arguments.batch_size, arguments.seed if arguments.shuffle else None)
     loss = str(examples.loss)
     steps = arguments.steps or (arguments.epochs or DEFAULT_EPOCHS) * batches.per_epoch
     rate = FINE_TUNING_RATE if arguments.lr is None else arguments.lr
 
     with closing(open_trainer(model, loss, rate, arguments)) as trainer:
-        require_in_range(model.graph, loss, batches, steps)
+        require_in_range(fed.graph, loss, batches, steps)
         other_bytes = examples.reading_bytes + steps * RECORD_BYTES + profile.nbytes
         fit = fit_budget(arguments.budget, trainer, batches.types(steps), other_bytes)
         profile.watch(fit.session)
         _describe_weights(model, trainer)
+        dropout = "dropout on" if RANDOM_KEY.name in trainer._model.weights else "no dropout"
         order = f"shuffled with seed {arguments.seed}" if arguments.shuffle else "in order"
         say(
             f"settings: loss {loss}, optimizer {arguments.optimizer or DEFAULT_OPTIMIZER}, constant lr {rate:g}, "
             f"batch size {batches.size}, {counted(steps, 'step')} (epochs: {steps / batches.per_epoch:.3g}; "
-            f"{counted(batches.used, 'example')}, {order}), no dropout, output {output}"
+            f"{counted(batches.used, 'example')}, {order}), {dropout}, output {output}"
         )
         say(f"memory: {format_size(fit.figures['process_bytes'])} of a budget of {format_size(fit.budget_bytes)}")
         reserve_disk(fit, "step")

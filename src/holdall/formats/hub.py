@@ -19,6 +19,7 @@ from holdall.extras import require
 from holdall.formats import companions
 from holdall.formats.locations import choose_model
 
+CHECKPOINT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from holdall.formats.hub import _answer; _answer(sys.argv[1])"
 
 
@@ -31,6 +32,11 @@ def fetch_model(repository: str, file: str | None) -> tuple[str, str]:
 def fetch_companions(repository: str) -> str:
     """A folder with the repository's tokenizer and configuration."""
     return str(_ask(repository=repository, file=None, needs_model=False)[0])
+
+
+def fetch_checkpoint(repository: str) -> str:
+    """A folder with the companions, and with the weights in Transformers' safetensors files if there are any."""
+    return str(_ask(repository=repository, file=None, needs_model=False, patterns=CHECKPOINT_FILES)[0])
 
 
 def _ask(**request: object) -> Any:
@@ -55,7 +61,7 @@ def _answer(request: str) -> None:
         sys.exit(1)
 
 
-def _fetch(repository: str, file: str | None, needs_model: bool) -> tuple[str, str]:
+def _fetch(repository: str, file: str | None, needs_model: bool, patterns: Collection[str] = ()) -> tuple[str, str]:
     hub = require("huggingface_hub", "hub", f"{repository!r} is no file or folder here, and looking for it on the hub")
     try:
         files, cached = hub.list_repo_files(repository), None
@@ -70,7 +76,9 @@ def _fetch(repository: str, file: str | None, needs_model: bool) -> tuple[str, s
         raise ModelError(f"{repository!r} has no file {file!r}; check the name")
     model = file or (choose_model(repository, files) if needs_model else "")
     try:
-        return str(cached or hub.snapshot_download(repository, allow_patterns=_wanted(model, files))), model
+        return str(
+            cached or hub.snapshot_download(repository, allow_patterns=[*_wanted(model, files), *patterns])
+        ), model
     except Exception as error:
         raise HoldallError(f"cannot download {repository!r}: {_reason(error)}") from None
 

@@ -91,9 +91,11 @@ class GraphBuilder:
             raise InputError(f"{tensor.source!r} belongs to another capture; pass it in as an argument")
         return tensor.source
 
-    def include(self, graph: Graph, rule: Rule | None = None) -> dict[str, Tensor]:
-        """Copies a graph in, with its inputs, parameters and updates, and returns its outputs."""
-        copies = {value: self.input(name, value.type) for name, value in graph.inputs.items()}
+    def include(
+        self, graph: Graph, rule: Rule | None = None, feed: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """Copies a graph in, with its parameters and updates, and its inputs unless fed. Returns its outputs."""
+        copies = {x: feed[name] if feed else self.input(name, x.type) for name, x in graph.inputs.items()}
         for name, each in graph.parameters.items():
             copies[each.value] = self.parameter(name, each.value.type, each.trainable)
         self.assumptions.update(dict.fromkeys(graph.assumptions))

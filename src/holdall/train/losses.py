@@ -8,6 +8,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from holdall import ops
+from holdall.decoders import MASK as MASK
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import INT64, Array, ValueType
@@ -19,7 +20,6 @@ LossFunction: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]],
 T = TypeVar("T")
 
 LABELS = "labels"
-MASK = "attention_mask"
 
 
 def _preferred(name: str, candidates: Mapping[str, T], missing: str) -> str:

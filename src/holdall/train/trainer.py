@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from holdall.decoders import as_trained
 from holdall.errors import HoldallError, InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
@@ -58,6 +59,7 @@ class Trainer:
             raise InputError(f"Trainer takes a Model from ha.load or ha.capture, but got a {type(model).__name__}")
         if not isinstance(optimizer, Optimizer | None):
             raise InputError(f"optimizer is an object such as ha.optim.AdamW(lr=5e-5), but got {optimizer!r}")
+        self._given, model = model, as_trained(model)
         self._model, self._optimizer = model, optimizer or AdamW(FINE_TUNING_RATE)
         self._seeded_key = _seeded_key(model, seed)
         self._options = Options(budget, threads, spill, spill_dir, optimize, rewriter)
@@ -80,7 +82,7 @@ class Trainer:
         """The model with its weights as they stand. Later steps do not change it, and neither does `close`."""
         self._require_open()
         weights = self._opened.weights if self._opened else self._model._store
-        return self._model._with_store({name: weights[name] for name in self._model._store})
+        return self._given._with_store({name: weights[name] for name in self._given._store})
 
     @property
     def graph(self) -> Graph:

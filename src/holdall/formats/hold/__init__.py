@@ -4,6 +4,7 @@ FORMAT_VERSION = 1
 FORMAT_KEY, GRAPH_KEY, LAYOUTS_KEY, METADATA_KEY = (
     f"holdall.{name}" for name in ("format", "graph", "layouts", "metadata")
 )
+TRAINING_KEY = "holdall.training"
 PLAIN_LAYOUT = "plain"
 PAGE_BYTES = 4096
 FOLDER_MODEL = "__model__"  # The model of a folder, under the name that Fluid gives it.

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from holdall.formats.hold.sizes import decoded_size
 from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, VOCABULARY_VERSION, Attributes
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
-from holdall.ir.sizes import Assumption, Dim
+from holdall.ir.sizes import Assumption, Dim, Shape
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import literal
+from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import DTYPES, Tensor
 
 _MOST_ELEMENTS = 2**56
@@ -35,7 +37,7 @@ class HoldSource:
             if hold.FORMAT_KEY not in notes:
                 raise self._error("is a safetensors file with weights but no graph; export the model to ONNX")
             self._require_version("format", json.loads(notes[hold.FORMAT_KEY]), hold.FORMAT_VERSION)
-            self._graph_text = notes[hold.GRAPH_KEY]
+            self._graph_text, self.training = notes[hold.GRAPH_KEY], notes.get(hold.TRAINING_KEY)
             described = json.loads(self._graph_text)
             self._require_version("operator vocabulary", described["vocabulary"], VOCABULARY_VERSION)
             layouts = json.loads(notes[hold.LAYOUTS_KEY])
@@ -45,17 +47,35 @@ class HoldSource:
             names = (size for each in described["inputs"] for size in each["shape"] if size and isinstance(size, str))
             self.graph = self._built(described, {name: sizes.symbol(_text(name)) for name in names})
 
-    def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    def graph_for(self, shapes: Mapping[str, Shape]) -> Graph:
         """With the sizes bound, as an empty batch needs them."""
+        return self._bound(json.loads(self._graph_text), shapes)
+
+    def training_graph(self, shapes: Mapping[str, Shape] | None = None) -> Graph:
+        """With dropout and batch statistics. Without `shapes`, it takes the inputs that `graph` does."""
+        declared = {name: value.type.shape for name, value in self.graph.inputs.items()}
+        with self._reading():
+            described = json.loads(self.training)
+            self._require_version("operator vocabulary", described["vocabulary"], VOCABULARY_VERSION)
+            graph = self._bound(described, declared)
+            ours = {name: each.value.type for name, each in self.graph.parameters.items()} | {
+                RANDOM_KEY.name: RANDOM_KEY.type
+            }
+            if (graph.inputs.keys(), graph.outputs.keys()) != (declared.keys(), self.graph.outputs.keys()) or any(
+                each.value.type != ours[name] for name, each in graph.parameters.items()
+            ):
+                raise ValueError("its two graphs disagree")
+        return self._bound(described, shapes) if shapes else graph
+
+    def _bound(self, described: Any, shapes: Mapping[str, Shape]) -> Graph:
         bindings = {
             symbol: given
             for name, value in self.graph.inputs.items()
             for size, given in zip(value.type.shape, shapes[name], strict=True)
             if (symbol := sizes.symbol_name(size))
         }
-        described = json.loads(self._graph_text)
         for condition in _conditions(described, {name: sizes.symbol(name) for name in bindings}):
-            if not condition.holds(bindings):
+            if not condition.holds({name: sizes.typical(size) for name, size in bindings.items()}):
                 raise InputError(f"the file was written for sizes where {condition}")
         return self._built(described, bindings)
 
@@ -112,7 +132,8 @@ class HoldSource:
             builder.updates[name] = _value(values, number)
             if builder.updates[name].type != builder.parameters[name].value.type:
                 raise ValueError(f"the new value of {name!r} has another type")
-        return builder.finish({_text(name): _value(values, number) for name, number in described["outputs"].items()})
+        graph = builder.finish({_text(name): _value(values, number) for name, number in described["outputs"].items()})
+        return replace(graph, parameters=builder.parameters)  # Only training reads some, and nothing reads others.
 
     def _results(self, given: Attributes, values: Sequence[Tensor]) -> Sequence[Tensor]:
         name, op = given.take("name", str), given.take("op", str)

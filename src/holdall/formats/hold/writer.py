@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from holdall.errors import InputError
@@ -20,16 +21,20 @@ from holdall.ops.creation import Constant
 
 
 class HoldWriter:
-    def __init__(self, graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> None:
+    def __init__(
+        self, graph: Graph, weights: Weights, metadata: Mapping[str, str], training: Graph | None = None
+    ) -> None:
+        self._weight_keys: dict[str, str] = {}
         self._tensors: dict[str, Weight] = {}
         self._unique = GraphBuilder().unique
         self._unique(safetensors.METADATA)
-        described = self._described(lowered(graph, lambda *node: described_as(*node) is not None), weights)
+        graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
+        described = {key: self._described(each, weights) for key, each in graphs.items()}
         # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
         self._order = sorted(self._tensors, key=lambda key: -_alignment(self._tensors[key].nbytes))
         notes = {
             hold.FORMAT_KEY: hold.FORMAT_VERSION,
-            hold.GRAPH_KEY: described,
+            **described,
             hold.LAYOUTS_KEY: dict.fromkeys(self._order, hold.PLAIN_LAYOUT),
             hold.METADATA_KEY: dict(metadata),
         }
@@ -60,8 +65,11 @@ class HoldWriter:
         return key
 
     def _described(self, graph: Graph, weights: Weights) -> dict[str, Any]:
+        plain = lowered(graph, lambda *node: described_as(*node) is not None)
+        graph = replace(plain, parameters={**graph.parameters, **plain.parameters})
+        self._weight_keys |= {x: self._tensor(x, weights[x]) for x in graph.parameters if x not in self._weight_keys}
         parameters = [
-            {"name": name, "tensor": self._tensor(name, weights[name]), "trainable": bool(each.trainable)}
+            {"name": name, "tensor": self._weight_keys[name], "trainable": bool(each.trainable)}
             for name, each in graph.parameters.items()
         ]
         nodes = self._needed_nodes(graph)

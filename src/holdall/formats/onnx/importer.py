@@ -20,7 +20,7 @@ from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body,
 from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, must_equal, typical
-from holdall.ir.types import ValueType
+from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import HeldWeight, Weight
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import using
@@ -67,14 +67,17 @@ class Importer:
         self._visited = 0
         self._nibbles: dict[int, Tensor] = {}  # The tensors of 4-bit integers, by identity.
 
-    def build(self, inputs: Mapping[str, ValueType | Unsupported], assumed: Mapping[str, Shape]) -> Graph:
-        """The inputs keep their types, but the nodes see those in `assumed` under these shapes."""
+    def build(self, inputs: Mapping[str, ValueType | Array | Unsupported], assumed: Mapping[str, Shape]) -> Graph:
+        """The inputs keep their types, but the nodes see those in `assumed` under these shapes. An array is fixed."""
         scope = _Scope({}, _standard_opset(self.model.opset_import, OLDEST_OPSET))
         with self.builder.active(), using(self.folder):
             for name, value_type in inputs.items():
                 if isinstance(value_type, Unsupported):
                     self.unsupported.add(str(value_type))
                     scope.values[name] = None
+                    continue
+                if not isinstance(value_type, ValueType):
+                    scope.values[name] = known(value_type, value_type.dtype)
                     continue
                 scope.values[name] = tensor = self.builder.input(name, value_type)
                 if name in assumed and all(map(must_equal, tensor.shape, assumed[name])):

@@ -13,7 +13,7 @@ from holdall.formats.payloads import Payload, diagonal_sample, elements, is_fill
 from holdall.ir.weights import Weight
 
 TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "true" or "false", and nothing to guess.
-_KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
+KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _MASKED = -100  # An additive mask holds zeros and one number that is this low or lower.
@@ -87,8 +87,8 @@ def _exporter_verdicts(graph: pb.GraphProto) -> tuple[dict[str, bool], dict[str,
     verdicts, names = {}, {}
     for value in graph.value_info:
         notes = as_dict(value.metadata_props)
-        if _KIND_KEY in notes:
-            verdicts[value.name] = notes[_KIND_KEY] == "PARAMETER"
+        if KIND_KEY in notes:
+            verdicts[value.name] = notes[KIND_KEY] == "PARAMETER"
             names[value.name] = value.name
         elif _FOLDED_KEY in notes and signature:
             sources = module_parameters.intersection(re.findall(r"'([^']+)'", str(notes[_FOLDED_KEY])))

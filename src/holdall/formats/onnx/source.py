@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from holdall import _native
 from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.importer import Importer
-from holdall.formats.onnx.parameters import Trained, find_parameters
+from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters
 from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb, tensors
+from holdall.formats.onnx.training import in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import TYPICAL_SIZE, Dim, Shape, Size, symbol, symbol_name
-from holdall.ir.types import TensorType, ValueType
+from holdall.ir.types import Array, TensorType, ValueType
 from holdall.ir.weights import Weight, Weights
 
 _TRIAL_SIZES = (TYPICAL_SIZE, 224, 256, 384, 512, 1024, 32, 8, 2, 1)
@@ -37,6 +39,7 @@ class OnnxSource:
         self.trained = find_parameters(self.file, self._model)
         self.metadata = as_dict(self._model.metadata_props)
         self.weights: dict[str, Weight] = {}
+        self.training = training_info(self._model)
         stored = {tensor.name for tensor in self._model.graph.initializer}
         self._declared = {each.name: _input_type(each) for each in self._model.graph.input if each.name not in stored}
         self._types = {name: each for name, each in self._declared.items() if isinstance(each, ValueType)}
@@ -59,9 +62,22 @@ class OnnxSource:
         model, graph = self._model, self._model.graph
         return model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, model.model_version
 
-    def graph_for(self, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
-        types = {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
-        return Importer(self.file, self._model, self.trained).build(types, {})
+    def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
+        """The inputs in `fixed` become constants, so that a branch on one is taken now."""
+        return Importer(self.file, self._model, self.trained).build({**self._typed(shapes), **(fixed or {})}, {})
+
+    def training_graph(self, shapes: Mapping[str, Shape] | None = None) -> Graph:
+        """With dropout and batch statistics. Without `shapes`, it takes the inputs that `graph` does."""
+        assert self.training
+        importer = Importer(self.file, in_training_mode(self._model, self.training), self.trained)
+        graph = importer.build(self._typed(shapes), {}) if shapes else importer.build(self._declared, self._assumed)
+        try:
+            return with_updates(graph, self.training, self.graph)
+        except KeyError as error:
+            raise self.file.error(f"is damaged: its training graph does not fit {error}") from None
+
+    def _typed(self, shapes: Mapping[str, Shape]) -> dict[str, ValueType]:
+        return {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
 
     def rewritten(self, store: Weights, metadata: Mapping[str, str]) -> ModelWriter:
         """The original model, with the numbers of `store` in its initializers, and this metadata."""
@@ -83,7 +99,14 @@ class OnnxSource:
     def _import(self, assumed: Mapping[str, Dim]) -> Graph:
         """The graph for inputs whose named sizes are what `assumed` says."""
         importer = Importer(self.file, self._model, self.trained)
-        graph = importer.build(self._declared, {name: _with_sizes(x, assumed) for name, x in self._types.items()})
+        self._assumed = {name: _with_sizes(x, assumed) for name, x in self._types.items()}
+        graph = importer.build(self._declared, self._assumed)
+        # What is marked as a weight stays one, though only training reads it, or nothing does.
+        marked = {x.name for x in self._model.graph.initializer if TRAINABLE_KEY in as_dict(x.metadata_props)}
+        kept = {
+            name: x for name, x in importer.builder.parameters.items() if name in marked or name in graph.parameters
+        }
+        graph = replace(graph, parameters=kept)
         self.weights = {name: importer.weights[name] for name in graph.parameters}
         return graph
 

@@ -9,6 +9,7 @@ from holdall import ops
 from holdall.formats.onnx.folding import is_known
 from holdall.formats.onnx.operators.table import numbers, operator, plain
 from holdall.formats.onnx.schema import dtype_of
+from holdall.formats.onnx.training import DOMAIN, STOP_GRADIENT
 from holdall.ops.functional import random_uniform
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, FMOD
@@ -160,6 +161,9 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @operator("Shrink")
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
+plain({f"{DOMAIN}.{STOP_GRADIENT}": ops.stop_gradient})
 
 
 @operator("Dropout")

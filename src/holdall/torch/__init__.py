@@ -1,0 +1,1 @@
+"""Holdall for PyTorch users. Importing this package does not import PyTorch."""

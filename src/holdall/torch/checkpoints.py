@@ -1,0 +1,80 @@
+"""What can be told of a Transformers model from its files, before PyTorch is imported."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from holdall.budget import MIB
+from holdall.errors import InputError, ModelError
+from holdall.formats import hub, safetensors
+from holdall.formats.companions import CONFIG, Metadata, with_companions
+from holdall.formats.locations import hub_name
+from holdall.ir.weights import open_model_file
+
+GENERATION, FEATURES = "text-generation", "feature-extraction"
+# For each task, how the names of its classes end in Transformers. The first follows "AutoModel" too.
+TASKS = {
+    "text-classification": ("ForSequenceClassification",),
+    "token-classification": ("ForTokenClassification",),
+    "question-answering": ("ForQuestionAnswering",),
+    "fill-mask": ("ForMaskedLM",),
+    GENERATION: ("ForCausalLM", "LMHeadModel"),
+    "image-classification": ("ForImageClassification",),
+    FEATURES: ("",),
+}
+_EXPORTER_BYTES = 600 * MIB
+
+
+class Checkpoint(NamedTuple):
+    folder: str
+    task: str
+    metadata: Metadata
+    files: list[Path]
+    float_bytes: int
+
+    @property
+    def converting_bytes(self) -> int:
+        """Weights in a narrower type are held as they are stored, too, while they are widened."""
+        stored_bytes = sum(file.stat().st_size for file in self.files)
+        return _EXPORTER_BYTES + self.float_bytes + stored_bytes * (stored_bytes < self.float_bytes)
+
+
+def find_checkpoint(name: str, task: str | None) -> Checkpoint | None:
+    """None for a model file, or for a folder or repository that has no such weights."""
+    if task not in (None, *TASKS):
+        raise InputError(f"there is no task {task!r}; choose from {', '.join(TASKS)}")
+    repository, file = hub_name(name) or (None, None)
+    folder = hub.fetch_checkpoint(repository) if repository and not file else name
+    patterns = hub.CHECKPOINT_FILES if os.path.isfile(Path(folder, CONFIG)) else ()
+    files = [path for each in patterns for path in Path(folder).glob(each) if path.suffix == ".safetensors"]
+    if not files:
+        if task or (patterns and not repository and not _has_model_file(folder)):
+            raise InputError(
+                f"{name!r} has no {CONFIG} with a model.safetensors beside it; write those with `save_pretrained` "
+                "(weights in a .bin file are pickled, and are never read)"
+            )
+        return None
+    metadata = with_companions({}, folder)
+    return Checkpoint(folder, task or _own_task(metadata), metadata, files, 4 * sum(map(_element_count, files)))
+
+
+def _has_model_file(folder: str) -> bool:
+    return any(
+        path.suffix.lower() in (".onnx", ".hold") for each in ("*", "onnx/*") for path in Path(folder).glob(each)
+    )
+
+
+def _own_task(metadata: Metadata) -> str:
+    classes = metadata.settings(CONFIG).get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    return next(task for task, endings in TASKS.items() if name.endswith(endings))
+
+
+def _element_count(path: Path) -> int:
+    try:
+        return sum(math.prod(entry.shape) for entry in safetensors.read_header(open_model_file(str(path)))[1].values())
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise ModelError(f"{str(path)!r} is no safetensors file; fetch or copy it again") from None
