@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +18,13 @@ from typing import NamedTuple
 import numpy as np
 import zoo
 
+import holdall as ha
 from holdall import _native
 
 MIB = 1 << 20
 NO_BUDGET = "1024GiB"  # The command line always has one.
 LEARNING_RATE = 1e-5
+MET, MISSED = "yes", "**no**"
 
 
 class Workload(NamedTuple):
@@ -73,33 +76,72 @@ class Measurement:
         return max(self.all("measured_process_bytes")) / MIB
 
 
+class Line(NamedTuple):
+    """The target is `figure <= limit * reference`. With no limit, the line only informs."""
+
+    measure: str
+    unit: str
+    figure: float
+    reference: float
+    source: str
+    limit: float | None = 1
+
+    def cells(self):
+        digits = 2 if self.unit == "s" else 1
+        figure, reference = (f"{each:,.{digits}f} {self.unit}" for each in (self.figure, self.reference))
+        ratio = self.figure / self.reference
+        verdict = ["", ""] if self.limit is None else [f"≤ {self.limit:.3g}", MET if ratio <= self.limit else MISSED]
+        return [self.measure, figure, f"{self.source}: {reference}", f"{ratio:.3f}", *verdict]
+
+
+class Trial(NamedTuple):
+    jobs: list[Job]
+    lines: Callable[..., list[Line]]  # Of the jobs' measurements.
+
+
+class Row(NamedTuple):
+    name: str
+    trial: Callable[..., Trial]  # Of a bench. Only a chosen row makes its files.
+    group: object  # The jobs of a group take turns.
+    turns: int = 1
+
+
 class Bench:
     """Describes jobs, making the files that they need in `folder`, and runs them."""
 
     def __init__(self, folder, options):
         self.folder, self.threads, self.steps, self.rounds = folder, options.threads, options.steps, options.rounds
 
-    def train(self, workload, budget, *, direct_io=False, warm_up_only=False):
+    def train(self, workload, budget, *, direct_io=False, warm_up_only=False, threads=None):
         data = self._saved(f"train {workload}", zoo.training_batch(workload.model, *workload.sizes))
         flags = ["--data", data, "--loss", zoo.loss_name(workload.model), "--optimizer", "adamw", "--lr", LEARNING_RATE]
         flags += ["--batch-size", workload.sizes[0], "--steps", 1 if warm_up_only else 1 + self.steps, "--no-shuffle"]
-        return self._holdall("train", workload, budget, [*flags, "--output", self.folder / "tuned.onnx"], direct_io)
+        flags += ["--output", self.folder / "tuned.onnx"]
+        return self._holdall("train", workload, budget, flags, direct_io, threads)
 
-    def run(self, workload, budget, repeat):
+    def run(self, workload, budget, repeat, *, threads=None):
         feed = self._saved(f"run {workload}", zoo.feed(workload.model, *workload.sizes))
-        return self._holdall("run", workload, budget, ["--input", feed, "--repeat", repeat], False)
+        return self._holdall("run", workload, budget, ["--input", feed, "--repeat", repeat], False, threads)
 
     def pytorch(self, workload, mode):
         settings = {"mode": mode, "rate": LEARNING_RATE, "repeat": 1 + self.steps, "threads": self.threads}
         return _worker(f"PyTorch {mode}, {workload}", "pytorch", **workload._asdict(), **settings)
 
-    def onnx_runtime(self, workload, repeat):
-        settings = {"repeat": repeat, "threads": self.threads}
-        return _worker(f"ONNX Runtime, {workload}", "onnx_runtime", **workload._asdict(), **settings)
+    def infer(self, engine, workload, repeat, suffix=".onnx"):
+        """Through the engine's Python library."""
+        path = zoo.model_path(workload.model)
+        if suffix != path.suffix:
+            source, path = path, self.folder / f"{workload.model}{suffix}"
+            ha.load(source).save(path)
+        settings = {"engine": engine, "path": str(path), "repeat": repeat, "threads": self.threads}
+        return _worker(f"{engine} from {suffix}, {workload}", "infer", **workload._asdict(), **settings)
 
     def new_shapes(self, model, shapes):
         zoo.model_path(model)
         return _worker(f"{model} at new shapes", "new_shapes", model=model, shapes=shapes, threads=self.threads)
+
+    def fma_peak(self):
+        return _worker("the FMA peak", "fma_peak", folder=str(self.folder), threads=self.threads)
 
     def disk(self):
         return _worker("the disk", "disk", folder=str(self.folder))
@@ -116,10 +158,11 @@ class Bench:
                     measurement.failure = f"{job.label}: {failure}"
         return measurements
 
-    def _holdall(self, command, workload, budget, flags, direct_io):
+    def _holdall(self, command, workload, budget, flags, direct_io=False, threads=None):
         arguments = ["-m", "holdall", command, zoo.model_path(workload.model), *flags, "--budget", budget]
-        arguments += ["--threads", self.threads, "--spill-dir", self.folder, "--json"]
+        arguments += ["--threads", threads or self.threads, "--spill-dir", self.folder, "--json"]
         label = f"{command} {workload}, {'no budget' if budget == NO_BUDGET else budget}{', direct I/O' * direct_io}"
+        label += f", {threads} threads" * (threads not in (None, self.threads))
         return Job(label, tuple(map(str, arguments)), direct_io)
 
     def _saved(self, name, arrays):
@@ -170,7 +213,7 @@ def conditions(options):
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     machine = f"{named[1] if named else platform.machine()} ({_native.current_isa()}), {options.threads} threads"
     versions = [f"Python {platform.python_version()}"]
-    for package in ("holdall", "torch", "onnxruntime"):
+    for package in ("holdall", "torch", "onnxruntime", "openvino"):
         with contextlib.suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     return f"{machine}; {', '.join(versions)}; `--steps {options.steps} --rounds {options.rounds}`."

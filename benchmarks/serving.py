@@ -1,27 +1,28 @@
 """Memory and time of serving, one case to a process: python benchmarks/serving.py CASE MODEL [--requests N]
 
 replicas  what each further network costs at 1x128
-shapes    random batches and lengths, in turn with ONNX Runtime
+shapes    500 random batches and lengths under a budget: the time against ONNX Runtime, and the memory throughout
 fixed     1x128 again and again, in turn with ONNX Runtime
-memory    the resident size over such requests
 threads   8 threads, with networks made and dropped meanwhile
 service   4 gunicorn workers of examples/embedding_service.py under load; needs --tokenizer
 """
 
 import argparse
+import functools
 import json
+import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-import holdall as ha
 from holdall import lite, ort
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -70,56 +71,70 @@ def replicas(arguments):
     return {"each_further_network_mib": costs}
 
 
-def against_peer(arguments, sizes):
+def timed_answer(session, feed):
+    """Seconds, the resident size while the outputs are held, and each example's first vector."""
+    started = time.perf_counter()
+    outputs = session.run(None, feed)
+    return time.perf_counter() - started, mebibytes("Rss"), outputs[0][:, 0].astype(float).ravel()
+
+
+@functools.cache
+def peer_session(model):
     import onnxruntime
 
-    ours = ort.InferenceSession(arguments.model, ort.SessionOptions(budget=arguments.budget, intra_op_num_threads=2))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 2
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or its threads would spin through our turn.
-    peer = onnxruntime.InferenceSession(arguments.model, options)
+    return onnxruntime.InferenceSession(model, options)
+
+
+def peer_answer(model, feed):
+    return timed_answer(peer_session(model), feed)
+
+
+def against_peer(arguments, sizes, budget, peer_every):
+    """Holdall answers every request. ONNX Runtime, in a process of its own, answers a sample spread evenly by size."""
+    ours = ort.InferenceSession(arguments.model, ort.SessionOptions(budget=budget, intra_op_num_threads=2))
     rng, names = np.random.default_rng(0), [each.name for each in ours.get_inputs()]
-    seconds, cosine = [], 1.0
-    for index, size in enumerate([(1, 8), *sizes]):
-        feed, turn, outputs = text_feed(names, rng, *size), [0, 0], [None, None]
-        for side in (index % 2, 1 - index % 2):
-            started = time.perf_counter()
-            outputs[side] = (ours, peer)[side].run(None, feed)[0]
-            turn[side] = time.perf_counter() - started
-        seconds.append(turn)
-        a, b = (each.reshape(-1).astype(float) for each in outputs)
-        cosine = min(cosine, (a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()))
-    total, median = np.sum(seconds[1:], 0), np.median(seconds[1:], 0)
+    sample = set(np.argsort(np.prod(sizes, axis=1), kind="stable")[peer_every // 2 :: peer_every].tolist())
+    seconds, resident, pairs, cosine = [], [], [], 1.0
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
+        warm_up = text_feed(names, rng, 1, 8)
+        peer.submit(peer_answer, arguments.model, warm_up).result()
+        before = mebibytes("Rss")
+        ours.run(None, warm_up)
+        for index, size in enumerate(sizes):
+            feed = text_feed(names, rng, *size)
+            taken, held, vectors = timed_answer(ours, feed)
+            seconds.append(taken)
+            resident.append(held - before)
+            if index in sample:
+                peer_taken, peer_held, expected = peer.submit(peer_answer, arguments.model, feed).result()
+                pairs.append((taken, peer_taken))
+                cosine = min(cosine, (vectors * expected).sum() / np.sqrt((vectors**2).sum() * (expected**2).sum()))
+    total, peak = np.sum(pairs, 0), re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     return {
-        "total_seconds": total.round(2).tolist(),
-        "median_ms": (median * 1000).round(1).tolist(),
+        "requests": len(sizes),
+        "total_seconds": round(sum(seconds), 2),
+        "compared_requests": len(pairs),
+        "compared_seconds": total.round(2).tolist(),
         "total_ratio": round(total[0] / total[1], 3),
-        "median_ratio": round(float(np.median([a / b for a, b in seconds[1:]])), 3),
+        "median_ratio": round(float(np.median([a / b for a, b in pairs])), 3),
         "least_cosine": cosine,
+        "budget": budget,
+        "peak_growth_mib": round(int(peak) / 1024 - before, 1),
+        "most_growth_in_each_fifth_mib": [round(part.max(), 1) for part in np.array_split(np.array(resident), 5)],
+        "peer_resident_mib": round(peer_held),
     }
 
 
-def random_sizes(count):
-    return np.random.default_rng(1).integers((1, 4), (33, 257), (count, 2)).tolist()
-
-
 def shapes(arguments):
-    return against_peer(arguments, random_sizes(arguments.requests or 500))
+    sizes = np.random.default_rng(1).integers((1, 4), (33, 257), (arguments.requests or 500, 2)).tolist()
+    return against_peer(arguments, sizes, arguments.budget or "160MiB", arguments.peer_every)
 
 
 def fixed(arguments):
-    return against_peer(arguments, [(1, 128)] * (arguments.requests or 100))
-
-
-def memory(arguments):
-    model, rng, resident = ha.load(arguments.model), np.random.default_rng(0), []
-    run = ha.compile(model, budget=arguments.budget)
-    before = mebibytes("Rss")
-    for size in random_sizes(arguments.requests or 500):
-        outputs = run(text_feed(model.inputs, rng, *size))
-        resident.append(mebibytes("Rss") - before)
-        del outputs
-    return {"most_growth_in_each_fifth_mib": [round(part.max(), 1) for part in np.array_split(np.array(resident), 5)]}
+    return against_peer(arguments, [(1, 128)] * (arguments.requests or 100), arguments.budget, 1)
 
 
 def threads(arguments):
@@ -169,12 +184,13 @@ def service(arguments):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (replicas, shapes, fixed, memory, threads, service)}
+    cases = {case.__name__: case for case in (replicas, shapes, fixed, threads, service)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("model")
     parser.add_argument("--requests", type=int)
     parser.add_argument("--budget")
+    parser.add_argument("--peer-every", type=int, default=5, metavar="N", help="of `shapes`; 1 gives the peer all")
     parser.add_argument("--tokenizer")
     given = parser.parse_args()
     print(json.dumps(cases[given.case](given)))

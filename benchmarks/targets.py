@@ -1,6 +1,6 @@
 """Holdall against its targets for memory and speed, as Markdown. Linux only.
 
-    python benchmarks/targets.py                     every row
+    python benchmarks/targets.py                     every row, written to docs/results.md too
     python benchmarks/targets.py tight lean-vit      the rows whose names hold one of these words
 
 The exit status is 1 if a target is missed.
@@ -10,17 +10,21 @@ import itertools
 import math
 import statistics
 import sys
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
+import speed
 import zoo
 from measuring import (
+    MET,
     MIB,
+    MISSED,
     NO_BUDGET,
     TRAINING,
-    Job,
     JobFailed,
+    Line,
+    Row,
+    Trial,
     Workload,
     conditions,
     markdown_table,
@@ -33,54 +37,14 @@ import holdall as ha
 ROOMY_MEBIBYTES = {"distilgpt2": 2000, "distilbert": 1200, "resnet50": 900}
 TIGHT_MEBIBYTES = {"distilgpt2": 300, "distilbert": 224, "resnet50": 224, "smollm2": 400}
 SMALLEST_MEBIBYTES, LEAN_MEBIBYTES = 160, 96
-INFERENCE_REPEATS = {
-    Workload("resnet50", (1,)): 20,
-    Workload("resnet50", (16,)): 3,
-    Workload("distilbert", (1, 128)): 15,
-    Workload("distilbert", (16, 128)): 3,
-    Workload("minilm", (1, 128)): 40,
-    Workload("minilm", (32, 128)): 3,
-    Workload("distilgpt2", (1, 512)): 4,
-    Workload("vit", (1,)): 6,
-}
 NEW_SHAPES = [(1, 128), (1, 17), (2, 40), (1, 93), (3, 29), (1, 141), (4, 11), (2, 66), (1, 55), (1, 160)]
-MET, MISSED = "yes", "**no**"
+RESULTS = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 HEADER = ["row", "measure", "Holdall", "against", "ratio", "target", "met"]
 PLANS_HEADER = ["job", "predicted MiB", "measured MiB", "ratio", "arena / most live", "planning s", "met"]
 PLANS_TARGETS = (
     "The prediction must be no less than the measured peak, and within 5% or 16 MiB of it; "
     "the arena at most 1.01 times the most bytes live; planning at most 10 s."
 )
-
-
-class Line(NamedTuple):
-    """The target is `figure <= limit * reference`. With no limit, the line only informs."""
-
-    measure: str
-    unit: str
-    figure: float
-    reference: float
-    source: str
-    limit: float | None = 1
-
-    def cells(self):
-        digits = 2 if self.unit == "s" else 1
-        figure, reference = (f"{each:,.{digits}f} {self.unit}" for each in (self.figure, self.reference))
-        ratio = self.figure / self.reference
-        verdict = ["", ""] if self.limit is None else [f"≤ {self.limit:g}", MET if ratio <= self.limit else MISSED]
-        return [self.measure, figure, f"{self.source}: {reference}", f"{ratio:.3f}", *verdict]
-
-
-class Trial(NamedTuple):
-    jobs: list[Job]
-    lines: Callable[..., list[Line]]  # Of the jobs' measurements.
-
-
-class Row(NamedTuple):
-    name: str
-    trial: Callable[..., Trial]  # Of a bench. Only a chosen row makes its files.
-    group: object  # The jobs of a group take turns.
-    turns: int = 1
 
 
 def under_budget(budgets, limits, workload, bench):
@@ -128,14 +92,6 @@ def smallest(workload, bench):
     return Trial([bench.train(workload, "min", warm_up_only=True)], lines)
 
 
-def inference(workload, bench):
-    def lines(peer, ours):
-        return [Line(f"{workload}: run", "ms", 1e3 * ours.seconds, 1e3 * peer.seconds, "ONNX Runtime", 1.3)]
-
-    repeat = INFERENCE_REPEATS[workload]
-    return Trial([bench.onnx_runtime(workload, repeat), bench.run(workload, NO_BUDGET, repeat)], lines)
-
-
 def lean(model, bench):
     workload = Workload(model, (1,) if zoo.takes_images(model) else (1, 128))
     budget = LEAN_MEBIBYTES * MIB + input_and_output_bytes(workload)
@@ -168,8 +124,12 @@ def all_rows():
         kinds = {"roomy": roomy, "tight": tight, "direct": direct, "min": smallest}
         for kind in kinds if model in ROOMY_MEBIBYTES else ("tight", "direct"):
             yield Row(f"train-{kind}-{model}", partial(kinds[kind], workload), model)
-    for workload in INFERENCE_REPEATS:
-        yield Row(f"infer-{workload}".replace(" ", "-"), partial(inference, workload), workload, turns=2)
+        if model in ROOMY_MEBIBYTES:
+            budgets = ROOMY_MEBIBYTES[model], TIGHT_MEBIBYTES[model]
+            yield Row(f"train-speed-{model}", partial(speed.training, workload, budgets), model)
+        if model == speed.THREADED.model:
+            yield Row(f"threads-train-{model}", speed.training_threads, model)
+    yield from speed.inference_rows()
     for model in zoo.SOURCES:
         yield Row(f"lean-{model}", partial(lean, model), "lean")
     yield Row("new-shape-minilm", partial(new_shape, "minilm"), "new-shape")
@@ -202,11 +162,12 @@ def worst_plan_cells(job, measurement):
 
 def measure_rows(rows, bench):
     """Prints each group's lines as they come, and returns the cells of both tables."""
-    lines, plans = [], []
+    lines, plans, known = [], [], {}
     for (_, turns), group in itertools.groupby(rows, lambda row: (row.group, row.turns)):
         trials = {row.name: row.trial(bench) for row in group}
-        measurements = bench.measure([job for trial in trials.values() for job in trial.jobs], turns)
-        fresh = [cells for name, trial in trials.items() for cells in row_cells(name, trial, measurements)]
+        measurements = bench.measure([job for each in trials.values() for job in each.jobs if job not in known], turns)
+        known |= measurements
+        fresh = [cells for name, trial in trials.items() for cells in row_cells(name, trial, known)]
         print(*(" | ".join(cells) for cells in fresh), sep="\n", file=sys.stderr, flush=True)
         lines += fresh
         for job, measurement in measurements.items():
@@ -215,11 +176,25 @@ def measure_rows(rows, bench):
     return lines, plans
 
 
+def write_results(lines, names, sentence):
+    """Rows that were not measured this time keep their lines."""
+    table = RESULTS.read_text().splitlines() if RESULTS.exists() else []
+    old = [line[2:-2].replace("\\|", "|").split(" | ", len(HEADER) - 1) for line in table if line.startswith("| ")]
+    lines = [cells for name in names for cells in _lines_of(name, lines) or _lines_of(name, old)]
+    source = "`scripts/benchmark targets` writes this page. [Benchmarks](benchmarks.md) explains its rows."
+    RESULTS.write_text(f"# Results\n\n{source}\n\n{sentence}\n\n{markdown_table(HEADER, lines)}\n")
+
+
+def _lines_of(name, lines):
+    return [cells for cells in lines if cells[0] == name]
+
+
 def main():
     parser, rows = parser_with_shared_flags(__doc__), list(all_rows())
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.add_argument("--list", action="store_true", help="name the chosen rows, and measure nothing")
-    options = parser.parse_args()
+    parser.add_argument("--write", action="store_true", help="replace the chosen rows in docs/results.md")
+    options, names = parser.parse_args(), [row.name for row in rows]
     if strays := [word for word in options.words if not any(word in row.name for row in rows)]:
         parser.error(f"no row's name holds {strays[0]!r}; --list shows the names")
     rows = [row for row in rows if any(word in row.name for word in options.words or [""])]
@@ -229,6 +204,8 @@ def main():
     with open_bench(options) as bench:
         lines, plans = measure_rows(rows, bench)
     print(conditions(options), markdown_table(HEADER, lines), sep="\n\n")
+    if options.write or not options.words:
+        write_results(lines, names, conditions(options))
     if plans:
         print(f"\n{PLANS_TARGETS}\n\n{markdown_table(PLANS_HEADER, plans)}")
     return int(any(cells[-1].startswith(MISSED) for cells in lines + plans))

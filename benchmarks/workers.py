@@ -5,20 +5,24 @@
 A worker imports its engine itself, so that no other engine is in its peak.
 """
 
+import ctypes
 import functools
 import json
 import mmap
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import zoo
 
 DISK_CHUNK_BYTES, DISK_CHUNKS = 8 << 20, 128
+FMA_TURNS = 20_000_000
 
 
 def timed(action):
@@ -35,6 +39,8 @@ def pytorch(model, sizes, mode, rate, repeat, threads):
     optimizer, pieces = torch.optim.AdamW(module.parameters(), lr=rate), [batch]
     if mode == "checkpointed":
         _checkpoint_blocks(module)
+    elif mode == "compiled":
+        module = torch.compile(module)
     elif mode == "micro-batched":
         pieces = [{name: array[row : row + 1] for name, array in batch.items()} for row in range(sizes[0])]
 
@@ -58,20 +64,57 @@ def _checkpoint_blocks(module):
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
-def onnx_runtime(model, sizes, repeat, threads):
+def _holdall(path, threads):
+    import holdall as ha
+
+    return ha.compile(ha.load(path), threads=threads)
+
+
+def _onnx_runtime(path, threads):
     import onnxruntime
 
-    options, feed = onnxruntime.SessionOptions(), zoo.feed(model, *sizes)
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(zoo.model_path(model), options, providers=["CPUExecutionProvider"])
-    return {"step_seconds": [timed(lambda: session.run(None, feed)) for _ in range(repeat)]}
+    return functools.partial(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run, None)
+
+
+def _openvino(path, threads):
+    sys.modules["openvino_telemetry"] = None  # Without that package, it reports nothing to its makers.
+    import openvino
+
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return functools.partial(request.infer, share_inputs=True, share_outputs=True)
+
+
+ENGINES = {"Holdall": _holdall, "ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino}
+
+
+def infer(engine, path, model, sizes, repeat, threads):
+    run, feed = ENGINES[engine](path, threads), zoo.feed(model, *sizes)
+    first, age = timed(lambda: run(feed)), _process_age()
+    return {"step_seconds": [first, *(timed(lambda: run(feed)) for _ in range(1, repeat))], "first_result_seconds": age}
+
+
+def _process_age():
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+
+
+def fma_peak(folder, threads):
+    """Flops a second, of the best of a few short bursts on all threads at once."""
+    source, library = Path(__file__).with_name("fma_peak.c"), Path(folder, "fma_peak.so")
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+    subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+    burst = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_long)(("multiply_add", ctypes.CDLL(library)))
+    with ThreadPoolExecutor(threads) as pool:
+        seconds = min(timed(lambda: list(pool.map(burst, [FMA_TURNS] * threads))) for _ in range(20))
+    return {"flops_rate": threads * burst(1) * FMA_TURNS / seconds}
 
 
 def new_shapes(model, shapes, threads):
     """For each shape but the first, which loads the weights: how much longer the first call takes than a repeat."""
-    import holdall as ha
-
-    run, extra_seconds = ha.compile(ha.load(zoo.model_path(model)), threads=threads), []
+    run, extra_seconds = _holdall(zoo.model_path(model), threads), []
     for sizes in shapes:
         first, *repeats = (timed(functools.partial(run, zoo.feed(model, *sizes))) for _ in range(4))
         extra_seconds.append(first - float(np.median(repeats)))
@@ -95,7 +138,7 @@ def disk(folder):
     return rates
 
 
-WORKERS = {worker.__name__: worker for worker in (pytorch, onnx_runtime, new_shapes, disk)}
+WORKERS = {worker.__name__: worker for worker in (pytorch, infer, fma_peak, new_shapes, disk)}
 
 if __name__ == "__main__":
     figures = WORKERS[sys.argv[1]](**json.loads(sys.argv[2]))

@@ -22,7 +22,7 @@ IMAGES, SENTENCES, LANGUAGE = "ImageClassification", "SequenceClassification", "
 
 
 class Source(NamedTuple):
-    repository: str
+    repository: str | None  # None for a network with seeded weights.
     task: str | None  # None where the repository has an ONNX file already.
     inputs: tuple[str, ...]
 
@@ -35,6 +35,7 @@ SOURCES = {
     "vit": Source("google/vit-base-patch16-224", IMAGES, (PIXELS,)),
     "smollm2": Source("HuggingFaceTB/SmolLM2-135M-Instruct", LANGUAGE, (TOKENS,)),
     "minilm": Source("Xenova/all-MiniLM-L6-v2", None, (TOKENS, MASK, SEGMENTS)),
+    "mobilenetv2": Source(None, IMAGES, (PIXELS,)),
     "distilbert-legacy": Source(SST2, SENTENCES, (TOKENS, MASK)),
     # Without a mask, Transformers calls an operator that this exporter lacks.
     "distilgpt2-legacy": Source("distilbert/distilgpt2", LANGUAGE, (TOKENS, MASK)),
@@ -78,8 +79,26 @@ def pytorch_model(name):
 
     transformers.utils.logging.disable_progress_bar()
     repository, task, _ = SOURCES[name]
+    if repository is None:
+        return _seeded_mobilenet()
     model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(repository, dtype=torch.float32)
     model.config.use_cache = False
+    return model.eval()
+
+
+def _seeded_mobilenet():
+    """Its norms take their statistics from one batch, so that activations have the sizes of a trained network's."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.MobileNetV2Config(tf_padding=False, num_labels=1000)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
     return model.eval()
 
 
