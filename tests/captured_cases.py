@@ -6,6 +6,9 @@ from onnx_harness import floats
 import holdall as ha
 from holdall.autodiff import gradients
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import ARCTAN, BITWISE_AND, Bitcast
+from holdall.ops.selection import UPDATES, TopK, scatter
 from holdall.rewrite.pipeline import optimized
 
 SEQUENCES = ha.TensorType("f4", ("b", "s", 4)), [(2, 7, 4), (3, 12, 4)]
@@ -16,6 +19,11 @@ MATRIX, VECTOR, FILTERS = (ha.Variable(floats(*shape)) for shape in [(4, 4), (4,
 def attention(x):
     heads = ha.swapaxes((x @ MATRIX).reshape(*x.shape[:2], 2, 2), 1, 2)
     return ha.scaled_dot_product_attention(heads, heads * 2, ha.tanh(heads), is_causal=True)
+
+
+def scatters(x):
+    table, rows = ha.swapaxes(x, 0, 1), ha.constant([3, 0, 5])
+    return ha.stack([scatter(update, table, rows, ha.tanh(table[1:4])) for update in UPDATES])
 
 
 FUNCTIONS = {
@@ -33,6 +41,9 @@ FUNCTIONS = {
     "products": lambda x: ha.relu(ha.linear(x, MATRIX, VECTOR)) @ ha.swapaxes(x, 1, 2) + (x @ VECTOR)[..., None],
     "loss": lambda x: ha.cross_entropy(x, ha.where(x[..., 0] > 1, -100, ha.argmin(x, -1))),
     "attention": attention,
+    "bits": lambda x: ARCTAN(x) * BITWISE_AND(apply(Bitcast(np.dtype("i4")), x), 7),
+    "top k": lambda x: ha.take_along_axis(x, apply(TopK(3, True), x)) * apply(TopK(1, False), x),
+    "scatters": scatters,
     "conv": lambda x: ha.relu(ha.conv2d(x, FILTERS, stride=(2, 3), padding=(1, 2), dilation=(2, 1), groups=2)),
     "max pool": lambda x: ha.max_pool2d(x, (3, 2), 2, 1, (1, 2)),
     "average pool": lambda x: ha.avg_pool2d(x, (2, 3), (1, 2), (2, 1)),

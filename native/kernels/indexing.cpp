@@ -1,4 +1,6 @@
 // Reading and adding to the rows of a table that an array of indices names.
+#include <functional>
+
 #include "kernels/blocks.h"
 #include "kernels/kernels.h"
 
@@ -101,10 +103,34 @@ void add_tile(TileAt to, TileAt from, int64_t rows, int64_t columns) {
   }
 }
 
-void run_scatter_add(const Call& call, Team& team) {
+template <class T, class Combine>
+void combine_tile(TileAt to, TileAt from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, to.data += to.row_stride, from.data += from.row_stride) {
+    for (int64_t at = 0; at < columns; ++at) {
+      T& entry = *typed<T>(to.data + at * to.column_stride);
+      entry = Combine{}(entry, read(typed<T>(from.data + at * from.column_stride)));
+    }
+  }
+}
+
+template <class T>
+void replace_tile(TileAt to, TileAt from, int64_t rows, int64_t columns) {
+  copy_tile(to, from, rows, columns, sizeof(T));
+}
+
+using UpdateTile = void (*)(TileAt to, TileAt from, int64_t rows, int64_t columns);
+enum class Update : int64_t { replace, multiply, maximum, minimum };
+
+template <class T>
+UpdateTile update_tile(Update update) {
+  if (update == Update::replace) return replace_tile<T>;
+  if (update == Update::multiply) return combine_tile<T, std::multiplies<T>>;
+  return update == Update::maximum ? combine_tile<T, Max> : combine_tile<T, Min>;
+}
+
+void scatter(const Call& call, Team& team, UpdateTile update) {
   const Indexed indexed{call, call.outputs[0], call.inputs[2]};
   const Loops<2>& row = indexed.row;
-  const auto add = with_wrapping(indexed.table.dtype, []<class T>(T) { return &add_tile<T>; });
   copy_operand(team, call.outputs[0], call.inputs[0]);
   const int64_t round = ceil_div(kRoundElements, row.count + kSharedRowElements);
   for (int64_t begin = 0; begin < indexed.positions.count && !team.stopped(); begin += round) {
@@ -117,10 +143,19 @@ void run_scatter_add(const Call& call, Team& team) {
         const int64_t number = indexed.row_number(at, team);
         if (number == kOutside || (shared && number % owners != owner)) continue;
         indexed.for_planes(at, number,
-                           [&](const TileAt& from, const TileAt& to) { add(to, from, row.rows(), row.columns()); });
+                           [&](const TileAt& from, const TileAt& to) { update(to, from, row.rows(), row.columns()); });
       }
     });
   }
+}
+
+void run_scatter_add(const Call& call, Team& team) {
+  scatter(call, team, with_wrapping(call.outputs[0].dtype, []<class T>(T) { return &add_tile<T>; }));
+}
+
+void run_scatter(const Call& call, Team& team) {
+  const Update update = Update(call.attrs[1]);
+  scatter(call, team, with_number(call.outputs[0].dtype, [update]<class T>(T) { return update_tile<T>(update); }));
 }
 
 }  // namespace
@@ -134,5 +169,8 @@ const Kernel take_kernel{no_scratch, run_take};
 // One thread owns each row of y, and adds its updates one at a time in row-major order. Indices, rows and attrs are as
 // in take, and updates outside the strip are skipped.
 const Kernel scatter_add_kernel{no_scratch, run_scatter_add};
+
+// As scatter_add, with another way to take in an update. attrs: total rows, and the Update.
+const Kernel scatter_kernel{no_scratch, run_scatter};
 
 }  // namespace holdall::HOLDALL_ISA

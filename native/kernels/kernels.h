@@ -7,6 +7,7 @@
   X(map)                   \
   X(reduce)                \
   X(arg_extreme)           \
+  X(top_k)                 \
   X(cumsum)                \
   X(normalize)             \
   X(softmax)               \
@@ -17,6 +18,7 @@
   X(embed)                 \
   X(take)                  \
   X(scatter_add)           \
+  X(scatter)               \
   X(matmul)                \
   X(coded_matmul)          \
   X(integer_matmul)        \
@@ -25,6 +27,7 @@
   X(conv_weight_grad)      \
   X(pool)                  \
   X(pool_grad)             \
+  X(recur)                 \
   X(attention)             \
   X(attention_grad)
 

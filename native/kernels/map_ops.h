@@ -5,11 +5,11 @@
 
 // clang-format off
 #define HOLDALL_MAP_OPS(X) \
-  X(constant) X(cast) \
+  X(constant) X(cast) X(bitcast) \
   X(negative) X(abs) X(sign) X(floor) X(ceil) X(round) X(relu) X(logical_not) X(isnan) X(isinf) \
-  X(sqrt) X(exp) X(log) X(sin) X(cos) X(tanh) X(sigmoid) X(erf) X(from_float16) X(from_bfloat16) \
+  X(sqrt) X(exp) X(log) X(sin) X(cos) X(arctan) X(tanh) X(sigmoid) X(erf) X(from_float16) X(from_bfloat16) \
   X(add) X(subtract) X(multiply) X(divide) X(fmod) X(power) X(maximum) X(minimum) \
-  X(equal) X(less) X(less_equal) X(logical_and) X(logical_or) X(uniform) \
+  X(equal) X(less) X(less_equal) X(logical_and) X(logical_or) X(bitwise_and) X(uniform) \
   X(where)
 // clang-format on
 

@@ -169,6 +169,7 @@ MapRoutine float_routine(MapOp op) {
     case MapOp::sqrt: return on_elements<T, T>([](T x) { return std::sqrt(x); });
     case MapOp::sin: return one_by_one<T, T>([](T x) { return std::sin(x); });
     case MapOp::cos: return one_by_one<T, T>([](T x) { return std::cos(x); });
+    case MapOp::arctan: return one_by_one<T, T>([](T x) { return std::atan(x); });
     case MapOp::divide: return on_vectors<T, T, T>([](V a, V b) { return a / b; });
     case MapOp::fmod: return one_by_one<T, T, T>([](T a, T b) { return std::fmod(a, b); });
     case MapOp::power: return one_by_one<T, T, T>([](T a, T b) { return std::pow(a, b); });
@@ -208,6 +209,7 @@ MapRoutine integer_routine(MapOp op) {
     case MapOp::floor:
     case MapOp::ceil:
     case MapOp::round: return on_vectors<T, T>([](V x) { return x; });
+    case MapOp::bitwise_and: return on_vectors<T, T, T>([](V a, V b) { return a & b; });
     case MapOp::divide: return one_by_one<T, T, T>([](T a, T b) { return divide_integers(a, b); });
     case MapOp::fmod: return one_by_one<T, T, T>([](T a, T b) { return integer_remainder(a, b); });
     case MapOp::power: return one_by_one<T, T, T>([](T a, T b) { return integer_power(a, b); });
@@ -265,6 +267,9 @@ MapRoutine bool_routine(MapOp op) {
 MapRoutine defined_routine(MapOp op, DType result, DType operand) {
   if (op == MapOp::constant) return with_wrapping(result, []<class T>(T) -> MapRoutine { return fill_constant<T>; });
   if (op == MapOp::cast) return cast_routine(result, operand);
+  if (op == MapOp::bitcast && item_bytes(result) == item_bytes(operand)) {
+    return with_bits(item_bytes(result), []<class T>(T) { return on_vectors<T, T>([](Vec<T> x) { return x; }); });
+  }
   if (op == MapOp::uniform) {
     return with_float(result, []<class T>(T) {
       return on_elements<T, uint64_t, uint64_t>(

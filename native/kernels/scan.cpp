@@ -1,4 +1,6 @@
 // Kernels that walk along the last axis in order.
+#include <numeric>
+
 #include "kernels/blocks.h"
 #include "kernels/kernels.h"
 
@@ -54,6 +56,34 @@ void run_arg_extreme(const Call& call, Team& team) {
   });
 }
 
+// Keeps the best positions so far in a heap, which lies in the result and has the worst of them on top.
+template <class T>
+void top_k(const Operand& x, int64_t offset, bool smallest, int64_t* chosen, int64_t count) {
+  const Line<T> line(x, offset);
+  const auto comes_before = [&](int64_t one, int64_t other) {
+    const T a = line[one], b = line[other];
+    return same(a, b) ? one < other : (a > b || a != a) != smallest;
+  };
+  std::iota(chosen, chosen + count, 0);
+  std::make_heap(chosen, chosen + count, comes_before);
+  for (int64_t index = count; index < line_length(x); ++index) {
+    if (!comes_before(index, chosen[0])) continue;
+    std::pop_heap(chosen, chosen + count, comes_before);
+    chosen[count - 1] = index;
+    std::push_heap(chosen, chosen + count, comes_before);
+  }
+  std::sort_heap(chosen, chosen + count, comes_before);
+}
+
+void run_top_k(const Call& call, Team& team) {
+  const Operand &x = call.inputs[0], &y = call.outputs[0];
+  if (y.count() == 0) return;
+  const auto choose = with_number(x.dtype, []<class T>(T) { return &top_k<T>; });
+  for_positions(team, Loops<2>({{&x}, {&y}}, x.rank - 1, Order::by_stride), line_length(x), [&](const Cursor<2>& at) {
+    choose(x, at[0], call.attrs[0], typed<int64_t>(y.data + at[1]), line_length(y));
+  });
+}
+
 template <class T>
 void cumsum(const Operand& x, int64_t x_offset, const Operand& y, int64_t y_offset) {
   const T* from = typed<T>(x.data + x_offset);
@@ -74,6 +104,10 @@ void run_cumsum(const Call& call, Team& team) {
 
 // x[..., n] -> int64 y[...], with n at least 1. attrs: is_min, take_last.
 const Kernel arg_extreme_kernel{no_scratch, run_arg_extreme};
+
+// x[..., n] -> int64 y[..., k], with k at most n and y's last axis dense: the positions of the k largest, in order.
+// Of equal entries the earlier comes first, and a NaN is larger than any number. attrs: smallest.
+const Kernel top_k_kernel{no_scratch, run_top_k};
 
 // x[..., n] -> y[..., n], added one term at a time. y may be x.
 const Kernel cumsum_kernel{no_scratch, run_cumsum};

@@ -70,6 +70,19 @@ def test_integer_division_and_power_never_trap(dtype):
         assert_same_bits(run_op(op, dtype, a, b), np.array([each % 2**64 for each in expected], "u8").astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_bitwise_and(dtype):
+    a, b = hard_pairs(dtype)
+    assert_same_bits(run_op("bitwise_and", dtype, a, b), a & b)
+
+
+@pytest.mark.parametrize(("whole", "real_type"), [("int32", "float32"), ("uint64", "float64")])
+def test_a_bitcast_keeps_subnormals_and_nans(whole, real_type):
+    bits = hard_values(whole)
+    assert run_op("bitcast", real_type, bits).tobytes() == bits.tobytes()
+    assert_same_bits(run_op("bitcast", whole, bits.view(real_type)), bits)
+
+
 def test_any_nonzero_byte_is_true():
     a, b = hard_pairs("bool")
     for op in ("logical_and", "logical_or", "maximum", "minimum", "equal", "less", "less_equal"):
@@ -108,7 +121,7 @@ def test_float32_functions_keep_their_error_bound(op, ulps):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_library_functions(dtype):
     x, y = abs(random_array((2, 99), dtype))
-    for op in ("sin", "cos", "exp", "log", "tanh", "sigmoid", "erf"):
+    for op in ("sin", "cos", "arctan", "exp", "log", "tanh", "sigmoid", "erf"):
         np.testing.assert_allclose(run_op(op, dtype, x), getattr(torch, op)(torch.tensor(x)), 8 * np.finfo(dtype).eps)
     np.testing.assert_allclose(run_op("power", dtype, x, y), x**y, 8 * np.finfo(dtype).eps)
 

@@ -66,11 +66,11 @@ def random_indices(shape, rows, dtype):
     return np.random.default_rng(0).integers(-rows, max(rows, 1), shape, dtype)
 
 
-def run_on_rows(name, inputs, output, strip=slice(None), **options):
-    """Runs take or scatter_add on a strip of the table, which is the first input."""
+def run_on_rows(name, inputs, output, strip=slice(None), attrs=(), **options):
+    """Runs take or a scatter on a strip of the table, which is the first input."""
     table, *others = inputs
     rows = np.arange(len(table), dtype=np.int32)
-    return run_kernel(name, [table[strip], *others, rows[strip]], [output], [len(table)], **options)[0]
+    return run_kernel(name, [table[strip], *others, rows[strip]], [output], [len(table), *attrs], **options)[0]
 
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
@@ -96,6 +96,19 @@ def test_scatter_add_keeps_the_order_of_its_updates(dtype):
             inputs = [base, layout(indices), layout(updates)]
             options = {"workers": 3 - index % 3, "skew": 1, "aliases": {0: 0} if index % 2 else {}}
             assert_same_bits(run_on_rows("scatter_add", inputs, np.zeros_like(base), **options), expected)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize(("update", "function"), list(enumerate([None, np.multiply, np.maximum, np.minimum])))
+def test_the_other_scatters_take_their_updates_in_order(dtype, update, function):
+    for index, (table_shape, index_shape) in enumerate(TABLES_AND_INDICES):
+        base, layout = random_array(table_shape, dtype), LAYOUTS[index % len(LAYOUTS)]
+        indices = random_indices(index_shape, len(base), "int64")
+        updates = random_array(index_shape + table_shape[1:], dtype, seed=1)
+        expected = base.copy()
+        function.at(expected, indices, updates) if function else expected.__setitem__(indices, updates)
+        inputs = [base, layout(indices), layout(updates)]
+        assert_same_bits(run_on_rows("scatter", inputs, np.zeros_like(base), attrs=[update], skew=1), expected)
 
 
 @pytest.mark.parametrize(("table_shape", "index_shape"), TABLES_AND_INDICES)

@@ -153,3 +153,15 @@ def test_a_label_out_of_range_is_a_fault(label):
     with pytest.raises(KernelFault) as fault:
         softmax_stats(np.zeros((2, 5), "f4"), np.array([0, label]))
     assert fault.value.args == (_native.Fault.LABEL_OUT_OF_RANGE, label, 5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint8"])
+@pytest.mark.parametrize("smallest", [False, True])
+def test_top_k_agrees_with_a_stable_sort(dtype, smallest):
+    for layout, (length, count) in zip(LAYOUTS, [(700, 9), (300, 300), (5, 0), (40000, 1)], strict=True):
+        x = (random_array((3, 2, length), dtype) * 4).round()
+        if x.dtype.kind == "f":
+            x[0, :, ::50], x[1, :, 3] = np.nan, -np.inf
+        expected = torch.sort(torch.tensor(x), stable=True, descending=not smallest).indices[..., :count].numpy()
+        (actual,) = run_kernel("top_k", [layout(x)], [np.zeros(expected.shape, "i8")], [smallest], skew=1)
+        assert_same_bits(actual, expected)

@@ -61,9 +61,9 @@ def keyed_uniform(shape: Shape, key: Tensor | Variable) -> Tensor:
     return reshape(UNIFORM(arange(product(shape[-1:])), key * KEY_STRIDE + rows), shape)
 
 
-def random_uniform(shape: Shape) -> Tensor:
+def random_uniform(shape: Shape, seed: int = 0) -> Tensor:
     """New draws from [0, 1)."""
-    draws = keyed_uniform(shape, RANDOM_KEY)
+    draws = keyed_uniform(shape, RANDOM_KEY + key_of_seed(seed) if seed else RANDOM_KEY)
     RANDOM_KEY.assign_add(1)
     return draws
 
@@ -79,7 +79,11 @@ def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     x, p = as_float(x), checked_probability(p)
     if not training or p == 0:
         return x
-    return where(random_uniform(x.shape) >= p, x * (1 / (1 - p) if p < 1 else 0.0), 0)
+    return dropped(x, p, random_uniform(x.shape))
+
+
+def dropped(x: Tensor, p: float, draws: Tensor) -> Tensor:
+    return where(draws >= p, x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 
 def _checked_reduction(reduction: str) -> str:

@@ -70,7 +70,7 @@ class Embed(Primitive):
         return KernelCall("embed", inputs, outputs, attrs, [_all_but(self.axis, rank)] * 2)
 
 
-def _row_numbers(table: Tensor) -> Tensor:
+def row_numbers(table: Tensor) -> Tensor:
     """The operand that tells a strip of a table where it starts.
 
     A flat table is never cut, because its numbers would take as much room as it does.
@@ -123,11 +123,11 @@ class ScatterAdd(Primitive):
 
 
 def take_rows(table: Tensor, indices: Tensor) -> Tensor:
-    return apply(Take(), table, indices, _row_numbers(table))
+    return apply(Take(), table, indices, row_numbers(table))
 
 
 def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return apply(ScatterAdd(), table, indices, updates, _row_numbers(table))
+    return apply(ScatterAdd(), table, indices, updates, row_numbers(table))
 
 
 def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:

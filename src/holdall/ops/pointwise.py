@@ -132,6 +132,20 @@ class Cast(Pointwise):
 
 
 @dataclass(frozen=True)
+class Bitcast(Pointwise):
+    """The same bits as another type."""
+
+    dtype: DType
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require(inputs[0].dtype.itemsize == self.dtype.itemsize, f"needs a type as wide as {self.dtype}", inputs)
+        return [ValueType(self.dtype, inputs[0].shape)]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return []
+
+
+@dataclass(frozen=True)
 class AddN(Mapped):
     """The sum of inputs of one type, added in order."""
 
@@ -166,6 +180,7 @@ EXP = Function("exp", FLOATS, (lambda g, x, y: g * y,))
 LOG = Function("log", FLOATS, (lambda g, x, y: g / x,))
 SIN = Function("sin", FLOATS, (lambda g, x, y: g * cos(x),))
 COS = Function("cos", FLOATS, (lambda g, x, y: -g * sin(x),))
+ARCTAN = Function("arctan", FLOATS, (lambda g, x, y: g / (1 + x * x),))
 TANH = Function("tanh", FLOATS, (lambda g, x, y: g * (1 - y * y),))
 SIGMOID = Function("sigmoid", FLOATS, (lambda g, x, y: g * y * (1 - y),))
 ERF = Function("erf", FLOATS, (lambda g, x, y: g * (2 / math.sqrt(math.pi)) * exp(-x * x),))
@@ -174,6 +189,7 @@ ISINF = Function("isinf", FLOATS, result=BOOL)
 LOGICAL_NOT = Function("logical_not", "b")
 LOGICAL_AND = Function("logical_and", "b")
 LOGICAL_OR = Function("logical_or", "b")
+BITWISE_AND = Function("bitwise_and", "iu")
 ADD = Function("add", NUMBERS, (lambda g, a, b, y: g, lambda g, a, b, y: g))
 SUBTRACT = Function("subtract", NUMBERS, (lambda g, a, b, y: g, lambda g, a, b, y: -g))
 MULTIPLY = Function("multiply", NUMBERS, (lambda g, a, b, y: g * b, lambda g, a, b, y: g * a))

@@ -180,12 +180,12 @@ def test_edge_cases_worked_out_by_hand(tmp_path, node, x, constant, expected):
 
 def test_all_that_is_unsupported_comes_in_one_error(tmp_path):
     text = """(float[2,3] x, int64[2] n, complex64[2] h) => (float[] y) {
-        a = Det(x)  b = local.Mystery(a)  c = Relu<novel=1>(b)  d = Reshape(x, n)  e = Pad<mode="odd">(x, p)
-        f = MatMul(x, x)  g = Det(f)  y = Sum(c, d, e, g) }"""
+        a = ImageDecoder(x)  b = local.Mystery(a)  c = Relu<novel=1>(b)  d = Reshape(x, n)  e = Pad<mode="odd">(x, p)
+        f = MatMul(x, x)  g = ImageDecoder(f)  y = Sum(c, d, e, g) }"""
     with pytest.raises(ha.ModelError) as caught:
         loaded(tmp_path, build(text, p=[0] * 4))
     assert str(caught.value).partition("support: ")[2].split("; ") == [
-        "Det",
+        "ImageDecoder",
         "Pad with mode 'odd'",
         "Relu with novel",
         "Reshape on a shape, setting or condition that depends on data",

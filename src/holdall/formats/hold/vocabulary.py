@@ -7,7 +7,7 @@ Files are kept for good, so an operator's name, attributes and meaning never cha
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from holdall import ops
@@ -23,20 +23,23 @@ from holdall.ops.creation import Iota, Scalar
 from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats, label_statistics
-from holdall.ops.pointwise import Cast, Copy, Function
+from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.primitive import Primitive, same_shape
 from holdall.ops.products import Bilinear, Matmul
+from holdall.ops.recurrence import Recur
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
+from holdall.ops.selection import UPDATES, Scatter, TopK, scatter
 from holdall.ops.tensor import DTYPES, Tensor
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
-VOCABULARY_VERSION = 1
+VOCABULARY_VERSION = 2
 CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.
 
 _UNARY = "negative abs sign floor ceil round relu sqrt exp log sin cos tanh sigmoid erf isnan isinf logical_not"
 _BINARY = "add subtract multiply divide fmod power maximum minimum equal less less_equal logical_and logical_or uniform"
-_ARITIES = {**dict.fromkeys(_UNARY.split(), 1), **dict.fromkeys(_BINARY.split(), 2), "where": 3}
+_FIRST_ARITIES = {**dict.fromkeys(_UNARY.split(), 1), **dict.fromkeys(_BINARY.split(), 2), "where": 3}
+_ARITIES = {**_FIRST_ARITIES, "arctan": 1, "bitwise_and": 2}
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _NOT_FINITE = ("inf", "-inf", "nan")
 
@@ -157,10 +160,29 @@ def _with_rows(x: Tensor) -> Tensor:
     return x
 
 
-def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def _require_rows(table: Tensor, indices: Tensor, updates: Tensor) -> None:
     (rows,) = Take().infer([_with_rows(table).type, indices.type, indices.type])
     _require(updates.dtype == rows.dtype and same_shape(updates.shape, rows.shape), f"the updates must be {rows}")
+
+
+def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    _require_rows(table, indices, updates)
     return scatter_add(table, indices, updates)
+
+
+def _scatter(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    update = given.take("update", str)
+    _require(update in UPDATES, f"{update!r} is no way to update a row")
+    _require_rows(table, indices, updates)
+    return scatter(update, table, indices, updates)
+
+
+def _recurrence(cell: Any) -> Builder:
+    def build(given: Attributes, *operands: Tensor) -> list[Tensor]:
+        hiddens, _, *memory = apply_all(Recur(cell), *operands)
+        return [hiddens, *memory]
+
+    return build
 
 
 def _reduction(kind: Any) -> Builder:
@@ -206,8 +228,8 @@ def _attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, mas
     return apply(Attention(given.real("scale"), given.flag("zero_empty_rows")), *operands)
 
 
-BUILDERS: dict[str, Builder] = {
-    **{name: _function(name) for name in _ARITIES},
+_FIRST_BUILDERS: dict[str, Builder] = {
+    **{name: _function(name) for name in _FIRST_ARITIES},
     **{kind: _reduction(kind) for kind in ("sum", "max", "min")},
     "scalar": _scalar,
     "size": lambda given: ops.scalar(given.size("value"), INT64),
@@ -241,6 +263,21 @@ BUILDERS: dict[str, Builder] = {
     "max_pool": _pooling("max"),
     "sum_pool": _pooling("sum"),
 }
+BUILDERS: dict[str, Builder] = {
+    **_FIRST_BUILDERS,
+    "arctan": _function("arctan"),
+    "bitwise_and": _function("bitwise_and"),
+    "bitcast": lambda given, x: apply(Bitcast(given.dtype()), x),
+    "top_k": lambda given, x: apply(TopK(given.size("count"), given.flag("smallest")), _with_rows(x)),
+    "scatter": _scatter,
+    "lstm": _recurrence("lstm"),
+    "gru": _recurrence("gru"),
+}
+
+
+def oldest_vocabulary(operators: Iterable[str]) -> int:
+    """A file states no later version than it needs, so that an earlier Holdall reads it if it can."""
+    return 1 if {*operators} <= {*_FIRST_BUILDERS, CONSTANT} else VOCABULARY_VERSION
 
 
 class Stored(NamedTuple):
@@ -256,8 +293,9 @@ def stored(node: Node) -> Stored:
     described = described_as(node.primitive, len(node.inputs))
     if described is None:
         raise InputError(f"node {node.name!r} ({node.op}) has no form in a .hold file")
-    inputs = node.inputs[:-1] if isinstance(node.primitive, Take | ScatterAdd | SoftmaxStats) else node.inputs
-    return Stored(*described, inputs, node.outputs[:1] if isinstance(node.primitive, Attention) else node.outputs)
+    inputs = node.inputs[:-1] if isinstance(node.primitive, Take | ScatterAdd | Scatter | SoftmaxStats) else node.inputs
+    outputs = (node.outputs[0], *node.outputs[2:]) if isinstance(node.primitive, Attention | Recur) else node.outputs
+    return Stored(*described, inputs, outputs)
 
 
 def _real(number: float) -> float | str:
@@ -311,6 +349,14 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return "take", {}
         case ScatterAdd():
             return "scatter_add", {}
+        case Scatter(update):
+            return "scatter", {"update": update}
+        case TopK(count, smallest):
+            return "top_k", {"count": encoded_size(count), "smallest": bool(smallest)}
+        case Bitcast(dtype):
+            return "bitcast", {"dtype": dtype.name}
+        case Recur(cell):
+            return cell, {}
         case Reduce(kind, axes):
             return kind, {"axes": axes}
         case ArgExtreme(smallest, last):

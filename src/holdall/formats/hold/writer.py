@@ -11,7 +11,7 @@ from holdall.errors import InputError
 from holdall.formats import hold, safetensors
 from holdall.formats.atomic import atomic_write, require_room
 from holdall.formats.hold.sizes import encoded_size
-from holdall.formats.hold.vocabulary import CONSTANT, VOCABULARY_VERSION, Stored, described_as, stored
+from holdall.formats.hold.vocabulary import CONSTANT, Stored, described_as, oldest_vocabulary, stored
 from holdall.formats.lowering import lowered
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import typical
@@ -77,7 +77,7 @@ class HoldWriter:
         values += [value for _, node in nodes for value in node.outputs]
         numbers = {value: number for number, value in enumerate(values)}
         return {
-            "vocabulary": VOCABULARY_VERSION,
+            "vocabulary": oldest_vocabulary(node.op for _, node in nodes),
             "inputs": [
                 {"name": name, "dtype": x.type.dtype.name, "shape": [*map(encoded_size, x.type.shape)]}
                 for name, x in graph.inputs.items()

@@ -25,15 +25,18 @@ from holdall.ops.creation import Constant, Iota, Scalar
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.indexing import Concatenate, ScatterAdd, Take
 from holdall.ops.normalization import RequireFinite, Softmax
-from holdall.ops.pointwise import Cast, Copy, Function
+from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.products import Matmul
+from holdall.ops.recurrence import Recur
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
+from holdall.ops.selection import Scatter, TopK
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
 from holdall.ops.windows import Conv, Pool, Window
 
 Setting: TypeAlias = int | str | Sequence[int]
 
 _OPSET, _IR_VERSION = 20, 10
+_BITCAST_OPSET, _BITCAST_IR_VERSION = 26, 13
 _BEFORE_START = -(2**63)
 _FUNCTIONS = {
     "negative": "Neg",
@@ -49,7 +52,10 @@ _FUNCTIONS = {
     "maximum": "Max",
     "minimum": "Min",
     "less_equal": "LessOrEqual",
+    "arctan": "Atan",
+    "bitwise_and": "BitwiseAnd",
 }  # The others have ONNX's names, but for the capital.
+_REDUCTIONS = {"replace": "none", "multiply": "mul", "maximum": "max", "minimum": "min"}
 
 
 def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> ModelWriter:
@@ -161,13 +167,19 @@ class _Exporter:
                 self.made[sizes] = self.node("Concat", *entries, axis=0)
         return self.made[sizes]
 
+    def more_outputs(self, count: int) -> list[str]:
+        """Of the latest node."""
+        names = [self.unique(self.label) for _ in range(count)]
+        self.target.node[-1].output.extend(names)
+        return names
+
     def translated(self, node: Node) -> list[str]:
+        if isinstance(node.primitive, Recur):
+            return self.recurrence(node.primitive, node.inputs)
         if isinstance(node.primitive, Split):
             split = node.primitive
             first = self.node("Split", self.names[node.inputs[0]], self.sizes(*split.counts), axis=split.axis)
-            others = [self.unique(self.label) for _ in node.outputs[1:]]
-            self.target.node[-1].output.extend(others)
-            return [first, *others]
+            return [first, *self.more_outputs(len(node.outputs) - 1)]
         return [self.single(node, *(self.names[value] for value in node.inputs))]
 
     def single(self, node: Node, *inputs: str) -> str:
@@ -201,8 +213,16 @@ class _Exporter:
             case Take():
                 return self.node("Gather", *inputs[:2])
             case ScatterAdd():
-                indices = self.node("Unsqueeze", self.cast(inputs[1], INT64), self.sizes(-1))
-                return self.node("ScatterND", inputs[0], indices, inputs[2], reduction="add")
+                return self.scatter("add", *inputs[:3])
+            case Scatter(update):
+                return self.scatter(_REDUCTIONS[update], *inputs[:3])
+            case TopK(count, smallest):
+                self.node("TopK", *inputs, self.sizes(count), largest=not smallest)
+                return self.more_outputs(1)[0]
+            case Bitcast(dtype):
+                self.writer.model.opset_import[0].version = _BITCAST_OPSET
+                self.writer.model.ir_version = _BITCAST_IR_VERSION
+                return self.node("BitCast", *inputs, to=TYPE_CODES[dtype])
             case Reduce(kind, axes):
                 return self.node(f"Reduce{kind.capitalize()}", *inputs, self.sizes(*axes))
             case ArgExtreme(smallest, last):
@@ -223,6 +243,23 @@ class _Exporter:
                 means = self.node("AveragePool", *inputs, kernel_shape=kernel, count_include_pad=1, **settings)
                 return self.node("Mul", means, self.constant(np.array(math.prod(kernel), node.inputs[0].type.dtype)))
         raise InputError(f"node {node.name!r} ({node.op}) has no form in ONNX")
+
+    def scatter(self, reduction: str, table: str, rows: str, updates: str) -> str:
+        points = self.node("Unsqueeze", self.cast(rows, INT64), self.sizes(-1))
+        return self.node("ScatterND", table, points, updates, reduction=reduction)
+
+    def recurrence(self, recur: Recur, inputs: Sequence[Value]) -> list[str]:
+        """The input has met its weight already, so ONNX's operator is given the identity in that place."""
+        projected, weight, bias, *states = (self.names[value] for value in inputs)
+        gates, units = inputs[1].type.shape
+        identity = self.node("EyeLike", self.node("ConstantOfShape", self.sizes(gates, gates)))
+        biases = self.node("Pad", bias, self.sizes(gates, 0))
+        stacked = [self.node("Unsqueeze", each, self.sizes(0)) for each in (identity, weight, biases, *states)]
+        settings = {"hidden_size": typical(units)} | ({"linear_before_reset": 1} if recur.cell == "gru" else {})
+        hiddens = self.node(recur.cell.upper(), projected, *stacked[:3], "", *stacked[3:], **settings)
+        finals = self.more_outputs(len(states))
+        memory = [self.node("Squeeze", each, self.sizes(0)) for each in finals[1:]]
+        return [self.node("Squeeze", hiddens, self.sizes(1)), "", *memory]
 
     def slice(self, cut: Slice, x: str) -> str:
         if cut.step < 0:  # A negative end would count from the back, so take all that lies before, and then cut.

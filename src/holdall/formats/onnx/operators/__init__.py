@@ -3,15 +3,22 @@
 from holdall.formats.onnx.operators import (  # noqa: F401
     arithmetic,
     attention,
+    bits,
+    convolution,
+    draws,
     einsum,
     indexing,
     layers,
+    ngrams,
+    pooling,
     quantized,
     recurrent,
     reductions,
     resize,
+    sampling,
     shapes,
-    windows,
+    signals,
+    transcendental,
 )
 from holdall.formats.onnx.operators.table import OPERATORS
 

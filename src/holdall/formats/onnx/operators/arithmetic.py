@@ -10,19 +10,9 @@ from holdall.formats.onnx.folding import is_known
 from holdall.formats.onnx.operators.table import numbers, operator, plain
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.onnx.training import DOMAIN, STOP_GRADIENT
-from holdall.ops.functional import random_uniform
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, FMOD
 from holdall.ops.tensor import Tensor, promoted
-
-
-def _cosh(x: Tensor) -> Tensor:
-    return (ops.exp(x) + ops.exp(-x)) * 0.5
-
-
-def _softplus(x: Tensor) -> Tensor:
-    return ops.where(x > 0, x, 0) + ops.log(1 + ops.exp(ops.where(x > 0, -x, x)))
-
 
 plain(
     {
@@ -31,7 +21,6 @@ plain(
         "And": ops.logical_and,
         "Ceil": ops.ceil,
         "Cos": ops.cos,
-        "Cosh": _cosh,
         "Div": lambda a, b: apply(DIVIDE, *promoted(a, b)),
         "Equal": ops.equal,
         "Erf": ops.erf,
@@ -47,7 +36,6 @@ plain(
         "Max": lambda *xs: functools.reduce(ops.maximum, xs),
         "Mean": lambda *xs: ops.add_n(xs) / len(xs),
         "Min": lambda *xs: functools.reduce(ops.minimum, xs),
-        "Mish": lambda x: x * ops.tanh(_softplus(x)),
         "Mul": ops.multiply,
         "Neg": ops.negative,
         "Not": ops.logical_not,
@@ -59,13 +47,10 @@ plain(
         "Sigmoid": ops.sigmoid,
         "Sign": ops.sign,
         "Sin": ops.sin,
-        "Sinh": lambda x: ops.tanh(x) * _cosh(x),
-        "Softplus": _softplus,
         "Softsign": lambda x: x / (1 + abs(x)),
         "Sqrt": ops.sqrt,
         "Sub": ops.subtract,
         "Sum": lambda *xs: ops.add_n(xs),
-        "Tan": lambda x: ops.sin(x) / ops.cos(x),
         "Tanh": ops.tanh,
         "Where": ops.where,
         "Xor": ops.not_equal,
@@ -164,20 +149,3 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 
 plain({f"{DOMAIN}.{STOP_GRADIENT}": ops.stop_gradient})
-
-
-@operator("Dropout")
-def dropout(
-    x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, seed: int = 0
-) -> list[Tensor]:
-    if training is None or not numbers(training)[0]:
-        return [x, ops.ones(x.shape, "bool")]
-    factors = ops.dropout(ops.ones_like(x), 0.5 if ratio is None else numbers(ops.reshape(ratio, 1))[0])
-    return [x * factors, factors > 0]
-
-
-@operator("RandomUniformLike")
-def random_like(
-    x: Tensor, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float = 0.0
-) -> Tensor:
-    return (random_uniform(x.shape) * (high - low) + low).astype(x.dtype if dtype is None else dtype_of(dtype))

@@ -1,21 +1,26 @@
-"""Attention and rotary positions, as opset 23 names them."""
+"""Attention and rotary positions, as the standard names them. Heads are [batch, heads, positions, features]."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 from holdall import ops
-from holdall.formats.onnx.operators.shapes import pad_axis
-from holdall.formats.onnx.operators.table import operator, require
+from holdall.errors import InputError
+from holdall.formats.onnx.operators.table import numbers, operator, require_among
+from holdall.formats.padding import pad_constant
+from holdall.ir.sizes import Dim, at_least, must_equal
 from holdall.ops.tensor import Tensor
 
 
-def _heads_apart(x: Tensor, heads: int) -> Tensor:
-    return x if x.ndim == 4 else ops.swapaxes(x.reshape(*x.shape[:2], heads, -1), 1, 2)
+def heads_apart(x: Tensor, heads: int) -> Tensor:
+    return x if x.ndim == 4 else ops.swapaxes(x.reshape(*x.shape[:2], heads, x.shape[2] // heads), 1, 2)
 
 
-def _heads_like(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.ndim == 4 else ops.swapaxes(y, 1, 2).reshape(*x.shape[:2], -1)
+def heads_joined(y: Tensor) -> Tensor:
+    batch, heads, positions, features = y.shape
+    return ops.swapaxes(y, 1, 2).reshape(batch, positions, heads * features)
 
 
 def _repeated(x: Tensor, like: Tensor) -> Tensor:
@@ -23,6 +28,40 @@ def _repeated(x: Tensor, like: Tensor) -> Tensor:
     batch, heads, *rest = x.shape
     copies = ops.broadcast_to(x[:, :, None], (batch, heads, like.shape[1] // heads, *rest))
     return x if heads == like.shape[1] else copies.reshape(batch, like.shape[1], *rest)
+
+
+def visible_keys(queries: Dim, keys: Dim, offset: Tensor | Dim, before: int, after: int) -> list[Tensor]:
+    """The conditions that a key lies at most so far before and after a query; -1 is no limit.
+
+    `offset` is the first query's position, perhaps for each example.
+    """
+    start = ops.reshape(offset, (-1, 1, 1, 1)) if isinstance(offset, Tensor) else offset
+    at, key = ops.arange(queries)[:, None] + start, ops.arange(keys)
+    return [*([key >= at - before] if before >= 0 else []), *([key <= at + after] if after >= 0 else [])]
+
+
+def masked(bias: Tensor | None, conditions: Sequence[Tensor], like: Tensor, hidden: float = -math.inf) -> Tensor | None:
+    """What to add to the scores."""
+    if not conditions:
+        return bias
+    seen = functools.reduce(ops.logical_and, conditions)
+    return ops.where(seen, ops.scalar(0, like.dtype) if bias is None else bias, hidden)
+
+
+def attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, softcap: float = 0) -> Tensor:
+    if softcap:
+        return score_stages(q, k, mask, scale, softcap)[-1] @ _repeated(v, q)
+    return ops.scaled_dot_product_attention(q, _repeated(k, q), _repeated(v, q), mask, scale=scale)
+
+
+def score_stages(q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None, softcap: float) -> list[Tensor]:
+    """The scores, whole: as they come, capped, masked, and as weights."""
+    raw = q @ ops.swapaxes(_repeated(k, q), 2, 3) * (numbers(q.shape[3:])[0] ** -0.5 if scale is None else scale)
+    capped = ops.tanh(raw / softcap) * softcap if softcap else raw
+    if mask is None:
+        return [raw, capped, capped, ops.softmax(capped)]
+    empty = ops.equal(ops.max(mask, -1, keepdims=True), -math.inf)
+    return [raw, capped, capped + mask, ops.where(empty, 0, ops.softmax(capped + ops.where(empty, 0, mask)))]
 
 
 @operator("Attention")
@@ -37,28 +76,43 @@ def attention(
     *,
     is_causal: int = 0,
     kv_num_heads: int = 0,
+    left_window_size: int = -1,
     q_num_heads: int = 0,
     qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
+    outputs: int,
 ) -> list[Tensor]:
-    require(not softcap, "Attention with softcap")
-    require(lengths is None, "Attention with nonpad_kv_seqlen")
-    q, k, v = _heads_apart(query, q_num_heads), _heads_apart(key, kv_num_heads), _heads_apart(value, kv_num_heads)
-    past = 0 if past_key is None else past_key.shape[2]
+    """The softmax is never in less than float32, whatever `softmax_precision` allows."""
+    require_among(qk_matmul_output_mode, range(4), "Attention with qk_matmul_output_mode")
+    q, k, v = heads_apart(query, q_num_heads), heads_apart(key, kv_num_heads), heads_apart(value, kv_num_heads)
+    offset: Tensor | Dim = 0 if lengths is None else lengths - q.shape[2]
     if past_key is not None and past_value is not None:
-        k, v = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2)
-    zero, hidden = ops.scalar(0, q.dtype), ops.scalar(-math.inf, q.dtype)
+        k, v, offset = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2), past_key.shape[2]
+    keys = k.shape[2]
     if mask is not None:
-        mask = ops.where(mask, zero, hidden) if mask.dtype.kind == "b" else mask
-        if isinstance(missing := k.shape[2] - mask.shape[-1], int) and mask.shape[-1] != 1:
-            mask = pad_axis(mask, mask.ndim - 1, 0, missing, "constant", hidden)
-    if is_causal:
-        seen = ops.arange(k.shape[2]) <= ops.arange(past, past + q.shape[2])[:, None]
-        mask = ops.where(seen, zero if mask is None else mask, hidden)
-    y = ops.scaled_dot_product_attention(q, _repeated(k, q), _repeated(v, q), mask, scale=scale)
-    return [_heads_like(y, query), k, v]
+        mask = masked(None, [mask], q) if mask.dtype.kind == "b" else mask.astype(q.dtype)
+    if mask is not None and isinstance(missing := keys - mask.shape[-1], int) and mask.shape[-1] != 1:
+        mask = pad_constant(mask, mask.ndim - 1, 0, missing, ops.scalar(-math.inf, q.dtype))
+    conditions = visible_keys(q.shape[2], keys, offset, left_window_size, 0 if is_causal else right_window_size)
+    if lengths is not None:
+        conditions.append(ops.arange(keys) < ops.reshape(lengths, (-1, 1, 1, 1)))
+    mask = masked(mask, conditions, q)
+    y = attended(q, k, v, mask, scale, softcap)
+    scores = [score_stages(q, k, mask, scale, softcap)[qk_matmul_output_mode]] if outputs > 3 else []
+    return [y if query.ndim == 4 else heads_joined(y), k, v, *scores]
+
+
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor, width: Dim, interleaved: int) -> Tensor:
+    """With the first `width` features turned in pairs, by angles of [batch, positions, pairs]."""
+    if not (at_least(heads.shape[-1], width) and must_equal(width // 2 * 2, width)):
+        raise InputError(f"cannot turn {width} features of {heads.type} in pairs")
+    cos, sin, turned = cos[:, None, :, : width // 2], sin[:, None, :, : width // 2], heads[..., :width]
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else ops.split(turned, 2, -1)
+    pairs = ops.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(turned.shape)
+    return pairs if turned is heads else ops.concatenate([pairs, heads[..., width:]], -1)
 
 
 @operator("RotaryEmbedding")
@@ -72,10 +126,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = _heads_apart(x, num_heads)
-    width = rotary_embedding_dim or heads.shape[-1]
-    cos, sin = ((each if positions is None else each[positions])[:, None, :, : width // 2] for each in (cos, sin))
-    turned = heads[..., :width]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else ops.split(turned, 2, -1)
-    pairs = ops.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(turned.shape)
-    return _heads_like(pairs if turned is heads else ops.concatenate([pairs, heads[..., width:]], -1), x)
+    heads = heads_apart(x, num_heads)
+    cos, sin = (cos, sin) if positions is None else (cos[positions], sin[positions])
+    y = rotated(heads, cos, sin, rotary_embedding_dim or heads.shape[-1], interleaved)
+    return y if x.ndim == 4 else heads_joined(y)

@@ -53,7 +53,11 @@ def _contracted(left: _Term, right: _Term, needed: str) -> _Term:
         ops.broadcast_to(term.arranged(labels), [sizes[label] for label in labels])
         for term, labels in ((left, batch + rows + terms), (right, batch + terms + columns))
     )
-    return _Term(apply(Matmul(len(batch), len(rows), len(terms)), a, b), "".join(batch + rows + columns))
+    labels = "".join(batch + rows + columns)
+    if a.dtype.kind == "f":
+        return _Term(apply(Matmul(len(batch), len(rows), len(terms)), a, b), labels)
+    a, b = ops.expand_dims(a, range(-len(columns), 0)), ops.expand_dims(b, range(len(batch), len(batch + rows)))
+    return _Term(a * b, "".join(batch + rows + terms + columns)).summed_but(labels)
 
 
 @operator("Einsum")

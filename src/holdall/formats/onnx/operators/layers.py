@@ -8,11 +8,35 @@ from holdall import ops
 from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.reductions import euclidean_norm
 from holdall.formats.onnx.operators.shapes import flatten, pad_axis
-from holdall.formats.onnx.operators.table import Ints, operator, plain, require
+from holdall.formats.onnx.operators.table import Ints, numbers, operator, require, require_among
 from holdall.ops.normalization import normalize
 from holdall.ops.tensor import Tensor, checked_axis
 
-plain({"MatMul": ops.matmul})
+_MAX_DETERMINANT = 256  # Each column is a step of the graph.
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind == "f":
+        return a @ b
+    rows, columns = a if b.ndim == 1 else a[..., None], b if min(a.ndim, b.ndim) == 1 else b[..., None, :, :]
+    return ops.sum(rows * columns, -1 if b.ndim == 1 else -2).astype(a.dtype)
+
+
+@operator("Det")
+def determinant(x: Tensor) -> Tensor:
+    """By elimination, with the largest entry of each column as its pivot."""
+    (size,), result = numbers(x.shape[-1:]), ops.ones(x.shape[:-2], x.dtype)
+    require(size <= _MAX_DETERMINANT, f"Det of more than {_MAX_DETERMINANT} rows")
+    x = ops.reshape(x, (*result.shape, size, size))
+    for rows in range(size, 0, -1):
+        best = ops.argmax(abs(x[..., :1]), -2, keepdims=True)
+        row = ops.take_along_axis(x, best, -2)
+        pivot = row[..., :1]
+        result = result * ops.where(ops.equal(best, 0), pivot, -pivot)[..., 0, 0]
+        others = ops.where(ops.equal(ops.arange(1, rows)[:, None], best), x[..., :1, :], x[..., 1:, :])
+        x = others[..., 1:] - others[..., :1] / ops.where(ops.equal(pivot, 0), 1, pivot) * row[..., 1:]
+    return result
 
 
 @operator("Gemm")
@@ -26,9 +50,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = (ops.swapaxes(a, -1, -2) if transA else a) @ (ops.swapaxes(b, -1, -2) if transB else b)
+    y = matmul(ops.swapaxes(a, -1, -2) if transA else a, ops.swapaxes(b, -1, -2) if transB else b)
     y = y if alpha == 1 else y * alpha
-    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
+    return (y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)).astype(a.dtype)
 
 
 def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -79,10 +103,13 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
     outputs: int,
 ) -> list[Tensor]:
     require(training_mode == 1 or outputs == 1, "BatchNormalization in the training mode of opsets before 14")
+    if not spatial:  # Each position has statistics of its own.
+        return [(x - mean) * (scale / ops.sqrt(variance + epsilon)) + bias]
     running = []
     if training_mode:
         axes = [0, *range(2, x.ndim)]
@@ -118,12 +145,13 @@ def group_norm(
 
 
 @operator("MeanVarianceNormalization")
-def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
+def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     centered = x - ops.mean(x, axes, keepdims=True)
-    return centered / (ops.sqrt(ops.mean(centered * centered, axes, keepdims=True)) + 1e-9)
+    return centered / (ops.sqrt(ops.mean(centered * centered, axes, keepdims=True)) + epsilon)
 
 
 @operator("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    require_among(p, (1, 2), "LpNormalization with p")
     norm = ops.sum(abs(x), axis, keepdims=True) if p == 1 else euclidean_norm(x, [axis])
     return x / ops.where(ops.equal(norm, 0), 1, norm)

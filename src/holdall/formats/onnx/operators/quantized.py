@@ -9,10 +9,10 @@ import numpy as np
 
 from holdall import ops
 from holdall.errors import InputError
+from holdall.formats.onnx.operators.convolution import conv
 from holdall.formats.onnx.operators.shapes import pad_axis
 from holdall.formats.onnx.operators.table import OPERATORS, Operator, operator, require
-from holdall.formats.onnx.operators.windows import conv
-from holdall.formats.onnx.schema import dtype_of
+from holdall.formats.onnx.schema import dtype_of, pb
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import product
 from holdall.ir.types import FLOAT32, INT32, DType
@@ -69,6 +69,7 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
+    require(precision in (0, pb.TensorProto.FLOAT), "QuantizeLinear in another precision than float32")
     zero = _or_zero(zero, dtype_of(output_dtype) if output_dtype else _UINT8)
     return _stepwise(_quantized, x, (scale, zero), axis, block_size)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from holdall import ops
 from holdall.formats.onnx.operators.table import Listed, numbers, operator, plain
+from holdall.formats.padding import pad_constant
 from holdall.ops.indexing import pick
 from holdall.ops.reductions import ArgExtreme, arg_extreme, reduce
 from holdall.ops.tensor import Tensor, checked_axes, checked_axis
@@ -84,10 +85,29 @@ plain(
 )
 
 
-@operator("CumSum")
-def cumsum(x: Tensor, along: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis, step = checked_axis(numbers(along)[0], x.ndim), -1 if reverse else 1
-    sums = ops.cumsum(slice_axis(x, axis, None, None, step), axis)
-    if exclusive:
-        sums = slice_axis(ops.embed(sums, axis, 1, 1, x.shape[axis] + 1), axis, None, x.shape[axis])
-    return slice_axis(sums, axis, None, None, step)
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return euclidean_norm(x, range(2, x.ndim)) if p == 2 else _sum(abs(x) ** p, range(2, x.ndim)) ** (1 / p)
+
+
+def _running_product(x: Tensor, axis: int) -> Tensor:
+    """Each pass doubles the stretch that an entry has taken in."""
+    (size,), reach = numbers([x.shape[axis]]), 1
+    while reach < size:
+        x, reach = x * pad_constant(x, axis, reach, -reach, ops.scalar(1, x.dtype)), 2 * reach
+    return x
+
+
+def _running(accumulate: Callable[[Tensor, int], Tensor], neutral: int) -> Callable[..., Tensor]:
+    def build(x: Tensor, along: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        axis, step = checked_axis(numbers(along)[0], x.ndim), -1 if reverse else 1
+        totals = accumulate(slice_axis(x, axis, None, None, step), axis).astype(x.dtype)
+        if exclusive:
+            totals = pad_constant(totals, axis, 1, -1, ops.scalar(neutral, x.dtype))
+        return slice_axis(totals, axis, None, None, step)
+
+    return build
+
+
+operator("CumSum")(_running(ops.cumsum, 0))
+operator("CumProd")(_running(_running_product, 1))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from holdall import ops
-from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator, require
+from holdall.formats.onnx.operators.slides import MAX_TAPS
+from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, operator, require, require_among
 from holdall.ir.sizes import Dim, at_least
-from holdall.ir.types import FLOAT32, INT64
+from holdall.ir.types import FLOAT32, FLOAT64, INT64, DType
 from holdall.ops.tensor import Tensor, checked_axes
 
+_CROP = "tf_crop_and_resize"
 # From the output's positions, the scale, and the sizes before and after: the positions in the input.
 _SOURCES: dict[str, Callable[[Tensor, Tensor, Dim, Dim], Tensor]] = {
     "asymmetric": lambda x, scale, old, new: x / scale,
@@ -21,6 +26,7 @@ _SOURCES: dict[str, Callable[[Tensor, Tensor, Dim, Dim], Tensor]] = {
     "pytorch_half_pixel": lambda x, scale, old, new: (x + 0.5) / scale - 0.5 if at_least(new, 2) else x,
     "align_corners": lambda x, scale, old, new: x * (old - 1) / (new - 1) if at_least(new, 2) else x,
     "tf_half_pixel_for_nn": lambda x, scale, old, new: (x + 0.5) / scale,
+    _CROP: lambda x, scale, old, new: x * (old - 1) / (new - 1) if at_least(new, 2) else (x + (old - 1)) * 0.5,
 }
 _NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
@@ -28,6 +34,35 @@ _NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
+_POLICIES = {"not_larger": min, "not_smaller": max}
+
+
+class Filter(NamedTuple):
+    """Gives an entry its weight by its distance from a point, which is at most `reach`."""
+
+    reach: int
+    weight: Callable[[Tensor], Tensor]
+
+    def taps(self, source: Tensor, shrink: float = 1) -> list[tuple[Tensor, Tensor]]:
+        """The neighbours of each point, and their weights. Shrinking an image widens the filter."""
+        reach, below = math.ceil(self.reach / shrink), ops.floor(source)
+        require(2 * reach <= MAX_TAPS, f"a filter of more than {MAX_TAPS} taps")
+        offsets = range(1 - reach, reach + 1)
+        distances = [source - below - offset if offset <= 0 else below + offset - source for offset in offsets]
+        if shrink < 1:
+            distances = [ops.minimum(distance * shrink, self.reach) for distance in distances]
+        return [(below + offset, self.weight(distance)) for offset, distance in zip(offsets, distances, strict=True)]
+
+
+LINEAR = Filter(1, lambda distance: 1 - distance)
+
+
+def cubic(a: float) -> Filter:
+    def weight(distance: Tensor) -> Tensor:
+        near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+        return ops.where(distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
+
+    return Filter(2, weight)
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
@@ -37,16 +72,43 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return int(np.float32(numbers([size])[0]) * np.float32(scale))
 
 
-def _cubic(distance: Tensor, a: float) -> Tensor:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return ops.where(distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
+def _targets(
+    olds: Sequence[Dim], scales: Tensor | Floats | None, sizes: Tensor | None, policy: str, dtype: DType
+) -> list[tuple[Dim, Tensor]]:
+    """The new size and the scale of each axis."""
+    if sizes is None or not dims(sizes):
+        pairs = zip(olds, numbers(() if scales is None else scales), strict=True)
+        return [(_scaled(old, scale), ops.scalar(scale, dtype)) for old, scale in pairs]
+    if policy == "stretch":
+        return [(new, ops.scalar(new, dtype) / old) for old, new in zip(olds, dims(sizes), strict=True)]
+    scale = _POLICIES[policy](new / old for old, new in zip(numbers(olds), numbers(sizes), strict=True))
+    return [(int(scale * old + 0.5), ops.scalar(scale, dtype)) for old in numbers(olds)]
+
+
+def _entries_at(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    return ops.take(x, ops.clip(positions.astype(INT64), 0, x.shape[axis] - 1), axis)
+
+
+def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
+    return ops.expand_dims(vector, range(1, x.ndim - axis))
+
+
+def _filtered(
+    x: Tensor, axis: int, taps: Sequence[tuple[Tensor, Tensor]], exclude_outside: int, rescale: int
+) -> Tensor:
+    if exclude_outside:
+        taps = [(at, ops.where((at >= 0) & (at < x.shape[axis]), weight, 0)) for at, weight in taps]
+    if exclude_outside or rescale:
+        total = ops.add_n([weight for _, weight in taps])
+        taps = [(at, weight / ops.where(ops.equal(total, 0), 1, total)) for at, weight in taps]
+    return functools.reduce(ops.add, (_entries_at(x, axis, at) * _along(weight, axis, x) for at, weight in taps))
 
 
 @operator("Resize")
 def resize(
     x: Tensor,
     roi: Tensor | None = None,
-    scales: Tensor | None = None,
+    scales: Tensor | Floats | None = None,
     sizes: Tensor | None = None,
     *,
     antialias: int = 0,
@@ -60,38 +122,44 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
     opset: int,
 ) -> Tensor:
-    require(opset > 10, "Resize of opset 10")
-    require(not antialias, "Resize with antialias")
-    require(keep_aspect_ratio_policy == "stretch", "Resize with keep_aspect_ratio_policy")
-    require(coordinate_transformation_mode in _SOURCES, f"Resize in mode {coordinate_transformation_mode!r}")
-    chosen, dtype = checked_axes(axes, x.ndim), x.dtype
-    if sizes is not None and dims(sizes):
-        targets = [
-            (new, ops.scalar(new, FLOAT32) / x.shape[axis]) for axis, new in zip(chosen, dims(sizes), strict=True)
-        ]
-    else:
-        pairs = zip(chosen, numbers(scales if scales is not None else ()), strict=True)
-        targets = [(_scaled(x.shape[axis], scale), ops.scalar(scale, FLOAT32)) for axis, scale in pairs]
-    for axis, (new, scale) in zip(chosen, targets, strict=True):
-        old = x.shape[axis]
-        if new == old and (sizes is not None or numbers(scale) == [1]):
+    if opset < 11 and roi is not None:  # The second input was the scales then.
+        return upsample(x, roi, mode=mode)
+    require_among(mode, ("nearest", "linear", "cubic"), "Resize with mode")
+    require_among(nearest_mode, _NEAREST, "Resize with nearest_mode")
+    require_among(coordinate_transformation_mode, _SOURCES, "Resize with coordinate_transformation_mode")
+    require_among(keep_aspect_ratio_policy, ("stretch", *_POLICIES), "Resize with keep_aspect_ratio_policy")
+    chosen, y, real = checked_axes(axes, x.ndim), x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32
+    crops = coordinate_transformation_mode == _CROP and roi is not None and 0 not in roi.shape
+    targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy, real)
+    for index, (axis, (new, scale)) in enumerate(zip(chosen, targets, strict=True)):
+        old, stretched = x.shape[axis], sizes is not None and keep_aspect_ratio_policy == "stretch" and dims(sizes)
+        if new == old and not crops and (stretched or numbers(scale) == [1]):
             continue
-        source = _SOURCES[coordinate_transformation_mode](ops.arange(new, dtype=FLOAT32), scale, old, new)
+        source = _SOURCES[coordinate_transformation_mode](ops.arange(new, dtype=real), scale, old, new)
+        if crops and roi is not None:
+            start, end = roi[index].astype(real), roi[len(chosen) + index].astype(real)
+            source = source * (end - start) + start * (old - 1)
         if mode == "nearest":
-            x = ops.take(x, ops.clip(_NEAREST[nearest_mode](source).astype(INT64), 0, old - 1), axis)
-            continue
-        taps = [ops.floor(source) + offset for offset in {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]]
-        weights = [
-            1 - abs(source - tap) if mode == "linear" else _cubic(abs(source - tap), cubic_coeff_a) for tap in taps
-        ]
-        if exclude_outside:
-            weights = [ops.where((tap >= 0) & (tap < old), each, 0) for tap, each in zip(taps, weights, strict=True)]
-            weights = [each / ops.add_n(weights) for each in weights]
-        x = ops.add_n(
-            [
-                ops.take(x, ops.clip(tap.astype(INT64), 0, old - 1), axis)
-                * each.reshape(-1, *[1] * (x.ndim - 1 - axis))
-                for tap, each in zip(taps, weights, strict=True)
-            ]
+            y = _entries_at(y, axis, _NEAREST[nearest_mode](source))
+        else:
+            shrink = min(numbers(scale)[0], 1) if antialias and not at_least(new, old) else 1
+            taps = (LINEAR if mode == "linear" else cubic(cubic_coeff_a)).taps(source, shrink)
+            y = _filtered(y, axis, taps, exclude_outside, antialias)
+        if crops:
+            y = ops.where(_along((source < 0) | (source > old - 1), axis, y), extrapolation_value, y)
+    return (ops.round(y) if antialias and y.dtype != x.dtype else y).astype(x.dtype)
+
+
+@operator("Upsample")
+def upsample(x: Tensor, scales: Tensor | Floats, *, mode: str = "nearest") -> Tensor:
+    for axis, scale in zip(range(x.ndim), numbers(scales), strict=True):
+        x = resize(
+            x,
+            scales=(scale,),
+            axes=(axis,),
+            coordinate_transformation_mode="asymmetric",
+            mode=mode,
+            nearest_mode="floor" if scale >= 1 else "ceil",
+            opset=11,
         )
-    return x.astype(dtype)
+    return x

@@ -8,7 +8,7 @@ import numpy as np
 
 from holdall import ops
 from holdall.formats.onnx.folding import known
-from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require
+from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.sizes import Dim, Size, at_least, larger, product
@@ -144,7 +144,7 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
 def pad(
     x: Tensor, pads: Tensor | Ints, value: Tensor | float | None = None, axes: Listed = None, *, mode: str = "constant"
 ) -> Tensor:
-    require(mode in ("constant", "edge", "reflect", "wrap"), f"Pad with mode {mode!r}")
+    require_among(mode, ("constant", "edge", "reflect", "wrap"), "Pad with mode")
     chosen, widths = range(x.ndim) if axes is None else numbers(axes), dims(pads)
     fill = as_tensor(0 if value is None else value, x.dtype).astype(x.dtype)
     fill = ops.scalar(0, x.dtype) if 0 in fill.shape else ops.reshape(fill, ())
@@ -180,6 +180,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @operator("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require_among(mode, ("DCR", "CRD"), "DepthToSpace with mode")
     (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
     channels //= blocksize**2
     if mode == "DCR":
@@ -191,6 +192,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require_among(mode, ("DCR", "CRD"), "SpaceToDepth with mode")
     batch, channels, height, width = x.shape
     height, width = height // blocksize, width // blocksize
     blocks = x.reshape(batch, channels, height, blocksize, width, blocksize)

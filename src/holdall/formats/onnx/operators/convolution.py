@@ -1,0 +1,123 @@
+"""Convolutions. The kernels know two spatial axes, so each further one is a sum over its taps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.formats.onnx.operators.slides import Slide, as_image, like, slides_over, stated_slides, window_of
+from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator
+from holdall.formats.padding import pad_constant
+from holdall.ir.sizes import Dim, Shape, at_least, larger, product, smaller
+from holdall.ir.types import ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.primitive import same_shape
+from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Conv, ConvInputGrad
+
+
+def kernel_of(weight: Tensor, kernel_shape: Ints) -> Shape:
+    if kernel_shape and not same_shape(kernel_shape, weight.shape[2:]):
+        raise InputError(f"a kernel_shape of {list(kernel_shape)} does not fit a weight of {weight.type}")
+    return weight.shape[2:]
+
+
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + ops.reshape(bias, (y.shape[1], *[1] * (y.ndim - 2)))
+
+
+def _on_planes(function: Callable[..., Tensor], x: Tensor, *others: object) -> Tensor:
+    """With the first spatial axis counted as part of the batch."""
+    batch, channels, planes, *rest = x.shape
+    y = function(ops.swapaxes(x, 1, 2).reshape(batch * planes, channels, *rest), *others)
+    return ops.swapaxes(y.reshape(batch, planes, *y.shape[1:]), 1, 2)
+
+
+def _convolved(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int) -> Tensor:
+    if len(slides) <= 2:
+        return like(apply(Conv(window_of(slides), group), as_image(x), as_image(weight)), x)
+    taps = enumerate(slides[0].seen(x, 2, ops.scalar(0, x.dtype)))
+    return ops.add_n([_on_planes(_convolved, seen, weight[:, :, tap], slides[1:], group) for tap, seen in taps])
+
+
+def _transposed(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int, sizes: Shape) -> Tensor:
+    """The input gradient of the convolution that would take a result of these sizes back to the shape of `x`."""
+    if len(slides) > 2:
+        rest = slides[1:], group, sizes[1:]
+        return slides[0].overlapped(
+            [_on_planes(_transposed, x, tap, *rest) for tap in ops.moveaxis(weight, 2, 0)], 2, sizes[0]
+        )
+    image, filters, window = as_image(x), as_image(weight), window_of(slides)
+    shape = (x.shape[0], weight.shape[1] * group, *(1, *sizes)[-2:])
+    (back,) = Conv(window, group).infer([ValueType(x.dtype, shape), filters.type])
+    if not same_shape(back.shape, image.shape):
+        raise InputError(f"{x.type} does not fit a weight of {weight.type}")
+    return like(apply(ConvInputGrad(window, group, shape), image, filters), x)
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    slides = slides_over(x, kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return with_bias(_convolved(x, weight, slides, group), bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    slides = stated_slides(kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    reached: list[Dim] = []  # By the kernel. Any more of the result is zeros.
+    wanted: list[Dim] = []
+    for side, (slide, count) in enumerate(zip(slides, x.shape[2:], strict=True)):
+        extra = output_padding[side] if output_padding else 0
+        size = slide.covered(count) + extra
+        if output_shape or auto_pad.startswith("SAME"):
+            whole = size + slide.before + slide.after
+            size = output_shape[side - len(slides)] if output_shape else smaller(count * slide.stride, whole)
+            slide = slide.padded_by(larger(whole - size, 0), auto_pad != "SAME_UPPER")
+        if not at_least(size, 1):
+            raise InputError(f"{x.type} does not fit a weight of {weight.type} with this padding")
+        slides[side] = slide = replace(slide, after=larger(slide.after - extra, 0))
+        reached.append(smaller(size, slide.covered(count) + slide.stride - 1))
+        wanted.append(size)
+    y = _transposed(x, weight, slides, group, tuple(reached))
+    for axis, size in enumerate(wanted, 2):
+        y = pad_constant(y, axis, 0, size - y.shape[axis], ops.scalar(0, y.dtype))
+    return with_bias(y, bias)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Tensor, image_shape: Tensor, block_shape: Tensor, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Tensor:
+    sizes, kernel = dims(image_shape), tuple(numbers(block_shape))
+    slides = stated_slides(kernel, strides, dilations, pads)
+    counts = [slide.positions(size) for slide, size in zip(slides, sizes, strict=True)]
+    x = x.reshape(x.shape[0], x.shape[1] // product(kernel), *kernel, *counts)
+    for side, (slide, size) in enumerate(zip(slides, sizes, strict=True)):
+        x = slide.overlapped(list(ops.moveaxis(x, 2, 0)), x.ndim - 1 - len(slides) + side, size)
+    return x

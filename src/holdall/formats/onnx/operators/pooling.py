@@ -1,0 +1,138 @@
+"""Pools. A sum or maximum over a box can be taken axis by axis, so the two-dimensional kernels serve every rank."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.formats.onnx.operators.indexing import scattered
+from holdall.formats.onnx.operators.slides import (
+    MAX_TAPS,
+    Slide,
+    as_image,
+    like,
+    slides_over,
+    stated_slides,
+    window_of,
+)
+from holdall.formats.onnx.operators.table import Ints, dims, operator, require
+from holdall.ir.sizes import Shape, product
+from holdall.ir.types import INT64
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import as_float
+from holdall.ops.primitive import same_shape
+from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Pool
+
+
+def _pooled(kind: Literal["max", "sum"], x: Tensor, slides: Sequence[Slide]) -> Tensor:
+    if len(slides) <= 2:
+        kernel = (1, *(slide.taps for slide in slides))[-2:]
+        return like(apply(Pool(kind, kernel, window_of(slides)), as_image(x)), x)
+    batch, channels, planes, *rest = x.shape
+    inner = _pooled(kind, x.reshape(batch, channels * planes, *rest), slides[1:])
+    outer = _pooled(kind, inner.reshape(batch, channels, planes, product(inner.shape[2:])), [slides[0], Slide()])
+    return outer.reshape(*outer.shape[:3], *inner.shape[2:])
+
+
+def _with_ceiling(slides: Sequence[Slide], x: Tensor, ceil_mode: int) -> list[Slide]:
+    return list(map(Slide.rounded_up, slides, x.shape[2:]) if ceil_mode else slides)
+
+
+def _numbered(shape: Shape) -> Tensor:
+    return ops.reshape(ops.arange(product(shape)), shape)
+
+
+def _places_of_largest(x: Tensor, largest: Tensor, slides: Sequence[Slide], column_major: int) -> Tensor:
+    """Where each window's maximum is first met, as a position in all of `x`."""
+    require(product(slide.taps for slide in slides) in range(MAX_TAPS + 1), f"the indices of over {MAX_TAPS} taps")
+    image = x.shape[2:]
+    zero, nowhere = ops.scalar(0, x.dtype), ops.scalar(product(image), INT64)
+    entries, places = [x], [_numbered((1, 1, *image))]
+    for axis, slide in enumerate(slides, 2):
+        entries = [seen for each in entries for seen in slide.seen(each, axis, zero)]
+        places = [seen for each in places for seen in slide.seen(each, axis, nowhere)]
+    found = (
+        ops.where(ops.equal(x, largest) | ops.isnan(x), at, nowhere) for x, at in zip(entries, places, strict=True)
+    )
+    first = functools.reduce(ops.minimum, found)
+    if column_major:
+        first = ops.take(_numbered(image[::-1]).T, first)
+    return first + _numbered((*x.shape[:2], *[1] * len(image))) * product(image)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+    outputs: int,
+) -> list[Tensor]:
+    slides = _with_ceiling(slides_over(x, kernel_shape, strides, dilations, pads, auto_pad), x, ceil_mode)
+    largest = _pooled("max", as_float(x), slides).astype(x.dtype)
+    return [largest] if outputs == 1 else [largest, _places_of_largest(x, largest, slides, storage_order)]
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    stated = slides_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    slides, counted = _with_ceiling(stated, x, ceil_mode), x.shape[2:]
+    sums = _pooled("sum", x, slides)
+    if count_include_pad:
+        # In ONNX Runtime, taps beyond the stated padding never count. In ONNX's own tests, dilated ones do.
+        disputed = any(each.dilation > 1 and each != old for each, old in zip(slides, stated, strict=True))
+        require(not disputed, "AveragePool with dilations, count_include_pad and a window that ceil_mode adds")
+        counted = tuple(size + each.before + each.after for size, each in zip(counted, stated, strict=True))
+        slides = [
+            replace(each, before=0, after=each.after - old.after) for each, old in zip(slides, stated, strict=True)
+        ]
+    if all(slide.before == slide.after == 0 for slide in slides):
+        return sums / product(kernel_shape)
+    return sums / _pooled("sum", ops.ones((1, 1, *counted), x.dtype), slides)
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    slides = _with_ceiling(slides_over(x, kernel_shape, strides, dilations, pads, auto_pad), x, ceil_mode)
+    return _pooled("sum", abs(x) ** p, slides) ** (1 / p)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor, places: Tensor, shape: Tensor | None = None, *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
+) -> Tensor:
+    if not same_shape(x.shape, places.shape):
+        raise InputError(f"needs an index for each entry of {x.type}, but got {places.type}")
+    slides = zip(stated_slides(kernel_shape, strides, (), pads), x.shape[2:], strict=True)
+    sizes = [*x.shape[:2], *(slide.covered(count) for slide, count in slides)] if shape is None else dims(shape)
+    return ops.reshape(scattered(ops.zeros(product(sizes), x.dtype), [places], x), sizes)

@@ -1,0 +1,123 @@
+"""All the steps of an LSTM or GRU as one primitive, so that one small graph serves sequences of any length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir.layout import Layout
+from holdall.ir.sizes import must_equal, product, typical
+from holdall.ir.types import FLOAT32, ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
+from holdall.ops.products import Matmul
+from holdall.ops.tensor import Tensor
+
+# From a step and its hidden state's gradient: the gradients of the input's and the state's shares of its gates, and
+# what reaches the hidden state before it without passing a gate.
+StepBack: TypeAlias = Callable[[int, Tensor], tuple[Tensor, Tensor, Tensor | float]]
+
+GATES = {"lstm": 4, "gru": 3}
+MAX_UNROLLED_STEPS = 4096  # Each is some twenty nodes of a graph.
+
+
+@dataclass(frozen=True)
+class Recur(Primitive):
+    """From the input's share of the gates [steps, batch, gates * units], the state's weight [gates * units, units] and
+    bias, and the first states: the hidden state after each step, room for the kernel, and an LSTM's last memory.
+
+    Gates are in ONNX's order. A GRU's reset gate applies after the weight.
+    """
+
+    cell: Literal["lstm", "gru"]
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require(all(x.dtype == FLOAT32 for x in inputs), "needs float32", inputs)
+        fits = self.cell in GATES and len(inputs) == GATES[self.cell] + 1 and [x.rank for x in inputs[:2]] == [3, 2]
+        self.require(fits, f"needs the inputs of {self.cell!r}", inputs)
+        (steps, batch, _), units = inputs[0].shape, inputs[1].shape[1]
+        gates = GATES[self.cell] * units
+        shapes = [(steps, batch, gates), (gates, units), (gates,), (batch, units), (batch, units)]
+        self.require(all(map(same_shape, (x.shape for x in inputs), shapes)), "the sizes must agree", inputs)
+        return [ValueType(FLOAT32, (steps, batch, units)), ValueType(FLOAT32, (batch, gates)), *inputs[4:]]
+
+    def gradient(self, back: Backward) -> Gradients:
+        """Unrolled, so a graph that has it serves one length."""
+        projected, weight, bias, hidden, *memory = back.inputs
+        steps = typical(projected.shape[0])
+        if not must_equal(projected.shape[0], steps) or not 0 < steps <= MAX_UNROLLED_STEPS:
+            raise InputError(f"the gradient of a recurrent layer takes 1 to {MAX_UNROLLED_STEPS} steps, not {steps}")
+        grads, _, *to_memory = back.grads_or_zeros
+        projected, grads, after = (x.reshape(steps, *x.shape[1:]) for x in (projected, grads, back.outputs[0]))
+        before = ops.concatenate([hidden[None], after[:-1]])
+        carried = ops.linear(before, weight, bias)
+        step_back = (
+            _lstm_back(projected + carried, memory[0], to_memory) if memory else _gru_back(projected, carried, before)
+        )
+        to_hidden, shares = ops.zeros_like(hidden), []
+        for step in reversed(range(steps)):
+            to_projected, to_carried, direct = step_back(step, grads[step] + to_hidden)
+            to_hidden = to_carried @ weight + direct
+            shares.append((to_projected, to_carried))
+        to_projected, to_carried = (ops.stack(each[::-1]) for each in zip(*shares, strict=True))
+        return back.each(
+            lambda: to_projected.reshape(back.inputs[0].shape),
+            lambda: apply(Matmul(0, 1, 2), ops.moveaxis(to_carried, -1, 0), before),
+            lambda: ops.sum(to_carried, (0, 1)),
+            lambda: to_hidden,
+            lambda: to_memory[0],
+        )
+
+    def accepts(self, index: int, layout: Layout) -> bool:
+        return index > 0 or layout.strides[-1] == 1
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        projected, weight, bias, *states = inputs
+        operands = [projected, weight.transpose((1, 0)), bias.broadcast_to(outputs[1].shape), *states]
+        axes: list[Labels] = [[WHOLE, "batch", WHOLE][-each.rank :] for each in (*operands, *outputs)]
+        axes[1] = [WHOLE, WHOLE]
+        return KernelCall("recur", operands, outputs, (), axes, flops=2 * product(projected.shape) * weight.shape[1])
+
+
+def _lstm_back(gates: Tensor, first: Tensor, to_memory: list[Tensor]) -> StepBack:
+    """`to_memory` holds the gradient of the memory, and is brought back with each step."""
+    *opened, candidate = ops.split(gates, 4, -1)
+    (enter, leave, forget), candidate = map(ops.sigmoid, opened), ops.tanh(candidate)
+    memories = [first]
+    for kept, added in zip(forget, enter * candidate, strict=True):
+        memories.append(kept * memories[-1] + added)
+    shown = ops.tanh(ops.stack(memories[1:]))
+    through = leave * (1 - shown * shown)
+    slopes = [
+        candidate * enter * (1 - enter),
+        shown * leave * (1 - leave),
+        ops.stack(memories[:-1]) * forget * (1 - forget),
+        enter * (1 - candidate * candidate),
+    ]
+    joined = ops.concatenate(slopes, -1)
+
+    def step_back(step: int, grad: Tensor) -> tuple[Tensor, Tensor, float]:
+        total = to_memory[0] + grad * through[step]
+        to_memory[0] = total * forget[step]
+        to_gates = ops.concatenate([total, grad, total, total], -1) * joined[step]
+        return to_gates, to_gates, -0.0
+
+    return step_back
+
+
+def _gru_back(projected: Tensor, carried: Tensor, before: Tensor) -> StepBack:
+    from_input, from_state = ops.split(projected, 3, -1), ops.split(carried, 3, -1)
+    update, reset = (ops.sigmoid(from_input[gate] + from_state[gate]) for gate in (0, 1))
+    candidate = ops.tanh(from_input[2] + reset * from_state[2])
+    through = (1 - update) * (1 - candidate * candidate)
+    shared = [(before - candidate) * update * (1 - update), through * from_state[2] * reset * (1 - reset)]
+    to_projected, to_carried = (ops.concatenate([*shared, last], -1) for last in (through, through * reset))
+
+    def step_back(step: int, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        thrice = ops.concatenate([grad] * 3, -1)
+        return thrice * to_projected[step], thrice * to_carried[step], grad * update[step]
+
+    return step_back
