@@ -96,6 +96,8 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     feed.add_argument("--shape", type=_shape, nargs="+", action="extend", metavar="NAME=1x128", help="an input's shape")
     feed.add_argument("--input", metavar="FILE", help="take the shapes from an array file")
     parser.add_argument("--train", action="store_true", help="plan a training step on a batch of that shape")
+    parser.add_argument("--sweep", action="store_true", help="estimate other budgets, and find the largest batch")
+    parser.add_argument("--html", metavar="FILE", help="save a page that shows where the memory goes, with that sweep")
     parser.add_argument("--explain", action="store_true", help="say what each pass of the rewriter did to the graph")
     _add_objective_flags(parser)
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 
 from holdall.cli import Result
 from holdall.cli.data import open_feed, types_of
-from holdall.cli.memory import fit_budget
+from holdall.cli.files import model_files, require_output
+from holdall.cli.memory import DRIFT_BYTES, Fit, fit_budget
 from holdall.cli.sessions import open_session
 from holdall.cli.training import open_trainer, trained_parameters
 from holdall.data.arrays import implied_loss
@@ -16,6 +18,7 @@ from holdall.errors import InputError
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType
 from holdall.model import Model, load
+from holdall.report.terminal import say
 from holdall.report.text import figure_lines
 from holdall.train.losses import LABELS, MASK
 from holdall.train.trainer import FINE_TUNING_RATE
@@ -27,18 +30,43 @@ def main(arguments: Namespace) -> Result:
     model = as_trained(load(arguments.model)) if arguments.train else load(arguments.model)
     arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
     feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
+    if arguments.html is not None:
+        require_output(arguments.html, 0, [*model_files(model), *filter(None, [arguments.input])], "--html")
     trainer, heading = None, []
     if arguments.train:
         loss = arguments.loss or implied_loss(model.graph, arrays)
         trainer = open_trainer(model, loss, FINE_TUNING_RATE, arguments)
         heading = [f"a step of {loss} on {trained_parameters(trainer):,} parameters"]
     fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), [feed])
-    result = Result(fit.figures, heading + figure_lines(fit.figures))
+    result = _reported(fit, heading, arguments)
     if arguments.explain:
         from holdall.cli.explain import explained
 
         return explained(result, model, fit.shapes[0], trainer)
     return result
+
+
+def _reported(fit: Fit, heading: list[str], arguments: Namespace) -> Result:
+    # Imported only now, so that the prediction is of a process like that of `run` or `train`.
+    from holdall.report.page import save_page
+    from holdall.report.plan import PlanReport
+    from holdall.runtime.sweep import Allowance
+
+    figures = dict(fit.figures)
+    allowance = Allowance(fit.budget_bytes, figures["process_bytes"] - figures["peak_bytes"], 2 * DRIFT_BYTES)
+    report = PlanReport(fit.session.plan(fit.shapes[0]), allowance)
+    lines = [*heading, *report.summary_lines(), *figure_lines(figures), ""]
+    if arguments.sweep or arguments.html is not None:
+        say("planning at other budgets and batch sizes")
+    else:
+        lines.append("--sweep estimates what other budgets would cost, and --html FILE draws all of this.")
+    if arguments.sweep:
+        figures |= report.sweep_figures()
+        lines += report.sweep_lines()
+    if arguments.html is not None:
+        save_page(arguments.html, report, str(Path(*Path(arguments.model).parts[-2:])))
+        lines.append(f"saved {arguments.html}")
+    return Result(figures, lines)
 
 
 def _feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:

@@ -38,7 +38,7 @@ class Profile:
         from holdall.report.profile import profile_figures, save_trace
         from holdall.runtime.anatomy import Anatomy
 
-        anatomy = Anatomy(self._profiler.plan)
+        anatomy = Anatomy(self._profiler.plan._source)
         save_trace(self._path, self._profiler, anatomy)
         if lost := self._profiler.lost_events:
             say(f"the trace leaves out the last {lost:,} calls and waits of the run; the tables count them")

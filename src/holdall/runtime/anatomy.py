@@ -11,7 +11,7 @@ import numpy as np
 from holdall.ir.types import Array, show_shape
 from holdall.runtime.attribution import Phase, attribute
 from holdall.runtime.lowering import Signature
-from holdall.runtime.summary import Plan
+from holdall.runtime.summary import Source
 
 
 class Work(NamedTuple):
@@ -28,20 +28,20 @@ class Work(NamedTuple):
 
 
 class Anatomy:
-    def __init__(self, plan: Plan) -> None:
-        compiler, bindings, _, sized = plan._source
-        self._bound, self._sized = compiler.bind(bindings), sized
-        self._lowered, self._outline = compiler.lowered, sized.outline
-        self._attribution = attribute(self._lowered)
+    def __init__(self, source: Source) -> None:
+        compiler, bindings, _, sized = source
+        self.bound, self.sized = compiler.bind(bindings), sized
+        self.lowered, self._outline = compiler.lowered, sized.outline
+        self.attribution = attribute(self.lowered)
 
     @cached_property
     def steps(self) -> list[Work]:
-        operands = [self._operands(signature) for signature in self._lowered.signatures]
-        outline, (layers, phases, _) = self._outline, self._attribution
+        operands = [self._operands(signature) for signature in self.lowered.signatures]
+        outline, (layers, phases, _) = self._outline, self.attribution
         steps = []
         for index, turns, recomputed in zip(outline.calls, outline.turns, outline.recomputed, strict=True):
-            call, flops = self._lowered.calls[index], int(self._bound.flops[index])
-            op, (shapes, touched) = self._lowered.signatures[call.signature].kernel, operands[call.signature]
+            call, flops = self.lowered.calls[index], int(self.bound.flops[index])
+            op, (shapes, touched) = self.lowered.signatures[call.signature].kernel, operands[call.signature]
             phase = Phase.RECOMPUTED if recomputed else phases[index]
             steps.append(Work(call.name, op, shapes, layers[index], phase, turns, flops, touched))
         return steps
@@ -50,7 +50,7 @@ class Anatomy:
         """Their shapes, and the bytes that the call reads and writes."""
         shapes, sizes = [], []
         for layout in signature.layouts:
-            shape = tuple(map(self._bound.number, layout.shape))
+            shape = tuple(map(self.bound.number, layout.shape))
             shapes.append(show_shape(shape))
             distinct = [size for size, stride in zip(shape, layout.strides, strict=True) if stride != 0]
             sizes.append(int(np.prod(distinct)) * layout.dtype.itemsize)
@@ -65,7 +65,7 @@ class Anatomy:
 
     def held_bytes(self) -> Array:
         """At each position: what lives in the arena, and all that is held outside it."""
-        sized, changes = self._sized, np.zeros(len(self._outline.calls) + 1, np.int64)
+        sized, changes = self.sized, np.zeros(len(self._outline.calls) + 1, np.int64)
         sizes = sized.rows[sized.arena_rows, 2]
         np.add.at(changes, sized.lifetimes[0], sizes)
         np.subtract.at(changes, sized.lifetimes[1], sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,7 +33,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The figures of one run or training step at one set of shapes."""
+    """The figures of one run or training step at one set of shapes. A notebook shows it as a page."""
 
     peak_bytes: int
     arena_bytes: int
@@ -55,3 +56,19 @@ class Plan:
 
     def to_dict(self) -> dict[str, int | float]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page that shows where the memory goes, and what other budgets would cost.
+
+        It plans the work again at several budgets and batch sizes, which can take many seconds.
+        """
+        from holdall.report.page import save_page
+        from holdall.report.plan import PlanReport
+
+        save_page(path, PlanReport(self))
+
+    def _repr_html_(self) -> str:
+        from holdall.report.page import framed_page
+        from holdall.report.plan import PlanReport
+
+        return framed_page(PlanReport(self))
