@@ -1,11 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
-project(holdall LANGUAGES CXX)
+project(holdall LANGUAGES NONE)
+
+set(how_to_install "`apt install g++` (Debian, Ubuntu) or `dnf install gcc-c++` (Fedora)")
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "Holdall needs a C++ compiler to build its kernels. Install one with ${how_to_install}.")
+endif()
+enable_language(CXX)
 
 option(HOLDALL_WERROR "Treat warnings as errors" OFF)
 option(HOLDALL_SANITIZE "Build with AddressSanitizer and LeakSanitizer" OFF)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "Holdall's kernels use compiler vector types: build with GCC or Clang.")
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR NOT cxx_std_20 IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+  message(FATAL_ERROR "Holdall's kernels need a GCC or Clang that knows C++20. Install one with ${how_to_install}.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -13,7 +21,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "Holdall needs Python's headers: `apt install python3-dev` or `dnf install python3-devel`.")
+endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -1,8 +1,16 @@
 """Every error that Holdall raises on purpose."""
 
 
+def printable(text: str) -> str:
+    """One line with no control codes, whatever a file's names hold."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 class HoldallError(Exception):
     """The base of Holdall's errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class BudgetError(HoldallError):

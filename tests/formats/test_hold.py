@@ -1,9 +1,7 @@
 """The .hold format: what survives it, who else can read it, and what damage does."""
 
-import copy
 import json
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import small_models as small
-from captured_cases import FUNCTIONS, TRANSFORMS, captured, with_gradients
-from onnx_harness import assert_agrees, assert_close, build, floats, loaded, run, trainable
+from captured_cases import FUNCTIONS, TRANSFORMS, captured
+from hold_harness import put_together, taken_apart
+from onnx_harness import assert_agrees, assert_close, build, floats, loaded, refused, run, trainable
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -20,7 +19,6 @@ import holdall as ha
 from holdall.formats.hold.vocabulary import BUILDERS
 
 FIRST_VERSION = Path(__file__).with_name("version-1.hold")
-FUZZ_ROUNDS = 15
 
 
 def reloaded(model, folder):
@@ -32,24 +30,6 @@ def assert_same_bits(actual, expected):
     assert {name: (x.shape, x.tobytes()) for name, x in actual.items()} == {
         name: (x.shape, x.tobytes()) for name, x in expected.items()
     }
-
-
-def taken_apart(path):
-    raw = path.read_bytes()
-    start = 8 + int.from_bytes(raw[:8], "little")
-    header = json.loads(raw[8:start])
-    header["__metadata__"] = {key: json.loads(text) for key, text in header["__metadata__"].items()}
-    return header, raw[start:]
-
-
-def put_together(path, header, data):
-    notes = header.get("__metadata__")
-    if isinstance(notes, dict):
-        header = {**header, "__metadata__": {key: json.dumps(note) for key, note in notes.items()}}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
-    return path
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -168,55 +148,8 @@ def test_weights_alone_are_no_model(tmp_path):
         ha.load(tmp_path / "model.safetensors")
 
 
-def places(nest):
-    for key in list(nest) if isinstance(nest, dict) else range(len(nest)):
-        yield nest, key
-        if isinstance(nest[key], dict | list):
-            yield from places(nest[key])
-
-
-def assert_refused_or_runs(path, feed):
-    """Returns whether it ran."""
-    try:
-        model = ha.load(path)
-    except ha.ModelError as error:
-        assert "\n" not in str(error)
-        return False
-    try:
-        ha.compile(model, threads=1, budget="16MiB", optimize=False)(feed)
-    except (ha.InputError, ha.BudgetError):
-        return False
-    return True
-
-
-ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 5, 2**31, 2**70, 0.5, "", "b", "int32", [], [0], {}, {"floor": [1, 0]}]
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_damaged_graph_is_refused_or_runs(tmp_path, name):
-    model, shapes = captured(name, with_gradients)
-    model.save(tmp_path / "model.hold")
-    (whole, data), rng, ran = taken_apart(tmp_path / "model.hold"), random.Random(name), []
-    for _ in range(FUZZ_ROUNDS):
-        header = copy.deepcopy(whole)
-        nest, key = rng.choice(list(places(header)))
-        if rng.random() < 0.1:
-            del nest[key]
-        elif type(nest[key]) is int and rng.random() < 0.7:
-            nest[key] += rng.choice([-2, -1, 1, 2])
-        else:
-            nest[key] = rng.choice(sorted(BUILDERS) if key == "op" else ODD_VALUES)
-        ran.append(assert_refused_or_runs(put_together(tmp_path / "bad.hold", header, data), {"x": floats(*shapes[0])}))
-    assert not all(ran)
-
-
-def test_damaged_bytes_are_refused_or_run(tmp_path):
-    whole, rng, path = FIRST_VERSION.read_bytes(), random.Random(0), tmp_path / "bad.hold"
-    for _ in range(150):
-        raw = bytearray(whole)
-        raw[rng.randrange(whole.index(b"    "))] = rng.randrange(256)
-        path.write_bytes(raw)
-        assert_refused_or_runs(path, {"input_ids": small.tokens(2, 3)})
+def test_a_file_that_is_cut_short_is_refused(tmp_path):
+    whole, path = FIRST_VERSION.read_bytes(), tmp_path / "bad.hold"
     for length in range(0, len(whole), 97):
         path.write_bytes(whole[:length])
-        assert not assert_refused_or_runs(path, {"input_ids": small.tokens(2, 3)})
+        refused(path, "cut short|empty")

@@ -74,9 +74,11 @@ class ArraySource:
             raise InputError(
                 f"{where} holds Python objects, which are never unpickled; save numbers, padded to one length"
             )
-        np.empty(stored.shape, [])  # Raises for a shape that no array can have.
+        if stored.dtype.subdtype or stored.dtype.itemsize == 0:
+            raise ValueError(f"no array has the element type {stored.dtype}")
         self.dtype: DType = FLOAT32 if stored.dtype == safetensors.BFLOAT16 else stored.dtype.newbyteorder("=")
         self.shape = stored.shape
+        np.empty(self.shape, self.dtype if 0 in self.shape else [])  # Raises for a shape that no array can have.
         self._where, self._stored, self._place, self._stream = where, stored, place, stream
         self._scratch_dir = scratch_dir
         self._by_example: tuple[OpenFile, int] | None = None

@@ -8,16 +8,12 @@ import sys
 import time
 
 from holdall.budget import format_size
+from holdall.errors import printable as printable
 
 BAR_CELLS = 20
 REDRAW_SECONDS = 0.1
 LOG_SECONDS = 10.0  # Between lines, where there is no terminal to redraw.
 _CLEAR_LINE = "\r\x1b[K"
-
-
-def printable(text: str) -> str:
-    """One line with no control codes, whatever a file's names hold."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def say(message: str) -> None:

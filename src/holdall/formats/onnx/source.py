@@ -180,7 +180,7 @@ def _declared_size(size: pb.TensorShapeProto.Dimension, unnamed: int | str) -> i
 
 def _as_declared(built: TensorType, value: pb.ValueInfoProto) -> TensorType:
     """The graph computes in float32 where the file says float16."""
-    is_half = value.type.tensor_type.elem_type == pb.TensorProto.FLOAT16
+    is_half = value.type.tensor_type.elem_type == pb.TensorProto.FLOAT16 and built.dtype == np.float32
     return built._replace(dtype=np.dtype("float16")) if is_half else built
 
 

@@ -1,0 +1,21 @@
+"""A .hold file as JSON that can be edited."""
+
+import json
+
+
+def taken_apart(path):
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:start])
+    header["__metadata__"] = {key: json.loads(text) for key, text in header["__metadata__"].items()}
+    return header, raw[start:]
+
+
+def put_together(path, header, data):
+    notes = header.get("__metadata__")
+    if isinstance(notes, dict):
+        header = {**header, "__metadata__": {key: json.dumps(note) for key, note in notes.items()}}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
