@@ -51,9 +51,7 @@ def function_body(
     if not _is_well_formed(call, definition):
         raise InputError("its inputs, outputs or attributes are not those of the operator")
     if definition.has_context_dependent_function:
-        version = _nearest(definition.context_dependent_function_opset_versions, opset)
-        types = [_type_of(tensor).SerializeToString() for tensor in inputs]
-        text = definition.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+        text = _body_in_context(definition, call, inputs, opset)
     else:
         text = definition.get_function_with_opset_version(_nearest(definition.function_opset_versions, opset))
     function: pb.FunctionProto = pb.FunctionProto.FromString(text)
@@ -62,6 +60,18 @@ def function_body(
     defaults = (each.default_value for each in definition.attributes.values())
     function.attribute_proto.extend(each for each in defaults if each.name)
     return function
+
+
+def _body_in_context(definition: Any, call: pb.NodeProto, inputs: Sequence[Tensor | None], opset: int) -> bytes:
+    from onnx import checker, shape_inference
+
+    version = _nearest(definition.context_dependent_function_opset_versions, opset)
+    types = [_type_of(tensor).SerializeToString() for tensor in inputs]
+    try:
+        text = definition.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+    except (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, IndexError) as error:
+        raise InputError(str(error)) from None
+    return bytes(text)
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:
