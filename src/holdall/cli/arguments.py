@@ -104,15 +104,19 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--input", required=True, metavar="FILE", help=".npz or .safetensors, keyed by input name; .npy for one input")
-    add("--output", metavar="FILE", help="where to save the outputs, in the same formats")
+    add("--input", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, pictures, or a file of arrays")
+    add("--output", metavar="FILE", help="a table (.csv, .tsv, .jsonl) or arrays (.npz, .npy, .safetensors)")
+    add("--pool", choices=("mean", "cls"), help="give embeddings: the mean of the tokens' vectors, or the first one's")
+    add("--normalize", action="store_true", help="give embeddings of length 1")
+    add("--batch-size", type=_count, metavar="N", help=f"for text and pictures (default: {DEFAULT_BATCH_SIZE})")
+    _add_text_flags(parser)
     add("--repeat", type=_count, default=1, metavar="N", help="run and time it so many times")
     _add_profile_flag(parser)
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, metavar="FILE", help="the inputs and `labels`, with examples on the first axis")
+    add("--data", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, a folder of pictures, or arrays")
     _add_text_flags(parser)
     _add_objective_flags(parser)
     add("--lr", type=float, metavar="X", help="the learning rate, which stays constant (default: 5e-5)")
@@ -141,7 +145,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
     for name, summary, add_flags in (
         ("plan", "say what a run or a training step would take, and run nothing", _add_plan_flags),
-        ("run", "run a model on the arrays of a file", _add_run_flags),
+        ("run", "run a model on text, pictures or arrays", _add_run_flags),
         ("train", "fine-tune a model and save the result", _add_train_flags),
     ):
         added = command(name, summary)

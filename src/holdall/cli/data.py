@@ -8,9 +8,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from holdall.cli.arguments import DEFAULT_BATCH_SIZE
+from holdall.data import suffixes
 from holdall.data.arrays import ArrayExamples, implied_loss
 from holdall.data.batches import Batches
 from holdall.data.examples import Examples
+from holdall.data.request import Request
 from holdall.data.tokenizer import with_tokenizer
 from holdall.errors import InputError
 from holdall.formats.arrays import ArraySource, open_arrays
@@ -56,6 +58,8 @@ def open_model(arguments: Namespace) -> Model:
 
 def open_examples(path: str, model: Model, arguments: Namespace, like: Examples | None = None) -> Examples:
     """Data to train on. Data to evaluate on is opened `like` that, to get the same loss and class numbers."""
+    if is_raw(path):
+        return open_raw(path, model, arguments, like=like)
     loss = like.loss if like else arguments.loss
     arrays = open_feed(path, model, (LABELS, MASK), scratch_folder(arguments))
     loss = loss or implied_loss(model.graph, arrays)
@@ -65,6 +69,33 @@ def open_examples(path: str, model: Model, arguments: Namespace, like: Examples 
         if MASK not in model.inputs:
             arrays.pop(MASK, None)
     return ArrayExamples(arrays, loss)
+
+
+def is_raw(path: str) -> bool:
+    """Whether it is text or pictures, and not arrays."""
+    if path.lower().endswith(suffixes.TO_BE_EXPORTED):
+        raise InputError(f"{path!r} is a kind of file that Holdall does not read; save it as CSV or JSON Lines")
+    return os.path.isdir(path) or path.lower().endswith(suffixes.TEXT + suffixes.IMAGES)
+
+
+def open_raw(
+    path: str, model: Model, arguments: Namespace, *, is_training: bool = True, like: Examples | None = None
+) -> Examples:
+    loss = like.loss if like else arguments.loss if is_training else None
+    columns = arguments.text_column or (), arguments.label_column
+    request = Request(path, model, is_training, loss, *columns, arguments.max_length, scratch_folder(arguments), like)
+    examples: Examples
+    if os.path.isdir(path) or path.lower().endswith(suffixes.IMAGES):
+        from holdall.data.images import ImageExamples
+
+        examples = ImageExamples(request)
+    else:
+        from holdall.data.text_files import open_text
+
+        examples = open_text(request)
+    for note in examples.notes:
+        say(note)
+    return examples
 
 
 def scratch_folder(arguments: Namespace) -> str | None:

@@ -15,6 +15,11 @@ def require_output(path: str, nbytes: int, inputs: Iterable[str], flag: str = "-
     require_room(path, nbytes)
 
 
+def require_single_array(path: str | None, arrays: int) -> None:
+    if path is not None and path.lower().endswith(".npy") and arrays != 1:
+        raise InputError(f"{path!r} can hold one array, but the model has {arrays}; name a .npz file")
+
+
 def model_files(model: Model) -> list[str]:
     """The file that a model was loaded from, and those that hold its weights."""
     return [file.path for file in model._files()]

@@ -1,24 +1,16 @@
 """Checks labels and token numbers before step 1, so that a bad one does not end a run hours later."""
 
 from holdall.data.batches import Batches
+from holdall.data.tokens import table_rows
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.ops.indexing import Take
-from holdall.ops.views import Reshape
 from holdall.train.losses import LABELS, prediction_name
 
 
 def _allowed(graph: Graph, loss: str) -> dict[str, range]:
     """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
-    allowed = {}
-    for node in graph.nodes:
-        if isinstance(node.primitive, Take):
-            rows, indices = node.inputs[0].type.shape[0], node.inputs[1]
-            while indices.node and isinstance(indices.node.primitive, Reshape):
-                indices = indices.node.inputs[0]
-            if graph.inputs.get(indices.name) is indices and isinstance(rows, int):
-                allowed[indices.name] = range(-rows, rows)
+    allowed = {name: range(-rows, rows) for name, rows in table_rows(graph).items()}
     shape = graph.outputs[prediction_name(graph)].type.shape
     if loss != "mse" and shape and isinstance(shape[-1], int):
         allowed[LABELS] = range(shape[-1])

@@ -1,34 +1,41 @@
-"""`holdall run`: a model's outputs for the arrays of a file."""
+"""`holdall run`: a model's outputs for the arrays of a file, or for text or pictures."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from argparse import Namespace
 
 from holdall.cli import Result
-from holdall.cli.data import open_feed, types_of
-from holdall.cli.files import model_files, require_output
-from holdall.cli.memory import fit_budget, nbytes, peak_resident_bytes
+from holdall.cli.data import is_raw, open_feed, open_model, types_of
+from holdall.cli.files import model_files, require_output, require_single_array
+from holdall.cli.memory import fit_budget, nbytes, peak_resident_bytes, shapes_of
+from holdall.cli.predictions import SHOWN_NUMBERS, first_numbers, is_table, table_file
 from holdall.cli.profiling import Profile
 from holdall.cli.sessions import Stopwatch, open_session, reserve_disk
-from holdall.errors import InputError
+from holdall.data.examples import Origin
+from holdall.data.results import Describer, Embedder
 from holdall.formats.arrays import save_arrays
 from holdall.ir.types import Array, show_shape
-from holdall.model import load
 from holdall.report.text import figure_lines
 from holdall.train.objectives import output_shapes
 
-SHOWN_NUMBERS = 4
-
 
 def main(arguments: Namespace) -> Result:
-    model, output = load(arguments.model), arguments.output
+    model, output = open_model(arguments), arguments.output
+    if is_raw(arguments.input):
+        from holdall.cli.run_examples import run_examples
+
+        return run_examples(model, arguments)
     arrays = open_feed(arguments.input, model)
-    if output is not None and output.lower().endswith(".npy") and len(model.outputs) != 1:
-        raise InputError(f"{output!r} can hold one array, but the model has {len(model.outputs)}; name a .npz file")
-    profile = Profile(arguments, [arguments.input, *model_files(model)])
+    embed = Embedder(model, arguments.pool, arguments.normalize) if arguments.pool or arguments.normalize else None
+    describe = Describer(model, embed is not None) if is_table(output) else None
+    require_single_array(output, 1 if embed else len(model.outputs))
+    profile, types = Profile(arguments, [arguments.input, *model_files(model)]), types_of(arrays)
     with contextlib.closing(open_session(model, arguments)) as session:
-        fit = fit_budget(arguments.budget, session, [types_of(arrays)], profile.nbytes)
+        fit = fit_budget(
+            arguments.budget, session, [types], profile.nbytes + (embed.nbytes(shapes_of(types)) if embed else 0)
+        )
         profile.watch(session)
         reserve_disk(fit, "run")
         if output is not None:
@@ -41,9 +48,14 @@ def main(arguments: Namespace) -> Result:
             outputs.clear()  # The budget has room for one run's outputs.
             with stopwatch.lap():
                 outputs.update(session.run(feed))
+    outputs = embed(outputs, feed) if embed else outputs
     lines = [_summary(name, array) for name, array in outputs.items()]
     if output is not None:
-        save_arrays(output, outputs)
+        if describe is None:
+            save_arrays(output, outputs)
+        else:
+            with table_file(output, describe) as table:
+                table.add((Origin("row", row, "") for row in itertools.count()), outputs)
         lines.append(f"saved {output}")
     figures = {**fit.figures, **profile.finish(), "step_seconds": stopwatch.seconds}
     figures["measured_process_bytes"] = peak_resident_bytes()
@@ -51,5 +63,5 @@ def main(arguments: Namespace) -> Result:
 
 
 def _summary(name: str, array: Array) -> str:
-    numbers = [f"{number:.6g}" for number in array.flat[:SHOWN_NUMBERS].tolist()]
-    return f"{name}: {array.dtype}{show_shape(array.shape)} {' '.join(numbers + ['...'] * (array.size > len(numbers)))}"
+    numbers = first_numbers(array.flat[:SHOWN_NUMBERS].tolist(), array.size)
+    return f"{name}: {array.dtype}{show_shape(array.shape)} {numbers}"

@@ -18,7 +18,7 @@ class Batches:
     """Steps count from 0, and go round the examples again and again.
 
     Where a short batch would be refused or would cost several more plans, it is filled up with examples whose
-    labels are ignored. `rows` never includes those.
+    labels are ignored, or whose results the caller drops. `rows` never includes those.
     """
 
     examples: Examples
@@ -35,7 +35,7 @@ class Batches:
     @cached_property
     def _can_ignore(self) -> bool:
         labels = self.examples.types(1)[0].get(LABELS)
-        return labels is not None and labels.dtype.kind == "i"
+        return self.examples.loss is None if labels is None else labels.dtype.kind == "i"
 
     @property
     def used(self) -> int:
@@ -64,7 +64,7 @@ class Batches:
         """At least one example. If `rows` is empty and labels cannot be ignored, give the batch no weight."""
         rows, filler = self.rows(step), self.all_rows(step)[0]
         batch = self.examples.read([*rows, *[filler] * (self._read_size(len(rows)) - len(rows))])
-        if self._can_ignore:
+        if self._can_ignore and LABELS in batch:
             batch[LABELS][len(rows) :] = IGNORED_LABEL
         return batch
 

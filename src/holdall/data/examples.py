@@ -5,20 +5,31 @@ from __future__ import annotations
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from holdall.data.order import Permutation
 from holdall.errors import InputError
 from holdall.ir.types import Array, TensorType
 
+if TYPE_CHECKING:
+    from holdall.data.labels import Labels
+
 BatchType: TypeAlias = dict[str, TensorType]
+
+
+class Origin(NamedTuple):
+    """Where an example comes from, such as a line and its number, and a few words to know it by."""
+
+    kind: str
+    place: int | str
+    caption: str
 
 
 class Examples(ABC):
     count: int
     # The one that was asked for, or that the data implies. None for examples that are only to be run.
     loss: str | None = None
-    # What each label's number stands for, where the data has names.
+    # What each label's number stands for, where the data has names. A regression's one output has its column's name.
     class_names: tuple[str, ...] | None = None
     # Whether those are other classes than the model's, so that it needs a new head.
     has_new_classes = False
@@ -43,6 +54,21 @@ class Examples(ABC):
         """Integers that come straight from the file, so that they may be out of range, and their rows in it."""
         return None
 
+    def origin(self, row: int) -> Origin:
+        """Of an example that is to be run."""
+        return Origin("row", row, "")
+
+    @property
+    def whole(self) -> Examples:
+        """The examples that these were split from, or else themselves."""
+        return self
+
+    def _adopt(self, labels: Labels) -> None:
+        """Once they have all been seen."""
+        labels.settle()
+        self.loss, self.class_names, self.has_new_classes = labels.loss, labels.names, labels.are_new
+        self.notes = [*self.notes, labels.describe()]
+
     def split(self, share: float) -> tuple[Examples, Examples]:
         """Those to train on, and about `share` of them to hold out. The choice is random, and always the same."""
         if self.count < 2 or not 0 < share < 1:
@@ -56,6 +82,10 @@ class _Part(Examples):
         self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
         self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
+
+    @property
+    def whole(self) -> Examples:
+        return self._whole.whole
 
     def _rows(self, rows: Sequence[int]) -> list[int]:
         return [self._order[self._places[row]] for row in rows]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +51,7 @@ class Tokenizer:
 
     def __init__(self, model: Model) -> None:
         self._files = files = model._metadata
+        self._template: ChatTemplate | None = None
         if not companions.has_tokenizer(files):
             raise InputError(
                 "text needs a tokenizer, and there is no tokenizer.json or vocab.txt in, beside or above the model; "
@@ -57,6 +59,7 @@ class Tokenizer:
             )
         key = next(each for each in companions.TOKENIZER_NAMES if each in files)
         self.where = files.where(key)
+        self.checksums = [zlib.crc32(files.encoded(each)) for each in companions.TOKENIZER_NAMES if each in files]
         self._settings = files.settings(companions.SPECIAL_TOKENS) | files.settings(companions.TOKENIZER_CONFIG)
         self._special = {
             f"{role}_token": token for role in _ROLES if (token := _content(self._settings.get(f"{role}_token")))
@@ -75,7 +78,7 @@ class Tokenizer:
     def _built(self, library: Any, key: str) -> Any:
         files, settings = self._files, self._settings
         if key == companions.TOKENIZER:
-            return library.Tokenizer.from_str(files[key])
+            return library.Tokenizer.from_buffer(files.encoded(key))
         if key == companions.WORD_LIST:
             words = {word: number for number, word in enumerate(files[key].removesuffix("\n").split("\n"))}
             self._special = _BERT_TOKENS | self._special
@@ -97,7 +100,7 @@ class Tokenizer:
             backend.post_processor = library.processors.RobertaProcessing(*((x, words[x]) for x in ("</s>", "<s>")))
         return backend
 
-    @property
+    @cached_property
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
 
@@ -153,15 +156,17 @@ class Tokenizer:
         stated = (settings.get(key) for key in _LENGTH_KEYS)
         return min((each for each in stated if isinstance(each, int) and 0 < each < _NO_LIMIT), default=None)
 
+    def require_chat_template(self) -> ChatTemplate:
+        if self._template is None:
+            from holdall.data.templates import ChatTemplate
+
+            self._template = ChatTemplate(_template_text(self._files, self._settings))
+        return self._template
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = False) -> str:
         """The text holds its own special tokens, so encode it with `special=False`."""
-        return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, **self._special)
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        from holdall.data.templates import ChatTemplate
-
-        return ChatTemplate(_template_text(self._files, self._settings))
+        template = self.require_chat_template()
+        return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **self._special)
 
 
 def _content(token: object) -> str | None:

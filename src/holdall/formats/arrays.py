@@ -16,10 +16,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from holdall.errors import InputError, ModelError, SpillError
+from holdall.errors import InputError, ModelError
 from holdall.formats import mistaken, safetensors
-from holdall.formats.atomic import SyncedFile, atomic_write
+from holdall.formats.atomic import atomic_write
 from holdall.formats.payloads import Payload
+from holdall.formats.spool import Spool
 from holdall.ir.types import FLOAT32, Array, DType, ValueType, show_shape
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile
 
@@ -83,6 +84,11 @@ class ArraySource:
         self._scratch_dir = scratch_dir
         self._by_example: tuple[OpenFile, int] | None = None
 
+    @classmethod
+    def in_file(cls, file: OpenFile, dtype: DType, shape: tuple[int, ...]) -> ArraySource:
+        """The array whose numbers are all that a file holds."""
+        return cls(repr(file.path), _Stored(dtype, shape), (file, 0))
+
     def read(self) -> Array:
         """The whole array."""
         raw, done = np.empty(self._stored.nbytes, np.uint8), 0
@@ -140,20 +146,7 @@ class ArraySource:
                 yield index * CHUNK_BYTES, np.frombuffer(chunk, np.uint8)
 
     def _spooled(self, runs: Iterable[tuple[int, Array]]) -> OpenFile:
-        import tempfile
-
-        try:
-            descriptor, path = tempfile.mkstemp(prefix="holdall-", dir=self._scratch_dir)
-            with SyncedFile(descriptor, "w") as file:
-                try:
-                    copy = OpenFile(path)
-                finally:
-                    os.unlink(path)
-                file.write_runs(runs)
-        except OSError as error:
-            folder = os.fspath(self._scratch_dir or tempfile.gettempdir())
-            raise SpillError(f"cannot unpack {self._where} into {folder!r}: {error.strerror}") from error
-        return copy
+        return Spool(self._where, self._scratch_dir).write_runs(runs)
 
 
 def open_arrays(
@@ -239,8 +232,11 @@ def _safetensors(file: OpenFile, where: str) -> dict[str, ArraySource]:
     return sources
 
 
-def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
-    """Writes the kind of file that the suffix names, or else .npz. A .npy file takes one array."""
+def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array | ArraySource]) -> None:
+    """Writes the kind of file that the suffix names, or else .npz. A .npy file takes one array.
+
+    An `ArraySource` must come from `in_file`.
+    """
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".npy" and len(arrays) != 1:
         raise InputError(f"{os.fspath(path)!r} can hold one array, but there are {len(arrays)}; name a .npz file")
@@ -256,20 +252,23 @@ def save_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> No
                         _write_npy(member, array)
 
 
-def _write_numbers(file: IO[bytes], array: Array) -> None:
+def _write_numbers(file: IO[bytes], array: Array | ArraySource) -> None:
+    if isinstance(array, ArraySource):
+        file.writelines(array.chunks())
+        return
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     for chunk in np.nditer(array, flags, order="C", buffersize=CHUNK_BYTES // array.itemsize):
         file.write(np.asarray(chunk).tobytes())
 
 
-def _write_npy(file: IO[bytes], array: Array) -> None:
+def _write_npy(file: IO[bytes], array: Array | ArraySource) -> None:
     header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
     np.lib.format.write_array_header_1_0(file, header)
     _write_numbers(file, array)
 
 
-def _write_safetensors(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # So that each is aligned, with no gaps.
+def _write_safetensors(file: IO[bytes], arrays: Mapping[str, Array | ArraySource]) -> None:
+    names = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # So that each is aligned, with no gaps.
     for name, array in arrays.items():
         if array.dtype not in safetensors.CODES:
             raise InputError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}; name a .npz file")

@@ -6,6 +6,7 @@ are looked up in `Model.metadata`, under the names that Transformers gives them.
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,13 +37,19 @@ class Metadata(Mapping[str, str]):
 
     def __getitem__(self, key: str) -> str:
         entry = self._entries[key]
-        if isinstance(entry, str):
-            return entry
         try:
-            return entry.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise ModelError(f"cannot read {str(entry)!r}: {reason}") from None
+            return entry if isinstance(entry, str) else self.encoded(key).decode()
+        except UnicodeError:
+            raise ModelError(f"{self.where(key)} is not UTF-8 text; make or copy it again") from None
+
+    def encoded(self, key: str) -> bytes:
+        """As UTF-8, which may take a quarter of the memory of the text."""
+        entry = self._entries[key]
+        try:
+            raw = entry.encode() if isinstance(entry, str) else entry.read_bytes()
+        except OSError as error:
+            raise ModelError(f"cannot read {self.where(key)}: {error.strerror}") from None
+        return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries

@@ -34,14 +34,14 @@ def locate_model(name: str | os.PathLike[str]) -> Location:
         from holdall.formats.hub import fetch_model
 
         root, inside = fetch_model(*on_hub)
-    elif os.path.isdir(name):
-        root = os.fspath(name)
-        inside = choose_model(root, [*_files_in(root), *(f"onnx/{each}" for each in _files_in(Path(root, "onnx")))])
-    else:
-        folder = os.path.dirname(os.path.abspath(name))
-        return Location(os.fspath(name), (folder, os.path.dirname(folder)))
-    path = os.path.join(root, inside)
-    return Location(path, (os.path.dirname(path), root))
+        path = os.path.join(root, inside)
+        return Location(path, (os.path.dirname(path), root))
+    path = os.fspath(name)
+    if os.path.isdir(path):
+        files = [*_files_in(path), *(f"onnx/{each}" for each in _files_in(Path(path, "onnx")))]
+        path = os.path.join(path, choose_model(path, files))
+    folder = os.path.dirname(os.path.abspath(path))
+    return Location(path, (folder, os.path.dirname(folder)))
 
 
 def choose_model(place: str, files: Collection[str]) -> str:

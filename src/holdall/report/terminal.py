@@ -33,6 +33,18 @@ def format_seconds(seconds: float) -> str:
     return f"{hours} h {rest // 60} min" if hours else f"{rest // 60} min {rest % 60} s"
 
 
+class Tally:
+    """Says now and then how far a long job has come."""
+
+    def __init__(self, total: int, noun: str) -> None:
+        self._total, self._shown = counted(total, noun), time.monotonic()
+
+    def show(self, done: int) -> None:
+        if time.monotonic() - self._shown >= LOG_SECONDS:
+            self._shown = time.monotonic()
+            say(f"{done:,} of {self._total}")
+
+
 class ProgressBar:
     """Redraws one line on a terminal. A log gets a line now and then."""
 

@@ -1,0 +1,113 @@
+"""`holdall run` on text or pictures, a batch at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from holdall.cli import Result
+from holdall.cli.data import batches_of, open_raw, scratch_folder
+from holdall.cli.files import model_files, require_output, require_single_array
+from holdall.cli.memory import fit_budget, peak_resident_bytes, shapes_of
+from holdall.cli.predictions import Listed, Printed, Sink, array_file, is_table, table_file
+from holdall.cli.profiling import Profile
+from holdall.cli.sessions import Stopwatch, open_session, reserve_disk
+from holdall.data.arrays import scores_its_vocabulary
+from holdall.data.classes import class_names
+from holdall.data.examples import BatchType
+from holdall.data.results import EMBEDDINGS, Describer, Embedder
+from holdall.errors import InputError
+from holdall.ir.types import FLOAT32, Array
+from holdall.model import Model, Shapes
+from holdall.report.terminal import Tally, counted, say
+from holdall.report.text import figure_lines
+from holdall.train.losses import prediction_name
+from holdall.train.objectives import output_shapes
+
+_LAP_BYTES, _JSON_LAP_BYTES = 48, 120  # For the time of each run.
+
+
+def run_examples(model: Model, arguments: Namespace) -> Result:
+    output, inputs = arguments.output, [arguments.input, *model_files(model)]
+    if output is not None:
+        require_output(output, 0, inputs)
+    embed, profile = _embedder(model, arguments), Profile(arguments, inputs)
+    describe = Describer(model, embed is not None) if output is None or is_table(output) else None
+    examples = open_raw(arguments.input, model, arguments, is_training=False)
+    batches = batches_of(examples, model, arguments.batch_size, None)
+    types = batches.types(batches.per_epoch)
+    numbers = _numbers_for_each(model, types, embed is not None, is_stacked=describe is None)
+    if describe is None:
+        require_single_array(output, len(numbers))
+        require_output(output, examples.count * sum(numbers.values()) * FLOAT32.itemsize, inputs)
+    listed = Listed(describe) if describe and output is None and arguments.json else None
+
+    other_bytes = examples.reading_bytes + profile.nbytes
+    other_bytes += batches.per_epoch * arguments.repeat * (_JSON_LAP_BYTES if arguments.json else _LAP_BYTES)
+    other_bytes += embed.nbytes(shapes_of(types[0])) if embed else 0
+    other_bytes += examples.count * Listed.bytes_for_each(numbers.get(EMBEDDINGS, 0)) if listed else 0
+    with contextlib.closing(open_session(model, arguments)) as session:
+        fit = fit_budget(arguments.budget, session, types, other_bytes)
+        profile.watch(session)
+        reserve_disk(fit, "run")
+        stopwatch, tally = Stopwatch(session), Tally(examples.count, "example")
+
+        def run_batch(step: int, sink: Sink) -> None:
+            rows, feed, outputs = batches.rows(step), batches.read(step), dict[str, Array]()
+            for _ in range(arguments.repeat):
+                outputs.clear()  # The budget has room for one run's outputs.
+                with stopwatch.lap():
+                    outputs.update(session.run(feed))
+            results = embed(outputs, feed) if embed else outputs
+            kept = {name: array[: len(rows)] for name, array in results.items() if array.ndim}
+            sink.add([examples.origin(row) for row in rows], kept)
+            if not isinstance(sink, Printed):
+                tally.show(rows[-1] + 1)
+
+        with nullcontext(listed) if listed else _sink(describe, arguments) as sink:
+            for step in range(batches.per_epoch):
+                run_batch(step, sink)
+    figures = {**fit.figures, **profile.finish(), "step_seconds": stopwatch.seconds}
+    figures |= {"predictions": listed.rows} if listed else {}
+    figures["measured_process_bytes"] = peak_resident_bytes()
+    if output is not None:
+        return Result(figures, [f"saved {output}, with {counted(examples.count, 'example')}", *figure_lines(figures)])
+    for line in () if listed else figure_lines(figures):  # Standard output holds the predictions alone.
+        say(line)
+    return Result(figures, [])
+
+
+def _embedder(model: Model, arguments: Namespace) -> Embedder | None:
+    """Also, unasked, for a model that gives a vector for each token and no scores."""
+    if arguments.pool or arguments.normalize:
+        return Embedder(model, arguments.pool, arguments.normalize)
+    if scores_its_vocabulary(model.graph):
+        raise InputError("the model scores the next token; to continue a text, use `holdall generate`")
+    if len(model.outputs[prediction_name(model.graph)].shape) != 3 or class_names(model):
+        return None
+    say("the model gives a vector for each token, so each example gets their mean (--pool)")
+    return Embedder(model, "mean", normalize=False)
+
+
+def _numbers_for_each(model: Model, types: Sequence[BatchType], embeds: bool, is_stacked: bool) -> dict[str, int]:
+    """How many numbers of each result an example has."""
+    shapes: list[Shapes] = [output_shapes(model, shapes_of(each)) for each in types]
+    if embeds:
+        return {EMBEDDINGS: shapes[0][prediction_name(model.graph)][-1]}
+    for name in model.outputs if is_stacked else ():
+        rows = (next(iter(each.values())).shape[0] for each in types)
+        if any(each[name] != (count, *shapes[0][name][1:]) for each, count in zip(shapes, rows, strict=True)):
+            raise InputError(
+                f"{name!r} is {model.outputs[name]}, which has no row of one size for each example; "
+                "give --pool, or run the model on arrays"
+            )
+    return {name: math.prod(shape[1:]) for name, shape in shapes[0].items()}
+
+
+def _sink(describe: Describer | None, arguments: Namespace) -> AbstractContextManager[Sink]:
+    if describe is None:
+        return array_file(arguments.output, scratch_folder(arguments))
+    return nullcontext(Printed(describe)) if arguments.output is None else table_file(arguments.output, describe)

@@ -1,0 +1,128 @@
+"""Pictures as examples: a folder with a folder for each class, or, to be run, any folder or one file."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from holdall.data import suffixes
+from holdall.data.examples import BatchType, Examples, Origin, digest
+from holdall.data.labels import Labels
+from holdall.data.pictures import Pictures
+from holdall.data.preprocessor import preprocessor_of
+from holdall.data.records import Records
+from holdall.data.request import Request
+from holdall.errors import InputError
+from holdall.ir.types import FLOAT32, Array, TensorType
+from holdall.train.losses import LABELS
+
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+class ImageExamples(Examples):
+    def __init__(self, request: Request) -> None:
+        is_folder = os.path.isdir(request.path)
+        self._root = request.path if is_folder else os.path.dirname(request.path)
+        self._skipped, self._first_skipped = 0, ""
+        source = self._fit_model(request)
+        self._records, self._checksum = Records(repr(request.path), request.scratch_dir), 0
+        names = self._walk("", ()) if is_folder else [os.path.basename(request.path)]
+        self._labels = self._add_classes(request, names) if request.is_training else None
+        for name in () if request.is_training else names:
+            self._add(name)
+        if not self._records.count:
+            wanted = "a folder of pictures for each class" if request.is_training else "pictures"
+            raise InputError(f"{request.path!r} should hold {wanted} ({', '.join(suffixes.IMAGES)}), but has none")
+        self.count, self.notes = self._records.count, [source]
+        if self._skipped:
+            kind = "no pictures of a known kind" + ", or in no class's folder" * request.is_training
+            self.notes = [
+                source,
+                f"leaving out {self._skipped:,} file(s) that are {kind}, such as {self._first_skipped}",
+            ]
+        if self._labels:
+            self._adopt(self._labels)
+
+    def _fit_model(self, request: Request) -> str:
+        inputs = request.model.inputs
+        self._name, (dtype, shape) = next(iter(inputs.items()), ("", TensorType(FLOAT32, ())))
+        if len(inputs) != 1 or dtype.kind != "f" or len(shape) != 4:
+            expected = ", ".join(f"{name!r} {each}" for name, each in inputs.items())
+            kind = "a folder, which should hold pictures" if os.path.isdir(request.path) else "a picture"
+            raise InputError(f"{request.path!r} is {kind}, but the model takes {expected}; name a file of such data")
+        self._is_channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)
+        height, width, channels = shape[1:] if self._is_channels_last else (*shape[2:], shape[1])
+        if isinstance(channels, int) and channels not in (1, 3):
+            raise InputError(f"the model takes {channels} channels, but pictures have 1 or 3; give it a .npz file")
+        channels = 1 if channels == 1 else 3
+        fixed = (width, height) if isinstance(width, int) and isinstance(height, int) else None
+        self._preprocessor, source = preprocessor_of(request.model, channels, fixed)
+        self._pictures, sides = Pictures(self._preprocessor, channels), self._preprocessor.cropped[::-1]
+        self._shape = (*sides, channels) if self._is_channels_last else (channels, *sides)
+        return source
+
+    def _walk(self, folder: str, above: Sequence[str]) -> Iterator[str]:
+        """Paths from the root, in the same order on every system. `above` keeps a link from leading round and round."""
+        real = os.path.realpath(os.path.join(self._root, folder))
+        try:
+            names = [] if real in above else sorted(os.listdir(real))
+        except OSError as error:
+            raise InputError(f"cannot read {os.path.join(self._root, folder)!r}: {error.strerror}") from None
+        for name in names:
+            path = os.path.join(folder, name)
+            if name.startswith(".") or name.lower() in _LITTER:
+                continue
+            if os.path.isdir(os.path.join(real, name)):
+                yield from self._walk(path, [*above, real])
+            elif name.lower().endswith(suffixes.IMAGES) and os.path.isfile(os.path.join(real, name)):
+                yield path
+            else:
+                self._skip(path)
+
+    def _skip(self, name: str) -> None:
+        self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or name
+
+    def _add(self, name: str) -> None:
+        survey = self._pictures.survey(os.path.join(self._root, name))
+        self._records.append([name])
+        self._checksum = zlib.crc32(survey.checksum.to_bytes(4), self._checksum)
+        self.reading_bytes = max(self.reading_bytes, survey.decoding_bytes)
+
+    def _add_classes(self, request: Request, names: Iterable[str]) -> Labels:
+        labels = Labels(request, "folder", lambda _, problem: InputError(f"in {request.path!r}, {problem}"))
+        for name in names:
+            label, *inside = name.split(os.sep)
+            if label.lower() in _SPLITS and len(inside) > 1:
+                raise InputError(
+                    f"{request.path!r} holds the parts of a data set, not its classes; "
+                    f"name the one to train on, such as {os.path.join(request.path, 'train')!r}"
+                )
+            if inside:
+                labels.add(label, 0)
+                self._add(name)
+            else:
+                self._skip(name)
+        return labels
+
+    def types(self, size: int) -> list[BatchType]:
+        labels = {LABELS: self._labels.type(size)} if self._labels else {}
+        return [{self._name: TensorType(FLOAT32, (size, *self._shape)), **labels}]
+
+    def read(self, rows: Sequence[int]) -> dict[str, Array]:
+        names, batch = [self._records[row][0] for row in rows], np.empty((len(rows), *self._shape), FLOAT32)
+        for target, name in zip(batch, names, strict=True):
+            pixels = self._pictures.read(os.path.join(self._root, name))
+            target[:] = pixels if self._is_channels_last else pixels.transpose(2, 0, 1)
+        labels = {LABELS: self._labels.encode([name.split(os.sep)[0] for name in names])} if self._labels else {}
+        return {self._name: batch, **labels}
+
+    def origin(self, row: int) -> Origin:
+        path = os.path.join(self._root, self._records[row][0])
+        return Origin("file", path, path)
+
+    def fingerprint(self) -> str:
+        return digest(self._records.checksums, self._checksum, self._preprocessor, self.loss, self.class_names)

@@ -1,0 +1,146 @@
+"""`run` and `train` on text and pictures."""
+
+import csv
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import small_data
+from safetensors.numpy import load_file
+from small_data import PROSE, REVIEWS, write_picture, write_repeated, write_table
+
+MIB = 1 << 20
+TEXTS = [text for text, _ in REVIEWS]
+
+
+def served(model, folder="sentiment"):
+    """What ONNX Runtime gives for each review on its own, with Transformers' tokens."""
+    import transformers
+
+    tokenizer, session = transformers.AutoTokenizer.from_pretrained(folder), onnxruntime.InferenceSession(model)
+    return [session.run(None, dict(tokenizer([text], return_tensors="np")))[0][0] for text in TEXTS]
+
+
+def test_a_model_learns_from_a_table_and_then_needs_no_other_file(command):
+    small_data.text_model("sentiment")
+    write_table("reviews.csv", [(text, {"pos": "yes", "neg": "no"}[label]) for text, label in REVIEWS])
+    trained = command("train sentiment --data reviews.csv --batch-size 2 --epochs 20 --lr 0.02 --json")
+    assert len(trained.figures["losses"]) == 60
+    shutil.rmtree("sentiment")
+    printed = command("run sentiment-tuned.onnx --input reviews.csv").out.splitlines()
+    assert [line.split("\t")[0] for line in printed] == ["yes", "no", "yes", "no", "yes"]
+    assert printed[3].endswith("\tdull\\nand bad")
+
+
+def test_predictions_are_the_same_in_every_form(command):
+    small_data.text_model("sentiment", ["=neg", "pos"])
+    line = f"run sentiment --input {write_table('reviews.csv')} --batch-size 2"
+    logits = np.array(served("sentiment/onnx/model.onnx"))
+    rows = command(f"{line} --json").figures["predictions"]
+    assert [row["line"] for row in rows] == [2, 3, 4, 5, 7]
+    assert [row["label"] for row in rows] == [["=neg", "pos"][best] for best in logits.argmax(1)]
+    np.testing.assert_allclose([row["score"] for row in rows], np.exp(logits).max(1) / np.exp(logits).sum(1), atol=1e-5)
+    for name in ("out.jsonl", "out.csv", "out.npz", "out.npy", "out.safetensors"):
+        assert command(f"{line} --output {name}").status == 0
+    assert list(map(json.loads, Path("out.jsonl").read_text().splitlines())) == rows
+    table = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+    assert table == [{key: str(each).replace("=", "'=") for key, each in row.items()} for row in rows]
+    for saved in (np.load("out.npz")["logits"], np.load("out.npy"), load_file("out.safetensors")["logits"]):
+        np.testing.assert_allclose(saved, logits, atol=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", " --pool mean --normalize", " --pool cls"])
+def test_embeddings_leave_the_padding_out(command, flags):
+    small_data.text_model("sentiment", names=())
+    Path("lines.txt").write_text("\n\n".join(text.replace("\n", " ") for text in TEXTS))
+    expected = np.array([x[0] if "cls" in flags else x.mean(0) for x in served("sentiment/onnx/model.onnx")])
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True) if "normalize" in flags else 1
+    for name in ("out.npy", "out.csv"):
+        assert command(f"run sentiment --input lines.txt --output {name}{flags}").status == 0
+    np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-6)
+    np.testing.assert_array_equal(np.loadtxt("out.csv", "f4", delimiter=",", skiprows=1)[:, 1:], np.load("out.npy"))
+
+
+def test_arrays_can_be_pooled_and_tabled_too(command):
+    assert command("run words.onnx --input tokens.npy --pool mean --output pooled.npy").status == 0
+    [vectors] = onnxruntime.InferenceSession("words.onnx").run(None, {"input_ids": np.load("tokens.npy")})
+    np.testing.assert_allclose(np.load("pooled.npy"), vectors.mean(1), atol=1e-6)
+    assert command("run classifier.onnx --input labelled.npz --output classes.csv").status == 0
+    [scores] = onnxruntime.InferenceSession("classifier.onnx").run(None, {"x": np.load("labelled.npz")["x"]})
+    assert np.loadtxt("classes.csv", delimiter=",", skiprows=1)[:, 1].tolist() == scores.argmax(1).tolist()
+
+
+def test_a_model_learns_from_folders_of_pictures(command):
+    small_data.image_model("colours")
+    for name, colour in {"red/a.jpg": (200, 0, 0), "red/b.png": (250, 50, 9), "blue/a.bmp": (0, 0, 200)}.items():
+        write_picture(f"photos/{name}", colour=colour)
+    assert command("train colours --data photos --epochs 30 --lr 0.1").status == 0
+    rows = command("run colours-tuned.onnx --input photos --json").figures["predictions"]
+    assert [row["label"] for row in rows] == [row["file"].split("/")[1] for row in rows] == ["blue", "red", "red"]
+    assert command("run colours-tuned.onnx --input photos/red/a.jpg").out.startswith("red\t")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run sentiment --input reviews.xlsx", "save it as CSV"),
+        ("run sentiment --input absent.csv", "cannot open 'absent.csv'"),
+        ("run sentiment --input reviews.csv --pool mean", "leave out --pool"),
+        ("run sentiment --input reviews.csv --output reviews.csv", "would replace the input"),
+        ("run sentiment --input reviews.csv --tokenizer absent", "there is no tokenizer at 'absent'"),
+        ("run sentiment --input reviews.csv --tokenizer reviews.csv", "is no tokenizer"),
+        ("run words.onnx --input reviews.csv", "holdall generate"),
+        ("train classifier.onnx --data reviews.csv", "is text, but the model takes 'x'"),
+    ],
+)
+def test_a_mistake_is_explained(command, line, words):
+    small_data.text_model("sentiment")
+    write_table("reviews.csv")
+    outcome = command(line)
+    assert (outcome.status, words in outcome.err.splitlines()[-1]) == (2, True)
+
+
+@pytest.fixture
+def keeps_its_budget(process):
+    def run(line, mebibytes=72):
+        outcome = process(f"{line} --budget {mebibytes}MiB --threads 1 --json")
+        assert outcome.status == 0, outcome.err
+        assert outcome.figures["measured_process_bytes"] <= outcome.figures["process_bytes"] <= mebibytes * MIB
+
+    if sys.platform != "linux":
+        pytest.skip("the prediction is that of Linux's VmHWM")
+    return run
+
+
+def test_a_table_ten_times_the_budget(keeps_its_budget):
+    small_data.text_model("sentiment")
+    rows = "".join(f"{word * 4000},{label}\n" for word, label in (("good ", "pos"), ("dull ", "neg")))
+    write_repeated("large.csv", "text,label\n", rows, 720 * MIB)
+    keeps_its_budget("train sentiment --data large.csv --steps 3 --max-length 64", 72)
+    os.unlink("large.csv")
+
+
+@pytest.mark.parametrize("nbytes", [MIB // 4, 100 * MIB])
+def test_a_text_that_is_one_long_line(keeps_its_budget, nbytes):
+    small_data.language_model("writer")
+    write_repeated("line.txt", "", PROSE.replace("\n", " "), nbytes)
+    keeps_its_budget("train writer --data line.txt --steps 3")
+    if nbytes > MIB:
+        keeps_its_budget(f"run {small_data.text_model('sentiment')} --input line.txt")
+    os.unlink("line.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "budget"),
+    [("a.jpg", {}, 72), ("a.jpg", {"progressive": True}, 110), ("a.png", {"mode": "RGBA", "compress_level": 1}, 170)],
+)
+def test_photos_of_twelve_megapixels(keeps_its_budget, name, settings, budget):
+    small_data.image_model("colours", side=224)
+    write_picture(f"photos/red/{name}", (4000, 3000), **settings)
+    shutil.copytree("photos/red", "photos/blue")
+    keeps_its_budget("train colours --data photos --steps 2", budget)

@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import small_data
+import small_models as small
+from small_data import END, PROSE, write_lines, write_table
+
+import holdall as ha
+from holdall.data.tokenizer import Tokenizer, with_tokenizer
+
+CHAT = [{"role": "user", "content": " The fox? "}, {"role": "assistant", "content": "It rests."}]
+
+
+@pytest.fixture
+def oracle(continued):
+    import transformers
+
+    return transformers.PreTrainedTokenizerFast.from_pretrained("language_model")
+
+
+def labels_of(examples):
+    batch = examples.read(range(examples.count))
+    assert ((batch["labels"] == batch["input_ids"]) | (batch["labels"] == -100)).all()
+    return [row[row != -100].tolist() for row in batch["labels"]]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_blocks_hold_the_tokens_of_the_whole_text(continued, oracle, encoding, newline):
+    Path("a.txt").write_text(PROSE * 300, encoding, newline=newline)
+    blocks = labels_of(continued("a.txt"))
+    assert {len(block) for block in blocks[:-1]} == {64}
+    assert [token for block in blocks for token in block] == oracle.encode(PROSE * 300)
+
+
+def test_text_without_spaces_is_cut_between_characters(continued, oracle):
+    Path("a.txt").write_text("猫" * 5000)
+    assert (
+        oracle.decode([token for block in labels_of(continued("a.txt", max_length=61)) for token in block])
+        == "猫" * 5000
+    )
+
+
+def test_a_long_text_is_read_in_windows_all_along_it(continued, oracle, monkeypatch):
+    monkeypatch.setattr("holdall.data.corpus.TOKENIZED_BYTES", 1000)
+    text = " ".join(f"fox{number}" for number in range(10_000, 14_000))
+    Path("a.txt").write_text(text)
+    blocks = labels_of(continued("a.txt"))
+    assert len(blocks) == pytest.approx(len(oracle.encode(text)) / 64, rel=0.02)
+    places = [text.index(oracle.decode(block)) for block in blocks]
+    np.testing.assert_allclose(places, np.linspace(0, len(text), len(blocks), endpoint=False), atol=12)
+
+
+def test_rows_with_no_label_are_documents(continued, oracle):
+    (block,) = labels_of(continued(write_table("a.csv", [["The fox"], ["It rests"]], ["text"])))
+    assert block == oracle.encode(f"The fox{END}It rests{END}")
+
+
+def test_chats_follow_the_template(continued, oracle):
+    chats = [CHAT, CHAT[:1]]
+    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]))
+    assert labels_of(examples) == [oracle.apply_chat_template(chat, return_dict=False) for chat in chats]
+    rendered = Tokenizer(ha.load("language_model")).render_chat(CHAT, add_generation_prompt=True)
+    assert rendered == oracle.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    with pytest.raises(ha.InputError, match="line 2: 'messages' must be a list"):
+        continued(write_lines("a.jsonl", [{"messages": CHAT}, {"messages": [{"content": "Hi"}]}]))
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [("{{ raise_exception('no users') }}", "line 1: .*no users"), ("{{ messages.__class__.__mro__ }}", "unsafe")],
+)
+def test_a_template_can_refuse_and_is_confined(continued, template, words):
+    Path("language_model/chat_template.jinja").write_text(template)
+    with pytest.raises(ha.InputError, match=words):
+        continued(write_lines("a.jsonl", [{"messages": CHAT}]))
+
+
+def test_a_tokenizer_may_be_a_vocabulary_and_merges(oracle):
+    Path("pair").mkdir()
+    small_data.byte_tokenizer().save_model("pair")
+    tokenizer = Tokenizer(with_tokenizer(ha.load("language_model"), "pair"))
+    assert tokenizer.encode(PROSE + END) == oracle.encode(PROSE + END)
+    assert tokenizer.end_ids == (oracle.eos_token_id,)
+
+
+def test_the_padding_and_truncation_of_a_tokenizer_file_are_not_used(oracle):
+    fixed = small_data.byte_tokenizer()
+    fixed.enable_padding(length=8)
+    fixed.enable_truncation(8)
+    fixed.save("fixed.json")
+    tokenizer = Tokenizer(with_tokenizer(ha.load("language_model"), "fixed.json"))
+    assert [tokenizer.encode(text) for text in (PROSE, "a")] == [oracle.encode(text) for text in (PROSE, "a")]
+
+
+def test_blocks_are_no_longer_than_the_models_positions(continued):
+    weights = small.variables(small.random_weights(table=(300, 4), positions=(200, 4)))
+
+    def forward(input_ids):
+        return (weights["table"][input_ids] + weights["positions"][: input_ids.shape[1]]) @ weights["table"].T
+
+    Path("short").mkdir()
+    ha.capture(forward, small_data.TOKENS).save("short/model.onnx")
+    small_data.byte_tokenizer().save("short/tokenizer.json")
+    Path("a.txt").write_text(PROSE * 50)
+    assert continued("a.txt", "short").read([0])["input_ids"].shape == (1, 200)
+    with pytest.raises(ha.InputError, match="takes at most 200 tokens"):
+        continued("a.txt", "short", max_length=201)

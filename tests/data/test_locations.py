@@ -1,0 +1,90 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import small_data
+import small_models as small
+
+import holdall as ha
+from holdall.data.classes import class_names, with_class_names
+from holdall.data.tokenizer import Tokenizer, with_tokenizer
+from holdall.formats import hub
+
+
+@pytest.mark.parametrize("name", ["theirs", "theirs/onnx", "theirs/onnx/model.onnx"])
+def test_companions_are_found_beside_or_above(name):
+    small_data.text_model("theirs")
+    model = ha.load(name)
+    assert class_names(model) == ("neg", "pos")
+    assert Tokenizer(model).encode("Good film") == [2, 5, 9, 3]
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "hold"])
+def test_a_saved_model_carries_them_along(suffix):
+    with_class_names(ha.load(small_data.text_model("theirs")), ["no", "sí"]).save(f"saved.{suffix}")
+    shutil.rmtree("theirs")
+    small_data.byte_tokenizer().save("tokenizer.json")  # Another model's.
+    ha.load(f"saved.{suffix}").save("again.onnx")
+    model = ha.load("again.onnx")
+    assert (class_names(model), Tokenizer(model).encode("Good film")) == (("no", "sí"), [2, 5, 9, 3])
+    served = onnxruntime.InferenceSession("again.onnx").get_modelmeta().custom_metadata_map
+    assert served["vocab.txt"].split() == small_data.WORDS
+    assert json.loads(served["config.json"])["id2label"] == {"0": "no", "1": "sí"}
+    assert set(with_tokenizer(model, "tokenizer.json").metadata) == {"config.json", "tokenizer.json"}
+
+
+@pytest.mark.parametrize("content", ['{"password": "hunter2"}', "not JSON"])
+def test_another_programs_configuration_is_left_alone(content):
+    Path("config.json").write_text(content)
+    small.classifier().save("model.onnx")
+    assert dict(ha.load("model.onnx").metadata) == {}
+
+
+def test_a_folder_needs_one_obvious_model():
+    Path("models").mkdir()
+    with pytest.raises(ha.ModelError, match=r"no \.onnx or \.hold file"):
+        ha.load("models")
+    small.classifier().save("models/a.onnx")
+    assert list(ha.load("models").inputs) == ["x"]
+    small.classifier().save("models/b.hold")
+    with pytest.raises(ha.ModelError, match=r"has 2 models \(a.onnx, b.hold\)"):
+        ha.load("models")
+
+
+def test_a_hub_name_is_found_in_the_cache_without_a_connection(monkeypatch):
+    repository, commit = Path("cache/models--someone--tiny").absolute(), "0" * 40
+    small_data.text_model(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert class_names(ha.load("someone/tiny")) == ("neg", "pos")
+    with pytest.raises(ha.ModelError, match="'someone/absent' is no file or folder here, and the hub did not"):
+        ha.load("someone/absent")
+
+
+class MockHub:
+    def __init__(self, files):
+        self.files, self.downloaded = files, None
+
+    def list_repo_files(self, repository):
+        return self.files
+
+    def snapshot_download(self, repository, allow_patterns):
+        self.downloaded = allow_patterns
+        return "folder"
+
+
+def test_only_one_model_and_its_companions_are_downloaded(monkeypatch):
+    wanted = ["config.json", "tokenizer.json", "onnx/model.onnx", "onnx/model.onnx_data"]
+    mock = MockHub([*wanted, "README.md", "pytorch_model.bin", "onnx/model_int8.onnx"])
+    monkeypatch.setitem(sys.modules, "huggingface_hub", mock)
+    assert (hub._fetch("a/b", None, True), mock.downloaded) == (("folder", "onnx/model.onnx"), wanted)
+    hub._fetch("a/b", "onnx/model_int8.onnx", True)
+    assert mock.downloaded == [*wanted[:2], "onnx/model_int8.onnx"]
+    mock.files = wanted[:2]
+    with pytest.raises(ha.ModelError, match="holdall convert a/b"):
+        hub._fetch("a/b", None, True)
