@@ -7,6 +7,7 @@ import pytest
 from stacked_model import DEPTH, WEIGHT_BYTES, WIDTH, stack, step_plan
 
 import holdall as ha
+from holdall import fluid
 from holdall.report.plan import PlanReport
 from holdall.runtime.contents import OUTSIDE
 
@@ -32,6 +33,18 @@ def test_calls_and_buffers_belong_to_their_layers():
     for each in report.contents.holdings:
         if each.name.endswith(".weight"):
             assert each.layer in each.name
+
+
+def test_a_fluid_gradient_belongs_to_the_layer_that_it_is_named_after():
+    main, startup = fluid.Program(), fluid.Program()
+    with fluid.program_guard(main, startup), fluid.unique_name.guard(), fluid.scope_guard(fluid.Scope()):
+        loss = fluid.layers.mean(fluid.layers.fc(fluid.layers.fc(fluid.layers.data("x", [8]), 8, act="relu"), 2))
+        fluid.optimizer.SGD(0.1).minimize(loss)
+        executor = fluid.Executor(fluid.CPUPlace())
+        executor.run(startup)
+        plan = executor.plan(main, {"x": np.zeros((4, 8), "f")}, [loss])
+    steps = PlanReport(plan).anatomy.steps
+    assert [work.layer for work in steps if work.op == "matmul" and "w_0@GRAD" in work.name] == ["fc_1", "fc_0"]
 
 
 @pytest.mark.parametrize("options", [{}, {"budget": "min"}, {"budget": "768KiB"}, {"budget": "min", "spill": False}])

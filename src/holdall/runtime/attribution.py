@@ -62,14 +62,16 @@ def _phases(calls: list[Call], reads: list[tuple[Slot, ...]]) -> list[Phase]:
 
 def _layers(calls: list[Call], reads: list[tuple[Slot, ...]], phases: list[Phase], weights: set[Slot]) -> list[str]:
     module_of = cache(_module)
-    has_modules = any(module_of(slot.name) for slot in weights)
-    of_slot = {slot: module_of(slot.name) if has_modules else slot.name for slot in weights}
+    modules = {module_of(slot.name) for slot in weights} - {""}
+    of_slot = {slot: module_of(slot.name) if modules else slot.name for slot in weights}
     of_node: dict[str, str] = {}
     made_by: dict[Slot, int] = {}
     layers: list[str] = []
     for call, slots, phase in zip(calls, reads, phases, strict=True):
         node = _GRADIENTS.split(call.name.removeprefix(RECOMPUTED))[-1]
         layer = module_of(node) if phase == Phase.FORWARD and node.startswith("/") else ""
+        if (named := module_of(node.partition("/")[0])) in modules:  # As in `fc_0.w_0@GRAD`.
+            layer = named
         layer = layer or next((of_slot[slot] for slot in slots if of_slot.get(slot)), "")
         while phase != Phase.FORWARD and node and not layer:
             layer, node = of_node.get(node, ""), node.rpartition("/")[0]

@@ -44,6 +44,7 @@ function showPeaks() {
     segment.style.color = inkOn(segment.kind);
   }
   const present = [OVERHEAD, ...KINDS].filter((kind) => plan.peaks.plain[kind] > 0);
+  if (rows.some(([peak]) => plan.peaks[peak].gaps > most / 200)) present.push("gaps");
   for (const list of document.querySelectorAll(".kinds")) list.replaceChildren(...legend(present));
   byId("cause").textContent = plan.cause;
   byId("levers").textContent = plan.levers;
