@@ -6,6 +6,7 @@
 namespace holdall {
 
 void bind_eager(nanobind::module_& module);
+void bind_exchange(nanobind::module_& module);
 void bind_kernels(nanobind::module_& module);
 void bind_memory(nanobind::module_& module);
 void bind_packer(nanobind::module_& module);

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "kernels/kernels.h"
+#include "runtime/exchange.h"
 
 namespace holdall {
 
@@ -16,7 +17,8 @@ namespace neon { extern const Kernel* const kernel_table[]; }
 namespace {
 
 #define HOLDALL_NAME(name) #name,
-constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME)};
+constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME) "all_reduce"};
+constexpr int64_t kAllReduce = std::ssize(kKernelNames) - 1;  // It is the same for every instruction set.
 
 struct Isa {
   const char* name;
@@ -67,7 +69,7 @@ std::vector<std::string> kernel_names() { return {std::begin(kKernelNames), std:
 
 const Kernel& kernel_at(int64_t index) {
   if (index < 0 || index >= std::ssize(kKernelNames)) throw std::invalid_argument("no such kernel");
-  return *selected.kernels[index];
+  return index == kAllReduce ? all_reduce_kernel : *selected.kernels[index];
 }
 
 }  // namespace holdall

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import small_models as small
+from loopback import mpiexec
 
 import holdall
 from holdall.cli import main
@@ -46,8 +47,8 @@ def start():
     """Starts a command line in a process of its own, which ends with the test."""
     started = []
 
-    def start(line):
-        argv = [sys.executable, "-m", "holdall", *line.split()]
+    def start(line, ranks=1):
+        argv = [*mpiexec(ranks), sys.executable, "-m", "holdall", *line.split()]
         started.append(subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
         return started[-1]
 
@@ -59,8 +60,8 @@ def start():
 
 @pytest.fixture
 def process(start):
-    def process(line):
-        running = start(line)
+    def process(line, ranks=1):
+        running = start(line, ranks)
         out, err = running.communicate()
         return Outcome(running.returncode, out, err)
 

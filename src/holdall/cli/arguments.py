@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -11,13 +12,16 @@ from typing import Any, NoReturn
 from holdall.budget import parse_size
 from holdall.errors import InputError
 from holdall.optim import SGD, Adam, AdamW
+from holdall.optim.schedule import SCHEDULES
 from holdall.train.losses import NAMED_LOSSES
+from holdall.train.trainer import FINE_TUNING_RATE
 
 OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
 DEFAULT_OPTIMIZER = "adamw"
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_EPOCHS = 3
 DEMO_STEPS = 150
+TASK_FLAGS = ("classes", "freeze", "train_only", "lora", "clip_norm", "weight_decay")  # Each changes a step's plan.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,6 +57,17 @@ def _capacity(text: str) -> int:
     return _whole_number(0, text) if text.isdigit() else _size(text)
 
 
+def _number(text: str) -> float:
+    """A share may be written as a percentage."""
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+|[0-9]{1,2}(\.[0-9]+)?%", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor a share such as 0.1 or 10%")
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def _held_out(text: str) -> str | float:
+    return _number(text) if re.fullmatch(r"[0-9.]+%?", text) and not os.path.exists(text) else text
+
+
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = re.fullmatch(r"(.+)=((?:[0-9]{1,12}(?:[xX,][0-9]{1,12})*)?)", text)
     if match is None:
@@ -72,6 +87,14 @@ def _add_memory_flags(parser: argparse.ArgumentParser, budget: str = "auto") -> 
 def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, type=str.lower, help=f"default: {DEFAULT_OPTIMIZER}")
+    parser.add_argument("--weight-decay", type=float, metavar="X", help="default: 0.01 for adamw, and otherwise 0")
+    parser.add_argument("--clip-norm", type=float, metavar="X", help="the most that the gradients' norm may be")
+    add = parser.add_argument_group("what is trained").add_argument
+    add("--classes", type=_count, metavar="N", help="a new head with N outputs (default: if the data's classes differ)")
+    patterns: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
+    add("--freeze", **patterns, help="leave these weights as they are, such as embeddings or 'layer.[0-3]'")
+    add("--train-only", **patterns, help="leave all others as they are, but for a new head")
+    add("--lora", type=_count, metavar="RANK", help="train adapters of this rank, and merge them on saving")
 
 
 def _add_profile_flag(parser: argparse.ArgumentParser) -> None:
@@ -119,14 +142,23 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, a folder of pictures, or arrays")
     _add_text_flags(parser)
     _add_objective_flags(parser)
-    add("--lr", type=float, metavar="X", help="the learning rate, which stays constant (default: 5e-5)")
+    add("--lr", type=float, default=FINE_TUNING_RATE, metavar="X", help="the learning rate (default: 5e-5)")
+    add("--warmup", type=_number, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
+    add("--schedule", choices=SCHEDULES, default="constant", help="how it then falls to 0 (default: constant)")
     add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
     length = parser.add_mutually_exclusive_group().add_argument
     length("--steps", type=_count, metavar="N", help="goes round the data as often as it takes")
     length("--epochs", type=_count, metavar="N", help=f"default: {DEFAULT_EPOCHS}")
     add("--no-shuffle", dest="shuffle", action="store_false", help="take the examples in the file's order")
-    add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling (default: 0)")
+    add(
+        "--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling and new weights"
+    )
     add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder")
+    add = parser.add_argument_group("evaluation and checkpoints").add_argument
+    add("--eval", type=_held_out, metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
+    add("--log", metavar="FILE", help="write a line of JSON for each step and each evaluation")
+    add("--checkpoint", metavar="DIR", help="save the training here now and then, and go on from there if it has one")
+    add("--checkpoint-every", type=_count, metavar="STEPS", help="default: every 5 minutes")
     _add_profile_flag(parser)
 
 

@@ -22,6 +22,7 @@ _COLUMNS: tuple[tuple[str, Callable[[int], str]], ...] = (
 
 def explained(result: Result, model: Model, shapes: Shapes, trainer: Trainer | None = None) -> Result:
     """`shapes` are those of the session's inputs."""
+    model = trainer._model if trainer else model
     graph, targets = model.graph, trainer._targets if trainer else {}
     if not all(each.holds(_bindings(graph, shapes)) for each in graph.assumptions):
         graph = model._graph_for({name: shapes[name] for name in model.inputs})

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from holdall.cli import Result
+from holdall.cli.arguments import TASK_FLAGS
 from holdall.cli.data import open_feed, types_of
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import DRIFT_BYTES, Fit, fit_budget
 from holdall.cli.sessions import open_session
 from holdall.cli.training import open_trainer, trained_parameters
 from holdall.data.arrays import implied_loss
-from holdall.decoders import as_trained
+from holdall.decoders import without_cache
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType
@@ -25,9 +26,11 @@ from holdall.train.trainer import FINE_TUNING_RATE
 
 
 def main(arguments: Namespace) -> Result:
-    if not arguments.train and (arguments.loss or arguments.optimizer):
-        raise InputError("--loss and --optimizer describe a training step; add --train")
-    model = as_trained(load(arguments.model)) if arguments.train else load(arguments.model)
+    given = [name for name in ("loss", "optimizer", *TASK_FLAGS) if getattr(arguments, name) is not None]
+    if given and not arguments.train:
+        raise InputError(f"--{given[0].replace('_', '-')} describes a training step; add --train")
+    loaded = load(arguments.model)
+    model = without_cache(loaded) if arguments.train else loaded
     arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
     feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
     if arguments.html is not None:
@@ -35,7 +38,7 @@ def main(arguments: Namespace) -> Result:
     trainer, heading = None, []
     if arguments.train:
         loss = arguments.loss or implied_loss(model.graph, arrays)
-        trainer = open_trainer(model, loss, FINE_TUNING_RATE, arguments)
+        trainer = open_trainer(loaded, loss, FINE_TUNING_RATE, arguments)
         heading = [f"a step of {loss} on {trained_parameters(trainer):,} parameters"]
     fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), [feed])
     result = _reported(fit, heading, arguments)

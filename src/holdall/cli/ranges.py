@@ -32,4 +32,6 @@ def require_in_range(graph: Graph, loss: str, batches: Batches, steps: int) -> N
                 raise InputError(
                     f"{kind} {numbers[first]} is out of range in example {rows[first[0]]} of {name!r}: "
                     f"there are {allowed.stop} {counted}, numbered from 0; correct the data"
+                    + ", or give --classes for a new head"
+                    * (name == LABELS and loss == "cross_entropy")
                 )

@@ -15,7 +15,6 @@ from holdall.cli.memory import fit_budget, peak_resident_bytes, shapes_of
 from holdall.cli.predictions import Listed, Printed, Sink, array_file, is_table, table_file
 from holdall.cli.profiling import Profile
 from holdall.cli.sessions import Stopwatch, open_session, reserve_disk
-from holdall.data.arrays import scores_its_vocabulary
 from holdall.data.classes import class_names
 from holdall.data.examples import BatchType
 from holdall.data.results import EMBEDDINGS, Describer, Embedder
@@ -24,7 +23,7 @@ from holdall.ir.types import FLOAT32, Array
 from holdall.model import Model, Shapes
 from holdall.report.terminal import Tally, counted, say
 from holdall.report.text import figure_lines
-from holdall.train.losses import prediction_name
+from holdall.train.losses import prediction_name, scores_its_vocabulary
 from holdall.train.objectives import output_shapes
 
 _LAP_BYTES, _JSON_LAP_BYTES = 48, 120  # For the time of each run.

@@ -1,4 +1,4 @@
-"""What the commands that train have in common: the trainer and the loop."""
+"""What the commands that train have in common: the trainer and the record of its steps."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from holdall.cli.arguments import DEFAULT_OPTIMIZER, OPTIMIZERS
+from holdall.cli.arguments import DEFAULT_OPTIMIZER, OPTIMIZERS, TASK_FLAGS
 from holdall.cli.memory import Fit, peak_resident_bytes
 from holdall.cli.sessions import Stopwatch, session_options
 from holdall.errors import HoldallError
@@ -16,9 +16,10 @@ from holdall.report.terminal import ProgressBar
 from holdall.train.trainer import Trainer
 
 
-def open_trainer(model: Model, loss: str, rate: float, arguments: Namespace) -> Trainer:
+def open_trainer(model: Model, loss: str, rate: float, arguments: Namespace, **more: Any) -> Trainer:
     optimizer = OPTIMIZERS[arguments.optimizer or DEFAULT_OPTIMIZER](lr=rate)
-    return Trainer(model, loss, optimizer, **session_options(arguments))
+    task = {name: getattr(arguments, name) for name in TASK_FLAGS}
+    return Trainer(model, loss, optimizer, **{**task, **session_options(arguments), **more})
 
 
 def trained_parameters(trainer: Trainer) -> int:
@@ -26,19 +27,35 @@ def trained_parameters(trainer: Trainer) -> int:
     return sum(weight.nbytes // weight.type.dtype.itemsize for weight in weights)
 
 
+class Progress:
+    """Runs steps under a progress bar, and keeps their losses and times."""
+
+    def __init__(self, trainer: Trainer, steps: int, fit: Fit, done: int = 0) -> None:
+        self._bar, self._stopwatch = ProgressBar(steps, fit.budget_bytes, done + 1), Stopwatch(fit.session)
+        self._losses: list[float] = []
+        self.figures: dict[str, Any] = fit.figures | {
+            "step_seconds": self._stopwatch.seconds,
+            "losses": self._losses,
+            "trained_parameters": trained_parameters(trainer),
+        }
+
+    def step(self, number: int, take: Callable[[], float]) -> tuple[float, float]:
+        """The step's loss and seconds."""
+        try:
+            with self._stopwatch.lap():
+                self._losses.append(take())
+        except HoldallError as error:
+            error.args = (f"step {number}: {error}",)
+            raise
+        self._bar.show(number, self._losses[-1], peak_resident_bytes())
+        return self._losses[-1], self._stopwatch.seconds[-1]
+
+
 def train_steps(
     trainer: Trainer, next_batch: Callable[[], Mapping[str, Array]], steps: int, fit: Fit
 ) -> dict[str, Any]:
-    """Runs the steps under a progress bar. Each batch is dropped before the next is made."""
-    losses: list[float] = []
-    bar, stopwatch = ProgressBar(steps, fit.budget_bytes), Stopwatch(fit.session)
-    for step in range(1, steps + 1):
-        try:
-            with stopwatch.lap():
-                losses.append(trainer.step(next_batch()))
-        except HoldallError as error:
-            error.args = (f"step {step}: {error}",)
-            raise
-        bar.show(step, losses[-1], peak_resident_bytes())
-    figures = {"step_seconds": stopwatch.seconds, "losses": losses, "trained_parameters": trained_parameters(trainer)}
-    return fit.figures | figures
+    """Each batch is dropped before the next is made."""
+    progress = Progress(trainer, steps, fit)
+    for number in range(1, steps + 1):
+        progress.step(number, lambda: trainer.step(next_batch()))
+    return progress.figures

@@ -11,8 +11,7 @@ from holdall.formats.arrays import ArraySource
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, TensorType
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.ops.indexing import Take
-from holdall.train.losses import LABELS, prediction_name, tokens_name
+from holdall.train.losses import LABELS, scores_its_vocabulary, tokens_name
 
 SAMPLED_EXAMPLES = 32
 
@@ -54,12 +53,6 @@ def implied_loss(graph: Graph, arrays: Mapping[str, ArraySource]) -> str:
     if scores_its_vocabulary(graph) and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):
         return "causal_lm"
     return "cross_entropy"
-
-
-def scores_its_vocabulary(graph: Graph) -> bool:
-    shape = graph.outputs[prediction_name(graph)].type.shape
-    tables = (node.inputs[0].type for node in graph.nodes if isinstance(node.primitive, Take))
-    return len(shape) == 3 and any(table.rank == 2 and table.shape[0] == shape[2] for table in tables)
 
 
 def _repeats(labels: ArraySource, tokens: ArraySource) -> bool:

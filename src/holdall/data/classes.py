@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
-
 from holdall.formats.companions import CONFIG
 from holdall.model import Model
 from holdall.train.losses import prediction_name
@@ -24,10 +21,3 @@ def class_names(model: Model) -> tuple[str, ...] | None:
     if not isinstance(names, dict) or len(names) != count or set(names) != set(map(str, range(len(names)))):
         return None
     return tuple(str(names[str(number)]) for number in range(len(names)))
-
-
-def with_class_names(model: Model, names: Sequence[str]) -> Model:
-    """The same model, which saves these names with itself."""
-    config = model._metadata.settings(CONFIG)
-    config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
-    return model._with_metadata(model._metadata.changed({CONFIG: json.dumps(config)}))

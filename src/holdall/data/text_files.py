@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from holdall.data.arrays import scores_its_vocabulary
 from holdall.data.columns import Columns, key_of
 from holdall.data.corpus import END_OF_DOCUMENT, Corpus
 from holdall.data.examples import Examples
@@ -17,6 +16,7 @@ from holdall.data.tables import Delimited, JsonLines, Table
 from holdall.data.texts import TextExamples
 from holdall.data.tokens import TokenInputs
 from holdall.errors import InputError
+from holdall.train.losses import scores_its_vocabulary
 
 MESSAGES = "messages"
 

@@ -3,11 +3,14 @@
 from holdall import _native
 from holdall.errors import DivergedError, HoldallError, InputError
 
+GRADIENT_NORM = "gradient_norm"  # The scope of a check that is not on the loss.
+
 
 def fault_error(where: str, kind: _native.Fault, value: int, limit: int) -> HoldallError:
     if kind == _native.Fault.NOT_FINITE:
+        what = "gradient" if GRADIENT_NORM in where else "loss"
         return DivergedError(
-            "the loss is not finite, so this step changed no weight; lower the learning rate or check the data"
+            f"the {what} is not finite, so this step changed no weight; lower the learning rate or check the data"
         )
     if kind == _native.Fault.LABEL_OUT_OF_RANGE:
         return InputError(

@@ -69,6 +69,7 @@ class Primitive:
     """Subclasses are frozen dataclasses whose fields are the op's attributes."""
 
     checks_data: ClassVar[bool] = False  # Its kernel can refuse its input, so it runs before any weight changes.
+    repeatable: ClassVar[bool] = True  # It may be run again, in place of keeping its results.
     origins: tuple[Origin, ...] = ()  # Of a fused primitive: one for each op, in order.
 
     @property

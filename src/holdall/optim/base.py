@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 
 from holdall import ops
 from holdall.errors import InputError
@@ -34,6 +35,12 @@ def checked_setting(name: str, value: float, below: float = math.inf) -> float:
     return float(value)
 
 
+def checked_count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise InputError(f"{name} must be a whole number from 1 on, but got {value!r}")
+    return int(value)
+
+
 class Optimizer(ABC):
     _slots: tuple[str, ...]  # The tensors kept for each weight. All start at zero.
 
@@ -53,6 +60,11 @@ class Optimizer(ABC):
     def lr(self, value: float) -> None:
         self._lr = checked_setting("lr", value)
         self._rate.assign(self._lr)
+
+    def _with_weight_decay(self, weight_decay: float) -> Optimizer:
+        changed = copy.copy(self)
+        changed._weight_decay = checked_setting("weight_decay", weight_decay)
+        return changed
 
     @abstractmethod
     def _coefficients(self, step: Tensor, lr: Tensor) -> Coefficients:

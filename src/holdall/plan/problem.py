@@ -55,6 +55,7 @@ class Task:
     overwrites: tuple[tuple[int, int], ...] = ()
     checks_data: bool = False
     recomputed: bool = False
+    repeatable: bool = True
     cuts: tuple[tuple[Cut, ...], ...] = ()  # For each loop around it, one for each operand.
 
     loads: ClassVar[tuple[Storage, ...]] = ()

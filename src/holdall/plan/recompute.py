@@ -32,7 +32,9 @@ class Lifetimes:
     def maker(self, storage: Storage) -> Task | None:
         """The task that writes a temporary, if it can run again. A loop's commit cannot be put off to wait for it."""
         block = self.blocks[self.uses[storage][0]]
-        return block if isinstance(block, Task) and self.changed_in_loops.isdisjoint(block.reads) else None
+        if not isinstance(block, Task) or not block.repeatable:
+            return None
+        return block if self.changed_in_loops.isdisjoint(block.reads) else None
 
     def fullest(self) -> int:
         changes = np.zeros(len(self.blocks) + 1, np.int64)

@@ -48,8 +48,8 @@ class Tally:
 class ProgressBar:
     """Redraws one line on a terminal. A log gets a line now and then."""
 
-    def __init__(self, steps: int, budget_bytes: int) -> None:
-        self._steps, self._budget_bytes = steps, budget_bytes
+    def __init__(self, steps: int, budget_bytes: int, first: int = 1) -> None:
+        self._steps, self._budget_bytes, self._first = steps, budget_bytes, first
         self._started, self._shown = time.monotonic(), -math.inf
 
     def show(self, step: int, loss: float, memory_bytes: int) -> None:
@@ -57,8 +57,8 @@ class ProgressBar:
         if now - self._shown < (REDRAW_SECONDS if redraws else LOG_SECONDS) and not last:
             return
         self._shown = now
-        left = format_seconds((now - self._started) / max(step - 1, 1) * (self._steps - step))
-        if step == 1:
+        left = format_seconds((now - self._started) / max(step - self._first, 1) * (self._steps - step))
+        if step == self._first:
             self._started = now  # The first step also loads the weights, so it says little about the rest.
         count = f"step {step:>{len(str(self._steps))}}/{self._steps}"
         memory = f"{format_size(memory_bytes)} of {format_size(self._budget_bytes)}"

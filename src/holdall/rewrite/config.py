@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any
 
 from holdall.errors import InputError
 
-PASS_NAMES = ("pruning", "layout", "constfold", "arithmetic", "dependency", "remap", "memory")
+PASS_NAMES = ("pruning", "layout", "constfold", "arithmetic", "dependency", "remap", "memory", "autoparallel")
 DEFAULT_TARGET_SCOPE = "gradients/"
 
 
@@ -35,6 +36,22 @@ class MemOptType(IntEnum):
     SCHEDULING_HEURISTICS = 6
 
 
+@dataclass
+class AutoParallelOptions:
+    """`num_replicas` of 0 means the ranks of the MPI job."""
+
+    enable: bool = False
+    num_replicas: int = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (name, type(value)) not in (("enable", bool), ("num_replicas", int)) or value < 0:
+            raise InputError(f"auto_parallel has enable, a bool, and num_replicas, from 0 on, but got {name}={value!r}")
+        vars(self)[name] = value
+
+    def __bool__(self) -> bool:
+        return self.enable or self.num_replicas > 0
+
+
 class RewriterConfig:
     """Fields are given by keyword or assigned later. A toggle's pass runs unless it is OFF.
 
@@ -49,6 +66,7 @@ class RewriterConfig:
         memory_optimizer_target_node_name_scope: The inputs of nodes in this scope may be recomputed.
         memory_optimizer_target_node_name_prefix: Takes the place of the scope, and matches only at a name's start.
         meta_optimizer_iterations: How often the local rules run. The default is TWO.
+        auto_parallel: With `enable`, a training step averages its gradients over `num_replicas` MPI ranks.
         optimizers: If not empty, the passes to run, in order, whatever the toggles say.
     """
 
@@ -72,16 +90,24 @@ class RewriterConfig:
     memory_optimizer_target_node_name_scope: str = ""
     memory_optimizer_target_node_name_prefix: str = ""
     meta_optimizer_iterations: NumIterationsType = DEFAULT_NUM_ITERS
+    auto_parallel: AutoParallelOptions
     optimizers: list[str]
 
     def __init__(self, **fields: Any) -> None:
-        for name, value in {"optimizers": (), **fields}.items():
+        for name, value in {"auto_parallel": {}, "optimizers": (), **fields}.items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in (fields := RewriterConfig.__annotations__):
             raise InputError(f"RewriterConfig has no field {name!r}; it has {', '.join(fields)}")
-        vars(self)[name] = _pass_names(value) if name == "optimizers" else _checked(name, value)
+        vars(self)[name] = _CONVERTERS[name](value) if name in _CONVERTERS else _checked(name, value)
+
+    def _replicas(self) -> int:
+        if not ("autoparallel" in self.optimizers if self.optimizers else self.auto_parallel.enable):
+            return 1
+        from holdall.ranks import world
+
+        return self.auto_parallel.num_replicas or world().size
 
     def _changed(self) -> dict[str, Any]:
         return {name: value for name in RewriterConfig.__annotations__ if (value := getattr(self, name))}
@@ -113,6 +139,19 @@ def _pass_names(given: Any) -> list[str]:
     if unknown := [name for name in names if name not in PASS_NAMES]:
         raise InputError(f"there is no optimizer {unknown[0]!r}; there are {', '.join(PASS_NAMES)}")
     return names
+
+
+def _parallel_options(given: Any) -> AutoParallelOptions:
+    fields = asdict(given) if isinstance(given, AutoParallelOptions) else given
+    if not isinstance(fields, Mapping):
+        raise InputError(f"auto_parallel is like {{'enable': True, 'num_replicas': 2}}, but got {given!r}")
+    options = AutoParallelOptions()
+    for name, value in fields.items():
+        setattr(options, str(name), value)
+    return options
+
+
+_CONVERTERS = {"optimizers": _pass_names, "auto_parallel": _parallel_options}
 
 
 def checked_config(config: RewriterConfig) -> RewriterConfig:

@@ -16,11 +16,14 @@ from holdall.ops.tensor import Tensor
 Copier: TypeAlias = Callable[[Value], Tensor]
 
 
-def rewritten(graph: Graph, rule: Rule, builder: GraphBuilder | None = None) -> Graph:
-    """A copy that keeps every parameter and update, even one that the rule made idle."""
+def rewritten(
+    graph: Graph, rule: Rule, builder: GraphBuilder | None = None, after: Callable[[], None] = lambda: None
+) -> Graph:
+    """A copy that keeps every parameter and update, even one that the rule made idle. `after` may add to it."""
     builder = builder or GraphBuilder()
     with builder.active():
         outputs = builder.include(graph, rule)
+        after()
         for name, tensor in builder.updates.items():
             if tensor.value is builder.parameters[name].value:
                 [builder.updates[name]] = GraphBuilder.apply(builder, Copy(), [tensor])  # Past a subclass's rules.

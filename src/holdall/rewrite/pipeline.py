@@ -17,7 +17,7 @@ from holdall.rewrite.unmerge import unmerge_leading_axes
 Stage = tuple[str, ...]  # One pass, or sets of local rules that share one walk over the graph.
 
 # Remapping is split, since what changes rounding comes before any hint is looked at, and fusion after.
-_PARTS = {"layout": ("layout/unmerge", "layout"), "remap": ("remap/patterns", "remap/fusion")}
+_PARTS = {"layout": ("layout/unmerge", "layout"), "remap": ("remap/patterns", "remap/fusion"), "autoparallel": ()}
 _PLAIN_PASSES = {
     "pruning": prune,
     "layout/unmerge": unmerge_leading_axes,
@@ -39,6 +39,10 @@ def optimized(graph: Graph, config: RewriterConfig | None = None, *, memory: boo
     config = config or RewriterConfig()
     stages = stages_of(config, memory=memory)
     outputs = graph.outputs
+    if (replicas := config._replicas()) > 1:  # First, since it finds the gradients by their names.
+        from holdall.rewrite.parallel import replicated
+
+        graph = replicated(graph, replicas)
     if ("pruning",) not in stages:  # Any pass drops what no result needs, so these pose as results.
         graph = replace(graph, outputs={**dead_ends(graph), **outputs})
     for stage in stages:

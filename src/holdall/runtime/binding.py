@@ -112,6 +112,6 @@ class Bound:
             operands = tuple(storages[slot.index] for slot in call.slots)
             reads, writes = operands[: signature.input_count], operands[signature.input_count :]
             seconds = task_seconds(flops[index], touched[call.signature])
-            traits = signature.overwrites, signature.checks_data, call.is_recomputed
+            traits = signature.overwrites, signature.checks_data, call.is_recomputed, signature.repeatable
             tasks.append(Task(index, reads, writes, scratch[index], seconds, *traits))
         return tasks

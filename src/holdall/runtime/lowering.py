@@ -48,6 +48,7 @@ class Signature(NamedTuple):
     flops: Dim
     overwrites: tuple[tuple[int, int], ...]
     checks_data: bool
+    repeatable: bool
 
 
 class Call(NamedTuple):
@@ -176,6 +177,7 @@ class _Lowering:
             call.flops,
             overwrites,
             checks_data,
+            primitive.repeatable,
         )
         number = self.numbers.setdefault(signature, len(self.numbers))
         self.lowered.calls.append(Call(name, number, slots, is_copy and not checks_data))

@@ -132,6 +132,20 @@ class State(Mapping[str, Weight], ForkAware):
             snapshot.detach(weight)
             del self._snapshots[name]
 
+    def assign(self, weights: Weights, *, spill: bool) -> None:
+        """New numbers for all the weights that change."""
+        with self.lock:
+            self.detach_snapshots(spill=spill)
+            self.current.update(weights)
+            self.torn = False
+
+    def in_place(self) -> dict[str, Weight]:
+        """The weights where they lie, for another session to read until this one next runs."""
+        with self.lock:
+            spilled = {name: weight for name, weight in self.intact().items() if isinstance(weight, Spilled)}
+            files = {file: OpenFile(f"/dev/fd/{file.descriptor}") for file in {each.file for each in spilled.values()}}
+            return self.current | {name: FileWeight(files[x.file], x.offset, x.type) for name, x in spilled.items()}
+
     def _new_file(self) -> SpillFile:
         return SpillFile(self.folder, self.disk, self._direct_io)
 

@@ -13,6 +13,7 @@ from holdall.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import INT64, Array, ValueType
 from holdall.ops.functional import IGNORED_LABEL
+from holdall.ops.indexing import Take
 from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 
@@ -40,6 +41,13 @@ def tokens_name(graph: Graph) -> str:
     return _preferred(
         "input_ids", integers, "causal_lm needs a model with an input of token numbers; pick another loss"
     )
+
+
+def scores_its_vocabulary(graph: Graph) -> bool:
+    """Whether the prediction has a number for each row of an embedding, at each position."""
+    shape = graph.outputs[prediction_name(graph)].type.shape
+    tables = (node.inputs[0].type for node in graph.nodes if isinstance(node.primitive, Take))
+    return len(shape) == 3 and any(table.rank == 2 and table.shape[0] == shape[2] for table in tables)
 
 
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from holdall.errors import InputError
 from holdall.ir.sizes import Dim, evaluate, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
 from holdall.model import Model, Shapes
+from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import bindings_of, checked_shapes
 from holdall.train.losses import (
@@ -31,13 +32,13 @@ class NamedObjective:
         if not isinstance(name, str) or name not in NAMED_LOSSES:
             known = ", ".join(map(repr, NAMED_LOSSES))
             raise InputError(f"loss is {known} or a function of (outputs, batch), but got {name!r}")
-        self._model, self._name = model, name
+        self._model, self.name = model, name
         self._labels = labels_type(name, model.graph)
         self._prediction = prediction_name(model.graph)
         self._tokens = tokens_name(model.graph) if name == "causal_lm" else None
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
-        return NAMED_LOSSES[self._name](outputs[self._prediction], batch[LABELS])
+        return NAMED_LOSSES[self.name](outputs[self._prediction], batch[LABELS])
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
         return {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
@@ -63,11 +64,16 @@ class NamedObjective:
     def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
         return {}
 
+    def terms(self, feed: Mapping[str, Array]) -> int:
+        """How many numbers the loss of a completed batch is the mean of."""
+        labels = feed[LABELS][..., 1:] if self._tokens else feed[LABELS]
+        return labels.size if self.name == "mse" else int(np.count_nonzero(labels != IGNORED_LABEL))
+
     def _require_names(self, given: Collection[str], needs_labels: bool) -> None:
         needed = [*self._model.inputs, *([LABELS] if needs_labels else [])]
         allowed = {*needed, LABELS, *([MASK] if self._tokens else [])}
         if not set(needed) <= set(given) <= allowed:
-            raise InputError(f"a batch for {self._name} holds {_listed(needed)}, but got {_listed(given)}")
+            raise InputError(f"a batch for {self.name} holds {_listed(needed)}, but got {_listed(given)}")
 
     def _fitted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A column of labels is as good as a list of them."""
@@ -76,13 +82,13 @@ class NamedObjective:
         if len(shape) == self._labels.rank - 1 and self._labels.shape[-1] == 1:
             return (*shape, 1)
         if len(shape) != self._labels.rank:
-            raise InputError(f"{self._name} needs labels of {self._labels}, but got the shape {show_shape(shape)}")
+            raise InputError(f"{self.name} needs labels of {self._labels}, but got the shape {show_shape(shape)}")
         return shape
 
 
 class CustomObjective:
     def __init__(self, model: Model, loss: LossFunction) -> None:
-        self._model, self.loss = model, loss
+        self._model, self.loss, self.name = model, loss, "custom"
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
         """A size that the batch shares with an input, on the same axis, is assumed to follow it."""
@@ -113,6 +119,10 @@ class CustomObjective:
             name: np.broadcast_to(np.zeros((), INT64 if name == LABELS and len(shape) < rank else FLOAT32), shape)
             for name, shape in shapes.items()
         }
+
+    def terms(self, feed: Mapping[str, Array]) -> int:
+        """The loss is taken to be a mean over examples."""
+        return next((len(feed[name]) for name in self._model.inputs if name in feed and feed[name].ndim), 1)
 
     def _dtype(self, array: Array) -> DType:
         """NumPy makes float64 by default, which would widen the whole loss."""

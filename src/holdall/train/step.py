@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
 from holdall import ops
@@ -12,17 +13,22 @@ from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, product, symbol
 from holdall.ir.types import FLOAT64, INT64, ValueType, show_shape
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
+from holdall.model import Model, Shapes
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.faults import GRADIENT_NORM
 from holdall.ops.normalization import require_finite
 from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor, as_tensor
 from holdall.optim import Optimizer
+from holdall.optim.base import Coefficients
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.train.losses import LossFunction
 
 LOSS = "loss"
 RATE = "optimizer/lr"
+STEP_COUNT = "optimizer/step"
+SHARE = "optimizer/share"  # Weighs a replica's loss, so that the mean over replicas is that over all their labels.
 
 
 class Target(NamedTuple):
@@ -52,20 +58,39 @@ class _Batch(dict[str, Tensor]):
         raise InputError(f"the loss reads {name!r}, but the batch has only {', '.join(map(repr, self))}")
 
 
+def forward(
+    builder: GraphBuilder, model: Graph, targets: Mapping[str, Target], loss_function: LossFunction
+) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor], Tensor]:
+    """Adds a model and its loss to the active builder. Returns the outputs, the batch and the loss."""
+    outputs = builder.include(model)
+    batch = _Batch({name: Tensor(value) for name, value in builder.inputs.items()})
+    batch.update({name: _input(builder, name, each) for name, each in targets.items()})
+    return outputs, batch, _one_float(as_tensor(loss_function(outputs, batch)))
+
+
+def graph_for(
+    model: Model, targets: Mapping[str, Target], build: Callable[[Graph, Mapping[str, Target]], Graph], shapes: Shapes
+) -> Graph:
+    """What `build` makes of the model, for shapes that break the assumptions of the usual graph."""
+    bound = model._graph_for({name: shapes[name] for name in model.inputs})
+    return build(bound, {name: target.bound(shapes[name]) for name, target in targets.items()})
+
+
 def training_step(
     model: Graph,
     targets: Mapping[str, Target],
     loss_function: LossFunction,
     optimizer: Optimizer,
     rewriter: RewriterConfig | None = None,
+    clip_norm: float | None = None,
+    is_replica: bool = False,
 ) -> TrainingStep:
     builder = GraphBuilder()
     with builder.active():
         # Fused first, so that the backward pass is that of attention and whole activations, and keeps less.
-        outputs = builder.include(optimized(model, rewriter, memory=False))
-        batch = _Batch({name: Tensor(value) for name, value in builder.inputs.items()})
-        batch.update({name: _input(builder, name, each) for name, each in targets.items()})
-        loss = _one_float(as_tensor(loss_function(outputs, batch)))
+        *_, loss = forward(builder, optimized(model, rewriter, memory=False), targets, loss_function)
+        if is_replica:
+            loss = loss * builder.input(SHARE, ValueType(FLOAT64, ())).astype(loss.dtype)
         checked = require_finite(loss)
         weights = {name: Tensor(builder.parameters[name].value) for name, p in model.parameters.items() if p.trainable}
         grads = dict(zip(weights, gradients(builder, loss, list(weights.values())), strict=True))
@@ -73,7 +98,7 @@ def training_step(
         if not reached:
             raise InputError(f"there is nothing to train: none of {len(weights)} trainable weights affects the loss")
         with ops.name_scope("optimizer"):
-            _add_updates(builder, optimizer, reached)
+            _add_updates(builder, optimizer, reached if clip_norm is None else _clipped(reached, clip_norm))
     graph = builder.finish({LOSS: checked})
     state: dict[str, Weight] = {name: HeldWeight(array.copy()) for name, array in builder.initial_weights.items()}
     for name, parameter in graph.parameters.items():
@@ -94,8 +119,17 @@ def _one_float(loss: Tensor) -> Tensor:
     return ops.reshape(loss, ())
 
 
+def _clipped(grads: Mapping[str, Tensor], most: float) -> dict[str, Tensor]:
+    """As PyTorch's `clip_grad_norm_`."""
+    squares = [ops.sum(ops.square(grad)).astype(FLOAT64) for grad in grads.values()]
+    with ops.name_scope(GRADIENT_NORM):
+        norm = require_finite(ops.sqrt(functools.reduce(ops.add, squares)))
+    factor = Coefficients(factor=ops.minimum(most / (norm + 1e-6), 1))
+    return {name: grad * factor.get("factor", grad.dtype) for name, grad in grads.items()}
+
+
 def _add_updates(builder: GraphBuilder, optimizer: Optimizer, grads: Mapping[str, Tensor]) -> None:
-    count = builder.updates["optimizer/step"] = builder.parameter("optimizer/step", ValueType(INT64, ()), False) + 1
+    count = builder.updates[STEP_COUNT] = builder.parameter(STEP_COUNT, ValueType(INT64, ()), False) + 1
     coefficients = optimizer._coefficients(count, builder.input(RATE, ValueType(FLOAT64, ())))
     for name, grad in grads.items():
         weight = Tensor(builder.parameters[name].value)

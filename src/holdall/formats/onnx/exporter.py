@@ -88,7 +88,7 @@ class _Exporter:
             self.unique(reserved)
         for name, value in graph.inputs.items():
             self.names[value] = name
-            _declare(self.target.input.add(name=name), value)
+            declare(self.target.input.add(name=name), value)
             for axis, size in enumerate(value.type.shape):
                 self.axes.setdefault(symbol_name(size) or "", (name, axis))
         for name, parameter in graph.parameters.items():
@@ -104,7 +104,7 @@ class _Exporter:
                 raise InputError(f"an ONNX file cannot call both an input and an output {name!r}; rename one")
             if name not in graph.inputs:
                 self.target.node.add(op_type="Identity", input=[self.names[value]], output=[name])
-            _declare(self.target.output.add(name=name), value)
+            declare(self.target.output.add(name=name), value)
 
     def fill(self, tensor: pb.TensorProto, weight: Weight) -> None:
         tensor.data_type = TYPE_CODES[weight.type.dtype]
@@ -112,16 +112,7 @@ class _Exporter:
         self.writer.attach(tensor, Payload(weight))
 
     def node(self, op: str, *inputs: str, **settings: Setting) -> str:
-        name = self.unique(self.label)
-        node = self.target.node.add(name=name, op_type=op, input=inputs, output=[name])
-        for key, setting in settings.items():
-            if isinstance(setting, int):
-                node.attribute.add(name=key, type=pb.AttributeProto.INT, i=int(setting))
-            elif isinstance(setting, str):
-                node.attribute.add(name=key, type=pb.AttributeProto.STRING, s=setting.encode())
-            else:
-                node.attribute.add(name=key, type=pb.AttributeProto.INTS, ints=setting)
-        return name
+        return add_node(self.target, self.unique(self.label), op, inputs, settings).name
 
     def constant(self, array: Array) -> str:
         name = self.unique(f"{self.label}/constant")
@@ -270,6 +261,21 @@ class _Exporter:
         )
 
 
+def add_node(
+    graph: pb.GraphProto, name: str, op: str, inputs: Sequence[str], settings: Mapping[str, Setting]
+) -> pb.NodeProto:
+    """Its one output has its name."""
+    node: pb.NodeProto = graph.node.add(name=name, op_type=op, input=inputs, output=[name])
+    for key, setting in settings.items():
+        if isinstance(setting, int):
+            node.attribute.add(name=key, type=pb.AttributeProto.INT, i=int(setting))
+        elif isinstance(setting, str):
+            node.attribute.add(name=key, type=pb.AttributeProto.STRING, s=setting.encode())
+        else:
+            node.attribute.add(name=key, type=pb.AttributeProto.INTS, ints=setting)
+    return node
+
+
 def _drop_unread(graph: pb.GraphProto) -> None:
     """Our primitives have operands, such as a table's row numbers, that ONNX's operators do without."""
     needed = {output.name for output in graph.output}
@@ -288,7 +294,7 @@ def _window_settings(window: Window) -> dict[str, Setting]:
     return {"strides": window.strides, "dilations": window.dilations, "pads": pads}
 
 
-def _declare(info: pb.ValueInfoProto, value: Value) -> None:
+def declare(info: pb.ValueInfoProto, value: Value) -> None:
     declared, (dtype, shape) = info.type.tensor_type, value.type.public()
     declared.elem_type = TYPE_CODES[dtype]
     declared.shape.SetInParent()

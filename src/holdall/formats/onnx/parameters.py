@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from holdall.formats.onnx.file import OnnxFile
@@ -16,6 +16,7 @@ TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "tr
 KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 _MASKED = -100  # An additive mask holds zeros and one number that is this low or lower.
 
 # How many leading inputs pass a gradient on, for the operators where not all do.
@@ -212,3 +213,15 @@ def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:
     parameters.split_fresh()
     parameters.settle()
     return parameters.tied()
+
+
+def module_names(graph: pb.GraphProto, trained: Mapping[str, Trained]) -> dict[str, list[str]]:
+    """Each matrix's name in each embedding or layer that reads it, where the exporter noted those."""
+    names = defaultdict(list)
+    for node in graph.node:
+        position = {"Gather": 0, "Transpose": 0, "MatMul": 1, "Gemm": 1, "Conv": 1}.get(node.op_type, len(node.input))
+        scopes = re.findall(r"'([^']*)'", str(as_dict(node.metadata_props).get(_SCOPES_KEY, "")))
+        for name in node.input[position : position + 1]:
+            if name in trained and len(scopes) > 2:  # The first is the whole model, and the last is the op.
+                names[trained[name].parameter].append(f"{scopes[-2]}.weight")
+    return names

@@ -1,0 +1,38 @@
+"""How the learning rate changes from step to step. The formulas are those of Transformers' `get_scheduler`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from holdall.errors import InputError
+from holdall.optim.base import checked_count, checked_setting
+
+# The share of the rate, from the share of the steps after the warm-up that are done.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+class Schedule:
+    """`warmup` is a number of steps, or below 1 a share of `steps`."""
+
+    def __init__(self, name: str, warmup: float, steps: int | None) -> None:
+        if not isinstance(name, str) or name not in SCHEDULES:
+            raise InputError(f"schedule is {', '.join(map(repr, SCHEDULES))}, but got {name!r}")
+        warmup = checked_setting("warmup", warmup)
+        if warmup > 1 and not warmup.is_integer():
+            raise InputError(f"warmup is a whole number of steps, or a share below 1, but got {warmup}")
+        if steps is None and (name != "constant" or 0 < warmup < 1):
+            needy = f"a warmup of {warmup}" if name == "constant" else f"the {name} schedule"
+            raise InputError(f"{needy} needs the length of the training; give steps=")
+        self.name, self.steps = name, 1 if steps is None else checked_count("steps", steps)
+        self.warmup_steps = math.ceil(warmup * self.steps if warmup < 1 else warmup)
+
+    def share(self, done: int) -> float:
+        """Of the optimizer's rate, for the step that follows so many."""
+        if done < self.warmup_steps:
+            return done / self.warmup_steps
+        return SCHEDULES[self.name](min((done - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 1))

@@ -1,0 +1,113 @@
+"""`auto_parallel`: makes a training step one of several replicas, which keep the same weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from holdall import ops
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.sizes import product, typical
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.collective import AllReduce
+from holdall.ops.interpreter import apply, apply_all
+from holdall.ops.normalization import RequireFinite
+from holdall.ops.tensor import Tensor
+from holdall.rewrite.config import DEFAULT_TARGET_SCOPE
+from holdall.rewrite.matching import Copier, rewritten
+
+SMALL_BYTES = 128 << 10  # Smaller gradients share a message,
+GROUP_BYTES = 1 << 20  # of about this size.
+
+
+def replicated(graph: Graph, replicas: int) -> Graph:
+    """Averages each gradient as soon as it is made; also the loss that is checked, and running statistics.
+
+    A gradient is what passes from the nodes under `gradients/` to those that update the weights.
+    """
+    backward = {node for node in graph.nodes if f"/{DEFAULT_TARGET_SCOPE}" in f"/{node.name}"}
+    updating = _ancestors(graph, graph.updates.values()) & _descendants(graph, (y for x in backward for y in x.outputs))
+    updating -= _ancestors(graph, (y for x in backward for y in x.outputs))
+    if not updating or any(isinstance(node.primitive, AllReduce) for node in graph.nodes):
+        return graph
+    gradients = {x for node in updating for x in node.inputs if x.node in backward and x.type.dtype.kind == "f"}
+    fed = _descendants(graph, graph.inputs.values()) - updating
+    statistics = {name: y for name, y in graph.updates.items() if y.node in fed and y.type.dtype.kind == "f"}
+    builder = GraphBuilder()
+    means = _Means(builder, replicas)
+
+    def rule(node: Node, copy: Copier) -> Sequence[Tensor] | None:
+        if node in updating:
+            return apply_all(node.primitive, *[means.of(x) if x in gradients else copy(x) for x in node.inputs])
+        if isinstance(node.primitive, RequireFinite) and not node.inputs[0].type.shape:
+            return [apply(node.primitive, means.exchanged(copy(node.inputs[0])))]
+        if gradients.isdisjoint(node.outputs):
+            return None
+        results = apply_all(node.primitive, *map(copy, node.inputs))
+        for value, tensor in zip(node.outputs, results, strict=True):
+            if value in gradients:
+                means.offer(value, tensor)
+        return results
+
+    def average_statistics() -> None:
+        builder.updates.update({name: means.exchanged(builder.updates[name]) for name in statistics})
+
+    return rewritten(graph, rule, builder, average_statistics)
+
+
+class _Means:
+    def __init__(self, builder: GraphBuilder, replicas: int) -> None:
+        self._builder, self._replicas, self._count = builder, replicas, 0
+        self._done: dict[Value, Tensor] = {}
+        self._waiting: dict[Value, Tensor] = {}
+        self._previous: list[Tensor] = []
+
+    def exchanged(self, tensor: Tensor) -> Tensor:
+        name = f"{DEFAULT_TARGET_SCOPE}all_reduce_{self._count}"
+        with self._builder.named(name):
+            mean = apply(AllReduce(self._replicas, self._count), tensor, *self._previous)
+        if product(mean.shape) != 0:
+            with self._builder.named(f"{name}/done"):
+                self._previous = [ops.max(mean)]  # One number, which exists only once all of the mean does.
+        self._count += 1
+        return mean
+
+    def offer(self, value: Value, tensor: Tensor) -> None:
+        if typical(value.type.nbytes) >= SMALL_BYTES:
+            self._done[value] = self.exchanged(tensor)
+            return
+        if any(each.type.dtype != value.type.dtype for each in self._waiting):
+            self._flush()
+        self._waiting[value] = tensor
+        if sum(typical(each.type.nbytes) for each in self._waiting) >= GROUP_BYTES:
+            self._flush()
+
+    def of(self, value: Value) -> Tensor:
+        if value in self._waiting:
+            self._flush()
+        return self._done[value]
+
+    def _flush(self) -> None:
+        with self._builder.named(f"{DEFAULT_TARGET_SCOPE}bucket"):
+            mean = self.exchanged(ops.concatenate([ops.reshape(each, -1) for each in self._waiting.values()]))
+            counts = [product(each.type.shape) for each in self._waiting]
+            for value, count, end in zip(self._waiting, counts, accumulate(counts), strict=True):
+                self._done[value] = ops.reshape(mean[end - count : end], value.type.shape)
+        self._waiting.clear()
+
+
+def _ancestors(graph: Graph, values: Iterable[Value]) -> set[Node]:
+    found = {value.node for value in values if value.node}
+    for node in reversed(graph.nodes):
+        if node in found:
+            found.update(x.node for x in node.inputs if x.node)
+    return found
+
+
+def _descendants(graph: Graph, values: Iterable[Value]) -> set[Node]:
+    reached, found = set(values), set()
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            found.add(node)
+            reached.update(node.outputs)
+    return found

@@ -1,0 +1,148 @@
+"""A checkpoint folder: one safetensors file that is replaced whole, and a lock. docs/checkpoints.md has the format."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from holdall.errors import InputError, ModelError
+from holdall.formats import safetensors
+from holdall.formats.atomic import atomic_write, require_room
+from holdall.ir.sizes import typical
+from holdall.ir.types import ValueType
+from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, open_model_file
+from holdall.model import Model
+
+Folder: TypeAlias = str | os.PathLike[str]
+
+FILE_NAME, LOCK_NAME = "checkpoint.safetensors", "lock"
+VERSION = 1
+_NOTES_KEY = "holdall.checkpoint"
+_CHECKSUM, _CHECKSUM_TYPE = "checkpoint/crc32", np.dtype("<u4")  # The last tensor. It covers all bytes before it.
+_START_AGAIN = "name another folder, or delete this one to start again"
+_IDENTITY = {"model": "another model", "data": "other data, or another batch size or order of it"}
+
+
+class Checkpoint(NamedTuple):
+    """`identity` must be the same for a run to go on from it. `notes` hold the rest that is no tensor."""
+
+    weights: Weights
+    identity: Mapping[str, object]
+    notes: Mapping[str, Any]
+
+    def _header(self) -> bytes:
+        types = {name: (x.type.dtype, tuple(map(typical, x.type.shape))) for name, x in self._aligned()}
+        described = json.dumps({"version": VERSION, "identity": self.identity, "notes": self.notes})
+        return safetensors.header_bytes({**types, _CHECKSUM: (_CHECKSUM_TYPE, ())}, {_NOTES_KEY: described})
+
+    def _aligned(self) -> list[tuple[str, Weight]]:
+        return sorted(self.weights.items(), key=lambda pair: -pair[1].type.dtype.itemsize)
+
+    def require_room(self, folder: Folder, copies: int = 1) -> None:
+        nbytes = len(self._header()) + sum(weight.nbytes for weight in self.weights.values())
+        require_room(Path(folder, FILE_NAME), copies * nbytes)
+
+    def write(self, folder: Folder) -> None:
+        """The caller holds the folder's lock."""
+        self.require_room(folder)
+        with atomic_write(Path(folder, FILE_NAME)) as file:
+            file.write(header := self._header())
+            checksum = zlib.crc32(header)
+            for chunk in (chunk for _, weight in self._aligned() for chunk in weight.chunks()):
+                file.write(chunk)
+                checksum = zlib.crc32(chunk, checksum)
+            file.write(np.array(checksum, _CHECKSUM_TYPE).tobytes())
+
+    def require_identity(self, identity: Mapping[str, object], folder: Folder) -> None:
+        for key, own in identity.items():
+            if (saved := self.identity.get(key)) != own:
+                made_with = _IDENTITY.get(key, f"{key} {saved}, not {own}")
+                raise InputError(f"the checkpoint in {os.fspath(folder)!r} was made with {made_with}; {_START_AGAIN}")
+
+
+def require_same_weights(saved: Weights, own: Weights) -> None:
+    for name in {**own, **saved}:
+        types = [str(each[name].type) if name in each else "absent" for each in (saved, own)]
+        if types[0] != types[1]:
+            raise InputError(
+                f"the checkpoint trained other weights: {name!r} is {types[0]} there "
+                f"and {types[1]} here; give the same head, freeze, train-only and optimizer, or {_START_AGAIN}"
+            )
+
+
+def exists(folder: Folder) -> bool:
+    return Path(folder, FILE_NAME).exists()
+
+
+def read(folder: Folder) -> Checkpoint:
+    """Checks every byte, and leaves the weights on disk."""
+    if not exists(folder):
+        raise InputError(f"there is no checkpoint in {os.fspath(folder)!r}")
+    file = open_model_file(str(Path(folder, FILE_NAME)))
+    try:
+        return _parsed(file)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ModelError(f"{file.path!r} is damaged or no checkpoint ({error}); {_START_AGAIN}") from None
+
+
+def _parsed(file: OpenFile) -> Checkpoint:
+    if not safetensors.is_safetensors(file):
+        raise ValueError("it has no header")
+    metadata, entries = safetensors.read_header(file)
+    described = json.loads(metadata[_NOTES_KEY])
+    if described["version"] != VERSION:
+        raise ModelError(
+            f"{file.path!r} is a checkpoint of version {described['version']}, but this Holdall reads {VERSION}; "
+            "resume with the Holdall that wrote it"
+        )
+    end = entries.pop(_CHECKSUM).offset
+    if os.pread(file.descriptor, 5, end) != np.array(_checksum([_bytes_of(file, end)]), _CHECKSUM_TYPE).tobytes():
+        raise ValueError("its checksum is wrong")
+    weights = {name: FileWeight(file, x.offset, ValueType(np.dtype(x.dtype), x.shape)) for name, x in entries.items()}
+    return Checkpoint(weights, dict(described["identity"]), dict(described["notes"]))
+
+
+@contextmanager
+def locked(folder: Folder) -> Iterator[None]:
+    """Makes the folder and keeps other jobs out of it. The system lets go of the lock however the process ends."""
+    with ExitStack() as stack:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            fcntl.flock(stack.enter_context(open(Path(folder, LOCK_NAME), "ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for cut_short in Path(folder).glob(f".{FILE_NAME}.*.partial"):
+                cut_short.unlink()
+        except BlockingIOError:
+            raise InputError(
+                f"another job is using the checkpoint folder {os.fspath(folder)!r}; let it end, or name another folder"
+            ) from None
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"cannot keep checkpoints in {os.fspath(folder)!r}: {reason}") from None
+        yield
+
+
+def model_fingerprint(model: Model) -> int:
+    """Of its files' bytes, and of whatever does not come from them. A name or a date does not count."""
+    files = [_bytes_of(file, file.size) for file in model._files()]
+    others = [weight for weight in model._store.values() if not isinstance(weight, FileWeight)]
+    ops = "" if model._loaded_from else " ".join(node.op for node in model.graph.nodes)
+    return _checksum([*files, *others], zlib.crc32(ops.encode()))
+
+
+def _bytes_of(file: OpenFile, count: int) -> Weight:
+    return FileWeight(file, 0, ValueType(np.dtype("uint8"), (count,)))
+
+
+def _checksum(weights: Iterable[Weight], checksum: int = 0) -> int:
+    for weight in weights:
+        for chunk in weight.chunks():
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

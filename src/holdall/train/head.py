@@ -1,0 +1,121 @@
+"""A new output layer, for a model that scores other classes or none."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.ir.graph import Graph, Value
+from holdall.ir.types import ValueType
+from holdall.ir.weights import Weights, ZeroWeight
+from holdall.model import Model
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.normalization import Softmax
+from holdall.ops.pointwise import ADD, Cast, Copy
+from holdall.ops.products import Matmul
+from holdall.ops.tensor import Tensor
+from holdall.ops.views import Reshape
+from holdall.rewrite.matching import either_order, operands, origin, viewed
+from holdall.train.losses import MASK, prediction_name, scores_its_vocabulary
+from holdall.train.variants import fresh_weight, variant
+
+
+class OutputLayer(NamedTuple):
+    """The linear layer that makes a model's prediction. `weights` starts with its matrix."""
+
+    features: Value
+    weights: list[str]
+
+
+def output_layer(graph: Graph) -> OutputLayer | None:
+    if all(each.type.dtype.kind != "f" for each in graph.outputs.values()):
+        return None
+    prediction = value = graph.outputs[prediction_name(graph)]
+    while value.node and isinstance(value.node.primitive, Reshape | Cast | Copy | Softmax):
+        value = value.node.inputs[0]
+    biases = []
+    for product, bias in either_order(operands(value, ADD)):
+        if viewed(bias).name in graph.parameters:
+            value, biases = product, [bias]
+    match origin(value):
+        case Matmul(batch=0, terms=1, relu=False), (features, matrix, *addends):
+            names = [viewed(each).name for each in (matrix, *addends, *biases)]
+            if features.type.shape[:-1] == prediction.type.shape[:-1] and all(x in graph.parameters for x in names):
+                return OutputLayer(features, names)
+    return None
+
+
+def class_count(graph: Graph) -> int | None:
+    """How many classes a model scores. A language model and one that ends in features have none."""
+    shape = graph.outputs[prediction_name(graph)].type.shape
+    has_head = not scores_its_vocabulary(graph) and (len(shape) == 2 or output_layer(graph))
+    return shape[-1] if has_head and isinstance(shape[-1], int) else None
+
+
+def with_head(model: Model, classes: int, key: int) -> Model:
+    """The model with a fresh linear layer in place of its last one, or after its output if it ends in none.
+
+    Features of positions or pixels are averaged first, unless the model scored classes at each position.
+    """
+    graph, output = model.graph, prediction_name(model.graph)
+    layer, features = output_layer(graph), _features(graph).type
+    replaces = layer is not None and class_count(graph) is not None
+    width = features.shape[1 if features.rank == 4 and not replaces else -1] if features.rank else None
+    if not 2 <= features.rank <= 4 or not isinstance(width, int):
+        raise InputError(f"a new head needs features such as [batch, 768], but {output!r} gives {features}")
+    prefix = _free_prefix(_trunk(graph), layer.weights[0] if layer and replaces else "")
+    added = {
+        f"{prefix}.weight": fresh_weight((classes, width), features.dtype, width, key),
+        f"{prefix}.bias": ZeroWeight(ValueType(features.dtype, (classes,))),
+    }
+    name = output if replaces else "logits"
+    headed = variant(model, partial(_headed, weights=added, name=name, pools=not replaces), added)
+    if model._source:
+        from holdall.formats.onnx.heads import Graft, grafted
+
+        pooled_rank, mask = 2 if replaces else features.rank, MASK if _is_masked(graph) else None
+        graft = Graft(output, layer.weights[0] if layer else None, pooled_rank, mask, added)
+        headed._source = grafted(model._source, graft, name, headed.graph.outputs[name].type)
+    return headed
+
+
+def _features(graph: Graph) -> Value:
+    layer = output_layer(graph)
+    return layer.features if layer else graph.outputs[prediction_name(graph)]
+
+
+def _trunk(graph: Graph) -> Graph:
+    return replace(graph, outputs={"features": _features(graph)}).pruned()
+
+
+def _free_prefix(trunk: Graph, old_weight: str) -> str:
+    """The old layer's name, where it had one."""
+    prefix = old_weight.removesuffix(".weight") if old_weight.endswith(".weight") else "classifier"
+    while any(name.startswith(f"{prefix}.") for name in trunk.parameters):
+        prefix = f"{prefix}_new"
+    return prefix
+
+
+def _is_masked(graph: Graph) -> bool:
+    return MASK in graph.inputs and graph.inputs[MASK].type.shape == _features(graph).type.shape[:-1]
+
+
+def _headed(graph: Graph, weights: Weights, name: str, pools: bool) -> Graph:
+    builder = GraphBuilder()
+    with builder.active():
+        features = builder.include(_trunk(graph))["features"]
+        with ops.name_scope("head"):
+            if pools and features.ndim > 2:
+                features = _pooled(features, Tensor(builder.inputs[MASK]) if _is_masked(graph) else None)
+            logits = ops.linear(features, *(builder.parameter(each, x.type, True) for each, x in weights.items()))
+    return builder.finish({name: logits})
+
+
+def _pooled(features: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None or features.ndim == 4:
+        return ops.mean(features, (2, 3) if features.ndim == 4 else 1)
+    counted = mask.astype(features.dtype)[..., None]
+    return ops.sum(features * counted, 1) / ops.maximum(ops.sum(counted, 1), 1)

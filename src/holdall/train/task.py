@@ -1,0 +1,97 @@
+"""What is trained: the model's head for the classes, the weights that are not frozen, and any adapters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from holdall.decoders import as_trained, without_cache
+from holdall.errors import InputError
+from holdall.formats.companions import CONFIG
+from holdall.ir.weights import Weights
+from holdall.model import Model
+from holdall.ops.functional import key_of_seed
+from holdall.optim.base import checked_count
+from holdall.train.head import class_count, output_layer, with_head
+from holdall.train.lora import Adapters, adaptable, matrix_shape
+from holdall.train.names import Patterns, known_names, matching
+from holdall.train.variants import training_only, variant
+
+FRESH_KEYS = 1 << 40  # How far the keys of new weights lie from those of dropout.
+
+
+class Task:
+    """`model` is the one that is saved. `working` is the one that is trained: it has the adapters, apart."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        classes: int | Sequence[str] | None,
+        freeze: Patterns,
+        train_only: Patterns,
+        lora: int | None,
+        seed: int,
+    ) -> None:
+        key = key_of_seed(seed) + FRESH_KEYS
+        self.model = model if classes is None else _for_classes(model, classes, key)
+        self.working, self.head = as_trained(self.model), _head_weights(self.model)
+        self.adapters: Adapters | None = None
+        if freeze is None and train_only is None and lora is None:
+            return
+        names = known_names(self.model)
+        chosen = matching(names, train_only, "train_only") or set(names)
+        chosen = chosen.union(() if classes is None else self.head) - matching(names, freeze, "freeze")
+        if lora is not None:
+            self.adapters = _adapters(self.working, chosen, checked_count("lora", lora), key + 1)
+            self.working = self.adapters.added_to(self.working)
+            chosen = chosen.intersection(self.head).union(self.adapters.factors)
+        if not chosen:
+            raise InputError(f"there is nothing to train: all {len(names)} trainable weights are frozen")
+        self.working = variant(self.working, partial(training_only, chosen), {})
+
+    @property
+    def judged(self) -> Model:
+        """Like `working`, but as it would be served: a file's own dropout is off, and its statistics are fixed."""
+        served = without_cache(self.model)
+        return self.adapters.added_to(served) if self.adapters else served
+
+    def tuned(self, weights: Weights) -> Model:
+        """`model` with the numbers that `working` has come to."""
+        store = {name: weights[name] for name in self.model._store}
+        return self.model._with_store(store | self.adapters.merged(weights) if self.adapters else store)
+
+
+def _for_classes(model: Model, classes: int | Sequence[str], key: int) -> Model:
+    if isinstance(classes, Collection) and not isinstance(classes, str):
+        names = [str(name) for name in classes]
+    else:
+        names = [str(number) for number in range(checked_count("classes", classes))]
+    if not 0 < len(names) == len(set(names)):
+        raise InputError(f"classes is a number or a list of different names, but got {classes!r}")
+    config = model._metadata.settings(CONFIG)
+    config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
+    return with_head(without_cache(model), len(names), key)._with_metadata(
+        model._metadata.changed({CONFIG: json.dumps(config)})
+    )
+
+
+def _head_weights(model: Model) -> list[str]:
+    layer = output_layer(model.graph)
+    return layer.weights if layer and class_count(model.graph) else []
+
+
+def _adapters(model: Model, chosen: set[str], rank: int, key: int) -> Adapters:
+    layer = output_layer(model.graph)
+    inner = chosen - set(layer.weights if layer else ())
+    targets = {name: rows_are_outputs for name, rows_are_outputs in adaptable(model.graph).items() if name in inner}
+    if not targets:
+        raise InputError(
+            f"lora adapts linear layers and convolutions before the output layer, but none of the {len(chosen)} "
+            "weights that may train is one; leave lora out, or freeze less"
+        )
+    widest = max(min(matrix_shape(model._store[name])) for name in targets)
+    if rank > widest:
+        raise InputError(f"lora is {rank}, but no matrix here has a rank above {widest}; 8 is a usual choice")
+    return Adapters(model._store, targets, rank, key)

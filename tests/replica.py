@@ -1,0 +1,73 @@
+"""One rank of the job that test_ranks.py starts. It prints what it found as JSON."""
+
+import json
+import sys
+import zlib
+
+import numpy as np
+import small_models as small
+
+import holdall as ha
+from holdall.ranks import world
+from holdall.rewrite import RewriterConfig
+
+PARALLEL = RewriterConfig(auto_parallel={"enable": True})
+
+
+def language_batch(rank, step):
+    return {"input_ids": small.tokens(1 + rank, 9 + 30 * rank, seed=step)}
+
+
+def language_trainer(**options):
+    return ha.Trainer(small.language_model(vocabulary=3001, width=65), "causal_lm", ha.optim.SGD(lr=0.5), **options)
+
+
+def checksum(arrays):
+    return zlib.crc32(b"".join(np.asarray(each).tobytes() for each in arrays))
+
+
+def trained(rank, **options):
+    trainer = language_trainer(rewriter=PARALLEL, threads=1, spill_dir=sys.argv[1], **options)
+    return [trainer.step(language_batch(rank, step)) for step in range(3)], checksum(trainer.model.weights.values())
+
+
+def after_errors(rank):
+    """The last rank alone has a bad label, and then a NaN."""
+    trainer, messages, is_last = ha.Trainer(small.classifier(), rewriter=PARALLEL), [], rank == world().size - 1
+    for name, number in (("labels", 7), ("x", np.nan)):
+        batch = small.labelled(2, rank)
+        batch[name][:is_last] = number
+        try:
+            trainer.step(batch)
+        except ha.HoldallError as error:
+            messages.append(f"{type(error).__name__}: {error}")
+    is_unchanged = checksum(trainer.model.weights.values()) == checksum(small.classifier().weights.values())
+    return messages, is_unchanged, trainer.step(small.labelled(2, rank))
+
+
+def with_a_tape(rank):
+    w, mean, optimizer = ha.Variable(1.0), ha.Variable(0.0, trainable=False), ha.optim.SGD(lr=0.5)
+
+    def step(x):
+        with ha.GradientTape() as tape:
+            loss = ha.sum(w * x)
+        optimizer.apply_gradients([(tape.gradient(loss, w), w)])
+        mean.assign(ha.mean(x))
+        return loss
+
+    ha.function(step, rewriter=PARALLEL)(np.full(2, rank, np.float32))
+    return float(w.numpy()), float(mean.numpy())
+
+
+if __name__ == "__main__":
+    own = world().rank
+    found = {
+        "free": trained(own),
+        "mixed": trained(own, **[{"budget": "min"}, {"optimize": False}, {"budget": "2MiB"}][own]),
+        "clipped": trained(own, clip_norm=0.1),
+        "clipped and small": trained(own, clip_norm=0.1, budget="min", spill=own > 0),
+        "errors": after_errors(own),
+        "tape": with_a_tape(own),
+    }
+    with open(f"{own}.json", "w") as file:
+        json.dump(found, file)
