@@ -220,7 +220,8 @@ class Verifier {
     has_run_[step.index] = true;
 
     const int64_t scratch = step.buffers.back();
-    const int64_t scratch_bytes = scratch_per_worker(kernel_at(reference.kernel), reference.call()) * program_.workers;
+    const int64_t scratch_bytes =
+        reference.kernel == kNone ? 0 : scratch_per_worker(kernel_at(reference.kernel), reference.call()) * program_.workers;
     require(!space_of(scratch).is_file && room_in(scratch) >= scratch_bytes, "the scratch is too small");
     require(program_.buffers[scratch].offset % kAlignment == 0, "the scratch is not aligned");
 

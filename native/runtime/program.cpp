@@ -41,7 +41,7 @@ class Reader {
 };
 
 void read_reference(Reader& reader, Reference& into) {
-  into.kernel = reader.next();
+  into.kernel = reader.next(kNone);
   into.period = reader.next();
   into.checks_data = reader.flag();
   into.attrs = reader.take(reader.next());
@@ -122,7 +122,7 @@ CallTable::CallTable(Words words) : words_(words.begin(), words.end()) {
   for (Reader reader(words_); !reader.done();) {
     starts_.push_back(reader.position());
     read_reference(reader, reference);
-    kernel_at(reference.kernel);
+    if (reference.kernel != kNone) kernel_at(reference.kernel);
   }
 }
 

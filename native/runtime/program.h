@@ -28,7 +28,7 @@ struct Meaning {
 
 // One kernel call of the graph, whole and not yet given memory.
 struct Reference {
-  int64_t kernel;
+  int64_t kernel;  // With kNone it is another library's: the plan can be verified, but not run here.
   int64_t period;
   bool checks_data;
   size_t input_count;

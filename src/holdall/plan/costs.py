@@ -27,6 +27,7 @@ class DiskCosts:
     write: float
     run: float
     alignment: int = _native.ALIGNMENT  # Of the buffers that it moves without a copy.
+    takes_a_core: bool = True  # If so, each transfer also pays the toll.
 
     def of(self, size: int, *, writes: bool, runs: int = 1) -> float:
         return size * (self.write if writes else self.read) + runs * self.run

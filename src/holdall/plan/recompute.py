@@ -13,7 +13,6 @@ from holdall.plan.problem import Block, Home, Loop, Storage, Task, inputs_of, ou
 
 LONGEST_CHAIN = 24  # The tasks that one value may take to make again from those that are kept.
 ANCHOR_SPACING = 6
-RUNGS = 8
 
 
 class Lifetimes:
@@ -70,12 +69,11 @@ class Lifetimes:
         return sum(task.seconds for task in tasks), live
 
 
-def ladder(lifetimes: Lifetimes) -> Iterator[dict[Storage, int]]:
-    """Ever larger sets of values to drop while memory is fullest, the cheapest for their size first.
+def ladder(lifetimes: Lifetimes, pivot: int, rungs: int) -> Iterator[dict[Storage, int]]:
+    """Ever larger sets of values to drop while the block at `pivot` runs, the cheapest for their size first.
 
     A value's price includes the dropped values that it touches, which leaves evenly spaced checkpoints.
     """
-    pivot = lifetimes.fullest()
     waiting = [each for each, uses in lifetimes.uses.items() if uses[0] <= pivot < uses[-1] and each.size]
     anchors = dict.fromkeys(lifetimes.anchors(pivot), len(lifetimes.blocks))
     chains = {each: chain for each in waiting if (chain := lifetimes.chain(each, pivot, anchors))}
@@ -106,8 +104,8 @@ def ladder(lifetimes: Lifetimes) -> Iterator[dict[Storage, int]]:
         leader.update(dict.fromkeys([storage, *runs], storage))
         seconds[storage] = joined
         dropped_bytes += storage.size
-        if dropped_bytes * RUNGS // total > rung:
-            rung = dropped_bytes * RUNGS // total
+        if dropped_bytes * rungs // total > rung:
+            rung = dropped_bytes * rungs // total
             yield anchors | dict.fromkeys(leader, pivot)
 
 

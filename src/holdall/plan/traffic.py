@@ -58,7 +58,7 @@ def simulate(blocks: Sequence[Block], moves: Iterable[Move], panels: Mapping[Sto
     def busy(move: Move) -> float:
         nonlocal toll
         totals[move.writes] += move.size
-        toll += TOLL.of(move.size, writes=move.writes, runs=move.runs)
+        toll += disk.takes_a_core * TOLL.of(move.size, writes=move.writes, runs=move.runs)
         return disk.of(move.size, writes=move.writes, runs=move.runs)
 
     for position, block in enumerate([*blocks, None]):

@@ -57,7 +57,7 @@ class Encoded:
             raise _native.PlanBug(f"the plan places {len(after) // 2} of {results} results")
         self.rows = np.array(rows, np.int64).reshape(-1, 3)
         words = array("q", [len(before) // 2, *before, len(after) // 2, *after])
-        words.extend(_step_words(schedule.steps))
+        words.extend(step_words(schedule.steps))
         self._plan = np.array(words, np.int64)
         flags = [
             (in_file, slot.home in (Home.OUTPUT, Home.STATE), slot.home == Home.STATE)
@@ -84,7 +84,7 @@ def _calls_in(steps: Sequence[Step]) -> Iterator[CallStep]:
             yield step
 
 
-def _step_words(steps: Sequence[Step]) -> Iterator[int]:
+def step_words(steps: Sequence[Step]) -> Iterator[int]:
     yield len(steps)
     for step in steps:
         match step:
@@ -95,7 +95,7 @@ def _step_words(steps: Sequence[Step]) -> Iterator[int]:
                 yield from (LOOP, loop.units, loop.piece, len(streams))
                 for each in streams:
                     yield from (each.tile, loop.slots, each.span_bytes, each.rows, *each.source, *each.target)
-                yield from _step_words(body)
+                yield from step_words(body)
             case TransferStep(source, target):
                 yield from (TRANSFER, source, target)
             case WaitStep(transfer):

@@ -31,6 +31,17 @@ class Tactic(NamedTuple):
     streams: bool
 
 
+class Effort(NamedTuple):
+    """Each further ladder starts from the lowest rung so far, where that is fullest."""
+
+    ladders: int
+    rungs: int
+    patience: int  # For so many rungs in a row that gain nothing.
+
+
+WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 1), Effort(4, 24, 6)
+
+
 class Priced(NamedTuple):
     seconds: float
     timeline: Timeline
@@ -61,11 +72,14 @@ def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: i
 
 
 class Search:
+    """Without a `geometry` the tasks cannot be cut, and nothing is tiled."""
+
     def __init__(
-        self, tasks: Sequence[Task], geometry: Callable[[Task], Geometry], disk: DiskCosts, spill: bool
+        self, tasks: Sequence[Task], geometry: Callable[[Task], Geometry] | None, disk: DiskCosts, spill: bool
     ) -> None:
         self.tasks = [block for block in ordered(tasks) if isinstance(block, Task)]
         self.geometry, self.disk, self.spill = geometry, disk, spill
+        self.effort = WITH_TILINGS if geometry else WITHOUT_TILINGS
         self.movable = movable_homes(spill)
         self.lifetimes = Lifetimes(self.tasks)
         storages = {each.replaces or each for task in tasks for each in task.reads + task.writes}
@@ -80,6 +94,7 @@ class Search:
         def streams(storage: Storage) -> bool:
             return tactic.streams and storage.size > tactic.limit // 4 and storage.home in self.movable
 
+        assert self.geometry
         readers = count_readers(tasks)
         return tiled(
             tasks, Rules(tactic.limit, tactic.large, counts, streams, self.geometry, readers, self.disk, tactic.streams)
@@ -102,10 +117,15 @@ class Search:
 
     def _rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
         """The blocks as they are, and then with more and more recomputed."""
-        yield self._timeline(blocks)
-        lifetimes = Lifetimes(blocks)
-        for dropped in ladder(lifetimes):
-            yield self._timeline(recomputing(lifetimes, dropped))
+        yield (lowest := self._timeline(blocks))
+        for climb in range(self.effort.ladders):
+            foot, lifetimes = lowest, Lifetimes(lowest.blocks)
+            pivot = int(foot.needed.argmax()) if climb else lifetimes.fullest()
+            for dropped in ladder(lifetimes, pivot, self.effort.rungs):
+                yield (timeline := self._timeline(recomputing(lifetimes, dropped)))
+                lowest = min(lowest, timeline, key=lambda each: each.floor_bytes)
+            if lowest is foot:
+                return
 
     def _timeline(self, blocks: Sequence[Block]) -> Timeline:
         return Timeline(blocks, in_place_roots(blocks), self.disk, self.spill)
@@ -139,12 +159,13 @@ class Search:
             return None
         aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
         finalists: list[tuple[Priced, Iterator[Priced]]] = []
-        for blocks in (blocks for tactic in self._tactics(aim) for blocks in self._tilings(tactic)):
+        tilings = (blocks for tactic in self._tactics(aim) for blocks in self._tilings(tactic))
+        for blocks in tilings if self.geometry else [self.tasks]:
             hopeless = len(finalists) == FINALISTS and sum(each.seconds for each in blocks) >= finalists[0][0].seconds
             if not hopeless and (first := next(rest := self._priced(blocks, aim), None)):
                 finalists = sorted([*finalists, (first, rest)], key=lambda each: each[0].seconds)[:FINALISTS]
-        ranked = sorted((_cheapest(*finalists.pop()) for _ in range(len(finalists))), key=lambda each: each.seconds)
-        for _, timeline in ranked:
+        ranked = [_cheapest(*finalists.pop(), self.effort.patience) for _ in range(len(finalists))]
+        for _, timeline in sorted(ranked, key=lambda each: each.seconds):
             if found := min(_packings(timeline, aim, capacity), key=lambda found: found.waste, default=None):
                 return found
         return None
@@ -155,7 +176,7 @@ class Search:
         untiled = best.residency(0).seconds
         slowest = max(SLOWEST_RATIO * untiled, untiled + SLOWEST_SECONDS)
         limit, misses = best.floor_bytes - self.fixed_bytes, 0
-        while misses < 2 and limit > 0:
+        while self.geometry and misses < 2 and limit > 0:
             limit, misses = limit // 2, misses + 1
             for large in (limit // 4,) if self.spill else (limit // 4, limit // 256):
                 for blocks in self._tilings(Tactic(limit, large, streams=True)):
@@ -175,11 +196,12 @@ class Search:
         return iter([self._timeline(blocks)]) if self.spill else self._rungs(blocks)
 
 
-def _cheapest(best: Priced, higher_rungs: Iterator[Priced]) -> Priced:
+def _cheapest(best: Priced, higher_rungs: Iterator[Priced], patience: int) -> Priced:
+    misses = 0
     for each in higher_rungs:
-        if each.seconds >= best.seconds:
+        best, misses = (each, 0) if each.seconds < best.seconds else (best, misses + 1)
+        if misses == patience:
             break
-        best = each
     return best
 
 

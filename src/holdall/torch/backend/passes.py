@@ -1,0 +1,105 @@
+"""Edits to a sized graph. None changes a bit of any result, and none depends on the budget."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from holdall.torch.backend.joint import Layout, SizedGraph, layouts_of
+
+aten = torch.ops.aten
+ROW_GROUP = 16  # So many rows of any type end on a boundary that the kernels treat alike.
+PIECES = 32
+SMALLEST_PIECE_BYTES = 1 << 20
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def has_effect(node: fx.Node) -> bool:
+    """It is there for something besides its value: a check, or a print."""
+    return node.op == "call_function" and node.is_impure(impure_random=False)
+
+
+def without_tangents(sized: SizedGraph, absent: Collection[int]) -> None:
+    """Drops the work for outputs that the loss does not use. As in eager mode, what only they reach gets None."""
+    dead, live = {sized.tangents[index] for index in absent}, set(sized.tangents)
+    live -= dead
+    for node in list(sized.graph.nodes):
+        zeros = [each for each in node.all_input_nodes if each in dead]
+        if node.op == "output":
+            node.args = fx.map_arg(node.args, lambda each: None if each in dead else each)
+        elif live.isdisjoint(node.all_input_nodes) and not has_effect(node):
+            dead.update([node] * bool(zeros))
+        elif zeros and (other := _other_term(node, zeros[0])):
+            node.replace_all_uses_with(other)
+        else:
+            live.add(node)
+            for zero in zeros:
+                with sized.graph.inserting_before(node):
+                    made = sized.graph.call_function(layouts_of(zero)[0].zeros)
+                made.meta["layouts"] = layouts_of(zero)
+                node.replace_input_with(zero, made)
+
+
+def _other_term(node: fx.Node, zero: fx.Node) -> fx.Node | None:
+    if node.target is not aten.add.Tensor or node.kwargs:
+        return None
+    other = node.args[node.args[0] is zero]
+    return other if isinstance(other, fx.Node) and layouts_of(other) == layouts_of(node) else None
+
+
+def without_outputs(sized: SizedGraph) -> None:
+    """Leaves of the forward pass only what the backward pass needs."""
+    sized.graph.output_node().args = (sized.gradients,)
+    sized.output_count = 0
+
+
+def with_lean_cross_entropy(sized: SizedGraph) -> None:
+    """A language model's loss has three tensors of the logits' size in its backward pass. One is enough."""
+    for node in sized.graph.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
+        loss, scores, axis, _ = node.args
+        (layout,) = layouts_of(node)
+        if loss.target is not aten.nll_loss_backward.default or len(loss.users) > 1 or len(layout.shape) != 2:
+            continue
+        if axis % 2 == 1 and layouts_of(scores) == [layout] and rows_at_once(layout) < layout.shape[0]:
+            gradient, _, *rest = loss.args
+            node.target, node.args = cross_entropy_backward, (scores, gradient, *rest)
+
+
+def rows_at_once(scores: Layout) -> int:
+    pieces = max(min(PIECES, scores.dense_bytes // SMALLEST_PIECE_BYTES), 1)
+    return -(-scores.shape[0] // (pieces * ROW_GROUP)) * ROW_GROUP
+
+
+def cross_entropy_backward(
+    scores: torch.Tensor, gradient: torch.Tensor, labels: torch.Tensor, *rest: Any, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """PyTorch's own two kernels, on some rows at a time. `scores` are log-probabilities, and may be `out`."""
+    out = torch.empty_like(scores) if out is None else out
+    count = rows_at_once(Layout(tuple(scores.shape), scores.stride(), scores.dtype, scores.device))
+    for start in range(0, len(scores), count):
+        rows = slice(start, start + count)
+        picked = aten.nll_loss_backward(
+            gradient[rows] if gradient.ndim else gradient, scores[rows], labels[rows], *rest
+        )
+        out[rows] = aten._log_softmax_backward_data(picked, scores[rows], 1, scores.dtype)
+        del picked
+    return out
+
+
+def pruned(sized: SizedGraph, keeps_effects: bool) -> None:
+    """Drops what no result needs, and gives each item of a tuple one node. Draws count as effects."""
+    items: dict[tuple[Any, ...], fx.Node] = {}
+    for node in sized.graph.find_nodes(op="call_function", target=operator.getitem):
+        if (first := items.setdefault(node.args, node)) is not node:
+            node.replace_all_uses_with(first)
+    for node in reversed(sized.graph.nodes):
+        needed = node.users or node.op in ("placeholder", "output")
+        if not needed and not (keeps_effects and (has_effect(node) or is_random(node))):
+            sized.graph.erase_node(node)
