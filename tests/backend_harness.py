@@ -21,23 +21,12 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    """Residual blocks, with a graph break after those in `breaks`."""
-
-    def __init__(self, depth=8, width=32, dropout=0.0, breaks=()):
+    def __init__(self, depth=8, width=32, dropout=0.0):
         super().__init__()
-        self.blocks, self.breaks = nn.ModuleList(Block(width, dropout) for _ in range(depth)), breaks
+        self.blocks = nn.Sequential(*(Block(width, dropout) for _ in range(depth)))
 
     def forward(self, x):
-        for index, block in enumerate(self.blocks):
-            x = block(x)
-            if index in self.breaks:
-                x = _outside(x)
-        return x.square().mean()
-
-
-@torch.compiler.disable
-def _outside(x):
-    return x
+        return self.blocks(x).square().mean()
 
 
 class Twins:

@@ -1,5 +1,4 @@
 import gc
-import itertools
 import weakref
 
 import pytest
@@ -57,26 +56,36 @@ def test_a_recomputed_value_reads_a_buffer_as_it_was(device):
     twins.check(rows(device))
 
 
-@pytest.mark.parametrize("breaks", [(5,), (1, 3, 5, 7, 9)])
-def test_the_regions_of_a_broken_graph_share_the_budget(device, breaks):
-    class Broken(Stack):
-        def __init__(self):
-            super().__init__(depth=0)
-            edges = [0, *(each + 1 for each in breaks), 12]
-            self.parts = nn.ModuleList(
-                nn.Sequential(*Stack(last - first, dropout=0.1).blocks) for first, last in itertools.pairwise(edges)
-            )
+class Halves(Stack):
+    def forward(self, x):
+        x = self.blocks[:6](x)
+        torch._dynamo.graph_break()
+        return self.blocks[6:](x).square().mean()
 
-        @torch.compiler.disable(recursive=False)
-        def forward(self, x):
-            for part in self.parts:
-                x = part(x)
-            return x.sum() / 1e5
 
-    twins, x = Twins(Broken(), device), rows(device)
+class BrokenInALoop(Stack):
+    """PyTorch leaves the loop to eager mode, and compiles one region that it calls for every block."""
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+            torch._dynamo.graph_break()
+        return x.sum() / 1e5
+
+
+@pytest.mark.parametrize("kind", [Halves, BrokenInALoop])
+def test_the_regions_of_a_broken_graph_share_the_budget(device, kind):
+    twins, x = Twins(kind(depth=12, dropout=0.1), device), rows(device)
     twins.compile(twins.eager_peak(x) * 2 // 5)
     for _ in range(3):
         twins.check(x)
+
+
+def test_outputs_that_pile_up_are_named_in_the_refusal():
+    compiled, kept = torch.compile(Stack(depth=1).blocks[0], backend="holdall", options={"budget": "4MiB"}), []
+    with pytest.raises(ha.BudgetError, match="no_grad"):
+        kept.extend(compiled(rows("cpu")) for _ in range(20))
+    assert len(kept) > 4
 
 
 def test_two_forward_passes_before_one_backward_pass_share_the_budget(device):

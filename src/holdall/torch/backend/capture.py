@@ -25,7 +25,7 @@ from holdall.torch.backend.regions import Ledger, Pending, Region
 OPTIONS = ("budget", "spill")
 STATE_COPIES = 3  # What "auto" leaves for each parameter: its gradient, and Adam's two moments.
 
-# PyTorch passes one dictionary of options to all the regions of one `torch.compile`.
+# PyTorch passes one dictionary of options to all the regions of one `torch.compile`. Its ledger keeps it alive.
 _ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
 
 
@@ -62,8 +62,7 @@ def _ledger_for(options: Mapping[str, Any], example_inputs: Sequence[Any]) -> Le
         budget = options.get("budget")
         if isinstance(budget, str) and budget.strip().lower() == "auto":
             budget = _free_bytes([each for each in example_inputs if torch.is_tensor(each)])
-        ledger = _ledgers[id(options)] = Ledger(Options(budget).budget_bytes(), bool(options.get("spill", True)))
-        ledger.options = options  # type: ignore[attr-defined]  # So that no other dictionary gets its id.
+        ledger = _ledgers[id(options)] = Ledger(Options(budget).budget_bytes(), options)
     return ledger
 
 
@@ -112,7 +111,7 @@ def _infer(region: Region, inputs: list[Any]) -> list[Any]:
 
 def _train_forward(region: Region, inputs: list[Any]) -> list[Any]:
     call, ticket = Pending(region, inputs), torch.empty(0, device="cpu")
-    ticket.untyped_storage().holdall_call = call  # type: ignore[attr-defined]  # It outlasts any detached alias.
+    ticket.untyped_storage().holdall_call = call  # It outlasts any detached alias.
     return [*call.forward(), ticket]
 
 
@@ -127,7 +126,6 @@ def _train_backward(_: Region, arguments: list[Any]) -> list[Any]:
 def _sparing_zeros(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """An output that the loss does not use would otherwise get a tangent of zeros, as large as itself."""
 
-    @torch.compiler.disable
     def call(*inputs: Any) -> Any:
         first = torch.autograd._get_sequence_nr()
         outputs = compiled(*inputs)
@@ -137,4 +135,5 @@ def _sparing_zeros(compiled: Callable[..., Any]) -> Callable[..., Any]:
                 node.set_materialize_grads(False)
         return outputs
 
-    return call
+    untraced: Callable[..., Any] = torch.compiler.disable(call)
+    return untraced

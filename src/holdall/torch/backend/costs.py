@@ -145,7 +145,7 @@ def _column_bytes(node: fx.Node) -> int:
     result = _operands(node)[0] if is_backward else layouts_of(node)[0]
     settings: Any = node.args[3 + is_backward : 9 + is_backward]
     stand_ins = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in (image, weight)]
-    if "Mkldnn" in torch._C._select_conv_backend(*stand_ins, None, *settings).name:  # type: ignore[call-overload]
+    if "Mkldnn" in torch._C._select_conv_backend(*stand_ins, None, *settings).name:
         return 0
     small, large = (image, result) if settings[3] else (result, image)
     patches = small.dense_bytes // max(small.shape[1], 1) * large.shape[1] * math.prod(weight.shape[2:])

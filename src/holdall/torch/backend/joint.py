@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def dense_bytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.count * int(self.dtype.itemsize)
 
     @property
     def spanned_bytes(self) -> int:
@@ -162,10 +162,8 @@ class _Sizes:
         self._known: dict[Any, Any] = {}
 
     def bind(self, traced: Sequence[Any], actual: Sequence[Any]) -> None:
-        from sympy import sympify
-
         pairs = zip(traced, actual, strict=True)
-        self._known.update((each.node.expr, sympify(number)) for each, number in pairs if isinstance(each, SYMBOLIC))
+        self._known.update((each.node.expr, number) for each, number in pairs if isinstance(each, SYMBOLIC))
 
     def _value(self, traced: Any) -> Any:
         expression = traced.node.expr
@@ -174,7 +172,7 @@ class _Sizes:
         return self._known[expression]
 
     def knows(self, traced: Any) -> bool:
-        return not isinstance(traced, SYMBOLIC) or not self._value(traced).free_symbols
+        return not isinstance(traced, SYMBOLIC) or not getattr(self._value(traced), "free_symbols", ())
 
     def number(self, traced: Any) -> Any:
         return traced.node.pytype(self._value(traced)) if isinstance(traced, SYMBOLIC) else traced

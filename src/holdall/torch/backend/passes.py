@@ -23,7 +23,7 @@ def is_random(node: fx.Node) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """It is there for something besides its value: a check, or a print."""
-    return node.op == "call_function" and node.is_impure(impure_random=False)
+    return node.op == "call_function" and bool(node.is_impure(impure_random=False))
 
 
 def without_tangents(sized: SizedGraph, absent: Collection[int]) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -39,8 +39,8 @@ class Variant(NamedTuple):
 class Ledger:
     """One budget, and the calls that hold part of it, oldest first."""
 
-    def __init__(self, budget: Budget, swaps: bool) -> None:
-        self.budget, self.swaps = budget, swaps
+    def __init__(self, budget: Budget, options: Mapping[str, Any]) -> None:
+        self.budget, self.options = budget, options
         self.lock = threading.RLock()
         self.calls: WeakKeyDictionary[Pending, None] = WeakKeyDictionary()
 
@@ -55,12 +55,7 @@ class Ledger:
         least = sum(each.lasting_bytes() for each in others) + own_bytes
         roomiest = planner.within(self.budget - least)
         if roomiest is None:
-            minimum = least + planner.smallest.peak_bytes
-            raise BudgetError(
-                f"the budget is {format_size(self.budget)}, but the smallest plan found for this part of the model "
-                f"takes {format_size(minimum)}; raise the budget or use a smaller batch",
-                minimum,
-            )
+            raise _refusal(self.budget, least + planner.smallest.peak_bytes, least - own_bytes)
         waiting = [each.run.plan for each in others if each.run]
         while True:
             room = self.budget - least - sum(each.waiting_bytes for each in waiting)
@@ -87,6 +82,17 @@ class Ledger:
         return sum(held) + needed <= self.budget
 
 
+def _refusal(budget: int, minimum: int, earlier_bytes: int) -> BudgetError:
+    message = f"the budget is {format_size(budget)}, but the smallest plan found takes {format_size(minimum)}"
+    if not earlier_bytes:
+        return BudgetError(f"{message}; raise the budget or use a smaller batch", minimum)
+    return BudgetError(
+        f"{message}, of which {format_size(earlier_bytes)} are outputs that wait for a backward pass; raise the "
+        "budget, use a smaller batch, or evaluate under torch.no_grad()",
+        minimum,
+    )
+
+
 class Region:
     def __init__(self, joint: Joint, ledger: Ledger) -> None:
         self.joint, self.ledger, self.device = joint, ledger, device_for(joint.device)
@@ -97,7 +103,8 @@ class Region:
 
     def planner(self, inputs: Sequence[Any], absent: frozenset[int], replays: bool = False) -> Planner:
         variant = Variant(self.joint.signature(inputs), absent, replays)
-        planner = self._planners.pop(variant, None) or Planner(self._problem(inputs, variant), self.ledger.swaps)
+        swaps = bool(self.ledger.options.get("spill", True))
+        planner = self._planners.pop(variant, None) or Planner(self._problem(inputs, variant), swaps)
         self._planners[variant] = planner
         if len(self._planners) > REMEMBERED_GRAPHS:
             del self._planners[next(iter(self._planners))]
