@@ -125,6 +125,12 @@ def test_a_table_ten_times_the_budget(keeps_its_budget):
     os.unlink("large.csv")
 
 
+def test_pairs_of_long_texts_that_are_cut_short(keeps_its_budget):
+    rows = [(",." * 1000, ",." * 1000, label) for label in ("neg", "pos")]
+    write_table("pairs.csv", rows, ("sentence1", "sentence2", "label"))
+    keeps_its_budget(f"train {small_data.text_model('sentiment')} --data pairs.csv --steps 1 --max-length 32")
+
+
 @pytest.mark.parametrize("nbytes", [MIB // 4, 100 * MIB])
 def test_a_text_that_is_one_long_line(keeps_its_budget, nbytes):
     small_data.language_model("writer")

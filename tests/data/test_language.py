@@ -84,6 +84,19 @@ def test_a_tokenizer_may_be_a_vocabulary_and_merges(oracle):
     assert tokenizer.end_ids == (oracle.eos_token_id,)
 
 
+@pytest.mark.parametrize("folder", ["text_model", "language_model"])
+def test_texts_are_cut_as_the_library_cuts_them(labelled, continued, folder):
+    import transformers
+
+    library = transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    tokenizer = Tokenizer(ha.load(folder))
+    for first, second, length in np.random.default_rng(0).integers((1, 0, 5), (9, 9, 16), (200, 3)).tolist():
+        texts = [" ".join(letters) for letters in ("abcdefgh"[:first], "stuvwxyz"[:second]) if letters]
+        library.enable_truncation(length)
+        expected = library.encode(*texts)
+        assert tokenizer.encode_example(texts, length) == (expected.ids, expected.type_ids)
+
+
 def test_the_padding_and_truncation_of_a_tokenizer_file_are_not_used(oracle):
     fixed = small_data.byte_tokenizer()
     fixed.enable_padding(length=8)

@@ -63,6 +63,7 @@ def test_quotes_in_a_tsv_file_may_mean_nothing(labelled):
     [
         (["spam", "Ham", "ham", "Ham"], ("Ham", "spam"), [1, 0, 0, 0], True),
         (["10", "2", "1.0", "-1"], ("-1", "1", "2", "10"), [3, 2, 1, 0], True),
+        (["e\u0301", "é", "é", "x"], ("x", "é"), [1, 1, 1, 0], True),
         (["1", "2"], ("1", "2"), [0, 1], True),
         (["1", "0"], ("neg", "pos"), [1, 0], False),
         (["POS", "POS"], ("neg", "pos"), [1, 1], False),
@@ -96,7 +97,9 @@ def test_columns_can_be_named(labelled):
         ("a.csv", b"text,label\ngood,pos\nbad\n", "line 3: the row has 1 cell(s)"),
         ("a.csv", b"text,label\ngood,pos\nbad,\n", "line 3: the label in 'label' is empty"),
         ("a.csv", b'text,label\ngood,pos\n"bad,neg\nfine,pos\n', "line 3: a quote is never closed"),
-        ("a.csv", b"text,label\n" + b"a,0\nb,1\n" * 10 + b"c,n/a\n", "line 22: the label is 'n/a', but the other"),
+        ("a.csv", b"text,label\n" + b"a,0\nb,1\n" * 10 + b"c,n/a\n", "line 22: the label is 'n/a', but most labels"),
+        ("a.csv", b'text,label\na,0.5\nb,2\nc,"1,250.5"\n', "line 4: the label is '1,250.5', but most labels"),
+        ("a.csv", b"text,label\n,pos\n,neg\n", "has no examples with any text"),
         ("a.csv", "text,label\né,pos\n".encode() + b"\xe9,neg\n", "line 3: there are bytes that are no text"),
         ("a.csv", "text,label\n".encode("utf-16-le"), "line 1: there are bytes that are no text"),
         ("a.csv", b"text,label\n" + b"a" * (2 << 20), "line 2: the line has over 1,048,576 characters"),

@@ -67,7 +67,7 @@ class Examples(ABC):
         """Once they have all been seen."""
         labels.settle()
         self.loss, self.class_names, self.has_new_classes = labels.loss, labels.names, labels.are_new
-        self.notes = [*self.notes, labels.describe()]
+        self.notes = [*self.notes, *labels.notes()]
 
     def split(self, share: float) -> tuple[Examples, Examples]:
         """Those to train on, and about `share` of them to hold out. The choice is random, and always the same."""

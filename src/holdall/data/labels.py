@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,21 +19,27 @@ from holdall.train.losses import prediction_name
 MOST_CLASSES = 50_000
 MOST_LABEL_CHARACTERS = 200
 _SHOWN_CLASSES = 10
-_MOSTLY = 0.9
+_STRAY_SHARE = 0.1
 
 # A comma before three digits may group thousands, so that is no number here.
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+|[0-9]+,(?![0-9]{3}$)[0-9]+|0,[0-9]+)([eE][+-]?[0-9]+)?")
 
 
+def _plain(label: str) -> str:
+    """One spelling for what looks the same: accents as macOS stores them, wide letters, and either case."""
+    return unicodedata.normalize("NFKC", label).casefold()
+
+
 def _number(label: str) -> float | None:
-    number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else math.inf
+    plain = _plain(label).replace("\N{MINUS SIGN}", "-")
+    number = float(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) else math.inf
     return number if abs(number) < 1e38 else None
 
 
 def _key(label: str) -> str:
     """Spreadsheets turn "true" into "TRUE" and "1" into "1.00"."""
     number = _number(label)
-    return str(int(number)) if number is not None and number.is_integer() and abs(number) < 2**53 else label.casefold()
+    return str(int(number)) if number is not None and number.is_integer() and abs(number) < 2**53 else _plain(label)
 
 
 class Labels:
@@ -66,9 +73,12 @@ class Labels:
 
     def refuse_stray_words(self) -> None:
         """Among numbers, "n/a" or a shifted cell is a mistake, and not one more class."""
-        words = sum(count for label, count in self._counts.items() if _number(label) is None)
-        if words <= (1 - _MOSTLY) * self._counts.total():
-            self._require_numbers("the other labels are numbers")
+        numbers = {label: _number(label) for label in self._counts}
+        words = [count for label, count in self._counts.items() if numbers[label] is None]
+        share = sum(words) / self._counts.total()
+        are_measures = any(each and not each.is_integer() for each in numbers.values())
+        if not self._request.loss and (share <= _STRAY_SHARE or (share < 0.5 and (1 in words or are_measures))):
+            self._require_numbers("most labels are numbers (if they are classes, give --loss cross_entropy)")
 
     def settle(self) -> None:
         request, numbers = self._request, [_number(label) for label in self._counts]
@@ -89,7 +99,6 @@ class Labels:
             self._take(own, are_new=False)
         else:
             self._take(self._found(), are_new=True)
-        self._first_places.clear()
 
     def _require_numbers(self, reason: str) -> None:
         for label, place in self._first_places.items():
@@ -121,14 +130,18 @@ class Labels:
                 raise self._error(place, f"{label!r} is none of the classes being trained ({_listed(names)})")
             self._numbers[label] = numbering[_key(label)]
 
-    def describe(self) -> str:
+    def notes(self) -> Iterator[str]:
         if self.loss == "mse":
-            return "the labels are numbers to predict; for classes, give --loss cross_entropy"
+            yield "the labels are numbers to predict; for classes, give --loss cross_entropy"
+            return
         counts: Counter[int] = Counter()
         for label, count in self._counts.items():
             counts[self._numbers[label]] += count
         listed = _listed([f"{self.names[number]} ({counts[number]:,})" for number in sorted(counts)])
-        return f"{len(counts):,} classes, {'new to the model' if self.are_new else 'which the model has'}: {listed}"
+        whose = "" if self._request.like else ", new to the model" if self.are_new else ", which the model has"
+        yield f"{len(counts):,} classes{whose}: {listed}"
+        if self.are_new and not self._request.like and (lone := [x for x in sorted(counts) if counts[x] == 1]):
+            yield f"warning: only one example has {_listed([repr(self.names[x]) for x in lone])}; is that a slip?"
 
     def type(self, size: int) -> TensorType:
         return TensorType(FLOAT32, (size, 1)) if self.loss == "mse" else TensorType(INT64, (size,))

@@ -22,8 +22,8 @@ _END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _TAIL_BYTES = 4096
 _DRAFT_MARGIN = 2  # A JPEG is decoded at no less than this many times the size that it is resized to.
 _PIXEL_BYTES = 4
-_DECODER_BYTES = 2 << 20
-_WHOLE_COPIES = {"WEBP": 4, "TIFF": 3}  # What these decoders hold at once. The others fill the picture row by row.
+_DECODER_BYTES = 3 << 20
+_WHOLE_COPIES = {"WEBP": 4, "TIFF": 2}  # What these decoders hold at once. The others fill the picture row by row.
 _ORIENTATION = 0x0112
 _TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # From EXIF's orientation to Pillow's transposition.
 _SIDEWAYS = (2, 4, 5, 6)
@@ -71,7 +71,7 @@ class Pictures:
             pixels = copies * math.prod(picture.size) + size[0] * picture.size[1] + 3 * math.prod(size)
             held = nbytes * 2 if picture.format in _WHOLE_COPIES else 0
             if picture.format in _END_MARKS and _END_MARKS[picture.format] not in tail:
-                picture.verify() if picture.format == "PNG" else picture.load()
+                (picture.verify if picture.format == "PNG" else picture.load)()
         return Survey(_DECODER_BYTES + coefficients + held + _PIXEL_BYTES * pixels, zlib.crc32(tail, nbytes))
 
     def read(self, path: str) -> Array:

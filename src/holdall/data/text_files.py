@@ -81,7 +81,7 @@ def _chats(table: JsonLines, name: str, inputs: TokenInputs) -> Iterator[list[st
         if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
             raise table.file.error(line, f'{name!r} must be a list such as [{{"role": "user", "content": "Hello"}}]')
         try:
-            text = inputs.tokenizer.render_chat(messages)
+            text = inputs.tokenizer.render_chat([{**each, "role": key_of(each["role"])} for each in messages])
         except InputError as error:
             raise table.file.error(line, str(error)) from None
         yield ["", table.clean(line, text)]

@@ -35,12 +35,15 @@ class TextExamples(Examples):
         self.inputs, self._labels, self._records = inputs, labels, Records(repr(request.path), request.scratch_dir)
         self._is_continued = request.is_training and labels is None
         kept = max(inputs.max_length * _CHARACTERS_FOR_EACH_TOKEN, _LEAST_CHARACTERS)
+        empty = 0
         for tag, *texts in rows:
+            empty += not any(texts)
             self._records.append([tag, *[text[:kept] for text in texts]])
         self.count, self.reading_bytes = self._records.count, inputs.reading_bytes(self._records.longest_bytes)
-        if not self.count:
-            raise InputError(f"{request.path!r} has no examples")
-        self.notes, self.loss = [], "causal_lm" if self._is_continued else None
+        if empty == self.count:
+            raise InputError(f"{request.path!r} has no examples{' with any text' * bool(empty)}")
+        self.notes = [f"warning: {empty:,} of the {self.count:,} texts are empty"] * bool(empty)
+        self.loss = "causal_lm" if self._is_continued else None
         if labels:
             labels.refuse_stray_words()
             self._adopt(labels)

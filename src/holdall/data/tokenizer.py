@@ -111,16 +111,17 @@ class Tokenizer:
     def encode_example(
         self, texts: Sequence[str], max_length: int | None, *, special: bool = True
     ) -> tuple[list[int], list[int]]:
-        """The tokens and the token types of a text or a pair of texts."""
-        if max_length is None:
-            self._backend.no_truncation()
-        else:
-            self._backend.enable_truncation(max_length)
+        """The tokens and the token types of a text or a pair of texts, of which the longer is cut first."""
         try:
             encoding = self._backend.encode(*texts, add_special_tokens=special)
         except Exception as error:
             raise InputError(f"{self.where} cannot encode {texts[0][:40]!r}: {error}") from None
-        return encoding.ids, encoding.type_ids
+        tokens, types = encoding.ids, encoding.type_ids
+        if max_length is None or len(tokens) <= max_length:
+            return tokens, types
+        # The library's own truncation keeps every pairing of the pieces that it cuts off, which can take gigabytes.
+        kept = _kept_places(encoding.sequence_ids, max_length)
+        return [tokens[place] for place in kept], [types[place] for place in kept]
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=not special))
@@ -167,6 +168,15 @@ class Tokenizer:
         """The text holds its own special tokens, so encode it with `special=False`."""
         template = self.require_chat_template()
         return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **self._special)
+
+
+def _kept_places(owners: list[int | None], max_length: int) -> list[int]:
+    """`owners` says which text each token is of: 0, 1, or None for one that was added around them."""
+    added, *texts = ([place for place, each in enumerate(owners) if each == owner] for owner in (None, 0, 1))
+    shorter, longer = sorted(texts, key=len)
+    room = max_length - len(added)
+    shorter = shorter[: room // 2]
+    return sorted([*added, *shorter, *longer[: room - len(shorter)]])
 
 
 def _content(token: object) -> str | None:

@@ -22,7 +22,7 @@ from holdall.train.losses import LABELS, MASK
 DEFAULT_LENGTH = 512
 _BEYOND_ANY_LENGTH = 1 << 24
 _CACHE_BYTES = 4 << 20  # A tokenizer remembers up to ten thousand words.
-_BYTES_FOR_EACH_BYTE = 320  # While a text is encoded, if each of its bytes is a token.
+_BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
 _BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
 MASKS = (MASK, "input_mask")
 _ROLES = dict.fromkeys(MASKS, "mask") | {"token_type_ids": "types", "segment_ids": "types", "position_ids": "positions"}
