@@ -2,7 +2,7 @@
 
     python benchmarks/their_data.py [CASE ...]
 
-The largest file is 2 GiB, and is copied once more while it is read. All are made in --scratch and removed.
+The largest file is 1.6 GiB, and is copied once more while it is read. All are made in --scratch and removed.
 """
 
 import os
@@ -65,8 +65,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "table": Case("a CSV file ten times the budget", "distilbert", 200, table),
-    "line": Case("one line of text, ten times the budget", "distilgpt2", 200, long_line),
+    "table": Case("a CSV file ten times the budget", "distilbert", 160, table),
+    "line": Case("one line of text, ten times the budget", "distilgpt2", 160, long_line),
     "jpeg": Case("12-megapixel JPEG photos", "resnet50", 200, photos(".jpg")),
     "progressive": Case("the same, progressive", "resnet50", 200, photos(".jpg", progressive=True)),
     "png": Case("12-megapixel PNG pictures", "resnet50", 200, photos(".png", compress_level=1)),
