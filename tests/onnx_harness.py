@@ -1,10 +1,12 @@
 """Small ONNX files written as text, and running them here and in ONNX Runtime."""
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import holdall as ha
 
@@ -58,3 +60,35 @@ def floats(*shape, seed=0):
 
 def trainable(model):
     return {name for name, parameter in model.graph.parameters.items() if parameter.trainable}
+
+
+class Fixed(NamedTuple):
+    """An input of a node that is stored in the file."""
+
+    array: object
+
+
+def one_node(op, *inputs, opset=22, outputs=1, free="", **attributes):
+    """A model of one node, and its feed. `outputs` is a count or names; `free` names the first input's leading sizes."""
+    domain, _, op = op.rpartition(".")
+    names = ["" if x is None else f"in{index}" for index, x in enumerate(inputs)]
+    given = dict(zip(names, inputs, strict=True))
+    stored = [numpy_helper.from_array(np.asarray(x.array), name) for name, x in given.items() if isinstance(x, Fixed)]
+    feed = {name: np.asarray(x) for name, x in given.items() if name and not isinstance(x, Fixed)}
+    shapes = {name: [*free, *x.shape[len(free) :]] if name == "in0" else x.shape for name, x in feed.items()}
+    ports = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), shapes[name])
+        for name, x in feed.items()
+    ]
+    results = [f"out{index}" for index in range(outputs)] if isinstance(outputs, int) else outputs
+    node = helper.make_node(op, names, results, domain=domain, **attributes)
+    graph = helper.make_graph(
+        [node], "main", ports, [onnx.ValueInfoProto(name=name) for name in results if name], stored
+    )
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=imports), feed
+
+
+def assert_node_agrees(folder, op, *inputs, tolerance=1e-5, **options):
+    proto, feed = one_node(op, *inputs, **options)
+    assert_agrees(loaded(folder, proto), folder / "model.onnx", feed, tolerance)

@@ -26,8 +26,12 @@ _LEARNED_INPUTS = {
     **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "RotaryEmbedding"), 1),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "MatMulNBits"), 1),
     **dict.fromkeys(("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"), 0),
-    **dict.fromkeys(("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"), 0),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), 0),
+    **dict.fromkeys(("Upsample", "RoiAlign", "STFT", "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"), 1),
+    **dict.fromkeys(("Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"), 0),
+    **dict.fromkeys(("BitCast", "GatherBlockQuantized", "QAttention", "QEmbedLayerNormalization", "QGemm"), 0),
     "BatchNormalization": 3,
+    "GroupQueryAttention": 5,
 }
 
 
@@ -64,6 +68,8 @@ class _Reach:
         if node.op_type == "Cast" and not any(_is_float(each.i) for each in node.attribute if each.name == "to"):
             return []
         if not self._dynamic_scales.isdisjoint(node.input):  # What multiplies one is a weight's scale.
+            return []
+        if node.op_type.startswith("QLinear"):
             return []
         return range(len(node.input))[: _LEARNED_INPUTS.get(node.op_type)]
 

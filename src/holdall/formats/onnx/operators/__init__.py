@@ -9,6 +9,7 @@ from holdall.formats.onnx.operators import (  # noqa: F401
     einsum,
     indexing,
     layers,
+    microsoft,
     ngrams,
     pooling,
     quantized,

@@ -11,7 +11,7 @@ from holdall import ops
 from holdall.errors import InputError
 from holdall.formats.onnx.operators.convolution import conv
 from holdall.formats.onnx.operators.shapes import pad_axis
-from holdall.formats.onnx.operators.table import OPERATORS, Operator, operator, require
+from holdall.formats.onnx.operators.table import operator, require
 from holdall.formats.onnx.schema import dtype_of, pb
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import product
@@ -131,7 +131,8 @@ def quantized_product(
     return quantize(scaled_product(a, b, a_scale, b_scale, a_zero, b_zero), scale, zero, axis=-2)
 
 
-def _integer_conv(
+@operator("ConvInteger", passing_to=conv)
+def integer_conv(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **window: Any
 ) -> Tensor:
     """In float32, which is exact for sums below 2**24."""
@@ -139,16 +140,13 @@ def _integer_conv(
     return conv(dequantize(x, one, x_zero), dequantize(weight, one, weight_zero, axis=0), **window).astype(INT32)
 
 
-def _quantized_conv(*inputs: Tensor, **window: Any) -> Tensor:
+@operator("QLinearConv", passing_to=conv)
+def quantized_conv(*inputs: Tensor, **window: Any) -> Tensor:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
-    total = _integer_conv(x, weight, x_zero, weight_zero, **window)
+    total = integer_conv(x, weight, x_zero, weight_zero, **window)
     if bias and bias[0] is not None:
         total = total + _along(bias[0], 1, total.ndim)
     return quantize(dequantize(total, x_scale * weight_scale), scale, zero)
-
-
-OPERATORS["ConvInteger"] = Operator(_integer_conv, OPERATORS["Conv"].attributes)
-OPERATORS["QLinearConv"] = Operator(_quantized_conv, OPERATORS["Conv"].attributes)
 
 
 @operator("com.microsoft.MatMulNBits")

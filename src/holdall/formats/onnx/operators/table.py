@@ -54,9 +54,12 @@ def _is_of_kind(setting: object, kind: str) -> bool:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str) -> Callable[[Builder], Builder]:
+def operator(*names: str, passing_to: Callable[..., object] | None = None) -> Callable[[Builder], Builder]:
+    """A function that takes further attributes as keywords says which other function it is `passing_to`."""
+
     def register(build: Builder) -> Builder:
-        OPERATORS.update(dict.fromkeys(names, Operator(build, build.__annotations__)))
+        attributes = {**(passing_to.__annotations__ if passing_to else {}), **build.__annotations__}
+        OPERATORS.update(dict.fromkeys(names, Operator(build, attributes)))
         return build
 
     return register
