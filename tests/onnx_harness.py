@@ -69,7 +69,7 @@ class Fixed(NamedTuple):
 
 
 def one_node(op, *inputs, opset=22, outputs=1, free="", **attributes):
-    """A model of one node, and its feed. `outputs` is a count or names; `free` names the first input's leading sizes."""
+    """A model of one node, and its feed. `outputs` is a count or names; `free` names the first input's sizes."""
     domain, _, op = op.rpartition(".")
     names = ["" if x is None else f"in{index}" for index, x in enumerate(inputs)]
     given = dict(zip(names, inputs, strict=True))

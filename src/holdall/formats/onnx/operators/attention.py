@@ -14,7 +14,7 @@ from holdall.ir.sizes import Dim, at_least, must_equal
 from holdall.ops.tensor import Tensor
 
 
-def heads_apart(x: Tensor, heads: int) -> Tensor:
+def heads_apart(x: Tensor, heads: Dim) -> Tensor:
     return x if x.ndim == 4 else ops.swapaxes(x.reshape(*x.shape[:2], heads, x.shape[2] // heads), 1, 2)
 
 

@@ -13,7 +13,7 @@ from holdall.formats.onnx.operators.convolution import kernel_of, with_bias
 from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.resize import LINEAR, cubic
 from holdall.formats.onnx.operators.slides import MAX_TAPS, slides_over
-from holdall.formats.onnx.operators.table import Ints, numbers, operator, require, require_among
+from holdall.formats.onnx.operators.table import Ints, dims, operator, require, require_among
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import INT64
 from holdall.ops.interpreter import apply
@@ -77,7 +77,7 @@ def _bin_samples(start: Tensor, length: Tensor, bins: int, ratio: int, size: Dim
     """
     step = (length / bins)[:, None, None]
     counts = ops.full(step.shape, ratio, step.dtype) if ratio > 0 else ops.ceil(step)
-    most = ratio if ratio > 0 else int(max(numbers(reduce("max", counts, None, False))[0], 1))
+    most = ratio if ratio > 0 else dims(ops.maximum(reduce("max", counts, None, False), 1).astype(INT64))[0]
     samples = ops.arange(most, dtype=step.dtype)
     source = start[:, None, None] + ops.arange(bins)[:, None] * step + (samples + 0.5) * step / ops.maximum(counts, 1)
     inside = (source >= -1) & (source <= size) & (samples < counts)
