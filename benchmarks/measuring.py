@@ -179,6 +179,7 @@ def _worker(label, worker, /, **arguments):
 def _figures(job):
     os.sync()  # Or this job would pay for writing what the one before has saved.
     environment = os.environ | {"HOLDALL_DIRECT_IO": str(int(job.direct_io))}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # The peers were compiled when they were installed.
     done = subprocess.run([sys.executable, *job.arguments], capture_output=True, text=True, env=environment)
     if done.returncode:
         raise JobFailed(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
