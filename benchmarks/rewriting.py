@@ -33,5 +33,5 @@ if __name__ == "__main__":
         for level in LEVELS:
             started = time.process_time()
             optimize_graph(RewriterConfig(memory_optimization=level), graph)
-            seconds = time.process_time() - started
-            print(f"{len(graph.nodes):7,} nodes, {level:15} {seconds:6.2f} s, {seconds / len(graph.nodes) * 1e6:.0f} us a node")
+            seconds, count = time.process_time() - started, len(graph.nodes)
+            print(f"{count:7,} nodes, {level:15} {seconds:6.2f} s, {seconds / count * 1e6:.0f} us a node")

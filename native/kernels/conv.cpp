@@ -69,6 +69,7 @@ class PatchProduct final : public Product<T> {
     this->depth = filters_.inputs * patches_.window.taps();
     this->addend_count = correlation.addend_count;
     this->relu = correlation.relu;
+    this->ceiling = correlation.ceiling;
     if (patches_.is_source()) this->choose_left(patches_.source.column_stride, patches_.source.channel_stride);
   }
 
@@ -195,6 +196,7 @@ Correlation<T> correlation_of(const Call& call) {
                              static_cast<int>(call.inputs.size()) - 2,
                              {},
                              call.attrs[kReluAttr] != 0};
+  if (call.attrs.size() > kCeilingAttr) correlation.ceiling = call.real(kCeilingAttr);
   for (int addend = 0; addend < correlation.addend_count; ++addend) {
     correlation.addends[addend] = Images<T>::of(call.inputs[2 + addend]);
   }

@@ -4,7 +4,7 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-constexpr int kWideVectors = 4;
+constexpr int kWideVectors = 4, kPixelsTogether = 3;
 constexpr int64_t kTaskTerms = 1 << 19;
 
 // The taps of one position that lie inside a source of `size` positions.
@@ -26,6 +26,10 @@ class WindowRow {
         column_stride_(patches.source.column_stride),
         row_step_(patches.window.down.dilation * patches.source.row_stride),
         top_(patches.source.at(segment.image, channel, patches.window.down.source(segment.row, rows_.begin), 0)) {}
+
+  bool is_whole(int64_t column) const {
+    return within(across_.source(column, 0), width_) && within(across_.source(column, across_.taps - 1), width_);
+  }
 
   // Calls visit(tap, source) for the taps of a pixel's window that lie inside the source.
   template <class Visit>
@@ -53,10 +57,50 @@ class WindowRow {
   const T* const top_;
 };
 
+// Neighbouring pixels, which share each load of a weight. The windows of several lie inside the source from side to
+// side.
+template <class T, int Vectors, int Pixels>
+HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const WindowRow<T>& windows, const T* weights,
+                                     const Segment& segment, int64_t column, Range channels) {
+  constexpr int lanes = kLanes<T>;
+  const Patches<T>& patches = correlation.patches;
+  const int64_t count = Vectors > 1 ? lanes : channels.count, stride = Vectors > 1 ? 1 : patches.source.channel_stride;
+  const int64_t step = patches.window.across.stride * patches.source.column_stride;
+  Vec<T> sums[Pixels][Vectors];
+  const auto for_sums = [&](auto visit) __attribute__((always_inline)) {
+    HOLDALL_UNROLL
+    for (int part = 0; part < Vectors; ++part) {
+      HOLDALL_UNROLL
+      for (int pixel = 0; pixel < Pixels; ++pixel) visit(sums[pixel][part], pixel, part * lanes);
+    }
+  };
+  for_sums([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
+  windows.for_each_tap(
+      column, [&](int64_t tap, const T* values) __attribute__((always_inline)) {
+        for_sums([&](Vec<T>& sum, int pixel, int lane) {
+          const Vec<T> weight = load(weights + tap * Vectors * lanes + lane);
+          sum = fma(load_strided(values + pixel * step + lane, stride, count), weight, sum);
+        });
+      });
+  for (int index = 0; index < correlation.addend_count; ++index) {
+    const Images<T>& addend = correlation.addends[index];
+    const T* values = addend.at(segment.image, channels.begin, segment.row, column);
+    for_sums([&](Vec<T>& sum, int pixel, int lane) {
+      sum += load_strided(values + pixel * addend.column_stride + lane, Vectors > 1 ? 1 : addend.channel_stride, count);
+    });
+  }
+  if (correlation.relu) for_sums([&](Vec<T>& sum, int, int) { sum = rectify(sum, correlation.ceiling); });
+  T* result = patches.grid.at(segment.image, channels.begin, segment.row, column);
+  for_sums([&](Vec<T>& sum, int pixel, int lane) {
+    store_up_to(result + pixel * patches.grid.column_stride + lane, sum, count);
+  });
+}
+
 // More than one vector needs whole vectors of dense channels.
 template <class T, int Vectors>
-void correlate_channels(const Correlation<T> correlation, Range pixels, Range channels, T* weights) {
-  constexpr int lanes = kLanes<T>;
+__attribute__((flatten)) void correlate_channels(const Correlation<T> correlation, Range pixels, Range channels,
+                                                 T* weights) {
+  constexpr int lanes = kLanes<T>, together = Vectors > 1 ? kPixelsTogether : 1;
   const Patches<T>& patches = correlation.patches;
   const Filters<T>& filters = correlation.filters;
   for (int64_t row = 0; row < patches.window.down.taps; ++row) {
@@ -65,30 +109,15 @@ void correlate_channels(const Correlation<T> correlation, Range pixels, Range ch
     copy_matrix(weights + row * width * Vectors * lanes, Vectors * lanes, taps.from(0, channels.begin), width,
                 channels.count);
   }
-  const int64_t count = Vectors > 1 ? lanes : channels.count, stride = Vectors > 1 ? 1 : patches.source.channel_stride;
   for_each_segment(patches.grid, pixels, [&](const Segment& segment) {
     const WindowRow<T> windows(patches, segment, channels.begin);
-    for (int64_t column = segment.column; column < segment.column + segment.count; ++column) {
-      Vec<T> sums[Vectors] = {};
-      windows.for_each_tap(column, [&](int64_t tap, const T* values) {
-        HOLDALL_UNROLL
-        for (int part = 0; part < Vectors; ++part) {
-          const Vec<T> weight = load(weights + (tap * Vectors + part) * lanes);
-          sums[part] = fma(load_strided(values + part * lanes, stride, count), weight, sums[part]);
-        }
-      });
-      for (int index = 0; index < correlation.addend_count; ++index) {
-        const Images<T>& addend = correlation.addends[index];
-        const T* values = addend.at(segment.image, channels.begin, segment.row, column);
-        HOLDALL_UNROLL
-        for (int part = 0; part < Vectors; ++part) {
-          sums[part] += load_strided(values + part * lanes, Vectors > 1 ? 1 : addend.channel_stride, count);
-        }
-      }
-      T* result = patches.grid.at(segment.image, channels.begin, segment.row, column);
-      HOLDALL_UNROLL
-      for (int part = 0; part < Vectors; ++part) {
-        store_up_to(result + part * lanes, correlation.relu ? rectify(sums[part]) : sums[part], count);
+    for (int64_t column = segment.column, end = column + segment.count; column < end;) {
+      if (together > 1 && column + together <= end && windows.is_whole(column) &&
+          windows.is_whole(column + together - 1)) {
+        correlate_pixels<T, Vectors, together>(correlation, windows, weights, segment, column, channels);
+        column += together;
+      } else {
+        correlate_pixels<T, Vectors, 1>(correlation, windows, weights, segment, column++, channels);
       }
     }
   });

@@ -1,5 +1,5 @@
 // The geometry that the three convolution kernels share. Their attributes are
-//   stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w, groups, relu
+//   stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w, groups, relu, and perhaps a ceiling for relu
 // and their operands are in NCHW and OIHW order, with any strides. They are fast when channels lie last in memory.
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace holdall::HOLDALL_ISA {
 
-constexpr int kGroupsAttr = 6, kReluAttr = 7;
+constexpr int kGroupsAttr = 6, kReluAttr = 7, kCeilingAttr = 8;
 
 template <class T>
 struct Images {
@@ -174,6 +174,7 @@ struct Correlation {
   int addend_count;
   Images<T> addends[kMaxAddends];
   bool relu;
+  T ceiling = INFINITY;
 };
 
 // One input and one output channel in each group. These add their terms in the same order as the general path.

@@ -233,7 +233,9 @@ class WinogradTask {
           value += load_strided(from, Dense ? 1 : addend.channel_stride, lanes);
         });
       }
-      for_pixels(grid, [&](V value, float* to) { store_up_to(to, ending.relu ? rectify(value) : value, lanes); });
+      for_pixels(grid, [&](V value, float* to) {
+        store_up_to(to, ending.relu ? rectify(value, correlation_.ceiling) : value, lanes);
+      });
     }
   }
 

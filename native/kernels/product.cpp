@@ -46,6 +46,7 @@ class BlockTask {
         spare_(reinterpret_cast<T*>(scratch + layout.left_offset)),
         spare_pitch_(layout.left_pitch) {
     band_.right.data = reinterpret_cast<T*>(scratch);
+    band_.ceiling = product.ceiling;
     for (int operand = 0; operand <= product.addend_count; ++operand) {
       places_[operand].starts = reinterpret_cast<const T**>(scratch + layout.places_offset) + operand * rows.count;
       product.locate(operand, item, rows, places_[operand]);

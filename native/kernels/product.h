@@ -60,6 +60,7 @@ class Product : public ProductSizes {
   bool resume = false;  // The output already holds earlier blocks.
   int addend_count = 0;
   bool relu = false;
+  T ceiling = INFINITY;
 
   // Depends on nothing that a piece of the call could change, except where the sum ends.
   virtual Chunk chunk_at(int64_t begin) const = 0;

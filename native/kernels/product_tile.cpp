@@ -123,7 +123,7 @@ void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int 
       if (done == band.depth) {
         if (band.addend_count > 0) sums.add_rows(band.addends[0], first);
         if (band.addend_count > 1) sums.add_rows(band.addends[1], first);
-        if (band.relu) sums.for_each([](Vec<T>& sum, int, int) { sum = rectify(sum); });
+        if (band.relu) sums.for_each([&](Vec<T>& sum, int, int) { sum = rectify(sum, band.ceiling); });
       }
       T* totals[Rows];
       HOLDALL_UNROLL
@@ -191,7 +191,7 @@ __attribute__((noinline)) void multiply_through_buffer(const Band<T>& band, int 
         const int64_t stride = band.addend_strides[addend];
         sum += load_strided(band.addends[addend][row] + (begin + column) * stride, stride, columns - column);
       }
-      store_up_to(band.totals[row] + begin + column, band.relu ? rectify(sum) : sum, columns - column);
+      store_up_to(band.totals[row] + begin + column, band.relu ? rectify(sum, band.ceiling) : sum, columns - column);
     }
   }
 }

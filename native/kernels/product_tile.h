@@ -53,6 +53,7 @@ struct Band {
   const T* addends[kMaxAddends][kTileRows];
   int64_t addend_strides[kMaxAddends];
   bool relu = false;
+  T ceiling = INFINITY;  // Of a rectified result.
 
   SpanList ahead;  // Fetched along the way, as far as there are terms to hide them behind.
 };
@@ -68,9 +69,10 @@ constexpr int next_band_rows(int64_t rows_left) {
   return (rows + bands - 1) / bands;
 }
 
-template <class V>
-HOLDALL_INLINE V rectify(V x) {
-  return x < 0 ? V{} : x;
+template <class V, class T>
+HOLDALL_INLINE V rectify(V x, T ceiling) {
+  const V positive = x < 0 ? V{} : x;
+  return ceiling < positive ? splat(ceiling) : positive;
 }
 
 }  // namespace holdall::HOLDALL_ISA

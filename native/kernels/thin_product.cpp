@@ -128,7 +128,8 @@ class ThinTask {
           const int64_t stride = operand == 0 ? 1 : places_[operand].column_stride;
           sum += load_strided(starts_[operand][row] + column * stride, stride, count);
         }
-        store_up_to(const_cast<float*>(starts_[0][row]) + column, last && product_.relu ? rectify(sum) : sum, count);
+        store_up_to(const_cast<float*>(starts_[0][row]) + column,
+                    last && product_.relu ? rectify(sum, product_.ceiling) : sum, count);
       }
     }
   }

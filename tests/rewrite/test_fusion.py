@@ -9,6 +9,7 @@ from rewrite_harness import (
     differentiated,
     kernel_names,
     kernels,
+    random_feed,
     traced,
     value_type,
 )
@@ -19,6 +20,7 @@ from holdall.autodiff import gradients
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.pointwise import Mapped
 from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.unfusion import unfused
 
 
 def test_bias_residual_and_relu_join_a_convolution():
@@ -128,3 +130,18 @@ def test_rows_scattered_in_place_give_the_same_gradient():
 def test_a_gate_joins_the_product_that_it_gates():
     graph = optimized(traced(lambda x, w: ha.silu(x @ w) * (x @ w.T), x=(3, 4), w=(4, 4)))
     assert kernel_names(graph) == ["matmul", "matmul", "sigmoid+multiply"]
+
+
+@pytest.mark.parametrize(("taps", "groups", "biased"), [(1, 1, True), (3, 1, False), (3, 56, True), (5, 56, False)])
+@pytest.mark.parametrize(("bounds", "left"), [((0, 6), 1), ((-0.0, 6), 2), ((1, 6), 2), ((0, None), 2)])
+def test_a_convolution_takes_over_a_clip_from_zero(taps, groups, biased, bounds, left):
+    def function(x, w, b):
+        return ha.clip(ha.conv2d(x, w, b if biased else None, padding=taps // 2, groups=groups), *bounds)
+
+    graph = traced(function, x=(2, 56, 5, 13), w=(56, 56 // groups, taps, taps), b=(56,))
+    feed = {name: x.round() for name, x in random_feed(graph).items()}  # So that many results lie on a bound.
+    fused = optimized(graph)
+    assert len(kernels(fused)) == left
+    assert_same_bits(graph, fused, feed)
+    assert_same_bits(graph, unfused(fused), feed)
+    assert_close_with_gradients(graph, fused, feed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, TypeAlias
 
 from holdall import ops
@@ -12,7 +12,7 @@ from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive
+from holdall.ops.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, real
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
 from holdall.ops.views import Slice
@@ -107,6 +107,21 @@ class _Convolution(Bilinear):
 
 @dataclass(frozen=True)
 class Conv(_Convolution):
+    """With a `ceiling`, `relu` stands for `clip(x, 0, ceiling)`."""
+
+    ceiling: float | None = field(default=None, kw_only=True, repr=False)
+
+    @property
+    def unclipped(self) -> Conv:
+        return replace(self, relu=False, ceiling=None)
+
+    def gradient(self, back: Backward) -> Gradients:
+        if self.ceiling is None:
+            return super().gradient(back)
+        total = apply(self.unclipped, *back.inputs)  # A result on a bound does not tell whether it was clipped.
+        grad = ops.where((total < 0) | (total > self.ceiling), 0, back.grad)
+        return self.unclipped.gradient(replace(back, grads=[grad]))
+
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
         x, weight = inputs[0].shape, inputs[1].shape
@@ -121,7 +136,8 @@ class Conv(_Convolution):
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         axes = [_image(WHOLE), [self._channels, WHOLE, WHOLE, WHOLE], *[_image(self._channels)] * (len(inputs) - 1)]
-        return self._call(inputs, outputs, axes, outputs[0], inputs[1])
+        call = self._call(inputs, outputs, axes, outputs[0], inputs[1])
+        return call if self.ceiling is None else call._replace(attrs=[*call.attrs, real(self.ceiling)])
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from holdall import ops
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.layout import Layout
+from holdall.ops.creation import Scalar
+from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply_all
-from holdall.ops.pointwise import ADD, RELU
+from holdall.ops.pointwise import ADD, LESS, RELU, WHERE
+from holdall.ops.primitive import real
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Conv
 from holdall.rewrite.matching import Copier, either_order, is_recomputed, origins, rewritten, viewed
 
 
@@ -46,3 +52,33 @@ def fuse_epilogues(graph: Graph) -> Graph:
         return None
 
     return rewritten(graph, rule)
+
+
+def fuse_clips(graph: Graph) -> Graph:
+    """A convolution takes over a chain that only clips its result between zero and a number, as ReLU6 does."""
+    uses, clipped = graph.use_counts(), {}
+    for node in graph.nodes:
+        match node.primitive, node.inputs:
+            case Fused() as chain, [Value(node=Node(primitive=Conv(relu=False) as conv) as maker) as x] if uses[x] == 1:
+                if (ceiling := _ceiling(chain)) is not None and not is_recomputed(maker):
+                    members = (*origins(maker), origins(node)[-1])
+                    clipped[node] = replace(conv, relu=True, ceiling=ceiling, origins=members), maker.inputs
+
+    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
+        return apply_all(clipped[node][0], *map(copy, clipped[node][1])) if node in clipped else None
+
+    return rewritten(graph, rule) if clipped else graph
+
+
+def _ceiling(chain: Fused) -> float | None:
+    """`c`, if a chain of one input is `clip(x, 0, c)`."""
+    terms: list[Any] = ["x"]
+    for step in chain.steps:
+        arguments = [terms[number] for number in step.arguments]
+        terms.append(step.primitive if isinstance(step.primitive, Scalar) else (step.primitive, *arguments))
+    match [terms[number] for number in chain.results]:
+        case [(_, _, Scalar(number=float(ceiling)) as top, _) as result] if ceiling < math.inf:
+            zero = Scalar(0.0, top.dtype, real(0.0))
+            rectified = WHERE, (LESS, "x", zero), zero, "x"
+            return ceiling if result == (WHERE, (LESS, top, rectified), top, rectified) else None
+    return None

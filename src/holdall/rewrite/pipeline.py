@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.rewrite.config import RewriterConfig, checked_config
+from holdall.rewrite.epilogues import fuse_clips
 from holdall.rewrite.fusion import fuse
 from holdall.rewrite.memory import optimize_memory
+from holdall.rewrite.narrowing import narrow
 from holdall.rewrite.patterns import replace_patterns
 from holdall.rewrite.pruning import dead_ends, prune
 from holdall.rewrite.simplify import RULE_SETS, simplify
@@ -17,12 +20,21 @@ from holdall.rewrite.unmerge import unmerge_leading_axes
 Stage = tuple[str, ...]  # One pass, or sets of local rules that share one walk over the graph.
 
 # Remapping is split, since what changes rounding comes before any hint is looked at, and fusion after.
-_PARTS = {"layout": ("layout/unmerge", "layout"), "remap": ("remap/patterns", "remap/fusion"), "autoparallel": ()}
-_PLAIN_PASSES = {
+_PARTS = {
+    "pruning": ("pruning", "pruning/rows"),
+    "layout": ("layout/unmerge", "layout"),
+    "remap": ("remap/patterns", "remap/fusion"),
+    "autoparallel": (),
+}
+# A graph that still lacks its gradient gets no memory pass, and keeps the results that a clip's gradient reads.
+_BEFORE_GRADIENTS: dict[Stage, Stage] = {("memory",): (), ("remap/fusion",): ("remap/chains",)}
+_PLAIN_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "pruning": prune,
+    "pruning/rows": narrow,
     "layout/unmerge": unmerge_leading_axes,
     "remap/patterns": replace_patterns,
-    "remap/fusion": fuse,
+    "remap/chains": fuse,
+    "remap/fusion": lambda graph: fuse_clips(fuse(graph)),
 }
 
 
@@ -62,7 +74,7 @@ def run_stage(stage: Stage, config: RewriterConfig, graph: Graph) -> Graph:
 
 def stages_of(config: RewriterConfig, *, memory: bool) -> list[Stage]:
     stages = _listed_stages(config) if config.optimizers else _toggled_stages(config)
-    return [stage for stage in stages if memory or stage != ("memory",)]
+    return stages if memory else [*filter(None, (_BEFORE_GRADIENTS.get(stage, stage) for stage in stages))]
 
 
 def _listed_stages(config: RewriterConfig) -> list[Stage]:
@@ -82,6 +94,7 @@ def _toggled_stages(config: RewriterConfig) -> list[Stage]:
         "memory": config.memory_optimization != config.NO_MEM_OPT,
     }
     again = () if config.meta_optimizer_iterations == config.ONE else RULE_SETS
-    order = (["pruning"], ["layout/unmerge"], RULE_SETS, ["remap/patterns"], again, ["memory"], ["remap/fusion"])
+    simplifying = (["pruning"], ["layout/unmerge"], RULE_SETS, ["remap/patterns"], again)
+    order = (*simplifying, ["pruning/rows"], ["memory"], ["remap/fusion"])
     stages = (tuple(name for name in names if is_on[name.partition("/")[0]]) for names in order)
     return list(filter(None, stages))

@@ -9,10 +9,11 @@ from holdall.ir.graph import Graph, Origin
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import ADD, RELU
+from holdall.ops.pointwise import ADD, RELU, clip
 from holdall.ops.primitive import Primitive
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Conv
 from holdall.rewrite.matching import rewritten
 
 
@@ -33,6 +34,11 @@ def taken_apart(builder: GraphBuilder, primitive: Primitive, inputs: Sequence[Te
             return apply(part, *operands)
 
     match primitive, inputs:
+        case Conv(ceiling=float(ceiling)) as conv, _:
+            plain = replace(conv.unclipped, origins=conv.origins[:-1])
+            [total] = taken_apart(builder, plain, inputs) or [step(replace(plain, origins=()), *inputs)]
+            with builder.named(*conv.origins[-1]):
+                return [clip(total, 0, ceiling)]
         case Bilinear(relu=relu), [a, b, *addends] if relu or addends:
             total = step(replace(primitive, relu=False, origins=()), a, b)
             for addend in addends:
