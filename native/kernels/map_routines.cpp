@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numbers>
 #include <utility>
 
 #include "kernels/codes.h"
@@ -153,6 +154,27 @@ T integer_power(T base, T exponent) {
   return T(product);
 }
 
+// The sine or cosine, within 1 ulp. It works in float64, where few terms take the half turns away exactly enough.
+template <bool kCosine>
+HOLDALL_INLINE Vec<float> wave(Vec<float> x) {
+  typedef double Wide __attribute__((vector_size(2 * kVectorBytes)));
+  constexpr double kShift = kCosine ? 0.5 : 0, kWhole = 0x1.8p52;
+  constexpr double kPiHigh = 0x1.921fb544p1, kPiLow = 0x1.0b4611a626331p-33;
+  constexpr float kFar = 0x1p20f;
+  const Wide angle = __builtin_convertvector(x, Wide);
+  const Wide whole = angle * std::numbers::inv_pi + kShift + kWhole - kWhole, half_turns = whole - kShift;
+  const Wide rest = angle - half_turns * kPiHigh - half_turns * kPiLow, square = rest * rest;
+  Wide series = square * (1. / 6227020800) - 1. / 39916800;
+  for (const double term : {1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1.}) series = series * square + term;
+  const Words odd = (Words) __builtin_convertvector(whole, decltype(x < x)) << 31;
+  Vec<float> result = (Vec<float>)((Words) __builtin_convertvector(series * rest, Vec<float>) ^ odd);
+  if (max_lanes<float>(magnitude(x) > kFar ? splat(1.0f) : Vec<float>{}) == 0) return result;
+  for (int lane = 0; lane < kLanes<float>; ++lane) {
+    if (std::abs(x[lane]) > kFar) result[lane] = kCosine ? std::cos(x[lane]) : std::sin(x[lane]);
+  }
+  return result;
+}
+
 // The switches below are tables, and read best with one instruction on each line.
 // clang-format off
 template <class T>
@@ -167,8 +189,6 @@ MapRoutine float_routine(MapOp op) {
     case MapOp::isnan: return on_elements<Bool, T>([](T x) { return x != x; });
     case MapOp::isinf: return on_elements<Bool, T>([](T x) { return std::abs(x) == T(INFINITY); });
     case MapOp::sqrt: return on_elements<T, T>([](T x) { return std::sqrt(x); });
-    case MapOp::sin: return one_by_one<T, T>([](T x) { return std::sin(x); });
-    case MapOp::cos: return one_by_one<T, T>([](T x) { return std::cos(x); });
     case MapOp::arctan: return one_by_one<T, T>([](T x) { return std::atan(x); });
     case MapOp::divide: return on_vectors<T, T, T>([](V a, V b) { return a / b; });
     case MapOp::fmod: return one_by_one<T, T, T>([](T a, T b) { return std::fmod(a, b); });
@@ -182,6 +202,8 @@ MapRoutine float32_function(MapOp op) {
   switch (op) {
     case MapOp::exp: return on_vectors<float, float>([](V x) { return exp(x); });
     case MapOp::log: return on_vectors<float, float>([](V x) { return log(x); });
+    case MapOp::sin: return on_vectors<float, float>([](V x) { return wave<false>(x); });
+    case MapOp::cos: return on_vectors<float, float>([](V x) { return wave<true>(x); });
     case MapOp::tanh: return on_vectors<float, float>([](V x) { return tanh(x); });
     case MapOp::sigmoid: return on_vectors<float, float>([](V x) { return sigmoid(x); });
     case MapOp::erf: return on_vectors<float, float>([](V x) { return erf(x); });
@@ -193,6 +215,8 @@ MapRoutine float64_function(MapOp op) {
   switch (op) {
     case MapOp::exp: return one_by_one<double, double>([](double x) { return std::exp(x); });
     case MapOp::log: return one_by_one<double, double>([](double x) { return std::log(x); });
+    case MapOp::sin: return one_by_one<double, double>([](double x) { return std::sin(x); });
+    case MapOp::cos: return one_by_one<double, double>([](double x) { return std::cos(x); });
     case MapOp::tanh: return one_by_one<double, double>([](double x) { return std::tanh(x); });
     case MapOp::sigmoid: return one_by_one<double, double>([](double x) { return 1 / (1 + std::exp(-x)); });
     case MapOp::erf: return one_by_one<double, double>([](double x) { return std::erf(x); });

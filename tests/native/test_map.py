@@ -104,10 +104,13 @@ def test_casts_wrap_integers_and_saturate_floats(source):
         assert_same_bits(run_op("cast", target, x, skew=1), expected)
 
 
-@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("log", 2), ("tanh", 2), ("sigmoid", 3), ("erf", 2)])
+@pytest.mark.parametrize(
+    ("op", "ulps"), [("exp", 2), ("log", 2), ("tanh", 2), ("sigmoid", 3), ("erf", 2), ("sin", 1), ("cos", 1)]
+)
 def test_float32_functions_keep_their_error_bound(op, ulps):
     everywhere = np.arange(0, 2**32, 40009, dtype=np.uint32).view(np.float32)
-    x = np.concatenate([everywhere, np.linspace(-5, 5, 50001, dtype=np.float32), hard_values("float32")])
+    quarter_turns = np.float32(np.arange(0, 700000, 37) * np.pi / 2)
+    x = np.concatenate([everywhere, quarter_turns, np.linspace(-5, 5, 50001, dtype=np.float32), hard_values("float32")])
     tiny = np.finfo(np.float32).tiny
     x = x[~(abs(x) < tiny) | (x == 0)]
     exact = getattr(torch, op)(torch.from_numpy(x.astype(np.float64))).numpy()

@@ -122,6 +122,7 @@ SETTINGS = [
     case("MatMul", np.int64(floats(4) * 9), np.int64(LINE * 9)),
     case("Einsum", np.int64(LINE * 9), np.int64(floats(2, 9, 3) * 9), equation="bij,bjk->kbi"),
     case("Det", floats(3, 6, 6)),
+    *(case("Pad", IMAGE, fixed(0, 0, 6, 0, 0, 3, 1, 2), mode=mode) for mode in ("reflect", "edge", "wrap")),
     recurrent("LSTM", LENGTHS, floats(2, 3, 5), floats(2, 3, 5, seed=1), direction="bidirectional"),
     recurrent("LSTM", LENGTHS, None, None, floats(1, 15), direction="reverse", clip=0.8),
     recurrent(
@@ -176,6 +177,8 @@ FREE = [
     case("Conv", VOLUME, Fixed(floats(3, 4, 3, 3, 3)), pads=[1] * 6, free=["b", 4, "d", "h"]),
     case("MaxPool", VOLUME, kernel_shape=[2, 2, 2], outputs=2, free=["b", 4, "d", "h"]),
     case("STFT", floats(2, 40, 1), Fixed(np.int64(4)), Fixed(floats(8)), free="bt"),
+    case("Pad", LINE, fixed(0, 0, 3, 0, 0, 1), mode="reflect", free=["b", 4, "t"]),
+    case("Resize", IMAGE, None, fixed(1, 1, 2, 0.5, dtype="f4"), mode="cubic", free=["b", 4, "h", "w"]),
     case("TopK", LINE, fixed(2), outputs=2, free=["b", 4, "t"]),
 ]
 

@@ -49,9 +49,19 @@ def masked(bias: Tensor | None, conditions: Sequence[Tensor], like: Tensor, hidd
 
 
 def attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, softcap: float = 0) -> Tensor:
+    """Heads that share their keys take turns, so that a long cache is never copied for each of them."""
     if softcap:
         return score_stages(q, k, mask, scale, softcap)[-1] @ _repeated(v, q)
-    return ops.scaled_dot_product_attention(q, _repeated(k, q), _repeated(v, q), mask, scale=scale)
+    sharers = q.shape[1] // k.shape[1]
+    if not isinstance(sharers, int) or sharers == 1 or k.shape[1] == 1:
+        return ops.scaled_dot_product_attention(q, _repeated(k, q), _repeated(v, q), mask, scale=scale)
+
+    def turn(first: int) -> Tensor:
+        own = mask if mask is None or mask.ndim < 3 or mask.shape[-3] == 1 else mask[..., first::sharers, :, :]
+        return ops.swapaxes(ops.scaled_dot_product_attention(q[:, first::sharers], k, v, own, scale=scale), 1, 2)
+
+    joined = ops.stack([turn(first) for first in range(sharers)], 3)
+    return ops.swapaxes(joined.reshape(*joined.shape[:2], q.shape[1], v.shape[3]), 1, 2)
 
 
 def score_stages(q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None, softcap: float) -> list[Tensor]:

@@ -86,7 +86,11 @@ def _targets(
 
 
 def _entries_at(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    return ops.take(x, ops.clip(positions.astype(INT64), 0, x.shape[axis] - 1), axis)
+    """Taken with the channels last, where a convolution leaves them and the next one wants them."""
+    rows = ops.clip(positions.astype(INT64), 0, x.shape[axis] - 1)
+    return (
+        ops.take(x, rows, axis) if axis < 2 else ops.moveaxis(ops.take(ops.moveaxis(x, 1, -1), rows, axis - 1), -1, 1)
+    )
 
 
 def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
@@ -131,7 +135,7 @@ def resize(
     chosen, y, real = checked_axes(axes, x.ndim), x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32
     crops = coordinate_transformation_mode == _CROP and roi is not None and 0 not in roi.shape
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy, real)
-    for index, (axis, (new, scale)) in enumerate(zip(chosen, targets, strict=True)):
+    for index, (axis, (new, scale)) in reversed([*enumerate(zip(chosen, targets, strict=True))]):
         old, stretched = x.shape[axis], sizes is not None and keep_aspect_ratio_policy == "stretch" and dims(sizes)
         if new == old and not crops and (stretched or numbers(scale) == [1]):
             continue
@@ -152,7 +156,7 @@ def resize(
 
 @operator("Upsample")
 def upsample(x: Tensor, scales: Tensor | Floats, *, mode: str = "nearest") -> Tensor:
-    for axis, scale in zip(range(x.ndim), numbers(scales), strict=True):
+    for axis, scale in reversed([*zip(range(x.ndim), numbers(scales), strict=True)]):
         x = resize(
             x,
             scales=(scale,),

@@ -11,12 +11,14 @@ from holdall.formats.onnx.folding import known
 from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.padding import cropped, pad_constant
-from holdall.ir.sizes import Dim, Size, at_least, larger, product
+from holdall.ir.layout import replaced
+from holdall.ir.sizes import Dim, Size, at_least, larger, product, typical
 from holdall.ir.types import FLOAT32, INT64
+from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import FMOD
 from holdall.ops.primitive import broadcast_shapes
 from holdall.ops.tensor import Tensor, as_tensor, checked_axis
-from holdall.ops.views import slice_axis, split_sizes
+from holdall.ops.views import Slice, slice_axis, split_sizes
 
 _FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
 
@@ -161,6 +163,9 @@ def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Ten
     if before == 0 and after == 0:
         return x
     size = x.shape[axis]
+    if isinstance(before, int) and isinstance(after, int) and _is_narrower(max(before, after), size):
+        lead, tail = ([_margin(x, axis, width, mode)] if width else [] for width in (-before, after))
+        return ops.concatenate([*lead, x, *tail], axis)
     positions = ops.arange(-before, size + after)
     if mode == "edge" or size == 1:
         positions = ops.clip(positions, 0, size - 1)
@@ -169,6 +174,21 @@ def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Ten
     else:
         positions = size - 1 - abs(FMOD(abs(positions), 2 * size - 2) - (size - 1))
     return ops.take(x, positions, axis)
+
+
+def _is_narrower(width: int, size: Dim) -> bool:
+    """Assumes nothing about a symbolic size unless the answer is yes."""
+    return typical(size) > width and at_least(size, width + 1)
+
+
+def _margin(x: Tensor, axis: int, width: int, mode: str) -> Tensor:
+    """A view of what goes after `x`, or with a negative width before it."""
+    count, last = abs(width), x.shape[axis] - 1
+    if mode == "edge":
+        return ops.broadcast_to(apply(Slice(axis, last if width > 0 else 0, 1, 1), x), replaced(x.shape, axis, count))
+    if mode == "wrap":
+        return apply(Slice(axis, last + 1 - count if width < 0 else 0, count, 1), x)
+    return apply(Slice(axis, last - 1 if width > 0 else count, count, -1), x)
 
 
 @operator("Trilu")
