@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from served import SERVED
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
@@ -117,7 +118,10 @@ def model_path(name):
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, contextlib.redirect_stdout(sys.stderr):
             partial = Path(scratch, name)
             partial.mkdir()
-            (_export if SOURCES[name].task else _download)(name, partial / "model.onnx")
+            if name in SERVED:
+                SERVED[name].make(partial / "model.onnx")
+            else:
+                (_export if SOURCES[name].task else _download)(name, partial / "model.onnx")
             partial.rename(folder)
     return folder / "model.onnx"
 
@@ -152,7 +156,8 @@ def _export(name, path):
 
 
 if __name__ == "__main__":
-    if unknown := [name for name in sys.argv[1:] if name not in SOURCES]:
-        sys.exit(f"there is no model {unknown[0]!r}; choose from {', '.join(SOURCES)}")
-    for name in sys.argv[1:] or SOURCES:
+    names = [*SOURCES, *SERVED]
+    if unknown := [name for name in sys.argv[1:] if name not in names]:
+        sys.exit(f"there is no model {unknown[0]!r}; choose from {', '.join(names)}")
+    for name in sys.argv[1:] or names:
         print(model_path(name))
