@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 CACHE_NAMES = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+_RESNET_PARTS = {"conv": "convolution", "bn": "normalization"}
 
 
 class Served(NamedTuple):
@@ -23,15 +24,36 @@ def _downloaded(repository, file):
     return make
 
 
+def _pretrained(kind, repository):
+    """DETR gets Transformers' own ResNet for timm's, which is the same network under other names."""
+    import torch
+    import transformers
+
+    settings = {}
+    if kind == "AutoModelForObjectDetection":
+        backbone = transformers.ResNetConfig(out_features=["stage4"])
+        names = {r"\.model\.conv1\.": ".model.embedder.embedder.convolution."}
+        names[r"\.model\.bn1\."] = ".model.embedder.embedder.normalization."
+        parts = {f"{old}{n + 1}": f"layer.{n}.{new}" for n in range(3) for old, new in _RESNET_PARTS.items()}
+        parts |= {f"downsample.{n}": f"shortcut.{new}" for n, new in enumerate(_RESNET_PARTS.values())}
+        for stage in range(4):
+            for old, new in parts.items():
+                names[rf"\.layer{stage + 1}\.(\d+)\.{old}\."] = rf".encoder.stages.{stage}.layers.\1.{new}."
+        settings = {"config": transformers.DetrConfig(backbone_config=backbone, num_labels=91), "key_mapping": names}
+    loader = getattr(transformers, kind).from_pretrained
+    model, report = loader(repository, dtype=torch.float32, output_loading_info=True, **settings)
+    assert not report["missing_keys"], report
+    return model
+
+
 def _export(path, kind, repository, call, example, axes, outputs):
     """`call` takes the PyTorch model and the example's tensors, and returns the outputs."""
     import torch
-    import transformers
 
     class Wrapped(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.model = getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32)
+            self.model = _pretrained(kind, repository)
 
         def forward(self, *tensors):
             return call(self.model, *tensors)
