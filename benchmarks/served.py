@@ -29,7 +29,7 @@ def _pretrained(kind, repository):
     import torch
     import transformers
 
-    settings = {}
+    settings = {"attn_implementation": "eager"} if "t5" in repository else {}  # The exporter fails on its default.
     if kind == "AutoModelForObjectDetection":
         backbone = transformers.ResNetConfig(out_features=["stage4"])
         names = {r"\.model\.conv1\.": ".model.embedder.embedder.convolution."}

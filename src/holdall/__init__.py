@@ -2,7 +2,7 @@
 
 from holdall import nn, ops, optim
 from holdall.compiled import compile
-from holdall.eager import GradientTape, custom_gradient, memory_stats, recompute_grad
+from holdall.eager import GradientTape, cond, custom_gradient, memory_stats, recompute_grad, while_loop
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.function import function
 from holdall.ir.types import TensorType
@@ -27,6 +27,7 @@ __all__ = [
     "Trainer",
     "capture",
     "compile",
+    "cond",
     "custom_gradient",
     "from_torch",
     "function",
@@ -35,5 +36,6 @@ __all__ = [
     "nn",
     "optim",
     "recompute_grad",
+    "while_loop",
 ]
 __all__ += ops.__all__

@@ -106,6 +106,10 @@ def override(builder: GraphBuilder, inputs: Sequence[Value], outputs: Sequence[V
     _overrides.setdefault(builder, {}).update(dict.fromkeys(outputs, record))
 
 
+def has_overrides(builder: GraphBuilder) -> bool:
+    return builder in _overrides
+
+
 def pulled_back(nodes: Sequence[Node], seeds: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> Gradients:
     """Adds to the active builder each source's gradient through `nodes`, from the given gradients of their results."""
     seeded = [(result.value, grad) for result, grad in seeds]

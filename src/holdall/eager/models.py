@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from holdall.eager import nests
+from holdall import ops
+from holdall.control.stages import Course, Stage
+from holdall.control.walk import Sizes, Walk
 from holdall.errors import InputError
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
-from holdall.ir.sizes import Size
+from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import Weights
-from holdall.ops.builder import GraphBuilder, capturing
-from holdall.ops.interpreter import Layer, current, hints, scope
-from holdall.ops.primitive import Primitive
-from holdall.ops.replay import Replay
+from holdall.ops.binding import bound, replayed
+from holdall.ops.builder import capturing
 from holdall.ops.storage import borrowed
 from holdall.ops.tensor import Tensor, as_tensor
 
@@ -44,25 +42,26 @@ def call_graph(
     bindings = _bindings(graph, feed)
     if bindings is None:
         graph, bindings = rebuild({name: tensor.shape for name, tensor in feed.items()}), {}
-    sources = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
-    tensors = [*feed.values(), *(Tensor(*borrowed(store[name].array())) for name in graph.parameters)]
-    replay = Replay(graph, sources, lambda attribute: _bound(attribute, bindings))
-    builder = capturing()
-    replay.run(held := dict(enumerate(tensors)), builder and _Naming(builder, graph))
-    return {name: held[number] for name, number in zip(graph.outputs, replay.results, strict=True)}
+    if graph.is_staged and not capturing():
+        return _AtOnce(store).results(Course(graph), [*feed.values()], bindings)
+    return replayed(graph, [*feed.values(), *map(_AtOnce(store).weight, graph.parameters)], bindings)
 
 
-class _Naming(Layer):
-    """Gives a graph's nodes their own names and hints as they are replayed into a capture."""
+class _AtOnce(Walk[Tensor]):
+    def __init__(self, store: Weights) -> None:
+        self._store = store
 
-    def __init__(self, builder: GraphBuilder, graph: Graph) -> None:
-        super().__init__(current())
-        self._builder, self._nodes = builder, iter(graph.nodes)
+    def weight(self, name: str) -> Tensor:
+        return Tensor(*borrowed(self._store[name].array()))
 
-    def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        node = next(self._nodes)
-        with self._builder.named(scope() + node.name, hints() | node.hints):
-            return self.inner.apply(primitive, inputs)
+    def computed(self, stage: Stage, operands: Sequence[Tensor], sizes: Sizes) -> dict[str, Tensor]:
+        return replayed(stage.graph, operands, sizes)
+
+    def numbers(self, item: Tensor) -> Array:
+        return item.array
+
+    def stacked(self, pieces: Sequence[Tensor], whole: ValueType) -> Tensor:
+        return ops.stack(pieces) if pieces else ops.zeros(whole.shape, whole.dtype)
 
 
 def _bindings(graph: Graph, feed: Mapping[str, Tensor]) -> dict[str, Any] | None:
@@ -71,19 +70,6 @@ def _bindings(graph: Graph, feed: Mapping[str, Tensor]) -> dict[str, Any] | None
         return None
     pairs = [pair for name, x in graph.inputs.items() for pair in zip(x.type.shape, feed[name].shape, strict=True)]
     bindings: dict[str, Any] = {name: given for size, given in pairs if (name := sizes.symbol_name(size))}
-    fits = 0 not in bindings.values() and all(sizes.must_equal(_bound(size, bindings), given) for size, given in pairs)
-    return bindings if fits and all(_bound(each, bindings).holds({}) for each in graph.assumptions) else None
-
-
-def _bound(attribute: Any, bindings: Mapping[str, int]) -> Any:
-    """A primitive, or any part of one, with the names in its sizes replaced."""
-    if isinstance(attribute, Size):
-        return sizes.evaluate(attribute, bindings)
-    if isinstance(attribute, tuple):
-        items = [_bound(each, bindings) for each in attribute]
-        return nests.like(attribute, items) if any(map(operator.is_not, items, attribute)) else attribute
-    if dataclasses.is_dataclass(attribute) and not isinstance(attribute, type):
-        fields = {field.name: getattr(attribute, field.name) for field in dataclasses.fields(attribute)}
-        changed = {name: new for name, old in fields.items() if (new := _bound(old, bindings)) is not old}
-        return dataclasses.replace(attribute, **changed) if changed else attribute
-    return attribute
+    fits = 0 not in bindings.values() and all(sizes.must_equal(bound(size, bindings), given) for size, given in pairs)
+    checked = (each for each in graph.assumptions if sizes.names_in(each.difference) <= bindings.keys())
+    return bindings if fits and all(bound(each, bindings).holds({}) for each in checked) else None

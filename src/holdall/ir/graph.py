@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -85,7 +85,10 @@ class Parameter:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """`nodes` are in an order that can run. `updates` gives the value that a parameter holds after a run."""
+    """`nodes` are in an order that can run. `updates` gives the value that a parameter holds after a run.
+
+    A graph that runs in stages may be able to `rebuild` itself with numbers for some of its sizes' names.
+    """
 
     inputs: Mapping[str, Value]
     parameters: Mapping[str, Parameter]
@@ -93,20 +96,26 @@ class Graph:
     outputs: Mapping[str, Value]
     updates: Mapping[str, Value] = field(default_factory=dict)
     assumptions: tuple[Assumption, ...] = ()
+    rebuild: Callable[[Mapping[str, int]], Graph] | None = None
 
     @property
     def results(self) -> list[Value]:
         return [*self.outputs.values(), *self.updates.values()]
 
+    @property
+    def is_staged(self) -> bool:
+        """Whether its sizes or its course depend on data."""
+        return any(node.primitive.ends_stage for node in self.nodes)
+
     def use_counts(self) -> Counter[Value]:
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
 
     def pruned(self) -> Graph:
-        """Without the nodes and parameters that no result needs."""
+        """Without the nodes and parameters that no result needs. Any node may need a size that another measures."""
         needed = set(self.results)
         kept = []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or node.primitive.measures:
                 kept.append(node)
                 needed.update(node.inputs)
         parameters = {
@@ -120,7 +129,8 @@ class Graph:
     def __str__(self) -> str:
         lines = [f"input {value!r}" for value in self.inputs.values()]
         lines += [f"{'weight' if each.trainable else 'buffer'} {each.value!r}" for each in self.parameters.values()]
-        lines += map(repr, self.nodes)
+        for node in self.nodes:
+            lines += [repr(node), *(f"  | {x}" for inner in node.primitive.graphs for x in str(inner).splitlines())]
         lines += [f"output {name} = {value.name}" for name, value in self.outputs.items()]
         lines += [f"update {name} = {value.name}" for name, value in self.updates.items()]
         return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 A name stands for a size of at least 1. A question that the algebra cannot settle is answered for a typical size,
 and the answer is recorded as an `Assumption`. Shapes that break one are compiled apart, with their sizes bound.
+A name that starts with `MEASURED` stands for a number that a run works out from its data, and may be any integer.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 TYPICAL_SIZE = 64
+MEASURED = "#"
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,24 @@ def evaluate(size: Dim, bindings: Mapping[str, int]) -> int:
     return total
 
 
+def substituted(size: Dim, bindings: Mapping[str, Dim]) -> Dim:
+    """With some of its names replaced, by numbers or by other sizes."""
+
+    def of_atom(atom: Atom) -> Dim:
+        if isinstance(atom, str):
+            return bindings[atom] if atom in bindings else symbol(atom)
+        return substituted(atom.numerator, bindings) // (substituted(atom.denominator, bindings) or 1)
+
+    if isinstance(size, int):
+        return size
+    return sum(product(map(of_atom, monomial)) * factor for monomial, factor in size.terms.items())
+
+
+def names_in(*sizes: Dim) -> set[str]:
+    atoms = {atom for size in sizes for monomial in _terms(size) for atom in monomial}
+    return {name for x in atoms for name in ([x] if isinstance(x, str) else names_in(x.numerator, x.denominator))}
+
+
 def typical(size: Dim) -> int:
     return evaluate(size, {})
 
@@ -170,7 +190,7 @@ def _divide(numerator: Dim, denominator: Dim) -> Dim:
 def _lower_bound(size: Dim) -> float:
     def of_atom(atom: Atom) -> float:
         if isinstance(atom, str):
-            return 1
+            return -math.inf if atom.startswith(MEASURED) else 1
         return 0 if _lower_bound(atom.numerator) >= 0 and _lower_bound(atom.denominator) > 0 else -math.inf
 
     total = 0.0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 from holdall import _native, ops
 from holdall.errors import InputError
-from holdall.ir.graph import Origin
+from holdall.ir.graph import Graph, Origin
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Shape, must_equal, product, typical
 from holdall.ir.types import ValueType, show_shape
@@ -70,6 +70,9 @@ class Primitive:
 
     checks_data: ClassVar[bool] = False  # Its kernel can refuse its input, so it runs before any weight changes.
     repeatable: ClassVar[bool] = True  # It may be run again, in place of keeping its results.
+    ends_stage: ClassVar[bool] = False  # It has no kernel: the runtime sees to it between two plans.
+    measures: Shape = ()  # The named sizes that are known once it has run.
+    graphs: tuple[Graph, ...] = ()  # Its branches, or its body.
     origins: tuple[Origin, ...] = ()  # Of a fused primitive: one for each op, in order.
 
     @property

@@ -48,6 +48,8 @@ def optimize_graph(config: RewriterConfig, graph: Graph) -> Graph:
 
 def optimized(graph: Graph, config: RewriterConfig | None = None, *, memory: bool = True) -> Graph:
     """It can be differentiated and rewritten again. A graph that still lacks its gradient wants no `memory` pass."""
+    if graph.is_staged:  # Each stage is rewritten by itself, when it is compiled.
+        return graph
     config = config or RewriterConfig()
     stages = stages_of(config, memory=memory)
     outputs = graph.outputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from holdall.runtime.outline import Outline
 from holdall.runtime.search import Found, Search, unbudgeted
 from holdall.runtime.summary import Plan, PlannedBuffer, Source
 
+CACHED_PLANS = 16
 # The direct path's one chunk of memory, with its margins.
 DIRECT_IO_BYTES = _native.DISK_CHUNK_BYTES + 3 * _native.DISK_BLOCK_BYTES
 
@@ -53,7 +54,6 @@ class Executable(NamedTuple):
     lowered: Lowered
     plan: Plan
     temporary_spill_bytes: int
-    tenants: Callable[[], list[list[str]]]
 
 
 class Sized(NamedTuple):
@@ -108,9 +108,10 @@ def _sized(found: Found, lowered: Lowered, extra_bytes: int = 0) -> Sized:
 
 
 class Compiler:
-    def __init__(self, graph: Graph, weights: Weights, settings: Settings) -> None:
-        self.settings = settings
-        self.lowered = lower(optimized(graph, settings.rewriter), weights, settings.spill and settings.optimize)
+    def __init__(self, graph: Graph, weights: Weights, settings: Settings, changing: Collection[str] = ()) -> None:
+        self.settings, swaps = settings, settings.spill and settings.optimize
+        self.lowered = lower(optimized(graph, settings.rewriter), weights, swaps, changing)
+        self.inputs = self.lowered.inputs
         self.lowered.set_apart(settings.apart)
         self._templates = Templates(self.lowered)
         self._disk = DIRECT_DISK if settings.direct_io else CACHED_DISK
@@ -214,7 +215,7 @@ class Compiler:
             _source=Source(self, bindings, budget, sized),
         )
         shapes = {name: tuple(map(bound.number, each.shape)) for name, each in self.lowered.outputs.items()}
-        return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes, sized.tenants)
+        return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes)
 
     def _refusal(self, budget: int, minimum: int) -> str:
         ways = ["raise the budget to that", "use a smaller batch"]

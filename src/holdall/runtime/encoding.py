@@ -52,7 +52,7 @@ class Encoded:
                 if slot.home in (Home.OUTPUT, Home.STATE):
                     after += [buffer.index, new_values.get(slot, slot).index]
             rows.extend((space, buffer.offset, buffer.size))
-        results = len(lowered.outputs) + len(new_values)
+        results = len(lowered.outputs) + len({*new_values, *(x for x, _ in self.externals if x.home == Home.STATE)})
         if len(after) != 2 * results:
             raise _native.PlanBug(f"the plan places {len(after) // 2} of {results} results")
         self.rows = np.array(rows, np.int64).reshape(-1, 3)

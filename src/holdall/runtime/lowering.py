@@ -80,9 +80,9 @@ class Lowered:
                 self.outputs[slot.name] = ValueType(np.dtype("uint8"), (slot.nbytes,))
 
 
-def lower(graph: Graph, weights: Weights, swaps: bool) -> Lowered:
-    """Without `swaps`, the nodes that swap a value out and in do nothing."""
-    return _Lowering(graph, weights, swaps).lowered
+def lower(graph: Graph, weights: Weights, swaps: bool, changing: Collection[str] = ()) -> Lowered:
+    """Without `swaps`, the nodes that swap a value out and in do nothing. Other stages update the `changing` weights."""
+    return _Lowering(graph, weights, swaps, changing).lowered
 
 
 def _row_major_results(graph: Graph) -> set[Value]:
@@ -92,7 +92,7 @@ def _row_major_results(graph: Graph) -> set[Value]:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, weights: Weights, swaps: bool) -> None:
+    def __init__(self, graph: Graph, weights: Weights, swaps: bool, changing: Collection[str]) -> None:
         inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
         self.lowered = Lowered(inputs, outputs, dict.fromkeys(graph.assumptions))
         self.swaps = swaps
@@ -105,7 +105,7 @@ class _Lowering:
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
         for name, parameter in graph.parameters.items():
             unchanged = Home.FILE if isinstance(weights[name], FileWeight) else Home.HELD
-            home = Home.STATE if name in graph.updates else unchanged
+            home = Home.STATE if name in graph.updates or name in changing else unchanged
             self.located[parameter.value] = self._new(name, Layout.dense(parameter.value.type), home)
         with sizes.recording(self.lowered.assumptions):
             for node in graph.nodes:

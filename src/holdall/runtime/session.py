@@ -19,11 +19,12 @@ from holdall.ir.weights import Weights
 from holdall.ops.faults import fault_error
 from holdall.plan.problem import Home
 from holdall.runtime.arena import Arena
-from holdall.runtime.compiler import Compiler, Executable, Settings
+from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
 from holdall.runtime.forks import ForkAware
 from holdall.runtime.options import Budget, Options
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
+from holdall.runtime.staging import Room, Staged, StagedRuns
 from holdall.runtime.state import Place, State
 from holdall.runtime.summary import Plan
 from holdall.threads import new_team
@@ -31,7 +32,6 @@ from holdall.threads import new_team
 if TYPE_CHECKING:
     from holdall.runtime.profiler import Profiler
 
-CACHED_PLANS = 16
 
 
 class Session(ForkAware):
@@ -65,19 +65,23 @@ class Session(ForkAware):
         )
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
+        self.last_plan: Callable[[], Plan] | None = None  # What the last run in stages came to.
         self.profiler: Profiler | None = None
         self._graph_for = graph_for
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
-            self._compiler: Compiler = like._compiler.with_settings(self._settings)
+            self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
         else:
-            self._compiler = Compiler(graph, store, self._settings)
+            self._compiler = self._compiled(graph, store)
         self._team = new_team(self._settings.workers)
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
-        self._executables: OrderedDict[tuple[tuple[int, ...], ...], Executable] = OrderedDict()
+        self._executables: OrderedDict[tuple[tuple[int, ...], ...], Executable | StagedRuns] = OrderedDict()
         self._arena = arena or Arena()
         super().__init__()
+
+    def _compiled(self, graph: Graph, store: Weights) -> Compiler | Staged:
+        return (Staged if graph.is_staged else Compiler)(graph, store, self._settings)
 
     def after_fork_in_child(self) -> None:
         self._team = new_team(self._settings.workers)
@@ -95,7 +99,7 @@ class Session(ForkAware):
 
     @property
     def inputs(self) -> Mapping[str, ValueType]:
-        return self._compiler.lowered.inputs
+        return self._compiler.inputs
 
     @property
     def budget(self) -> Budget:
@@ -109,32 +113,37 @@ class Session(ForkAware):
 
     def plan(self, shapes: Mapping[str, Any]) -> Plan:
         with self._lock:
-            return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).plan
+            return self._executable(checked_shapes(shapes, self._compiler.inputs)).plan
 
     def output_shapes(self, shapes: Mapping[str, Any]) -> Shapes:
-        with self._lock:
-            return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).output_shapes
+        """Those that are known before a run: all, or for a run in stages none."""
+        executable = self._straight(shapes)
+        return executable.output_shapes if executable else {}
 
     def tenants(self, shapes: Mapping[str, Any]) -> list[list[str]]:
         """For each of the plan's buffers, the values that are written to it, in order."""
-        with self._lock:
-            return self._executable(checked_shapes(shapes, self._compiler.lowered.inputs)).tenants()
+        return self.plan(shapes)._source.sized.tenants()
 
     def reserve(self, shapes: Mapping[str, Any]) -> None:
-        """Takes the disk space that runs at these shapes need, or raises SpillError."""
+        """Takes the disk space that runs at these shapes need, or raises SpillError. A stage takes its own."""
         with self._lock:
-            executable = self._executable(checked_shapes(shapes, self._compiler.lowered.inputs))
-            self.weights.reserve(executable.externals, executable.temporary_spill_bytes)
+            if executable := self._straight(shapes):
+                self.weights.reserve(executable.externals, executable.temporary_spill_bytes)
 
-    def _executable(self, shapes: Shapes) -> Executable:
+    def _straight(self, shapes: Mapping[str, Any]) -> Executable | None:
+        with self._lock:
+            executable = self._executable(checked_shapes(shapes, self._compiler.inputs))
+            return executable if isinstance(executable, Executable) else None
+
+    def _executable(self, shapes: Shapes) -> Executable | StagedRuns:
         key = tuple(shapes.values())
         if key not in self._executables:
-            compiler, bindings = self._compiler, bindings_of(shapes, self._compiler.lowered.inputs)
+            compiler, bindings = self._compiler, bindings_of(shapes, self._compiler.inputs)
             if not compiler.accepts(bindings):
                 if self._graph_for is None:
                     given = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
                     raise InputError(f"this graph was built for other sizes than {given}")
-                compiler, bindings = Compiler(self._graph_for(shapes), self.weights.current, self._settings), {}
+                compiler, bindings = self._compiled(self._graph_for(shapes), self.weights.current), {}
             self._executables[key] = compiler.executable(bindings, self._budget)
             if len(self._executables) > CACHED_PLANS:
                 self._executables.popitem(last=False)
@@ -146,45 +155,64 @@ class Session(ForkAware):
 
         An output is written straight to its array in `into`, if that fits it and overlaps no other.
         """
-        arrays = converted(feed, self._compiler.lowered.inputs)
+        arrays = converted(feed, self._compiler.inputs)
         with self._lock, self._arena.lock:
             state = self.weights
             state.intact()
             executable = self._executable({name: array.shape for name, array in arrays.items()})
-            arena, weights = self._make_room(executable)
-            outputs = _output_arrays(executable, into or {}, arrays)
-            places: list[Place] = [arena, state.temporaries()]
-            for index, (slot, _) in enumerate(executable.externals):
-                if index in weights:
-                    places.append(weights[index])
-                elif slot.constant is not None:
-                    places.append(slot.constant)
-                else:
-                    places.append((outputs if slot.home == Home.OUTPUT else arrays)[slot.name])
+            self.disk_wait_seconds = 0.0
+            if isinstance(executable, StagedRuns):
+                outputs, self.last_plan = executable.run(arrays, into or {}, state.current, self._run_stage)
+                return outputs
+            spare_bytes = None
+            if self._budget is not None:  # A larger arena is kept only within a peak that some plan has announced.
+                plans = (each.plan for each in self._executables.values() if isinstance(each, Executable))
+                spare_bytes = max(plan.peak_bytes for plan in plans) - executable.plan.peak_bytes
+                state.set_aside(executable.externals, spill=False)
+            return self._launch(executable, arrays, into or {}, spare_bytes)
 
-            outcome = self.profiler.outcome_for(executable.plan) if self.profiler else _native.Outcome()
-            on_main_thread = threading.current_thread() is threading.main_thread()
-            try:
-                executable.program.run(places, self._team, state.disk, on_main_thread, outcome)
-            finally:
-                state.torn = outcome.committed and not outcome.finished
-                self.disk_wait_seconds = outcome.wait_seconds
-            state.require_unchanged_files()
-            if outcome.fault:
-                raise fault_error(executable.lowered.calls[outcome.call].name, *outcome.fault)
-            if not outcome.finished:
-                raise state.failure(*outcome.disk_error)
-            return outputs
+    def _run_stage(
+        self, executable: Executable | None, feed: Mapping[str, Array], into: Mapping[str, Array], room: Room
+    ) -> dict[str, Array]:
+        if not room.keeps_weights:
+            self.weights.set_aside(executable.externals if executable else (), spill=self._settings.spill)
+        if executable is None:
+            self._arena.take(0, room.spare_bytes)
+            return {}
+        return self._launch(executable, feed, into, room.spare_bytes)
 
-    def _make_room(self, executable: Executable) -> tuple[Array, dict[int, Place]]:
-        """Moves to a plan's arena and weights, never holding more than that plan or the one before."""
+    def _launch(
+        self, executable: Executable, feed: Mapping[str, Array], into: Mapping[str, Array], spare_bytes: int | None
+    ) -> dict[str, Array]:
+        """Moves to a plan's arena and weights, never holding more than that plan or the one before, and runs it."""
         state, budgeted, needed = self.weights, self._budget is not None, executable.plan.arena_bytes
         state.reserve(executable.externals, executable.temporary_spill_bytes)
         state.detach_snapshots(spill=budgeted and self._settings.spill)
-        most = None
-        if budgeted:  # A larger arena is kept only within a peak that some plan has announced.
-            most = needed + max(x.plan.peak_bytes for x in self._executables.values()) - executable.plan.peak_bytes
-        return self._arena.take(needed, most), state.arrange(executable.externals, resident=budgeted)
+        arena = self._arena.take(needed, None if spare_bytes is None else needed + spare_bytes)
+        weights = state.arrange(executable.externals, resident=budgeted)
+        outputs = _output_arrays(executable, into, feed)
+        places: list[Place] = [arena, state.temporaries()]
+        for index, (slot, _) in enumerate(executable.externals):
+            if index in weights:
+                places.append(weights[index])
+            elif slot.constant is not None:
+                places.append(slot.constant)
+            else:
+                places.append((outputs if slot.home == Home.OUTPUT else feed)[slot.name])
+
+        outcome = self.profiler.outcome_for(executable.plan) if self.profiler else _native.Outcome()
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        try:
+            executable.program.run(places, self._team, state.disk, on_main_thread, outcome)
+        finally:
+            state.torn = outcome.committed and not outcome.finished
+            self.disk_wait_seconds += outcome.wait_seconds
+        state.require_unchanged_files()
+        if outcome.fault:
+            raise fault_error(executable.lowered.calls[outcome.call].name, *outcome.fault)
+        if not outcome.finished:
+            raise state.failure(*outcome.disk_error)
+        return outputs
 
     def on_each_thread(self, callback: Callable[[int], object]) -> None:
         """Calls it on each thread of a run, with that thread's number. The caller's is 0."""

@@ -151,9 +151,11 @@ class State(Mapping[str, Weight], ForkAware):
 
     def reserve(self, externals: Sequence[External], temporary_bytes: int) -> None:
         """Takes all the disk space that a plan needs, at once."""
+        self._reserve([slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE], temporary_bytes)
+
+    def _reserve(self, spilled: Iterable[str], temporary_bytes: int) -> None:
         if self._has_forked:
             self._leave_file()
-        spilled = [slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE]
         sizes = {
             name: aligned(self.current[name].nbytes, _native.DISK_BLOCK_BYTES)
             for name in spilled
@@ -172,6 +174,15 @@ class State(Mapping[str, Weight], ForkAware):
     def temporaries(self) -> Place:
         return (self._file.descriptor if self._file else -1), self._temporaries[0]
 
+    def set_aside(self, externals: Sequence[External], *, spill: bool) -> None:
+        """Takes out of memory the weights that a plan does not read."""
+        read = {slot.name for slot, _ in externals if slot.home >= Home.HELD}
+        self._arrays = {name: array for name, array in self._arrays.items() if name in read}
+        idle = [name for name in sorted(self._changing - read) if spill and isinstance(self.current[name], InMemory)]
+        self._reserve(idle, 0)
+        for name in idle:
+            self._in_file(name)
+
     def arrange(self, externals: Sequence[External], *, resident: bool) -> dict[int, Place]:
         """Moves the weights to where a plan wants them, and returns their places by their number among `externals`.
 
@@ -183,8 +194,9 @@ class State(Mapping[str, Weight], ForkAware):
         weights = [
             (index, slot.name, in_file) for index, (slot, in_file) in enumerate(externals) if slot.home >= Home.HELD
         ]
-        staying = {name for _, name, in_file in weights if not in_file}
-        self._arrays = {name: array for name, array in self._arrays.items() if name in staying}
+        for _, name, in_file in weights:
+            if in_file:
+                self._arrays.pop(name, None)
         places = {index: self._in_file(name) for index, name, in_file in weights if in_file}
         return places | {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
 

@@ -1,0 +1,1 @@
+"""Branches, loops and sizes that depend on data: the primitives, how they are recorded, and the stages between them."""

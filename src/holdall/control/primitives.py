@@ -1,0 +1,61 @@
+"""The primitives that end a stage. They have no kernel: `walk.py` says what each one does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from holdall.errors import InputError
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import Shape
+from holdall.ir.types import ValueType
+from holdall.ops.primitive import Backward, Gradients, Primitive
+
+
+@dataclass(frozen=True, eq=False)
+class Control(Primitive):
+    """Its graphs have no parameters. They may use the named sizes of the graph around them."""
+
+    ends_stage = True
+    results: tuple[ValueType, ...] = field(repr=False)
+    measures: Shape = ()
+    graphs: tuple[Graph, ...] = field(default=(), repr=False)
+    no_gradient: str = field(default="", repr=False)  # Why not, if it has none.
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return list(self.results)
+
+    def gradient(self, back: Backward) -> Gradients:
+        from holdall.control.gradients import gradients_of
+
+        if self.no_gradient:
+            raise InputError(self.no_gradient)
+        return gradients_of(self, back)
+
+
+class Measure(Control):
+    """Gives a name to each entry of its input, which it passes on. A float is named by the bits of its float64."""
+
+
+class Cond(Control):
+    """From a condition and operands: the results of the first graph on them if it holds, and else of the second."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Control):
+    """From whether to start, the `carried` values and other operands: their last values, and stacked pieces.
+
+    The body takes all but the first input. It gives whether to go on, the next carried values, and a turn's pieces.
+    """
+
+    carried: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Unbuilt(Control):
+    """Stands for the rest of a graph, which can be built only with numbers for what has been measured.
+
+    It reads the weights that the rest may need.
+    """
+
+    reason: str = field(default="", repr=False)

@@ -1,0 +1,122 @@
+"""Cuts a graph into stages: straight pieces, each of which works out what one branch, loop or measure needs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from holdall.errors import InputError
+from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.sizes import Assumption, names_in
+from holdall.ops.primitive import View
+
+CACHED_REBUILDS = 16
+
+
+@dataclass(eq=False)
+class Stage:
+    """`graph` is only for replaying, since its inputs are results of nodes that it lacks. Then `control` runs.
+
+    Attributes:
+        updates: The output that each parameter takes on. Only a graph's last stage has any.
+        assumptions: Those that can first be checked before this stage.
+        spent: The values that die with its graph, and those that die with its control.
+    """
+
+    graph: Graph
+    control: Node | None
+    inner: list[Course]
+    updates: dict[str, str] = field(default_factory=dict)
+    assumptions: list[Assumption] = field(default_factory=list)
+    spent: tuple[Collection[Value], Collection[Value]] = ((), ())
+
+
+class Course:
+    """A graph's stages. Each node runs as late as it can, so little is carried and all updates come last."""
+
+    def __init__(self, graph: Graph, numbered: Collection[str] = ()) -> None:
+        self.graph, self.stages = graph, list[Stage]()
+        self._numbered = frozenset(numbered)
+        self._rebuilt: OrderedDict[tuple[tuple[str, int], ...], Course] = OrderedDict()
+        self._cut()
+        self._share_out_assumptions()
+
+    def _cut(self) -> None:
+        graph, order = self.graph, {node: index for index, node in enumerate(self.graph.nodes)}
+        at_hand = {*graph.inputs.values(), *(each.value for each in graph.parameters.values())}
+        pieces = []
+        for control in [*(node for node in graph.nodes if node.primitive.ends_stage), None]:
+            targets = [value for value in (control.inputs if control else graph.results) if value not in at_hand]
+            nodes = sorted(_makers(targets, at_hand), key=order.__getitem__)
+            pieces.append((control, nodes, targets))
+            # What costs nothing is made again by each stage that reads it.
+            lasting = (node for node in nodes if node.inputs and not isinstance(node.primitive, View))
+            at_hand.update(value for node in (*lasting, *filter(None, [control])) for value in node.outputs)
+        needed = set(graph.outputs.values()) & at_hand
+        for control, nodes, targets in reversed(pieces):
+            if control:
+                spent = {*control.inputs, *control.outputs} - needed
+                needed = needed.difference(control.outputs).union(control.inputs)
+                wanted = (y for node in nodes for y in node.outputs if y in needed and (y in at_hand or y in targets))
+                stage = Stage(_piece(nodes, _keyed(wanted)), control, [*map(Course, control.primitive.graphs)])
+            else:
+                spent, stage = set(), self._last_stage(nodes)
+                needed.difference_update(value for node in nodes for value in node.outputs)
+            stage.spent = set(stage.graph.inputs.values()) - needed, spent
+            needed = needed.difference(stage.graph.outputs.values()).union(stage.graph.inputs.values())
+            self.stages.insert(0, stage)
+
+    def _last_stage(self, nodes: list[Node]) -> Stage:
+        """Where weights change, it writes every output, so that nothing is left that could fail afterwards."""
+        graph, made = self.graph, {value for node in nodes for value in node.outputs}
+        outputs = {name: value for name, value in graph.outputs.items() if graph.updates or value in made}
+        updates = {name: f"{name}@next" for name in graph.updates}
+        outputs |= {updates[name]: value for name, value in graph.updates.items()}
+        return Stage(_piece(nodes, outputs, (graph.parameters[name].value for name in updates)), None, [], updates)
+
+    def _share_out_assumptions(self) -> None:
+        controls = enumerate((stage.control for stage in self.stages), 1)
+        known_from = {name: index for index, x in controls if x for name in names_in(*x.primitive.measures)}
+        for each in self.graph.assumptions:
+            first = max((known_from.get(name, 0) for name in names_in(each.difference)), default=0)
+            self.stages[first].assumptions.append(each)
+
+    def rebuilt(self, names: Collection[str], sizes: Mapping[str, int], reason: str) -> Course:
+        """The course with numbers for these sizes, or for all if that is not enough. Fewer serve more runs."""
+        chosen = {name: sizes[name] for name in sorted(names or sizes) if name not in self._numbered}
+        if self.graph.rebuild is None or not chosen:
+            raise InputError(reason)
+        key = tuple(chosen.items())
+        if key not in self._rebuilt:
+            try:
+                graph = self.graph.rebuild(chosen)
+            except InputError:
+                if not names:
+                    raise
+                return self.rebuilt((), sizes, reason)
+            self._rebuilt[key] = Course(graph, self._numbered.union(chosen))
+            if len(self._rebuilt) > CACHED_REBUILDS:
+                self._rebuilt.popitem(last=False)
+        self._rebuilt.move_to_end(key)
+        return self._rebuilt[key]
+
+
+def _makers(targets: Iterable[Value], at_hand: Collection[Value]) -> set[Node]:
+    pending, found = list(targets), set()
+    while pending:
+        value = pending.pop()
+        if value not in at_hand and value.node and value.node not in found:
+            found.add(value.node)
+            pending += value.node.inputs
+    return found
+
+
+def _keyed(values: Iterable[Value]) -> dict[str, Value]:
+    return {f"{value.name}@{index}": value for index, value in enumerate(dict.fromkeys(values))}
+
+
+def _piece(nodes: list[Node], outputs: dict[str, Value], others: Iterable[Value] = ()) -> Graph:
+    own = set(nodes)
+    read = (*(value for node in nodes for value in node.inputs), *outputs.values(), *others)
+    return Graph(_keyed(value for value in read if value.node not in own), {}, tuple(nodes), outputs)

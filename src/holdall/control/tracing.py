@@ -1,0 +1,198 @@
+"""Records branches and loops in the graph that is being built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from holdall import ops
+from holdall.autodiff import has_overrides
+from holdall.control.primitives import Cond, Control, Loop
+from holdall.errors import InputError
+from holdall.ir.graph import Graph, Value
+from holdall.ir.sizes import MEASURED, Dim, Size, assume, names_in, product, symbol
+from holdall.ir.types import BOOL, ValueType
+from holdall.ops.binding import bound, new_name
+from holdall.ops.builder import GraphBuilder, capturing
+from holdall.ops.interpreter import apply_all, current, using
+from holdall.ops.tensor import Tensor, Variable
+
+# Is called with the builder, which is active, and the carried values.
+Tracer: TypeAlias = Callable[["Inner", list[Tensor]], Sequence[Tensor]]
+
+
+class Site(NamedTuple):
+    """Where a node stands in its source, which names the sizes that it measures.
+
+    If the source can be built again, `numbers` are the sizes that this build was given.
+    """
+
+    name: str
+    numbers: Mapping[str, int] | None = None
+
+    def size(self, role: str) -> Dim:
+        name = f"{self.name}:{role}"
+        return (self.numbers or {}).get(name, symbol(name))
+
+
+class _Closure:
+    """What the graphs of one node use of the graph around them. A variable's operand is its value on the way in."""
+
+    def __init__(self, site: Site | None) -> None:
+        self.site = site or Site(new_name())
+        self.interpreter, self.builder = current(), capturing()
+        self.operands: dict[Tensor | Variable, Tensor] = {}
+        self.assigned: dict[Variable, None] = {}
+
+    def operand(self, source: Tensor | Variable) -> Tensor:
+        if source not in self.operands:
+            with using(self.interpreter):
+                self.operands[source] = self.interpreter.read(source) if isinstance(source, Variable) else source
+        return self.operands[source]
+
+    @property
+    def sources(self) -> list[Tensor | Variable]:
+        return [*{**self.assigned, **self.operands}]
+
+    def applied(self, primitive: Control, leading: Sequence[Tensor], first_assigned: int) -> list[Tensor]:
+        """The results of the node, but for the variables' new values, which are assigned."""
+        results = apply_all(primitive, *leading, *map(self.operand, self.sources)) if primitive.results else []
+        for variable in self.assigned:
+            self.interpreter.assign(variable, results.pop(first_assigned).untracked())
+        return results
+
+
+class Inner(GraphBuilder):
+    """Builds a branch or a body. What it reads from outside becomes an input."""
+
+    def __init__(self, closure: _Closure, trace: Tracer, carried: Sequence[ValueType], numbers: Mapping[str, int]):
+        super().__init__()
+        self.numbers = numbers
+        self._closure, self._trace, self._carried = closure, trace, carried
+        self._taken: dict[Tensor | Variable, Tensor] = {}
+        self._assigned: dict[Variable, Tensor] = {}
+        if closure.builder:
+            self.paths, self.switches = closure.builder.paths, closure.builder.switches
+        with self.active():
+            self._leading = [self.input(self.unique("carried"), bound(each, numbers)) for each in carried]
+            self.results = [Tensor(self.value_of(result)) for result in trace(self, [*self._leading])]
+
+    def taken(self, source: Tensor | Variable) -> Tensor:
+        """The input that stands for something outside."""
+        if source not in self._taken:
+            value_type = bound(self._closure.operand(source).type, self.numbers)
+            self._taken[source] = self.input(self.unique("operand"), value_type)
+        return self._taken[source]
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """Numbers at hand become a constant, unless a tape outside has to see them used."""
+        is_outside = tensor.source not in self._own if isinstance(tensor.source, Value) else bool(tensor.mark)
+        return super().value_of(self.taken(tensor) if is_outside else tensor)
+
+    def read(self, variable: Variable) -> Tensor:
+        return self._assigned[variable] if variable in self._assigned else self.taken(variable)
+
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        self._closure.operand(variable)
+        self._closure.assigned[variable] = None
+        self._assigned[variable] = value
+
+    @property
+    def own_sizes(self) -> set[str]:
+        """The names that mean nothing outside."""
+        return names_in(*(size for node in self.nodes for size in node.primitive.measures))
+
+    def graph(self, first_assigned: int) -> Graph:
+        """To be asked for once all of the node's graphs are traced, since they take the same inputs."""
+        closure, results = self._closure, [*self.results]
+        inputs = [*self._leading, *map(self.taken, closure.sources)]
+        results[first_assigned:first_assigned] = map(self.read, closure.assigned)
+        graph = self.finish({f"result_{index}": each for index, each in enumerate(results)})
+        graph = replace(graph, inputs={x.value.name: x.value for x in inputs})
+        if closure.site.numbers is None:  # Other sizes then need another trace of the graph around it.
+            assume(x for x in graph.assumptions if not any(n.startswith(MEASURED) for n in names_in(x.difference)))
+            return graph
+        trace, carried, numbers = self._trace, self._carried, self.numbers
+        return replace(
+            graph, rebuild=lambda more: Inner(closure, trace, carried, {**numbers, **more}).graph(first_assigned)
+        )
+
+
+def as_condition(tensor: Tensor) -> Tensor:
+    if product(tensor.shape) != 1:
+        raise InputError(f"a condition is one number, but got {tensor.type}; reduce it, or choose with where")
+    return ops.reshape(tensor.astype(BOOL), ())
+
+
+def _common(types: Sequence[ValueType], site: Site, role: str, own_sizes: set[str]) -> ValueType:
+    """A type for all of these, with a new name for each size that differs or is known only inside."""
+    if len({(each.dtype, each.rank) for each in types}) > 1:
+        raise InputError(
+            f"{role} must keep its element type and number of dimensions, but is {' or '.join(map(str, types))}"
+        )
+    shape = (
+        sizes[0] if len(set(sizes)) == 1 and own_sizes.isdisjoint(names_in(*sizes)) else site.size(f"{role}.{axis}")
+        for axis, sizes in enumerate(zip(*(each.shape for each in types), strict=True))
+    )
+    return ValueType(types[0].dtype, tuple(shape))
+
+
+def _new_sizes(types: Sequence[ValueType], site: Site) -> tuple[Size, ...]:
+    sizes = dict.fromkeys(size for each in types for size in each.shape if isinstance(size, Size))
+    return tuple(size for size in sizes if str(size).startswith(f"{site.name}:"))
+
+
+def _refusal(*builders: Inner) -> str:
+    is_custom = any(map(has_overrides, builders))
+    return "a captured branch or loop cannot have a custom gradient inside; move it out" * is_custom
+
+
+def branched(condition: Tensor, tracers: Sequence[Tracer], site: Site | None = None) -> list[Tensor]:
+    """The results of the first tracer where the condition holds, and else of the second."""
+    closure, condition = _Closure(site), as_condition(condition)
+    builders = [Inner(closure, trace, (), closure.site.numbers or {}) for trace in tracers]
+    count, other_count = (len(builder.results) for builder in builders)
+    if count != other_count:
+        raise InputError(f"one branch gives {count} results and the other {other_count}; they must agree")
+    graphs, own_sizes = [builder.graph(count) for builder in builders], builders[0].own_sizes | builders[1].own_sizes
+    types = [
+        _common([value.type for value in values], closure.site, f"result {index}", own_sizes)
+        for index, values in enumerate(zip(*(graph.outputs.values() for graph in graphs), strict=True))
+    ]
+    cond = Cond(tuple(types), _new_sizes(types, closure.site), tuple(graphs), _refusal(*builders))
+    return closure.applied(cond, [condition], count)
+
+
+def looped(
+    start: Tensor, trace: Tracer, initial: Sequence[Tensor], site: Site | None = None, turns: Dim | None = None
+) -> list[Tensor]:
+    """The last carried values, and then each piece of all turns, stacked.
+
+    The tracer gives whether to go on, the next carried values, and the pieces. It is called again, with a name for
+    each size that changed, until none does. `turns` is how many there will be, if that is known.
+    """
+    closure, start, count = _Closure(site), as_condition(start), len(initial)
+    site, types = closure.site, [x.type for x in initial]
+
+    def body(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
+        going, *others = trace(inner, carried)
+        if len(others) < count:
+            raise InputError(f"the loop carries {count} values, but its body gives {len(others)}")
+        return [as_condition(going), *others]
+
+    while True:
+        builder = Inner(closure, body, types, site.numbers or {})
+        pairs = zip(types, builder.results[1:], strict=False)
+        wider = [_common([old, new.type], site, f"loop value {i}", set()) for i, (old, new) in enumerate(pairs)]
+        if wider == types:
+            break
+        types = wider
+    graph, changing = builder.graph(1 + count), names_in(*_new_sizes(types, site))
+    _, *given = (value.type for value in graph.outputs.values())
+    results = [_common([x], site, f"result {i}", builder.own_sizes | changing) for i, x in enumerate(given)]
+    carried, turns = count + len(closure.assigned), site.size("turns") if turns is None else turns
+    results[carried:] = [ValueType(dtype, (turns, *shape)) for dtype, shape in results[carried:]]
+    refusal = _refusal(builder) or "a captured loop has no gradient if its values change shape" * bool(changing)
+    loop = Loop(tuple(results), _new_sizes(results, site), (graph,), refusal, carried)
+    return closure.applied(loop, [start, *initial], count)

@@ -1,0 +1,99 @@
+"""`cond` and `while_loop`: Python's own on numbers at hand, and nodes of the graph in a capture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from holdall.control.tracing import Inner, as_condition, branched, looped
+from holdall.eager import nests
+from holdall.errors import InputError
+from holdall.ir.graph import Value
+from holdall.ops.builder import capturing
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor
+
+
+def cond(pred: TensorLike, true_fn: Callable[[], Any], false_fn: Callable[[], Any] | None = None) -> Any:
+    """What `true_fn()` gives if the one number in `pred` is not zero, and else what `false_fn()` gives.
+
+    A capture records both, and a run takes one. They must then give tensors that are nested alike and agree in element
+    type and rank. Their sizes may differ. They may read any tensor, and read and assign variables.
+    """
+    functions = [true_fn, false_fn or (lambda: None)]
+    _require_functions("cond", functions)
+    if isinstance(pred, bool):
+        return _tensors(functions[not pred]())
+    pred = as_condition(as_tensor(pred))
+    if not isinstance(pred.source, Value):
+        return _tensors(functions[not pred]())
+    results: list[Any] = []
+
+    def trace(function: Callable[[], Any], inner: Inner, _: list[Tensor]) -> list[Tensor]:
+        results.append(_tensors(function()))
+        return _leaves(results[-1], results[0], "one branch of cond", "the other")
+
+    leaves = branched(pred, [partial(trace, function) for function in functions])
+    return _refilled(results[0], leaves)
+
+
+def while_loop(cond: Callable[..., TensorLike], body: Callable[..., Any], loop_vars: Sequence[Any]) -> Any:
+    """Does `loop_vars = body(*loop_vars)` for as long as `cond(*loop_vars)` holds, and returns the last ones.
+
+    In a capture, each tensor must keep its element type and rank. If its sizes change, the loop has no gradient.
+    """
+    _require_functions("while_loop", [cond, body])
+    if not isinstance(loop_vars, list | tuple) or not loop_vars:
+        raise InputError(f"loop_vars is a list or tuple of one or more tensors, but got {loop_vars!r}")
+    first = _tensors(loop_vars)
+
+    def following(values: Sequence[Any]) -> list[Tensor]:
+        result = body(*values)
+        if len(first) == 1 and not (isinstance(result, list | tuple) and len(result) == 1):
+            result = [result]
+        return _leaves(_tensors(result), first, "the body of while_loop", "loop_vars")
+
+    if not capturing():
+        values = first
+        while as_condition(as_tensor(cond(*values))):
+            values = _refilled(first, following(values))
+        return values
+
+    def trace(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
+        leaves = following(_refilled(first, carried))
+        return [as_tensor(cond(*_refilled(first, leaves))), *leaves]
+
+    initial = [leaf for leaf in nests.leaves(first) if leaf is not None]
+    return _refilled(first, looped(as_tensor(cond(*first)), trace, initial))
+
+
+def _require_functions(name: str, functions: Sequence[object]) -> None:
+    if wrong := [each for each in functions if not callable(each)]:
+        raise InputError(f"{name} takes functions, such as lambda: x + 1, but got a {type(wrong[0]).__name__}")
+
+
+def _tensors(nest: Any) -> Any:
+    return nests.mapped(lambda leaf: None if leaf is None else as_tensor(leaf), nest)
+
+
+def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return nests.mapped(lambda leaf: None if leaf is None else next(remaining), nest)
+
+
+def _form(nest: Any) -> Any:
+    """Lists and tuples count as the same."""
+    if isinstance(nest, list | tuple):
+        return [*map(_form, nest)]
+    return {key: _form(each) for key, each in nest.items()} if isinstance(nest, dict) else nest is not None and "tensor"
+
+
+def _leaves(nest: Any, model: Any, giver: str, other: str) -> list[Tensor]:
+    """The tensors of `nest`, in the order that `model` has its own."""
+    if _form(nest) != _form(model):
+        shown = (str(_form(each)).replace("False", "None") for each in (nest, model))
+        raise InputError("{} gives {}, but {} has {}; nest them alike".format(giver, next(shown), other, next(shown)))
+    if isinstance(model, dict | list | tuple):
+        keys = model.keys() if isinstance(model, dict) else range(len(model))
+        return [leaf for key in keys for leaf in _leaves(nest[key], model[key], giver, other)]
+    return [] if nest is None else [nest]

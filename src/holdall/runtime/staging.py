@@ -1,0 +1,346 @@
+"""Runs a graph in stages. Each is planned when it is reached, in what the values that are carried leave of the budget."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from holdall.budget import format_size
+from holdall.control.primitives import Cond, Loop
+from holdall.control.stages import Course, Stage
+from holdall.control.walk import Sizes, Walk
+from holdall.errors import BudgetError, InputError
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import evaluate, names_in, typical
+from holdall.ir.types import Array, ValueType
+from holdall.ir.weights import FileWeight, Weights
+from holdall.ops.binding import bound, replayed
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.storage import numbers
+from holdall.ops.tensor import Tensor
+from holdall.plan.problem import Home, aligned
+from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
+from holdall.runtime.options import Budget
+from holdall.runtime.summary import Plan
+
+_ADDED_UP = ("flops", "recomputed_flops", "read_bytes", "written_bytes")
+_LARGEST = ("arena_bytes", "max_live_bytes", "spill_bytes")
+
+
+class Room(NamedTuple):
+    """Whether weights that a stage does not read may stay in memory, and by how much the arena may be too large."""
+
+    keeps_weights: bool
+    spare_bytes: int | None
+
+
+# Runs a stage on arrays by input name, writing to those offered for its outputs. With no stage, it only makes room.
+Launch: TypeAlias = Callable[[Executable | None, Mapping[str, Array], Mapping[str, Array], Room], dict[str, Array]]
+
+
+class _Compiled:
+    """One stage, for one choice of which of its inputs are weights."""
+
+    def __init__(self, staged: Staged, stage: Stage, weights: Sequence[str | None]) -> None:
+        self._compile = lambda sizes: staged.compiler(_straight(stage, weights, sizes))
+        self._compiler = self._compile({})
+        self._plans: OrderedDict[tuple[object, ...], Executable] = OrderedDict()
+        slots = (slot for call in self._compiler.lowered.calls for slot in call.slots)
+        self.idle = staged.idle_bytes({slot.name for slot in slots if slot.home >= Home.HELD})
+
+    def executable(self, sizes: Sizes, room: Budget) -> Executable:
+        key = isinstance(room, int) or room, *sizes.items()
+        plan = self._plans.get(key)
+        if plan is None or (isinstance(room, int) and not _suits(plan.plan, room)):
+            compiler, bindings = self._compiler, dict(sizes)
+            if not all(each.holds(sizes) for each in compiler.lowered.assumptions):
+                compiler = self._compile(sizes)
+            roomy = None
+            if plan and isinstance(room, int) and plan.plan.peak_bytes > room:
+                with contextlib.suppress(BudgetError):  # What a loop stacks would else bring a search at each turn.
+                    roomy = compiler.executable(bindings, room * 3 // 4)
+            plan = self._plans[key] = roomy or compiler.executable(bindings, room)
+            if len(self._plans) > CACHED_PLANS:
+                self._plans.popitem(last=False)
+        self._plans.move_to_end(key)
+        return plan
+
+
+def _suits(plan: Plan, room: int) -> bool:
+    """Whether it fits, and was not made for so much less that another could be faster."""
+    made_for = plan._source.budget
+    is_cramped = isinstance(made_for, int) and room > 2 * made_for
+    return plan.peak_bytes <= room and not is_cramped
+
+
+def _straight(stage: Stage, weights: Sequence[str | None], sizes: Sizes) -> Graph:
+    builder = GraphBuilder()
+    sources: dict[tuple[str | None, str], Tensor] = {}
+    operands = []
+    for (key, value), weight in zip(stage.graph.inputs.items(), weights, strict=True):
+        if (source := (weight, "" if weight else key)) not in sources:
+            declared = bound(value.type, sizes)
+            sources[source] = builder.parameter(weight, declared, False) if weight else builder.input(key, declared)
+        operands.append(sources[source])
+    with builder.active():
+        outputs = replayed(stage.graph, operands, sizes)
+    builder.updates = {name: outputs.pop(key) for name, key in stage.updates.items()}
+    return builder.finish(outputs)
+
+
+class Staged:
+    """What `Compiler` is to a straight graph."""
+
+    def __init__(self, graph: Graph, weights: Weights, settings: Settings) -> None:
+        self.graph, self.course, self.settings = graph, Course(graph), settings
+        self.weights = {name: weights[name] for name in graph.parameters}
+        self.inputs = {name: value.type for name, value in graph.inputs.items()}
+        self._assumptions = [x for x in graph.assumptions if names_in(x.difference) <= _input_names(self.inputs)]
+        self._compiled: weakref.WeakKeyDictionary[Stage, dict[object, _Compiled]] = weakref.WeakKeyDictionary()
+
+    def with_settings(self, settings: Settings) -> Staged:
+        return Staged(self.graph, self.weights, settings)
+
+    def accepts(self, bindings: Mapping[str, int]) -> bool:
+        return all(bindings.values()) and all(each.holds(bindings) for each in self._assumptions)
+
+    def executable(self, bindings: Mapping[str, int], budget: Budget) -> StagedRuns:
+        return StagedRuns(self, dict(bindings), budget)
+
+    def compiler(self, graph: Graph) -> Compiler:
+        return Compiler(graph, self.weights, self.settings, changing=self.graph.updates.keys())
+
+    def compiled(self, stage: Stage, weights: tuple[str | None, ...]) -> _Compiled:
+        forms = self._compiled.setdefault(stage, {})
+        if weights not in forms:  # Nothing in it may keep its key, or this object, alive.
+            forms[weights] = _Compiled(weakref.proxy(self), weakref.proxy(stage), weights)
+        return forms[weights]
+
+    def idle_bytes(self, used: Collection[str] = ()) -> tuple[int, int]:
+        """Of the weights other than these: the bytes that must stay in memory, and those that can leave it."""
+        totals = [0, 0]
+        for name, weight in self.weights.items():
+            if name in self.graph.updates and name not in used:
+                totals[self.settings.spill] += aligned(weight.nbytes, mmap.PAGESIZE)
+            elif name not in used:
+                totals[isinstance(weight, FileWeight)] += weight.nbytes
+        return totals[0], totals[1]
+
+
+def _input_names(inputs: Mapping[str, ValueType]) -> set[str]:
+    return names_in(*(size for each in inputs.values() for size in each.shape))
+
+
+class StagedRuns:
+    """The runs of a staged graph on inputs of one set of shapes."""
+
+    def __init__(self, staged: Staged, sizes: Sizes, budget: Budget) -> None:
+        self.staged, self.sizes, self.budget = staged, sizes, budget
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Of the stages that come before the first measured size, with each branch and one turn of each loop."""
+        forecast = _Forecast(self)
+        with contextlib.suppress(_Unknown):
+            forecast.outputs({name: _Item(bound(each, self.sizes)) for name, each in self.staged.inputs.items()})
+        if forecast.minimum_bytes:
+            raise self.refusal(forecast.minimum_bytes)
+        return forecast.figures.plan()
+
+    def run(
+        self, feed: Mapping[str, Array], into: Mapping[str, Array], weights: Weights, launch: Launch
+    ) -> tuple[dict[str, Array], Callable[[], Plan]]:
+        """The outputs, and what gives the figures of the stages that ran."""
+        run = _Run(self, into, weights, launch)
+        try:
+            outputs = run.outputs({name: _Item(ValueType(x.dtype, x.shape), x) for name, x in feed.items()})
+        except BudgetError as error:
+            minimum = error.minimum_bytes
+        else:
+            return {name: run.numbers(item) for name, item in outputs.items()}, run.figures.plan
+        with contextlib.suppress(InputError):
+            minimum = max(minimum, StagedRuns(self.staged, self.sizes, "min").plan.peak_bytes)
+        raise self.refusal(minimum)
+
+    def refusal(self, minimum: int) -> BudgetError:
+        assert isinstance(self.budget, int)
+        return BudgetError(
+            f"the budget is {format_size(self.budget)}, but a stage of this run takes {format_size(minimum)} "
+            f"({minimum} bytes), and one whose sizes depend on data may take more; raise the budget, or use less input",
+            minimum,
+        )
+
+
+class _Item:
+    """An array, the name of a weight, or only a type. One that the run made counts in `tally` while it lives."""
+
+    __slots__ = ("source", "tally", "type")
+
+    def __init__(self, value_type: ValueType, source: Array | str | None = None, tally: list[int] | None = None):
+        self.type, self.source, self.tally = value_type, source, tally
+        if tally:
+            tally[0] += typical(value_type.nbytes)
+
+    def __del__(self) -> None:
+        if self.tally:
+            self.tally[0] -= typical(self.type.nbytes)
+
+
+class _Figures:
+    """Of the stages of one run."""
+
+    def __init__(self, staged: Staged) -> None:
+        self.peak_bytes = self._plain_bytes = 0
+        self._staged = staged
+        self._added = dict.fromkeys(_ADDED_UP, 0)
+        self._most = dict.fromkeys(_LARGEST, 0)
+        self._largest: Plan | None = None
+
+    def add(self, plan: Plan, other_bytes: int) -> None:
+        self._plain_bytes = max(self._plain_bytes, plan.plain_bytes + other_bytes)
+        self._added = {key: total + getattr(plan, key) for key, total in self._added.items()}
+        self._most = {key: max(most, getattr(plan, key)) for key, most in self._most.items()}
+        if self._largest is None or plan.peak_bytes > self._largest.peak_bytes:
+            self._largest = plan
+
+    def plan(self) -> Plan:
+        """With the buffers of the largest stage."""
+        largest = self._largest or self._staged.compiler(Graph({}, {}, (), {})).executable({}, None).plan
+        figures: dict[str, Any] = {**self._added, **self._most}
+        figures["weight_bytes"] = sum(weight.nbytes for weight in self._staged.weights.values())
+        return replace(largest, peak_bytes=self.peak_bytes, plain_bytes=self._plain_bytes, **figures)
+
+
+class _Budgeted(Walk[_Item]):
+    """Keeps the account of what is held, and finds each stage a plan that fits beside it."""
+
+    def __init__(self, runs: StagedRuns) -> None:
+        self.staged, self.sizes, self.budget = runs.staged, runs.sizes, runs.budget
+        self.tally = [0]
+        self.figures = _Figures(runs.staged)
+
+    def weight(self, name: str) -> _Item:
+        if name not in self.staged.weights:
+            raise InputError(f"for these sizes, the model would need a weight, {name!r}, that others do not")
+        return _Item(self.staged.weights[name].type, name)
+
+    def outputs(self, feed: Mapping[str, _Item]) -> dict[str, _Item]:
+        """Each is the caller's own: not an input, a weight, or another output."""
+        results = self.results(self.staged.course, [feed[name] for name in self.staged.inputs], self.sizes)
+        outputs: dict[str, _Item] = {}
+        for name in self.staged.graph.outputs:
+            item = results.pop(name)
+            outputs[name] = item if item.tally and item not in outputs.values() else self.stacked([item], item.type)
+        return outputs
+
+    def fitted(self, stage: Stage, operands: Sequence[_Item], sizes: Sizes) -> tuple[Executable, Room]:
+        compiled = self.staged.compiled(stage, tuple(x.source if isinstance(x.source, str) else None for x in operands))
+        budget, beside = self.budget, self.tally[0] + compiled.idle[0]
+        try:
+            executable = compiled.executable(sizes, max(budget - beside, 0) if isinstance(budget, int) else budget)
+        except BudgetError as error:
+            raise BudgetError("", beside + error.minimum_bytes) from None
+        room = self.room(executable.plan.peak_bytes, compiled.idle)
+        self.figures.add(executable.plan, beside + compiled.idle[1])
+        return executable, room
+
+    def room(self, nbytes: int, idle: tuple[int, int]) -> Room:
+        """What holding so many more bytes leaves."""
+        budget, needed = self.budget, self.tally[0] + idle[0] + nbytes
+        if isinstance(budget, int) and needed > budget:
+            raise BudgetError("", needed)
+        keeps_weights = budget is None or (budget != "min" and needed + idle[1] <= budget)
+        peak_bytes = needed + idle[1] * keeps_weights
+        self.figures.peak_bytes = max(self.figures.peak_bytes, peak_bytes)
+        # A larger arena is kept only within the peak so far.
+        return Room(keeps_weights, None if budget is None else self.figures.peak_bytes - peak_bytes)
+
+
+class _Run(_Budgeted):
+    def __init__(self, runs: StagedRuns, into: Mapping[str, Array], weights: Weights, launch: Launch) -> None:
+        super().__init__(runs)
+        self._into, self._weights, self._launch = into, weights, launch
+
+    def computed(self, stage: Stage, operands: Sequence[_Item], sizes: Sizes) -> dict[str, _Item]:
+        executable, room = self.fitted(stage, operands, sizes)
+        feed = {key: x.source for key, x in zip(stage.graph.inputs, operands, strict=True) if not _is_weight(x)}
+        outputs = self._launch(executable, feed, self._into if stage is self.staged.course.stages[-1] else {}, room)
+        return {key: _Item(ValueType(x.dtype, x.shape), x, self.tally) for key, x in outputs.items()}
+
+    def numbers(self, item: _Item) -> Array:
+        assert item.source is not None
+        return self._weights[item.source].array() if isinstance(item.source, str) else item.source
+
+    def stacked(self, pieces: Sequence[_Item], whole: ValueType) -> _Item:
+        self._launch(None, {}, {}, self.room(typical(whole.nbytes), self.staged.idle_bytes()))
+        array = np.empty(numbers(whole.shape), whole.dtype)
+        for row, piece in zip(array.reshape(len(pieces), -1) if array.size else (), pieces, strict=False):
+            if isinstance(piece.source, str):
+                self._weights[piece.source].read_into(row.view(np.uint8))
+            else:
+                row[:] = self.numbers(piece).reshape(-1)
+        return _Item(whole, array, self.tally)
+
+
+def _is_weight(item: _Item) -> bool:
+    return isinstance(item.source, str)
+
+
+class _Unknown(Exception):
+    """From here on, sizes depend on data."""
+
+
+class _Forecast(_Budgeted):
+    """Plans without running. It goes past a stage that does not fit, to find the budget that would do for all."""
+
+    minimum_bytes = 0
+
+    def computed(self, stage: Stage, operands: Sequence[_Item], sizes: Sizes) -> dict[str, _Item]:
+        try:
+            self.fitted(stage, operands, sizes)
+        except BudgetError as error:
+            self.minimum_bytes = max(self.minimum_bytes, error.minimum_bytes)
+        outputs = {key: y for key, y in stage.graph.outputs.items() if key not in stage.updates.values()}
+        return {key: self._made(y.type, sizes) for key, y in outputs.items()}
+
+    def _made(self, declared: ValueType, sizes: Sizes) -> _Item:
+        return _Item(ValueType(declared.dtype, tuple(evaluate(n, sizes) for n in declared.shape)), None, self.tally)
+
+    def numbers(self, item: _Item) -> Array:
+        raise _Unknown
+
+    def stacked(self, pieces: Sequence[_Item], whole: ValueType) -> _Item:
+        try:
+            self.room(typical(whole.nbytes), self.staged.idle_bytes())
+        except BudgetError as error:
+            self.minimum_bytes = max(self.minimum_bytes, error.minimum_bytes)
+        return self._made(whole, {})
+
+    def chosen(self, cond: Cond, branches: Sequence[Course], inputs: Sequence[_Item], sizes: Sizes) -> list[_Item]:
+        for branch in branches:
+            with contextlib.suppress(InputError, _Unknown):  # A branch need not fit sizes for which it is not taken.
+                self.results(branch, inputs[1:], sizes)
+        if cond.measures:
+            raise _Unknown
+        return [self._made(each, sizes) for each in cond.results]
+
+    def repeated(self, loop: Loop, body: Course, inputs: Sequence[_Item], sizes: Sizes) -> list[_Item]:
+        """A later turn holds what the one before it made, as well as the first values."""
+        carried, fixed = inputs[1 : 1 + loop.carried], inputs[1 + loop.carried :]
+        stacks = () if loop.measures else loop.results[loop.carried :]
+        pieces = [self._made(each, sizes) for each in stacks]
+        with contextlib.suppress(InputError, _Unknown):
+            self.turn(body, carried, fixed, sizes)
+            before = [self._made(item.type, {}) for item in inputs[: 1 + loop.carried]]
+            self.turn(body, before[1:], fixed, sizes)
+        if loop.measures:
+            raise _Unknown
+        return [*(self._made(x, sizes) for x in loop.results[: loop.carried]), *(self.stacked((), x.type) for x in pieces)]
