@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from holdall import ops
 from holdall.autodiff import has_overrides
 from holdall.control.primitives import Cond, Control, Loop
 from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
-from holdall.ir.sizes import MEASURED, Dim, Size, assume, names_in, product, symbol
+from holdall.ir.sizes import Dim, Shape, assume, is_measured, names_in, product, symbol
 from holdall.ir.types import BOOL, ValueType
 from holdall.ops.binding import bound, new_name
 from holdall.ops.builder import GraphBuilder, capturing
@@ -20,20 +20,27 @@ from holdall.ops.tensor import Tensor, Variable
 
 # Is called with the builder, which is active, and the carried values.
 Tracer: TypeAlias = Callable[["Inner", list[Tensor]], Sequence[Tensor]]
+Source: TypeAlias = Value | Tensor | Variable  # A tensor that a tape tracks is more than its value.
 
 
-class Site(NamedTuple):
+class Site:
     """Where a node stands in its source, which names the sizes that it measures.
 
     If the source can be built again, `numbers` are the sizes that this build was given.
     """
 
-    name: str
-    numbers: Mapping[str, int] | None = None
+    def __init__(self, name: str, numbers: Mapping[str, int] | None = None) -> None:
+        self.name, self.numbers = name, numbers
+        self._named: set[Dim] = set()
 
     def size(self, role: str) -> Dim:
         name = f"{self.name}:{role}"
+        self._named.add(symbol(name))
         return (self.numbers or {}).get(name, symbol(name))
+
+    def sizes_in(self, types: Sequence[ValueType]) -> Shape:
+        """Those that it has named."""
+        return tuple(dict.fromkeys(size for each in types for size in each.shape if size in self._named))
 
 
 class _Closure:
@@ -42,17 +49,19 @@ class _Closure:
     def __init__(self, site: Site | None) -> None:
         self.site = site or Site(new_name())
         self.interpreter, self.builder = current(), capturing()
-        self.operands: dict[Tensor | Variable, Tensor] = {}
+        self.operands: dict[Source, Tensor] = {}
         self.assigned: dict[Variable, None] = {}
 
-    def operand(self, source: Tensor | Variable) -> Tensor:
-        if source not in self.operands:
+    def operand(self, source: Source) -> Tensor:
+        if source not in self.operands and isinstance(source, Variable):
             with using(self.interpreter):
-                self.operands[source] = self.interpreter.read(source) if isinstance(source, Variable) else source
+                self.operands[source] = self.interpreter.read(source)
+        elif not isinstance(source, Variable):
+            self.operands.setdefault(source, Tensor(source) if isinstance(source, Value) else source)
         return self.operands[source]
 
     @property
-    def sources(self) -> list[Tensor | Variable]:
+    def sources(self) -> list[Source]:
         return [*{**self.assigned, **self.operands}]
 
     def applied(self, primitive: Control, leading: Sequence[Tensor], first_assigned: int) -> list[Tensor]:
@@ -70,7 +79,7 @@ class Inner(GraphBuilder):
         super().__init__()
         self.numbers = numbers
         self._closure, self._trace, self._carried = closure, trace, carried
-        self._taken: dict[Tensor | Variable, Tensor] = {}
+        self._taken: dict[Source, Tensor] = {}
         self._assigned: dict[Variable, Tensor] = {}
         if closure.builder:
             self.paths, self.switches = closure.builder.paths, closure.builder.switches
@@ -78,8 +87,12 @@ class Inner(GraphBuilder):
             self._leading = [self.input(self.unique("carried"), bound(each, numbers)) for each in carried]
             self.results = [Tensor(self.value_of(result)) for result in trace(self, [*self._leading])]
 
-    def taken(self, source: Tensor | Variable) -> Tensor:
+    def taken(self, source: Source) -> Tensor:
         """The input that stands for something outside."""
+        is_plain = isinstance(source, Tensor) and isinstance(source.source, Value) and not source.mark
+        return self._input_for(source.value if is_plain else source)  # type: ignore[union-attr]
+
+    def _input_for(self, source: Source) -> Tensor:
         if source not in self._taken:
             value_type = bound(self._closure.operand(source).type, self.numbers)
             self._taken[source] = self.input(self.unique("operand"), value_type)
@@ -106,12 +119,12 @@ class Inner(GraphBuilder):
     def graph(self, first_assigned: int) -> Graph:
         """To be asked for once all of the node's graphs are traced, since they take the same inputs."""
         closure, results = self._closure, [*self.results]
-        inputs = [*self._leading, *map(self.taken, closure.sources)]
+        inputs = [*self._leading, *map(self._input_for, closure.sources)]
         results[first_assigned:first_assigned] = map(self.read, closure.assigned)
         graph = self.finish({f"result_{index}": each for index, each in enumerate(results)})
         graph = replace(graph, inputs={x.value.name: x.value for x in inputs})
         if closure.site.numbers is None:  # Other sizes then need another trace of the graph around it.
-            assume(x for x in graph.assumptions if not any(n.startswith(MEASURED) for n in names_in(x.difference)))
+            assume(x for x in graph.assumptions if not is_measured(x.difference))
             return graph
         trace, carried, numbers = self._trace, self._carried, self.numbers
         return replace(
@@ -138,11 +151,6 @@ def _common(types: Sequence[ValueType], site: Site, role: str, own_sizes: set[st
     return ValueType(types[0].dtype, tuple(shape))
 
 
-def _new_sizes(types: Sequence[ValueType], site: Site) -> tuple[Size, ...]:
-    sizes = dict.fromkeys(size for each in types for size in each.shape if isinstance(size, Size))
-    return tuple(size for size in sizes if str(size).startswith(f"{site.name}:"))
-
-
 def _refusal(*builders: Inner) -> str:
     is_custom = any(map(has_overrides, builders))
     return "a captured branch or loop cannot have a custom gradient inside; move it out" * is_custom
@@ -160,17 +168,17 @@ def branched(condition: Tensor, tracers: Sequence[Tracer], site: Site | None = N
         _common([value.type for value in values], closure.site, f"result {index}", own_sizes)
         for index, values in enumerate(zip(*(graph.outputs.values() for graph in graphs), strict=True))
     ]
-    cond = Cond(tuple(types), _new_sizes(types, closure.site), tuple(graphs), _refusal(*builders))
+    cond = Cond(tuple(types), closure.site.sizes_in(types), tuple(graphs), _refusal(*builders))
     return closure.applied(cond, [condition], count)
 
 
 def looped(
-    start: Tensor, trace: Tracer, initial: Sequence[Tensor], site: Site | None = None, turns: Dim | None = None
+    start: Tensor, trace: Tracer, initial: Sequence[Tensor], site: Site | None = None, turns: Callable[[], Dim | None] = lambda: None
 ) -> list[Tensor]:
     """The last carried values, and then each piece of all turns, stacked.
 
     The tracer gives whether to go on, the next carried values, and the pieces. It is called again, with a name for
-    each size that changed, until none does. `turns` is how many there will be, if that is known.
+    each size that changed, until none does. `turns` then says how many there will be, if it can.
     """
     closure, start, count = _Closure(site), as_condition(start), len(initial)
     site, types = closure.site, [x.type for x in initial]
@@ -188,11 +196,11 @@ def looped(
         if wider == types:
             break
         types = wider
-    graph, changing = builder.graph(1 + count), names_in(*_new_sizes(types, site))
+    graph, changing = builder.graph(1 + count), names_in(*site.sizes_in(types))
     _, *given = (value.type for value in graph.outputs.values())
     results = [_common([x], site, f"result {i}", builder.own_sizes | changing) for i, x in enumerate(given)]
-    carried, turns = count + len(closure.assigned), site.size("turns") if turns is None else turns
-    results[carried:] = [ValueType(dtype, (turns, *shape)) for dtype, shape in results[carried:]]
+    carried, length = count + len(closure.assigned), site.size("turns") if (known := turns()) is None else known
+    results[carried:] = [ValueType(dtype, (length, *shape)) for dtype, shape in results[carried:]]
     refusal = _refusal(builder) or "a captured loop has no gradient if its values change shape" * bool(changing)
-    loop = Loop(tuple(results), _new_sizes(results, site), (graph,), refusal, carried)
+    loop = Loop(tuple(results), site.sizes_in(results), (graph,), refusal, carried)
     return closure.applied(loop, [start, *initial], count)

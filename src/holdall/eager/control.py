@@ -20,7 +20,7 @@ def cond(pred: TensorLike, true_fn: Callable[[], Any], false_fn: Callable[[], An
     A capture records both, and a run takes one. They must then give tensors that are nested alike and agree in element
     type and rank. Their sizes may differ. They may read any tensor, and read and assign variables.
     """
-    functions = [true_fn, false_fn or (lambda: None)]
+    functions = [true_fn, (lambda: None) if false_fn is None else false_fn]
     _require_functions("cond", functions)
     if isinstance(pred, bool):
         return _tensors(functions[not pred]())

@@ -71,5 +71,5 @@ def _bindings(graph: Graph, feed: Mapping[str, Tensor]) -> dict[str, Any] | None
     pairs = [pair for name, x in graph.inputs.items() for pair in zip(x.type.shape, feed[name].shape, strict=True)]
     bindings: dict[str, Any] = {name: given for size, given in pairs if (name := sizes.symbol_name(size))}
     fits = 0 not in bindings.values() and all(sizes.must_equal(bound(size, bindings), given) for size, given in pairs)
-    checked = (each for each in graph.assumptions if sizes.names_in(each.difference) <= bindings.keys())
+    checked = (each for each in graph.assumptions if not sizes.is_measured(each.difference))
     return bindings if fits and all(bound(each, bindings).holds({}) for each in checked) else None

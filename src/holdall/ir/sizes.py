@@ -140,6 +140,11 @@ def names_in(*sizes: Dim) -> set[str]:
     return {name for x in atoms for name in ([x] if isinstance(x, str) else names_in(x.numerator, x.denominator))}
 
 
+def is_measured(size: Dim) -> bool:
+    """Whether it depends on data."""
+    return isinstance(size, Size) and any(name.startswith(MEASURED) for name in names_in(size))
+
+
 def typical(size: Dim) -> int:
     return evaluate(size, {})
 

@@ -19,7 +19,7 @@ from holdall.control.stages import Course, Stage
 from holdall.control.walk import Sizes, Walk
 from holdall.errors import BudgetError, InputError
 from holdall.ir.graph import Graph
-from holdall.ir.sizes import evaluate, names_in, typical
+from holdall.ir.sizes import evaluate, is_measured, typical
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.binding import bound, replayed
@@ -103,7 +103,7 @@ class Staged:
         self.graph, self.course, self.settings = graph, Course(graph), settings
         self.weights = {name: weights[name] for name in graph.parameters}
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
-        self._assumptions = [x for x in graph.assumptions if names_in(x.difference) <= _input_names(self.inputs)]
+        self._assumptions = [x for x in graph.assumptions if not is_measured(x.difference)]
         self._compiled: weakref.WeakKeyDictionary[Stage, dict[object, _Compiled]] = weakref.WeakKeyDictionary()
 
     def with_settings(self, settings: Settings) -> Staged:
@@ -133,10 +133,6 @@ class Staged:
             elif name not in used:
                 totals[isinstance(weight, FileWeight)] += weight.nbytes
         return totals[0], totals[1]
-
-
-def _input_names(inputs: Mapping[str, ValueType]) -> set[str]:
-    return names_in(*(size for each in inputs.values() for size in each.shape))
 
 
 class StagedRuns:

@@ -7,22 +7,24 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from holdall import ops
 from holdall.errors import InputError
+from holdall.formats.onnx.measuring import Measurer, needs_run
 from holdall.ir import sizes
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
-from holdall.ir.sizes import Dim, Size, at_least, typical
+from holdall.ir.sizes import Dim, Size, at_least, is_measured, typical
 from holdall.ir.types import INT64, Array, DType, ValueType
+from holdall.ops.binding import bound
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar, literal
 from holdall.ops.indexing import Concatenate, Take
-from holdall.ops.interpreter import apply_all, at_once, result_types, using
+from holdall.ops.interpreter import apply_all, at_once, current, result_types, using
 from holdall.ops.pointwise import Cast, Function
 from holdall.ops.primitive import Primitive, View
 from holdall.ops.reductions import Reduce
@@ -76,16 +78,15 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def depends_on_data(tensor: Tensor) -> bool:
-    """False for a tensor that would be known if the sizes were numbers."""
-    pending, seen = [] if is_known(tensor) else [tensor.value], set()
-    while pending:
-        node = pending.pop().node
-        if node is None:
-            return True
-        if node not in seen:
-            seen.add(node)
-            pending += node.inputs
-    return False
+    """False for a tensor that would be known if the inputs' sizes were numbers."""
+    return not is_known(tensor) and needs_run(tensor.value)
+
+
+def with_numbers(tensor: Tensor, numbers: Mapping[str, int]) -> Tensor:
+    """A known tensor, with numbers for some of the names in it."""
+    if tensor.array.dtype != object:
+        return tensor
+    return known(np.array([bound(x, numbers) for x in tensor.array.flat], object).reshape(tensor.array.shape), tensor.dtype)
 
 
 def _viewed(array: Array, layout: Layout) -> Array:
@@ -109,6 +110,8 @@ def _on_sizes(primitive: Primitive, inputs: Sequence[Tensor]) -> Any:
             return arrays[0].take(inputs[1].array, 0)
         case Reduce("sum", axes) if inputs[0].dtype.kind == "i":
             return arrays[0].sum(axes, keepdims=True)
+        case Function("less" | "less_equal") if any(is_measured(entry) for array in arrays for entry in array.flat):
+            return None  # As often false as true, so it is no use to assume either.
         case Function(op) if op in _ON_SIZES and inputs[-1].dtype.kind == "i":
             if any(len(str(entry)) > _LONGEST_SIZE for array in arrays for entry in array.flat):
                 raise InputError("its symbolic sizes grow without bound")
@@ -135,12 +138,13 @@ def _worked_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] 
 class Folder:
     """Passes to `builder` the primitives that it cannot work out."""
 
-    def __init__(self, builder: GraphBuilder) -> None:
-        self.builder = builder
+    def __init__(self, builder: GraphBuilder, numbers: Mapping[str, int]) -> None:
+        self.builder, self.measurer = builder, Measurer(numbers)
+        self.shared: dict[Hashable, Tensor] = {}  # For operators that must not do the same work twice.
         self._placed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if all(map(is_known, inputs)) and (results := _worked_out(primitive, inputs)):
+        if all(map(is_known, inputs)) and not primitive.ends_stage and (results := _worked_out(primitive, inputs)):
             return results
         placed = [self.placed(tensor) for tensor in inputs]
         with using(self.builder):
@@ -159,6 +163,13 @@ class Folder:
 
     def assign(self, variable: Variable, value: Tensor) -> None:
         self.builder.assign(variable, self.placed(value))
+
+
+def folder() -> Folder:
+    """That of the graph that is being imported."""
+    interpreter = current()
+    assert isinstance(interpreter, Folder)
+    return interpreter
 
 
 def _is_small(value_type: ValueType) -> bool:

@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from holdall import _native, ops
+from holdall.control.primitives import Unbuilt
+from holdall.control.tracing import Inner, Site, Tracer
 from holdall.errors import InputError
 from holdall.formats.onnx.compressed import NIBBLES, decoded
 from holdall.formats.onnx.file import OnnxFile
-from holdall.formats.onnx.folding import SMALL, Folder, known
+from holdall.formats.onnx.folding import SMALL, Folder, is_known, known, with_numbers
 from holdall.formats.onnx.operators import OPERATORS
-from holdall.formats.onnx.operators.table import DependsOnData, Operator, numbers
+from holdall.formats.onnx.operators.table import ABSENT, Operator, Several, Subgraph
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.schema import MAX_NESTING, Unsupported, as_dict, pb
+from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Unsupported, as_dict, pb, subgraphs
 from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body, require_recent
+from holdall.formats.onnx.structure import MAX_NODES
 from holdall.formats.payloads import elements
-from holdall.ir.graph import Graph
-from holdall.ir.sizes import Shape, must_equal, typical
-from holdall.ir.types import Array, ValueType
+from holdall.ir.graph import Graph, Node
+from holdall.ir.sizes import MEASURED, Dim, Shape, must_equal, typical
+from holdall.ir.types import FLOAT32, Array, ValueType
 from holdall.ir.weights import HeldWeight, Weight
+from holdall.ops.binding import bound
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.creation import literal
+from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.interpreter import using
 from holdall.ops.tensor import Tensor
 
 # None stands for a value that a node failed to make. Its readers are checked, but not built.
 # An Unsupported stands for an optional output that is a problem only if something reads it.
-Values: TypeAlias = MutableMapping[str, Tensor | Unsupported | None]
+Values: TypeAlias = MutableMapping[str, Tensor | Several | Unsupported | None]
+Inputs: TypeAlias = Mapping[str, ValueType | Array | Unsupported]
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_MAX_NODES = 1_000_000  # Functions that call each other can expand without bound.
-_SUPPORTED = {*OPERATORS, "If"}
+_NODES_PER_TRACE = 100  # What tracing a branch or body counts for. Each may be tried in several ways.
 _OMITTED = known([])  # An optional input that a function's caller left out.
 _Attribute = pb.AttributeProto
 _SCALAR_FIELDS = {_Attribute.INT: "i", _Attribute.FLOAT: "f", _Attribute.TENSOR: "t", _Attribute.GRAPH: "g"}
@@ -40,11 +50,15 @@ _LIST_FIELDS = {_Attribute.INTS: "ints", _Attribute.FLOATS: "floats"}
 
 
 class _Scope(NamedTuple):
-    """Where a list of nodes runs: in the model's graph, a branch, or one call of a function."""
+    """Where a list of nodes runs: in the model's graph, a branch, a body, or one call of a function.
+
+    `prefix` starts the names of its nodes. `path` tells it from all other scopes, in the same way at each import.
+    """
 
     values: Values
     opset: int
     prefix: str = ""
+    path: str = ""
     attributes: Mapping[str, pb.AttributeProto] = {}
     depth: int = 0
 
@@ -54,22 +68,30 @@ def _standard_opset(imports: Sequence[pb.OperatorSetIdProto], default: int) -> i
 
 
 class Importer:
-    """Builds one graph. It raises InputError where the nodes do not fit these shapes, and other shapes might."""
+    """Builds one graph. It raises InputError where the nodes do not fit these shapes, and other shapes might.
 
-    def __init__(self, file: OnnxFile, model: pb.ModelProto, trained: Mapping[str, Trained]) -> None:
-        self.file, self.model, self.trained = file, model, trained
+    Each import but the first has `numbers`, for the named sizes that a run has come to know.
+    """
+
+    def __init__(
+        self, file: OnnxFile, model: pb.ModelProto, trained: Mapping[str, Trained], numbers: Mapping[str, int] | None = None
+    ) -> None:
+        self.file, self.model, self.trained, self._numbers = file, model, trained, numbers
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.builder = GraphBuilder()
-        self.folder = Folder(self.builder)
+        self.folder = Folder(self.builder, numbers or {})
         self.weights: dict[str, Weight] = {}
         self.unsupported: set[str] = set()
         self._misfit = ""  # The first node that does not fit its inputs' types.
-        self._visited = 0
+        self._may_fit_later = False  # Whether a size was measured before that node, for which it may want a number.
+        self._visited = [0]
+        self._decoding: set[Node] = set()  # The nodes between a stored weight and its initializer's value.
         self._nibbles: dict[int, Tensor] = {}  # The tensors of 4-bit integers, by identity.
 
-    def build(self, inputs: Mapping[str, ValueType | Array | Unsupported], assumed: Mapping[str, Shape]) -> Graph:
+    def build(self, inputs: Inputs, assumed: Mapping[str, Shape]) -> Graph:
         """The inputs keep their types, but the nodes see those in `assumed` under these shapes. An array is fixed."""
         scope = _Scope({}, _standard_opset(self.model.opset_import, OLDEST_OPSET))
+        numbers = self.folder.measurer.numbers
         with self.builder.active(), using(self.folder):
             for name, value_type in inputs.items():
                 if isinstance(value_type, Unsupported):
@@ -79,22 +101,42 @@ class Importer:
                 if not isinstance(value_type, ValueType):
                     scope.values[name] = known(value_type, value_type.dtype)
                     continue
-                scope.values[name] = tensor = self.builder.input(name, value_type)
-                if name in assumed and all(map(must_equal, tensor.shape, assumed[name])):
-                    scope.values[name] = ops.reshape(tensor, assumed[name])
+                scope.values[name] = tensor = self.builder.input(name, bound(value_type, numbers))
+                if name in assumed and all(map(must_equal, tensor.shape, shape := bound(assumed[name], numbers))):
+                    scope.values[name] = ops.reshape(tensor, shape)
+            first = len(self.builder.nodes)
             self._add_parameters(scope.values)
+            self._decoding.update(self.builder.nodes[first:])
             results = self._run_graph(self.model.graph, scope)
             for port in (*(each for each in self.model.graph.input if each.name in inputs), *self.model.graph.output):
                 if port.type.tensor_type.elem_type in (pb.TensorProto.BFLOAT16, *NIBBLES):
                     self.unsupported.add(f"{port.name!r} as an input or output, since NumPy lacks its element type")
+            if any(isinstance(result, Several) for result in results):
+                self.unsupported.add("a sequence or an optional as an output")
             if self.unsupported:
                 raise self.file.error(f"needs what Holdall does not support: {'; '.join(sorted(self.unsupported))}")
-            if self._misfit:
+            if self._misfit and not self._may_fit_later:
                 raise InputError(self._misfit)
-            names = (output.name for output in self.model.graph.output)
-            outputs = {name: self.folder.placed(y) for name, y in zip(names, results, strict=True) if y is not None}
+            placed = self._unbuilt() if self._misfit else [self.folder.placed(y) for y in results if y is not None]
         self.weights |= {name: HeldWeight(array) for name, array in self.builder.initial_weights.items()}
-        return self.builder.finish(outputs)
+        graph = self.builder.finish({port.name: y for port, y in zip(self.model.graph.output, placed, strict=True)})
+        if not graph.is_staged:
+            return graph
+        return replace(graph, rebuild=partial(_rebuilt, self.file, self.model, self.trained, inputs, assumed, numbers))
+
+    def _unbuilt(self) -> list[Tensor]:
+        """The outputs as they are declared. The first import keeps every weight, for the imports that follow."""
+        site, weights = Site(MEASURED), list[Tensor]()
+        types = [
+            _declared(port, lambda axis, name=port.name: site.size(f"{name}.{axis}"))  # type: ignore[misc]
+            for port in self.model.graph.output
+        ]
+        if self._numbers is None:
+            RANDOM_KEY.assign_add(1)
+            weights = [Tensor(each.value) for each in self.builder.parameters.values()]
+        refusal = "this model is built only as it runs, since it needs numbers from its data"
+        unbuilt = Unbuilt(tuple(types), site.sizes_in(types), no_gradient=f"{refusal}, so it has no gradient")
+        return self.builder.apply(replace(unbuilt, reason=self._misfit), weights)
 
     def _add_parameters(self, values: Values) -> None:
         tensors = {tensor.name: tensor for tensor in self.model.graph.initializer}
@@ -123,7 +165,10 @@ class Importer:
             self.unsupported.add(str(error))
             return None
         dtype, shape = weight.type
-        if weight.nbytes > SMALL * dtype.itemsize or TRAINABLE_KEY in as_dict(tensor.metadata_props):
+        is_large = weight.nbytes > SMALL * dtype.itemsize
+        if is_large and isinstance(self.builder, Inner):  # It is in a function, from where it could not be hoisted.
+            stored = literal(np.array(weight.array()))
+        elif is_large or (TRAINABLE_KEY in as_dict(tensor.metadata_props) and not isinstance(self.builder, Inner)):
             stored = self._parameter(name, weight, trainable=False)
         else:
             stored = known(elements(weight, 0, SMALL).reshape([*map(typical, shape)]), dtype)
@@ -140,9 +185,11 @@ class Importer:
         return self._run_nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _run_nodes(self, nodes: Sequence[pb.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor | None]:
-        self._visited += len(nodes) + 1
-        if scope.depth > MAX_NESTING or self._visited > _MAX_NODES:
-            raise self.file.error("is damaged: its functions call one another without end")
+        self._visited[0] += len(nodes) + 1
+        if scope.depth > MAX_NESTING:
+            raise self.file.error(f"nests its functions, branches and loops more than {MAX_NESTING} deep")
+        if self._visited[0] > MAX_NODES:
+            raise self.file.error(f"has more than {MAX_NODES:,} nodes once its functions and loops are spelt out")
         for node in nodes:
             results = self._attempt(node, f"{scope.prefix}{node.name or node.op_type}", scope)
             if results is None:
@@ -156,14 +203,14 @@ class Importer:
         try:
             return self._run_node(node, name, scope)
         except Unsupported as error:
-            self.unsupported.add(str(error))
-        except DependsOnData:
-            self.unsupported.add(f"{node.op_type} on a shape, setting or condition that depends on data")
+            self.unsupported.update(error.args)
         except InputError as error:
-            self._misfit = self._misfit or f"node {name!r} ({node.op_type}): {error}"
+            if not self._misfit:
+                self._misfit = f"node {name!r} ({node.op_type}): {error}"
+                self._may_fit_later = any(each.primitive.measures for each in self.builder.nodes)
         return None
 
-    def _lookup(self, name: str, scope: _Scope) -> Tensor | None:
+    def _lookup(self, name: str, scope: _Scope) -> Any:
         if name not in scope.values:
             raise self.file.error(f"is damaged: it reads {name!r}, which nothing has made by then")
         value = scope.values[name]
@@ -180,9 +227,11 @@ class Importer:
             for each in node.attribute
             if not each.ref_attr_name or each.ref_attr_name in scope.attributes
         }
+        path = scope.path + next(filter(None, node.output), "")
+        inside = scope._replace(prefix=f"{name}/", path=f"{path}/")
         kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
         function = self.functions.get((node.domain, node.op_type, node.overload))
-        if function is None and kind not in _SUPPORTED:
+        if function is None and kind not in OPERATORS:
             if not has_body(node, scope.opset):
                 raise Unsupported(_printable(kind))
             if any(tensor is None for tensor in given.values()):
@@ -190,19 +239,19 @@ class Importer:
             function = function_body(node, attributes, inputs, scope.opset)
         if function is not None:
             arguments = [given.get(key, _OMITTED) for key in node.input]
-            return self._call(function, arguments, attributes, scope._replace(prefix=f"{name}/"))
+            return self._call(function, arguments, attributes, inside)
         require_recent(node, scope.opset)
         if not kind.endswith("DequantizeLinear") and any(id(tensor) in self._nibbles for tensor in inputs):
             raise Unsupported(f"{kind} on 4-bit integers")
-        operator = OPERATORS.get(kind)
+        operator = OPERATORS[kind]
         settings = {key: _attribute_value(each) for key, each in attributes.items()}
-        if operator and (unknown := sorted(settings.keys() - operator.attributes.keys(), key=str)):
+        if unknown := sorted(settings.keys() - operator.attributes.keys(), key=str):
             raise Unsupported(f"{node.op_type} with {_printable(', '.join(map(str, unknown)))}")
         if any(tensor is None for tensor in given.values()):
             return None
         try:
-            if operator is None:
-                return self._branch(inputs[0], settings, scope._replace(prefix=f"{name}/"))
+            self.folder.measurer.visit(path, inputs)
+            settings |= {key: _Subgraph(self, x, inside) for key, x in settings.items() if isinstance(x, pb.GraphProto)}
             with self.builder.named(name):
                 return self._apply(operator, node, inputs, settings, scope)
         except InputError:
@@ -236,15 +285,116 @@ class Importer:
         values.update(zip(function.input, arguments, strict=False))
         defaults = {each.name: each for each in function.attribute_proto}
         opset = _standard_opset(function.opset_import, caller.opset)
-        scope = _Scope(values, opset, caller.prefix, {**defaults, **attributes}, caller.depth + 1)
+        scope = _Scope(values, opset, caller.prefix, caller.path, {**defaults, **attributes}, caller.depth + 1)
         return self._run_nodes(function.node, function.output, scope)
 
-    def _branch(self, condition: Any, branches: Mapping[str, Any], outer: _Scope) -> list[Tensor | None]:
-        graph = branches["then_branch" if numbers(condition)[0] else "else_branch"]
-        scope = outer._replace(values=ChainMap({}, outer.values), depth=outer.depth + 1)
-        for tensor in graph.initializer:
-            scope.values[tensor.name] = self._constant(tensor, self.builder.unique(scope.prefix + tensor.name))
-        return self._run_graph(graph, scope)
+    def _within(self, folder: Folder) -> Importer:
+        """One for a branch or a body, which notes its own failures."""
+        inner = copy.copy(self)
+        inner.builder, inner.folder, inner.unsupported, inner._misfit = folder.builder, folder, set(), ""
+        if folder is not self.folder:
+            inner._decoding = set()
+        if folder.measurer.numbers != self.folder.measurer.numbers:  # It is built again, for a run.
+            inner._visited = [0]
+        return inner
+
+
+class _Subgraph(Subgraph):
+    def __init__(self, importer: Importer, graph: pb.GraphProto, scope: _Scope) -> None:
+        around = {name: scope.values[name] for name in _names_read(graph) if name in scope.values}
+        self._importer, self._graph, self._scope = importer, graph, scope._replace(values=around, depth=scope.depth + 1)
+
+    def inlined(self, label: str, *inputs: Any) -> list[Any]:
+        scope = self._scope._replace(path=self._scope.path + label)
+        return self._run(self._importer._within(self._importer.folder), scope, *inputs)
+
+    def again(self, label: str) -> Subgraph:
+        self._importer.folder.measurer.visit(self._scope.path + label, ())
+        other = copy.copy(self)
+        other._scope = self._scope._replace(path=self._scope.path + label)
+        return other
+
+    def _run(self, importer: Importer, scope: _Scope, *inputs: Any) -> list[Any]:
+        graph, builder = self._graph, importer.builder
+        if len(inputs) != len(graph.input):
+            raise TypeError(f"{len(inputs)} inputs for {len(graph.input)}")
+        scope = scope._replace(values={**scope.values})
+        with importer.folder.measurer.elsewhere():
+            for tensor in graph.initializer:
+                scope.values[tensor.name] = importer._constant(tensor, builder.unique(scope.prefix + tensor.name))
+            scope.values.update(zip((each.name for each in graph.input), inputs, strict=True))
+            results = importer._run_graph(graph, scope)
+        if importer._misfit and not importer.unsupported:
+            raise InputError(importer._misfit)
+        if importer.unsupported or any(result is None for result in results):
+            raise Unsupported(*sorted(importer.unsupported))
+        return results
+
+    def tracer(self, trace: Callable[..., Sequence[Any]], operands: Sequence[Tensor] = ()) -> Tracer:
+        def traced(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
+            importer = self._importer._within(Folder(inner, inner.numbers))
+            importer._visited[0] += _NODES_PER_TRACE
+            with using(importer.folder):
+                values = {name: self._moved_in(x, inner, importer) for name, x in self._scope.values.items()}
+                run = partial(self._run, importer, self._scope._replace(values=values))
+                results = trace(run, carried, [self._moved_in(x, inner, importer) for x in operands])
+                if not all(isinstance(result, Tensor) for result in results):
+                    raise InputError("a sequence cannot leave a graph that is decided on during a run")
+                return [*map(importer.folder.placed, results)]
+
+        return traced
+
+    def _moved_in(self, value: Any, inner: Inner, importer: Importer) -> Any:
+        """A weight goes in as it is stored, and is decoded inside, so that no copy of it is carried between stages."""
+        if isinstance(value, Several) and value is not ABSENT:
+            return Several(tuple(self._moved_in(each, inner, importer) for each in value.tensors))
+        if not isinstance(value, Tensor) or value is _OMITTED:
+            return value
+        if is_known(value):
+            moved = with_numbers(value, inner.numbers)
+        elif (node := value.value.node) and node in self._importer._decoding:
+            inputs = [self._moved_in(Tensor(each), inner, importer) for each in node.inputs]
+            moved = inner.apply(node.primitive, inputs)[node.outputs.index(value.value)]
+            importer._decoding.add(inner.nodes[-1])
+        else:
+            moved = inner.taken(value)
+        if id(value) in importer._nibbles:
+            importer._nibbles[id(moved)] = moved
+        return moved
+
+    def input_rank(self, index: int) -> int:
+        return len(self._graph.input[index].type.tensor_type.shape.dim)
+
+    def empty_stacks(self, count: int) -> list[Tensor]:
+        types = (_declared(output, lambda _: 0) for output in self._graph.output[len(self._graph.output) - count :])
+        return [ops.zeros((0, *shape), dtype) for dtype, shape in types]
+
+
+def _rebuilt(
+    file: OnnxFile,
+    model: pb.ModelProto,
+    trained: Mapping[str, Trained],
+    inputs: Inputs,
+    assumed: Mapping[str, Shape],
+    numbers: Mapping[str, int],
+    more: Mapping[str, int],
+) -> Graph:
+    return Importer(file, model, trained, {**numbers, **more}).build(inputs, assumed)
+
+
+def _names_read(graph: pb.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.input
+        for inner in subgraphs(node.attribute):
+            yield from _names_read(inner)
+    yield from (output.name for output in graph.output)
+
+
+def _declared(port: pb.ValueInfoProto, size_of_axis: Callable[[int], Dim]) -> ValueType:
+    declared = port.type.tensor_type
+    sizes = enumerate(declared.shape.dim[: _native.MAX_RANK])
+    shape = tuple(size.dim_value if size.dim_value > 0 else size_of_axis(axis) for axis, size in sizes)
+    return ValueType(DTYPES.get(declared.elem_type, FLOAT32), shape)
 
 
 def _printable(text: str) -> str:

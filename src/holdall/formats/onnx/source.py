@@ -13,6 +13,7 @@ import numpy as np
 from holdall import _native
 from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
+from holdall.formats.onnx.hoisting import hoist_weights
 from holdall.formats.onnx.importer import Importer
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters, module_names
 from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb, tensors
@@ -36,6 +37,7 @@ class OnnxSource:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = OnnxFile(path)
         self._model = self.file.parse()
+        hoist_weights(self._model.graph)
         self.trained = find_parameters(self.file, self._model)
         self.metadata = as_dict(self._model.metadata_props)
         self.weights: dict[str, Weight] = {}
@@ -67,7 +69,8 @@ class OnnxSource:
 
     def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
         """The inputs in `fixed` become constants, so that a branch on one is taken now."""
-        return Importer(self.file, self._model, self.trained).build({**self._typed(shapes), **(fixed or {})}, {})
+        inputs: dict[str, ValueType | Array] = {**self._typed(shapes), **(fixed or {})}
+        return Importer(self.file, self._model, self.trained, numbers={}).build(inputs, {})
 
     def training_graph(self, shapes: Mapping[str, Shape] | None = None) -> Graph:
         """With dropout and batch statistics. Without `shapes`, it takes the inputs that `graph` does."""
@@ -120,7 +123,7 @@ class OnnxSource:
         while True:
             graph, before = self._import({name: symbol(group) for name, group in groups.items()}), groups
             for assumption in graph.assumptions:
-                if assumption.relation == "==" and (pair := _equated(assumption.difference)):
+                if assumption.relation == "==" and (pair := _equated(assumption.difference)) and {*pair} <= {*names}:
                     kept, dropped = sorted((groups[name] for name in pair), key=names.index)
                     groups = {name: kept if group == dropped else group for name, group in groups.items()}
             if groups == before:

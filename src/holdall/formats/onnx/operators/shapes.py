@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from holdall import ops
-from holdall.formats.onnx.folding import known
 from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
+from holdall.formats.onnx.folding import depends_on_data, known
+from holdall.formats.onnx.operators.selecting import measured_range, measured_slice
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.layout import replaced
@@ -52,6 +53,8 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 
 @operator("Range")
 def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    if any(map(depends_on_data, (start, limit, delta))):
+        return measured_range(start, limit, delta)
     (step,) = numbers(delta)
     ends = [*dims(start), *dims(limit)]
     if step == int(step) and [start.array.item(), limit.array.item()] == ends:
@@ -117,9 +120,13 @@ def split(x: Tensor, split: Listed = None, *, axis: int = 0, num_outputs: int = 
 def slice_of(
     x: Tensor, starts: Tensor | Ints, ends: Tensor | Ints, axes: Listed = None, steps: Listed = None
 ) -> Tensor:
-    count = len(dims(starts))
+    count = len(starts)
     chosen = range(count) if axes is None else numbers(axes)
     strides = [1] * count if steps is None else numbers(steps)
+    if isinstance(starts, Tensor) and isinstance(ends, Tensor) and any(map(depends_on_data, (starts, ends))):
+        for axis, first, last, step in zip(chosen, starts, ends, strides, strict=True):
+            x = measured_slice(x, checked_axis(axis, x.ndim), first, last, step)
+        return x
     for axis, start, end, step in zip(chosen, dims(starts), dims(ends), strides, strict=True):
         axis = checked_axis(axis, x.ndim)
         if step < 0 and not at_least(start, -x.shape[axis]):

@@ -6,49 +6,81 @@ to an input. A function that has a parameter `opset` or `outputs` is told the op
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from holdall.control.tracing import Tracer
 from holdall.errors import InputError
-from holdall.formats.onnx.folding import depends_on_data, is_known
+from holdall.formats.onnx.folding import depends_on_data, folder, is_known
 from holdall.formats.onnx.schema import Unsupported
 from holdall.ir.sizes import Dim, Size
+from holdall.ir.types import INT64
 from holdall.ops.tensor import Tensor
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 Texts: TypeAlias = tuple[str, ...]
 Listed: TypeAlias = Tensor | tuple[int, ...] | None  # Integers that some opsets give as an attribute.
-Builder = TypeVar("Builder", bound=Callable[..., Tensor | Sequence[Tensor]])
+Builder = TypeVar("Builder", bound=Callable[..., "Tensor | Several | Sequence[Any]"])
 
 _CONTEXT = ("opset", "outputs")
 _SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}
 _ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
 
 
-class DependsOnData(Exception):
-    """An operator needs, before the run, the numbers of a tensor that only the run makes."""
+@dataclass(frozen=True, eq=False)
+class Several:
+    """A sequence of tensors."""
+
+    tensors: tuple[Tensor, ...]
+
+
+ABSENT = Several(())  # An optional that holds nothing.
+
+
+class Subgraph(ABC):
+    """A branch or a body, with the values around it. Running it raises InputError if its nodes do not fit."""
+
+    @abstractmethod
+    def inlined(self, label: str, *inputs: Any) -> list[Any]:
+        """Its outputs, made in the current graph. `label` tells this run of it from the node's others."""
+
+    @abstractmethod
+    def again(self, label: str) -> Subgraph:
+        """For another use by the same node."""
+
+    @abstractmethod
+    def tracer(self, trace: Callable[..., Sequence[Any]], operands: Sequence[Tensor] = ()) -> Tracer:
+        """Has `trace` build an inner graph, from what runs this one, the carried values, and the operands."""
+
+    @abstractmethod
+    def input_rank(self, index: int) -> int: ...
+
+    @abstractmethod
+    def empty_stacks(self, count: int) -> list[Tensor]:
+        """For each of so many last outputs, as it is declared, a stack of none."""
 
 
 @dataclass(frozen=True)
 class Operator:
-    build: Callable[..., Tensor | Sequence[Tensor]]
+    build: Callable[..., Tensor | Several | Sequence[Any]]
     attributes: Mapping[str, str]  # The annotation of each parameter.
 
-    def __call__(self, inputs: Sequence[Tensor | None], settings: Mapping[str, Any], **context: int) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor | None], settings: Mapping[str, Any], **context: int) -> list[Any]:
         for name, setting in settings.items():
             if not any(_is_of_kind(setting, kind) for kind in self.attributes[name].split(" | ")):
                 raise TypeError(name)
         wanted = {name: context[name] for name in _CONTEXT if name in self.attributes}
         results = self.build(*inputs, **settings, **wanted)
-        return [results] if isinstance(results, Tensor) else list(results)
+        return [results] if isinstance(results, Tensor | Several) else list(results)
 
 
 def _is_of_kind(setting: object, kind: str) -> bool:
     if isinstance(setting, tuple):
         return kind in _ENTRY_TYPES and all(isinstance(entry, _ENTRY_TYPES[kind]) for entry in setting)
-    return isinstance(setting, _SCALAR_TYPES.get(kind, ()))
+    return kind == "Any" or isinstance(setting, Subgraph if kind == "Subgraph" else _SCALAR_TYPES.get(kind, ()))
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -83,7 +115,7 @@ def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
     if not isinstance(given, Tensor):
         return list(given)
     if depends_on_data(given):
-        raise DependsOnData
+        return folder().measurer.entries(given)
     if not is_known(given):
         raise InputError("needs a shape, axis or condition that cannot be worked out from these sizes")
     entries: list[Any] = given.array.reshape(-1).tolist()
@@ -92,6 +124,8 @@ def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
 
 def dims(given: Tensor | Sequence[int]) -> list[Dim]:
     """The entries of a tensor that shape arithmetic made."""
+    if isinstance(given, Tensor) and given.dtype.kind == "f" and not is_known(given):
+        given = given.astype(INT64)
     return [entry if isinstance(entry, Size) else int(entry) for entry in _entries(given)]
 
 

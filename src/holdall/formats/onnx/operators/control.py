@@ -1,0 +1,132 @@
+"""If, Loop and Scan. Each is one node if it can be; otherwise it is spelt out, for numbers that a run measures."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from holdall import ops
+from holdall.control.tracing import branched, looped
+from holdall.errors import InputError
+from holdall.formats.onnx.folding import folder, is_known
+from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require
+from holdall.ir.sizes import Dim, larger, must_equal
+from holdall.ir.types import BOOL, INT64
+from holdall.ops.tensor import Tensor
+
+# From what runs the body, the turn, the carried values and the operands: whether to go on, the next values, the pieces.
+Step: TypeAlias = Callable[[Callable[..., list[Any]], Tensor, Sequence[Any], Sequence[Tensor]], list[Any]]
+
+MAX_UNROLLED_TURNS = 10_000
+
+
+@operator("If")
+def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
+    if not is_known(condition):
+        tracers = [each.tracer(lambda run, *_: run()) for each in (then_branch, else_branch)]
+        with contextlib.suppress(InputError):  # The branches differ in rank, or one of them does not fit these shapes.
+            return branched(condition, tracers, folder().measurer.site)
+    (holds,) = numbers(condition)
+    return (then_branch if holds else else_branch).inlined("")
+
+
+def _is_true(condition: Tensor) -> bool:
+    return is_known(condition) and condition.array.dtype == BOOL and bool(condition.array.all())
+
+
+class _Repeat(NamedTuple):
+    """A loop with one limit or none, and `outputs` results."""
+
+    body: Subgraph
+    step: Step
+    limits: Sequence[Tensor]
+    operands: Sequence[Tensor]
+    outputs: int
+
+    def results(self, start: Tensor, initial: Sequence[Any]) -> list[Any]:
+        if all(isinstance(each, Tensor) for each in initial):
+            with contextlib.suppress(InputError):
+                return self._as_node(start, initial)
+        return self._unrolled(start, initial)
+
+    def _as_node(self, start: Tensor, initial: Sequence[Tensor]) -> list[Tensor]:
+        limits, stops_early = self.limits, [not _is_true(start)]
+
+        def allowed(going: Tensor, turn: Tensor, limits: Sequence[Tensor]) -> Tensor:
+            return going & (turn < limits[0]) if limits else going
+
+        def trace(run: Callable[..., list[Any]], carried: list[Tensor], inside: list[Tensor]) -> list[Any]:
+            going, *results = self.step(run, carried[0], carried[1:], inside[len(limits) :])
+            stops_early[0] |= not _is_true(going)
+            following = carried[0] + 1
+            return [allowed(going, following, inside[: len(limits)]), following, *results]
+
+        def turns() -> Dim | None:
+            return larger(dims(limits[0])[0], 0) if limits and is_known(limits[0]) and not stops_early[0] else None
+
+        zero, tracer = ops.scalar(0, INT64), self.body.tracer(trace, [*limits, *self.operands])
+        return looped(allowed(start, zero, limits), tracer, [zero, *initial], folder().measurer.site, turns)[1:]
+
+    def _unrolled(self, going: Tensor, carried: Sequence[Any]) -> list[Any]:
+        count, rows = len(carried), list[Sequence[Tensor]]()
+        (limit,) = numbers(self.limits[0]) if self.limits else [MAX_UNROLLED_TURNS + 1]
+        while len(rows) < limit and numbers(going)[0]:
+            if len(rows) == MAX_UNROLLED_TURNS:
+                raise InputError(f"has to be spelt out turn by turn, and takes more than {MAX_UNROLLED_TURNS} turns")
+            run = partial(self.body.inlined, f"{len(rows)}/")
+            going, *results = self.step(run, ops.scalar(len(rows), INT64), carried, self.operands)
+            carried = results[:count]
+            rows.append(results[count:])
+        stacks = map(ops.stack, zip(*rows, strict=True)) if rows else self.body.empty_stacks(self.outputs - count)
+        return [*carried, *stacks]
+
+
+@operator("Loop")
+def loop(limit: Tensor | None, start: Tensor | None = None, *initial: Any, body: Subgraph, outputs: int) -> list[Any]:
+    """As in ONNX Runtime, the body's condition counts even where the node has none."""
+
+    def step(run: Callable[..., list[Any]], turn: Tensor, carried: Sequence[Any], _: Sequence[Tensor]) -> list[Any]:
+        turn_shape, going_shape = ((1,) * body.input_rank(index) for index in range(2))
+        return run(ops.reshape(turn, turn_shape), ops.ones(going_shape, BOOL), *carried)
+
+    start = ops.scalar(True, BOOL) if start is None else start
+    limits = [] if limit is None else [ops.reshape(limit, ())]
+    return _Repeat(body, step, limits, [], outputs).results(start, initial)
+
+
+@operator("Scan")
+def scan(
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+    opset: int,
+    outputs: int,
+) -> list[Tensor]:
+    if opset < 9:
+        require(inputs[0] is None, "Scan with sequence_lens")
+        (batch,) = numbers(inputs[1].shape[:1])
+        one = partial(scan, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, opset=9, outputs=outputs)
+        examples = [one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")) for index in range(batch)]
+        return [*map(ops.stack, zip(*examples, strict=True))]
+    initial, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    axes, backward = (each or (0,) * num_scan_inputs for each in (scan_input_axes, scan_input_directions))
+    lengths = [x.shape[axis] for x, axis in zip(scanned, axes, strict=True)]
+    if not all(must_equal(length, lengths[0]) for length in lengths):
+        raise InputError(f"needs inputs of one length, but got {', '.join(map(str, lengths))}")
+
+    def step(run: Callable[..., list[Any]], turn: Tensor, carried: Sequence[Any], xs: Sequence[Tensor]) -> list[Any]:
+        rows = (ops.take(x, -1 - turn if back else turn, axis) for x, axis, back in zip(xs, axes, backward, strict=True))
+        return [ops.scalar(True, BOOL), *run(*carried, *rows)]
+
+    results = _Repeat(body, step, [ops.scalar(lengths[0], INT64)], scanned, outputs).results(ops.scalar(True, BOOL), initial)
+    stacks = results[len(initial) :]
+    settings = (each or (0,) * len(stacks) for each in (scan_output_axes, scan_output_directions))
+    placed = (ops.moveaxis(y[::-1] if back else y, 0, axis) for y, axis, back in zip(stacks, *settings, strict=True))
+    return [*results[: len(initial)], *placed]

@@ -1,0 +1,92 @@
+"""Sequences and optionals exist only during import: as lists of tensors, and as a value or `ABSENT`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from holdall import ops
+from holdall.errors import InputError
+from holdall.formats.onnx.folding import known
+from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator
+from holdall.ir.types import BOOL, INT64
+from holdall.ops.tensor import Tensor
+from holdall.ops.views import split_sizes
+
+
+def _position(sequence: Several, position: Tensor | None, last: int) -> int:
+    (index,) = [last] if position is None else numbers(position)
+    if not -len(sequence.tensors) <= index <= last or last < 0:
+        raise InputError(f"position {index} is outside a sequence of {len(sequence.tensors)} tensors")
+    return int(index if index >= 0 else index + len(sequence.tensors))
+
+
+@operator("SequenceEmpty")
+def empty(*, dtype: int = 1) -> Several:
+    return Several(())
+
+
+@operator("SequenceConstruct")
+def construct(*tensors: Tensor) -> Several:
+    return Several(tensors)
+
+
+@operator("SequenceLength")
+def length(sequence: Several) -> Tensor:
+    return ops.scalar(len(sequence.tensors), INT64)
+
+
+@operator("SequenceAt")
+def at(sequence: Several, position: Tensor) -> Tensor:
+    return sequence.tensors[_position(sequence, position, len(sequence.tensors) - 1)]
+
+
+@operator("SequenceInsert")
+def insert(sequence: Several, tensor: Tensor, position: Tensor | None = None) -> Several:
+    index = _position(sequence, position, len(sequence.tensors))
+    return Several((*sequence.tensors[:index], tensor, *sequence.tensors[index:]))
+
+
+@operator("SequenceErase")
+def erase(sequence: Several, position: Tensor | None = None) -> Several:
+    index = _position(sequence, position, len(sequence.tensors) - 1)
+    return Several(sequence.tensors[:index] + sequence.tensors[index + 1 :])
+
+
+@operator("SplitToSequence")
+def split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: int = 1) -> Several:
+    if sizes is not None and sizes.ndim:
+        return Several(tuple(split_sizes(x, dims(sizes), axis)))
+    (whole,), (size,) = numbers([x.shape[axis]]), [1] if sizes is None else numbers(sizes)
+    if size < 1:
+        raise InputError(f"cannot split into parts of {size}")
+    parts = split_sizes(x, [min(size, whole - start) for start in range(0, whole, size)], axis) if whole else []
+    return Several(tuple(part if keepdims or sizes is not None else ops.squeeze(part, axis) for part in parts))
+
+
+@operator("ConcatFromSequence")
+def concatenate(sequence: Several, *, axis: int, new_axis: int = 0) -> Tensor:
+    return (ops.stack if new_axis else ops.concatenate)(sequence.tensors, axis)
+
+
+@operator("SequenceMap")
+def mapped(first: Several, *others: Any, body: Subgraph, outputs: int) -> list[Several]:
+    columns = [x.tensors if isinstance(x, Several) else [x] * len(first.tensors) for x in (first, *others)]
+    rows = [body.inlined(f"{index}/", *row) for index, row in enumerate(zip(*columns, strict=True))]
+    return [Several(tuple(row[index] for row in rows)) for index in range(outputs)]
+
+
+@operator("Optional")
+def optional(value: Any = None, *, type: Any = None) -> Any:
+    return ABSENT if value is None else value
+
+
+@operator("OptionalHasElement")
+def has_element(value: Any = None) -> Tensor:
+    return ops.reshape(known([value is not None and value is not ABSENT], BOOL), ())
+
+
+@operator("OptionalGetElement")
+def get_element(value: Any) -> Any:
+    if value is ABSENT:
+        raise InputError("its optional input holds nothing")
+    return value
