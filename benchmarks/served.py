@@ -168,11 +168,15 @@ def _styled_phonemes(rng, scale):
 _BATCH, _SOURCE, _TARGET = {0: "batch"}, {0: "batch", 1: "source"}, {0: "batch", 1: "target"}
 _ANY_IMAGE = {0: "batch", 2: "height", 3: "width"}
 SERVED = {
-    "piper": Served(_downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), _phonemes),
+    "piper": Served(
+        _downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), _phonemes
+    ),
     "kokoro": Served(_downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), _styled_phonemes),
     "distilgpt2-cache": Served(_export_decoder, _next_token),
     "distilgpt2-merged": Served(_export_merged_decoder, _next_token_or_prompt),
-    "whisper-tiny": _exported("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", _speech, [_BATCH, _TARGET], ["logits"]),
+    "whisper-tiny": _exported(
+        "AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", _speech, [_BATCH, _TARGET], ["logits"]
+    ),
     "t5-small": _exported(
         "AutoModelForSeq2SeqLM", "google-t5/t5-small", _translation, [_SOURCE, _SOURCE, _TARGET], ["logits"]
     ),
@@ -180,7 +184,11 @@ SERVED = {
         "AutoModel", "facebook/dinov2-small", _images(224, 224), [_ANY_IMAGE], ["last_hidden_state"]
     ),
     "detr": _exported(
-        "AutoModelForObjectDetection", "facebook/detr-resnet-50", _images(384, 512), [_ANY_IMAGE], ["logits", "pred_boxes"]
+        "AutoModelForObjectDetection",
+        "facebook/detr-resnet-50",
+        _images(384, 512),
+        [_ANY_IMAGE],
+        ["logits", "pred_boxes"],
     ),
 }
 

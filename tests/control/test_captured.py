@@ -138,7 +138,9 @@ def recurrent_model(width=96):
 
 def trained(model, steps=4, **options):
     trainer = ha.Trainer(model, "mse", ha.optim.AdamW(1e-3), **options)
-    losses = [trainer.step({"x": abs(floats(8, 96)) * (-1) ** n, "labels": floats(8, 96, seed=1)}) for n in range(steps)]
+    losses = [
+        trainer.step({"x": abs(floats(8, 96)) * (-1) ** n, "labels": floats(8, 96, seed=1)}) for n in range(steps)
+    ]
     return losses, {name: weight.tobytes() for name, weight in trainer.model.weights.items()}
 
 

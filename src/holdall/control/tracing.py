@@ -173,7 +173,11 @@ def branched(condition: Tensor, tracers: Sequence[Tracer], site: Site | None = N
 
 
 def looped(
-    start: Tensor, trace: Tracer, initial: Sequence[Tensor], site: Site | None = None, turns: Callable[[], Dim | None] = lambda: None
+    start: Tensor,
+    trace: Tracer,
+    initial: Sequence[Tensor],
+    site: Site | None = None,
+    turns: Callable[[], Dim | None] = lambda: None,
 ) -> list[Tensor]:
     """The last carried values, and then each piece of all turns, stacked.
 

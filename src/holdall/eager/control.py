@@ -92,7 +92,7 @@ def _leaves(nest: Any, model: Any, giver: str, other: str) -> list[Tensor]:
     """The tensors of `nest`, in the order that `model` has its own."""
     if _form(nest) != _form(model):
         shown = (str(_form(each)).replace("False", "None") for each in (nest, model))
-        raise InputError("{} gives {}, but {} has {}; nest them alike".format(giver, next(shown), other, next(shown)))
+        raise InputError(f"{giver} gives {next(shown)}, but {other} has {next(shown)}; nest them alike")
     if isinstance(model, dict | list | tuple):
         keys = model.keys() if isinstance(model, dict) else range(len(model))
         return [leaf for key in keys for leaf in _leaves(nest[key], model[key], giver, other)]

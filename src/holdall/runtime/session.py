@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from holdall.runtime.profiler import Profiler
 
 
-
 class Session(ForkAware):
     """Calls from several threads take turns.
 

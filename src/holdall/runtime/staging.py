@@ -339,4 +339,7 @@ class _Forecast(_Budgeted):
             self.turn(body, before[1:], fixed, sizes)
         if loop.measures:
             raise _Unknown
-        return [*(self._made(x, sizes) for x in loop.results[: loop.carried]), *(self.stacked((), x.type) for x in pieces)]
+        return [
+            *(self._made(x, sizes) for x in loop.results[: loop.carried]),
+            *(self.stacked((), x.type) for x in pieces),
+        ]

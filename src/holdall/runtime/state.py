@@ -151,7 +151,9 @@ class State(Mapping[str, Weight], ForkAware):
 
     def reserve(self, externals: Sequence[External], temporary_bytes: int) -> None:
         """Takes all the disk space that a plan needs, at once."""
-        self._reserve([slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE], temporary_bytes)
+        self._reserve(
+            [slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE], temporary_bytes
+        )
 
     def _reserve(self, spilled: Iterable[str], temporary_bytes: int) -> None:
         if self._has_forked:

@@ -82,19 +82,38 @@ CASES = {
     "boxes": (
         BOXES,
         feeds(
-            boxes=[floats(2, 30, 4)] * 3, scores=[floats(2, 3, 30)] * 2 + [floats(2, 1, 30) - 9], most=[*map(ints, (99, 2, 5))]
+            boxes=[floats(2, 30, 4)] * 3,
+            scores=[floats(2, 3, 30)] * 2 + [floats(2, 1, 30) - 9],
+            most=[*map(ints, (99, 2, 5))],
         ),
     ),
-    "reshape": (one_node("Reshape(x, s)", s="int64[2]"), feeds(x=[X] * 4, s=[ints(3, 8), ints(-1, 2), ints(0, 6), ints(2, 12)])),
-    "expand": (one_node("Expand(x, s)", s="int64[3]"), feeds(x=[X] * 3, s=[ints(2, 4, 6), ints(3, 1, 1), ints(0, 1, 6)])),
-    "pad": (one_node("Pad(x, p)", p="int64[4]"), feeds(x=[X] * 3, p=[ints(1, 0, 2, 3), ints(-1, 2, 0, -3), ints(0, 0, 0, 0)])),
+    "reshape": (
+        one_node("Reshape(x, s)", s="int64[2]"),
+        feeds(x=[X] * 4, s=[ints(3, 8), ints(-1, 2), ints(0, 6), ints(2, 12)]),
+    ),
+    "expand": (
+        one_node("Expand(x, s)", s="int64[3]"),
+        feeds(x=[X] * 3, s=[ints(2, 4, 6), ints(3, 1, 1), ints(0, 1, 6)]),
+    ),
+    "pad": (
+        one_node("Pad(x, p)", p="int64[4]"),
+        feeds(x=[X] * 3, p=[ints(1, 0, 2, 3), ints(-1, 2, 0, -3), ints(0, 0, 0, 0)]),
+    ),
     "tile": (one_node("Tile(x, r)", r="int64[2]"), feeds(x=[X] * 2, r=[ints(2, 1), ints(1, 3)])),
     "filled": (one_node("ConstantOfShape(s)", s="int64[2]"), feeds(x=[X] * 2, s=[ints(2, 1), ints(0, 3)])),
     "axes": (one_node("ReduceSum(x, a)", a="int64[1]"), feeds(x=[X] * 3, a=[ints(0), ints(-1), ints(0)])),
-    "scales": (one_node("Resize(x, , s)", s="float[2]"), feeds(x=[X] * 2, s=[np.array([1, k], "f4") for k in (2, 0.5)])),
+    "scales": (
+        one_node("Resize(x, , s)", s="float[2]"),
+        feeds(x=[X] * 2, s=[np.array([1, k], "f4") for k in (2, 0.5)]),
+    ),
     "slice": (
         one_node("Slice(x, a, b, final, s)", a="int64[1]", b="int64[1]", s="int64[1]"),
-        feeds(x=[X] * 4, a=[*map(ints, (1, -2, 9, 4))], b=[*map(ints, (2**63 - 1, -(2**63), 2, 1))], s=[*map(ints, (2, -1, -2, 1))]),
+        feeds(
+            x=[X] * 4,
+            a=[*map(ints, (1, -2, 9, 4))],
+            b=[*map(ints, (2**63 - 1, -(2**63), 2, 1))],
+            s=[*map(ints, (2, -1, -2, 1))],
+        ),
     ),
 }
 

@@ -86,7 +86,9 @@ def with_numbers(tensor: Tensor, numbers: Mapping[str, int]) -> Tensor:
     """A known tensor, with numbers for some of the names in it."""
     if tensor.array.dtype != object:
         return tensor
-    return known(np.array([bound(x, numbers) for x in tensor.array.flat], object).reshape(tensor.array.shape), tensor.dtype)
+    return known(
+        np.array([bound(x, numbers) for x in tensor.array.flat], object).reshape(tensor.array.shape), tensor.dtype
+    )
 
 
 def _viewed(array: Array, layout: Layout) -> Array:

@@ -74,7 +74,11 @@ class Importer:
     """
 
     def __init__(
-        self, file: OnnxFile, model: pb.ModelProto, trained: Mapping[str, Trained], numbers: Mapping[str, int] | None = None
+        self,
+        file: OnnxFile,
+        model: pb.ModelProto,
+        trained: Mapping[str, Trained],
+        numbers: Mapping[str, int] | None = None,
     ) -> None:
         self.file, self.model, self.trained, self._numbers = file, model, trained, numbers
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}

@@ -122,10 +122,14 @@ def scan(
         raise InputError(f"needs inputs of one length, but got {', '.join(map(str, lengths))}")
 
     def step(run: Callable[..., list[Any]], turn: Tensor, carried: Sequence[Any], xs: Sequence[Tensor]) -> list[Any]:
-        rows = (ops.take(x, -1 - turn if back else turn, axis) for x, axis, back in zip(xs, axes, backward, strict=True))
+        rows = (
+            ops.take(x, -1 - turn if back else turn, axis) for x, axis, back in zip(xs, axes, backward, strict=True)
+        )
         return [ops.scalar(True, BOOL), *run(*carried, *rows)]
 
-    results = _Repeat(body, step, [ops.scalar(lengths[0], INT64)], scanned, outputs).results(ops.scalar(True, BOOL), initial)
+    results = _Repeat(body, step, [ops.scalar(lengths[0], INT64)], scanned, outputs).results(
+        ops.scalar(True, BOOL), initial
+    )
     stacks = results[len(initial) :]
     settings = (each or (0,) * len(stacks) for each in (scan_output_axes, scan_output_directions))
     placed = (ops.moveaxis(y[::-1] if back else y, 0, axis) for y, axis, back in zip(stacks, *settings, strict=True))

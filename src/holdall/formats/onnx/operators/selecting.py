@@ -84,7 +84,11 @@ def non_max_suppression(
         return ops.zeros((0, 3), INT64)
     first, second = boxes[:, None, :, :2], boxes[:, None, :, 2:]
     corners = (first - second / 2, first + second / 2) if center_point_box else (first, second)
-    low, high, overlap = ops.minimum(*corners), ops.maximum(*corners), ops.scalar(0, FLOAT32) if overlap is None else overlap
+    low, high, overlap = (
+        ops.minimum(*corners),
+        ops.maximum(*corners),
+        ops.scalar(0, FLOAT32) if overlap is None else overlap,
+    )
     left = ~ops.isnan(scores) if threshold is None else scores > ops.reshape(threshold, ())
     placed = [folder().placed(each) for each in (scores, low, high, ops.reshape(overlap, ()), ops.reshape(most, ()))]
 
@@ -102,7 +106,9 @@ def non_max_suppression(
     start = _any(left) & (placed[-1] > 0)
     picks = ops.moveaxis(looped(start, pick, [ops.scalar(0, INT64), left], folder().measurer.site)[2], 0, 2)
     positions = _true_positions(picks >= 0)
-    return ops.stack([*_coordinates(positions, picks.shape)[:2], ops.take(picks.reshape(product(picks.shape)), positions)], 1)
+    return ops.stack(
+        [*_coordinates(positions, picks.shape)[:2], ops.take(picks.reshape(product(picks.shape)), positions)], 1
+    )
 
 
 def _area(low: Tensor, high: Tensor) -> Tensor:

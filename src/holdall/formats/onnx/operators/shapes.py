@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from holdall import ops
-from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
 from holdall.formats.onnx.folding import depends_on_data, known
 from holdall.formats.onnx.operators.selecting import measured_range, measured_slice
+from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.layout import replaced
