@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from onnx_harness import floats
+from onnx_harness import assert_close, floats, run, run_peer
 
 import holdall as ha
 
@@ -107,6 +107,20 @@ def test_branches_may_differ_in_size(x):
     expected = x[:2] if x.sum() > 0 else np.tile(x, 2)
     for result in (ha.compile(model)({"x": x})["output"], model(x)["output"]):
         np.testing.assert_array_equal(result, expected * np.arange(len(expected)))
+
+
+def test_captured_control_flow_is_saved_in_both_formats(tmp_path):
+    types = ha.TensorType("float32", ("n", 4)), ha.TensorType("float32", (4, 4))
+    model = ha.capture(with_gradients(halved_until_small), *types)
+    for name in ("model.hold", "model.onnx"):
+        model.save(tmp_path / name)
+    held, exported = ha.load(tmp_path / "model.hold"), ha.load(tmp_path / "model.onnx")
+    for scale in (1, -1, 1e-3):
+        feed = dict(zip(model.inputs, [floats(3, 4) * scale, floats(4, 4)], strict=True))
+        expected = run(model, feed)
+        assert_close(run(held, feed), expected, tolerance=0)
+        assert_close(run(exported, feed), expected)
+        assert_close(run_peer(tmp_path / "model.onnx", feed), expected)
 
 
 def test_a_model_that_is_called_twice_measures_twice():

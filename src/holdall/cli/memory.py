@@ -26,6 +26,7 @@ Feed: TypeAlias = Mapping[str, TensorType]
 # What becomes resident only as the run goes: the kernels' code, and the buffers for reading and writing files.
 RUNNING_BYTES = 6 * MIB
 STACK_BYTES = 64 << 10  # The part of its stack that a thread touches.
+STAGING_BYTES = 24 * MIB  # For compiling the stages that only a run reaches.
 PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
 DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
 
@@ -35,6 +36,14 @@ class Fit(NamedTuple):
     figures: dict[str, Any]
     session: Session
     shapes: Sequence[Shapes]
+
+    def figures_after_run(self) -> dict[str, Any]:
+        """A run in stages has by then planned those whose sizes depend on data."""
+        if self.session.last_plan is None:
+            return self.figures
+        ran = self.session.last_plan().to_dict() | {"plan_seconds": self.figures["plan_seconds"]}
+        growth = max(ran["peak_bytes"] - self.figures["peak_bytes"], 0)
+        return {**self.figures, **ran, "process_bytes": self.figures["process_bytes"] + growth}
 
 
 def _status_bytes(key: str) -> int:
@@ -89,7 +98,7 @@ def fit_budget(
     if isinstance(job, Trainer):
         shapes = list(map(job._feed_shapes, shapes))
     shapes = [checked_shapes(each, session.inputs) for each in shapes]
-    later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + other_bytes
+    later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + STAGING_BYTES * session.is_staged + other_bytes
     later_bytes += max(map(partial(_feed_bytes, session=session), feeds, shapes))
     resident_bytes = _settled_bytes()
     limit = resident_bytes + auto_budget() if budget == "auto" else budget
@@ -106,6 +115,10 @@ def fit_budget(
             not plans or overhead + peak_bytes <= limit
         ):  # Either the plan cannot shrink, or it is not what is too large.
             raise _refusal(limit, budget == "auto", process_bytes, overhead)
+    if isinstance(limit, int):
+        session.reworded = lambda error: _refusal(
+            limit, budget == "auto", overhead + error.minimum_bytes, overhead, True
+        )
     figures = {**plans[0].to_dict(), "peak_bytes": peak_bytes}
     figures.update(process_bytes=process_bytes, spill_bytes=max(each.spill_bytes for each in plans))
     figures.update(plan_seconds=time.perf_counter() - started)
@@ -123,11 +136,12 @@ def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], i
     return ([], max(minimums)) if minimums else (plans, max(each.peak_bytes for each in plans))
 
 
-def _refusal(limit: int, is_auto: bool, process_bytes: int, overhead: int) -> BudgetError:
+def _refusal(limit: int, is_auto: bool, process_bytes: int, overhead: int, is_stage: bool = False) -> BudgetError:
     minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
     problem = f"only {format_size(limit)} of memory is free" if is_auto else f"{format_size(limit)} is too little"
+    extent = " up to this stage of the run" * is_stage
     return BudgetError(
-        f"{problem}: the smallest budget that works is --budget {minimum // MIB}MiB, "
+        f"{problem}: the smallest budget that works{extent} is --budget {minimum // MIB}MiB, "
         f"of which {format_size(overhead)} is for Python, the graphs and the data; a smaller batch may need less",
         minimum,
     )

@@ -41,6 +41,8 @@ def main(arguments: Namespace) -> Result:
         trainer = open_trainer(loaded, loss, FINE_TUNING_RATE, arguments)
         heading = [f"a step of {loss} on {trained_parameters(trainer):,} parameters"]
     fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), [feed])
+    if fit.session.is_staged:
+        say("this model runs in stages; the plan leaves out those whose sizes depend on data, and counts a loop once")
     result = _reported(fit, heading, arguments)
     if arguments.explain:
         from holdall.cli.explain import explained

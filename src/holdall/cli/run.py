@@ -57,7 +57,7 @@ def main(arguments: Namespace) -> Result:
             with table_file(output, describe) as table:
                 table.add((Origin("row", row, "") for row in itertools.count()), outputs)
         lines.append(f"saved {output}")
-    figures = {**fit.figures, **profile.finish(), "step_seconds": stopwatch.seconds}
+    figures = {**fit.figures_after_run(), **profile.finish(), "step_seconds": stopwatch.seconds}
     figures["measured_process_bytes"] = peak_resident_bytes()
     return Result(figures, [*lines, *figure_lines(figures)])
 

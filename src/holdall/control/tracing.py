@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -11,6 +11,7 @@ from holdall.autodiff import has_overrides
 from holdall.control.primitives import Cond, Control, Loop
 from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
+from holdall.ir.layout import replaced
 from holdall.ir.sizes import Dim, Shape, assume, is_measured, names_in, product, symbol
 from holdall.ir.types import BOOL, ValueType
 from holdall.ops.binding import bound, new_name
@@ -47,7 +48,7 @@ class _Closure:
     """What the graphs of one node use of the graph around them. A variable's operand is its value on the way in."""
 
     def __init__(self, site: Site | None) -> None:
-        self.site = site or Site(new_name())
+        self.site, self.is_python = site or Site(new_name()), site is None
         self.interpreter, self.builder = current(), capturing()
         self.operands: dict[Source, Tensor] = {}
         self.assigned: dict[Variable, None] = {}
@@ -123,8 +124,9 @@ class Inner(GraphBuilder):
         results[first_assigned:first_assigned] = map(self.read, closure.assigned)
         graph = self.finish({f"result_{index}": each for index, each in enumerate(results)})
         graph = replace(graph, inputs={x.value.name: x.value for x in inputs})
-        if closure.site.numbers is None:  # Other sizes then need another trace of the graph around it.
+        if closure.is_python:  # Other sizes then need another trace of the graph around it.
             assume(x for x in graph.assumptions if not is_measured(x.difference))
+        if closure.site.numbers is None:
             return graph
         trace, carried, numbers = self._trace, self._carried, self.numbers
         return replace(
@@ -178,14 +180,19 @@ def looped(
     initial: Sequence[Tensor],
     site: Site | None = None,
     turns: Callable[[], Dim | None] = lambda: None,
+    changing_axes: Collection[tuple[int, int]] = (),
 ) -> list[Tensor]:
     """The last carried values, and then each piece of all turns, stacked.
 
     The tracer gives whether to go on, the next carried values, and the pieces. It is called again, with a name for
-    each size that changed, until none does. `turns` then says how many there will be, if it can.
+    each size that changed, until none does. `turns` then says how many there will be, if it can. `changing_axes`
+    are the values and axes that are known to change.
     """
     closure, start, count = _Closure(site), as_condition(start), len(initial)
     site, types = closure.site, [x.type for x in initial]
+    for index, axis in changing_axes:
+        dtype, shape = types[index]
+        types[index] = ValueType(dtype, replaced(shape, axis, site.size(f"loop value {index}.{axis}")))
 
     def body(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
         going, *others = trace(inner, carried)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from holdall import ops
+from holdall.control.primitives import Control
 from holdall.formats.padding import pad_constant
 from holdall.ir.graph import Graph
 from holdall.ir.layout import replaced
@@ -46,6 +47,9 @@ class _Lowering(GraphBuilder):
         self._kept = kept
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if isinstance(primitive, Control):
+            graphs = tuple(lowered(graph, self._kept) for graph in primitive.graphs)
+            return super().apply(replace(primitive, graphs=graphs), inputs)
         if self._kept(primitive, len(inputs)):
             return super().apply(primitive, inputs)
         return taken_apart(self, primitive, inputs) or _spelt_out(primitive, inputs) or super().apply(primitive, inputs)

@@ -181,8 +181,11 @@ class Network:
             ports[name] = Port(io, tensor)
         return ports
 
-    def _lay_out_outputs(self, loaded: _Loaded) -> None:
-        """Plans for the inputs' layouts. The memory of outputs that no longer fit goes before the run takes any."""
+    def _lay_out_outputs(self, loaded: _Loaded) -> bool:
+        """Plans for the inputs' layouts. The memory of outputs that no longer fit goes before the run takes any.
+
+        False for a run in stages, which alone can tell the shapes of its outputs.
+        """
         options = self._config.options
         shapes = {name: _input_shape(port.tensor) for name, port in loaded.inputs.items()}
         for name, fixed in (self._fixed_shapes or {}).items():
@@ -191,45 +194,58 @@ class Network:
                     f"const_shape has fixed input {name!r} at {show_shape(fixed)}, but it is "
                     f"{show_shape(shapes[name])}; use another network for that shape, or leave const_shape off"
                 )
-        for name, shape in loaded.session.output_shapes(shapes).items():
-            tensor, layout = loaded.outputs[name].tensor, Layout(shape, loaded.model.outputs[name].dtype)
-            if not (tensor._is_borrowed and options.force_output_use_user_specified_memory) or layout == tensor._layout:
-                tensor._lay_out(layout)
-            else:
-                raise InputError(f"output {name!r} is {layout}, but shares a {tensor._layout}; share one that fits")
+        known = loaded.session.output_shapes(shapes)
+        for name, shape in known.items():
+            self._lay_out_output(loaded, name, shape)
         if options.const_shape:
             self._fixed_shapes = shapes
+        return bool(known)
+
+    def _lay_out_output(self, loaded: _Loaded, name: str, shape: tuple[int, ...]) -> None:
+        tensor, layout = loaded.outputs[name].tensor, Layout(shape, loaded.model.outputs[name].dtype)
+        is_fixed = tensor._is_borrowed and self._config.options.force_output_use_user_specified_memory
+        if is_fixed and layout != tensor._layout:
+            raise InputError(f"output {name!r} is {layout}, but shares a {tensor._layout}; share one that fits")
+        tensor._lay_out(layout)
 
     def _run(self, loaded: _Loaded, on_written: Callable[[], object] | None) -> None:
         options = self._config.options
-        self._lay_out_outputs(loaded)
+        is_laid_out = self._lay_out_outputs(loaded)
         if options.fake_next_exec:
             options.fake_next_exec = False
         else:
-            self._compute(loaded)
+            self._compute(loaded, is_laid_out)
         if on_written:
             on_written()
             self._finish(loaded)
 
-    def _compute(self, loaded: _Loaded) -> None:
+    def _compute(self, loaded: _Loaded, is_laid_out: bool) -> None:
         options, targets = self._config.options, {}
         for name, (io, tensor) in loaded.outputs.items():
             if io.io_type == LiteIOType.LITE_IO_SHAPE:
                 continue
-            if options.force_output_dynamic_alloc or not tensor._is_writable():
+            is_stale = not (is_laid_out or tensor._is_borrowed)
+            if options.force_output_dynamic_alloc or is_stale or not tensor._is_writable():
                 tensor._array, tensor._is_borrowed = None, False
             if options.force_output_use_user_specified_memory and not tensor._is_borrowed:
                 raise StateError(f"output {name!r} has no memory; give it a writable array with set_data_by_share")
-            targets[name] = tensor._memory()
+            if is_laid_out:
+                targets[name] = tensor._memory()
         try:
             results = loaded.session.run({name: port.tensor._memory() for name, port in loaded.inputs.items()}, targets)
         finally:
             if options.force_dynamic_alloc:
                 loaded.session.free_arena()
-        for name, target in targets.items():
-            if results[name] is not target:
+        for name, (io, tensor) in loaded.outputs.items():
+            if not is_laid_out:
+                self._lay_out_output(loaded, name, results[name].shape)
+            if io.io_type == LiteIOType.LITE_IO_SHAPE:
+                continue
+            if tensor._array is None and results[name].dtype == tensor._layout.dtype:
+                tensor._array = results[name]
+            elif results[name] is not tensor._array:
                 with np.errstate(over="ignore"):
-                    target[...] = results[name]
+                    tensor._memory()[...] = results[name]
 
     def _finish(self, loaded: _Loaded) -> None:
         if self._on_finish:

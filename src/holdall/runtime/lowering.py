@@ -81,7 +81,7 @@ class Lowered:
 
 
 def lower(graph: Graph, weights: Weights, swaps: bool, changing: Collection[str] = ()) -> Lowered:
-    """Without `swaps`, the nodes that swap a value out and in do nothing. Other stages update the `changing` weights."""
+    """Without `swaps`, the nodes that swap a value out and in do nothing. A later stage updates `changing`."""
     return _Lowering(graph, weights, swaps, changing).lowered
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from holdall import _native
-from holdall.errors import InputError
+from holdall.errors import BudgetError, InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType, show_shape
 from holdall.ir.weights import Weights
@@ -65,6 +65,7 @@ class Session(ForkAware):
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
         self.last_plan: Callable[[], Plan] | None = None  # What the last run in stages came to.
+        self.reworded: Callable[[BudgetError], BudgetError] = lambda same: same  # For one in the middle of a run.
         self.profiler: Profiler | None = None
         self._graph_for = graph_for
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
@@ -95,6 +96,10 @@ class Session(ForkAware):
     @property
     def threads(self) -> int:
         return self._settings.workers
+
+    @property
+    def is_staged(self) -> bool:
+        return isinstance(self._compiler, Staged)
 
     @property
     def inputs(self) -> Mapping[str, ValueType]:
@@ -161,7 +166,10 @@ class Session(ForkAware):
             executable = self._executable({name: array.shape for name, array in arrays.items()})
             self.disk_wait_seconds = 0.0
             if isinstance(executable, StagedRuns):
-                outputs, self.last_plan = executable.run(arrays, into or {}, state.current, self._run_stage)
+                try:
+                    outputs, self.last_plan = executable.run(arrays, into or {}, state.current, self._run_stage)
+                except BudgetError as error:
+                    raise self.reworded(error) from None
                 return outputs
             spare_bytes = None
             if self._budget is not None:  # A larger arena is kept only within a peak that some plan has announced.

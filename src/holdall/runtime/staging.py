@@ -1,4 +1,4 @@
-"""Runs a graph in stages. Each is planned when it is reached, in what the values that are carried leave of the budget."""
+"""Runs a graph in stages. Each is planned when it is reached, in what the carried values leave of the budget."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""ONNX's own node tests. `backend_suite.txt` lists those that pass; every other one must be refused at load.
+"""ONNX's own node tests. `backend_suite.txt` lists those that pass; every other one must be refused.
 
 After adding an operator, rewrite the list with `PYTHONPATH=tests python tests/formats/onnx/test_backend_suite.py`.
 """
@@ -8,8 +8,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx_harness import loaded, run
 
@@ -17,15 +15,6 @@ import holdall as ha
 
 PASSING = Path(__file__).with_name("backend_suite.txt")
 RANDOM = ("bernoulli", "training_dropout")  # These expect the draws of NumPy's generator.
-
-
-def with_constant_settings(case, feed):
-    """The suite feeds shapes, axes and scales as inputs, where exporters write them into the file."""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    for name in [name for name, x in feed.items() if x.ndim <= 1]:
-        model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
-    return model
 
 
 def passes(case, folder):
@@ -37,15 +26,10 @@ def passes(case, folder):
     for opset in case.model.opset_import:  # A case has the opset in which its operator last changed.
         opset.version = max(opset.version, 11) if opset.domain == "" else opset.version
     try:
-        try:
-            model = loaded(folder, case.model)
-        except ha.ModelError as error:
-            if "depends on data" not in str(error):
-                raise
-            model = loaded(folder, with_constant_settings(case, feed))
+        results = run(loaded(folder, case.model), feed)
     except ha.ModelError:
         return False
-    for actual, expected in zip(run(model, feed).values(), outputs, strict=True):
+    for actual, expected in zip(results.values(), outputs, strict=True):
         np.testing.assert_allclose(actual, np.asarray(expected), case.rtol, 1e-5, strict=True, err_msg=case.name)
     return True
 

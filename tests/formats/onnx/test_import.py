@@ -188,7 +188,6 @@ def test_all_that_is_unsupported_comes_in_one_error(tmp_path):
         "ImageDecoder",
         "Pad with mode 'odd'",
         "Relu with novel",
-        "Reshape on a shape, setting or condition that depends on data",
         "element type complex64",
         "local.Mystery",
     ]

@@ -1,11 +1,16 @@
 """ONNX graphs whose course or sizes depend on data, against ONNX Runtime."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx_harness import assert_close, build, floats, loaded, run, run_peer, trainable
 
 import holdall as ha
+from holdall import lite, ort
 
 
 def ints(*entries):
@@ -63,6 +68,8 @@ SPOKEN = """(float[n] lengths) => (float[] y) {
 BOXES = """(float[b,n,4] boxes, float[b,c,n] scores, int64[1] most) => (int64[k,3] y) {
     overlap = Constant<value_floats=[0.2]>()  least = Constant<value_floats=[0.1]>()
     y = NonMaxSuppression(boxes, scores, most, overlap, least) }"""
+UNIQUE = """(int64[n] x) => (int64[] y, int64[] first, int64[] back, int64[] counts) {
+    y, first, back, counts = Unique<sorted=0>(x) }"""
 
 
 def one_node(node, **types):
@@ -106,6 +113,7 @@ CASES = {
         one_node("Resize(x, , s)", s="float[2]"),
         feeds(x=[X] * 2, s=[np.array([1, k], "f4") for k in (2, 0.5)]),
     ),
+    "unique": (UNIQUE, feeds(x=[ints(3, 1, 3, 2, 1, 3), ints(5), ints(2, 2)])),
     "slice": (
         one_node("Slice(x, a, b, final, s)", a="int64[1]", b="int64[1]", s="int64[1]"),
         feeds(
@@ -139,6 +147,54 @@ def test_new_numbers_need_no_new_import(name, tmp_path, monkeypatch):
     monkeypatch.delattr("holdall.formats.onnx.importer.Importer._run_graph")
     for feed in CASES[name][1][:3]:
         run(model, feed)
+
+
+@pytest.mark.parametrize("name", ["masked", "branches", "growing", "scanned", "spoken", "boxes", "unique"])
+def test_stages_survive_both_formats(name, tmp_path):
+    model = loaded(tmp_path, built(name))
+    model.save(tmp_path / "model.hold")
+    held = ha.load(tmp_path / "model.hold")
+    held.save(tmp_path / "again.onnx")
+    for feed in CASES[name][1][:4]:
+        expected = run(model, feed)
+        assert_close(run(held, feed), expected, tolerance=0)
+        assert_close(run_peer(tmp_path / "again.onnx", feed), expected)
+
+
+def test_a_model_that_is_built_as_it_runs_has_no_hold_file(tmp_path):
+    with pytest.raises(ha.InputError, match=r"built anew.*\.onnx"):
+        loaded(tmp_path, built("axes")).save(tmp_path / "model.hold")
+
+
+def test_the_serving_doors_take_shapes_from_the_run(tmp_path):
+    network = lite.Network()
+    network.load_model(loaded(tmp_path, built("masked")))
+    session = ort.InferenceSession(tmp_path / "model.onnx")
+    for feed in CASES["masked"][1][:4]:
+        expected = run_peer(tmp_path / "model.onnx", feed)
+        network.get_input_tensor(0).set_data_by_copy(feed["x"])
+        network.forward()
+        network.wait()
+        assert_close({name: network.get_output_tensor(i).to_numpy() for i, name in enumerate(expected)}, expected)
+        assert_close(dict(zip(expected, session.run(None, feed), strict=True)), expected)
+
+
+def test_the_command_line_holds_the_process_to_its_budget(tmp_path):
+    onnx.save(built("tile"), tmp_path / "model.onnx")
+    np.savez(tmp_path / "feed.npz", x=X, r=ints(4000, 200))
+
+    def figures(command, budget):
+        arguments = [command, tmp_path / "model.onnx", "--input", tmp_path / "feed.npz", "--budget", budget, "--json"]
+        done = subprocess.run([sys.executable, "-m", "holdall", *map(str, arguments)], capture_output=True, text=True)
+        return done.returncode, json.loads(done.stdout), done.stderr
+
+    status, planned, note = figures("plan", "min")
+    assert status == 0 and "stages" in note
+    status, refused, _ = figures("run", planned["process_bytes"] + (8 << 20))
+    assert status == 3
+    status, ran, _ = figures("run", refused["minimum_bytes"])
+    assert status == 0
+    assert 76_800_000 <= ran["peak_bytes"] < ran["measured_process_bytes"] <= refused["minimum_bytes"]
 
 
 def test_what_only_the_data_rules_out_is_an_input_error(tmp_path):

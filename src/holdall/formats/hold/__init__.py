@@ -5,6 +5,8 @@ FORMAT_KEY, GRAPH_KEY, LAYOUTS_KEY, METADATA_KEY = (
     f"holdall.{name}" for name in ("format", "graph", "layouts", "metadata")
 )
 TRAINING_KEY = "holdall.training"
+MEASURED_CONDITIONS = "measured_conditions"
+MAX_NESTING = 32  # Of branches and loop bodies.
 PLAIN_LAYOUT = "plain"
 PAGE_BYTES = 4096
 FOLDER_MODEL = "__model__"  # The model of a folder, under the name that Fluid gives it.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from holdall import _native
 from holdall.errors import InputError, ModelError
 from holdall.formats import hold, safetensors
+from holdall.formats.hold import control
 from holdall.formats.hold.sizes import decoded_size
 from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, VOCABULARY_VERSION, Attributes
 from holdall.ir import sizes
@@ -21,7 +23,7 @@ from holdall.ir.graph import Graph
 from holdall.ir.sizes import Assumption, Dim, Shape
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
-from holdall.ops.builder import GraphBuilder
+from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.creation import literal
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import DTYPES, Tensor
@@ -125,9 +127,7 @@ class HoldSource:
                 values.append(builder.parameter(_text(each["name"]), value_type, trainable))
             if len(values) != len(builder.inputs) + len(builder.parameters):
                 raise ValueError("two inputs or two weights have one name")
-            for each in described["nodes"]:
-                with builder.named(_text(each["name"])):
-                    values += self._results(Attributes(each, names), values)
+            self._add_nodes(described, values, {**names}, 0)
         for name, number in described["updates"].items():
             builder.updates[name] = _value(values, number)
             if builder.updates[name].type != builder.parameters[name].value.type:
@@ -135,7 +135,26 @@ class HoldSource:
         graph = builder.finish({_text(name): _value(values, number) for name, number in described["outputs"].items()})
         return replace(graph, parameters=builder.parameters)  # Only training reads some, and nothing reads others.
 
-    def _results(self, given: Attributes, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _add_nodes(self, described: Any, values: list[Tensor], names: MutableMapping[str, Dim], depth: int) -> None:
+        builder = capturing()
+        assert builder
+        for each in described["nodes"]:
+            with builder.named(_text(each["name"])):
+                values += self._results(Attributes(each, names), values, names, depth)
+        _assume(described, names, hold.MEASURED_CONDITIONS)
+
+    def _inner(
+        self, depth: int, described: Any, inputs: Sequence[Tensor], names: MutableMapping[str, Dim]
+    ) -> list[Tensor]:
+        if depth > hold.MAX_NESTING:
+            raise InputError(f"its branches and loops nest more than {hold.MAX_NESTING} deep")
+        _assume(described, names, "conditions")
+        self._add_nodes(described, values := [*inputs], names, depth)
+        return [_value(values, number) for number in described["outputs"]]
+
+    def _results(
+        self, given: Attributes, values: Sequence[Tensor], names: MutableMapping[str, Dim], depth: int
+    ) -> Sequence[Tensor]:
         name, op = given.take("name", str), given.take("op", str)
         try:
             inputs = [_value(values, number) for number in given.take("inputs", list)]
@@ -143,6 +162,8 @@ class HoldSource:
                 results: Tensor | Sequence[Tensor] = literal(np.array(self._tensors[given.take("tensor", str)].array()))
             elif op in BUILDERS:
                 results = BUILDERS[op](given, *inputs)
+            elif op in control.OPERATORS:
+                results = control.built(op, given, inputs, names, partial(self._inner, depth + 1))
             else:
                 raise InputError("there is no such operator")
             if given.left:
@@ -155,11 +176,17 @@ class HoldSource:
         return results
 
 
-def _conditions(described: Any, names: Mapping[str, Dim]) -> Iterator[Assumption]:
-    for difference, relation in described["conditions"]:
+def _conditions(described: Any, names: Mapping[str, Dim], key: str = "conditions") -> Iterator[Assumption]:
+    for difference, relation in described[key]:
         if relation not in ("==", "!=", ">="):
             raise ValueError(f"{relation!r} is not a comparison")
         yield Assumption(decoded_size(difference, names), relation)
+
+
+def _assume(described: Any, names: Mapping[str, Dim], key: str) -> None:
+    """One that is false already stays, to be refused if a run comes that way."""
+    conditions = _conditions(described, names, key) if key in described else ()
+    sizes.assume(each for each in conditions if not (isinstance(each.difference, int) and each.holds({})))
 
 
 def _text(value: Any) -> str:

@@ -132,8 +132,8 @@ def _transpose(given: Attributes, x: Tensor) -> Tensor:
 
 
 def _require_inside(start: Dim, count: Dim, step: int, size: Dim) -> None:
-    ends = () if count == 0 else (start, start + (count - 1) * step)
-    inside = all(at_least(end, 0) and at_least(size, end + 1) for end in ends)
+    lowest, highest = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
+    inside = count == 0 or (at_least(lowest, 0) and at_least(size, highest + 1))
     sound = step != 0 and at_least(count, 0) and at_least(size, 0)
     _require(sound and inside, f"{count} steps of {step} from {start} leave an axis of {size}")
 

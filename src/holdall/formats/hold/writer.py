@@ -10,11 +10,12 @@ from typing import Any
 from holdall.errors import InputError
 from holdall.formats import hold, safetensors
 from holdall.formats.atomic import atomic_write, require_room
+from holdall.formats.hold import control
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import CONSTANT, Stored, described_as, oldest_vocabulary, stored
 from holdall.formats.lowering import lowered
 from holdall.ir.graph import Graph, Node, Value
-from holdall.ir.sizes import typical
+from holdall.ir.sizes import is_measured, typical
 from holdall.ir.weights import HeldWeight, Weight, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant
@@ -72,32 +73,44 @@ class HoldWriter:
             {"name": name, "tensor": self._weight_keys[name], "trainable": bool(each.trainable)}
             for name, each in graph.parameters.items()
         ]
-        nodes = self._needed_nodes(graph)
-        values = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
-        values += [value for _, node in nodes for value in node.outputs]
-        numbers = {value: number for number, value in enumerate(values)}
+        described, numbers = self._nodes_and_conditions(graph)
         return {
-            "vocabulary": oldest_vocabulary(node.op for _, node in nodes),
+            "vocabulary": oldest_vocabulary(node["op"] for node in described["nodes"]),
             "inputs": [
                 {"name": name, "dtype": x.type.dtype.name, "shape": [*map(encoded_size, x.type.shape)]}
                 for name, x in graph.inputs.items()
             ],
             "weights": parameters,
-            "nodes": [
-                {"name": name, "op": x.op, "inputs": [numbers[y] for y in x.inputs], **x.attributes}
-                for name, x in nodes
-            ],
+            **described,
             "outputs": {name: numbers[value] for name, value in graph.outputs.items()},
             "updates": {name: numbers[value] for name, value in graph.updates.items()},
-            "conditions": [[encoded_size(each.difference), each.relation] for each in graph.assumptions],
         }
+
+    def _inner(self, graph: Graph) -> dict[str, Any]:
+        described, numbers = self._nodes_and_conditions(graph)
+        return {**described, "outputs": [numbers[value] for value in graph.outputs.values()]}
+
+    def _nodes_and_conditions(self, graph: Graph) -> tuple[dict[str, Any], dict[Value, int]]:
+        """And the number of each value."""
+        nodes = self._needed_nodes(graph)
+        values = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
+        values += [value for _, node in nodes for value in node.outputs]
+        numbers = {value: number for number, value in enumerate(values)}
+        described: dict[str, Any] = {"conditions": []}
+        for each in graph.assumptions:
+            key = hold.MEASURED_CONDITIONS if is_measured(each.difference) else "conditions"
+            described.setdefault(key, []).append([encoded_size(each.difference), each.relation])
+        described["nodes"] = [
+            {"name": name, "op": x.op, "inputs": [numbers[y] for y in x.inputs], **x.attributes} for name, x in nodes
+        ]
+        return described, numbers
 
     def _needed_nodes(self, graph: Graph) -> list[tuple[str, Stored]]:
         """Without those that only make operands which the vocabulary leaves out."""
         needed: set[Value] = set(graph.results)
         nodes = []
         for node in reversed(graph.nodes):
-            if not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or node.primitive.measures:
                 nodes.append((node.name, self._stored(node)))
                 needed.update(nodes[-1][1].inputs)
         return nodes[::-1]
@@ -107,7 +120,7 @@ class HoldWriter:
             return Stored(
                 CONSTANT, {"tensor": self._tensor(node.name, HeldWeight(node.primitive.array))}, (), node.outputs
             )
-        return stored(node)
+        return control.stored(node, self._inner) if node.primitive.ends_stage else stored(node)
 
 
 def _alignment(nbytes: int) -> int:

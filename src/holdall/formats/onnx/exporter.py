@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
+from holdall.control.primitives import Cond, Loop, Measure
 from holdall.errors import InputError
 from holdall.formats.lowering import lowered
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
-from holdall.formats.onnx.schema import TYPE_CODES, pb
+from holdall.formats.onnx.schema import TYPE_CODES, pb, subgraphs
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Atom, Dim, Size, symbol_name, typical
-from holdall.ir.types import INT64, Array, DType
+from holdall.ir.types import BOOL, INT64, Array, DType, ValueType
 from holdall.ir.weights import HeldWeight, Weight, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant, Iota, Scalar
@@ -89,22 +91,60 @@ class _Exporter:
         for name, value in graph.inputs.items():
             self.names[value] = name
             declare(self.target.input.add(name=name), value)
-            for axis, size in enumerate(value.type.shape):
-                self.axes.setdefault(symbol_name(size) or "", (name, axis))
+        self.note_axes(graph.inputs.values())
         for name, parameter in graph.parameters.items():
             tensor = self.target.initializer.add(name=self.unique(name))
             tensor.metadata_props.add(key=TRAINABLE_KEY, value=str(parameter.trainable).lower())
             self.fill(tensor, weights[name])
             self.names[parameter.value] = tensor.name
-        for node in graph.nodes:
-            self.label = node.name
-            self.names.update(zip(node.outputs, self.translated(node), strict=True))
+        self.add_nodes(graph)
         for name, value in graph.outputs.items():
             if name in graph.inputs and value is not graph.inputs[name]:
                 raise InputError(f"an ONNX file cannot call both an input and an output {name!r}; rename one")
             if name not in graph.inputs:
                 self.target.node.add(op_type="Identity", input=[self.names[value]], output=[name])
             declare(self.target.output.add(name=name), value)
+
+    def add_nodes(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.label = node.name
+            self.names.update(zip(node.outputs, self.translated(node), strict=True))
+            self.note_axes(node.outputs if node.primitive.measures else ())
+
+    def note_axes(self, values: Iterable[Value]) -> None:
+        for value in values:
+            for axis, size in enumerate(value.type.shape):
+                self.axes.setdefault(symbol_name(size) or "", (self.names[value], axis))
+
+    def control(self, node: Node, first: str, *operands: str) -> list[str]:
+        primitive = node.primitive
+        if isinstance(primitive, Measure):
+            entries = self.cast(self.node("Reshape", first, self.sizes(-1)), INT64)
+            self.made |= {str(x): self.node("Gather", entries, self.size(i)) for i, x in enumerate(primitive.measures)}
+            return [first]
+        count = primitive.carried if isinstance(primitive, Loop) else None
+        name = self.node("If", first) if count is None else self.node("Loop", "", first, *operands[:count])
+        outputs = [name, *self.more_outputs(len(node.outputs) - 1)]
+        keys = ["then_branch", "else_branch"] if count is None else ["body"]
+        for key, graph in zip(keys, primitive.graphs, strict=True):
+            inner = copy.copy(self)  # What it makes is of no use outside.
+            inner.made, inner.axes = {**self.made}, {**self.axes}
+            inner.target = self.target.node[-1].attribute.add(name=key, type=pb.AttributeProto.GRAPH).g
+            inner.add_inner(graph, operands, count)
+        return outputs
+
+    def add_inner(self, graph: Graph, operands: Sequence[str], carried: int | None) -> None:
+        """A branch, or a body that carries so many values."""
+        self.target.name, inputs = self.unique(self.label), [*graph.inputs.values()]
+        self.names.update(zip(inputs, operands, strict=True))
+        if carried is not None:
+            for value in (Value("turn", ValueType(INT64, ())), Value("going", ValueType(BOOL, ())), *inputs[:carried]):
+                self.names[value] = self.unique(value.name)
+                declare(self.target.input.add(name=self.names[value]), value)
+            self.note_axes(inputs[:carried])
+        self.add_nodes(graph)
+        for value in graph.outputs.values():
+            declare(self.target.output.add(name=self.node("Identity", self.names[value])), value)
 
     def fill(self, tensor: pb.TensorProto, weight: Weight) -> None:
         tensor.data_type = TYPE_CODES[weight.type.dtype]
@@ -165,6 +205,8 @@ class _Exporter:
         return names
 
     def translated(self, node: Node) -> list[str]:
+        if isinstance(node.primitive, Measure | Cond | Loop):
+            return self.control(node, *(self.names[value] for value in node.inputs))
         if isinstance(node.primitive, Recur):
             return self.recurrence(node.primitive, node.inputs)
         if isinstance(node.primitive, Split):
@@ -276,17 +318,21 @@ def add_node(
     return node
 
 
-def _drop_unread(graph: pb.GraphProto) -> None:
-    """Our primitives have operands, such as a table's row numbers, that ONNX's operators do without."""
+def _drop_unread(graph: pb.GraphProto) -> set[str]:
+    """Our primitives have operands, such as a table's row numbers, that ONNX's operators do without.
+
+    It returns the names that are read.
+    """
     needed = {output.name for output in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
         else:
-            needed.update(graph.node[index].input)
+            needed.update(graph.node[index].input, *map(_drop_unread, subgraphs(graph.node[index].attribute)))
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in needed:
             del graph.initializer[index]
+    return needed
 
 
 def _window_settings(window: Window) -> dict[str, Setting]:
