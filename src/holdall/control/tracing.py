@@ -63,7 +63,7 @@ class _Closure:
 
     @property
     def sources(self) -> list[Source]:
-        return [*{**self.assigned, **self.operands}]
+        return [*dict.fromkeys([*self.assigned, *self.operands])]
 
     def applied(self, primitive: Control, leading: Sequence[Tensor], first_assigned: int) -> list[Tensor]:
         """The results of the node, but for the variables' new values, which are assigned."""

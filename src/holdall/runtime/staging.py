@@ -50,11 +50,14 @@ class _Compiled:
     """One stage, for one choice of which of its inputs are weights."""
 
     def __init__(self, staged: Staged, stage: Stage, weights: Sequence[str | None]) -> None:
-        self._compile = lambda sizes: staged.compiler(_straight(stage, weights, sizes))
+        self._staged, self._stage, self._weights = staged, stage, weights
         self._compiler = self._compile({})
         self._plans: OrderedDict[tuple[object, ...], Executable] = OrderedDict()
         slots = (slot for call in self._compiler.lowered.calls for slot in call.slots)
         self.idle = staged.idle_bytes({slot.name for slot in slots if slot.home >= Home.HELD})
+
+    def _compile(self, sizes: Sizes) -> Compiler:
+        return self._staged.compiler(_straight(self._stage, self._weights, sizes))
 
     def executable(self, sizes: Sizes, room: Budget) -> Executable:
         key = isinstance(room, int) or room, *sizes.items()
@@ -267,7 +270,8 @@ class _Run(_Budgeted):
 
     def computed(self, stage: Stage, operands: Sequence[_Item], sizes: Sizes) -> dict[str, _Item]:
         executable, room = self.fitted(stage, operands, sizes)
-        feed = {key: x.source for key, x in zip(stage.graph.inputs, operands, strict=True) if not _is_weight(x)}
+        sources = zip(stage.graph.inputs, (item.source for item in operands), strict=True)
+        feed = {key: source for key, source in sources if isinstance(source, np.ndarray)}
         outputs = self._launch(executable, feed, self._into if stage is self.staged.course.stages[-1] else {}, room)
         return {key: _Item(ValueType(x.dtype, x.shape), x, self.tally) for key, x in outputs.items()}
 
@@ -284,10 +288,6 @@ class _Run(_Budgeted):
             else:
                 row[:] = self.numbers(piece).reshape(-1)
         return _Item(whole, array, self.tally)
-
-
-def _is_weight(item: _Item) -> bool:
-    return isinstance(item.source, str)
 
 
 class _Unknown(Exception):

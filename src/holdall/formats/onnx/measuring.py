@@ -68,13 +68,16 @@ class Measurer:
     def site(self) -> Site:
         return Site(MEASURED + self._path, self.numbers)
 
-    def entries(self, tensor: Tensor) -> list[Any]:
+    def role_of(self, tensor: Tensor) -> str:
+        """Its place among the node's inputs and what the operator has asked about, whether that was known or not."""
         if not any(each is tensor for each in self._operands):
             self._operands.append(tensor)
-        index = next(index for index, each in enumerate(self._operands) if each is tensor)
-        return self._of(tensor.value, index, 0)
+        return str(next(index for index, each in enumerate(self._operands) if each is tensor))
 
-    def _of(self, value: Value, operand: int, first: int) -> list[Any]:
+    def entries(self, tensor: Tensor, role: str) -> list[Any]:
+        return self._of(tensor.value, role, 0)
+
+    def _of(self, value: Value, operand: str, first: int) -> list[Any]:
         """It looks into a shape that was put together, so that the parts which were known stay so."""
         if value not in self._entries:
             primitive, inputs = (value.node.primitive, value.node.inputs) if value.node else (None, ())
@@ -89,7 +92,7 @@ class Measurer:
             self._entries[value] = entries
         return [*self._entries[value]]
 
-    def _measured(self, value: Value, operand: int, first: int) -> list[Any]:
+    def _measured(self, value: Value, operand: str, first: int) -> list[Any]:
         shape = [size for size in value.type.shape if isinstance(size, int)]
         if len(shape) < value.type.rank or math.prod(shape) > MOST_ENTRIES:
             raise InputError(f"needs a fixed count of settings, up to {MOST_ENTRIES}, but got {value.type}")

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-import numpy as np
-
 from holdall import ops
 from holdall.formats.onnx.operators.slides import MAX_TAPS
 from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, operator, require, require_among
@@ -69,7 +67,7 @@ def _scaled(size: Dim, scale: float) -> Dim:
     exact = Fraction(scale)
     if exact.denominator <= 256:
         return size * exact.numerator // exact.denominator
-    return int(np.float32(numbers([size])[0]) * np.float32(scale))
+    return dims(ops.scalar(size, FLOAT32) * scale)[0]
 
 
 def _targets(

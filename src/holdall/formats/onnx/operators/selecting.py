@@ -19,7 +19,9 @@ from holdall.ops.tensor import Tensor, checked_axis
 
 
 def _counted(count: Tensor) -> Dim:
-    return dims(count)[0] if is_known(count) else folder().measurer.entries(count)[0]  # type: ignore[no-any-return]
+    """Unlike `dims`, it also measures a count that depends on the inputs' sizes alone."""
+    measurer = folder().measurer
+    return dims(count)[0] if is_known(count) else measurer.entries(count, measurer.role_of(count))[0]
 
 
 def _true_positions(mask: Tensor) -> Tensor:

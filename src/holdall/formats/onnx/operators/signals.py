@@ -17,13 +17,16 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor, checked_axis
 
 _LONGEST_DIRECT = 512  # A longer transform is made of shorter ones, if its length has a small enough factor.
+# Exporters spell a phase as atan(imaginary / real), plus pi if imaginary > 0 and else minus pi. For a negative bin with
+# no imaginary part that is -pi, where PyTorch and ONNX Runtime's rounding give pi. A turn far below rounding gives pi.
+_TILT = 1e-18
 
 
 def _roots(rows: int, columns: int, length: int, sign: int, dtype: DType) -> Tensor:
     """exp(sign * 2 pi i * row * column / length), as [rows, columns, 2]."""
     angles = ops.arange(length, dtype=FLOAT64) * (sign * math.tau / length)
-    circle = ops.stack([ops.cos(angles), ops.sin(angles)], -1)
-    circle = ops.where(abs(circle) < 1e-15, 0, circle).astype(dtype)  # So that a real bin has no imaginary part at all.
+    cosines, sines = (ops.where(abs(each) < 1e-15, 0, each) for each in (ops.cos(angles), ops.sin(angles)))
+    circle = ops.stack([cosines, sines - _TILT * cosines], -1).astype(dtype)
     return ops.take(circle, FMOD(ops.arange(rows)[:, None] * ops.arange(columns), length), 0)
 
 

@@ -111,11 +111,14 @@ def require_among(setting: object, choices: Container[object], feature: str) -> 
     require(setting in choices, f"{feature} {setting!a}")
 
 
-def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
+def _entries(given: Tensor | Sequence[Any], *, whole: bool = False) -> list[Any]:
     if not isinstance(given, Tensor):
         return list(given)
+    measurer = folder().measurer
+    role = measurer.role_of(given)
     if depends_on_data(given):
-        return folder().measurer.entries(given)
+        truncates = whole and given.dtype.kind == "f"
+        return measurer.entries(given.astype(INT64), f"{role} whole") if truncates else measurer.entries(given, role)
     if not is_known(given):
         raise InputError("needs a shape, axis or condition that cannot be worked out from these sizes")
     entries: list[Any] = given.array.reshape(-1).tolist()
@@ -124,9 +127,7 @@ def _entries(given: Tensor | Sequence[Any]) -> list[Any]:
 
 def dims(given: Tensor | Sequence[int]) -> list[Dim]:
     """The entries of a tensor that shape arithmetic made."""
-    if isinstance(given, Tensor) and given.dtype.kind == "f" and not is_known(given):
-        given = given.astype(INT64)
-    return [entry if isinstance(entry, Size) else int(entry) for entry in _entries(given)]
+    return [entry if isinstance(entry, Size) else int(entry) for entry in _entries(given, whole=True)]
 
 
 def numbers(given: Tensor | Sequence[float | Size]) -> list[Any]:
