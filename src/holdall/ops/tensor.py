@@ -214,7 +214,7 @@ class Tensor(Operators):
         if isinstance(self.source, Value):
             raise InputError(
                 f"{self.source!r} is a captured value, which has no numbers until the model runs, so Python cannot "
-                "read it or branch on it; return it as an output, or choose with ha.where"
+                "read it or branch on it; return it as an output, or choose with ha.where or ha.cond"
             )
         array: Array = self.source.array(self.form.strided) if self.form else self.source
         return array

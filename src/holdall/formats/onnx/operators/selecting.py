@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from holdall import ops
 from holdall.control.tracing import Inner, looped
@@ -32,8 +33,9 @@ def _true_positions(mask: Tensor) -> Tensor:
 
 
 def _coordinates(positions: Tensor, shape: Sequence[Dim]) -> list[Tensor]:
-    strides = (ops.scalar(product(shape[axis + 1 :]), INT64) for axis in range(len(shape)))
-    return [FMOD(apply(DIVIDE, positions, stride), size) for size, stride in zip(shape, strides, strict=True)]
+    """ONNX Runtime refuses to divide even nothing by 0, should this be exported."""
+    spans = [ops.maximum(ops.scalar(product(shape[axis:]), INT64), 1) for axis in range(len(shape) + 1)]
+    return [apply(DIVIDE, FMOD(positions, outer), inner) for outer, inner in pairwise(spans)]
 
 
 @operator("NonZero")

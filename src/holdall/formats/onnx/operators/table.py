@@ -23,7 +23,7 @@ Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 Texts: TypeAlias = tuple[str, ...]
 Listed: TypeAlias = Tensor | tuple[int, ...] | None  # Integers that some opsets give as an attribute.
-Builder = TypeVar("Builder", bound=Callable[..., "Tensor | Several | Sequence[Any]"])
+Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 _CONTEXT = ("opset", "outputs")
 _SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}

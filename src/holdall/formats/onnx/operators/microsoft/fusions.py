@@ -39,7 +39,8 @@ def _activated(x: Tensor, activation: str, settings: dict[str, float]) -> Tensor
     if not activation:
         return x
     require_among(activation, _ACTIVATIONS, "a fused activation")
-    return OPERATORS[activation]([x], settings)[0]
+    activated: Tensor = OPERATORS[activation]([x], settings)[0]
+    return activated
 
 
 @operator("com.microsoft.FusedConv", passing_to=conv)
