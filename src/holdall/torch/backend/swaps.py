@@ -39,7 +39,7 @@ class Swapper:
             return value
         if to_host:
             source = _bytes_of(value)
-            target = torch.empty(len(source), dtype=torch.uint8, pin_memory=self._device.type != "cpu")
+            target = torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=self._device.type != "cpu")
             moved = _OnHost(target, value)
         else:
             source = value.memory
