@@ -136,6 +136,11 @@ class Bench:
         settings = {"engine": engine, "path": str(path), "repeat": repeat, "threads": self.threads}
         return _worker(f"{engine} from {suffix}, {workload}", "infer", **workload._asdict(), **settings)
 
+    def decode(self, engine, workload, repeat):
+        path = zoo.converted_path(workload.model)
+        settings = {"engine": engine, "path": str(path), "repeat": repeat, "threads": self.threads}
+        return _worker(f"{engine} decoding, {workload}", "decode", **workload._asdict(), **settings)
+
     def new_shapes(self, model, shapes):
         zoo.model_path(model)
         return _worker(f"{model} at new shapes", "new_shapes", model=model, shapes=shapes, threads=self.threads)

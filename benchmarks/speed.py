@@ -19,6 +19,7 @@ INFERENCE_REPEATS = {
 }
 DEPTHWISE, DEPTHWISE_REPEATS = Workload("mobilenetv2", (1,)), 100
 STARTED, THREADED = Workload("distilbert", (1, 128)), Workload("distilbert", (16, 128))
+DECODED, DECODED_TOKENS = (Workload("distilgpt2", (1, 256)), Workload("smollm2", (1, 256))), 48
 THREAD_COUNTS = (1, 2, 4)
 
 
@@ -85,6 +86,17 @@ def depthwise(bench):
     return Trial([bench.infer(PEERS[0], DEPTHWISE, DEPTHWISE_REPEATS), ours], lines)
 
 
+def decoding(workload, bench):
+    def lines(peer, ours):
+        measure = f"{workload.model}: one token after {workload.sizes[1]}"
+        return [
+            Line(measure, "ms", 1e3 * ours.seconds, 1e3 * peer.seconds, PEERS[0], 1.25),
+            Line(f"{measure}, peak", "MiB", ours.mebibytes, peer.mebibytes, PEERS[0], None),
+        ]
+
+    return Trial([bench.decode(engine, workload, DECODED_TOKENS) for engine in (PEERS[0], "Holdall")], lines)
+
+
 def first_result(bench):
     limits = {".onnx": 1, ".hold": 0.5}
 
@@ -125,4 +137,6 @@ def inference_rows():
             yield Row(f"threads-run-{workload.model}", inference_threads, workload, turns=2)
     yield Row("infer-mean", inference_mean, "mean", turns=2)
     yield Row(f"depthwise-{DEPTHWISE.model}", depthwise, DEPTHWISE, turns=4)
+    for workload in DECODED:
+        yield Row(f"decode-{workload.model}", partial(decoding, workload), workload, turns=2)
     yield Row(f"start-{STARTED.model}", first_result, "start", turns=5)

@@ -96,6 +96,36 @@ def infer(engine, path, model, sizes, repeat, threads):
     return {"step_seconds": [first, *(timed(lambda: run(feed)) for _ in range(1, repeat))], "first_result_seconds": age}
 
 
+def _holdall_decoder(path, threads, prompt, count):
+    import holdall as ha
+    from holdall.generation import continuation
+    from holdall.runtime import Options
+
+    text = continuation(ha.load(path), prompt, count, Options(threads=threads))
+    while True:
+        text.append(token := int(text.scores().argmax()))
+        yield token
+
+
+def _onnx_runtime_decoder(path, threads, prompt, count):
+    run, tokens, seen = _onnx_runtime(path, threads), prompt, 0
+    ports = [each for each in run.func.__self__.get_inputs() if each.name.startswith("past_key_values")]
+    past = [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in ports]
+    while True:
+        positions, seen = np.arange(seen, seen + len(tokens)), seen + len(tokens)
+        feed = {zoo.TOKENS: [tokens], zoo.MASK: np.ones((1, seen), np.int64), "position_ids": positions[None]}
+        logits, *past = run(feed | {port.name: each for port, each in zip(ports, past, strict=True)})
+        tokens = [int(logits[0, -1].argmax())]
+        yield tokens[0]
+
+
+def decode(engine, path, model, sizes, repeat, threads):
+    """Greedily, on the model's key-value cache. The first step reads the prompt."""
+    decoder = _holdall_decoder if engine == "Holdall" else _onnx_runtime_decoder
+    tokens = decoder(path, threads, zoo.feed(model, *sizes)[zoo.TOKENS][0].tolist(), repeat)
+    return {"step_seconds": [timed(tokens.__next__) for _ in range(repeat)]}
+
+
 def _process_age():
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
@@ -138,7 +168,7 @@ def disk(folder):
     return rates
 
 
-WORKERS = {worker.__name__: worker for worker in (pytorch, infer, fma_peak, new_shapes, disk)}
+WORKERS = {worker.__name__: worker for worker in (pytorch, infer, decode, fma_peak, new_shapes, disk)}
 
 if __name__ == "__main__":
     figures = WORKERS[sys.argv[1]](**json.loads(sys.argv[2]))

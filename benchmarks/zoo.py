@@ -8,8 +8,10 @@ makes the files in `$HOLDALL_MODELS` (default: `models/`). A name that ends in `
 import contextlib
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,19 +112,28 @@ def pytorch_loss(model, batch):
 
 
 def model_path(name):
+    if name in SERVED:
+        return _made(name, SERVED[name].make)
+    return _made(name, partial(_export if SOURCES[name].task else _download, name))
+
+
+def converted_path(name):
+    """As `holdall convert` writes it, which gives a language model its key-value cache."""
+    command = [sys.executable, "-m", "holdall", "convert", SOURCES[name].repository]
+    return _made(f"{name}-converted", lambda path: subprocess.run([*command, path], stdout=sys.__stderr__, check=True))
+
+
+def _made(name, write):
     """Makes the file if it is missing. Its folder appears only once it is complete."""
     folder = Path(os.environ.get("HOLDALL_MODELS") or Path(__file__).resolve().parents[1] / "models", name).absolute()
     if not folder.exists():
         print(f"making {folder}", file=sys.stderr)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, contextlib.redirect_stdout(sys.stderr):
-            partial = Path(scratch, name)
-            partial.mkdir()
-            if name in SERVED:
-                SERVED[name].make(partial / "model.onnx")
-            else:
-                (_export if SOURCES[name].task else _download)(name, partial / "model.onnx")
-            partial.rename(folder)
+            unfinished = Path(scratch, name)
+            unfinished.mkdir()
+            write(unfinished / "model.onnx")
+            unfinished.rename(folder)
     return folder / "model.onnx"
 
 

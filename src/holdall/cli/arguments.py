@@ -21,6 +21,7 @@ DEFAULT_OPTIMIZER = "adamw"
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_EPOCHS = 3
 DEMO_STEPS = 150
+NEW_TOKENS = 128
 TASK_FLAGS = ("classes", "freeze", "train_only", "lora", "clip_norm", "weight_decay")  # Each changes a step's plan.
 
 
@@ -39,6 +40,12 @@ def _whole_number(least: int, text: str) -> int:
 
 
 _count = functools.partial(_whole_number, 1)
+
+
+def _temperature(text: str) -> float:
+    if not re.fullmatch(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+)([eE]-?[0-9]{1,2})?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 on, such as 0.7")
+    return float(text)
 
 
 def _size(text: str) -> int:
@@ -162,6 +169,16 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     _add_profile_flag(parser)
 
 
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    add("--chat", action="store_true", help="put the prompt in the model's chat template, as the user's turn")
+    add("--max-new-tokens", type=_count, default=NEW_TOKENS, metavar="N", help=f"default: {NEW_TOKENS}")
+    add("--temperature", type=_temperature, default=0.0, metavar="X", help="default: 0, the likeliest token each time")
+    add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for sampling (default: 0)")
+    _add_tokenizer_flag(add)
+
+
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="holdall", description="Train and run real models inside a stated number of bytes.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -179,6 +196,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("plan", "say what a run or a training step would take, and run nothing", _add_plan_flags),
         ("run", "run a model on text, pictures or arrays", _add_run_flags),
         ("train", "fine-tune a model and save the result", _add_train_flags),
+        ("generate", "continue a text with a language model", _add_generate_flags),
     ):
         added = command(name, summary)
         added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, its folder, or a hub name")

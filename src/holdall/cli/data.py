@@ -14,6 +14,7 @@ from holdall.data.batches import Batches
 from holdall.data.examples import Examples
 from holdall.data.request import Request
 from holdall.data.tokenizer import with_tokenizer
+from holdall.decoders import Decoder, without_cache
 from holdall.errors import InputError
 from holdall.formats.arrays import ArraySource, open_arrays
 from holdall.ir.types import TensorType
@@ -54,6 +55,14 @@ def types_of(arrays: Mapping[str, ArraySource]) -> dict[str, TensorType]:
 def open_model(arguments: Namespace) -> Model:
     """With the tokenizer that --tokenizer names, which it keeps when it is saved."""
     return with_tokenizer(load(arguments.model), arguments.tokenizer)
+
+
+def as_fed(model: Model, path: str | None, names: Collection[str] = ()) -> Model:
+    """A decoder runs with an empty past, unless the file or the names hold one."""
+    if cache := Decoder(model).cache:
+        given = names if path is None or is_raw(path) else open_arrays(path)
+        return model if any(name in given for name in cache) else without_cache(model)
+    return model
 
 
 def open_examples(path: str, model: Model, arguments: Namespace, like: Examples | None = None) -> Examples:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from holdall.cli import Result
 from holdall.cli.arguments import TASK_FLAGS
-from holdall.cli.data import open_feed, types_of
+from holdall.cli.data import as_fed, open_feed, types_of
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import DRIFT_BYTES, Fit, fit_budget
 from holdall.cli.sessions import open_session
@@ -29,10 +29,10 @@ def main(arguments: Namespace) -> Result:
     given = [name for name in ("loss", "optimizer", *TASK_FLAGS) if getattr(arguments, name) is not None]
     if given and not arguments.train:
         raise InputError(f"--{given[0].replace('_', '-')} describes a training step; add --train")
-    loaded = load(arguments.model)
-    model = without_cache(loaded) if arguments.train else loaded
+    loaded, shapes = load(arguments.model), dict(arguments.shape or ())
+    model = without_cache(loaded) if arguments.train else as_fed(loaded, arguments.input, shapes)
     arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
-    feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
+    feed = types_of(arrays) if arrays else _feed_of_shapes(model, shapes)
     if arguments.html is not None:
         require_output(arguments.html, 0, [*model_files(model), *filter(None, [arguments.input])], "--html")
     trainer, heading = None, []

@@ -7,7 +7,7 @@ import itertools
 from argparse import Namespace
 
 from holdall.cli import Result
-from holdall.cli.data import is_raw, open_feed, open_model, types_of
+from holdall.cli.data import as_fed, is_raw, open_feed, open_model, types_of
 from holdall.cli.files import model_files, require_output, require_single_array
 from holdall.cli.memory import fit_budget, nbytes, peak_resident_bytes, shapes_of
 from holdall.cli.predictions import SHOWN_NUMBERS, first_numbers, is_table, table_file
@@ -22,7 +22,7 @@ from holdall.train.objectives import output_shapes
 
 
 def main(arguments: Namespace) -> Result:
-    model, output = open_model(arguments), arguments.output
+    model, output = as_fed(open_model(arguments), arguments.input), arguments.output
     if is_raw(arguments.input):
         from holdall.cli.run_examples import run_examples
 

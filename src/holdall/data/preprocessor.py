@@ -65,7 +65,7 @@ def preprocessor_of(model: Model, channels: int, fixed: Size | None) -> tuple[Pr
 
 
 def _described(settings: dict[str, Any], channels: int, fixed: Size | None) -> Preprocessor:
-    resized, cropped = _sizes(settings)
+    resized, cropped = picture_sizes(settings)
     if fixed and fixed != cropped:
         across, down = (new / old for new, old in zip(fixed, cropped, strict=True))
         if isinstance(resized, int):
@@ -87,7 +87,8 @@ def _described(settings: dict[str, Any], channels: int, fixed: Size | None) -> P
     return Preprocessor(resized, cropped, int(resample), tuple(scale), tuple(shift))
 
 
-def _sizes(settings: dict[str, Any]) -> tuple[Size | int, Size]:
+def picture_sizes(settings: dict[str, Any]) -> tuple[Size | int, Size]:
+    """After resizing, and after cropping."""
     size, crop = settings.get("size", 224), settings.get("do_center_crop", True) and settings.get("crop_size")
     if isinstance(size, dict) and "shortest_edge" in size:
         side = int(size["shortest_edge"])

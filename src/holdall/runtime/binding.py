@@ -15,7 +15,7 @@ from holdall.ir.types import Array
 from holdall.plan.costs import task_seconds
 from holdall.plan.problem import Storage, Task
 from holdall.runtime.lowering import Call, Lowered, Signature
-from holdall.tile.geometry import Geometry, Operand
+from holdall.tile.geometry import NO_LABEL, Geometry, Operand
 
 ADDRESSABLE_BYTES = 1 << 47
 DTYPE_NUMBERS = {np.dtype(name): number for number, name in enumerate(_native.DTYPES)}
@@ -66,7 +66,8 @@ class Templates:
 class Bound:
     """`sizes` has an entry for each slot; `scratch` and `flops` have one for each call."""
 
-    def __init__(self, templates: Templates, bindings: Mapping[str, int], workers: int) -> None:
+    def __init__(self, templates: Templates, bindings: Mapping[str, int], workers: int, growing: bool = False) -> None:
+        self._growing = growing
         self.lowered, self.bindings, self.workers = templates.lowered, bindings, workers
         try:
             self.sizes = templates.sizes.filled(bindings)
@@ -88,12 +89,18 @@ class Bound:
 
     def _geometry(self, signature: Signature) -> Geometry:
         operands = []
+        varies = self._growing and any(
+            isinstance(x, Size) for each in signature.layouts for x in each.shape + each.strides
+        )
         for layout, labels in zip(signature.layouts, signature.labels, strict=True):
             shape = tuple(map(self.number, layout.shape))
             strides = tuple(
                 0 if size == 1 else self.number(step) for size, step in zip(shape, layout.strides, strict=True)
             )
-            operands.append(Operand(layout.dtype.itemsize, self.number(layout.offset), shape, strides, labels))
+            uncut = (NO_LABEL,) * layout.rank
+            operands.append(
+                Operand(layout.dtype.itemsize, self.number(layout.offset), shape, strides, uncut if varies else labels)
+            )
         return Geometry(tuple(operands), signature.input_count, self.number(signature.period))
 
     def geometry(self, task: Task) -> Geometry:

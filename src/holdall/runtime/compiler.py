@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     rewriter: RewriterConfig | None
     apart: frozenset[str]
     pools_by_type: bool
+    growing: bool = False  # A plan is to serve smaller sizes too.
 
 
 class Executable(NamedTuple):
@@ -139,7 +140,7 @@ class Compiler:
         return all(bindings.values()) and all(each.holds(bindings) for each in self.lowered.assumptions)
 
     def bind(self, bindings: Mapping[str, int]) -> Bound:
-        return Bound(self._templates, bindings, self.settings.workers)
+        return Bound(self._templates, bindings, self.settings.workers, self.settings.growing)
 
     def _bytes_at(self, bound: Bound, *homes: Home) -> int:
         return int(sum(bound.sizes[self._homes == home].sum() for home in homes))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from holdall.errors import InputError
 from holdall.formats import state
@@ -18,7 +19,7 @@ from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.payloads import Payload
 from holdall.ir.weights import HeldWeight
 from holdall.ops.builder import GraphBuilder
-from holdall.torch.calls import BATCH, Axes, Call
+from holdall.torch.calls import SEQUENCE, Axes, Call
 from holdall.torch.tracing import Extent, Trace, evaluating, quietly, refusal, traced
 from holdall.torch.translating import OPSET, translated
 
@@ -127,7 +128,7 @@ class _Assembly:
         return self.stored[id(tensor)]
 
     def _add_inputs(self, modes: Sequence[_Mode], axes: Axes) -> dict[str, str]:
-        """Returns our name for each of PyTorch's symbols. Batches that are equal in the example stay equal."""
+        """Returns our name for each of PyTorch's symbols. Two texts may differ in length, whatever the example."""
         sizes: dict[str, str] = {}
         examples: dict[str, int] = {}
         for (name, tensor), value in zip(self.call.inputs.items(), modes[0].graph.inputs, strict=True):
@@ -140,7 +141,7 @@ class _Assembly:
                     declared.shape.dim.add(dim_value=size)
                     continue
                 label = axes[name][axis]
-                if label in examples and (label != BATCH or examples[label] != size):
+                if label in examples and (label == SEQUENCE or examples[label] != size):
                     label = f"{name}_{axis}"
                 examples.setdefault(sizes.setdefault(extent.symbol, label), size)
                 declared.shape.dim.add(dim_param=sizes[extent.symbol])
@@ -178,7 +179,7 @@ class _Assembly:
     ) -> None:
         graph.outputs.clear()
         graph.outputs.extend(results.values())
-        ir.passes.common.RemoveUnusedNodesPass()(ir.Model(graph, ir_version=_IR_VERSION))
+        RemoveUnusedNodesPass()(ir.Model(graph, ir_version=_IR_VERSION))
         for name, value in zip(self.call.inputs, graph.inputs, strict=True):
             value.name = self._add_bounds(target, name, prefix)
         for value in list(graph.initializers.values()):
@@ -187,6 +188,7 @@ class _Assembly:
             value.name = self._initializer(name, _tensor_of(value), is_weight=False)
         for node in graph.all_nodes():
             node.name = self.unique(prefix + (node.name or node.op_type))
+            node.metadata_props.clear()
             for index, value in enumerate(node.outputs):
                 value.name = f"{node.name}:{index}"
                 value.metadata_props.clear()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from holdall.data.preprocessor import picture_sizes
 from holdall.decoders import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.errors import InputError, ModelError
 from holdall.formats.companions import PREPROCESSOR
@@ -83,18 +84,14 @@ def _calls(model: Any, checkpoint: Checkpoint) -> Iterator[tuple[Call, str]]:
 def _example(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     config = model.config
     if model.main_input_name == _PIXELS:
-        settings = checkpoint.metadata.settings(PREPROCESSOR)
-        crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-        size = crop or settings.get("size") or getattr(config, "image_size", _USUAL_SIDE)
-        return {_PIXELS: torch.zeros(_EXAMPLES, getattr(config, "num_channels", 3), *_sides(size))}
+        settings = {"size": getattr(config, "image_size", _USUAL_SIDE)} | checkpoint.metadata.settings(PREPROCESSOR)
+        try:
+            width, height = picture_sizes(settings)[1]
+        except (TypeError, ValueError, LookupError, ArithmeticError):
+            raise ModelError(f"{PREPROCESSOR} gives no size for the pictures; give ha.from_torch an example") from None
+        return {_PIXELS: torch.zeros(_EXAMPLES, getattr(config, "num_channels", 3), height, width)}
     names = [TOKENS, MASK] + [SEGMENTS] * (getattr(config, "type_vocab_size", 0) > 1)
     return {name: torch.ones(_EXAMPLES, _LENGTH, dtype=torch.int64) for name in names if _takes(model, name)}
-
-
-def _sides(size: Any) -> list[int]:
-    if isinstance(size, Mapping):
-        return [size.get(side) or size.get("shortest_edge", _USUAL_SIDE) for side in ("height", "width")]
-    return [size, size] if isinstance(size, int) else list(size)
 
 
 def _takes(model: Any, name: str) -> bool:
@@ -123,7 +120,10 @@ def _with_cache(model: Any, plain: Mapping[str, torch.Tensor]) -> Call | None:
     past = named_tensors(layers, PAST)
 
     def run(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        cache = transformers.DynamicCache()
+        cache, first = transformers.DynamicCache(), tensors[next(iter(past))]
+        for name in past:  # Tracing is quicker with fewer unknown sizes.
+            torch._check(tensors[name].shape[0] == tensors[TOKENS].shape[0])
+            torch._check(tensors[name].shape[2] == first.shape[2])
         for index in range(len(layers)):
             keys, values = (tensors[f"{PAST}.{index}.{part}"] for part in ("key", "value"))
             cache.update(keys, values, index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -82,10 +83,10 @@ def traced(call: Call, axes: Axes) -> Trace:
 
 def _extents(program: Any, names: Sequence[str]) -> dict[tuple[str, int], Extent]:
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    extents = {}
+    extents, extent_of = {}, functools.cache(_extent)
     for name, given in zip(names, program.graph_signature.user_inputs, strict=True):
         for axis, size in enumerate(placeholders[given].meta["val"].shape):
-            if isinstance(size, torch.SymInt) and (extent := _extent(size.node.expr, size.node.shape_env)):
+            if isinstance(size, torch.SymInt) and (extent := extent_of(size.node.expr, size.node.shape_env)):
                 extents[name, axis] = extent
     return extents
 
@@ -98,12 +99,15 @@ def _extent(size: Any, sizes: Any) -> Extent | None:
         return Extent(str(size), 0, None)
     bounds = sizes.var_to_range[size]
     least, most = int(bounds.lower), int(bounds.upper) if bounds.upper < _LARGEST_BOUND else None
-    probed = range(max(least, SMALLEST_TRACED), min(least + _PROBED_SIZES, most or _LARGEST_BOUND) + 1)
-    conditions = {sizes.replace(guard.expr) for guard in sizes.guards}
-    for condition in (each for each in conditions if each.free_symbols == {size}):
-        if not all(condition.subs(size, number) for number in probed):
-            return None
-    return Extent(str(size), least if least > SMALLEST_TRACED else 0, most)
+    conditions = [each for each in {sizes.replace(x.expr) for x in sizes.guards} if each.free_symbols == {size}]
+
+    def holds(number: int) -> bool:
+        return all(each.subs(size, number) for each in conditions)
+
+    if least <= SMALLEST_TRACED or holds(least - 1):  # The second is so for a sum of two sizes.
+        least = 0
+    probed = range(max(int(bounds.lower), SMALLEST_TRACED), (most or _LARGEST_BOUND) + 1)[:_PROBED_SIZES]
+    return Extent(str(size), least, most) if all(map(holds, probed)) else None
 
 
 def refusal(error: BaseException) -> InputError:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from onnxscript import opset18 as op
+from onnxscript.optimizer import fold_constants
 
 from holdall.formats.onnx.training import DOMAIN, STOP_GRADIENT
 
@@ -45,19 +46,26 @@ def translated(program: Any) -> ir.Model:
             node.domain, node.op_type = DOMAIN, STOP_GRADIENT
             node.attributes.clear()
         node.name = _scoped_name(node)
-        node.metadata_props.clear()
         if node.op_type == "Dropout" and len(node.inputs) == 2:  # That of attention comes switched off.
             switch = ir.node("Constant", [], {"value": ir.tensor(True)})
             node.prepend(switch)
             node.resize_inputs(3)
             node.replace_input_with(2, switch.outputs[0])
-    for each in (
-        passes.IdentityEliminationPass,
-        passes.RemoveUnusedNodesPass,
-        passes.CommonSubexpressionEliminationPass,
-    ):
-        each()(model)
+    _simplify(model)
     return model
+
+
+def _simplify(model: ir.Model) -> None:
+    """Resolves sequences and drops what does nothing, with the weights hidden so that none is taken for a constant."""
+    hidden = {value: value.const_value for value in model.graph.initializers.values()}
+    for value in hidden:
+        value.const_value = None
+    fold_constants(model, should_fold=lambda _: False, onnx_shape_inference=False)
+    for value, tensor in hidden.items():
+        value.const_value = tensor
+    passes.IdentityEliminationPass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
 
 
 def _scoped_name(node: ir.Node) -> str:

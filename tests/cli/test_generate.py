@@ -1,0 +1,179 @@
+"""From a Transformers folder to generated text, on tiny models with random weights."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import holdall as ha
+from holdall.budget import MIB
+from holdall.cli import main
+from holdall.generation import sampler
+from holdall.runtime.compiler import Compiler
+
+PROMPT = "añadió"
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: index for index, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A folder with a Llama, converted with its cache, and a GPT-2 that has none; and the two modules."""
+    folder, shared = (
+        tmp_path_factory.mktemp("decoders"),
+        {"vocab_size": 256, "bos_token_id": None, "eos_token_id": None},
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        **shared, **sizes, num_hidden_layers=2, initializer_range=0.3, tie_word_embeddings=True
+    )
+    llama = transformers.LlamaForCausalLM(config).eval()
+    config = transformers.GPT2Config(**shared, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5, use_cache=False)
+    gpt = transformers.GPT2LMHeadModel(config).eval()
+    for each in (llama, byte_tokenizer()):
+        each.save_pretrained(folder / "llama")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        assert main(["convert", str(folder / "llama"), str(folder / "cached.onnx")]) == 0
+        ha.from_torch(gpt, torch.ones(1, 5, dtype=torch.int64)).save(folder / "llama" / "plain.onnx")
+    ha.load(folder / "cached.onnx").save(folder / "cached.hold")
+    return folder, {"cached.onnx": llama, "cached.hold": llama, "llama/plain.onnx": gpt}
+
+
+def greedy(module, tokens, count):
+    return module.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)[0, len(tokens) :].tolist()
+
+
+@pytest.mark.parametrize("name", ["cached.onnx", "cached.hold", "llama/plain.onnx"])
+@pytest.mark.parametrize(("prompt", "count"), [(PROMPT, 30), ("a", 3), ("ab", 1)])
+def test_greedy_tokens_are_those_of_transformers(made, command, name, prompt, count):
+    folder, modules = made
+    figures = command(f"generate {folder / name} --prompt {prompt} --max-new-tokens {count} --json").figures
+    assert figures["prompt_tokens"] == byte_tokenizer().encode(prompt)
+    assert figures["tokens"] == greedy(modules[name], figures["prompt_tokens"], count)
+    assert figures["text"] == byte_tokenizer().decode(figures["tokens"])
+
+
+@pytest.mark.parametrize("name", ["cached.onnx", "llama/plain.onnx"])
+def test_the_smallest_budget_plans_nothing_for_a_token_and_samples_alike(made, command, monkeypatch, name):
+    line = f"generate {made[0] / name} --prompt {PROMPT} --max-new-tokens 24 --temperature 2 --json --seed"
+    free, other = (command(f"{line} {seed}").figures for seed in (1, 2))
+    planned, plan = [], Compiler.executable
+    monkeypatch.setattr(Compiler, "executable", lambda *given: planned.append(given) or plan(*given))
+    tight = command(f"{line} 1 --budget min").figures
+    assert tight["tokens"] == free["tokens"] != other["tokens"]
+    assert tight["read_bytes"] > 0
+    assert len(planned) == 2
+
+
+def test_a_chat_is_streamed_inside_the_budget_that_a_refusal_names(made, process):
+    folder, modules = made
+    line = f"generate {folder}/cached.onnx --chat --prompt hello --max-new-tokens 20 --threads 1"
+    refusal = process(f"{line} --budget 20MiB --json")
+    assert refusal.status == 3
+    budget = refusal.figures["minimum_bytes"]
+    figures = process(f"{line} --budget {budget // MIB}MiB --json").figures
+    assert figures["measured_process_bytes"] <= budget
+    assert byte_tokenizer().decode(figures["prompt_tokens"]) == "[user]hello[bot]"
+    assert figures["tokens"] == greedy(modules["cached.onnx"], figures["prompt_tokens"], 20)
+
+
+def test_a_text_stops_at_its_end_token_or_at_the_length_of_the_model(made, command, tmp_path):
+    shutil.copytree(made[0] / "llama", tmp_path, dirs_exist_ok=True)
+    line = f"generate plain.onnx --prompt {PROMPT} --max-new-tokens"
+    tokens = command(f"{line} 6 --json").figures["tokens"]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_positions": 12}))
+    assert command(f"{line} 6 --json").figures["tokens"] == tokens[:4]
+    assert "shorten it" in command(f"generate plain.onnx --prompt {PROMPT * 2}").err
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[2]]}))
+    assert command(f"{line} 6").out == byte_tokenizer().decode(tokens[: tokens.index(tokens[2])]) + "\n"
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "hold"])
+def test_a_decoder_trains_with_an_empty_past_and_keeps_its_cache(made, command, suffix):
+    tokens = np.random.default_rng(0).integers(0, 256, (4, 7))
+    np.savez("text.npz", input_ids=tokens, attention_mask=np.ones_like(tokens))
+    line = f"train {made[0]}/cached.{suffix} --data text.npz --steps 3 --optimizer sgd --lr 0.1 --output tuned.{suffix}"
+    losses = command(f"{line} --json").figures["losses"]
+    module, expected = transformers.AutoModelForCausalLM.from_pretrained(made[0] / "llama"), []
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for _ in losses:
+        optimizer.zero_grad()
+        expected.append(module(torch.tensor(tokens), labels=torch.tensor(tokens)).loss)
+        expected[-1].backward()
+        optimizer.step()
+    np.testing.assert_allclose(losses, torch.stack(expected).detach(), rtol=1e-4)
+    assert "present.1.value" in ha.load(f"tuned.{suffix}").outputs
+    figures = command(f"generate tuned.{suffix} --prompt {PROMPT} --max-new-tokens 8 --json").figures
+    assert figures["tokens"] == greedy(module, figures["prompt_tokens"], 8)
+
+    module.config.save_pretrained("back")
+    assert command(f"convert tuned.{suffix} back/model.safetensors").status == 0
+    back = transformers.AutoModelForCausalLM.from_pretrained("back")
+    torch.testing.assert_close(back.state_dict(), module.state_dict(), rtol=1e-3, atol=1e-4)
+    assert back.lm_head.weight is back.model.embed_tokens.weight
+
+
+def test_onnx_runtime_runs_a_converted_decoder_on_its_cache(made):
+    session, tokens = onnxruntime.InferenceSession(made[0] / "cached.onnx"), np.arange(12).reshape(2, 6)
+    names = [each.name for each in session.get_inputs() if each.name.startswith("past_key_values.")]
+    past = [np.zeros((2, 2, 0, 8), np.float32)] * len(names)
+    for start, end in ((0, 5), (5, 6)):
+        feed = {"input_ids": tokens[:, start:end], "attention_mask": np.ones((2, end), np.int64)}
+        feed["position_ids"] = np.tile(np.arange(start, end), (2, 1))
+        logits, *past = session.run(None, feed | dict(zip(names, past, strict=True)))
+    expected = made[1]["cached.onnx"](torch.tensor(tokens)).logits[:, -1:]
+    np.testing.assert_allclose(logits, expected.detach(), atol=1e-3)
+
+
+def test_run_and_plan_give_a_decoder_an_empty_past(made, command):
+    tokens = np.arange(6).reshape(2, 3)
+    np.savez("text.npz", input_ids=tokens, attention_mask=np.ones_like(tokens))
+    assert command(f"run {made[0]}/cached.onnx --input text.npz --output logits.npy").status == 0
+    expected = made[1]["cached.onnx"](torch.tensor(tokens)).logits
+    np.testing.assert_allclose(np.load("logits.npy"), expected.detach(), atol=1e-3)
+    for flags in ("", " --train"):
+        assert command(f"plan {made[0]}/cached.onnx --shape input_ids=2x3{flags}").status == 0
+
+
+def test_sampling_follows_the_softmax():
+    scores, choose = np.array([0, 2, -np.inf, 1], np.float32), sampler(2.0, seed=0)
+    shares = np.bincount([choose(scores) for _ in range(4000)]) / 4000
+    np.testing.assert_allclose(shares, torch.softmax(torch.tensor(scores) / 2, 0), atol=0.03)
+    assert sampler(1e-99, seed=0)(scores) == 1
+    with pytest.raises(ha.DivergedError):
+        choose(scores * np.nan)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("generate classifier.onnx --prompt a", "causal language model"),
+        ("generate words.onnx --prompt a", "--tokenizer"),
+        ("generate words.onnx --prompt ~ --tokenizer {}/llama", "gives token"),
+        ("generate {}/cached.onnx --prompt=", "empty"),
+        ("generate {}/cached.onnx --prompt \udcff", "UTF-8"),
+        ("generate {}/cached.onnx --prompt a --temperature nan", "from 0 on"),
+        ("convert {}/llama a.onnx --task guessing", "text-classification"),
+        ("convert {}/llama a.onnx --task image-classification", "cannot load"),
+        ("convert {0}/llama {0}/llama/model.safetensors", "own weights"),
+        ("convert words.onnx a.onnx --task fill-mask", "model.safetensors"),
+    ],
+)
+def test_bad_requests_are_refused(made, command, line, message):
+    outcome = command(line.format(made[0]))
+    assert outcome.status == 2
+    assert message in outcome.err.splitlines()[-1]
