@@ -5,7 +5,7 @@ from functools import partial
 
 from measuring import NO_BUDGET, Line, Row, Trial, Workload
 
-PEERS = ("ONNX Runtime", "OpenVINO")
+OURS, PEERS = "Holdall", ("ONNX Runtime", "OpenVINO")
 PYTORCH_MODES = ("eager", "compiled")
 INFERENCE_REPEATS = {
     Workload("resnet50", (1,)): 20,
@@ -48,9 +48,7 @@ def training(workload, budgets, bench):
 
 def _inference_jobs(workload, bench):
     """Holdall's runs between its peers'."""
-    repeat = INFERENCE_REPEATS[workload]
-    first, second = (bench.infer(peer, workload, repeat) for peer in PEERS)
-    return [first, bench.run(workload, NO_BUDGET, repeat), second]
+    return [bench.infer(engine, workload, INFERENCE_REPEATS[workload]) for engine in (PEERS[0], OURS, PEERS[1])]
 
 
 def inference(workload, bench):
@@ -82,8 +80,7 @@ def depthwise(bench):
     def lines(peer, ours):
         return [Line(f"{DEPTHWISE}: run", "ms", 1e3 * ours.seconds, 1e3 * peer.seconds, PEERS[0], 1.25)]
 
-    ours = bench.run(DEPTHWISE, NO_BUDGET, DEPTHWISE_REPEATS)
-    return Trial([bench.infer(PEERS[0], DEPTHWISE, DEPTHWISE_REPEATS), ours], lines)
+    return Trial([bench.infer(engine, DEPTHWISE, DEPTHWISE_REPEATS) for engine in (PEERS[0], OURS)], lines)
 
 
 def decoding(workload, bench):
@@ -109,7 +106,7 @@ def first_result(bench):
             for seconds, (suffix, limit) in zip(ours, limits.items(), strict=True)
         ]
 
-    ours = [bench.infer("Holdall", STARTED, 1, suffix) for suffix in limits]
+    ours = [bench.infer(OURS, STARTED, 1, suffix) for suffix in limits]
     return Trial([bench.infer(PEERS[0], STARTED, 1), *ours], lines)
 
 

@@ -11,11 +11,9 @@ import json
 import mmap
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +90,12 @@ ENGINES = {"Holdall": _holdall, "ONNX Runtime": _onnx_runtime, "OpenVINO": _open
 
 def infer(engine, path, model, sizes, repeat, threads):
     run, feed = ENGINES[engine](path, threads), zoo.feed(model, *sizes)
-    first, age = timed(lambda: run(feed)), _process_age()
-    return {"step_seconds": [first, *(timed(lambda: run(feed)) for _ in range(1, repeat))], "first_result_seconds": age}
+    seconds = [timed(lambda: run(feed))]
+    figures = {"step_seconds": seconds, "first_result_seconds": _process_age()}
+    seconds += [timed(lambda: run(feed)) for _ in range(1, repeat)]
+    if engine == "Holdall":
+        figures["flops"] = run.plan({name: array.shape for name, array in feed.items()}).flops
+    return figures
 
 
 def _holdall_decoder(path, threads, prompt, count):
@@ -133,6 +135,9 @@ def _process_age():
 
 def fma_peak(folder, threads):
     """Flops a second, of the best of a few short bursts on all threads at once."""
+    import subprocess
+    from concurrent.futures import ThreadPoolExecutor
+
     source, library = Path(__file__).with_name("fma_peak.c"), Path(folder, "fma_peak.so")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
