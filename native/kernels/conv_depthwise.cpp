@@ -5,7 +5,7 @@ namespace holdall::HOLDALL_ISA {
 namespace {
 
 constexpr int kWideVectors = 4, kPixelsTogether = 3;
-constexpr int64_t kTaskTerms = 1 << 19;
+constexpr int64_t kTaskTerms = 1 << 19, kLeastTaskTerms = 1 << 16;
 
 // The taps of one position that lie inside a source of `size` positions.
 HOLDALL_INLINE Range taps_inside(const WindowAxis& axis, int64_t position, int64_t size) {
@@ -182,14 +182,21 @@ size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
 template <class T>
 void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
   const int64_t pixels = correlation.patches.grid.pixels(), channels = correlation.filters.groups;
-  const int64_t task_pixels = ceil_div(kTaskTerms, channels * (correlation.patches.window.taps() + 1));
+  const int64_t terms = pixels * channels * (correlation.patches.window.taps() + 1);
+  const int64_t sharers = std::clamp<int64_t>(terms / kLeastTaskTerms, 1, team.workers());
+  const int64_t tasks = round_up(ceil_div(terms, kTaskTerms), sharers);
+  // The longer side is cut, as in the products before and after, so that each part stays with its core.
+  const bool by_pixels = pixels >= channels;
+  const int64_t unit = by_pixels ? 1 : kWideVectors * kLanes<T>, length = by_pixels ? pixels : channels;
+  const auto start = [&](int64_t task) { return std::min(ceil_div(length, unit) * task / tasks * unit, length); };
   bool dense = correlation.patches.source.channel_stride == 1;
   for (int index = 0; index < correlation.addend_count; ++index)
     dense &= correlation.addends[index].channel_stride == 1;
-  team.for_each(ceil_div(pixels, task_pixels), [&](int64_t task, Worker worker) {
-    const Range own{task * task_pixels, std::min(task_pixels, pixels - task * task_pixels)};
-    for_vectors<T>({0, channels}, dense, [&]<int Vectors>(Range part) {
-      correlate_channels<T, Vectors>(correlation, own, part, reinterpret_cast<T*>(worker.scratch));
+  team.for_each(tasks, [&](int64_t task, Worker worker) {
+    const Range own{start(task), start(task + 1) - start(task)};
+    for_vectors<T>(by_pixels ? Range{0, channels} : own, dense, [&]<int Vectors>(Range part) {
+      correlate_channels<T, Vectors>(correlation, by_pixels ? own : Range{0, pixels}, part,
+                                     reinterpret_cast<T*>(worker.scratch));
     });
   });
 }

@@ -103,11 +103,14 @@ Division::Part Division::block(int64_t index) const {
           share_of({0, sizes_.columns}, panel_columns_, column, column + 1, column_blocks_)};
 }
 
+// The team gives each worker an equal stretch of the tasks, and each stretch ends in the pieces of a tapered block.
 Division::Part Division::part(int64_t task) const {
-  const int64_t whole_blocks = blocks() - tapered_;
-  if (task < whole_blocks) return block(task);
-  Part part = block(whole_blocks + (task - whole_blocks) % tapered_);
-  const int64_t* cuts = kTaperCuts + (task - whole_blocks) / tapered_;
+  if (tapered_ == 0) return block(task);
+  const int64_t stretch = ((task + 1) * tapered_ - 1) / tasks(), last = (stretch + 1) * blocks() / tapered_ - 1;
+  const int64_t index = task - stretch * (kTaperPieces - 1);
+  if (index < last) return block(index);
+  Part part = block(last);
+  const int64_t* cuts = kTaperCuts + (index - last);
   Range& side = taper_rows_ ? part.rows : part.columns;
   side = share_of(side, taper_rows_ ? kTileRows : panel_columns_, cuts[0], cuts[1], kQuarters);
   return part;

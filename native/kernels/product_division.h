@@ -30,7 +30,7 @@ class Division {
   const ProductSizes sizes_;
   const int64_t panel_columns_, lanes_, workers_, bands_, panels_;
   int64_t items_per_task_ = 1, row_blocks_, column_blocks_, round_terms_;
-  int64_t tapered_ = 0;  // The last blocks, which are done in pieces.
+  int64_t tapered_ = 0;  // How many blocks are done in pieces.
   bool taper_rows_ = false;
 };
 

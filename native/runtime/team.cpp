@@ -50,11 +50,21 @@ void await_change(const std::atomic<uint32_t>& word, uint32_t seen) {
   word.wait(seen);
 }
 
+// Each worker starts on its own stretch of the tasks. Neighbouring tasks mostly work on neighbouring memory, so from
+// kernel to kernel the data stays in one core's cache, and fetching it from another's can cost as much as from memory.
+struct alignas(64) Share {
+  std::atomic<int64_t> next{0};
+  int64_t end = 0;
+};
+
 }  // namespace
 
 // A round is open while `round` is odd. A helper counts itself in `busy` before it looks, so the caller, which
 // closes the round and then waits for `busy` to be zero, never waits for a helper that is still asleep.
 struct Team::Crew {
+  explicit Crew(int workers) : shares(workers) {}
+
+  std::vector<Share> shares;
   pid_t process = getpid();
   std::vector<std::thread> threads;
   std::atomic<bool> retired{false};
@@ -76,7 +86,7 @@ Team::~Team() {
 // Threads start at first need, and again in a forked child, which abandons its parent's.
 Team::Crew& Team::crew() {
   if (crew_ != nullptr) return *crew_;
-  crew_ = new Crew;
+  crew_ = new Crew(workers_);
   try {
     for (int index = 1; index < workers_; ++index) {
       crew_->threads.emplace_back([this, crew = crew_, index] { serve(*crew, index); });
@@ -103,11 +113,18 @@ void Team::serve(Crew& crew, int index) {
 
 void Team::drain(int index) {
   const Worker worker{index, scratch_ + index * scratch_stride_};
-  while (!stopped()) {
-    const int64_t task = next_task_.fetch_add(1, std::memory_order_relaxed);
-    if (task >= count_) return;
-    invoke_(body_, task, worker);
-    if (index == 0) watch();
+  const auto take = [&](std::atomic<int64_t>& next, int64_t end) {
+    while (!stopped() && next.load(std::memory_order_relaxed) < end) {
+      const int64_t task = next.fetch_add(1, std::memory_order_relaxed);
+      if (task >= end) return;
+      invoke_(body_, task, worker);
+      if (index == 0) watch();
+    }
+  };
+  if (count_ <= 1 || workers_ == 1) return take(next_task_, count_);
+  for (int turn = 0; turn < workers_; ++turn) {
+    Share& share = crew_->shares[(index + turn) % workers_];
+    take(share.next, share.end);
   }
 }
 
@@ -119,6 +136,10 @@ void Team::dispatch(int64_t count, const void* body, Invoke invoke) {
   if (count <= 1 || workers_ == 1) return drain(0);
 
   Crew& helpers = crew();
+  for (int index = 0; index < workers_; ++index) {
+    helpers.shares[index].next.store(count * index / workers_, std::memory_order_relaxed);
+    helpers.shares[index].end = count * (index + 1) / workers_;
+  }
   ++helpers.round;
   helpers.round.notify_all();
   drain(0);
