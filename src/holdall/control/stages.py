@@ -10,6 +10,7 @@ from holdall.errors import InputError
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Assumption, names_in
 from holdall.ops.primitive import View
+from holdall.ops.views import Reshape
 
 CACHED_REBUILDS = 16
 
@@ -26,6 +27,7 @@ class Stage:
 
     graph: Graph
     control: Node | None
+    operands: list[Value]
     inner: list[Course]
     updates: dict[str, str] = field(default_factory=dict)
     assumptions: list[Assumption] = field(default_factory=list)
@@ -47,7 +49,7 @@ class Course:
         at_hand = {*graph.inputs.values(), *(each.value for each in graph.parameters.values())}
         pieces = []
         for control in [*(node for node in graph.nodes if node.primitive.ends_stage), None]:
-            targets = [value for value in (control.inputs if control else graph.results) if value not in at_hand]
+            targets = [value for value in (_operands(control) if control else graph.results) if value not in at_hand]
             nodes = sorted(_makers(targets, at_hand), key=order.__getitem__)
             pieces.append((control, nodes, targets))
             # What costs nothing is made again by each stage that reads it.
@@ -56,10 +58,12 @@ class Course:
         needed = set(graph.outputs.values()) & at_hand
         for control, nodes, targets in reversed(pieces):
             if control:
-                spent = {*control.inputs, *control.outputs} - needed
-                needed = needed.difference(control.outputs).union(control.inputs)
+                spent = {*_operands(control), *control.outputs} - needed
+                needed = needed.difference(control.outputs).union(_operands(control))
                 wanted = (y for node in nodes for y in node.outputs if y in needed and (y in at_hand or y in targets))
-                stage = Stage(_piece(nodes, _keyed(wanted)), control, [*map(Course, control.primitive.graphs)])
+                stage = Stage(
+                    _piece(nodes, _keyed(wanted)), control, _operands(control), [*map(Course, control.primitive.graphs)]
+                )
             else:
                 spent, stage = set(), self._last_stage(nodes)
                 needed.difference_update(value for node in nodes for value in node.outputs)
@@ -73,7 +77,7 @@ class Course:
         outputs = {name: value for name, value in graph.outputs.items() if graph.updates or value in made}
         updates = {name: f"{name}@next" for name in graph.updates}
         outputs |= {updates[name]: value for name, value in graph.updates.items()}
-        return Stage(_piece(nodes, outputs, (graph.parameters[name].value for name in updates)), None, [], updates)
+        return Stage(_piece(nodes, outputs, (graph.parameters[name].value for name in updates)), None, [], [], updates)
 
     def _share_out_assumptions(self) -> None:
         controls = enumerate((stage.control for stage in self.stages), 1)
@@ -100,6 +104,16 @@ class Course:
                 self._rebuilt.popitem(last=False)
         self._rebuilt.move_to_end(key)
         return self._rebuilt[key]
+
+
+def _operands(control: Node) -> list[Value]:
+    """Seen through reshapes that change nothing, so that a weight is not copied for one."""
+    operands = []
+    for value in control.inputs:
+        while value.node and isinstance(value.node.primitive, Reshape) and value.node.inputs[0].type == value.type:
+            value = value.node.inputs[0]
+        operands.append(value)
+    return operands
 
 
 def _makers(targets: Iterable[Value], at_hand: Collection[Value]) -> set[Node]:

@@ -68,13 +68,13 @@ class Walk(ABC, Generic[Item]):
             if stage.control:
                 held.update((value, made.pop(key)) for key, value in stage.graph.outputs.items())
                 _drop(held, stage.spent[0])
-                if misfit := self._control(stage.control, stage.inner, held, sizes):
+                if misfit := self._control(stage, stage.control, held, sizes):
                     return misfit
                 _drop(held, stage.spent[1])
         return {name: made[name] if name in made else held[value] for name, value in graph.outputs.items()}
 
-    def _control(self, node: Node, inner: Sequence[Course], held: dict[Value, Item], sizes: Sizes) -> _Misfit | None:
-        primitive, inputs = node.primitive, [held[value] for value in node.inputs]
+    def _control(self, stage: Stage, node: Node, held: dict[Value, Item], sizes: Sizes) -> _Misfit | None:
+        primitive, inner, inputs = node.primitive, stage.inner, [held[value] for value in stage.operands]
         if isinstance(primitive, Unbuilt):
             return _Misfit(primitive.reason)
         if isinstance(primitive, Measure):

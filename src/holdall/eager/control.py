@@ -31,7 +31,7 @@ def cond(pred: TensorLike, true_fn: Callable[[], Any], false_fn: Callable[[], An
 
     def trace(function: Callable[[], Any], inner: Inner, _: list[Tensor]) -> list[Tensor]:
         results.append(_tensors(function()))
-        return _leaves(results[-1], results[0], "one branch of cond", "the other")
+        return _leaves(nests.ordered_like(results[-1], results[0], "one branch of cond", "the other"))
 
     leaves = branched(pred, [partial(trace, function) for function in functions])
     return _refilled(results[0], leaves)
@@ -48,10 +48,8 @@ def while_loop(cond: Callable[..., TensorLike], body: Callable[..., Any], loop_v
     first = _tensors(loop_vars)
 
     def following(values: Sequence[Any]) -> list[Tensor]:
-        result = body(*values)
-        if len(first) == 1 and not (isinstance(result, list | tuple) and len(result) == 1):
-            result = [result]
-        return _leaves(_tensors(result), first, "the body of while_loop", "loop_vars")
+        result = _tensors(nests.as_many(body(*values), len(first)))
+        return _leaves(nests.ordered_like(result, first, "the body of while_loop", "loop_vars"))
 
     if not capturing():
         values = first
@@ -63,8 +61,7 @@ def while_loop(cond: Callable[..., TensorLike], body: Callable[..., Any], loop_v
         leaves = following(_refilled(first, carried))
         return [as_tensor(cond(*_refilled(first, leaves))), *leaves]
 
-    initial = [leaf for leaf in nests.leaves(first) if leaf is not None]
-    return _refilled(first, looped(as_tensor(cond(*first)), trace, initial))
+    return _refilled(first, looped(as_tensor(cond(*first)), trace, _leaves(first)))
 
 
 def _require_functions(name: str, functions: Sequence[object]) -> None:
@@ -81,19 +78,5 @@ def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
     return nests.mapped(lambda leaf: None if leaf is None else next(remaining), nest)
 
 
-def _form(nest: Any) -> Any:
-    """Lists and tuples count as the same."""
-    if isinstance(nest, list | tuple):
-        return [*map(_form, nest)]
-    return {key: _form(each) for key, each in nest.items()} if isinstance(nest, dict) else nest is not None and "tensor"
-
-
-def _leaves(nest: Any, model: Any, giver: str, other: str) -> list[Tensor]:
-    """The tensors of `nest`, in the order that `model` has its own."""
-    if _form(nest) != _form(model):
-        shown = (str(_form(each)).replace("False", "None") for each in (nest, model))
-        raise InputError(f"{giver} gives {next(shown)}, but {other} has {next(shown)}; nest them alike")
-    if isinstance(model, dict | list | tuple):
-        keys = model.keys() if isinstance(model, dict) else range(len(model))
-        return [leaf for key in keys for leaf in _leaves(nest[key], model[key], giver, other)]
-    return [] if nest is None else [nest]
+def _leaves(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in nests.leaves(nest) if leaf is not None]

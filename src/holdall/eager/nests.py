@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from holdall.errors import InputError
+
 
 def leaves(nest: Any) -> list[Any]:
     if isinstance(nest, list | tuple):
@@ -25,3 +27,27 @@ def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
 def refilled(nest: Any, new_leaves: Iterable[Any]) -> Any:
     remaining = iter(new_leaves)
     return mapped(lambda _: next(remaining), nest)
+
+
+def as_many(result: Any, count: int) -> Any:
+    """What a function gave for so many values. It may leave out the brackets around one."""
+    return [result] if count == 1 and not (isinstance(result, list | tuple) and len(result) == 1) else result
+
+
+def ordered_like(nest: Any, model: Any, giver: str, other: str) -> Any:
+    """With its keys in the order of `model`, which must be nested alike. Lists and tuples count as the same."""
+    if _form(nest) != _form(model):
+        raise InputError(f"{giver} gives {_form(nest)}, but {other} has {_form(model)}; nest them alike")
+    if isinstance(model, Mapping):
+        return {key: ordered_like(nest[key], each, giver, other) for key, each in model.items()}
+    if isinstance(model, list | tuple):
+        return like(model, [ordered_like(x, each, giver, other) for x, each in zip(nest, model, strict=True)])
+    return nest
+
+
+def _form(nest: Any) -> Any:
+    if isinstance(nest, list | tuple):
+        return [*map(_form, nest)]
+    if isinstance(nest, Mapping):
+        return {key: _form(each) for key, each in nest.items()}
+    return None if nest is None else "tensor"

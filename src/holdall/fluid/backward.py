@@ -122,6 +122,8 @@ def _names(block: Block, variables: Any) -> list[str]:
 def _checked_target(target: Variable) -> Variable:
     if not isinstance(target, Variable):
         raise TypeError(f"a gradient is taken of a Variable, but got a {type(target).__name__}")
+    if target.block.idx:
+        raise InputError(f"{target.name!r} is inside a branch or loop; take the gradient of a result outside")
     if target.dtype.kind != "f":
         raise InputError(f"a gradient is taken of floats, but got {target}")
     return target

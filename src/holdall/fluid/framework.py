@@ -36,11 +36,16 @@ class Block:
         return name in self.vars
 
     def var(self, name: str) -> Variable:
+        """Of this block, or of one around it."""
         if not isinstance(name, str):
             raise TypeError(f"var takes a name, but got a {type(name).__name__}")
-        if name not in self.vars:
-            raise InputError(f"variable {name!r} is not in this program; was it made under another program_guard?")
-        return self.vars[name]
+        if name in self.vars:
+            return self.vars[name]
+        if self.parent_idx >= 0:
+            return self.program.block(self.parent_idx).var(name)
+        if any(block.has_var(name) for block in self.program.blocks):
+            raise InputError(f"variable {name!r} exists only inside a branch or loop; assign it to one from outside")
+        raise InputError(f"variable {name!r} is not in this program; was it made under another program_guard?")
 
     def all_parameters(self) -> list[Parameter]:
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
@@ -59,9 +64,10 @@ class Block:
         return parameter
 
     def _free_name(self, key: str) -> str:
-        """One that the block lacks, even if it was loaded or built under other counters."""
-        while self.has_var(name := unique_name.generate(key)):
-            pass
+        """One that the program lacks, even if it was loaded or built under other counters."""
+        name = unique_name.generate(key)
+        while any(block.has_var(name) for block in self.program.blocks):
+            name = unique_name.generate(key)
         return name
 
     def _declare(self, new: Variable) -> Variable:
@@ -94,8 +100,9 @@ class Block:
         """An op, and those of its outputs that are not declared yet. One that is refused leaves nothing behind."""
         op = self._new_op(op_type, inputs, outputs, attrs)
         for name, (dtype, shape) in self._output_types(op).items():
-            self.vars.setdefault(name, Variable(self, name, shape, dtype))
-        return [self.vars[name] for name in self._append(op).output_arg_names]
+            if not any(block.has_var(name) for block in self.program.blocks):
+                self.vars[name] = Variable(self, name, shape, dtype)
+        return [*map(self.var, self._append(op).output_arg_names)]
 
     def _new_op(
         self, op_type: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any], attrs: Mapping[str, Any]
@@ -137,6 +144,7 @@ class Program:
 
     def __init__(self) -> None:
         self.blocks = [Block(self)]
+        self._current = 0
         self._seed = 0
         self._memory: MemorySettings | None = None  # None is the plain plan.
         self._role: Role = "forward"  # Of the ops that are appended now.
@@ -166,7 +174,19 @@ class Program:
     def global_block(self) -> Block:
         return self.blocks[0]
 
-    current_block = global_block
+    def current_block(self) -> Block:
+        return self.blocks[self._current]
+
+    @contextmanager
+    def _sub_block(self) -> Iterator[Block]:
+        """A new block, which is the current one meanwhile."""
+        block = Block(self, len(self.blocks), self._current)
+        self.blocks.append(block)
+        self._current = block.idx
+        try:
+            yield block
+        finally:
+            self._current = block.parent_idx
 
     def list_vars(self) -> Iterator[Variable]:
         return (variable for block in self.blocks for variable in list(block.vars.values()))
@@ -179,6 +199,8 @@ class Program:
         clone = copy.deepcopy(self)
         if for_test:
             _drop_training(clone.global_block())
+            for op in (op for block in clone.blocks for op in block.ops if op.has_attr("is_test")):
+                op.attrs["is_test"] = True
         return clone
 
     @contextmanager
@@ -225,8 +247,6 @@ def _drop_training(block: Block) -> None:
         else:
             gone.difference_update(op.output_arg_names)
             kept.append(op)
-            if op.has_attr("is_test"):
-                op.attrs["is_test"] = True
     declared = (name for name, x in block.vars.items() if name not in touched or x.is_data or isinstance(x, Parameter))
     block._keep_only(kept, declared)
 

@@ -43,7 +43,7 @@ class LayerHelper:
             raise InputError(f"{self.name} cannot do without this parameter, so its attribute cannot be False")
         name = attr.name or self.block._free_name(f"{self.name}.{'b' if is_bias else 'w'}")
         new = Parameter(
-            self.block,
+            self.block.program.global_block(),
             name,
             tuple(shape),
             dtype,

@@ -14,6 +14,7 @@ import numpy as np
 
 from holdall import ops, optim
 from holdall.errors import InputError
+from holdall.fluid import sub_blocks
 from holdall.fluid.operator import Operator
 from holdall.ir.sizes import Shape, product
 from holdall.ir.types import INT64, Array, ValueType
@@ -46,6 +47,8 @@ def _rule(*op_types: str) -> Callable[[Rule], Rule]:
 
 def applied(op: Operator, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The op's outputs from its inputs, both in the order of their names."""
+    if op.type in sub_blocks.OWNERS:
+        return sub_blocks.controlled(op, inputs, applied)
     if op.type not in RULES:
         raise InputError(f"the op type {op.type!r} is not supported; there are {', '.join(sorted(RULES))}")
     rule, remaining = RULES[op.type], iter(inputs)
@@ -112,6 +115,10 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "elementwise_min": ops.minimum,
     "less_than": ops.less,
     "less_equal": ops.less_equal,
+    "equal": ops.equal,
+    "not_equal": ops.not_equal,
+    "logical_and": ops.logical_and,
+    "logical_or": ops.logical_or,
 }
 RULES |= {name: _unary(getattr(ops, name)) for name in UNARY}
 RULES |= {name: _lined_up(function) for name, function in _BINARY.items()}
@@ -119,6 +126,8 @@ RULES |= {f"reduce_{name}": _reducing(getattr(ops, name)) for name in ("sum", "m
 RULES |= {
     "mean": _reducing(ops.mean),
     "assign": lambda x: x,
+    "logical_not": lambda x: ops.logical_not(x),
+    "increment": lambda x, step=1.0: x + (step if x.dtype.kind == "f" else int(step)),
     "sum": lambda x: ops.add_n(x),
     "cast": lambda x, out_dtype: x.astype(out_dtype),
     "clip": lambda x, min, max: ops.clip(x, min, max),

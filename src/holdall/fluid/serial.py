@@ -12,20 +12,21 @@ import numpy as np
 
 from holdall.errors import ModelError
 from holdall.fluid import clip, initializer, regularizer
-from holdall.fluid.framework import MemorySettings, Program
+from holdall.fluid.framework import Block, MemorySettings, Program
 from holdall.fluid.operator import Operator
 from holdall.fluid.variable import Parameter, Variable
 from holdall.ops.tensor import checked_dtype
 
-VERSION = 1
+VERSION = 2  # A program without sub-blocks is still written as version 1.
 _SETTINGS = (getattr(module, name) for module in (clip, initializer, regularizer) for name in module.__all__)
 _CLASSES = {x.__name__: x for x in (Variable, Parameter, Operator, *_SETTINGS) if dataclasses.is_dataclass(x)}
 
 
 def serialized(program: Program) -> str:
-    block = program.global_block()
-    described = {"version": VERSION, "random_seed": program.random_seed, "memory": program._memory}
-    return json.dumps({**described, "vars": list(block.vars.values()), "ops": block.ops}, default=_encoded)
+    first, *others = ({"vars": list(block.vars.values()), "ops": block.ops} for block in program.blocks)
+    described = {"version": VERSION if others else 1, "random_seed": program.random_seed, "memory": program._memory}
+    inner = [{"parent": block.parent_idx, **each} for block, each in zip(program.blocks[1:], others, strict=True)]
+    return json.dumps({**described, **first, **({"sub_blocks": inner} if inner else {})}, default=_encoded)
 
 
 def _encoded(value: Any) -> Any:
@@ -41,6 +42,13 @@ def _encoded(value: Any) -> Any:
         return {"@class": type(value).__name__, **{name: getattr(value, name) for name in names}}
     warnings.warn(f"a {type(value).__name__} is not one of Fluid's classes, so it is saved as None", stacklevel=2)
     return None
+
+
+def _fill(block: Block, described: Any) -> None:
+    block.vars = {variable.name: variable for variable in described["vars"]}
+    block.ops = [op for op in described["ops"] if op.input_arg_names + op.output_arg_names]
+    for each in (*block.vars.values(), *block.ops):
+        each.block = block
 
 
 def parsed(text: str | bytes) -> Program:
@@ -62,8 +70,11 @@ def parsed(text: str | bytes) -> Program:
             raise ModelError(f"the program has version {described['version']}, and this is {VERSION}; upgrade Holdall")
         program.random_seed = described["random_seed"]
         program._memory = described["memory"] and MemorySettings(*described["memory"])
-        block.vars = {variable.name: variable for variable in described["vars"]}
-        block.ops = [op for op in described["ops"] if op.input_arg_names + op.output_arg_names]
+        _fill(block, described)
+        for each in described.get("sub_blocks", ()):
+            parent = program.blocks[range(program.num_blocks).index(each["parent"])]
+            program.blocks.append(Block(program, program.num_blocks, parent.idx))
+            _fill(program.blocks[-1], each)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         reason = f"{type(error).__name__}: {error}"[:200]
         raise ModelError(

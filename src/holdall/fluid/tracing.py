@@ -114,14 +114,18 @@ class _Tracer:
             (y, grad) for y, grad in zip(forward.outputs, grads, strict=True) if y is not None and grad is not None
         ]
 
-        def gradient_of(x: Tensor, name: str) -> Tensor:
-            """One at a time, so that each has its variable's name. The rewrites merge the work that they share."""
-            with self.builder.named(DEFAULT_TARGET_SCOPE + name):
-                [grad] = pulled_back(forward.nodes, seeds, [x])
-                return ops.zeros_like(x) if grad is None else grad
-
-        wanted = zip(forward.inputs, op.output_arg_names, strict=True)
-        outputs = [None if x is None or name == EMPTY else gradient_of(x, name) for x, name in wanted]
+        pairs = [*zip(forward.inputs, op.output_arg_names, strict=True)]
+        wanted = [(x, name) for x, name in pairs if x is not None and name != EMPTY]
+        # One at a time, so that each has its variable's name. The rewrites merge shared work, but not shared loops.
+        is_staged = any(node.primitive.ends_stage for node in forward.nodes)
+        found: dict[str, Tensor] = {}
+        for group in [wanted] if is_staged and wanted else [[each] for each in wanted]:
+            with self.builder.named(DEFAULT_TARGET_SCOPE + group[0][1]):
+                for (x, name), grad in zip(
+                    group, pulled_back(forward.nodes, seeds, [x for x, _ in group]), strict=True
+                ):
+                    found[name] = ops.zeros_like(x) if grad is None else grad
+        outputs = [found.get(name) for _, name in pairs]
         return _Record(forward.inputs + grads, outputs, forward.nodes + self.builder.nodes[first:])
 
     def finish(self, fetches: Iterable[str]) -> Traced:

@@ -101,7 +101,8 @@ class Variable:
         return self._result("cast", {"X": self}, out_dtype=checked_dtype(dtype).name)
 
     def _result(self, op_type: str, inputs: dict[str, Variable], **attrs: Any) -> Variable:
-        return self.block._append_new(op_type, inputs, attrs, {"Out": [self.block._free_name("tmp")]})[0]
+        block = self.block.program.current_block()
+        return block._append_new(op_type, inputs, attrs, {"Out": [block._free_name("tmp")]})[0]
 
     def _binary(self, op_type: str, other: Any, swapped: bool = False) -> Variable:
         if isinstance(other, numbers.Real):

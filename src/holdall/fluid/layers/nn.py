@@ -180,8 +180,8 @@ def dropout(
     """Zeroes entries at random, with a new mask at each run. By default it is the test that scales, by 1 - p."""
     helper = LayerHelper("dropout", name)
     if not seed:
-        program_seed = helper.block.program.random_seed
-        seed = (program_seed << 20) + len(helper.block.ops) if program_seed else int(shared_generator().integers(2**62))
+        program_seed, made = helper.block.program.random_seed, sum(len(x.ops) for x in helper.block.program.blocks)
+        seed = (program_seed << 20) + made if program_seed else int(shared_generator().integers(2**62))
     output = helper.new_name()
     step = filled_variable(output + STEP_SUFFIX, [1], "int64", 0)
     attrs = {"dropout_prob": dropout_prob, "is_test": is_test, "dropout_implementation": dropout_implementation}
