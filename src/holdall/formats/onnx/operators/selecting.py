@@ -34,7 +34,8 @@ def _true_positions(mask: Tensor) -> Tensor:
 
 def _coordinates(positions: Tensor, shape: Sequence[Dim]) -> list[Tensor]:
     """ONNX Runtime refuses to divide even nothing by 0, should this be exported."""
-    spans = [ops.maximum(ops.scalar(product(shape[axis:]), INT64), 1) for axis in range(len(shape) + 1)]
+    sizes = (ops.scalar(product(shape[axis:]), INT64) for axis in range(len(shape) + 1))
+    spans = [ops.maximum(size if is_known(positions) else folder().placed(size), 1) for size in sizes]
     return [apply(DIVIDE, FMOD(positions, outer), inner) for outer, inner in pairwise(spans)]
 
 
