@@ -47,7 +47,8 @@ def _encoded(value: Any) -> Any:
 def _fill(block: Block, described: Any) -> None:
     block.vars = {variable.name: variable for variable in described["vars"]}
     block.ops = [op for op in described["ops"] if op.input_arg_names + op.output_arg_names]
-    for each in (*block.vars.values(), *block.ops):
+    members: list[Variable | Operator] = [*block.vars.values(), *block.ops]
+    for each in members:
         each.block = block
 
 
