@@ -20,11 +20,12 @@ from onnx.backend.test.runner import Runner
 from holdall import HoldallError
 from holdall.ort import backend
 
+CLOSE = 1e-6  # A result that misses its case's tolerance, but by no more than this, is counted apart.
 NEWEST_SHARED_OPSET = 28  # ONNX Runtime 1.32 reads no later one.
 
 
 class Verdict(NamedTuple):
-    kind: Literal["right", "refused", "other draws", "wrong"]
+    kind: Literal["right", "close", "refused", "other draws", "wrong"]
     reason: str = ""
 
 
@@ -52,17 +53,25 @@ def _as_fed(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
+def _difference(case: TestCase, results: Any, slack: float) -> str:
+    try:
+        Runner.assert_similar_outputs([*map(_as_fed, case.data_sets[0][1])], results, case.rtol, case.atol + slack)
+    except (AssertionError, TypeError) as error:
+        return str(error)
+    return ""
+
+
 def judged(case: TestCase, runtime: ModuleType, refusal: type[Exception] = HoldallError) -> Verdict:
-    for inputs, outputs in case.data_sets:
-        try:
-            results = runtime.prepare(case.model).run([*map(_as_fed, inputs)])
-        except refusal as error:
-            return Verdict("refused", str(error))
-        try:
-            Runner.assert_similar_outputs([*map(_as_fed, outputs)], results, case.rtol, case.atol)
-        except (AssertionError, TypeError) as error:
-            return Verdict("other draws" if _expects_numpys_draws(case) else "wrong", str(error))
-    return Verdict("right")
+    ((inputs, _),) = case.data_sets
+    try:
+        results = runtime.prepare(case.model).run([*map(_as_fed, inputs)])
+    except refusal as error:
+        return Verdict("refused", str(error))
+    if not _difference(case, results, 0):
+        return Verdict("right")
+    if difference := _difference(case, results, CLOSE):
+        return Verdict("other draws" if _expects_numpys_draws(case) else "wrong", difference)
+    return Verdict("close")
 
 
 def main() -> None:

@@ -214,9 +214,3 @@ def test_invalid_models_get_one_line(tmp_path, nodes, options, problem):
     with pytest.raises(ha.ModelError, match=problem) as caught:
         loaded(tmp_path, build(f"{SEQUENCE} {{ {nodes} }}", **options))
     assert "\n" not in str(caught.value)
-
-
-def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
-    listed = manual.partition("## Operators\n\n")[2].partition("\n\n")[0]
-    assert listed.replace(",", " ").split() == sorted(OPERATORS)

@@ -214,6 +214,7 @@ DIFFERENTIABLE = [
     case("GridSample", IMAGE, floats(2, 3, 2, 2), mode="cubic"),
     case("DFT", floats(2, 6, 2)),
     case("Det", floats(2, 3, 3)),
+    case("LogSoftmax", np.float32([[1, 3, 3, -2], [0.5, 0, 1, 2]])),
     case("Asinh", np.float32([-2, 0, 0.5])),
 ]
 

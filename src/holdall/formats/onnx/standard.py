@@ -57,6 +57,9 @@ def function_body(
     function: pb.FunctionProto = pb.FunctionProto.FromString(text)
     if not function.node:
         raise Unsupported(f"{node.op_type} with these attributes and types")
+    made = {name for each in function.node for name in each.output}
+    while function.output and function.output[-1] not in made:  # A body leaves out optional outputs that nobody reads.
+        del function.output[-1]
     defaults = (each.default_value for each in definition.attributes.values())
     function.attribute_proto.extend(each for each in defaults if each.name)
     return function

@@ -9,7 +9,9 @@ from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.reductions import euclidean_norm
 from holdall.formats.onnx.operators.shapes import flatten, pad_axis
 from holdall.formats.onnx.operators.table import Ints, numbers, operator, require, require_among
+from holdall.formats.onnx.operators.transcendental import log1p
 from holdall.ops.normalization import normalize
+from holdall.ops.reductions import reduce
 from holdall.ops.tensor import Tensor, checked_axis
 
 _MAX_DETERMINANT = 256  # Each column is a step of the graph.
@@ -65,13 +67,21 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
     return build
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The largest term of the sum, which is 1, is kept apart, so that a probability near 1 keeps its logarithm."""
+    shifted = x - ops.stop_gradient(reduce("max", x, axis, keepdims=True))
+    largest = ops.equal(shifted, 0).astype(x.dtype)
+    ties = ops.sum(largest, axis, keepdims=True) - 1
+    return shifted - log1p(ops.sum(ops.exp(shifted) - largest, axis, keepdims=True) + ties)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     positions = grid(x.shape[axis], checked_axis(axis, x.ndim), x.ndim)
     return ops.equal(ops.argmax(x, axis, keepdims=True), positions).astype(x.dtype)
 
 
 operator("Softmax")(_along_axis(ops.softmax))
-operator("LogSoftmax")(_along_axis(ops.log_softmax))
+operator("LogSoftmax")(_along_axis(_log_softmax))
 operator("Hardmax")(_along_axis(_hardmax))
 
 

@@ -12,7 +12,7 @@ from holdall.ops.tensor import Tensor
 _HUGE = 2.0**28  # From here on, x * x + 1 rounds to x * x in either float type.
 
 
-def _log1p(x: Tensor) -> Tensor:
+def log1p(x: Tensor) -> Tensor:
     """The second term gives back what the sum with 1 rounded away."""
     total = 1 + x
     ordinary = (total > 0) & (total < _HUGE)
@@ -30,19 +30,19 @@ def _cosh(x: Tensor) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    return ops.where(x > 0, x, 0) + _log1p(ops.exp(ops.where(x > 0, -x, x)))
+    return ops.where(x > 0, x, 0) + log1p(ops.exp(ops.where(x > 0, -x, x)))
 
 
 def _asinh(x: Tensor) -> Tensor:
     size = ops.where(x < 0, -x, x)
     modest = ops.where(size > _HUGE, 0, size)
-    near = _log1p(modest + modest * modest / (1 + ops.sqrt(1 + modest * modest)))
+    near = log1p(modest + modest * modest / (1 + ops.sqrt(1 + modest * modest)))
     result = ops.where(size > _HUGE, ops.log(ops.maximum(size, 1)) + math.log(2), near)
     return ops.where(x < 0, -result, result)
 
 
 def _acosh(x: Tensor) -> Tensor:
-    return ops.where(x > _HUGE, ops.log(x) + math.log(2), _log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)))
+    return ops.where(x > _HUGE, ops.log(x) + math.log(2), log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)))
 
 
 plain(
@@ -52,10 +52,10 @@ plain(
         "Asin": lambda x: ARCTAN(x / ops.sqrt((1 - x) * (1 + x))),
         "Asinh": _asinh,
         "Atan": lambda x: ARCTAN(x),
-        "Atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+        "Atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
         "Cosh": _cosh,
         "Expm1": _expm1,
-        "Log1p": _log1p,
+        "Log1p": log1p,
         "Mish": lambda x: x * ops.tanh(softplus(x)),
         "Sinh": lambda x: ops.tanh(x) * _cosh(x),
         "Softplus": softplus,
