@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import small_models as small
 from captured_cases import FUNCTIONS, TRANSFORMS, captured
@@ -19,6 +20,7 @@ import holdall as ha
 from holdall.formats.hold.vocabulary import BUILDERS
 
 FIRST_VERSION = Path(__file__).with_name("version-1.hold")
+SECOND_VERSION = Path(__file__).with_name("version-2.hold")  # Of `second_version_source`.
 
 
 def reloaded(model, folder):
@@ -117,6 +119,33 @@ def test_a_file_of_the_first_version_still_runs_and_needs_no_protobuf():
         weights = {name: file.get_tensor(name) for name in ("table", "w", "b")}
     expected = small.language_logits(np, weights, np.array([[3, 1, 4], [1, 5, 9]]))
     np.testing.assert_allclose(json.loads(printed), expected, atol=1e-6)
+
+
+def second_version_source():
+    text = """(float[t,2,3] x, int64 turns)
+        => (float[t,1,2,1] doubled, float[t,2,2] best, int64[t,2,2] places, int32[t,2,3] bits, int64[3,n] found) {
+        hiddens, last, memory = LSTM<hidden_size=1>(x, w4, r4)
+        states = GRU<hidden_size=1, linear_before_reset=1>(x, w3, r3)
+        joined = Sum(hiddens, memory, states)  angles = Atan(joined)
+        marked = ScatterND<reduction="max">(angles, row, update)
+        doubled = Loop(turns, "", marked) <body = body (int64 i, bool go, float[] a) => (bool on, float[] b) {
+            on = Identity(go)  b = Add(a, a) }>
+        best, places = TopK(x, two)
+        whole = BitCast<to=6>(x)  bits = BitwiseAnd(whole, seven)
+        positive = Relu(x)  found = NonZero(positive) }"""
+    weights = {f"{name}{gates}": floats(1, gates, size) for name, size in (("w", 3), ("r", 1)) for gates in (3, 4)}
+    return build(text, 26, row=[[0]], update=floats(1, 1, 2, 1), two=[2], seven=np.int32(7), **weights)
+
+
+def test_a_file_of_vocabulary_2_still_runs(tmp_path):
+    onnx.save(second_version_source(), tmp_path / "source.onnx")
+    assert_agrees(ha.load(SECOND_VERSION), tmp_path / "source.onnx", {"x": floats(5, 2, 3), "turns": np.array(3)})
+
+
+def test_a_file_states_the_oldest_vocabulary_that_will_do(tmp_path):
+    for model, version in (ha.capture(ha.relu, floats(2)), 1), (loaded(tmp_path, second_version_source()), 2):
+        model.save(tmp_path / "model.hold")
+        assert taken_apart(tmp_path / "model.hold")[0]["__metadata__"]["holdall.graph"]["vocabulary"] == version
 
 
 def test_its_own_file_is_never_replaced(tmp_path):

@@ -146,7 +146,7 @@ def held_models():
     with tempfile.TemporaryDirectory() as folder:
         for name in FUNCTIONS:
             captured(name, with_gradients)[0].save(Path(folder, f"{name}.hold"))
-        paths = [*sorted(Path(folder).iterdir()), Path(__file__).parents[1] / "formats" / "version-1.hold"]
+        paths = [*sorted(Path(folder).iterdir()), *sorted(Path(__file__).parents[1].glob("formats/version-*.hold"))]
         return [path.read_bytes() for path in paths]
 
 

@@ -86,5 +86,7 @@ def test_the_backend_takes_inputs_in_three_forms_and_only_the_cpu():
 
 if __name__ == "__main__":
     found = all_verdicts()
-    PASSING.write_text("".join(f"{name}\n" for name in sorted({*PASSING.read_text().split(), *names(found, "right", "close")})))
+    PASSING.write_text(
+        "".join(f"{name}\n" for name in sorted({*PASSING.read_text().split(), *names(found, "right", "close")}))
+    )
     MANUAL.write_text(MANUAL.read_text().partition(HEADING)[0] + HEADING + operator_table(found))

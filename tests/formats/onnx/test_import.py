@@ -1,11 +1,8 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 from onnx_harness import assert_agrees, build, floats, loaded, run
 
 import holdall as ha
-from holdall.formats.onnx.operators import OPERATORS
 
 X = {"x": [(2, 6, 4), (1, 1, 4), (3, 64, 4), (1, 9, 4)]}
 IMAGES = {"x": [(2, 4, 9, 12), (1, 4, 8, 7)]}
