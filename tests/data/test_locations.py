@@ -9,7 +9,7 @@ import small_data
 import small_models as small
 
 import holdall as ha
-from holdall.data.classes import class_names, with_class_names
+from holdall.data.classes import class_names
 from holdall.data.tokenizer import Tokenizer, with_tokenizer
 from holdall.formats import hub
 
@@ -24,7 +24,7 @@ def test_companions_are_found_beside_or_above(name):
 
 @pytest.mark.parametrize("suffix", ["onnx", "hold"])
 def test_a_saved_model_carries_them_along(suffix):
-    with_class_names(ha.load(small_data.text_model("theirs")), ["no", "sí"]).save(f"saved.{suffix}")
+    ha.Trainer(ha.load(small_data.text_model("theirs")), classes=["no", "sí"]).model.save(f"saved.{suffix}")
     shutil.rmtree("theirs")
     small_data.byte_tokenizer().save("tokenizer.json")  # Another model's.
     ha.load(f"saved.{suffix}").save("again.onnx")

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from holdall.budget import MIB, format_size
 from holdall.cli.arguments import DEFAULT_BATCH_SIZE
 from holdall.data import suffixes
 from holdall.data.arrays import ArrayExamples, implied_loss
@@ -22,6 +23,8 @@ from holdall.model import Model, load
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
 from holdall.train.losses import LABELS, MASK
+
+_QUICKLY_READ_BYTES = 64 * MIB
 
 # Tokenizers and training sets hold these whether or not a model reads them. Any other stray name is a mistake.
 _OFTEN_SPARE = (LABELS, MASK, "token_type_ids")
@@ -101,6 +104,8 @@ def open_raw(
     else:
         from holdall.data.text_files import open_text
 
+        if os.path.isfile(path) and (nbytes := os.path.getsize(path)) > _QUICKLY_READ_BYTES:
+            say(f"reading {path} ({format_size(nbytes)})")
         examples = open_text(request)
     for note in examples.notes:
         say(note)

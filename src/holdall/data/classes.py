@@ -7,7 +7,7 @@ from holdall.model import Model
 from holdall.train.losses import prediction_name
 
 
-def class_count(model: Model) -> int | None:
+def score_count(model: Model) -> int | None:
     """The last size of the model's prediction, if that is a number."""
     if not any(each.dtype.kind == "f" for each in model.outputs.values()):
         return None
@@ -17,7 +17,7 @@ def class_count(model: Model) -> int | None:
 
 def class_names(model: Model) -> tuple[str, ...] | None:
     """None unless there is one for each score."""
-    names, count = model._metadata.settings(CONFIG).get("id2label"), class_count(model)
+    names, count = model._metadata.settings(CONFIG).get("id2label"), score_count(model)
     if not isinstance(names, dict) or len(names) != count or set(names) != set(map(str, range(len(names)))):
         return None
     return tuple(str(names[str(number)]) for number in range(len(names)))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from holdall.data.classes import class_count, class_names
+from holdall.data.classes import class_names, score_count
 from holdall.data.request import Request
 from holdall.errors import InputError
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType
@@ -83,7 +83,7 @@ class Labels:
     def settle(self) -> None:
         request, numbers = self._request, [_number(label) for label in self._counts]
         model = request.model
-        scores = class_count(model) if len(model.outputs[prediction_name(model.graph)].shape) == 2 else None
+        scores = score_count(model) if len(model.outputs[prediction_name(model.graph)].shape) == 2 else None
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
         if self.loss == "causal_lm":

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "sep", "cls", "mask")}
 _LENGTH_KEYS = ("model_max_length", "max_position_embeddings", "n_positions")
+_CACHE_BYTES = 4 << 20
 _NO_LIMIT = 1 << 30  # Transformers writes 1e30 where it knows none.
 
 
@@ -103,6 +104,11 @@ class Tokenizer:
     @cached_property
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
+
+    @property
+    def cache_bytes(self) -> int:
+        """What it may grow by: most kinds remember ten thousand words."""
+        return 0 if type(self._backend.model).__name__ in ("WordPiece", "WordLevel") else _CACHE_BYTES
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """`special` adds what the model expects around a text. This takes about 200 bytes for each byte of text."""

@@ -21,7 +21,6 @@ from holdall.train.losses import LABELS, MASK
 
 DEFAULT_LENGTH = 512
 _BEYOND_ANY_LENGTH = 1 << 24
-_CACHE_BYTES = 4 << 20  # A tokenizer remembers up to ten thousand words.
 _BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
 _BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
 MASKS = (MASK, "input_mask")
@@ -103,7 +102,7 @@ class TokenInputs:
 
     def reading_bytes(self, text_bytes: int) -> int:
         """For texts of up to this size."""
-        return _CACHE_BYTES + _BYTES_FOR_EACH_BYTE * text_bytes + _BYTES_FOR_EACH_TOKEN * self.max_length
+        return self.tokenizer.cache_bytes + _BYTES_FOR_EACH_BYTE * text_bytes + _BYTES_FOR_EACH_TOKEN * self.max_length
 
     def type(self, size: int, length: int, *, continued: bool = False) -> BatchType:
         shape = (size, self.width(length))
