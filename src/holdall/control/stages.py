@@ -37,9 +37,10 @@ class Stage:
 class Course:
     """A graph's stages. Each node runs as late as it can, so little is carried and all updates come last."""
 
-    def __init__(self, graph: Graph, numbered: Collection[str] = ()) -> None:
+    def __init__(self, graph: Graph, first: Graph | None = None, numbers: Mapping[str, int] | None = None) -> None:
+        """It may be the `first` graph, built again with `numbers`."""
         self.graph, self.stages = graph, list[Stage]()
-        self._numbered = frozenset(numbered)
+        self._first, self._numbers = first or graph, numbers or {}
         self._rebuilt: OrderedDict[tuple[tuple[str, int], ...], Course] = OrderedDict()
         self._cut()
         self._share_out_assumptions()
@@ -88,18 +89,18 @@ class Course:
 
     def rebuilt(self, names: Collection[str], sizes: Mapping[str, int], reason: str) -> Course:
         """The course with numbers for these sizes, or for all if that is not enough. Fewer serve more runs."""
-        chosen = {name: sizes[name] for name in sorted(names or sizes) if name not in self._numbered}
-        if self.graph.rebuild is None or not chosen:
+        chosen = {name: sizes[name] for name in sorted(names or sizes) if name not in self._numbers}
+        if self._first.rebuild is None or not chosen:
             raise InputError(reason)
         key = tuple(chosen.items())
         if key not in self._rebuilt:
             try:
-                graph = self.graph.rebuild(chosen)
+                graph = self._first.rebuilt({**self._numbers, **chosen})
             except InputError:
                 if not names:
                     raise
                 return self.rebuilt((), sizes, reason)
-            self._rebuilt[key] = Course(graph, self._numbered.union(chosen))
+            self._rebuilt[key] = Course(graph, self._first, {**self._numbers, **chosen})
             if len(self._rebuilt) > CACHED_REBUILDS:
                 self._rebuilt.popitem(last=False)
         self._rebuilt.move_to_end(key)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from holdall.errors import InputError
 from holdall.ir.sizes import Assumption
 from holdall.ir.types import ValueType
 
@@ -87,7 +88,7 @@ class Parameter:
 class Graph:
     """`nodes` are in an order that can run. `updates` gives the value that a parameter holds after a run.
 
-    A graph that runs in stages may be able to `rebuild` itself with numbers for some of its sizes' names.
+    An imported graph can `rebuild` itself with numbers for some of its sizes' names.
     """
 
     inputs: Mapping[str, Value]
@@ -122,6 +123,16 @@ class Graph:
             name: each for name, each in self.parameters.items() if each.value in needed or name in self.updates
         }
         return replace(self, nodes=tuple(reversed(kept)), parameters=parameters)
+
+    def rebuilt(self, numbers: Mapping[str, int]) -> Graph:
+        """With the same outputs and weights. Raises InputError if the nodes do not fit the numbers."""
+        assert self.rebuild
+        graph = self.rebuild(numbers)
+        if self.outputs.keys() <= graph.outputs.keys():
+            graph = replace(graph, outputs={name: graph.outputs[name] for name in self.outputs}).pruned()
+            if graph.parameters.keys() <= self.parameters.keys():
+                return replace(graph, parameters={**self.parameters, **graph.parameters})
+        raise InputError(f"with the sizes {dict(numbers)}, the model would have other outputs or weights")
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"

@@ -67,7 +67,8 @@ class Session(ForkAware):
         self.last_plan: Callable[[], Plan] | None = None  # What the last run in stages came to.
         self.reworded: Callable[[BudgetError], BudgetError] = lambda same: same  # For one in the middle of a run.
         self.profiler: Profiler | None = None
-        self._graph_for = graph_for
+        self._graph_for, self._rebuildable = graph_for, graph if graph.rebuild else None
+        self._emptied: tuple[tuple[str, ...], Compiler | Staged] | None = None
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
         else:
@@ -143,6 +144,9 @@ class Session(ForkAware):
         key = tuple(shapes.values())
         if key not in self._executables:
             compiler, bindings = self._compiler, bindings_of(shapes, self._compiler.inputs)
+            if self._rebuildable and (empty := tuple(name for name, size in bindings.items() if size == 0)):
+                compiler = self._for_empty(self._rebuildable, empty)
+                bindings = bindings if compiler is self._compiler else {name: n for name, n in bindings.items() if n}
             if not compiler.accepts(bindings):
                 if self._graph_for is None:
                     given = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
@@ -153,6 +157,15 @@ class Session(ForkAware):
                 self._executables.popitem(last=False)
         self._executables.move_to_end(key)
         return self._executables[key]
+
+    def _for_empty(self, graph: Graph, names: tuple[str, ...]) -> Compiler | Staged:
+        """The other sizes stay symbolic, so that an empty cache does not cost an import for each length of prompt."""
+        if self._emptied is None or self._emptied[0] != names:
+            try:
+                self._emptied = names, self._compiled(graph.rebuilt(dict.fromkeys(names, 0)), self.weights.current)
+            except InputError:
+                self._emptied = names, self._compiler
+        return self._emptied[1]
 
     def run(self, feed: Mapping[str, Any], into: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The outputs. The graph's updates are applied all together, or not at all.

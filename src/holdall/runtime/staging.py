@@ -227,8 +227,6 @@ class _Budgeted(Walk[_Item]):
         self.figures = _Figures(runs.staged)
 
     def weight(self, name: str) -> _Item:
-        if name not in self.staged.weights:
-            raise InputError(f"for these sizes, the model would need a weight, {name!r}, that others do not")
         return _Item(self.staged.weights[name].type, name)
 
     def outputs(self, feed: Mapping[str, _Item]) -> dict[str, _Item]:

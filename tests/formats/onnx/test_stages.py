@@ -197,6 +197,36 @@ def test_the_command_line_holds_the_process_to_its_budget(tmp_path):
     assert 76_800_000 <= ran["peak_bytes"] < ran["measured_process_bytes"] <= refused["minimum_bytes"]
 
 
+def test_an_empty_cache_costs_one_import_for_all_lengths(tmp_path, monkeypatch):
+    text = "(float[p,6] past, float[n,6] x) => (float[] y) { y = Concat<axis=0>(past, x) }"
+    compiled = ha.compile(loaded(tmp_path, build(text)))
+    compiled({"past": X[:0], "x": X})
+    monkeypatch.delattr("holdall.formats.onnx.importer.Importer._run_graph")
+    np.testing.assert_array_equal(compiled({"past": X[:0], "x": X[:3]})["y"], X[:3])
+
+
+def test_scan_of_opset_8_has_a_batch_axis(tmp_path):
+    text = """(float[2,3] first, float[2,4,3] x) => (float[2,3] last, float[2,4,3] all) {
+        last, all = Scan(, first, x) <num_scan_inputs=1, directions=[1],
+            body = b (float[3] sum, float[3] row) => (float[3] next, float[3] seen) {
+                next = Add(sum, row)  seen = Neg(next) }> }"""
+    feed = {"first": floats(2, 3), "x": floats(2, 4, 3)}
+    assert_close(run(loaded(tmp_path, build(text, opset=8)), feed), run_peer(tmp_path / "model.onnx", feed))
+
+
+def test_nesting_has_a_limit(tmp_path):
+    def nested(depth):
+        graph = "y0 = Neg(x)"
+        for level in range(1, depth + 1):
+            branches = f"then_branch = a () => (float[] y{level - 1}) {{ {graph} }}"
+            graph = f"y{level} = If(c) <{branches}, else_branch = b () => (float[] e{level}) {{ e{level} = Abs(x) }}>"
+        return build(f"(float[n,6] x, bool c) => (float[] y) {{ {graph}  y = Identity(y{depth}) }}")
+
+    np.testing.assert_array_equal(run(loaded(tmp_path, nested(24)), {"x": X, "c": number(1, bool)})["y"], -X)
+    with pytest.raises(ha.ModelError, match="30"):
+        loaded(tmp_path, nested(31))
+
+
 def test_what_only_the_data_rules_out_is_an_input_error(tmp_path):
     compiled = ha.compile(loaded(tmp_path, built("reshape")))
     with pytest.raises(ha.InputError, match=r"Reshape.*\[5,5\]"):

@@ -124,8 +124,6 @@ class Importer:
             placed = self._unbuilt() if self._misfit else [self.folder.placed(y) for y in results if y is not None]
         self.weights |= {name: HeldWeight(array) for name, array in self.builder.initial_weights.items()}
         graph = self.builder.finish({port.name: y for port, y in zip(self.model.graph.output, placed, strict=True)})
-        if not graph.is_staged:
-            return graph
         return replace(graph, rebuild=partial(_rebuilt, self.file, self.model, self.trained, inputs, assumed, numbers))
 
     def _unbuilt(self) -> list[Tensor]:
