@@ -42,7 +42,10 @@ def main(arguments: Namespace) -> Result:
         heading = [f"a step of {loss} on {trained_parameters(trainer):,} parameters"]
     fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), [feed])
     if fit.session.is_staged:
-        say("this model runs in stages; the plan leaves out those whose sizes depend on data, and counts a loop once")
+        say(
+            "this model runs in stages: the figures leave out those whose sizes depend on data, and the rest of the "
+            "report is of the largest other one; `holdall run` gives the figures of all"
+        )
     result = _reported(fit, heading, arguments)
     if arguments.explain:
         from holdall.cli.explain import explained

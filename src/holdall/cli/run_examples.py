@@ -69,7 +69,7 @@ def run_examples(model: Model, arguments: Namespace) -> Result:
         with nullcontext(listed) if listed else _sink(describe, arguments) as sink:
             for step in range(batches.per_epoch):
                 run_batch(step, sink)
-    figures = {**fit.figures, **profile.finish(), "step_seconds": stopwatch.seconds}
+    figures = {**fit.figures_after_run(), **profile.finish(), "step_seconds": stopwatch.seconds}
     figures |= {"predictions": listed.rows} if listed else {}
     figures["measured_process_bytes"] = peak_resident_bytes()
     if output is not None:

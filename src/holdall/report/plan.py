@@ -26,6 +26,7 @@ class PlanReport:
     """Each part is worked out once, when it is first asked for. `points` and `batches` take several searches."""
 
     def __init__(self, plan: Plan, allowance: Allowance | None = None) -> None:
+        plan = plan._largest_stage or plan
         self.plan, self.allowance = plan, allowance or Allowance.of(plan)
         self.anatomy = Anatomy(plan._source)
         self.contents = Contents(self.anatomy)

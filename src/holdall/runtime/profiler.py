@@ -12,7 +12,9 @@ TRACED_EVENTS = 1 << 16
 
 
 class Profiler:
-    """Follows the first plan that runs. Its first run loads the weights, and so counts only if it is the only one.
+    """Follows the first plan that runs, or the stage with the most arithmetic.
+
+    Its first run loads the weights, and so counts only if it is the only one.
 
     Attributes:
         totals: For each position of the plan and for its end, the nanoseconds of the call and of waits before it.
@@ -24,9 +26,10 @@ class Profiler:
         self._events = np.empty((TRACED_EVENTS, 4), np.int64)
         self._last, self._started = _native.Outcome(), 0
 
-    def outcome_for(self, plan: Plan) -> _native.Outcome:
+    def outcome_for(self, plan: Plan, is_stage: bool) -> _native.Outcome:
         outcome = _native.Outcome()
-        if self.plan is None:
+        if self.plan is None or (is_stage and plan.flops > self.plan.flops):
+            self._started = 0
             self.plan, self.totals = plan, np.zeros((len(plan._source.sized.outline.calls) + 1, 2), np.int64)
         if plan is self.plan:
             self._last, self._started = outcome, self._started + 1

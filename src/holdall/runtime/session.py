@@ -220,7 +220,7 @@ class Session(ForkAware):
             else:
                 places.append((outputs if slot.home == Home.OUTPUT else feed)[slot.name])
 
-        outcome = self.profiler.outcome_for(executable.plan) if self.profiler else _native.Outcome()
+        outcome = self.profiler.outcome_for(executable.plan, self.is_staged) if self.profiler else _native.Outcome()
         on_main_thread = threading.current_thread() is threading.main_thread()
         try:
             executable.program.run(places, self._team, state.disk, on_main_thread, outcome)

@@ -215,7 +215,9 @@ class _Figures:
         largest = self._largest or self._staged.compiler(Graph({}, {}, (), {})).executable({}, None).plan
         figures: dict[str, Any] = {**self._added, **self._most}
         figures["weight_bytes"] = sum(weight.nbytes for weight in self._staged.weights.values())
-        return replace(largest, peak_bytes=self.peak_bytes, plain_bytes=self._plain_bytes, **figures)
+        return replace(
+            largest, _largest_stage=largest, peak_bytes=self.peak_bytes, plain_bytes=self._plain_bytes, **figures
+        )
 
 
 class _Budgeted(Walk[_Item]):

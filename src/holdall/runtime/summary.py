@@ -49,6 +49,7 @@ class Plan:
     plan_seconds: float
     _list_buffers: Callable[[], list[PlannedBuffer]] = field(repr=False, compare=False)
     _source: Source = field(repr=False, compare=False)
+    _largest_stage: Plan | None = field(default=None, repr=False, compare=False)  # Of a run in stages.
 
     @property
     def buffers(self) -> list[PlannedBuffer]:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -70,6 +71,11 @@ BOXES = """(float[b,n,4] boxes, float[b,c,n] scores, int64[1] most) => (int64[k,
     y = NonMaxSuppression(boxes, scores, most, overlap, least) }"""
 UNIQUE = """(int64[n] x) => (int64[] y, int64[] first, int64[] back, int64[] counts) {
     y, first, back, counts = Unique<sorted=0>(x) }"""
+CONTAINERS = """(float[n,6] x, int64 at) => (float[] y, bool has) {
+    two = Constant<value_int=2>()  thirds = SplitToSequence<axis=1>(x, two)  fewer = SequenceErase(thirds, at)
+    maybe = Optional(fewer)  has = OptionalHasElement(maybe)  parts = OptionalGetElement(maybe)
+    raised = SequenceMap(parts) <body = b (float[] part) => (float[] up) { up = Exp(part) }>
+    y = ConcatFromSequence<axis=0, new_axis=1>(raised) }"""
 
 
 def one_node(node, **types):
@@ -113,6 +119,7 @@ CASES = {
         one_node("Resize(x, , s)", s="float[2]"),
         feeds(x=[X] * 2, s=[np.array([1, k], "f4") for k in (2, 0.5)]),
     ),
+    "containers": (CONTAINERS, feeds(x=[X, X[:1]], at=[number(0), number(-1)])),
     "unique": (UNIQUE, feeds(x=[ints(3, 1, 3, 2, 1, 3), ints(5), ints(2, 2)])),
     "slice": (
         one_node("Slice(x, a, b, final, s)", a="int64[1]", b="int64[1]", s="int64[1]"),
@@ -159,6 +166,14 @@ def test_stages_survive_both_formats(name, tmp_path):
         expected = run(model, feed)
         assert_close(run(held, feed), expected, tolerance=0)
         assert_close(run_peer(tmp_path / "again.onnx", feed), expected)
+
+
+def test_a_file_of_vocabulary_2_is_still_read():
+    """It counts the halvings that bring x below 1, and gives the positions of the entries that then pass a half."""
+    model = ha.load(Path(__file__).parents[1] / "version-2-stages.hold")
+    for x, turns, positions in ([[8, 1, 12], 4, [2]], [[0.75, 0.6], 0, [0, 1]], [[-4], 0, [0]]):
+        outputs = run(model, {"x": np.array(x, "f4")})
+        assert (outputs["turns"], outputs["at"].tolist()) == (turns, [positions])
 
 
 def test_a_model_that_is_built_as_it_runs_has_no_hold_file(tmp_path):
