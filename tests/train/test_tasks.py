@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import small_models as small
 import torch
+from onnx_harness import build, floats, loaded
 from torch import nn
 from torch.nn import functional
 
@@ -158,6 +159,17 @@ def test_a_tied_weight_goes_by_both_its_names(tmp_path):
     _, model = encoder(tmp_path, "words")
     for name in ("embeddings", "lm_head"):
         assert ha.Trainer(model, "causal_lm", train_only=name).graph.updates.keys() >= {"embeddings.weight"}
+
+
+def test_a_tied_name_that_only_the_exporters_signature_has_is_found(tmp_path):
+    text = "(int64[n,m] ids) => (float[n,m,9] y) { x = Gather(w, ids) t = Transpose(w) y = MatMul(x, t) }"
+    proto = build(text, w=floats(9, 4))
+    signature = "".join(f"p: PARAMETER target='{name}.weight'\n" for name in ("body.wte", "body.norm"))
+    proto.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=signature)
+    model = loaded(tmp_path, proto)
+    assert "w" in ha.Trainer(model, "causal_lm", train_only="wte").graph.updates
+    with pytest.raises(ha.InputError, match="matches no trainable weight"):
+        ha.Trainer(model, "causal_lm", train_only="norm")
 
 
 def test_a_frozen_weight_costs_no_gradient_and_no_state():

@@ -40,7 +40,7 @@ from holdall.train.trainer import Trainer
 
 RECORD_BYTES = 200  # For each step: its loss and time as Python floats, and then as JSON.
 EVALUATION_RECORD_BYTES = 1000
-EVALUATION_NODE_BYTES = 4000  # For each of the model's nodes: the forward pass as a graph, compiled and planned.
+EVALUATION_NODE_BYTES = 3000  # For each of the model's nodes: the forward pass as a graph, compiled and planned.
 
 
 def main(arguments: Namespace) -> Result:

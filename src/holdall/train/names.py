@@ -19,11 +19,11 @@ Patterns: TypeAlias = str | Iterable[str] | None
 
 def known_names(model: Model) -> dict[str, list[str]]:
     """For each trainable weight, the names that it goes by, the most familiar first."""
-    guessed, recorded = _guessed_names(model.graph), model._source.module_names() if model._source else {}
+    guessed, tied = _guessed_names(model.graph), model._source.tied_names() if model._source else {}
     names = {}
     for name, parameter in model.graph.parameters.items():
         if parameter.trainable:
-            others = recorded.get(name) or guessed[name]
+            others = tied.get(name, []) + guessed[name]
             is_familiar = name.endswith((".weight", ".bias"))
             names[name] = list(dict.fromkeys([name, *others] if is_familiar else [*others, name]))
     return names

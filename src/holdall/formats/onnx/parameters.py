@@ -16,7 +16,7 @@ TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "tr
 KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
-_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_TABLE_NAME = re.compile(r"(wte|emb\w*|shared|head|decoder|output\w*|proj_out)\.weight$")
 _MASKED = -100  # An additive mask holds zeros and one number that is this low or lower.
 
 # How many leading inputs pass a gradient on, for the operators where not all do.
@@ -87,17 +87,21 @@ def _is_float(code: int) -> bool:
     return code in DTYPES and DTYPES[code].kind == "f"
 
 
+def _module_parameters(graph: pb.GraphProto) -> set[str]:
+    signature = str(as_dict(graph.metadata_props).get(_SIGNATURE_KEY, ""))
+    return set(re.findall(r": PARAMETER target='([^']+)'", signature))
+
+
 def _exporter_verdicts(graph: pb.GraphProto) -> tuple[dict[str, bool], dict[str, str]]:
     """What PyTorch's exporter recorded: which values are parameters, and their names in the module."""
-    signature = str(as_dict(graph.metadata_props).get(_SIGNATURE_KEY, ""))
-    module_parameters = set(re.findall(r": PARAMETER target='([^']+)'", signature))
+    has_signature, module_parameters = as_dict(graph.metadata_props).get(_SIGNATURE_KEY), _module_parameters(graph)
     verdicts, names = {}, {}
     for value in graph.value_info:
         notes = as_dict(value.metadata_props)
         if KIND_KEY in notes:
             verdicts[value.name] = notes[KIND_KEY] == "PARAMETER"
             names[value.name] = value.name
-        elif _FOLDED_KEY in notes and signature:
+        elif _FOLDED_KEY in notes and has_signature:
             sources = module_parameters.intersection(re.findall(r"'([^']+)'", str(notes[_FOLDED_KEY])))
             verdicts[value.name] = bool(sources)
             if len(sources) == 1:
@@ -221,13 +225,11 @@ def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:
     return parameters.tied()
 
 
-def module_names(graph: pb.GraphProto, trained: Mapping[str, Trained]) -> dict[str, list[str]]:
-    """Each matrix's name in each embedding or layer that reads it, where the exporter noted those."""
-    names = defaultdict(list)
-    for node in graph.node:
-        position = {"Gather": 0, "Transpose": 0, "MatMul": 1, "Gemm": 1, "Conv": 1}.get(node.op_type, len(node.input))
-        scopes = re.findall(r"'([^']*)'", str(as_dict(node.metadata_props).get(_SCOPES_KEY, "")))
-        for name in node.input[position : position + 1]:
-            if name in trained and len(scopes) > 2:  # The first is the whole model, and the last is the op.
-                names[trained[name].parameter].append(f"{scopes[-2]}.weight")
-    return names
+def tied_names(graph: pb.GraphProto, trained: Mapping[str, Trained]) -> dict[str, list[str]]:
+    """The further names of a tied embedding, which the exporter lists among the module's but gives to no weight."""
+    tables = {node.input[0] for node in graph.node if node.op_type == "Gather" and node.input}
+    others = {name for node in graph.node if node.op_type != "Gather" for name in node.input}
+    looked_up, multiplied = ({trained[name].parameter for name in each if name in trained} for each in (tables, others))
+    spare = _module_parameters(graph) - {each.parameter for each in trained.values()}
+    tied = looked_up & multiplied
+    return {name: sorted(filter(_TABLE_NAME.search, spare)) for name in tied if len(tied) == 1}

@@ -15,7 +15,7 @@ from holdall.errors import InputError
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.hoisting import hoist_weights
 from holdall.formats.onnx.importer import Importer
-from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters, module_names
+from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters, tied_names
 from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
@@ -64,8 +64,8 @@ class OnnxSource:
         model, graph = self._model, self._model.graph
         return model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, model.model_version
 
-    def module_names(self) -> dict[str, list[str]]:
-        return module_names(self._model.graph, self.trained)
+    def tied_names(self) -> dict[str, list[str]]:
+        return tied_names(self._model.graph, self.trained)
 
     def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
         """The inputs in `fixed` become constants, so that a branch on one is taken now."""
