@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import small_data
 import small_models as small
 from loopback import MPIEXEC
+from safetensors.numpy import load_file
 
 import holdall as ha
 from holdall.cli import main
@@ -21,7 +23,7 @@ from holdall.train.checkpoints import locked
 
 needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs the mpi extra")
 CLASSIFY = "train classifier.onnx --data labelled.npz --lr 0.05 --batch-size 4 --json"
-WIDE = "train wide.onnx --data tokens.npy --lr 0.01 --batch-size 3 --warmup 3 --schedule cosine --threads 1 --json"
+WIDE = "train wide.onnx --data tokens.npy --lr 0.01 --batch-size 3 --warmup 3 --threads 1 --json"
 
 
 def logged(path="log.jsonl"):
@@ -54,6 +56,17 @@ def test_a_new_head_learns_new_classes_and_each_epoch_is_judged_and_logged(comma
     assert [entry["loss"] for entry in steps] == outcome.figures["losses"]
     assert [entry["lr"] for entry in steps] == pytest.approx(np.interp(range(48), [0, 5, 48], [0, 0.1, 0]))
     assert logged()[-1] == {"step": 48, "epoch": 3, "eval_loss": last["loss"], "eval_accuracy": last["accuracy"]}
+
+
+@pytest.mark.parametrize("names", [("neg", "pos"), ()])
+def test_a_table_with_other_classes_gives_a_model_that_names_them(command, names):
+    rows = [("good film", "praise"), ("dull and bad", "blame"), ("fine cafe", "food")]
+    small_data.text_model("hub", names)
+    small_data.write_table("reviews.csv", rows * 4)
+    trained = command("train hub --data reviews.csv --eval reviews.csv --lr 0.1 --epochs 9 --output tuned.onnx --json")
+    assert trained.figures["evaluations"][-1]["accuracy"] == 1
+    predictions = command("run tuned.onnx --input reviews.csv --json").figures["predictions"]
+    assert [each["label"] for each in predictions[:3]] == ["praise", "blame", "food"]
 
 
 def test_a_share_is_held_out_and_lora_is_merged(command):
@@ -109,31 +122,29 @@ def forked(line):
 def test_twenty_kills_at_random_moments_change_no_bit(command):
     small.language_model(vocabulary=2000, width=32).save("wide.onnx")
     np.save("tokens.npy", small.tokens(40, 6))
-    line, moments, cut_saves = f"{WIDE} --steps 120 --eval 10%", random.Random(0), 0
-    command(f"{line} --output whole.onnx --log whole.jsonl")
-    line += " --checkpoint run --checkpoint-every 2 --log log.jsonl"
+    plain, moments, cut_saves = f"{WIDE} --eval 10%", random.Random(0), 0
+    line, log = f"{plain} --checkpoint run --checkpoint-every 2 --log log.jsonl", Path("log.jsonl")
+    command(f"{plain} --steps 1")  # Now all is imported.
+    log.touch()
 
-    def size(path):
-        return os.path.getsize(path) if os.path.exists(path) else 0
-
-    def is_saving():
-        return any(Path("run").glob("*.partial"))
+    def unfinished_saves():
+        return set(Path("run").glob("*.partial"))
 
     for kill in range(20):
         # Every other kill waits for a save. The rest come while it starts, or soon after a new step.
-        stale, before, child = set(Path("run").glob("*.partial")), size("log.jsonl"), forked(line)
-        while kill % 4 and (
-            size("log.jsonl") <= before or (kill % 2 and not set(Path("run").glob("*.partial")) - stale)
-        ):
+        stale, before, child = unfinished_saves(), log.stat().st_size, forked(f"{line} --steps 100000")
+        while kill % 4 and (log.stat().st_size <= before or (kill % 2 and not unfinished_saves() - stale)):
             assert os.waitpid(child, os.WNOHANG) == (0, 0)
             time.sleep(0.0002)
-        time.sleep(moments.random() * (0.05, 0.0005, 0.004, 0.0005)[kill % 4])
+        time.sleep(moments.random() * (0.05, 0, 0.01, 0.002)[kill % 4])
         os.kill(child, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-        cut_saves += is_saving()
-    assert 0 < command(f"{line} --budget min").figures["resumed_steps"] < 120
+        cut_saves += bool(unfinished_saves() - stale)
+    done = int(load_file("run/checkpoint.safetensors")["optimizer/step"])
+    assert command(f"{line} --steps {done + 3} --budget min").figures["resumed_steps"] == done > 0
+    command(f"{plain} --steps {done + 3} --output whole.onnx --log whole.jsonl")
     assert (weights("wide-tuned.onnx"), logged()) == (weights("whole.onnx"), logged("whole.jsonl"))
-    assert (cut_saves > 0, is_saving()) == (True, False)
+    assert (cut_saves > 0, unfinished_saves()) == (True, set())
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_mpi)])
@@ -167,8 +178,8 @@ def test_ranks_find_the_losses_of_one_with_the_same_global_batch(command, proces
 @needs_mpi
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are found in /proc")
 def test_when_a_rank_dies_the_job_ends_and_resumes_inside_its_budget(start, process):
-    small.language_model(vocabulary=20_000, width=128).save("wide.onnx")
-    line = f"{WIDE} --steps 12"
+    small.language_model(vocabulary=10_000, width=96).save("wide.onnx")
+    line = f"{WIDE} --steps 12 --schedule cosine"
     refused = process(f"{line} --budget 20MiB", 2)
     assert (refused.status, refused.err.count("is too little")) == (3, 1)
     process(f"{line} --output whole.onnx", 2)

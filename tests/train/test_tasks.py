@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import small_models as small
 import torch
-from onnx_harness import build, floats, loaded
+from onnx_harness import build, floats, loaded, run_peer
 from torch import nn
 from torch.nn import functional
 
@@ -87,10 +87,12 @@ def assert_file_agrees(trainer, batch, path):
     np.testing.assert_allclose(*ha.compile(ha.load(path))(feed).values(), logits, atol=1e-4)
 
 
-@pytest.mark.parametrize(("ending", "opset"), [("classes", 17), ("none", 11), ("words", 17)])
-def test_a_new_head_trains_as_in_pytorch_and_is_saved_into_the_files_own_nodes(tmp_path, ending, opset):
+@pytest.mark.parametrize(
+    ("ending", "opset", "pool"), [("classes", 17, None), ("none", 11, None), ("none", 13, "cls"), ("words", 17, None)]
+)
+def test_a_new_head_trains_as_in_pytorch_and_is_saved_into_the_files_own_nodes(tmp_path, ending, opset, pool):
     module, model = encoder(tmp_path, ending, opset)
-    trainer = ha.Trainer(model, optimizer=ha.optim.SGD(lr=0.01), classes=["bad", "fair", "good"])
+    trainer = ha.Trainer(model, optimizer=ha.optim.SGD(lr=0.01), classes=["bad", "fair", "good"], pool=pool)
     module.classifier = nn.Linear(8, 3)
     module.classifier.load_state_dict(
         {name: torch.tensor(trainer.model.weights[f"classifier.{name}"]) for name in ("weight", "bias")}
@@ -99,7 +101,7 @@ def test_a_new_head_trains_as_in_pytorch_and_is_saved_into_the_files_own_nodes(t
     for batch in ({**text(), "labels": np.array([0, 2, 1, 2])}, {**text(1, 1), "labels": np.array([1])}) * 2:
         ids, mask, labels = map(torch.tensor, batch.values())
         x = module.features(ids, mask)
-        pooled = x[:, 0] if ending == "classes" else (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        pooled = x[:, 0] if ending == "classes" or pool else (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         optimizer.zero_grad()
         (loss := functional.cross_entropy(module.classifier(pooled), labels)).backward()
         optimizer.step()
@@ -122,6 +124,31 @@ def test_pixels_are_averaged_for_a_new_head_and_convolutions_take_adapters(tmp_p
         (6, 3, 3, 3),
     ]
     assert_file_agrees(trainer, batch, tmp_path / "tuned.onnx")
+
+
+@pytest.mark.parametrize(
+    ("output", "pool", "shape"), [("logits", None, (2, 5, 4)), ("logits", "mean", (2, 4)), ("hidden", None, (2, 4))]
+)
+def test_only_a_model_that_scored_each_position_goes_on_doing_so(tmp_path, output, pool, shape):
+    text = f"(float[n,m,8] x) => (float[n,m,3] {output}) {{ {output} = MatMul(x, w) }}"
+    ha.Trainer(loaded(tmp_path, build(text, w=floats(8, 3))), classes=4, pool=pool).model.save(tmp_path / "tuned.onnx")
+    assert run_peer(tmp_path / "tuned.onnx", {"x": floats(2, 5, 8)})["logits"].shape == shape
+
+
+def test_a_pytorch_module_trains_with_its_dropout_and_is_judged_without(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(8, 6), nn.BatchNorm1d(6), nn.Dropout(0.5), nn.Linear(6, 2))
+    batch = small.labelled(6)
+    batch = {"input": batch["x"], "labels": batch["labels"]}
+    model = ha.from_torch(module, (torch.tensor(batch["input"]),))
+    trainer = ha.Trainer(model, optimizer=ha.optim.SGD(lr=0.1), classes=3, lora=2)
+    assert trainer.evaluate(batch)["loss"] != trainer.step(batch)
+    assert changed(model, trainer.model) >= {"0.weight", "1.running_mean", "3.weight", "3.bias"}
+    assert changed(model, trainer.model).isdisjoint({"0.bias", "1.weight"})
+    assert_file_agrees(trainer, batch, tmp_path / "tuned.onnx")
+    trainer.model.save(tmp_path / "tuned.hold")
+    assert "random_key" in ha.Trainer(ha.load(tmp_path / "tuned.hold")).graph.updates
 
 
 @pytest.mark.parametrize("name", ["tuned.onnx", "tuned.hold"])
@@ -271,6 +298,7 @@ def test_the_bits_are_the_same_at_any_budget(spill_dir, options):
         ({"lora": 10**9}, "no matrix here has a rank above 5"),
         ({"lora": 2, "freeze": "hidden"}, "leave lora out"),
         ({"classes": ["a", "a"]}, "different names"),
+        ({"pool": "mean"}, "goes with the classes of a new head"),
         ({"schedule": "linear"}, "give steps="),
         ({"schedule": "step", "steps": 3}, "'cosine'"),
         ({"warmup": 2.5}, "whole number of steps"),

@@ -13,6 +13,7 @@ from holdall.budget import parse_size
 from holdall.errors import InputError
 from holdall.optim import SGD, Adam, AdamW
 from holdall.optim.schedule import SCHEDULES
+from holdall.train.head import POOLS
 from holdall.train.losses import NAMED_LOSSES
 from holdall.train.trainer import FINE_TUNING_RATE
 
@@ -22,7 +23,7 @@ DEFAULT_BATCH_SIZE = 8
 DEFAULT_EPOCHS = 3
 DEMO_STEPS = 150
 NEW_TOKENS = 128
-TASK_FLAGS = ("classes", "freeze", "train_only", "lora", "clip_norm", "weight_decay")  # Each changes a step's plan.
+TASK_FLAGS = ("classes", "pool", "freeze", "train_only", "lora", "clip_norm", "weight_decay")  # They change the plan.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,6 +99,7 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--clip-norm", type=float, metavar="X", help="the most that the gradients' norm may be")
     add = parser.add_argument_group("what is trained").add_argument
     add("--classes", type=_count, metavar="N", help="a new head with N outputs (default: if the data's classes differ)")
+    add("--pool", choices=POOLS, help="a new head reads the tokens' mean, or the first one (default: mean)")
     patterns: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
     add("--freeze", **patterns, help="leave these weights as they are, such as embeddings or 'layer.[0-3]'")
     add("--train-only", **patterns, help="leave all others as they are, but for a new head")
@@ -136,7 +138,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--input", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, pictures, or a file of arrays")
     add("--output", metavar="FILE", help="a table (.csv, .tsv, .jsonl) or arrays (.npz, .npy, .safetensors)")
-    add("--pool", choices=("mean", "cls"), help="give embeddings: the mean of the tokens' vectors, or the first one's")
+    add("--pool", choices=POOLS, help="give embeddings: the mean of the tokens' vectors, or the first one's")
     add("--normalize", action="store_true", help="give embeddings of length 1")
     add("--batch-size", type=_count, metavar="N", help=f"for text and pictures (default: {DEFAULT_BATCH_SIZE})")
     _add_text_flags(parser)

@@ -22,7 +22,7 @@ from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
 from holdall.cli.training import Progress, open_trainer, trained_parameters
 from holdall.data.batches import Batches
-from holdall.data.examples import BatchType
+from holdall.data.examples import BatchType, Examples
 from holdall.decoders import without_cache
 from holdall.errors import InputError
 from holdall.formats.locations import model_stem
@@ -35,6 +35,7 @@ from holdall.rewrite import RewriterConfig
 from holdall.threads import default_threads
 from holdall.train.checkpoints import locked
 from holdall.train.head import class_count
+from holdall.train.losses import LABELS
 from holdall.train.names import known_names
 from holdall.train.trainer import Trainer
 
@@ -78,11 +79,8 @@ def _train(arguments: Namespace, ranks: Ranks) -> Result | int:
     batches, held_out = _batches(arguments, without_cache(model), ranks)
     examples, loss = batches.examples, str(batches.examples.loss)
     steps = arguments.steps or (arguments.epochs or DEFAULT_EPOCHS) * batches.per_epoch
-    if examples.class_names and (examples.has_new_classes or arguments.classes):
-        if arguments.classes not in (None, count := len(examples.class_names)):
-            raise InputError(f"--classes is {arguments.classes}, but the data has {count}; leave the flag out")
-        arguments.classes = examples.class_names
     options = {name: getattr(arguments, name) for name in ("warmup", "schedule", "seed")}
+    options |= _head(arguments, examples)
     options.update(steps=steps, rewriter=RewriterConfig(auto_parallel={"enable": ranks.size > 1}))
 
     with closing(open_trainer(model, loss, arguments.lr, arguments, **options)) as trainer:
@@ -143,6 +141,18 @@ def _batches(arguments: Namespace, model: Model, ranks: Ranks) -> tuple[Batches,
     return batches, replace(batches, examples=held_out, seed=None) if held_out else None
 
 
+def _head(arguments: Namespace, examples: Examples) -> dict[str, Any]:
+    """The trainer's options for a new head, which the flags or the data may call for."""
+    classes, names = arguments.classes, examples.class_names
+    if names and (examples.has_new_classes or classes):
+        if classes not in (None, len(names)):
+            raise InputError(f"--classes is {classes}, but the data has {len(names)}; leave the flag out")
+        classes = names
+    labels = examples.types(1)[0].get(LABELS)
+    is_per_example = labels is not None and len(labels.shape) <= 1 + (examples.loss == "mse")
+    return {"classes": classes, "pool": arguments.pool or ("mean" if classes and is_per_example else None)}
+
+
 def _fit(arguments: Namespace, trainer: Trainer, job: Job, other_bytes: int) -> Fit:
     """An evaluation fits in the room of a step on the same batch, and is held to that."""
     batches, held_out = job.batches, job.held_out
@@ -166,8 +176,8 @@ def _describe_weights(trainer: Trainer, arguments: Namespace) -> None:
     names = {name: known[0] for name, known in known_names(task.model).items()}
     adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair} if task.adapters else {}
     trained = dict.fromkeys(adapted.get(name, name) for name in trainer._trained)
-    if arguments.classes:
-        say(f"a new head, {' and '.join(task.head)}, scores {counted(class_count(task.model.graph) or 0, 'label')}")
+    if task.model is not trainer._original:
+        say(f"a new head with {counted(class_count(task.model.graph) or 0, 'output')}: {' and '.join(task.head)}")
     through = f" through adapters of rank {arguments.lora}" if adapted else ""
     say(f"training {counted(len(trained), 'weight')}{through}, with {trained_parameters(trainer):,} parameters:")
     for entry in grouped_names(names.get(name, name) for name in trained):

@@ -19,8 +19,10 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
-from holdall.train.losses import MASK, prediction_name, scores_its_vocabulary
+from holdall.train.losses import LOGITS, MASK, prediction_name, scores_its_vocabulary
 from holdall.train.variants import fresh_weight, variant
+
+POOLS = ("mean", "cls")
 
 
 class OutputLayer(NamedTuple):
@@ -33,7 +35,9 @@ class OutputLayer(NamedTuple):
 def output_layer(graph: Graph) -> OutputLayer | None:
     if all(each.type.dtype.kind != "f" for each in graph.outputs.values()):
         return None
-    prediction = value = graph.outputs[prediction_name(graph)]
+    prediction = value = graph.outputs[name := prediction_name(graph)]
+    if prediction.type.rank > 2 and name != LOGITS and not scores_its_vocabulary(graph):
+        return None  # It is an encoder's last layer.
     while value.node and isinstance(value.node.primitive, Reshape | Cast | Copy | Softmax):
         value = value.node.inputs[0]
     biases = []
@@ -43,7 +47,7 @@ def output_layer(graph: Graph) -> OutputLayer | None:
     match origin(value):
         case Matmul(batch=0, terms=1, relu=False), (features, matrix, *addends):
             names = [viewed(each).name for each in (matrix, *addends, *biases)]
-            if features.type.shape[:-1] == prediction.type.shape[:-1] and all(x in graph.parameters for x in names):
+            if features.type.shape[:-1] == prediction.type.shape[:-1] and graph.parameters.keys() >= {*names}:
                 return OutputLayer(features, names)
     return None
 
@@ -55,29 +59,36 @@ def class_count(graph: Graph) -> int | None:
     return shape[-1] if has_head and isinstance(shape[-1], int) else None
 
 
-def with_head(model: Model, classes: int, key: int) -> Model:
+def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     """The model with a fresh linear layer in place of its last one, or after its output if it ends in none.
 
-    Features of positions or pixels are averaged first, unless the model scored classes at each position.
+    Features of positions or pixels are pooled first. Without a `pool`, a model that scored classes at each position
+    still does, and any other takes the mean.
     """
     graph, output = model.graph, prediction_name(model.graph)
     layer, features = output_layer(graph), _features(graph).type
     replaces = layer is not None and class_count(graph) is not None
-    width = features.shape[1 if features.rank == 4 and not replaces else -1] if features.rank else None
-    if not 2 <= features.rank <= 4 or not isinstance(width, int):
-        raise InputError(f"a new head needs features such as [batch, 768], but {output!r} gives {features}")
+    pool = None if features.rank <= 2 else pool or (None if replaces else "mean")
+    has_pixels = pool is not None and features.rank == 4
+    width = features.shape[1 if has_pixels else -1] if features.rank else None
+    if not 2 <= features.rank <= 4 or not isinstance(width, int) or (has_pixels and (layer or pool == "cls")):
+        wanted = "[batch, positions, 768]" if pool == "cls" else "[batch, 768]"
+        raise InputError(f"a new head needs features such as {wanted}, but {output!r} gives {features}")
     prefix = _free_prefix(_trunk(graph), layer.weights[0] if layer and replaces else "")
     added = {
         f"{prefix}.weight": fresh_weight((classes, width), features.dtype, width, key),
         f"{prefix}.bias": ZeroWeight(ValueType(features.dtype, (classes,))),
     }
-    name = output if replaces else "logits"
-    headed = variant(model, partial(_headed, weights=added, name=name, pools=not replaces), added)
+    name = output if replaces else LOGITS
+    headed = variant(model, partial(_headed, weights=added, name=name, pool=pool), added)
+    if headed._training:  # What only training reads is still one of the model's weights.
+        kept = {name: each for name, each in headed._training(None).parameters.items() if name in graph.parameters}
+        headed._graph = replace(headed.graph, parameters=kept | dict(headed.graph.parameters))
     if model._source:
         from holdall.formats.onnx.heads import Graft, grafted
 
-        pooled_rank, mask = 2 if replaces else features.rank, MASK if _is_masked(graph) else None
-        graft = Graft(output, layer.weights[0] if layer else None, pooled_rank, mask, added)
+        replaced, mask = layer.weights[0] if layer else None, MASK if _is_masked(graph) else None
+        graft = Graft(output, replaced, "pixels" if has_pixels else pool, mask, added)
         headed._source = grafted(model._source, graft, name, headed.graph.outputs[name].type)
     return headed
 
@@ -103,18 +114,20 @@ def _is_masked(graph: Graph) -> bool:
     return MASK in graph.inputs and graph.inputs[MASK].type.shape == _features(graph).type.shape[:-1]
 
 
-def _headed(graph: Graph, weights: Weights, name: str, pools: bool) -> Graph:
+def _headed(graph: Graph, weights: Weights, name: str, pool: str | None) -> Graph:
     builder = GraphBuilder()
     with builder.active():
         features = builder.include(_trunk(graph))["features"]
         with ops.name_scope("head"):
-            if pools and features.ndim > 2:
-                features = _pooled(features, Tensor(builder.inputs[MASK]) if _is_masked(graph) else None)
+            if pool == "cls":
+                features = features[:, 0]
+            elif pool:
+                features = _mean(features, Tensor(builder.inputs[MASK]) if _is_masked(graph) else None)
             logits = ops.linear(features, *(builder.parameter(each, x.type, True) for each, x in weights.items()))
     return builder.finish({name: logits})
 
 
-def _pooled(features: Tensor, mask: Tensor | None) -> Tensor:
+def _mean(features: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None or features.ndim == 4:
         return ops.mean(features, (2, 3) if features.ndim == 4 else 1)
     counted = mask.astype(features.dtype)[..., None]

@@ -20,7 +20,7 @@ from holdall.ops.tensor import Tensor
 LossFunction: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 T = TypeVar("T")
 
-LABELS = "labels"
+LABELS, LOGITS = "labels", "logits"
 
 
 def _preferred(name: str, candidates: Mapping[str, T], missing: str) -> str:
@@ -32,7 +32,7 @@ def _preferred(name: str, candidates: Mapping[str, T], missing: str) -> str:
 def prediction_name(graph: Graph) -> str:
     """The output that a named loss judges: `logits`, or else the first that holds floats."""
     floats = {name: y for name, y in graph.outputs.items() if y.type.dtype.kind == "f"}
-    return _preferred("logits", floats, "the model has no float output to put a loss on")
+    return _preferred(LOGITS, floats, "the model has no float output to put a loss on")
 
 
 def tokens_name(graph: Graph) -> str:

@@ -13,7 +13,7 @@ from holdall.ir.weights import Weights
 from holdall.model import Model
 from holdall.ops.functional import key_of_seed
 from holdall.optim.base import checked_count
-from holdall.train.head import class_count, output_layer, with_head
+from holdall.train.head import POOLS, class_count, output_layer, with_head
 from holdall.train.lora import Adapters, adaptable, matrix_shape
 from holdall.train.names import Patterns, known_names, matching
 from holdall.train.variants import training_only, variant
@@ -29,13 +29,16 @@ class Task:
         model: Model,
         *,
         classes: int | Sequence[str] | None,
+        pool: str | None,
         freeze: Patterns,
         train_only: Patterns,
         lora: int | None,
         seed: int,
     ) -> None:
+        if pool is not None and (pool not in POOLS or classes is None):
+            raise InputError(f"pool is 'mean' or 'cls', and goes with the classes of a new head, but got {pool!r}")
         key = key_of_seed(seed) + FRESH_KEYS
-        self.model = model if classes is None else _for_classes(model, classes, key)
+        self.model = model if classes is None else _for_classes(model, classes, pool, key)
         self.working, self.head = as_trained(self.model), _head_weights(self.model)
         self.adapters: Adapters | None = None
         if freeze is None and train_only is None and lora is None:
@@ -63,7 +66,7 @@ class Task:
         return self.model._with_store(store | self.adapters.merged(weights) if self.adapters else store)
 
 
-def _for_classes(model: Model, classes: int | Sequence[str], key: int) -> Model:
+def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, key: int) -> Model:
     if isinstance(classes, Collection) and not isinstance(classes, str):
         names = [str(name) for name in classes]
     else:
@@ -72,7 +75,7 @@ def _for_classes(model: Model, classes: int | Sequence[str], key: int) -> Model:
         raise InputError(f"classes is a number or a list of different names, but got {classes!r}")
     config = model._metadata.settings(CONFIG)
     config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
-    return with_head(without_cache(model), len(names), key)._with_metadata(
+    return with_head(without_cache(model), len(names), pool, key)._with_metadata(
         model._metadata.changed({CONFIG: json.dumps(config)})
     )
 

@@ -47,6 +47,7 @@ class Trainer:
         loss: "cross_entropy", "causal_lm", "mse", or a function of (outputs, batch) written in ops.
         optimizer: By default, AdamW at 5e-5. Its `lr` may be changed between steps.
         classes: Their number or their names. The model gets a new head for them.
+        pool: What that head reads of a vector for each position: their "mean", or "cls" for the first.
         freeze, train_only: Patterns for the names of weights, such as "embeddings" or "layer.[0-3]".
         lora: The rank of adapters, which train in place of the layers' own weights and are merged in `model`.
         warmup: The steps over which the rate rises from 0, or below 1 their share of `steps`.
@@ -66,6 +67,7 @@ class Trainer:
         optimizer: Optimizer | None = None,
         *,
         classes: int | Sequence[str] | None = None,
+        pool: str | None = None,
         freeze: Patterns = None,
         train_only: Patterns = None,
         lora: int | None = None,
@@ -90,7 +92,9 @@ class Trainer:
             raise InputError("a clip_norm of 0 would stop all learning; leave it out for no clipping")
         self._original, self._optimizer = model, optimizer or AdamW(FINE_TUNING_RATE)
         self._schedule = Schedule(schedule, warmup, steps)
-        self._task = Task(model, classes=classes, freeze=freeze, train_only=train_only, lora=lora, seed=seed or 0)
+        self._task = Task(
+            model, classes=classes, pool=pool, freeze=freeze, train_only=train_only, lora=lora, seed=seed or 0
+        )
         self._model = model = self._task.working
         self._seeded_key = _seeded_key(model, seed)
         self._options = Options(budget, threads, spill, spill_dir, optimize, rewriter)
@@ -104,7 +108,8 @@ class Trainer:
             clip_norm=clip_norm,
             is_replica=self._replicas > 1,
         )
-        self._kind = {"loss": self._objective.name, "optimizer": type(self._optimizer).__name__, "lora": lora}
+        self._kind: dict[str, object] = {"loss": self._objective.name, "optimizer": type(self._optimizer).__name__}
+        self._kind |= {"lora": lora and int(lora), "pool": pool}
         self._opened: Session | None = None
         self._evaluator: Evaluator | None = None
         self._evaluation_bytes: int | None = None  # In place of the budget.

@@ -20,7 +20,7 @@ from holdall.ops.builder import GraphBuilder
 class Graft(NamedTuple):
     output: str
     replaced: str | None  # The features are what this matrix multiplies, or else `output` itself.
-    pooled_rank: int  # Features of rank 3 are averaged over positions, and of rank 4 over pixels.
+    pool: str | None  # The "mean" over positions or over "pixels", or "cls" for the first position.
     mask: str | None  # The input that says which positions count.
     weights: Weights  # A matrix of [classes, width], and a bias.
 
@@ -124,10 +124,13 @@ class _Head:
 
     def pooled(self, features: str, graft: Graft) -> str:
         x = self.node("Cast", features, to=self._float_code)
-        if graft.pooled_rank == 2:
+        if graft.pool is None:
             return x
-        if graft.pooled_rank == 4 or graft.mask is None:
-            channels_first = x if graft.pooled_rank == 4 else self.node("Transpose", x, perm=[0, 2, 1])
+        if graft.pool == "cls":
+            first = self._constant(pb.TensorProto.INT64, int64_data=[0])
+            return self.node("Flatten", self.node("Gather", x, first, axis=1))
+        if graft.pool == "pixels" or graft.mask is None:
+            channels_first = x if graft.pool == "pixels" else self.node("Transpose", x, perm=[0, 2, 1])
             return self.node("Flatten", self.node("GlobalAveragePool", channels_first))
         counted = self.node("Cast", graft.mask, to=self._float_code)
         row = self.node("Reshape", counted, self._constant(pb.TensorProto.INT64, int64_data=[0, 1, -1]))
