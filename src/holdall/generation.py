@@ -34,23 +34,20 @@ _LENGTH, _PAST = symbol("length"), symbol("past")
 
 
 class Continuation(ABC):
-    """One text, of which the model will read at most `room` tokens. `feeds` are all that it needs plans for."""
+    """One text. `feeds` are all that it needs plans for, while the model reads no more than `room` tokens."""
 
     session: Session
     feeds: list[dict[str, TensorType]]
 
-    def __init__(self, decoder: Decoder, prompt: Sequence[int], room: int) -> None:
-        self._decoder, self._length = decoder, len(prompt)
-        self._tokens = np.zeros(room + 1, INT64)
-        self._tokens[: len(prompt)] = prompt
+    def __init__(self, decoder: Decoder, prompt: Sequence[int]) -> None:
+        self._decoder, self._tokens = decoder, list(prompt)
 
     @abstractmethod
     def scores(self) -> Array:
         """Those of each word to come next. Call `append` before asking again."""
 
     def append(self, token: int) -> None:
-        self._tokens[self._length] = token
-        self._length += 1
+        self._tokens.append(token)
 
 
 def continuation(model: Model, prompt: Sequence[int], new_tokens: int, options: Options) -> Continuation:
@@ -81,9 +78,9 @@ class _Remembering(Continuation):
     """Reads the prompt at once, and then a token at a time. The cache is one array, with a row for each position."""
 
     def __init__(self, decoder: Decoder, prompt: Sequence[int], room: int, options: Options) -> None:
-        super().__init__(decoder, prompt, room)
+        super().__init__(decoder, prompt)
         widths = [math.prod(map(typical, each.shape(1, 1))) for each in decoder.cache.values()]
-        self._widths, self._cache, self._cached = widths, np.empty((room, sum(widths)), FLOAT32), 0
+        self._widths, self._room, self._cached = widths, room, 0
         steps = [self._shapes(1, past) for past in (room - 1, len(prompt)) if room > len(prompt)]
         shapes = [*steps, self._shapes(len(prompt), 0)]
         self.feeds = [{_TOKENS: TensorType(INT64, x[_TOKENS]), _CACHE: TensorType(FLOAT32, x[_CACHE])} for x in shapes]
@@ -91,11 +88,16 @@ class _Remembering(Continuation):
         self.session = GrowingSession(graph, decoder.model._store, options, self._graph, shapes[0])
 
     def _shapes(self, length: int, past: int) -> Shapes:
-        return {_TOKENS: (1, length), _CACHE: (past, self._cache.shape[1])}
+        return {_TOKENS: (1, length), _CACHE: (past, sum(self._widths))}
+
+    @functools.cached_property
+    def _cache(self) -> Array:
+        """Taken only once the budget is known to have room for it."""
+        return np.empty((self._room, sum(self._widths)), FLOAT32)
 
     def scores(self) -> Array:
-        start, end = self._cached, self._length
-        feed = {_TOKENS: self._tokens[None, start:end], _CACHE: self._cache[:start]}
+        start, end = self._cached, len(self._tokens)
+        feed = {_TOKENS: np.array([self._tokens[start:]], INT64), _CACHE: self._cache[:start]}
         scores = self.session.run(feed, {_ENTRIES: self._cache[start:end]})[_SCORES]
         self._cached = end
         return scores
@@ -133,13 +135,12 @@ class _Rereading(Continuation):
     """Reads the whole text for each token, padded to one of a few lengths. No position sees what follows it."""
 
     def __init__(self, decoder: Decoder, prompt: Sequence[int], room: int, options: Options) -> None:
-        super().__init__(decoder, prompt, room)
+        super().__init__(decoder, prompt)
         fixed = decoder.model.inputs[decoder.tokens].shape[1]
         if isinstance(fixed, int) and fixed < room:
             raise InputError(f"the model takes exactly {fixed} tokens, and the text needs {room}; ask for fewer")
         doubled = (SHORTEST_WINDOW << step for step in range(room.bit_length()))
         self._windows = [fixed] if isinstance(fixed, int) else [*(x for x in doubled if len(prompt) <= x < room), room]
-        self._tokens = np.pad(self._tokens, (0, self._windows[-1] - room))
         self.feeds = [{_TOKENS: TensorType(INT64, (1, x)), _LAST: TensorType(INT64, (1,))} for x in self._windows[::-1]]
         try:
             graph = self._graph({_TOKENS: (1, _LENGTH)}, fixed if isinstance(fixed, int) else None)
@@ -148,8 +149,9 @@ class _Rereading(Continuation):
         self.session = Session(graph, decoder.model._store, options, self._graph)
 
     def scores(self) -> Array:
-        window = next(each for each in self._windows if each >= self._length)
-        return self.session.run({_TOKENS: self._tokens[None, :window], _LAST: np.array([self._length - 1])})[_SCORES]
+        length = len(self._tokens)
+        padding = [0] * next(each - length for each in self._windows if each >= length)
+        return self.session.run({_TOKENS: [self._tokens + padding], _LAST: [length - 1]})[_SCORES]
 
     def _graph(self, shapes: Mapping[str, Shape], length: int | None = None) -> Graph:
         builder = GraphBuilder()

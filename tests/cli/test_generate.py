@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tokenizers
@@ -28,6 +30,22 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
 
 
+def merged(model):
+    """As Optimum writes two decoders in one file: the branches of an If on `use_cache_branch`."""
+    graph, outer = model.graph, {each.name for each in (*model.graph.input, *model.graph.initializer)}
+    branches = {}
+    for name in ("then_branch", "else_branch"):
+        branches[name] = branch = onnx.helper.make_graph(graph.node, name, [], graph.output)
+        for values in (each for node in branch.node for each in (node.input, node.output)):
+            values[:] = [f"{name}/{each}" if each and each not in outer else each for each in values]
+        for output in branch.output:
+            output.name = f"{name}/{output.name}"
+    del graph.node[:], model.training_info[:]
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], [x.name for x in graph.output], **branches))
+    return model
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     """A folder with a Llama, converted with its cache, and a GPT-2 that has none; and the two modules."""
@@ -50,14 +68,15 @@ def made(tmp_path_factory):
         assert main(["convert", str(folder / "llama"), str(folder / "cached.onnx")]) == 0
         ha.from_torch(gpt, torch.ones(1, 5, dtype=torch.int64)).save(folder / "llama" / "plain.onnx")
     ha.load(folder / "cached.onnx").save(folder / "cached.hold")
-    return folder, {"cached.onnx": llama, "cached.hold": llama, "llama/plain.onnx": gpt}
+    onnx.save(merged(onnx.load(folder / "cached.onnx")), folder / "merged.onnx")
+    return folder, {**dict.fromkeys(["cached.onnx", "cached.hold", "merged.onnx"], llama), "llama/plain.onnx": gpt}
 
 
 def greedy(module, tokens, count):
     return module.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)[0, len(tokens) :].tolist()
 
 
-@pytest.mark.parametrize("name", ["cached.onnx", "cached.hold", "llama/plain.onnx"])
+@pytest.mark.parametrize("name", ["cached.onnx", "cached.hold", "merged.onnx", "llama/plain.onnx"])
 @pytest.mark.parametrize(("prompt", "count"), [(PROMPT, 30), ("a", 3), ("ab", 1)])
 def test_greedy_tokens_are_those_of_transformers(made, command, name, prompt, count):
     folder, modules = made
@@ -147,6 +166,24 @@ def test_run_and_plan_give_a_decoder_an_empty_past(made, command):
     np.testing.assert_allclose(np.load("logits.npy"), expected.detach(), atol=1e-3)
     for flags in ("", " --train"):
         assert command(f"plan {made[0]}/cached.onnx --shape input_ids=2x3{flags}").status == 0
+
+
+def test_a_converted_model_gets_a_head_for_its_task_and_takes_text(command):
+    config = transformers.BertConfig(
+        vocab_size=256, hidden_size=8, num_hidden_layers=0, num_attention_heads=1, id2label={0: "no", 1: "yes"}
+    )
+    for each in (transformers.BertForMaskedLM(config), byte_tokenizer()):
+        each.save_pretrained("bert")
+    outcome = command("convert bert bert.hold --task text-classification")
+    assert "another machine" in outcome.err
+    assert "new and random (bert.pooler.dense.bias, " in outcome.err
+    Path("reviews.csv").write_text("text,label\ngood,yes\nawful,no\n")
+    assert "dropout on" in command("train bert.hold --data reviews.csv --steps 2").err
+    assert command("convert bert-tuned.hold bert/model.safetensors").status == 0
+    assert command("run bert-tuned.hold --input reviews.csv --output scores.npy").status == 0
+    module = transformers.AutoModelForSequenceClassification.from_pretrained("bert")
+    expected = module(torch.tensor([byte_tokenizer().encode("awful")])).logits[0]
+    np.testing.assert_allclose(np.load("scores.npy")[1], expected.detach(), atol=1e-5)
 
 
 def test_sampling_follows_the_softmax():

@@ -58,6 +58,22 @@ def test_attention_is_found(spelling):
     assert_close_with_gradients(graph, optimized(graph), feed)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("bias", [(2, 6, 1, 7), (1, 7)])
+def test_one_position_attends_to_shared_heads_without_a_copy_of_them(bias, interleaved):
+    def repeated(x):
+        copies = ha.broadcast_to(x[:, :, None], (2, 2, 3, *x.shape[2:]))
+        return (ha.swapaxes(copies, 1, 2) if interleaved else copies).reshape(2, 6, *x.shape[2:])
+
+    def attention(q, k, v, bias):
+        return ha.softmax(q @ transposed(repeated(k)) + bias) @ repeated(v)
+
+    graph = traced(attention, q=(2, 6, 1, 4), k=(2, 2, 7, 4), v=(2, 2, 7, 5), bias=bias)
+    [fused] = [node for node in optimized(graph).nodes if node.op == "attention"]
+    assert fused.inputs[1].type.shape[1] == (6 if interleaved else 2)
+    assert_close_with_gradients(graph, optimized(graph))
+
+
 def returns_weights(q, k, v, bias, keep):
     weights = ha.softmax(q @ transposed(k))
     return [weights @ v, weights]

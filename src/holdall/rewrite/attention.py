@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from holdall import ops
 from holdall.ir.graph import Node, Value
+from holdall.ir.layout import Layout
 from holdall.ops.attention import Attention, attend
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import ADD, ISNAN, WHERE
+from holdall.ops.primitive import View
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
+from holdall.ops.views import Broadcast, Reshape, Transpose
 from holdall.rewrite.matching import Copier, either_order, number, operands, origin, scaled
 
 HIDING_FILL = -1e9  # A score at or below this has no weight beside any ordinary one.
@@ -48,8 +51,37 @@ def fuse_attention(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tenso
     if len(scores.masks) > 1 and any(map(_is_finite_fill, scores.masks)):
         return None  # Another mask could bring the visible scores down to the fill, which is then no sum.
     query, mask = _query_and_mask(scores, copy)
-    key = ops.swapaxes(copy(scores.transposed_key), -1, -2)
-    return [attend(Attention(scores.scale, guarded is not None), query, key, copy(value), mask)]
+    attention = Attention(scores.scale, guarded is not None)
+    if query.shape[-2] == 1 and (shared := _shared_heads(scores.transposed_key, value)):
+        # One position's heads become the queries of the keys that they share, so a cache is not copied for each.
+        keys, values = (copy(each)[:, :, 0] for each in shared)
+        grouped, heads = shared[0].type.shape[:3], node.outputs[0].type.shape[:3]
+        mask = None if mask is None else ops.broadcast_to(mask, (*heads, keys.shape[2])).reshape(*grouped, -1)
+        return [attend(attention, query.reshape(*grouped, -1), keys, values, mask).reshape(*heads, -1)]
+    return [attend(attention, query, ops.swapaxes(copy(scores.transposed_key), -1, -2), copy(value), mask)]
+
+
+def _shared_heads(transposed_key: Value, value: Value) -> tuple[Value, Value] | None:
+    keys, values = _copies_behind(transposed_key, (0, 1, 3, 2)), _copies_behind(value, (0, 1, 2, 3))
+    return (keys, values) if keys and values and keys.type.shape[:3] == values.type.shape[:3] else None
+
+
+def _copies_behind(value: Value, axes: tuple[int, ...]) -> Value | None:
+    """The [batch, groups, copies, positions, features] that `value` shows as heads, with its axes in this order."""
+    views: list[View] = []
+    while value.node and isinstance(value.node.primitive, Reshape | Transpose):
+        views.append(value.node.primitive)
+        value = value.node.inputs[0]
+    match origin(value), value.type.shape:
+        case (Broadcast(), (original,)), (batch, groups, copies, *rest) if len(rest) == 2:
+            layout = Layout.dense(value.type)
+            for view in reversed(views):
+                if not view.accepts(0, layout):
+                    return None
+                [layout] = view.view(layout)
+            [heads] = Transpose(axes).view(Layout.dense(value.type._replace(shape=(batch, groups * copies, *rest))))
+            return value if layout == heads and original.type.shape[-3:-2] == (1,) else None
+    return None
 
 
 def _is_batched_product(value: Value) -> bool:
