@@ -71,7 +71,9 @@ class Decoder:
 
     def _graph(self, shapes: Mapping[str, Shape], has_past: bool) -> Graph:
         model = self.model
-        if BRANCH in shapes and model._source:
+        if BRANCH in shapes:
+            if model._source is None:
+                raise InputError(f"a decoder with {BRANCH!r} generates and trains only from its ONNX file; name that")
             return model._source.graph_for(shapes, {BRANCH: np.array([has_past])})
         if model._rebuild is None:
             raise InputError("this graph cannot take other sizes; use the model that it came from")
