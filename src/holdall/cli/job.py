@@ -85,7 +85,7 @@ class Job:
 
     def run(self, progress: Progress) -> int:
         """Returns the number of the signal that stopped it, or 0 if it came to the end."""
-        journal = Journal(self._log_path, self.done)
+        journal = Journal(self._log_path, self.done if any(self._saved) else None)
         with self._interrupts if self._folder is not None or self._ranks.size > 1 else nullcontext():
             self._evaluate_if_due(journal)
             while not (stop := self._signal()) and self.done < self.steps:

@@ -10,13 +10,13 @@ from typing import Any
 
 
 class Journal:
-    """Starts after step `done`. What a run that was cut off wrote about later steps goes, since they come again."""
+    """Keeps the lines up to the step that is resumed, if any. Those about later steps go, since they come again."""
 
-    def __init__(self, path: str | None, done: int) -> None:
+    def __init__(self, path: str | None, resumed: int | None) -> None:
         self._path = path
         if path is not None:
             with open(path, "ab") as file:
-                file.truncate(_bytes_up_to(path, done) if done else 0)
+                file.truncate(0 if resumed is None else _bytes_up_to(path, resumed))
 
     def write(self, entry: Mapping[str, Any]) -> None:
         if self._path is not None:

@@ -18,6 +18,7 @@ from holdall.train.lora import Adapters, adaptable, matrix_shape
 from holdall.train.names import Patterns, known_names, matching
 from holdall.train.variants import training_only, variant
 
+MOST_OUTPUTS = 1_000_000
 FRESH_KEYS = 1 << 40  # How far the keys of new weights lie from those of dropout.
 
 
@@ -35,8 +36,10 @@ class Task:
         lora: int | None,
         seed: int,
     ) -> None:
-        if pool is not None and (pool not in POOLS or classes is None):
-            raise InputError(f"pool is 'mean' or 'cls', and goes with the classes of a new head, but got {pool!r}")
+        if pool not in (None, *POOLS):
+            raise InputError(f"pool is {' or '.join(map(repr, POOLS))}, but got {pool!r}")
+        if pool and classes is None:
+            raise InputError("pool is for a new head, and this model keeps its own; leave it out, or give classes")
         key = key_of_seed(seed) + FRESH_KEYS
         self.model = model if classes is None else _for_classes(model, classes, pool, key)
         self.working, self.head = as_trained(self.model), _head_weights(self.model)
@@ -70,7 +73,9 @@ def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, k
     if isinstance(classes, Collection) and not isinstance(classes, str):
         names = [str(name) for name in classes]
     else:
-        names = [str(number) for number in range(checked_count("classes", classes))]
+        if (count := checked_count("classes", classes)) > MOST_OUTPUTS:
+            raise InputError(f"a new head has at most {MOST_OUTPUTS:,} classes, but got {count:,}")
+        names = [str(number) for number in range(count)]
     if not 0 < len(names) == len(set(names)):
         raise InputError(f"classes is a number or a list of different names, but got {classes!r}")
     config = model._metadata.settings(CONFIG)
