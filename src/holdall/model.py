@@ -73,6 +73,7 @@ class Model:
 
     @property
     def graph(self) -> Graph:
+        """The nodes, inputs, weights and outputs. `print` shows it as text."""
         return self._graph
 
     @property

@@ -30,6 +30,11 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)  # An abbreviation would break when a flag is added.
 
+    def format_help(self) -> str:
+        from holdall.cli.examples import examples_of
+
+        return f"{super().format_help()}\nexamples:\n" + "".join(f"  {line}\n" for line in examples_of(self.prog))
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 

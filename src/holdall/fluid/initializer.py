@@ -52,6 +52,8 @@ class Initializer(Setting):
 
 @dataclass(frozen=True)
 class Constant(Initializer):
+    """Every entry starts as `value`. `force_cpu` has no effect."""
+
     value: float = 0.0
     force_cpu: bool = False
 
@@ -61,6 +63,8 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
+    """Draws evenly from between `low` and `high`."""
+
     low: float = -1.0
     high: float = 1.0
     seed: int = 0
@@ -71,6 +75,8 @@ class Uniform(Initializer):
 
 @dataclass(frozen=True)
 class Normal(Initializer):
+    """Draws from a normal distribution with mean `loc` and standard deviation `scale`."""
+
     loc: float = 0.0
     scale: float = 1.0
     seed: int = 0
@@ -101,6 +107,8 @@ def _scaled_by(fan: int, uniform: bool, seed: int) -> Initializer:
 
 @dataclass(frozen=True)
 class Xavier(Initializer):
+    """Draws with a variance of 2 / (fan_in + fan_out). A fan that is not given follows from the shape."""
+
     uniform: bool = True
     fan_in: int | None = None
     fan_out: int | None = None
@@ -113,6 +121,8 @@ class Xavier(Initializer):
 
 @dataclass(frozen=True)
 class MSRA(Initializer):
+    """Draws with a variance of 2 / fan_in, which suits a layer before a ReLU."""
+
     uniform: bool = True
     fan_in: int | None = None
     seed: int = 0
@@ -123,6 +133,8 @@ class MSRA(Initializer):
 
 @dataclass(frozen=True, eq=False)
 class NumpyArrayInitializer(Initializer):
+    """Starts as a copy of an array."""
+
     value: Array
 
     def __post_init__(self) -> None:

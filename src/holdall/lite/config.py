@@ -11,12 +11,16 @@ from holdall.lite.tensor import Layout
 
 
 class LiteTensorPhase(IntEnum):
+    """Where a tensor's name is looked up: among the inputs, the outputs, or both."""
+
     LITE_IO = 0
     LITE_INPUT = 1
     LITE_OUTPUT = 2
 
 
 class LiteIOType(IntEnum):
+    """Whether an output gets its values, or only its layout."""
+
     LITE_IO_VALUE = 0
     LITE_IO_SHAPE = 1
 

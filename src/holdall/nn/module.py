@@ -21,6 +21,7 @@ class Module:
     training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call computes. Each subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +45,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """The same as `train(False)`."""
         return self.train(False)
 
     def named_parameters(self) -> list[tuple[str, Variable]]:

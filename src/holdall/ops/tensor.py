@@ -278,9 +278,11 @@ class Variable(Operators):
         return self
 
     def assign_add(self, change: TensorLike) -> Variable:
+        """Adds to the value, and returns this variable."""
         return self.assign(self + change)
 
     def assign_sub(self, change: TensorLike) -> Variable:
+        """Subtracts from the value, and returns this variable."""
         return self.assign(self - change)
 
     def _refuse_in_place(self, other: object) -> NoReturn:

@@ -37,6 +37,8 @@ _Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
 
 class GraphOptimizationLevel(IntEnum):
+    """Accepted for ONNX Runtime's callers. It has no effect."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -45,6 +47,8 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
+    """Accepted for ONNX Runtime's callers. It has no effect."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
@@ -98,12 +102,16 @@ class RunOptions:
 
 
 class NodeArg(NamedTuple):
+    """An input or output, with a type such as `tensor(float)`."""
+
     name: str
     type: str
     shape: list[int | str]
 
 
 class ModelMetadata(NamedTuple):
+    """What the model's file says about itself."""
+
     custom_metadata_map: dict[str, str]
     producer_name: str = ""
     graph_name: str = ""
@@ -193,10 +201,12 @@ def _arguments(types: Mapping[str, TensorType]) -> list[NodeArg]:
 
 
 def get_available_providers() -> list[str]:
+    """The CPU's provider, which is the only one."""
     return [_PROVIDER]
 
 
 def get_device() -> str:
+    """Always "CPU"."""
     return "CPU"
 
 

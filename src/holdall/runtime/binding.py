@@ -58,9 +58,12 @@ class Templates:
     def __init__(self, lowered: Lowered) -> None:
         self.lowered = lowered
         signatures = lowered.signatures
-        self.calls = Template(word for call in lowered.calls for word in _call_words(call, signatures[call.signature]))
-        self.sizes = Template(slot.nbytes for slot in lowered.slots)
-        self.flops = Template(signatures[call.signature].flops for call in lowered.calls)
+        try:
+            self.calls = Template(word for x in lowered.calls for word in _call_words(x, signatures[x.signature]))
+            self.sizes = Template(slot.nbytes for slot in lowered.slots)
+            self.flops = Template(signatures[call.signature].flops for call in lowered.calls)
+        except OverflowError:
+            raise InputError("a tensor of this graph, or the work on it, is too large to count in 64 bits") from None
 
 
 class Bound:

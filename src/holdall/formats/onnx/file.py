@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -13,7 +13,7 @@ from holdall.errors import ModelError
 from holdall.formats import mistaken
 from holdall.formats.onnx import structure, wire
 from holdall.formats.onnx.compressed import stored_type
-from holdall.formats.onnx.schema import as_dict, pb
+from holdall.formats.onnx.schema import as_dict, pb, subgraphs
 from holdall.ir.sizes import typical
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_model_file
 
@@ -118,9 +118,20 @@ def _shared_blobs(folder: str) -> list[str]:
 
 
 def _names(model: pb.ModelProto) -> Iterator[str | bytes]:
-    """The names that users may see. Protobuf gives those that it cannot decode as bytes."""
-    graph = model.graph
-    yield from (each.name for each in (*graph.input, *graph.output))
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (name for node in graph.node for name in (*node.input, *node.output))
+    """The names that users may see or that the importer reads. Protobuf gives those that it cannot decode as bytes."""
+
+    def of_nodes(nodes: Iterable[pb.NodeProto]) -> Iterator[str | bytes]:
+        for node in nodes:
+            yield from (node.op_type, node.domain, *node.input, *node.output, *(each.name for each in node.attribute))
+            for graph in subgraphs(node.attribute):
+                yield from of_graph(graph)
+
+    def of_graph(graph: pb.GraphProto) -> Iterator[str | bytes]:
+        yield from (each.name for each in (*graph.input, *graph.output))
+        yield from (tensor.name for tensor in graph.initializer)
+        yield from of_nodes(graph.node)
+
+    yield from of_graph(model.graph)
+    for function in model.functions:
+        yield from (*function.input, *function.output, *of_nodes(function.node))
     yield from (text for entry in model.metadata_props for text in (entry.key, entry.value))

@@ -17,6 +17,7 @@ KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _TABLE_NAME = re.compile(r"(wte|emb\w*|shared|head|decoder|output\w*|proj_out)\.weight$")
+_MOST_COMPARED = 16  # Of the matrices that look alike, so that a file cannot have every pair compared.
 _MASKED = -100  # An additive mask holds zeros and one number that is this low or lower.
 
 # How many leading inputs pass a gradient on, for the operators where not all do.
@@ -190,7 +191,7 @@ class _Parameters:
             # Layers that were cloned from one another are equal too, but then the module has a name for each.
             twins = (
                 Trained(trained[owner].parameter, owner, transposed)
-                for owner in owners
+                for owner in owners[:_MOST_COMPARED]
                 if owner in tables or len({self.module_names.get(each) for each in (name, owner)} - {None}) < 2
                 for transposed in (False, True)
                 if Payload(self.weights[owner], transposed).matches(weight)

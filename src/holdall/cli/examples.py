@@ -1,0 +1,21 @@
+"""The command lines that `--help` ends with."""
+
+_EXAMPLES = {
+    "demo": ["", "--steps 20 --budget min"],
+    "plan": [
+        "model.onnx --shape input_ids=4x512 --train --budget 300MiB",
+        "model.onnx --input feed.npz --html plan.html",
+    ],
+    "run": ["model.onnx --input feed.npz --output outputs.npz --budget 128MiB"],
+    "train": ["model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx"],
+    "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB'],
+    "convert": ["model.onnx model.hold"],
+    "pack": ["buffers.csv --capacity 1048576 --output packed.csv"],
+}
+
+
+def examples_of(program: str) -> list[str]:
+    """All those of a command such as "holdall run", or for "holdall" itself the first of each."""
+    _, _, command = program.partition(" ")
+    shown = {command: _EXAMPLES[command]} if command else {name: lines[:1] for name, lines in _EXAMPLES.items()}
+    return [f"holdall {name} {line}".rstrip() for name, lines in shown.items() for line in lines]
