@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from holdall import _native
+from holdall import _native, nn
 from holdall.runtime.spill import MEMORY_FILE_SYSTEMS, file_system
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -21,3 +21,15 @@ def isa(request):
 def spill_dir(tmp_path, request):
     """A folder on a disk. Where the temporary folder is memory, pytest's own cache folder serves."""
     return request.config.cache.mkdir("spill") if file_system(tmp_path) in MEMORY_FILE_SYSTEMS else tmp_path
+
+
+@pytest.fixture
+def fresh_fluid_defaults(monkeypatch, spill_dir):
+    """New default programs, names, scope and random numbers."""
+    from holdall import fluid
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(spill_dir))
+    nn.manual_seed(0)
+    programs = fluid.program_guard(fluid.Program(), fluid.Program())
+    with programs, fluid.unique_name.guard(), fluid.scope_guard(fluid.Scope()):
+        yield

@@ -2,11 +2,103 @@
 
 import importlib
 import inspect
-import pkgutil
+import json
+import re
+import shlex
+from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
+import small_models as small
 
 import holdall as ha
+from holdall.cli.arguments import parse_arguments
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+IDS = ha.TensorType("int64", ("batch", "sequence"))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+def text_classifier():
+    weights = small.variables(small.language_weights())
+
+    def logits(input_ids, attention_mask):
+        return {"logits": ha.mean(small.language_logits(ha, weights, input_ids) * attention_mask[..., None], 1)}
+
+    return ha.capture(logits, IDS, IDS)
+
+
+def for_the_readme():
+    small.language_model(vocabulary=50257, width=2).save("distilgpt2.onnx")
+    return {}
+
+
+def for_training():
+    text_classifier().save("distilbert.onnx")
+    batch = {"input_ids": small.tokens(2, 5), "attention_mask": np.ones((2, 5), int), "labels": small.tokens(2)}
+    return {"batches": [batch] * 2}
+
+
+def for_serving():
+    text_classifier().save("model.onnx")
+    small.classifier(batch=2).save("classifier.onnx")
+    return {"ids": small.tokens(2, 5), "mask": np.ones((2, 5), int), "x": small.labelled(2)["x"]}
+
+
+def for_any_page():
+    small.language_model().save("model.onnx")
+    return {"model": ha.load("model.onnx")}
+
+
+# Each writes small stand-ins for the files that a page names, and returns the names that it takes for granted.
+SETTINGS = {"README.md": for_the_readme, "training.md": for_training, "serving.md": for_serving}
+
+
+@pytest.mark.usefixtures("fresh_fluid_defaults")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"ha": ha, "np": np, **SETTINGS.get(page, for_any_page)()}
+    for number, source in enumerate(blocks(page, "python"), 1):
+        exec(compile(source, f"{page}, example {number}", "exec"), names)
+
+
+def command_lines(text):
+    """The arguments of each line that runs `holdall`."""
+    lines = re.findall(r"^ *(?:\$ )?(?:mpi\w+ -np? \d+ )?holdall ([a-z].*)", text.replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(re.split(r" [|>] ", line)[0], comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if command_lines(PAGES[page])])
+def test_the_command_lines_of_a_page_are_understood(page):
+    for line in command_lines(PAGES[page]):
+        assert parse_arguments(line).command == line[0]
+
+
+def test_every_help_has_an_example_that_is_understood(capsys):
+    def help_of(*command):
+        with pytest.raises(SystemExit):
+            parse_arguments([*command, "--help"])
+        return capsys.readouterr().out
+
+    overview = help_of()
+    commands = re.findall(r"^    (\w+) ", overview, re.MULTILINE)
+    assert sorted(line[0] for line in command_lines(overview)) == sorted(commands) != []
+    for command in commands:
+        assert {parse_arguments(line).command for line in command_lines(help_of(command))} == {command}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_of_a_page_lead_somewhere(page):
+    folder = ROOT if (ROOT / page).exists() else ROOT / "docs"
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", PAGES[page])
+    assert [link for link in re.findall(r"\]\(([^):#]+)[)#]", prose) if not (folder / link).exists()] == []
 
 
 def public_names(module, path):
@@ -17,15 +109,14 @@ def public_names(module, path):
             yield from public_names(thing, f"{path}.{name}")
 
 
-def own_docstring(thing):
-    """Not one that it inherits, or that a dataclass or named tuple makes of its signature."""
-    text = thing.__doc__
-    return text and not (inspect.isclass(thing) and text.startswith(f"{thing.__name__}("))
+def has_docstring(thing):
+    """Not the one that a dataclass or named tuple makes of its signature."""
+    return thing.__doc__ and not (inspect.isclass(thing) and thing.__doc__.startswith(f"{thing.__name__}("))
 
 
 @pytest.mark.parametrize("path", ["holdall", *(f"holdall.{name}" for name in ("fluid", "lite", "ort", "rewrite"))])
 def test_every_public_name_has_a_docstring(path):
     names = dict(public_names(importlib.import_module(path), path))
-    assert names
     described = {name: thing for name, thing in names.items() if callable(thing) or inspect.ismodule(thing)}
-    assert [name for name, thing in described.items() if not own_docstring(thing)] == []
+    assert described
+    assert [name for name, thing in described.items() if not has_docstring(thing)] == []

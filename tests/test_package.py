@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from holdall import HoldallError
+from holdall import HoldallError, _native
 from holdall.extras import require
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -35,6 +35,12 @@ def test_the_declared_dependencies_are_what_the_source_imports():
     providers = {package: names(found) for package, found in packages_distributions().items()}
     assert {package for package in imported if declared.isdisjoint(providers.get(package, ()))} == set()
     assert needed <= {name for package in imported for name in providers[package]}
+
+
+def test_the_stub_declares_what_the_native_module_has():
+    body = ast.parse((ROOT / "src" / "holdall" / "_native.pyi").read_text()).body
+    named = (getattr(node, "name", None) or getattr(getattr(node, "target", None), "id", "_") for node in body)
+    assert {name for name in named if name[0] != "_"} == {name for name in dir(_native) if name[0] != "_"}
 
 
 def test_a_missing_extra_says_what_to_install():
