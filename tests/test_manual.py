@@ -2,14 +2,11 @@
 
 import importlib
 import inspect
-import json
 import re
 import shlex
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import small_models as small
 

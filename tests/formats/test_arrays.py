@@ -151,6 +151,14 @@ def test_a_file_that_is_written_to_while_in_use_is_refused(tmp_path, kind):
             read()
 
 
+@pytest.mark.parametrize(("descr", "shape"), [("(2,)f4", (0,)), ("|S0", (2**40,)), ("<f4", (0, 2**62))])
+def test_a_header_that_fits_no_array_is_refused(tmp_path, descr, shape):
+    with open(tmp_path / "x.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+    with pytest.raises(InputError, match="damaged"):
+        open_arrays(tmp_path / "x.npy")
+
+
 def test_saved_files_are_read_by_the_usual_libraries(tmp_path):
     arrays = {**ARRAYS, "strided": ARRAYS["images"].transpose(2, 0, 3, 1)[::2]}
     for name, load in {"x.npz": np.load, "x.out": np.load, "x.safetensors": safetensors.numpy.load_file}.items():

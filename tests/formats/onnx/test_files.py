@@ -55,6 +55,17 @@ def test_a_model_outlives_its_files_and_ignores_the_working_folder(tmp_path, mon
     np.testing.assert_allclose(run(model, {"x": floats(2, 40)})["y"], expected, atol=1e-4)
 
 
+def test_one_side_file_holds_initializers_and_attributes_at_their_offsets(tmp_path, monkeypatch):
+    model = build("() => (float[] y, float[] c) { y = Add(w, b) }", w=np.float32([1, 2]), b=np.float32([10, 20]))
+    model.graph.node.append(helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(np.float32([7]))))
+    onnx.save(model, tmp_path / "model.onnx", **EXTERNAL)
+    assert (tmp_path / "weights").read_bytes() == np.float32([1, 2, 10, 20, 7]).tobytes()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "weights").write_bytes(bytes(20))
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert_close(run(ha.load("../model.onnx"), {}), {"y": np.float32([11, 22]), "c": np.float32([7])})
+
+
 def hub_cache(root, shared):
     """A model in a Hugging Face cache. The files named in `shared` lie in the store that all its models share."""
     blobs, snapshot = root / "models--a--b" / "blobs", root / "models--a--b" / "snapshots" / "5e" / "onnx"

@@ -113,6 +113,20 @@ def test_constants_of_terabytes_are_never_made(tmp_path, nodes):
     assert caught.value.minimum_bytes >= 2**40
 
 
+def test_a_tensor_beyond_64_bits_is_refused(tmp_path):
+    model = loaded(tmp_path, build("(float[1] u) => (float[] y) { e = Expand(u, n)  y = Exp(e) }", n=[2**40, 2**40]))
+    with pytest.raises(ha.InputError, match="too large"):
+        run(model, {"u": floats(1)})
+
+
+def test_names_cannot_break_the_line_of_an_error(tmp_path):
+    model = build("(float[n,3] x) => (float[] y) { y = Neg(x) }")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "a\nb\x1b[2J"
+    with pytest.raises(ha.InputError, match="must have the shape") as caught:
+        run(loaded(tmp_path, model), {"x": floats(2, 4)})
+    assert str(caught.value).isprintable()
+
+
 @pytest.fixture(params=["embedded", "external", "hold"])
 def stored(request, tmp_path):
     """A model's path and that of its weights, which were written long ago."""
