@@ -2,13 +2,19 @@
 
 import importlib
 import inspect
+import json
 import re
 import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+import safetensors.torch
 import small_models as small
+import tokenizers
+import torch
 
 import holdall as ha
 from holdall.cli.arguments import parse_arguments
@@ -48,13 +54,26 @@ def for_serving():
     return {"ids": small.tokens(2, 5), "mask": np.ones((2, 5), int), "x": small.labelled(2)["x"]}
 
 
+def for_data():
+    text_classifier().save("tuned.onnx")
+    model, tokenizer = onnx.load("tuned.onnx"), tokenizers.Tokenizer(tokenizers.models.BPE())
+    onnx.helper.set_model_props(model, {"tokenizer.json": tokenizer.to_str(), "config.json": '{"id2label": {}}'})
+    onnx.save(model, "tuned.onnx")
+    return {"json": json, "onnxruntime": onnxruntime, "tokenizers": tokenizers}
+
+
+def for_conversion():
+    module = torch.nn.Linear(3, 2)
+    return {"module": module, "example": torch.ones(2, 3), "safetensors": safetensors, "torch": torch}
+
+
 def for_any_page():
     small.language_model().save("model.onnx")
     return {"model": ha.load("model.onnx")}
 
 
 # Each writes small stand-ins for the files that a page names, and returns the names that it takes for granted.
-SETTINGS = {"README.md": for_the_readme, "training.md": for_training, "serving.md": for_serving}
+SETTINGS = {"README.md": for_the_readme, "training.md": for_training, "serving.md": for_serving, "data.md": for_data, "from-pytorch.md": for_conversion}
 
 
 @pytest.mark.usefixtures("fresh_fluid_defaults")

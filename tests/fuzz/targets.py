@@ -3,10 +3,13 @@
 Whatever it raises is a finding. The one way to refuse is a HoldallError of one line.
 """
 
+import contextlib
 import functools
 import io
 import itertools
 import json
+import re
+import signal
 import tempfile
 import warnings
 import zipfile
@@ -62,13 +65,22 @@ def use_model(rng, path):
     run = ha.compile(model, threads=rng.randint(1, 2), budget=MOST_BYTES, spill=False)
     numbers = np.random.default_rng(0)
     feed = {name: numbers.integers(-1, 3, shapes[name]).astype(x.dtype) for name, x in model.inputs.items()}
-    if not is_open_ended(path) and run.plan(shapes).flops < MOST_FLOPS:
-        run(feed)
+    if run.plan(shapes).flops < MOST_FLOPS:
+        with interrupted_soon() if re.search(rb"Loop|Scan|loop", path.read_bytes()) else contextlib.nullcontext():
+            run(feed)
 
 
-def is_open_ended(path):
-    """A loop may rightly run for ever."""
-    return b"Loop" in path.read_bytes()
+@contextlib.contextmanager
+def interrupted_soon():
+    """A loop may rightly run for ever, but Ctrl-C must end it."""
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 1)
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 @functools.cache
@@ -85,7 +97,8 @@ def standard_models():
 
 def standard_model(rng):
     """Shapes, axes and scales become constants, as exporters write them, and often absurd ones."""
-    original, inputs = rng.choice(rng.choice(list(standard_models().values())))
+    by_operator = standard_models()
+    original, inputs = rng.choice(by_operator[rng.choice([*by_operator, *["If", "Loop", "Scan"] * 8])])
     model = onnx.ModelProto.FromString(original.SerializeToString())
     for value, x in zip(model.graph.input, map(np.array, inputs), strict=True):
         if x.ndim <= 1 or rng.random() < 0.3:
@@ -141,13 +154,20 @@ def onnx_file(rng, folder):
     use_model(rng, folder / "model.onnx")
 
 
+def staged(x):
+    turns, y = ha.while_loop(lambda turns, y: turns < 3, lambda turns, y: (turns + 1, ha.tanh(y) * x), [0, x])
+    grown = ha.while_loop(lambda z: ha.sum(ha.ones_like(z)) < 20, lambda z: [ha.concatenate([z, x])], [x])[0]
+    return ha.cond(ha.sum(x) > 0, lambda: y[:1], lambda: grown * 2), turns
+
+
 @functools.cache
 def held_models():
     with tempfile.TemporaryDirectory() as folder:
+        ha.capture(staged, ha.TensorType("float32", ("n", 3))).save(Path(folder, "staged.hold"))
         for name in FUNCTIONS:
             captured(name, with_gradients)[0].save(Path(folder, f"{name}.hold"))
         paths = [*sorted(Path(folder).iterdir()), *sorted(Path(__file__).parents[1].glob("formats/version-*.hold"))]
-        return [path.read_bytes() for path in paths]
+        return [path.read_bytes() for path in paths for _ in range(5 if path.stem == "staged" else 1)]
 
 
 @may_be_refused

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx_harness import assert_close, build, floats, loaded, refused, run
 
 import holdall as ha
-from holdall.formats.onnx import wire
+from holdall.formats.onnx import folding, wire
 from holdall.runtime.state import State
 
 VECTOR = "(float[4] x) => (float[] y)"
@@ -65,6 +65,12 @@ def test_functions_are_counted_before_they_are_expanded(tmp_path):
     refused(written(tmp_path, chain_of_functions(30, calls=2)), "3,221,225,471 nodes.*limit is 1,000,000")
     refused(written(tmp_path, chain_of_functions(2000, calls=1)), "more than 32 deep")
     assert_close(run(loaded(tmp_path, chain_of_functions(30, calls=1)), {"x": floats(4)}), {"y": -floats(4)})
+
+
+def test_operators_are_counted_as_they_expand(tmp_path, monkeypatch):
+    monkeypatch.setattr(folding, "MAX_NODES", 100)
+    model = build("(float[50,50] x) => (float[] y) { y = Det(x) }")
+    refused(written(tmp_path, model), "expand to more than 100 nodes")
 
 
 def test_graphs_nest_up_to_the_limit(tmp_path):

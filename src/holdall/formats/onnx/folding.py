@@ -15,6 +15,8 @@ import numpy as np
 from holdall import ops
 from holdall.errors import InputError
 from holdall.formats.onnx.measuring import Measurer, needs_run
+from holdall.formats.onnx.schema import Unsupported
+from holdall.formats.onnx.structure import MAX_NODES
 from holdall.ir import sizes
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
@@ -144,10 +146,14 @@ class Folder:
         self.builder, self.measurer = builder, Measurer(numbers)
         self.shared: dict[Hashable, Tensor] = {}  # For operators that must not do the same work twice.
         self._placed: dict[int, tuple[Tensor, Tensor]] = {}
+        self._built = 0
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
         if all(map(is_known, inputs)) and not primitive.ends_stage and (results := _worked_out(primitive, inputs)):
             return results
+        self._built += 1
+        if self._built > MAX_NODES:  # Each operator limits how far it expands, but a file can have many.
+            raise Unsupported(f"operators that expand to more than {MAX_NODES:,} nodes")
         placed = [self.placed(tensor) for tensor in inputs]
         with using(self.builder):
             return self.builder.apply(primitive, placed)
