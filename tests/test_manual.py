@@ -73,7 +73,13 @@ def for_any_page():
 
 
 # Each writes small stand-ins for the files that a page names, and returns the names that it takes for granted.
-SETTINGS = {"README.md": for_the_readme, "training.md": for_training, "serving.md": for_serving, "data.md": for_data, "from-pytorch.md": for_conversion}
+SETTINGS = {
+    "README.md": for_the_readme,
+    "training.md": for_training,
+    "serving.md": for_serving,
+    "data.md": for_data,
+    "from-pytorch.md": for_conversion,
+}
 
 
 @pytest.mark.usefixtures("fresh_fluid_defaults")

@@ -73,6 +73,13 @@ def test_operators_are_counted_as_they_expand(tmp_path, monkeypatch):
     refused(written(tmp_path, model), "expand to more than 100 nodes")
 
 
+@pytest.mark.parametrize(
+    "nodes", ["y = Unique<axis=1>(x)", "s = SplitToSequence(x)  y = ConcatFromSequence<axis=0>(s)"]
+)
+def test_a_size_cannot_ask_for_a_node_for_each_entry(tmp_path, nodes):
+    refused(written(tmp_path, build(f"(float[{2**40},2] x) => (float[] y) {{ {nodes} }}")), "the limit is 65,536")
+
+
 def test_graphs_nest_up_to_the_limit(tmp_path):
     model = ha.load(written(tmp_path, nested_branches(wire.MAX_GRAPH_DEPTH)))
     assert_close(run(model, {"x": floats(4)}), {"y": -floats(4)})

@@ -11,7 +11,7 @@ from holdall import ops
 from holdall.control.tracing import branched, looped
 from holdall.errors import InputError
 from holdall.formats.onnx.folding import folder, is_known
-from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require
+from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require, spelt_out
 from holdall.ir.sizes import Dim, larger, must_equal
 from holdall.ir.types import BOOL, INT64
 from holdall.ops.tensor import Tensor
@@ -113,7 +113,8 @@ def scan(
         require(inputs[0] is None, "Scan with sequence_lens")
         (batch,) = numbers(inputs[1].shape[:1])
         one = partial(scan, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, opset=9, outputs=outputs)
-        examples = [one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")) for index in range(batch)]
+        turns = spelt_out(batch, "examples in a Scan of opset 8")
+        examples = [one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")) for index in turns]
         return [*map(ops.stack, zip(*examples, strict=True))]
     initial, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     axes, backward = (each or (0,) * num_scan_inputs for each in (scan_input_axes, scan_input_directions))

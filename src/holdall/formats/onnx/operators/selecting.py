@@ -9,7 +9,7 @@ from holdall import ops
 from holdall.control.tracing import Inner, looped
 from holdall.errors import InputError
 from holdall.formats.onnx.folding import Folder, folder, is_known
-from holdall.formats.onnx.operators.table import dims, numbers, operator
+from holdall.formats.onnx.operators.table import dims, numbers, operator, spelt_out
 from holdall.ir.sizes import Dim, at_least, product, smaller
 from holdall.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from holdall.ops.indexing import scatter_add
@@ -132,7 +132,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     rows = ops.moveaxis(x.astype(INT32) if x.dtype == BOOL else x, axis, 0)
     count, (width,) = rows.shape[0], numbers([product(rows.shape[1:])])
     rows, order = ops.reshape(rows, (count, width)), ops.arange(count)
-    for column in reversed(range(width)):
+    for column in reversed(spelt_out(width, "entries in each slice that Unique compares")):
         order = ops.take(order, _ascending(ops.take(rows[:, column], order)))
     ranked, places = ops.take(rows, order, 0), ops.arange(count)
     is_first = ops.equal(places, 0) | _any(ops.not_equal(ranked, ops.take(ranked, places - 1, 0)), 1)

@@ -7,7 +7,7 @@ from typing import Any
 from holdall import ops
 from holdall.errors import InputError
 from holdall.formats.onnx.folding import known
-from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator
+from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator, spelt_out
 from holdall.ir.types import BOOL, INT64
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import split_sizes
@@ -59,7 +59,8 @@ def split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: in
     (whole,), (size,) = numbers([x.shape[axis]]), [1] if sizes is None else numbers(sizes)
     if size < 1:
         raise InputError(f"cannot split into parts of {size}")
-    parts = split_sizes(x, [min(size, whole - start) for start in range(0, whole, size)], axis) if whole else []
+    counts = [min(size, whole - index * size) for index in spelt_out(-(-whole // size), "tensors in a sequence")]
+    parts = split_sizes(x, counts, axis) if whole else []
     return Several(tuple(part if keepdims or sizes is not None else ops.squeeze(part, axis) for part in parts))
 
 

@@ -25,6 +25,7 @@ Texts: TypeAlias = tuple[str, ...]
 Listed: TypeAlias = Tensor | tuple[int, ...] | None  # Integers that some opsets give as an attribute.
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
+_MOST_SPELT_OUT = 2**16
 _CONTEXT = ("opset", "outputs")
 _SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}
 _ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
@@ -105,6 +106,12 @@ def plain(builders: Mapping[str, Callable[..., Tensor]]) -> None:
 def require(condition: bool, feature: str) -> None:
     if not condition:
         raise Unsupported(feature)
+
+
+def spelt_out(count: int, what: str) -> range:
+    """For a Python loop whose length comes from the file, and whose every turn makes nodes."""
+    require(count <= _MOST_SPELT_OUT, f"{what}: {count:,}, where the limit is {_MOST_SPELT_OUT:,}")
+    return range(count)
 
 
 def require_among(setting: object, choices: Container[object], feature: str) -> None:
