@@ -21,9 +21,11 @@ import numpy as np
 import onnx
 import safetensors.numpy
 from captured_cases import FUNCTIONS, captured, with_gradients
+from formats.onnx.test_microsoft import CASES as MICROSOFT_CASES
 from hold_harness import put_together, taken_apart
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx_harness import one_node
 from random_programs import random_program
 
 import holdall as ha
@@ -85,13 +87,16 @@ def interrupted_soon():
 
 @functools.cache
 def standard_models():
-    """The node tests of ONNX, by operator, with their inputs."""
+    """The node tests of ONNX, and ours of ONNX Runtime's own operators: by operator, and with their inputs."""
     by_operator = {}
     with warnings.catch_warnings(action="ignore"):
         for case in collect_testcases():
             inputs = case.data_sets[0][0]
             if case.model.ByteSize() < 20_000 and all(isinstance(x, np.ndarray | np.generic) for x in inputs):
                 by_operator.setdefault(case.model.graph.node[-1].op_type, []).append((case.model, inputs))
+    for op, inputs, options in (case.values for case in MICROSOFT_CASES):
+        model, feed = one_node(op, *inputs, **{name: each for name, each in options.items() if name != "tolerance"})
+        by_operator.setdefault(op, []).append((model, list(feed.values())))
     return by_operator
 
 

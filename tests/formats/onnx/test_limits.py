@@ -80,6 +80,14 @@ def test_a_size_cannot_ask_for_a_node_for_each_entry(tmp_path, nodes):
     refused(written(tmp_path, build(f"(float[{2**40},2] x) => (float[] y) {{ {nodes} }}")), "the limit is 65,536")
 
 
+def test_a_kernel_or_a_count_of_inputs_cannot_either(tmp_path):
+    text = f"(float[1,1,2,2,2] x, float[1,1,{2**20},1,1] w) => (float[] y) {{ y = ConvTranspose(x, w) }}"
+    refused(written(tmp_path, build(text)), "more than 1024 taps")
+    body = "b (float a) => (float c) { c = Neg(a) }"
+    model = build(f"{VECTOR} {{ y = Scan<num_scan_inputs={2**40}, body={body}>(x) }}")
+    refused(written(tmp_path, model), "of its 1 inputs")
+
+
 def test_graphs_nest_up_to_the_limit(tmp_path):
     model = ha.load(written(tmp_path, nested_branches(wire.MAX_GRAPH_DEPTH)))
     assert_close(run(model, {"x": floats(4)}), {"y": -floats(4)})

@@ -109,6 +109,8 @@ def scan(
     opset: int,
     outputs: int,
 ) -> list[Tensor]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise InputError(f"cannot scan {num_scan_inputs} of its {len(inputs)} inputs")
     if opset < 9:
         require(inputs[0] is None, "Scan with sequence_lens")
         (batch,) = numbers(inputs[1].shape[:1])

@@ -47,7 +47,7 @@ def _transposed(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int, 
     if len(slides) > 2:
         rest = slides[1:], group, sizes[1:]
         return slides[0].overlapped(
-            [_on_planes(_transposed, x, tap, *rest) for tap in ops.moveaxis(weight, 2, 0)], 2, sizes[0]
+            [_on_planes(_transposed, x, tap, *rest) for tap in slides[0].by_tap(weight, 2)], 2, sizes[0]
         )
     image, filters, window = as_image(x), as_image(weight), window_of(slides)
     shape = (x.shape[0], weight.shape[1] * group, *(1, *sizes)[-2:])
@@ -119,5 +119,5 @@ def columns_to_image(
     counts = [slide.positions(size) for slide, size in zip(slides, sizes, strict=True)]
     x = x.reshape(x.shape[0], x.shape[1] // product(kernel), *kernel, *counts)
     for side, (slide, size) in enumerate(zip(slides, sizes, strict=True)):
-        x = slide.overlapped(list(ops.moveaxis(x, 2, 0)), x.ndim - 1 - len(slides) + side, size)
+        x = slide.overlapped(slide.by_tap(x, 2), x.ndim - 1 - len(slides) + side, size)
     return x

@@ -59,6 +59,11 @@ class Slide:
         spread = [ops.embed(x, axis, at, self.stride, padded) for x, at in zip(parts, self._starts(), strict=True)]
         return cropped(ops.add_n(spread), axis, -self.before, -self.after)
 
+    def by_tap(self, x: Tensor, axis: int) -> list[Tensor]:
+        """The slices of an axis that has an entry for each tap."""
+        taps_first = ops.moveaxis(x, axis, 0)
+        return [taps_first[tap] for tap, _ in enumerate(self._starts())]
+
     def _starts(self) -> range:
         require(self.taps <= MAX_TAPS, f"such a kernel with more than {MAX_TAPS} taps along an axis")
         return range(0, self.span, self.dilation)
