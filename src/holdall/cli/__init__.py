@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from holdall.cli.arguments import parse_arguments
-from holdall.errors import BudgetError, HoldallError, InputError, ModelError
-from holdall.report.terminal import printable, say
+from holdall.errors import BudgetError, HoldallError, InputError, ModelError, printable
+from holdall.report.terminal import say
 
 FAILED, BAD_INPUT, OVER_BUDGET, SIGNALLED = 1, 2, 3, 128
 

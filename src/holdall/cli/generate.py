@@ -14,9 +14,9 @@ from holdall.cli.data import open_model
 from holdall.cli.memory import fit_budget, peak_resident_bytes
 from holdall.cli.sessions import Stopwatch, reserve_disk, session_options
 from holdall.data.tokenizer import Tokenizer
-from holdall.errors import InputError
+from holdall.errors import InputError, printable
 from holdall.generation import SAMPLING_BYTES, continuation, sampler, vocabulary_size
-from holdall.report.terminal import counted, format_seconds, printable, say
+from holdall.report.terminal import counted, format_seconds, say
 from holdall.runtime import Options
 
 RECORD_BYTES = 200  # For each token: its number, its time and its text, as Python objects and then as JSON.

@@ -14,11 +14,11 @@ from typing import IO, Any
 from holdall.data.examples import Origin
 from holdall.data.results import Describer
 from holdall.data.suffixes import DELIMITERS
+from holdall.errors import printable
 from holdall.formats.arrays import ArraySource, save_arrays
 from holdall.formats.atomic import atomic_write
 from holdall.formats.spool import Spool
 from holdall.ir.types import Array, TensorType
-from holdall.report.terminal import printable
 
 SHOWN_NUMBERS = 4
 _SHOWN_CHARACTERS = 80

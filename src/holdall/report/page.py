@@ -10,10 +10,10 @@ from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
 
+from holdall.errors import printable
 from holdall.formats.atomic import atomic_write
 from holdall.ir.types import show_shape
 from holdall.report.plan import PlanReport
-from holdall.report.terminal import printable
 from holdall.runtime.anatomy import Work
 from holdall.runtime.contents import Holding
 

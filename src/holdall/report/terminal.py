@@ -8,7 +8,7 @@ import sys
 import time
 
 from holdall.budget import format_size
-from holdall.errors import printable as printable
+from holdall.errors import printable
 
 BAR_CELLS = 20
 REDRAW_SECONDS = 0.1

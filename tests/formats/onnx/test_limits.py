@@ -140,6 +140,13 @@ def test_a_tensor_beyond_64_bits_is_refused(tmp_path):
         run(model, {"u": floats(1)})
 
 
+@pytest.mark.parametrize("name", [b"Neg", b"else_branch", b"then_branch1"])
+def test_names_are_text_at_every_depth(tmp_path, name):
+    path = written(tmp_path, nested_branches(2))
+    path.write_bytes(path.read_bytes().replace(name, b"\xff" + name[1:]))
+    refused(path, "not UTF-8")
+
+
 def test_names_cannot_break_the_line_of_an_error(tmp_path):
     model = build("(float[n,3] x) => (float[] y) { y = Neg(x) }")
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "a\nb\x1b[2J"
