@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import os
 import re
 import shlex
 from pathlib import Path
@@ -17,6 +18,7 @@ import tokenizers
 import torch
 
 import holdall as ha
+from holdall import ranks
 from holdall.cli.arguments import parse_arguments
 
 ROOT = Path(__file__).parents[1]
@@ -72,6 +74,12 @@ def for_any_page():
     return {"model": ha.load("model.onnx")}
 
 
+def for_a_trainer():
+    model, batch = small.classifier(), small.labelled(4)
+    given = {"model": model, "trainer": ha.Trainer(model), "batches": [batch], "own_part_of_the_batch": batch}
+    return {**given, "os": os, "version": "1", "steps": 100, "batch_for": lambda step: batch}
+
+
 # Each writes small stand-ins for the files that a page names, and returns the names that it takes for granted.
 SETTINGS = {
     "README.md": for_the_readme,
@@ -79,6 +87,7 @@ SETTINGS = {
     "serving.md": for_serving,
     "data.md": for_data,
     "from-pytorch.md": for_conversion,
+    **dict.fromkeys(("checkpoints.md", "fine-tuning.md", "ranks.md"), for_a_trainer),
 }
 
 
@@ -86,6 +95,7 @@ SETTINGS = {
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_python_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ranks, "_joined", ranks.Ranks)  # A job of one, so that MPI is not started in this process.
     names = {"ha": ha, "np": np, **SETTINGS.get(page, for_any_page)()}
     for number, source in enumerate(blocks(page, "python"), 1):
         exec(compile(source, f"{page}, example {number}", "exec"), names)
