@@ -16,26 +16,21 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 
-from holdall.budget import auto_budget
-from holdall.errors import InputError, StateError
-from holdall.runtime.options import Options
+from holdall.errors import StateError
 from holdall.torch.backend.joint import Joint
 from holdall.torch.backend.regions import Ledger, Pending, Region
-
-OPTIONS = ("budget", "spill")
-STATE_COPIES = 3  # What "auto" leaves for each parameter: its gradient, and Adam's two moments.
 
 # PyTorch passes one dictionary of options to all the regions of one `torch.compile`. Its ledger keeps it alive.
 _ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
 
 
 def compile_region(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **others: Any
 ) -> Callable[..., Any]:
-    try:
-        ledger = _ledger_for(options or {}, example_inputs)
-    except InputError as error:
-        return _raising(str(error))  # From here, PyTorch would wrap it in an error of its own.
+    """The options are checked at each call: from here, PyTorch would wrap an error in one of its own."""
+    options = options or others
+    ledger = _ledgers.setdefault(id(options), Ledger(options))
+    _inline_nested_regions(module)
     regions: list[Region] = []
 
     def partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any) -> Any:
@@ -51,55 +46,46 @@ def compile_region(
         inference_compiler=lambda graph, _: _boxed(Region(Joint(graph), ledger), _infer),
     )(module, example_inputs)
     is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs if torch.is_tensor(x))
-    return _sparing_zeros(compiled) if regions and is_plain else compiled
+    return _following_outputs(compiled, ledger) if regions and is_plain else compiled
 
 
-def _ledger_for(options: Mapping[str, Any], example_inputs: Sequence[Any]) -> Ledger:
-    if unknown := [name for name in options if name not in OPTIONS]:
-        raise InputError(f"the holdall back end has no option {unknown[0]!r}; it takes {' and '.join(OPTIONS)}")
-    ledger = _ledgers.get(id(options))
-    if ledger is None:
-        budget = options.get("budget")
-        if isinstance(budget, str) and budget.strip().lower() == "auto":
-            budget = _free_bytes([each for each in example_inputs if torch.is_tensor(each)])
-        ledger = _ledgers[id(options)] = Ledger(Options(budget).budget_bytes(), options)
-    return ledger
-
-
-def _free_bytes(tensors: Sequence[torch.Tensor]) -> int:
-    device = next((each.device for each in tensors if each.is_cuda), None)
-    free = auto_budget()
-    if device:
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = (torch.cuda.mem_get_info(device)[0] + cached) * 4 // 5  # The rest is for the allocator's gaps.
-    trained = sum(each.nbytes for each in tensors if isinstance(each, torch.nn.Parameter) and each.requires_grad)
-    return max(free - STATE_COPIES * trained, 0)
-
-
-def _raising(message: str) -> Callable[..., Any]:
-    def refuse(*_: Any) -> None:
-        raise InputError(message)
-
-    return refuse
+def _inline_nested_regions(module: fx.GraphModule) -> None:
+    """A `nested_compile_region` would be one kernel to us, with nothing inside it planned."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            for node in list(each.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)):
+                with each.graph.inserting_before(node):
+                    node.replace_all_uses_with(each.graph.call_module(node.args[0].target, node.args[2:]))
+                each.graph.erase_node(node)
+            each.recompile()
 
 
 def _descriptions(joint: Joint) -> tuple[fx.GraphModule, fx.GraphModule]:
-    def describing(results: Sequence[Any], tickets: int) -> fx.GraphModule:
+    """DistributedDataParallel cuts a graph into regions, and traces each on the `val` of the one before."""
+
+    def describing(values: Sequence[Any]) -> fx.GraphModule:
         graph = fx.Graph()
-        nodes = [graph.placeholder(f"result_{index}") for index in range(len(results) + tickets)]
-        for node in nodes:
-            node.meta["val"] = None
-        graph.output([None if each is None else node for node, each in zip(nodes, [*results, True], strict=False)])
+        nodes = [graph.placeholder(f"result_{index}") for index in range(len(values))]
+        for node, value in zip(nodes, values, strict=True):
+            node.meta["val"] = value
+        graph.output([None if value is None else node for node, value in zip(nodes, values, strict=True)])
         return fx.GraphModule({}, graph)
 
-    return describing(joint.results[: joint.output_count], 1), describing(joint.results[joint.output_count :], 0)
+    values = [each.meta["val"] if isinstance(each, fx.Node) else each for each in joint.results]
+    return describing([*values[: joint.output_count], _ticket()]), describing(values[joint.output_count :])
+
+
+def _ticket() -> torch.Tensor:
+    """Only if something saved requires a gradient does PyTorch refuse a second derivative, and not get it wrong."""
+    return torch.empty(0, device="cpu", requires_grad=True)
 
 
 def _boxed(region: Region, function: Callable[[Region, list[Any]], list[Any]]) -> Callable[..., Any]:
     def call(arguments: list[Any]) -> list[Any]:
         taken = arguments.copy()
         arguments.clear()
-        return function(region, taken)
+        with torch._C._DisableAutocast():  # The graph has its casts, whatever surrounds backward().
+            return function(region, taken)
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
@@ -110,7 +96,7 @@ def _infer(region: Region, inputs: list[Any]) -> list[Any]:
 
 
 def _train_forward(region: Region, inputs: list[Any]) -> list[Any]:
-    call, ticket = Pending(region, inputs), torch.empty(0, device="cpu")
+    call, ticket = Pending(region, inputs), _ticket()
     ticket.untyped_storage().holdall_call = call  # It outlasts any detached alias.
     return [*call.forward(), ticket]
 
@@ -123,12 +109,13 @@ def _train_backward(_: Region, arguments: list[Any]) -> list[Any]:
     return call.backward(tangents)
 
 
-def _sparing_zeros(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _following_outputs(compiled: Callable[..., Any], ledger: Ledger) -> Callable[..., Any]:
     """An output that the loss does not use would otherwise get a tangent of zeros, as large as itself."""
 
     def call(*inputs: Any) -> Any:
         first = torch.autograd._get_sequence_nr()
         outputs = compiled(*inputs)
+        ledger.watch(outputs)  # AOTAutograd gives some a new version counter.
         for output in outputs:
             node = getattr(output, "grad_fn", None)
             if isinstance(node, torch.autograd.function.BackwardCFunction) and node._sequence_nr() >= first:

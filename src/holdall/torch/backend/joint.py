@@ -74,6 +74,17 @@ def _storages(node: fx.Node) -> set[StorageWeakRef]:
     return {StorageWeakRef(each.untyped_storage()) for each in _traced_tensors(node) if each.layout == torch.strided}
 
 
+def _inner_nodes(constant: Any) -> list[fx.Node]:
+    """The kernels in the body of a higher-order operator, such as a branch of `torch.cond`."""
+    bodies = constant.modules() if isinstance(constant, fx.GraphModule) else ()
+    return [node for body in bodies for node in body.graph.nodes if node.op == "call_function" and not _aliases(node)]
+
+
+def _aliases(node: fx.Node) -> bool:
+    own = _storages(node)
+    return bool(own) and own <= set().union(*map(_storages, node.all_input_nodes))
+
+
 @dataclass
 class SizedGraph:
     """Every size is a number. `outputs` are the forward pass's, and `gradients` has an entry for each input."""
@@ -119,11 +130,16 @@ class Joint:
             for index, node in enumerate(self.inputs)
             if any(isinstance(each, SYMBOLIC) for each in _numbers(node.meta.get("val")))
         ]
-        self._views = {
-            node
-            for node in module.graph.nodes
-            if (own := _storages(node)) and own <= set().union(*map(_storages, node.all_input_nodes))
-        }
+        self._views = set(filter(_aliases, module.graph.nodes))
+
+    def returns_its_loss(self) -> bool:
+        """The first output that is an array leads to one that is a scalar."""
+        outputs = [each for each in self.results[len(self.changed_inputs) : self.output_count] if _is_real(each)]
+        sources = {each for each in outputs if not each.meta["val"].ndim}
+        for node in reversed(self._module.graph.nodes):
+            sources.update(node.all_input_nodes if node in sources else ())
+        first = next((_storages(each) for each in outputs if each.meta["val"].ndim), set())
+        return first <= set().union(*map(_storages, sources))
 
     def signature(self, inputs: Sequence[Any]) -> Hashable:
         """Calls with equal signatures have one sized graph."""
@@ -144,11 +160,17 @@ class Joint:
             copy.meta = {"is_view": node in self._views, "layouts": [], "is_tuple": isinstance(traced, list | tuple)}
             if node.op == "get_attr":
                 copy.meta["constant"] = attrgetter(node.target)(self._module)
-            if node.op != "output":
-                copy.meta["layouts"] = [sizes.layout(node, each) for each in _traced_tensors(node)]
+            if node.op != "output":  # A body counts as all that it makes, so its operator gets that much room.
+                makers = [node, *_inner_nodes(copy.meta.get("constant"))]
+                copy.meta["layouts"] = [sizes.layout(x, each) for x in makers for each in _traced_tensors(x)]
         return SizedGraph(
             graph, [copies[x] for x in self.inputs], [copies[x] for x in self.tangents], self.output_count
         )
+
+
+def _is_real(result: Any) -> bool:
+    value = result.meta.get("val") if isinstance(result, fx.Node) else None
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _numbers(value: Any) -> tuple[Any, ...]:
@@ -178,7 +200,12 @@ class _Sizes:
         return traced.node.pytype(self._value(traced)) if isinstance(traced, SYMBOLIC) else traced
 
     def layout(self, node: fx.Node, traced: torch.Tensor) -> Layout:
-        if traced.layout != torch.strided or not all(map(self.knows, _numbers(traced))):
+        if traced.layout != torch.strided:
+            raise InputError(
+                f"{node.target} makes a sparse tensor, which cannot be planned; give an Embedding sparse=False, "
+                "or put that call in a function under @torch.compiler.disable"
+            )
+        if not all(map(self.knows, _numbers(traced))):
             raise InputError(
                 f"the size of what {node.target} returns depends on data, so it cannot be planned; "
                 "compile without fullgraph=True, or put that call in a function under @torch.compiler.disable"

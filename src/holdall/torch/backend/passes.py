@@ -18,7 +18,9 @@ SMALLEST_PIECE_BYTES = 1 << 20
 
 
 def is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    """It may draw. Custom and higher-order operators do not say whether they do."""
+    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return is_foreign or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -34,10 +36,10 @@ def without_tangents(sized: SizedGraph, absent: Collection[int]) -> None:
         zeros = [each for each in node.all_input_nodes if each in dead]
         if node.op == "output":
             node.args = fx.map_arg(node.args, lambda each: None if each in dead else each)
+        elif len(zeros) == 1 and (other := _other_term(node, zeros[0])):
+            node.replace_all_uses_with(other)
         elif live.isdisjoint(node.all_input_nodes) and not has_effect(node):
             dead.update([node] * bool(zeros))
-        elif zeros and (other := _other_term(node, zeros[0])):
-            node.replace_all_uses_with(other)
         else:
             live.add(node)
             for zero in zeros:
@@ -45,13 +47,16 @@ def without_tangents(sized: SizedGraph, absent: Collection[int]) -> None:
                     made = sized.graph.call_function(layouts_of(zero)[0].zeros)
                 made.meta["layouts"] = layouts_of(zero)
                 node.replace_input_with(zero, made)
+    for node in reversed(sized.graph.nodes):
+        if node.op == "call_function" and not dead.isdisjoint(node.all_input_nodes):
+            sized.graph.erase_node(node)
 
 
 def _other_term(node: fx.Node, zero: fx.Node) -> fx.Node | None:
     if node.target is not aten.add.Tensor or node.kwargs:
         return None
     other = node.args[node.args[0] is zero]
-    return other if isinstance(other, fx.Node) and layouts_of(other) == layouts_of(node) else None
+    return other if isinstance(other, fx.Node) and other is not zero and layouts_of(other) == layouts_of(node) else None
 
 
 def without_outputs(sized: SizedGraph) -> None:

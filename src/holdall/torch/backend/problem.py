@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +34,10 @@ class Problem:
     """The forward pass, a task at which the caller takes its outputs and brings tangents, and the backward pass.
 
     Args:
-        left_out: The inputs whose gradients the budget does not count.
+        counted: The inputs whose gradients the budget counts.
     """
 
-    def __init__(self, sized: SizedGraph, device: Device, left_out: Collection[int]) -> None:
+    def __init__(self, sized: SizedGraph, device: Device, counted: Collection[int]) -> None:
         self.sized, self.device = sized, device
         self.calls: list[Call] = []
         self.tasks: list[Task] = []
@@ -47,8 +48,8 @@ class Problem:
         for node in sized.graph.nodes:
             is_item = any(each.meta.get("is_tuple") and not is_view(each) for each in node.all_input_nodes[:1])
             self._roots[node] = self._roots_of(node.all_input_nodes) if is_view(node) and not is_item else [node]
-        gradients = (each for index, each in enumerate(sized.gradients) if index in left_out)
-        self._homes = dict.fromkeys(self._roots_of(gradients), Home.FEED)
+        left_out = (each for index, each in enumerate(sized.gradients) if index not in counted)
+        self._homes = dict.fromkeys(self._filled_by(left_out), Home.FEED)
         self._homes |= dict.fromkeys(self._roots_of(sized.outputs), Home.OUTPUT)
         self.given = [node for node in sized.graph.nodes if node.op in ("placeholder", "get_attr")]
         self._homes |= dict.fromkeys(self.given, Home.FEED)
@@ -67,6 +68,14 @@ class Problem:
 
     def _roots_of(self, values: Iterable[Any]) -> list[fx.Node]:
         return list({root: None for each in values if isinstance(each, fx.Node) for root in self._roots[each]})
+
+    def _filled_by(self, values: Iterable[Any]) -> list[fx.Node]:
+        """Their roots, but for any that they are only a part of."""
+        filled: Counter[fx.Node] = Counter()
+        for value in values:
+            for root in self._roots_of([value]):
+                filled[root] += sum(each.dense_bytes for each in layouts_of(value))
+        return [root for root, size in filled.items() if size >= sum(each.dense_bytes for each in layouts_of(root))]
 
     def _passes(self) -> tuple[list[fx.Node], list[fx.Node]]:
         """The kernels of each. The forward pass has all that an output needs, and all before a tangent is read."""

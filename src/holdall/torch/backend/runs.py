@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from holdall.plan.problem import Home
 from holdall.plan.schedule import CallStep, Place, TransferStep, WaitStep
@@ -26,7 +27,7 @@ class Draws:
 
     @contextmanager
     def of(self, node: fx.Node) -> Iterator[None]:
-        device = layouts_of(node)[0].device
+        device = next((each.device for each in layouts_of(node)), torch.device("cpu"))
         generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
         where = () if device.type == "cpu" else (device,)
         now = generators.get_rng_state(*where)
@@ -41,13 +42,18 @@ class Draws:
             generators.set_rng_state(now, *where)
 
 
+def has_version(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_inference()
+
+
 class Run:
     def __init__(self, plan: Plan, inputs: Sequence[Any], draws: Draws) -> None:
         self.plan, self._draws = plan, draws
         given = dict(zip(plan.problem.sized.inputs, inputs, strict=True))
         self._values = {index: given.get(node, node.meta.get("constant")) for node, index in plan.given.items()}
         self._swapper = Swapper(plan.problem.device.place)
-        self._output_versions: dict[int, int] = {}
+        self._kept_outputs: set[StorageWeakRef] = set()
+        self._watched: list[tuple[torch.Tensor, int]] = []
 
     def forward(self) -> list[Any]:
         outputs = self._perform(self.plan.forward)
@@ -55,17 +61,25 @@ class Run:
             if getattr(self.plan.buffers[index].owner, "home", None) == Home.OUTPUT and torch.is_tensor(value):
                 # Autograd is about to tie the output to what holds this run, and that must not be a cycle.
                 self._values[index] = value.detach()
-                self._output_versions[index] = value._version
+                self._kept_outputs.add(StorageWeakRef(value.untyped_storage()))
+        self.watch(outputs)
         return outputs
+
+    def watch(self, outputs: Sequence[Any]) -> None:
+        """Notes the version of each that the backward pass reads."""
+        for each in filter(has_version, outputs if self._kept_outputs else ()):
+            if StorageWeakRef(each.untyped_storage()) in self._kept_outputs:
+                self._watched.append((each.detach(), each._version))
 
     @property
     def is_intact(self) -> bool:
         """The caller has not written to an output that the backward pass reads."""
-        return all(self._values[index]._version == version for index, version in self._output_versions.items())
+        return all(output._version == version for output, version in self._watched)
 
     def backward(self, tangents: Sequence[Any]) -> list[Any]:
         for node, tangent in zip(self.plan.problem.sized.tangents, tangents, strict=True):
             self._values[self.plan.given[node]] = tangent
+        self._watched.clear()
         return self._perform(self.plan.backward)
 
     def _perform(self, actions: Sequence[Action]) -> list[Any]:
