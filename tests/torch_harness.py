@@ -22,15 +22,15 @@ def pytorch_steps(module, batches, rate):
     return losses
 
 
-def assert_trains_alike(module, batches, folder, rate=0.05, tolerance=1e-4, model=None, **options):
+def assert_trains_alike(module, batches, folder, rate=0.05, loss_error=1e-4, model=None, **options):
     """The losses, and then every weight and batch statistic. A batch has the inputs in order, and then the labels."""
     model = model or ha.from_torch(module, tuple(map(torch.from_numpy, batches[0].values()))[:-1])
     trainer = ha.Trainer(model, "cross_entropy", ha.optim.SGD(rate), **options)
     losses = [trainer.step(batch) for batch in batches]
-    np.testing.assert_allclose(losses, pytorch_steps(module, batches, rate), rtol=tolerance)
+    np.testing.assert_allclose(losses, pytorch_steps(module, batches, rate), rtol=loss_error)
     trainer.model.save(folder / "tuned.safetensors")
     tuned = load_file(folder / "tuned.safetensors")
-    torch.testing.assert_close(tuned, dict(module.state_dict()), rtol=10 * tolerance, atol=tolerance)
+    torch.testing.assert_close(tuned, dict(module.state_dict()), rtol=1e-3, atol=1e-4)
     return trainer.model
 
 

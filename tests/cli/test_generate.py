@@ -1,4 +1,4 @@
-"""From a Transformers folder to generated text, on tiny models with random weights."""
+"""From a Transformers folder to a converted model and to generated text, on tiny models with random weights."""
 
 import json
 import shutil
@@ -184,6 +184,20 @@ def test_a_converted_model_gets_a_head_for_its_task_and_takes_text(command):
     module = transformers.AutoModelForSequenceClassification.from_pretrained("bert")
     expected = module(torch.tensor([byte_tokenizer().encode("awful")])).logits[0]
     np.testing.assert_allclose(np.load("scores.npy")[1], expected.detach(), atol=1e-5)
+
+
+def test_a_converted_image_model_has_the_size_of_its_preprocessor_and_its_class_names(command):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 0, "num_attention_heads": 1, "image_size": (8, 12), "patch_size": 4}
+    module = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, id2label={0: "cat", 1: "dog"}))
+    module.save_pretrained("vit")
+    Path("vit/preprocessor_config.json").write_text(json.dumps({"size": {"height": 8, "width": 12}}))
+    assert command("convert vit vit.onnx").status == 0
+    shutil.rmtree("vit")
+    model, pixels = ha.load("vit.onnx"), torch.randn(3, 3, 8, 12)
+    assert "dog" in model.metadata["config.json"]
+    assert "preprocessor_config.json" in model.metadata
+    logits = ha.compile(model)({"pixel_values": pixels})["logits"]
+    np.testing.assert_allclose(logits, module(pixels).logits.detach(), atol=1e-5)
 
 
 def test_sampling_follows_the_softmax():
