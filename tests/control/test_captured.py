@@ -167,6 +167,18 @@ def test_training_gives_the_same_bits_at_every_budget(tmp_path):
         assert trained(model, spill_dir=tmp_path, **options) == (losses, weights)
 
 
+def test_a_loss_may_branch():
+    w = ha.Variable([[2.0]], name="w")
+
+    def loss(outputs, batch):
+        error = ha.sum(outputs["output"] - batch["labels"])
+        return ha.cond(abs(error) < 1, lambda: error * error / 2, lambda: abs(error) - 0.5)
+
+    trainer = ha.Trainer(ha.capture(lambda x: x @ w, ha.TensorType("float32", ("n", 1))), loss, ha.optim.SGD(0.75))
+    batch = {"x": np.ones((1, 1), "f4"), "labels": np.zeros((1, 1), "f4")}
+    assert [trainer.step(batch) for _ in range(4)] == [1.5, 0.75, 0.125, 0.125**2 / 2]
+
+
 def test_the_plan_is_the_smallest_budget_that_works():
     model, x = recurrent_model(), abs(floats(64, 96))
     smallest = ha.compile(model, budget="min").plan({"x": x.shape}).peak_bytes

@@ -45,12 +45,13 @@ def test_kokoro_agrees_on_each_side_of_its_phases(tmp_path):
     (tmp_path / "model.onnx").unlink()  # Pytest keeps the folders of its last runs.
 
 
-def test_kokoro_sounds_like_onnx_runtime():
+def test_kokoro_is_as_loud_as_in_onnx_runtime_in_most_frames():
+    """Its noisy phases put spikes in a few frames, which differ from one runtime or setting to the next."""
     path, feed = zoo.model_path("kokoro"), served.feed("kokoro", 0.75)
     (outputs,) = outputs_at_both_budgets(ha.load(path), [feed])
     ours, theirs = (each["waveform"].reshape(-1, 600).std(1) for each in (outputs, run_peer(path, feed)))
-    print("loudness is off by", error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    assert error < 0.5
+    print("the median frame's loudness is off by", error := np.median(np.abs(np.log(ours / theirs))))
+    assert error < 0.25
 
 
 def test_a_piper_voice_keeps_its_bits_as_a_hold_file(tmp_path):

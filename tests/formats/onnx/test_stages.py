@@ -229,6 +229,15 @@ def test_scan_of_opset_8_has_a_batch_axis(tmp_path):
     assert_close(run(loaded(tmp_path, build(text, opset=8)), feed), run_peer(tmp_path / "model.onnx", feed))
 
 
+def test_a_negative_real_bin_has_the_phase_pi_as_exporters_spell_it(tmp_path):
+    text = """(float[1,20,1] x) => (bool[] above) {
+        hop = Constant<value_int=5>()  width = Constant<value_int=20>()  bins = STFT(x, hop, , width)
+        one = Constant<value_int=1>()  imaginary = Gather<axis=3>(bins, one)
+        zero = Constant<value_float=0.0>()  above = Greater(imaginary, zero) }"""
+    model = loaded(tmp_path, build(text))
+    assert [run(model, {"x": abs(floats(1, 20, 1)) * sign})["above"][0, 0, 0] for sign in (-1, 1)] == [True, False]
+
+
 def test_nesting_has_a_limit(tmp_path):
     def nested(depth):
         graph = "y0 = Neg(x)"
@@ -270,6 +279,18 @@ def test_weights_inside_branches_stay_on_disk_and_train(tmp_path):
     assert sum(np.array_equal(model.weights[key], weight) for key, weight in trainer.model.weights.items()) == 1
     trainer.model.save(tmp_path / "tuned.onnx")
     assert_close(run(trainer.model, feed), run_peer(tmp_path / "tuned.onnx", feed))
+
+
+def test_a_half_precision_weight_is_not_carried_decoded_into_nested_graphs(tmp_path):
+    text = """(float16[1,512] x, bool c, int64 turns) => (float16[] y) {
+        y = Loop(turns, , x) <body = b (int64 i, bool go, float16[1,512] v) => (bool more, float16[1,512] next) {
+            more = Identity(go)
+            next = If(c) <then_branch = t () => (float16[1,512] p) { p = MatMul(v, w) },
+                          else_branch = e () => (float16[1,512] q) { q = Neg(v) }> }> }"""
+    w, x = (floats(512, 512) / 23).astype("f2"), floats(1, 512).astype("f2")
+    compiled = ha.compile(loaded(tmp_path, build(text, w=w)), budget=w.nbytes * 3 // 2)
+    y = compiled({"x": x, "c": number(1, bool), "turns": number(2)})["y"]
+    np.testing.assert_allclose(y, x.astype("f4") @ w.astype("f4") @ w.astype("f4"), atol=1e-2)
 
 
 def test_gradient_of_a_scan_is_that_of_its_turns(tmp_path):
