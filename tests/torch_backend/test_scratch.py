@@ -38,6 +38,12 @@ class Assorted(nn.Module):
         return functional.cross_entropy(y.flatten(0, 1), picks.flatten().repeat(2) % 128, label_smoothing=0.1)
 
 
+class MixedTypes(nn.PReLU):
+    def forward(self, x):
+        y = super().forward(x)
+        return torch.cat([y.bfloat16(), y]) + y.bfloat16().mean()
+
+
 def pictures():
     return nn.Sequential(
         *(nn.Conv2d(3, 24, 7, 2), nn.BatchNorm2d(24), nn.ReLU(True), nn.MaxPool2d(3, 2, 1), nn.Conv2d(24, 96, 1)),
@@ -51,6 +57,8 @@ SEQUENCES, PICTURES = (8, 192, 128), (6, 3, 128, 128)
 MODELS = {
     "pictures": (pictures, PICTURES),
     "one picture": (pictures, (1, 3, 64, 64)),
+    "few channels": (lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 2, 3)), PICTURES),
+    "mixed types": (MixedTypes, SEQUENCES),
     "channels last": (lambda: pictures().to(memory_format=torch.channels_last), PICTURES),
     "encoder": (lambda: nn.TransformerEncoderLayer(128, 4, 512, activation="gelu", batch_first=True), SEQUENCES),
     "causal attention": (lambda: Attention(0.0, masked=False), SEQUENCES),

@@ -21,6 +21,8 @@ from holdall.torch.backend.passes import cross_entropy_backward, is_random, rows
 MIB = 1 << 20
 CUDA_BLOCK_BYTES = 512
 HOST_LINK = DiskCosts(read=1 / 20e9, write=1 / 20e9, run=40e-6, takes_a_core=False)
+CHANNEL_BLOCK = 16  # oneDNN pads its copies to a multiple of so many channels.
+TILE_BYTES, SCALAR_BYTES = 32 << 10, 64  # A transposing copy's buffer, and numbers made into tensors.
 CPU_DRAW_SECONDS = 6e-9  # For each element: one thread draws them all.
 
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
@@ -28,7 +30,7 @@ CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 SUMS = frozenset({"sum", "mean"})
 # These read any strides.
 DIRECT = frozenset({
-    "clone", "copy", "_to_copy", "cat", "constant_pad_nd", "embedding", "index_select", "nll_loss_forward",
+    "clone", "copy", "_to_copy", "constant_pad_nd", "embedding", "index_select", "nll_loss_forward",
     "nll_loss_backward", "select_backward", "slice_backward", "zeros", "ones", "full", "empty_like", "zeros_like",
     "ones_like", "new_zeros", "tril",
 })  # fmt: skip
@@ -76,9 +78,11 @@ class Device:
         if name in CONVOLUTIONS and self.place.type == "cuda":
             return _measured_bytes(self, node.target, _described(node.args))
         common = functools.reduce(_common_type, {each.dtype for each in operands + results}, torch.bool)
+        if name == "mean" and self.place.type == "cpu":
+            common = _common_type(common, torch.float32)
         if name in DIRECT:
             copied = []
-        elif name in SUMS or is_pointwise(node):  # Operands are first converted to one type, but for CUDA's maps.
+        elif name in SUMS or name == "cat" or is_pointwise(node):  # CUDA's maps convert types as they go.
             converts = self.place.type == "cpu" or name in SUMS
             copied = [each.count * common.itemsize for each in operands + results if converts and each.dtype != common]
         elif name in PRODUCTS:
@@ -92,7 +96,7 @@ class Device:
             copied += [_column_bytes(node)] if name in CONVOLUTIONS else []
         # Sums keep a partial result for each thread or block, which is small beside what they read.
         largest = max((min(each.dense_bytes, each.spanned_bytes) for each in operands), default=0)
-        return sum(map(self.block_bytes, [*copied, largest // 16]))
+        return sum(map(self.block_bytes, [*copied, max(largest // 16, min(largest, TILE_BYTES)), SCALAR_BYTES]))
 
 
 @functools.cache
@@ -146,7 +150,7 @@ def _column_bytes(node: fx.Node) -> int:
     settings: Any = node.args[3 + is_backward : 9 + is_backward]
     stand_ins = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in (image, weight)]
     if "Mkldnn" in torch._C._select_conv_backend(*stand_ins, None, *settings).name:
-        return 0
+        return sum(x.dense_bytes // max(x.shape[1], 1) * (-x.shape[1] % CHANNEL_BLOCK) for x in (image, result, weight))
     small, large = (image, result) if settings[3] else (result, image)
     patches = small.dense_bytes // max(small.shape[1], 1) * large.shape[1] * math.prod(weight.shape[2:])
     return patches + image.dense_bytes + weight.dense_bytes
