@@ -40,7 +40,7 @@ def _config(names):
     return {"model_type": "bert", "id2label": dict(enumerate(names))}
 
 
-def text_model(folder, names=("neg", "pos")):
+def text_model(folder, names=("neg", "pos"), has_mask=True):
     """With no names, it gives a vector for each token."""
     shapes = {"table": (len(WORDS), 8), "types": (2, 8), "head": (8, len(names) or 8)}
     weights = small.variables(small.random_weights(**shapes))
@@ -49,7 +49,9 @@ def text_model(folder, names=("neg", "pos")):
         vectors = ha.tanh(weights["table"][input_ids] + weights["types"][token_type_ids]) @ weights["head"]
         return {"logits": ha.sum(ha.where(attention_mask[:, :, None] > 0, vectors, 0.0), axis=1) if names else vectors}
 
-    _saved(folder, ha.capture(forward, TOKENS, TOKENS, TOKENS), config=_config(names))
+    unmasked = lambda input_ids: {"vectors": weights["table"][input_ids]}  # noqa: E731
+    model = ha.capture(forward, TOKENS, TOKENS, TOKENS) if has_mask else ha.capture(unmasked, TOKENS)
+    _saved(folder, model, config=_config(names))
     Path(folder, "vocab.txt").write_text("\n".join(WORDS) + "\n")
     return str(folder)
 

@@ -12,7 +12,9 @@ import onnxruntime
 import pytest
 import small_data
 from safetensors.numpy import load_file
-from small_data import PROSE, REVIEWS, write_picture, write_repeated, write_table
+from small_data import PROSE, REVIEWS, WORDS, write_picture, write_repeated, write_table
+
+import holdall as ha
 
 MIB = 1 << 20
 TEXTS = [text for text, _ in REVIEWS]
@@ -66,6 +68,42 @@ def test_embeddings_leave_the_padding_out(command, flags):
     np.testing.assert_array_equal(np.loadtxt("out.csv", "f4", delimiter=",", skiprows=1)[:, 1:], np.load("out.npy"))
 
 
+def test_a_model_with_no_mask_leaves_the_padding_token_out_of_a_mean(command):
+    table = ha.load(small_data.text_model("plain", names=(), has_mask=False)).weights["table"]
+    write_table("reviews.csv", [("good film", "pos"), ("bad", "neg")])
+    tokens = [[WORDS.index(word) for word in ("[CLS]", *text.split(), "[SEP]")] for text in ("good film", "bad")]
+    command("run plain --input reviews.csv --max-length 16 --output means.npy")
+    np.testing.assert_allclose(np.load("means.npy"), means := [table[each].mean(0) for each in tokens], atol=1e-6)
+    command("train plain --data reviews.csv --max-length 16 --train-only classifier --lr 0.1 --output tuned.onnx")
+    command("run tuned.onnx --input reviews.csv --max-length 24 --output logits.npy")
+    weights = ha.load("tuned.onnx").weights
+    expected = means @ weights["classifier.weight"].T + weights["classifier.bias"]
+    np.testing.assert_allclose(np.load("logits.npy"), expected, atol=1e-5)
+    [logits] = onnxruntime.InferenceSession("tuned.onnx").run(None, {"input_ids": [tokens[0], [*tokens[1], 0]]})
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("planned", "done"),
+    [
+        ("sentiment --input other.csv --batch-size 2", "run sentiment --input other.csv --batch-size 2"),
+        ("sentiment --input other.csv --train --max-length 9", "train sentiment --data other.csv --max-length 9"),
+        ("classifier.onnx --input labelled.npz --train --batch-size 8", "train classifier.onnx --data labelled.npz"),
+    ],
+)
+def test_a_plan_for_examples_is_that_of_the_command(command, planned, done):
+    small_data.text_model("sentiment")
+    write_table("other.csv", [(text, f"class {number % 3}") for number, text in enumerate(TEXTS)])
+    plan, real = (command(f"{line} --json").figures for line in (f"plan {planned}", done))
+    assert all(plan[key] == real[key] for key in ("peak_bytes", "weight_bytes", "flops"))
+
+
+def test_a_reader_that_has_had_enough_gets_no_error(start):
+    running = start(f"run {small_data.text_model('sentiment')} --input {write_table('reviews.csv')}")
+    running.stdout.close()
+    assert ("holdall:" in running.stderr.read(), running.wait()) == (False, 1)
+
+
 def test_arrays_can_be_pooled_and_tabled_too(command):
     assert command("run words.onnx --input tokens.npy --pool mean --output pooled.npy").status == 0
     [vectors] = onnxruntime.InferenceSession("words.onnx").run(None, {"input_ids": np.load("tokens.npy")})
@@ -94,6 +132,10 @@ def test_a_model_learns_from_folders_of_pictures(command):
         ("run sentiment --input reviews.csv --output reviews.csv", "would replace the input"),
         ("run sentiment --input reviews.csv --tokenizer absent", "there is no tokenizer at 'absent'"),
         ("run sentiment --input reviews.csv --tokenizer reviews.csv", "is no tokenizer"),
+        ("run sentiment --input reviews.csv --output out.json", "should end in .csv"),
+        ("train sentiment --data absent.csv --output words.onnx", "cannot open 'absent.csv'"),
+        ("train sentiment --data reviews.csv --eval 100", "a share between 0 and 1"),
+        ("plan words.onnx --shape input_ids=1x4 --batch-size 2", "the batch is the first size"),
         ("run words.onnx --input reviews.csv", "holdall generate"),
         ("train classifier.onnx --data reviews.csv", "is text, but the model takes 'x'"),
     ],

@@ -106,6 +106,18 @@ def test_a_run_goes_on_from_its_checkpoint_and_notices_changes(command):
         assert "another job is using" in command(line).err
 
 
+def test_a_format_that_cannot_hold_the_model_is_refused_before_step_1(command):
+    weight, seen = ha.Variable(np.ones((8, 3), np.float32), name="w"), ha.Variable(0.0, name="seen", trainable=False)
+
+    def counting(x):
+        seen.assign_add(1.0)
+        return x @ weight
+
+    ha.capture(counting, ha.TensorType(np.dtype("float32"), ("batch", 8))).save("counting.hold")
+    outcome = command("train counting.hold --data labelled.npz --output tuned.onnx")
+    assert (outcome.status, "ONNX file cannot" in outcome.err, "settings:" in outcome.err) == (2, True, False)
+
+
 def forked(line):
     """A process of its own, without the time that Python takes to start."""
     if (child := os.fork()) == 0:

@@ -148,7 +148,9 @@ def test_a_pytorch_module_trains_with_its_dropout_and_is_judged_without(tmp_path
     assert changed(model, trainer.model).isdisjoint({"0.bias", "1.weight"})
     assert_file_agrees(trainer, batch, tmp_path / "tuned.onnx")
     trainer.model.save(tmp_path / "tuned.hold")
-    assert "random_key" in ha.Trainer(ha.load(tmp_path / "tuned.hold")).graph.updates
+    again = [ha.Trainer(ha.load(tmp_path / name), seed=1) for name in ("tuned.hold", "tuned.onnx")]
+    assert all({"random_key", "1.running_mean"} <= each.graph.updates.keys() for each in again)
+    assert again[0].step(batch) == pytest.approx(again[1].step(batch), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["tuned.onnx", "tuned.hold"])

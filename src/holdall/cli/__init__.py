@@ -40,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse_arguments(argv)
         # Each command has a module of its own, since whatever is imported counts against the budget.
         status, result = 0, importlib.import_module(f"holdall.cli.{arguments.command}").main(arguments)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        return _stop_printing(FAILED)
     except (HoldallError, OSError, MemoryError, KeyboardInterrupt) as error:
         status, result = _failure(error)
     finally:
@@ -48,10 +50,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         for line in [json.dumps(result.figures)] if "--json" in argv else map(printable, result.lines):
             print(line, flush=True)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
         if not isinstance(error, BrokenPipeError):
             say(f"holdall: cannot print the result: {error.strerror}")
-        return status or FAILED
+        return _stop_printing(status or FAILED)
+    return status
+
+
+def _stop_printing(status: int) -> int:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
     return status
 
 

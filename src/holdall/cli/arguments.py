@@ -78,7 +78,11 @@ def _number(text: str) -> float:
 
 
 def _held_out(text: str) -> str | float:
-    return _number(text) if re.fullmatch(r"[0-9.]+%?", text) and not os.path.exists(text) else text
+    if not re.fullmatch(r"[0-9.]+%?", text) or os.path.exists(text):
+        return text
+    if not 0 < (share := _number(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a file nor a share between 0 and 1, such as 0.1 or 10%")
+    return share
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -131,11 +135,13 @@ def _add_text_flags(parser: argparse.ArgumentParser) -> None:
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     feed = parser.add_mutually_exclusive_group()
     feed.add_argument("--shape", type=_shape, nargs="+", action="extend", metavar="NAME=1x128", help="an input's shape")
-    feed.add_argument("--input", metavar="FILE", help="take the shapes from an array file")
+    feed.add_argument("--input", metavar="FILE", help="take the shapes from text, pictures or arrays")
     parser.add_argument("--train", action="store_true", help="plan a training step on a batch of that shape")
     parser.add_argument("--sweep", action="store_true", help="estimate other budgets, and find the largest batch")
     parser.add_argument("--html", metavar="FILE", help="save a page that shows where the memory goes, with that sweep")
     parser.add_argument("--explain", action="store_true", help="say what each pass of the rewriter did to the graph")
+    parser.add_argument("--batch-size", type=_count, metavar="N", help="of --input's examples, as run or train has it")
+    _add_text_flags(parser)
     _add_objective_flags(parser)
 
 

@@ -51,6 +51,13 @@ def open_feed(
     return {name: source for name, source in arrays.items() if name not in spare}
 
 
+def note_unused(arguments: Namespace, *also: str) -> None:
+    """Of the flags that arrays have no use for."""
+    flags = [name for name in ("text_column", "label_column", "max_length", *also) if getattr(arguments, name)]
+    for name in flags:
+        say(f"ignoring --{name.replace('_', '-')}, which does not apply to arrays")
+
+
 def types_of(arrays: Mapping[str, ArraySource]) -> dict[str, TensorType]:
     return {name: TensorType(source.dtype, source.shape) for name, source in arrays.items()}
 
@@ -72,6 +79,7 @@ def open_examples(path: str, model: Model, arguments: Namespace, like: Examples 
     """Data to train on. Data to evaluate on is opened `like` that, to get the same loss and class numbers."""
     if is_raw(path):
         return open_raw(path, model, arguments, like=like)
+    note_unused(arguments)
     loss = like.loss if like else arguments.loss
     arrays = open_feed(path, model, (LABELS, MASK), scratch_folder(arguments))
     loss = loss or implied_loss(model.graph, arrays)
@@ -120,7 +128,7 @@ def scratch_folder(arguments: Namespace) -> str | None:
 
 def batches_of(examples: Examples, model: Model, size: int | None, seed: int | None, ranks: int = 1) -> Batches:
     """Of `size` examples over all ranks, or else the default or what the model's first axis is fixed to."""
-    fixed = fixed_batch_size(model)
+    fixed = _fixed_batch_size(model)
     if fixed is None:
         return Batches(examples, min(size or DEFAULT_BATCH_SIZE, examples.count), seed)
     batches = Batches(examples, fixed * ranks, seed, is_fixed=True)
@@ -134,5 +142,5 @@ def batches_of(examples: Examples, model: Model, size: int | None, seed: int | N
     return batches
 
 
-def fixed_batch_size(model: Model) -> int | None:
+def _fixed_batch_size(model: Model) -> int | None:
     return next((x.shape[0] for x in model.inputs.values() if x.shape and isinstance(x.shape[0], int)), None)

@@ -10,7 +10,7 @@ from holdall.model import Model
 
 def require_output(path: str, nbytes: int, inputs: Iterable[str], flag: str = "--output") -> None:
     for source in inputs if os.path.exists(path) else ():
-        if os.path.samefile(path, source):
+        if os.path.exists(source) and os.path.samefile(path, source):
             raise InputError(f"the output {path!r} would replace the input {source!r}; give {flag} another name")
     require_room(path, nbytes)
 

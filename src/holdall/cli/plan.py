@@ -3,44 +3,53 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from holdall.cli import Result
 from holdall.cli.arguments import TASK_FLAGS
-from holdall.cli.data import as_fed, open_feed, types_of
+from holdall.cli.data import (
+    as_fed,
+    batches_of,
+    is_raw,
+    note_unused,
+    open_examples,
+    open_feed,
+    open_model,
+    open_raw,
+    types_of,
+)
 from holdall.cli.files import model_files, require_output
-from holdall.cli.memory import DRIFT_BYTES, Fit, fit_budget
+from holdall.cli.memory import DRIFT_BYTES, Feed, Fit, fit_budget
 from holdall.cli.sessions import open_session
-from holdall.cli.training import open_trainer, trained_parameters
+from holdall.cli.training import open_trainer, open_trainer_for, trained_parameters
 from holdall.data.arrays import implied_loss
 from holdall.decoders import without_cache
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType
-from holdall.model import Model, load
+from holdall.model import Model
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
 from holdall.train.losses import LABELS, MASK
-from holdall.train.trainer import FINE_TUNING_RATE
+from holdall.train.trainer import FINE_TUNING_RATE, Trainer
 
 
 def main(arguments: Namespace) -> Result:
     given = [name for name in ("loss", "optimizer", *TASK_FLAGS) if getattr(arguments, name) is not None]
     if given and not arguments.train:
         raise InputError(f"--{given[0].replace('_', '-')} describes a training step; add --train")
-    loaded, shapes = load(arguments.model), dict(arguments.shape or ())
+    if arguments.batch_size and arguments.input is None:
+        raise InputError("--batch-size is for the examples of --input; with --shape, the batch is the first size")
+    loaded, shapes = open_model(arguments), dict(arguments.shape or ())
     model = without_cache(loaded) if arguments.train else as_fed(loaded, arguments.input, shapes)
-    arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
-    feed = types_of(arrays) if arrays else _feed_of_shapes(model, shapes)
     if arguments.html is not None:
         require_output(arguments.html, 0, [*model_files(model), *filter(None, [arguments.input])], "--html")
-    trainer, heading = None, []
-    if arguments.train:
-        loss = arguments.loss or implied_loss(model.graph, arrays)
-        trainer = open_trainer(loaded, loss, FINE_TUNING_RATE, arguments)
-        heading = [f"a step of {loss} on {trained_parameters(trainer):,} parameters"]
-    fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), [feed])
+    has_examples = arguments.input and (is_raw(arguments.input) or (arguments.train and arguments.batch_size))
+    trainer, feeds, other_bytes = (_of_examples if has_examples else _of_one_batch)(loaded, model, arguments)
+    fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), feeds, other_bytes)
+    heading = [f"a step of {trainer._objective.name} on {trained_parameters(trainer):,} parameters"] if trainer else []
     if fit.session.is_staged:
         say(
             "this model runs in stages: the figures leave out those whose sizes depend on data, and the rest of the "
@@ -52,6 +61,34 @@ def main(arguments: Namespace) -> Result:
 
         return explained(result, model, fit.shapes[0], trainer)
     return result
+
+
+class _Work(NamedTuple):
+    trainer: Trainer | None
+    feeds: Sequence[Feed]
+    other_bytes: int = 0
+
+
+def _of_examples(loaded: Model, model: Model, arguments: Namespace) -> _Work:
+    """In the batches that `run` or `train` would make of them."""
+    path, trainer = arguments.input, None
+    if arguments.train:
+        examples = open_examples(path, model, arguments)
+        trainer = open_trainer_for(examples, loaded, FINE_TUNING_RATE, arguments)
+    else:
+        examples = open_raw(path, model, arguments, is_training=False)
+    batches = batches_of(examples, model, arguments.batch_size, None)
+    return _Work(trainer, batches.types(batches.per_epoch), examples.reading_bytes)
+
+
+def _of_one_batch(loaded: Model, model: Model, arguments: Namespace) -> _Work:
+    note_unused(arguments, "batch_size")
+    arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
+    feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
+    if not arguments.train:
+        return _Work(None, [feed])
+    loss = arguments.loss or implied_loss(model.graph, arrays)
+    return _Work(open_trainer(loaded, loss, FINE_TUNING_RATE, arguments), [feed])
 
 
 def _reported(fit: Fit, heading: list[str], arguments: Namespace) -> Result:

@@ -1,24 +1,25 @@
 """Checks labels and token numbers before step 1, so that a bad one does not end a run hours later."""
 
 from holdall.data.batches import Batches
+from holdall.data.classes import score_count
 from holdall.data.tokens import table_rows
 from holdall.errors import InputError
-from holdall.ir.graph import Graph
+from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS, prediction_name
+from holdall.train.losses import LABELS
 
 
-def _allowed(graph: Graph, loss: str) -> dict[str, range]:
+def _allowed(model: Model, loss: str | None) -> dict[str, range]:
     """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
-    allowed = {name: range(-rows, rows) for name, rows in table_rows(graph).items()}
-    shape = graph.outputs[prediction_name(graph)].type.shape
-    if loss != "mse" and shape and isinstance(shape[-1], int):
-        allowed[LABELS] = range(shape[-1])
+    allowed = {name: range(-rows, rows) for name, rows in table_rows(model.graph).items()}
+    if loss != "mse" and (classes := score_count(model)) is not None:
+        allowed[LABELS] = range(classes)
     return allowed
 
 
-def require_in_range(graph: Graph, loss: str, batches: Batches, steps: int) -> None:
-    for name, allowed in _allowed(graph, loss).items():
+def require_in_range(model: Model, batches: Batches, steps: int) -> None:
+    loss = batches.examples.loss
+    for name, allowed in _allowed(model, loss).items():
         for step in range(min(steps, batches.per_epoch)):
             if (found := batches.examples.unchecked(name, batches.all_rows(step))) is None:
                 break

@@ -7,7 +7,7 @@ import itertools
 from argparse import Namespace
 
 from holdall.cli import Result
-from holdall.cli.data import as_fed, is_raw, open_feed, open_model, types_of
+from holdall.cli.data import as_fed, is_raw, note_unused, open_feed, open_model, types_of
 from holdall.cli.files import model_files, require_output, require_single_array
 from holdall.cli.memory import fit_budget, nbytes, peak_resident_bytes, shapes_of
 from holdall.cli.predictions import SHOWN_NUMBERS, first_numbers, is_table, table_file
@@ -27,6 +27,7 @@ def main(arguments: Namespace) -> Result:
         from holdall.cli.run_examples import run_examples
 
         return run_examples(model, arguments)
+    note_unused(arguments, "batch_size")
     arrays = open_feed(arguments.input, model)
     embed = Embedder(model, arguments.pool, arguments.normalize) if arguments.pool or arguments.normalize else None
     describe = Describer(model, embed is not None) if is_table(output) else None
@@ -43,11 +44,7 @@ def main(arguments: Namespace) -> Result:
             output_bytes = sum(nbytes(each._replace(shape=shapes[name])) for name, each in model.outputs.items())
             require_output(output, output_bytes, [arguments.input, *model_files(model)])
         feed, stopwatch = {name: source.read() for name, source in arrays.items()}, Stopwatch(session)
-        outputs: dict[str, Array] = {}
-        for _ in range(arguments.repeat):
-            outputs.clear()  # The budget has room for one run's outputs.
-            with stopwatch.lap():
-                outputs.update(session.run(feed))
+        outputs = stopwatch.run(feed, arguments.repeat)
     outputs = embed(outputs, feed) if embed else outputs
     lines = [_summary(name, array) for name, array in outputs.items()]
     if output is not None:

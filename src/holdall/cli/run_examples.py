@@ -19,26 +19,31 @@ from holdall.data.classes import class_names
 from holdall.data.examples import BatchType
 from holdall.data.results import EMBEDDINGS, Describer, Embedder
 from holdall.errors import InputError
-from holdall.ir.types import FLOAT32, Array
+from holdall.ir.types import FLOAT32
 from holdall.model import Model, Shapes
 from holdall.report.terminal import Tally, counted, say
 from holdall.report.text import figure_lines
 from holdall.train.losses import prediction_name, scores_its_vocabulary
 from holdall.train.objectives import output_shapes
+from holdall.train.padding import with_pad_token
 
 _LAP_BYTES, _JSON_LAP_BYTES = 48, 120  # For the time of each run.
+_ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")
 
 
 def run_examples(model: Model, arguments: Namespace) -> Result:
     output, inputs = arguments.output, [arguments.input, *model_files(model)]
     if output is not None:
         require_output(output, 0, inputs)
-    embed, profile = _embedder(model, arguments), Profile(arguments, inputs)
-    describe = Describer(model, embed is not None) if output is None or is_table(output) else None
+        if not is_table(output) and not output.lower().endswith(_ARRAY_SUFFIXES):
+            raise InputError(f"--output {output!r} should end in .csv, .tsv, .jsonl, {', '.join(_ARRAY_SUFFIXES)}")
+    embeds, profile = _embeds(model, arguments), Profile(arguments, inputs)
+    describe = Describer(model, embeds) if output is None or is_table(output) else None
     examples = open_raw(arguments.input, model, arguments, is_training=False)
+    embed = Embedder(with_pad_token(model, examples.pad_token), arguments.pool, arguments.normalize) if embeds else None
     batches = batches_of(examples, model, arguments.batch_size, None)
     types = batches.types(batches.per_epoch)
-    numbers = _numbers_for_each(model, types, embed is not None, is_stacked=describe is None)
+    numbers = _numbers_for_each(model, types, embeds, is_stacked=describe is None)
     if describe is None:
         require_single_array(output, len(numbers))
         require_output(output, examples.count * sum(numbers.values()) * FLOAT32.itemsize, inputs)
@@ -55,11 +60,8 @@ def run_examples(model: Model, arguments: Namespace) -> Result:
         stopwatch, tally = Stopwatch(session), Tally(examples.count, "example")
 
         def run_batch(step: int, sink: Sink) -> None:
-            rows, feed, outputs = batches.rows(step), batches.read(step), dict[str, Array]()
-            for _ in range(arguments.repeat):
-                outputs.clear()  # The budget has room for one run's outputs.
-                with stopwatch.lap():
-                    outputs.update(session.run(feed))
+            rows, feed = batches.rows(step), batches.read(step)
+            outputs = stopwatch.run(feed, arguments.repeat)
             results = embed(outputs, feed) if embed else outputs
             kept = {name: array[: len(rows)] for name, array in results.items() if array.ndim}
             sink.add([examples.origin(row) for row in rows], kept)
@@ -79,16 +81,16 @@ def run_examples(model: Model, arguments: Namespace) -> Result:
     return Result(figures, [])
 
 
-def _embedder(model: Model, arguments: Namespace) -> Embedder | None:
+def _embeds(model: Model, arguments: Namespace) -> bool:
     """Also, unasked, for a model that gives a vector for each token and no scores."""
     if arguments.pool or arguments.normalize:
-        return Embedder(model, arguments.pool, arguments.normalize)
+        return True
     if scores_its_vocabulary(model.graph):
         raise InputError("the model scores the next token; to continue a text, use `holdall generate`")
     if len(model.outputs[prediction_name(model.graph)].shape) != 3 or class_names(model):
-        return None
+        return False
     say("the model gives a vector for each token, so each example gets their mean (--pool)")
-    return Embedder(model, "mean", normalize=False)
+    return True
 
 
 def _numbers_for_each(model: Model, types: Sequence[BatchType], embeds: bool, is_stacked: bool) -> dict[str, int]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from holdall.budget import format_size
 from holdall.cli.memory import Fit
+from holdall.ir.types import Array
 from holdall.model import Model
 from holdall.report.terminal import say
 from holdall.runtime import Options, Session
@@ -42,6 +43,15 @@ class Stopwatch:
     def __init__(self, session: Session) -> None:
         self.seconds: list[float] = []
         self._session, self._total, self._waited, self._has_warned = session, 0.0, 0.0, False
+
+    def run(self, feed: Mapping[str, Array], times: int) -> dict[str, Array]:
+        """The outputs of the last time."""
+        outputs: dict[str, Array] = {}
+        for _ in range(times):
+            outputs.clear()  # The budget has room for one run's outputs.
+            with self.lap():
+                outputs.update(self._session.run(feed))
+        return outputs
 
     @contextmanager
     def lap(self) -> Iterator[None]:

@@ -20,9 +20,9 @@ from holdall.cli.memory import Fit, fit_budget, nbytes, peak_resident_bytes
 from holdall.cli.profiling import Profile
 from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
-from holdall.cli.training import Progress, open_trainer, trained_parameters
+from holdall.cli.training import Progress, open_trainer_for, trained_parameters
 from holdall.data.batches import Batches
-from holdall.data.examples import BatchType, Examples
+from holdall.data.examples import BatchType
 from holdall.decoders import without_cache
 from holdall.errors import InputError
 from holdall.formats.locations import model_stem
@@ -35,7 +35,6 @@ from holdall.rewrite import RewriterConfig
 from holdall.threads import default_threads
 from holdall.train.checkpoints import locked
 from holdall.train.head import class_count
-from holdall.train.losses import LABELS
 from holdall.train.names import known_names
 from holdall.train.trainer import Trainer
 
@@ -77,15 +76,14 @@ def _train(arguments: Namespace, ranks: Ranks) -> Result | int:
     outputs.require_room()
     profile = Profile(arguments, outputs.inputs)
     batches, held_out = _batches(arguments, without_cache(model), ranks)
-    examples, loss = batches.examples, str(batches.examples.loss)
     steps = arguments.steps or (arguments.epochs or DEFAULT_EPOCHS) * batches.per_epoch
     options = {name: getattr(arguments, name) for name in ("warmup", "schedule", "seed")}
-    options |= _head(arguments, examples)
     options.update(steps=steps, rewriter=RewriterConfig(auto_parallel={"enable": ranks.size > 1}))
 
-    with closing(open_trainer(model, loss, arguments.lr, arguments, **options)) as trainer:
+    with closing(open_trainer_for(batches.examples, model, arguments.lr, arguments, **options)) as trainer:
+        outputs.require_format(trainer._task.model)
         for each in filter(None, (batches, held_out)):
-            require_in_range(trainer._model.graph, loss, each, steps if each is batches else each.per_epoch)
+            require_in_range(trainer._model, each, steps if each is batches else each.per_epoch)
         job = Job(trainer, batches, held_out, steps, arguments, ranks)
         job.resume()
         fit = _fit(arguments, trainer, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1))
@@ -120,6 +118,11 @@ class _Outputs:
         self._bytes, self._log = sum(map(os.path.getsize, model_files(model))), arguments.log
         self._writes = ranks.rank == 0
 
+    def require_format(self, model: Model) -> None:
+        """Not every model can be written in every format."""
+        if self._writes:
+            model._check_save(self.model)
+
     def require_room(self) -> None:
         if self._writes:
             require_output(self.model, self._bytes, self.inputs)
@@ -139,18 +142,6 @@ def _batches(arguments: Namespace, model: Model, ranks: Ranks) -> tuple[Batches,
     seed = arguments.seed if arguments.shuffle else None
     batches = batches_of(examples, model, arguments.batch_size, seed, ranks.size).share(ranks.rank, ranks.size)
     return batches, replace(batches, examples=held_out, seed=None) if held_out else None
-
-
-def _head(arguments: Namespace, examples: Examples) -> dict[str, Any]:
-    """The trainer's options for a new head, which the flags or the data may call for."""
-    classes, names = arguments.classes, examples.class_names
-    if names and (examples.has_new_classes or classes):
-        if classes not in (None, len(names)):
-            raise InputError(f"--classes is {classes}, but the data has {len(names)}; leave the flag out")
-        classes = names
-    labels = examples.types(1)[0].get(LABELS)
-    is_per_example = labels is not None and len(labels.shape) <= 1 + (examples.loss == "mse")
-    return {"classes": classes, "pool": arguments.pool or ("mean" if classes and is_per_example else None)}
 
 
 def _fit(arguments: Namespace, trainer: Trainer, job: Job, other_bytes: int) -> Fit:

@@ -9,10 +9,13 @@ from typing import Any
 from holdall.cli.arguments import DEFAULT_OPTIMIZER, OPTIMIZERS, TASK_FLAGS
 from holdall.cli.memory import Fit, peak_resident_bytes
 from holdall.cli.sessions import Stopwatch, session_options
-from holdall.errors import HoldallError
+from holdall.data.examples import Examples
+from holdall.errors import HoldallError, InputError
 from holdall.ir.types import Array
 from holdall.model import Model
 from holdall.report.terminal import ProgressBar
+from holdall.train.losses import LABELS
+from holdall.train.padding import with_pad_token
 from holdall.train.trainer import Trainer
 
 
@@ -20,6 +23,20 @@ def open_trainer(model: Model, loss: str, rate: float, arguments: Namespace, **m
     optimizer = OPTIMIZERS[arguments.optimizer or DEFAULT_OPTIMIZER](lr=rate)
     task = {name: getattr(arguments, name) for name in TASK_FLAGS}
     return Trainer(model, loss, optimizer, **{**task, **session_options(arguments), **more})
+
+
+def open_trainer_for(examples: Examples, model: Model, rate: float, arguments: Namespace, **more: Any) -> Trainer:
+    """With their loss, and with a new head if they or the flags call for one."""
+    classes, names = arguments.classes, examples.class_names
+    if names and (examples.has_new_classes or classes):
+        if classes not in (None, len(names)):
+            raise InputError(f"--classes is {classes}, but the data has {len(names)}; leave the flag out")
+        classes = names
+    labels = examples.types(1)[0].get(LABELS)
+    is_per_example = labels is not None and len(labels.shape) <= 1 + (examples.loss == "mse")
+    pool = arguments.pool or ("mean" if classes and is_per_example else None)
+    model = with_pad_token(model, examples.pad_token) if classes else model
+    return open_trainer(model, str(examples.loss), rate, arguments, classes=classes, pool=pool, **more)
 
 
 def trained_parameters(trainer: Trainer) -> int:

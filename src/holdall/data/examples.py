@@ -33,6 +33,8 @@ class Examples(ABC):
     class_names: tuple[str, ...] | None = None
     # Whether those are other classes than the model's, so that it needs a new head.
     has_new_classes = False
+    # The token that fills a short text up.
+    pad_token: int | None = None
     # The most that `read` holds while it works, beside the batch that it gives.
     reading_bytes = 0
     # What the user should be told about how the data was understood.
@@ -82,6 +84,7 @@ class _Part(Examples):
         self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
         self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
+        self.pad_token = whole.pad_token
 
     @property
     def whole(self) -> Examples:

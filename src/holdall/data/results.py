@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from holdall.data.classes import class_names
-from holdall.data.tokens import MASKS
 from holdall.errors import InputError
 from holdall.formats.companions import CONFIG
 from holdall.ir.types import FLOAT32, Array
 from holdall.model import Model, Shapes
 from holdall.train.losses import prediction_name
 from holdall.train.objectives import output_shapes
+from holdall.train.padding import paddings
 
 EMBEDDINGS = "embeddings"
 _COPIES = 4
@@ -30,7 +30,8 @@ class Embedder:
         if len(declared.shape) != 3 and (pool or len(declared.shape) != 2):
             way_out = "leave out --pool" if len(declared.shape) == 2 else "leave out --pool and --normalize"
             raise InputError(f"{self._output!r} is {declared}, which is no vector for each token; {way_out}")
-        self.pool = (pool or "mean") if len(declared.shape) == 3 else None
+        self._pool = (pool or "mean") if len(declared.shape) == 3 else None
+        self._paddings = paddings(model)
 
     def nbytes(self, shapes: Shapes) -> int:
         """What it holds for inputs of these shapes, beside the outputs."""
@@ -39,10 +40,10 @@ class Embedder:
 
     def __call__(self, outputs: Mapping[str, Array], feed: Mapping[str, Array]) -> dict[str, Array]:
         vectors = outputs[self._output]
-        if self.pool == "cls":
+        if self._pool == "cls":
             vectors = vectors[:, 0]
-        elif self.pool == "mean":
-            masks = (feed[name] != 0 for name in MASKS if name in feed and feed[name].shape == vectors.shape[:2])
+        elif self._pool == "mean":
+            masks = (feed[name] != number for name, number in self._paddings if feed[name].shape == vectors.shape[:2])
             mask = next(masks, np.ones(vectors.shape[:2], bool))[:, :, None]
             vectors = vectors.sum(1, FLOAT32, where=mask) / np.maximum(mask.sum(1, FLOAT32), 1)
         if self._normalize:

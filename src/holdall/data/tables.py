@@ -114,6 +114,8 @@ class JsonLines(Table):
         for line, text in self.file.lines():
             if text.isspace():
                 continue
+            if text.lstrip().startswith("["):
+                raise self.file.error(line, "this is no JSON object but a list; write one {...} on each line")
             try:
                 row = json.loads(text)
             except (ValueError, RecursionError) as error:

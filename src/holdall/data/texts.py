@@ -34,6 +34,7 @@ class TextExamples(Examples):
     ) -> None:
         self.inputs, self._labels, self._records = inputs, labels, Records(repr(request.path), request.scratch_dir)
         self._is_continued = request.is_training and labels is None
+        self.pad_token = None if self._is_continued else inputs.tokenizer.pad_id
         kept = max(inputs.max_length * _CHARACTERS_FOR_EACH_TOKEN, _LEAST_CHARACTERS)
         empty = 0
         for tag, *texts in rows:

@@ -17,13 +17,13 @@ from holdall.ir.types import INT64, Array, TensorType
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.indexing import Take
 from holdall.ops.views import Reshape
-from holdall.train.losses import LABELS, MASK
+from holdall.train.losses import LABELS
+from holdall.train.padding import MASKS
 
 DEFAULT_LENGTH = 512
 _BEYOND_ANY_LENGTH = 1 << 24
 _BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
 _BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
-MASKS = (MASK, "input_mask")
 _ROLES = dict.fromkeys(MASKS, "mask") | {"token_type_ids": "types", "segment_ids": "types", "position_ids": "positions"}
 
 Encoded = tuple[list[int], list[int]]  # Tokens, and their types.

@@ -19,7 +19,8 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
-from holdall.train.losses import LOGITS, MASK, prediction_name, scores_its_vocabulary
+from holdall.train.losses import LOGITS, prediction_name, scores_its_vocabulary
+from holdall.train.padding import Padding, paddings
 from holdall.train.variants import fresh_weight, variant
 
 POOLS = ("mean", "cls")
@@ -80,15 +81,16 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
         f"{prefix}.bias": ZeroWeight(ValueType(features.dtype, (classes,))),
     }
     name = output if replaces else LOGITS
-    headed = variant(model, partial(_headed, weights=added, name=name, pool=pool), added)
+    signs = paddings(model) if pool == "mean" and not has_pixels else []
+    padding = next((each for each in signs if graph.inputs[each.input].type.shape == features.shape[:-1]), None)
+    headed = variant(model, partial(_headed, weights=added, name=name, pool=pool, padding=padding), added)
     if headed._training:  # What only training reads is still one of the model's weights.
         kept = {name: each for name, each in headed._training(None).parameters.items() if name in graph.parameters}
         headed._graph = replace(headed.graph, parameters=kept | dict(headed.graph.parameters))
     if model._source:
         from holdall.formats.onnx.heads import Graft, grafted
 
-        replaced, mask = layer.weights[0] if layer else None, MASK if _is_masked(graph) else None
-        graft = Graft(output, replaced, "pixels" if has_pixels else pool, mask, added)
+        graft = Graft(output, layer.weights[0] if layer else None, "pixels" if has_pixels else pool, padding, added)
         headed._source = grafted(model._source, graft, name, headed.graph.outputs[name].type)
     return headed
 
@@ -110,25 +112,21 @@ def _free_prefix(trunk: Graph, old_weight: str) -> str:
     return prefix
 
 
-def _is_masked(graph: Graph) -> bool:
-    return MASK in graph.inputs and graph.inputs[MASK].type.shape == _features(graph).type.shape[:-1]
-
-
-def _headed(graph: Graph, weights: Weights, name: str, pool: str | None) -> Graph:
+def _headed(graph: Graph, weights: Weights, name: str, pool: str | None, padding: Padding | None) -> Graph:
     builder = GraphBuilder()
     with builder.active():
         features = builder.include(_trunk(graph))["features"]
         with ops.name_scope("head"):
             if pool == "cls":
                 features = features[:, 0]
+            elif padding:
+                features = _mean_where(features, ops.not_equal(Tensor(builder.inputs[padding.input]), padding.number))
             elif pool:
-                features = _mean(features, Tensor(builder.inputs[MASK]) if _is_masked(graph) else None)
+                features = ops.mean(features, (2, 3) if features.ndim == 4 else 1)
             logits = ops.linear(features, *(builder.parameter(each, x.type, True) for each, x in weights.items()))
     return builder.finish({name: logits})
 
 
-def _mean(features: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None or features.ndim == 4:
-        return ops.mean(features, (2, 3) if features.ndim == 4 else 1)
+def _mean_where(features: Tensor, mask: Tensor) -> Tensor:
     counted = mask.astype(features.dtype)[..., None]
     return ops.sum(features * counted, 1) / ops.maximum(ops.sum(counted, 1), 1)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 from holdall.formats.onnx.exporter import add_node, declare
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.schema import TYPE_CODES, pb, subgraphs
+from holdall.formats.onnx.schema import TYPE_CODES, as_dict, pb, subgraphs
 from holdall.formats.onnx.source import OnnxSource
+from holdall.formats.onnx.training import PREFIX
 from holdall.ir.graph import Value
 from holdall.ir.sizes import typical
 from holdall.ir.types import ValueType
@@ -21,37 +22,45 @@ class Graft(NamedTuple):
     output: str
     replaced: str | None  # The features are what this matrix multiplies, or else `output` itself.
     pool: str | None  # The "mean" over positions or over "pixels", or "cls" for the first position.
-    mask: str | None  # The input that says which positions count.
+    padding: tuple[str, int] | None  # A mean leaves out the positions where this input holds this number.
     weights: Weights  # A matrix of [classes, width], and a bias.
 
 
 def grafted(source: OnnxSource, graft: Graft, name: str, logits: ValueType) -> OnnxSource | None:
     """A source whose only output is the new layer's. None, if the file's nodes do not show the old layer."""
     result = copy.copy(source)
-    result._model = copy.deepcopy(source._model)
-    graph, result.training = result._model.graph, None
-    del result._model.training_info[:]  # Its nodes end in the old layer.
-    features = graft.output if graft.replaced is None else _multiplied_by(graph, graft, source)
-    if features is None:
-        return None
-    _keep_only(graph, features)
-    head = _Head(graph, TYPE_CODES[logits.dtype])
-    if (renamed := head.unique(name)) != name:
-        _rename(graph, name, renamed)
-        features = renamed if features == name else features
-    stored = {head.initializer(each, weight.type): each for each, weight in graft.weights.items()}
-    matrix, bias = stored
-    product = head.node("MatMul", head.pooled(features, graft), head.node("Transpose", matrix))
-    add_node(graph, head.unique("head/Add"), "Add", [product, bias], {}).output[0] = name
-    declare(graph.output.add(name=name), Value(name, logits))
+    model = result._model = copy.deepcopy(source._model)
+    del model.training_info[:]  # Any but our own would end in the old layer.
+    modes, updates = {"": model.graph}, dict[str, str]()
+    if source.training:
+        result.training = model.training_info.add()
+        result.training.CopyFrom(source.training)
+        modes[PREFIX], updates = result.training.algorithm, as_dict(result.training.update_binding)
+    features, needed = {}, set(updates)
+    for prefix, graph in modes.items():
+        if (found := _features(graph, prefix + graft.output, graft.replaced, source)) is None:
+            return None
+        features[prefix] = found
+        needed |= _keep_only(graph, found, updates.values())
+    _drop_initializers(model.graph, needed)
+    unique, code = _namer(modes.values()), TYPE_CODES[logits.dtype]
+    stored = {_initializer(model.graph, unique(each), x.type): each for each, x in graft.weights.items()}
+    for prefix, graph in modes.items():
+        if (renamed := unique(output := prefix + name)) != output:
+            _rename(graph, output, renamed)
+        head = _Head(graph, f"{prefix}head", unique, code)
+        head.linear(head.pooled(renamed if features[prefix] == output else features[prefix], graft), stored, output)
+        declare(graph.output.add(name=output), Value(output, logits))
     result.trained = {**source.trained, **{each: Trained(parameter, each) for each, parameter in stored.items()}}
     result.weights, result.outputs = {**source.weights, **graft.weights}, {name: logits.public()}
     return result
 
 
-def _multiplied_by(graph: pb.GraphProto, graft: Graft, source: OnnxSource) -> str | None:
-    holders = {name for name, held in source.trained.items() if held.parameter == graft.replaced} | {graft.replaced}
-    needed, features = _needed(graph.node, graft.output), None
+def _features(graph: pb.GraphProto, output: str, replaced: str | None, source: OnnxSource) -> str | None:
+    if replaced is None:
+        return output
+    holders = {name for name, held in source.trained.items() if held.parameter == replaced} | {replaced}
+    needed, features = _needed(graph.node, [output]), None
     for node in graph.node:
         if node.op_type in ("Transpose", "Identity", "Cast") and node.input[0] in holders:
             holders.update(node.output)
@@ -68,26 +77,51 @@ def _nested(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
             yield from _nested(graph.node)
 
 
-def _needed(nodes: Sequence[pb.NodeProto], result: str) -> set[str]:
-    needed = {result}
+def _needed(nodes: Sequence[pb.NodeProto], results: Iterable[str]) -> set[str]:
+    needed = set(results)
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
             needed.update(name for inner in _nested([node]) for name in (*inner.input, *inner.output) if name)
     return needed
 
 
-def _keep_only(graph: pb.GraphProto, result: str) -> None:
-    def drop(entries: MutableSequence[Any], unwanted: Sequence[bool]) -> None:
-        for index in reversed(range(len(entries))):
-            if unwanted[index]:
-                del entries[index]
+def _drop(entries: MutableSequence[Any], is_unwanted: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(entries))):
+        if is_unwanted(entries[index]):
+            del entries[index]
 
-    needed, stored = _needed(graph.node, result), {tensor.name for tensor in graph.initializer}
-    drop(graph.node, [needed.isdisjoint(node.output) for node in graph.node])
-    drop(graph.input, [each.name in stored and each.name not in needed for each in graph.input])
-    for entries in (graph.initializer, graph.value_info):
-        drop(entries, [each.name not in needed for each in entries])
-    del graph.output[:]
+
+def _keep_only(graph: pb.GraphProto, features: str, outputs: Collection[str]) -> set[str]:
+    """Returns the names that these need."""
+    needed = _needed(graph.node, [features, *outputs])
+    _drop(graph.node, lambda node: needed.isdisjoint(node.output))
+    _drop(graph.value_info, lambda each: each.name not in needed)
+    _drop(graph.output, lambda each: each.name not in outputs)
+    return needed
+
+
+def _drop_initializers(graph: pb.GraphProto, needed: set[str]) -> None:
+    unread = {tensor.name for tensor in graph.initializer} - needed
+    for entries in (graph.input, graph.initializer):
+        _drop(entries, lambda each: each.name in unread)
+
+
+def _namer(graphs: Iterable[pb.GraphProto]) -> Callable[[str], str]:
+    """Gives names that none of the graphs has."""
+    unique, taken = GraphBuilder().unique, set[str]()
+    for graph in graphs:
+        taken.update(name for node in _nested(graph.node) for name in (node.name, *node.output))
+        taken.update(each.name for each in (*graph.input, *graph.initializer))
+    for name in taken:
+        unique(name)
+    return unique
+
+
+def _initializer(graph: pb.GraphProto, name: str, held: ValueType) -> str:
+    """Its numbers are attached when the model is saved."""
+    tensor = graph.initializer.add(name=name, data_type=TYPE_CODES[held.dtype], dims=map(typical, held.shape))
+    tensor.metadata_props.add(key=TRAINABLE_KEY, value="true")
+    return name
 
 
 def _rename(graph: pb.GraphProto, old: str, new: str) -> None:
@@ -100,21 +134,16 @@ def _rename(graph: pb.GraphProto, old: str, new: str) -> None:
 class _Head:
     """Its operators mean the same in every opset that Holdall reads."""
 
-    def __init__(self, graph: pb.GraphProto, float_code: int) -> None:
-        self._graph, self._float_code, self.unique = graph, float_code, GraphBuilder().unique
-        values = (name for node in _nested(graph.node) for name in (node.name, *node.output))
-        for name in {*values, *(each.name for each in (*graph.input, *graph.initializer))}:
-            self.unique(name)
+    def __init__(self, graph: pb.GraphProto, scope: str, unique: Callable[[str], str], float_code: int) -> None:
+        self._graph, self._scope, self._unique, self._float_code = graph, scope, unique, float_code
 
     def node(self, op: str, *inputs: str, **settings: int | Sequence[int]) -> str:
-        return add_node(self._graph, self.unique(f"head/{op}"), op, inputs, settings).name
+        return add_node(self._graph, self._unique(f"{self._scope}/{op}"), op, inputs, settings).name
 
-    def initializer(self, name: str, held: ValueType) -> str:
-        """Its numbers are attached when the model is saved."""
-        tensor = self._graph.initializer.add(name=self.unique(name), data_type=self._float_code)
-        tensor.dims.extend(map(typical, held.shape))
-        tensor.metadata_props.add(key=TRAINABLE_KEY, value="true")
-        return str(tensor.name)
+    def linear(self, x: str, weights: Iterable[str], output: str) -> None:
+        matrix, bias = weights
+        self.node("Add", self.node("MatMul", x, self.node("Transpose", matrix)), bias)
+        self._graph.node[-1].output[0] = output
 
     def _constant(self, code: int, **numbers: Sequence[float]) -> str:
         name, [values] = self.node("Constant"), numbers.values()
@@ -129,10 +158,12 @@ class _Head:
         if graft.pool == "cls":
             first = self._constant(pb.TensorProto.INT64, int64_data=[0])
             return self.node("Flatten", self.node("Gather", x, first, axis=1))
-        if graft.pool == "pixels" or graft.mask is None:
+        if graft.pool == "pixels" or graft.padding is None:
             channels_first = x if graft.pool == "pixels" else self.node("Transpose", x, perm=[0, 2, 1])
             return self.node("Flatten", self.node("GlobalAveragePool", channels_first))
-        counted = self.node("Cast", graft.mask, to=self._float_code)
+        numbers = self.node("Cast", graft.padding[0], to=pb.TensorProto.INT64)
+        is_padding = self.node("Equal", numbers, self._constant(pb.TensorProto.INT64, int64_data=[graft.padding[1]]))
+        counted = self.node("Cast", self.node("Not", is_padding), to=self._float_code)
         row = self.node("Reshape", counted, self._constant(pb.TensorProto.INT64, int64_data=[0, 1, -1]))
         count = self.node("MatMul", row, self.node("Transpose", row, perm=[0, 2, 1]))
         one = self.node("Cast", self._constant(pb.TensorProto.FLOAT, float_data=[1]), to=self._float_code)
