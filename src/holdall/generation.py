@@ -16,7 +16,7 @@ from holdall.errors import DivergedError, InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Dim, Shape, must_equal, symbol, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
-from holdall.model import Model, Shapes
+from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.indexing import Concatenate
 from holdall.ops.interpreter import apply
@@ -25,6 +25,7 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.runtime import Options, Session
+from holdall.runtime.feeds import Shapes
 from holdall.runtime.growth import GrowingSession
 
 SHORTEST_WINDOW = 16

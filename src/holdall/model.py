@@ -23,14 +23,12 @@ from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_m
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
+from holdall.runtime.feeds import Shapes
 
 if TYPE_CHECKING:
-    from holdall.formats.hold.writer import HoldWriter
     from holdall.formats.onnx.source import OnnxSource
     from holdall.formats.onnx.writer import ModelWriter
-    from holdall.formats.state import StateWriter
-
-Shapes = Mapping[str, tuple[int, ...]]
+    from holdall.formats.safetensors import WeightWriter
 
 
 class _Arrays(Mapping[str, Array]):
@@ -126,17 +124,17 @@ class Model:
         weights = (weight.file for weight in self._store.values() if isinstance(weight, FileWeight))
         return list(dict.fromkeys([*self._loaded_from, *weights]))
 
-    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter | HoldWriter | StateWriter:
+    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter | WeightWriter:
         refuse_replacing(os.fspath(path), self._files())
         if os.fspath(path).lower().endswith(".hold"):
-            from holdall.formats.hold.writer import HoldWriter
+            from holdall.formats.hold.writer import hold_writer
 
             training = self._for_training()
-            return HoldWriter(self.graph, training._store, self._metadata, training.graph if self._training else None)
+            return hold_writer(self.graph, training._store, self._metadata, training.graph if self._training else None)
         if os.fspath(path).lower().endswith(".safetensors"):
-            from holdall.formats.state import StateWriter
+            from holdall.formats.state import state_writer
 
-            return StateWriter({name: self._store[name] for name in self.weights}, self._metadata)
+            return state_writer({name: self._store[name] for name in self.weights}, self._metadata)
         if self._source:
             return self._source.rewritten(self._store, self._metadata)
         from holdall.formats.onnx.exporter import exported

@@ -8,9 +8,9 @@ from typing import Any
 from holdall.budget import format_size
 from holdall.cli import Result
 from holdall.ir.graph import Graph
-from holdall.model import Model, Shapes
+from holdall.model import Model
 from holdall.rewrite.explanation import Effect, effects
-from holdall.runtime.feeds import bindings_of
+from holdall.runtime.feeds import Shapes, bindings_of
 from holdall.train.trainer import Trainer
 
 _COLUMNS: tuple[tuple[str, Callable[[int], str]], ...] = (

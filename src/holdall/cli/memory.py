@@ -16,9 +16,8 @@ from holdall import _native, cgroups
 from holdall.budget import MIB, auto_budget, format_size
 from holdall.errors import BudgetError
 from holdall.ir.types import TensorType
-from holdall.model import Shapes
 from holdall.runtime import Plan, Session
-from holdall.runtime.feeds import checked_shapes
+from holdall.runtime.feeds import Shapes, checked_shapes
 from holdall.train.trainer import Trainer
 
 Feed: TypeAlias = Mapping[str, TensorType]

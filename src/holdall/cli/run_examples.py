@@ -20,9 +20,10 @@ from holdall.data.examples import BatchType
 from holdall.data.results import EMBEDDINGS, Describer, Embedder
 from holdall.errors import InputError
 from holdall.ir.types import FLOAT32
-from holdall.model import Model, Shapes
+from holdall.model import Model
 from holdall.report.terminal import Tally, counted, say
 from holdall.report.text import figure_lines
+from holdall.runtime.feeds import Shapes
 from holdall.train.losses import prediction_name, scores_its_vocabulary
 from holdall.train.objectives import output_shapes
 from holdall.train.padding import with_pad_token

@@ -11,7 +11,8 @@ from holdall.data.classes import class_names
 from holdall.errors import InputError
 from holdall.formats.companions import CONFIG
 from holdall.ir.types import FLOAT32, Array
-from holdall.model import Model, Shapes
+from holdall.model import Model
+from holdall.runtime.feeds import Shapes
 from holdall.train.losses import prediction_name
 from holdall.train.objectives import output_shapes
 from holdall.train.padding import paddings

@@ -155,7 +155,7 @@ def save_inference_model(
 
     The program is left as it is. Returns the names of the targets.
     """
-    from holdall.formats.hold.writer import HoldWriter
+    from holdall.formats.hold.writer import hold_writer
 
     feeds, targets = ([*map(name_of, listed(each))] for each in (feeded_var_names, target_vars))
     if not targets:
@@ -171,7 +171,7 @@ def save_inference_model(
     weights = {name: HeldWeight(_array(name, each.value.type)) for name, each in graph.parameters.items()}
     notes = {_PROGRAM_KEY: program.serialize_to_string().decode(), _FETCHES_KEY: json.dumps(targets)}
     _make_folder(dirname)
-    HoldWriter(graph, weights, notes).write(os.path.join(dirname, model_filename or FOLDER_MODEL))
+    hold_writer(graph, weights, notes).write(os.path.join(dirname, model_filename or FOLDER_MODEL))
     return targets
 
 

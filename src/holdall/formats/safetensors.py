@@ -1,17 +1,19 @@
-"""The header of a safetensors file, which array files and .hold models share."""
+"""The safetensors container, which array files, .hold models and checkpoints share."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from holdall.formats.atomic import atomic_write, require_room
+from holdall.ir.sizes import typical
 from holdall.ir.types import DType
-from holdall.ir.weights import OpenFile
+from holdall.ir.weights import OpenFile, Weights
 
 METADATA = "__metadata__"
 BFLOAT16 = np.dtype([("upper_half", "<u2")])
@@ -72,3 +74,33 @@ def header_bytes(
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % alignment)
     return len(text).to_bytes(8, "little") + text
+
+
+def widest_first(weights: Weights) -> Weights:
+    """The format allows no gaps, and in this order each tensor is aligned without any."""
+    return dict(sorted(weights.items(), key=lambda pair: -pair[1].type.dtype.itemsize))
+
+
+class WeightWriter:
+    """A file with these weights, in their order. They are read a chunk at a time as it is written."""
+
+    def __init__(self, weights: Weights, metadata: Mapping[str, str], alignment: int = 8) -> None:
+        types = {name: (x.type.dtype, tuple(map(typical, x.type.shape))) for name, x in weights.items()}
+        self._weights, self.header = weights, header_bytes(types, metadata, alignment)
+        self.nbytes = len(self.header) + sum(weight.nbytes for weight in weights.values())
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """Each is valid until the next is asked for."""
+        yield self.header
+        for weight in self._weights.values():
+            yield from weight.chunks()
+
+    def check(self, path: str) -> None:
+        """Raises InputError if `write` would be refused."""
+        require_room(path, self.nbytes)
+
+    def write(self, path: str) -> None:
+        self.check(path)
+        with atomic_write(path) as file:
+            for chunk in self.chunks():
+                file.write(chunk)

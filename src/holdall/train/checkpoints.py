@@ -16,9 +16,8 @@ import numpy as np
 from holdall.errors import InputError, ModelError
 from holdall.formats import safetensors
 from holdall.formats.atomic import atomic_write, require_room
-from holdall.ir.sizes import typical
 from holdall.ir.types import ValueType
-from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, open_model_file
+from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.model import Model
 
 Folder: TypeAlias = str | os.PathLike[str]
@@ -38,28 +37,25 @@ class Checkpoint(NamedTuple):
     identity: Mapping[str, object]
     notes: Mapping[str, Any]
 
-    def _header(self) -> bytes:
-        types = {name: (x.type.dtype, tuple(map(typical, x.type.shape))) for name, x in self._aligned()}
+    def _writer(self) -> safetensors.WeightWriter:
+        """With zeros in place of the checksum."""
         described = json.dumps({"version": VERSION, "identity": self.identity, "notes": self.notes})
-        return safetensors.header_bytes({**types, _CHECKSUM: (_CHECKSUM_TYPE, ())}, {_NOTES_KEY: described})
-
-    def _aligned(self) -> list[tuple[str, Weight]]:
-        return sorted(self.weights.items(), key=lambda pair: -pair[1].type.dtype.itemsize)
+        weights = {**safetensors.widest_first(self.weights), _CHECKSUM: ZeroWeight(ValueType(_CHECKSUM_TYPE, ()))}
+        return safetensors.WeightWriter(weights, {_NOTES_KEY: described})
 
     def require_room(self, folder: Folder, copies: int = 1) -> None:
-        nbytes = len(self._header()) + sum(weight.nbytes for weight in self.weights.values())
-        require_room(Path(folder, FILE_NAME), copies * nbytes)
+        require_room(Path(folder, FILE_NAME), copies * self._writer().nbytes)
 
     def write(self, folder: Folder) -> None:
         """The caller holds the folder's lock."""
         self.require_room(folder)
         with atomic_write(Path(folder, FILE_NAME)) as file:
-            file.write(header := self._header())
-            checksum = zlib.crc32(header)
-            for chunk in (chunk for _, weight in self._aligned() for chunk in weight.chunks()):
+            checksum = before_last = 0
+            for chunk in self._writer().chunks():
                 file.write(chunk)
-                checksum = zlib.crc32(chunk, checksum)
-            file.write(np.array(checksum, _CHECKSUM_TYPE).tobytes())
+                before_last, checksum = checksum, zlib.crc32(chunk, checksum)
+            file.seek(-_CHECKSUM_TYPE.itemsize, os.SEEK_END)
+            file.write(np.array(before_last, _CHECKSUM_TYPE).tobytes())
 
     def require_identity(self, identity: Mapping[str, object], folder: Folder) -> None:
         for key, own in identity.items():

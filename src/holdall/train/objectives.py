@@ -10,10 +10,10 @@ import numpy as np
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim, evaluate, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
-from holdall.model import Model, Shapes
+from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
-from holdall.runtime.feeds import bindings_of, checked_shapes
+from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes
 from holdall.train.losses import (
     LABELS,
     MASK,

@@ -13,7 +13,7 @@ from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, product, symbol
 from holdall.ir.types import FLOAT64, INT64, ValueType, show_shape
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
-from holdall.model import Model, Shapes
+from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.faults import GRADIENT_NORM
 from holdall.ops.normalization import require_finite
@@ -23,6 +23,7 @@ from holdall.optim import Optimizer
 from holdall.optim.base import Coefficients
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
+from holdall.runtime.feeds import Shapes
 from holdall.train.losses import LossFunction
 
 LOSS = "loss"

@@ -16,7 +16,7 @@ from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.ir.weights import HeldWeight, Weight, Weights
-from holdall.model import Model, Shapes
+from holdall.model import Model
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.optim import AdamW, Optimizer
 from holdall.optim.base import checked_setting
@@ -25,6 +25,7 @@ from holdall.ranks import Ranks, world
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
+from holdall.runtime.feeds import Shapes
 from holdall.train import checkpoints
 from holdall.train.losses import LossFunction
 from holdall.train.names import Patterns

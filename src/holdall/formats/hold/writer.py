@@ -9,63 +9,53 @@ from typing import Any
 
 from holdall.errors import InputError
 from holdall.formats import hold, safetensors
-from holdall.formats.atomic import atomic_write, require_room
 from holdall.formats.hold import control
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import CONSTANT, Stored, described_as, oldest_vocabulary, stored
 from holdall.formats.lowering import lowered
 from holdall.ir.graph import Graph, Node, Value
-from holdall.ir.sizes import is_measured, typical
+from holdall.ir.sizes import is_measured
 from holdall.ir.weights import HeldWeight, Weight, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant
 
 
-class HoldWriter:
-    def __init__(
-        self, graph: Graph, weights: Weights, metadata: Mapping[str, str], training: Graph | None = None
-    ) -> None:
+def hold_writer(
+    graph: Graph, weights: Weights, metadata: Mapping[str, str], training: Graph | None = None
+) -> safetensors.WeightWriter:
+    contents = _Contents()
+    graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
+    described = {key: contents.described(each, weights) for key, each in graphs.items()}
+    # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
+    tensors = dict(sorted(contents.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
+    notes = {
+        hold.FORMAT_KEY: hold.FORMAT_VERSION,
+        **described,
+        hold.LAYOUTS_KEY: dict.fromkeys(tensors, hold.PLAIN_LAYOUT),
+        hold.METADATA_KEY: dict(metadata),
+    }
+    texts = {key: json.dumps(note, separators=(",", ":"), default=int) for key, note in notes.items()}
+    writer = safetensors.WeightWriter(tensors, texts, hold.PAGE_BYTES)
+    if len(writer.header) > safetensors.MAX_HEADER_BYTES:
+        raise InputError("the graph and metadata pass the 100 MB that a .hold file has for them; name a .onnx file")
+    return writer
+
+
+class _Contents:
+    """Describes graphs as JSON, and gathers the tensors that they name."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Weight] = {}
         self._weight_keys: dict[str, str] = {}
-        self._tensors: dict[str, Weight] = {}
         self._unique = GraphBuilder().unique
         self._unique(safetensors.METADATA)
-        graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
-        described = {key: self._described(each, weights) for key, each in graphs.items()}
-        # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
-        self._order = sorted(self._tensors, key=lambda key: -_alignment(self._tensors[key].nbytes))
-        notes = {
-            hold.FORMAT_KEY: hold.FORMAT_VERSION,
-            **described,
-            hold.LAYOUTS_KEY: dict.fromkeys(self._order, hold.PLAIN_LAYOUT),
-            hold.METADATA_KEY: dict(metadata),
-        }
-        types = {key: self._tensors[key].type for key in self._order}
-        self._header = safetensors.header_bytes(
-            {key: (dtype, tuple(map(typical, shape))) for key, (dtype, shape) in types.items()},
-            {key: json.dumps(note, separators=(",", ":"), default=int) for key, note in notes.items()},
-            hold.PAGE_BYTES,
-        )
-        if len(self._header) > safetensors.MAX_HEADER_BYTES:
-            raise InputError("the graph and metadata pass the 100 MB that a .hold file has for them; name a .onnx file")
-
-    def check(self, path: str) -> None:
-        """Raises InputError if `write` would be refused."""
-        require_room(path, len(self._header) + sum(weight.nbytes for weight in self._tensors.values()))
-
-    def write(self, path: str) -> None:
-        self.check(path)
-        with atomic_write(path) as file:
-            file.write(self._header)
-            for key in self._order:
-                for chunk in self._tensors[key].chunks():
-                    file.write(chunk)
 
     def _tensor(self, name: str, weight: Weight) -> str:
         key = self._unique(name)
-        self._tensors[key] = weight
+        self.tensors[key] = weight
         return key
 
-    def _described(self, graph: Graph, weights: Weights) -> dict[str, Any]:
+    def described(self, graph: Graph, weights: Weights) -> dict[str, Any]:
         plain = lowered(graph, lambda *node: described_as(*node) is not None)
         graph = replace(plain, parameters={**graph.parameters, **plain.parameters})
         self._weight_keys |= {x: self._tensor(x, weights[x]) for x in graph.parameters if x not in self._weight_keys}
