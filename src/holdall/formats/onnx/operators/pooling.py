@@ -99,9 +99,9 @@ def average_pool(
     slides, counted = _with_ceiling(stated, x, ceil_mode), x.shape[2:]
     sums = _pooled("sum", x, slides)
     if count_include_pad:
-        # In ONNX Runtime, taps beyond the stated padding never count. In ONNX's own tests, dilated ones do.
-        disputed = any(each.dilation > 1 and each != old for each, old in zip(slides, stated, strict=True))
-        require(not disputed, "AveragePool with dilations, count_include_pad and a window that ceil_mode adds")
+        # Taps that only `ceil_mode` adds count in the standard. Not so in PyTorch, whose pools are never dilated.
+        if any(slide.dilation > 1 for slide in slides):
+            return sums / product(kernel_shape)
         counted = tuple(size + each.before + each.after for size, each in zip(counted, stated, strict=True))
         slides = [
             replace(each, before=0, after=each.after - old.after) for each, old in zip(slides, stated, strict=True)
