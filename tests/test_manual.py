@@ -133,6 +133,13 @@ def test_the_links_of_a_page_lead_somewhere(page):
     assert [link for link in re.findall(r"\]\(([^):#]+)[)#]", prose) if not (folder / link).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_to_headings_find_them(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", PAGES[page]):
+        headings = re.findall(r"^#+ (.*)", PAGES[Path(target or page).name], re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
+
+
 def public_names(module, path):
     for name in getattr(module, "__all__", ()):
         thing = getattr(module, name)
@@ -146,7 +153,9 @@ def has_docstring(thing):
     return thing.__doc__ and not (inspect.isclass(thing) and thing.__doc__.startswith(f"{thing.__name__}("))
 
 
-@pytest.mark.parametrize("path", ["holdall", *(f"holdall.{name}" for name in ("fluid", "lite", "ort", "rewrite"))])
+@pytest.mark.parametrize(
+    "path", ["holdall", *(f"holdall.{name}" for name in ("fluid", "lite", "ort", "ort.backend", "rewrite"))]
+)
 def test_every_public_name_has_a_docstring(path):
     names = dict(public_names(importlib.import_module(path), path))
     described = {name: thing for name, thing in names.items() if callable(thing) or inspect.ismodule(thing)}

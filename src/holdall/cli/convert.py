@@ -8,6 +8,7 @@ from holdall.budget import format_size
 from holdall.cli import Result
 from holdall.errors import InputError
 from holdall.formats.atomic import require_room
+from holdall.formats.locations import MODEL_SUFFIXES
 from holdall.model import Model, load
 from holdall.report.terminal import say
 from holdall.torch.checkpoints import Checkpoint, find_checkpoint
@@ -17,7 +18,7 @@ from holdall.torch.exporting import reopened, require_exporter
 def main(arguments: Namespace) -> Result:
     output = arguments.output
     suffix = os.path.splitext(output)[1].lower()
-    if suffix not in (".hold", ".onnx", ".safetensors"):
+    if suffix not in (*MODEL_SUFFIXES, ".safetensors"):
         raise InputError(
             f"cannot tell which format {output!r} is to have; end its name in .hold or .onnx, or in .safetensors"
         )

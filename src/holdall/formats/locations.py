@@ -11,9 +11,9 @@ from typing import NamedTuple
 from holdall.errors import ModelError
 from holdall.formats.hold import FOLDER_MODEL
 
-_SUFFIXES = (".onnx", ".hold")
+MODEL_SUFFIXES = (".onnx", ".hold")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
-_FILE_SUFFIXES = (*_SUFFIXES, ".json", ".txt")
+_FILE_SUFFIXES = (*MODEL_SUFFIXES, ".json", ".txt")
 _USUAL_FILES = (FOLDER_MODEL, "model.hold", "model.onnx", "onnx/model.onnx")
 _SHOWN_FILES = 6
 
@@ -46,7 +46,7 @@ def locate_model(name: str | os.PathLike[str]) -> Location:
 
 def choose_model(place: str, files: Collection[str]) -> str:
     """The usual file of a folder or repository, or else its only model."""
-    models = sorted(name for name in files if name.lower().endswith(_SUFFIXES))
+    models = sorted(name for name in files if name.lower().endswith(MODEL_SUFFIXES))
     if usual := next((name for name in _USUAL_FILES if name in files), None):
         return usual
     if len(models) == 1:

@@ -12,7 +12,7 @@ from holdall.ort import InferenceSession, SessionOptions
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-__all__ = ["PreparedModel", "prepare", "run_model", "supports_device"]
+__all__ = ["prepare", "run_model", "supports_device"]
 
 _Inputs = Mapping[str, Any] | Sequence[Any] | Array
 
@@ -33,6 +33,7 @@ class PreparedModel:
 
 
 def supports_device(device: str) -> bool:
+    """Only the CPU is."""
     return device.partition(":")[0] == "CPU"
 
 
@@ -45,4 +46,5 @@ def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> PreparedM
 
 
 def run_model(model: ModelProto, inputs: _Inputs, device: str = "CPU", **options: Any) -> list[Array]:
+    """Prepares the model, and runs it once."""
     return prepare(model, device, **options).run(inputs)

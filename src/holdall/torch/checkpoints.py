@@ -11,7 +11,7 @@ from holdall.budget import MIB
 from holdall.errors import InputError, ModelError
 from holdall.formats import hub, safetensors
 from holdall.formats.companions import CONFIG, Metadata, with_companions
-from holdall.formats.locations import hub_name
+from holdall.formats.locations import MODEL_SUFFIXES, hub_name
 from holdall.ir.weights import open_model_file
 
 GENERATION, FEATURES = "text-generation", "feature-extraction"
@@ -62,9 +62,7 @@ def find_checkpoint(name: str, task: str | None) -> Checkpoint | None:
 
 
 def _has_model_file(folder: str) -> bool:
-    return any(
-        path.suffix.lower() in (".onnx", ".hold") for each in ("*", "onnx/*") for path in Path(folder).glob(each)
-    )
+    return any(path.suffix.lower() in MODEL_SUFFIXES for each in ("*", "onnx/*") for path in Path(folder).glob(each))
 
 
 def _own_task(metadata: Metadata) -> str:

@@ -16,8 +16,6 @@ from holdall.ops.binding import new_name
 from holdall.ops.interpreter import apply
 from holdall.ops.tensor import Tensor
 
-OPERATORS = ("measure", "cond", "loop")
-
 # Builds a stored graph from the values that it starts with, and gives its outputs.
 Body: TypeAlias = Callable[[Any, Sequence[Tensor], MutableMapping[str, Dim]], list[Tensor]]
 

@@ -17,7 +17,7 @@ from holdall.errors import InputError, ModelError
 from holdall.formats import hold, safetensors
 from holdall.formats.hold import control
 from holdall.formats.hold.sizes import decoded_size
-from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, VOCABULARY_VERSION, Attributes
+from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, VOCABULARY_VERSION, Attributes
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Assumption, Dim, Shape
@@ -162,7 +162,7 @@ class HoldSource:
                 results: Tensor | Sequence[Tensor] = literal(np.array(self._tensors[given.take("tensor", str)].array()))
             elif op in BUILDERS:
                 results = BUILDERS[op](given, *inputs)
-            elif op in control.OPERATORS:
+            elif op in STAGE_OPERATORS:
                 results = control.built(op, given, inputs, names, partial(self._inner, depth + 1))
             else:
                 raise InputError("there is no such operator")

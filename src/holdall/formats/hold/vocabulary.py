@@ -1,7 +1,7 @@
 """The operators that a .hold file may name: how each is built from a file, and which primitive is stored as which.
 
-Files are kept for good, so an operator's name, attributes and meaning never change. One that is added raises
-`VOCABULARY_VERSION`. A builder checks all that the primitive's type rule takes on trust from the op functions.
+Files are kept for good, so an operator's name, attributes and meaning never change. New ones go in a new entry of
+`_VOCABULARIES`. A builder checks all that the primitive's type rule takes on trust from the op functions.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ from holdall.ops.tensor import DTYPES, Tensor
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
-VOCABULARY_VERSION = 2
 CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.
+STAGE_OPERATORS = ("measure", "cond", "loop")  # They hold graphs or name sizes, so `control.py` sees to them.
 
 _UNARY = "negative abs sign floor ceil round relu sqrt exp log sin cos tanh sigmoid erf isnan isinf logical_not"
 _BINARY = "add subtract multiply divide fmod power maximum minimum equal less less_equal logical_and logical_or uniform"
@@ -263,8 +263,7 @@ _FIRST_BUILDERS: dict[str, Builder] = {
     "max_pool": _pooling("max"),
     "sum_pool": _pooling("sum"),
 }
-BUILDERS: dict[str, Builder] = {
-    **_FIRST_BUILDERS,
+_SECOND_BUILDERS: dict[str, Builder] = {
     "arctan": _function("arctan"),
     "bitwise_and": _function("bitwise_and"),
     "bitcast": lambda given, x: apply(Bitcast(given.dtype()), x),
@@ -273,11 +272,16 @@ BUILDERS: dict[str, Builder] = {
     "lstm": _recurrence("lstm"),
     "gru": _recurrence("gru"),
 }
+BUILDERS = _FIRST_BUILDERS | _SECOND_BUILDERS
+# What each version added, from 1 on.
+_VOCABULARIES = ({*_FIRST_BUILDERS, CONSTANT}, {*_SECOND_BUILDERS, *STAGE_OPERATORS})
+VOCABULARY_VERSION = len(_VOCABULARIES)
 
 
 def oldest_vocabulary(operators: Iterable[str]) -> int:
     """A file states no later version than it needs, so that an earlier Holdall reads it if it can."""
-    return 1 if {*operators} <= {*_FIRST_BUILDERS, CONSTANT} else VOCABULARY_VERSION
+    versions = {name: version for version, added in enumerate(_VOCABULARIES, 1) for name in added}
+    return max((versions[name] for name in operators), default=1)
 
 
 class Stored(NamedTuple):
