@@ -13,7 +13,7 @@ import holdall as ha
 
 def build(text, opset=20, functions="", **initializers):
     """A model from ONNX's text form of a graph: `(float[n,3] x) => (float[n,3] y) { y = Relu(x) }`."""
-    if onnx.__version__.startswith("1.17.") and ', ""' in text + functions:
+    if onnx.__version__.startswith("1.17.") and any(gap in text + functions for gap in (', ""', "(, ")):
         pytest.skip("the text parser of onnx 1.17 has no way to leave an input out")
     header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
     model = onnx.parser.parse_model(f"{header} main {text} {functions}")
