@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -34,6 +35,14 @@ def workplace(tmp_path, monkeypatch):
     small.language_model().save("words.onnx")
     np.savez("labelled.npz", **small.labelled(10))
     np.save("tokens.npy", small.tokens(4, 6))
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A command collects garbage before it measures itself, and would go through all of PyTorch each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """`holdall train` with heads, evaluation and checkpoints, also when it is killed and on several ranks."""
 
-import gc
 import json
 import os
 import random
@@ -122,7 +121,6 @@ def forked(line):
     """A process of its own, without the time that Python takes to start."""
     if (child := os.fork()) == 0:
         try:
-            gc.freeze()  # Or the command's collection would copy every page of the test runner.
             sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
             os._exit(main(line.split()))
         finally:

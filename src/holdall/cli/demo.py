@@ -13,7 +13,7 @@ from holdall.cli import Result
 from holdall.cli.demo_gpt import CONTEXT, GPT, Corpus
 from holdall.cli.memory import fit_budget, peak_resident_bytes
 from holdall.cli.sessions import open_session, reserve_disk, session_options
-from holdall.cli.training import train_steps, trained_parameters
+from holdall.cli.training import Progress, trained_parameters
 from holdall.ir.types import INT64, TensorType
 from holdall.ir.weights import HeldWeight
 from holdall.model import capture
@@ -40,7 +40,10 @@ def main(arguments: Namespace) -> Result:
             arguments.budget, trainer, [{"input_ids": TensorType(INT64, (BATCH_SIZE, CONTEXT))}], weight_bytes
         )
         reserve_disk(fit, "step")
-        figures = train_steps(trainer, lambda: {"input_ids": corpus.passages(BATCH_SIZE)}, arguments.steps, fit)
+        progress = Progress(trainer, arguments.steps, fit)
+        for number in range(1, arguments.steps + 1):
+            progress.step(number, lambda: trainer.step({"input_ids": corpus.passages(BATCH_SIZE)}))
+        figures = progress.figures
         model = model._with_store({name: HeldWeight(array) for name, array in trainer.model.weights.items()})
     with closing(open_session(model, arguments)) as session:
         session.budget = figures["peak_bytes"]

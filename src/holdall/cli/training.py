@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from holdall.cli.arguments import DEFAULT_OPTIMIZER, OPTIMIZERS, TASK_FLAGS
@@ -11,7 +11,6 @@ from holdall.cli.memory import Fit, peak_resident_bytes
 from holdall.cli.sessions import Stopwatch, session_options
 from holdall.data.examples import Examples
 from holdall.errors import HoldallError, InputError
-from holdall.ir.types import Array
 from holdall.model import Model
 from holdall.report.terminal import ProgressBar
 from holdall.train.losses import LABELS
@@ -66,13 +65,3 @@ class Progress:
             raise
         self._bar.show(number, self._losses[-1], peak_resident_bytes())
         return self._losses[-1], self._stopwatch.seconds[-1]
-
-
-def train_steps(
-    trainer: Trainer, next_batch: Callable[[], Mapping[str, Array]], steps: int, fit: Fit
-) -> dict[str, Any]:
-    """Each batch is dropped before the next is made."""
-    progress = Progress(trainer, steps, fit)
-    for number in range(1, steps + 1):
-        progress.step(number, lambda: trainer.step(next_batch()))
-    return progress.figures

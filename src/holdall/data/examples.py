@@ -60,11 +60,6 @@ class Examples(ABC):
         """Of an example that is to be run."""
         return Origin("row", row, "")
 
-    @property
-    def whole(self) -> Examples:
-        """The examples that these were split from, or else themselves."""
-        return self
-
     def _adopt(self, labels: Labels) -> None:
         """Once they have all been seen."""
         labels.settle()
@@ -85,10 +80,6 @@ class _Part(Examples):
         self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token = whole.pad_token
-
-    @property
-    def whole(self) -> Examples:
-        return self._whole.whole
 
     def _rows(self, rows: Sequence[int]) -> list[int]:
         return [self._order[self._places[row]] for row in rows]

@@ -53,7 +53,7 @@ class TextFile:
                 yield line, text
             last = line
 
-    def require_text(self, line: int, text: str) -> None:
+    def _require_text(self, line: int, text: str) -> None:
         """`line` is where the text begins."""
         if (not text.isascii() or "\0" in text) and (found := _NOT_TEXT.search(text)):
             line += text.count("\n", 0, found.start())
@@ -64,7 +64,7 @@ class TextFile:
         with open(self.path, encoding=self._encoding, errors="surrogateescape") as file:
             try:
                 for text in iter(partial(file.readline if by_line else file.read, most), ""):
-                    self.require_text(line, text)
+                    self._require_text(line, text)
                     yield line, text
                     line += text.count("\n")
             except UnicodeError:

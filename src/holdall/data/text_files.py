@@ -23,7 +23,7 @@ MESSAGES = "messages"
 
 def open_text(request: Request) -> Examples:
     file, suffix = TextFile(request.path), os.path.splitext(request.path)[1].lower()
-    like = request.like and request.like.whole
+    like = request.like
     inputs = TokenInputs(request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus) else None)
     given = [name for name in (*request.text_columns, request.label_column) if name is not None]
     notes = [*file.notes, *([] if like else [f"tokenizer: {inputs.tokenizer.where}"])]

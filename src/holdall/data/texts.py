@@ -58,7 +58,7 @@ class TextExamples(Examples):
         if full := lengths.count(inputs.max_length):
             share = f"{full:,} of {self.count:,}" if is_whole else f"about {full / len(lengths):.0%} of the"
             self.notes = [*self.notes, f"{share} texts reach {inputs.max_length} tokens and are cut (--max-length)"]
-        if inputs.is_fixed or not (inputs.has_mask or self._is_continued):
+        if inputs.fixed_length or not (inputs.has_mask or self._is_continued):
             return [inputs.max_length]  # The model sees the padding, so it always gets the same.
         longest = max(lengths) if is_whole else min(inputs.max_length, self._records.longest_bytes + _LENGTH_STEP)
         chosen, median = [longest], sorted(lengths)[len(lengths) // 2]

@@ -30,18 +30,16 @@ def with_tokenizer(model: Model, name: str | None) -> Model:
     """The same model with the tokenizer of a file, a folder or a hub name. It will be saved with that one."""
     if name is None:
         return model
+    path, is_file = Path(name).absolute(), os.path.isfile(name)
     if on_hub := hub_name(name):
         from holdall.formats.hub import fetch_companions
 
         files = companions.tokenizer_in(fetch_companions(on_hub[0]))
-    elif os.path.isfile(name) and (path := Path(name).absolute()).name not in (
-        companions.VOCABULARY,
-        companions.MERGES,
-    ):
+    elif is_file and path.name not in (companions.VOCABULARY, companions.MERGES):
         files = {key: path.with_name(key) for key in companions.TOKENIZER_SETTINGS if path.with_name(key).is_file()}
         files[companions.WORD_LIST if path.suffix.lower() == ".txt" else companions.TOKENIZER] = path
     else:
-        files = companions.tokenizer_in(Path(name).parent if os.path.isfile(name) else name)
+        files = companions.tokenizer_in(path.parent if is_file else name)
     if not files:
         raise InputError(f"there is no tokenizer at {name!r}; name a tokenizer.json or a vocab.txt, or its folder")
     return model._with_metadata(model._metadata.changed(files, dropped=companions.TOKENIZER_NAMES))

@@ -86,32 +86,32 @@ class TokenInputs:
                 "name the model's own with --tokenizer"
             )
         fixed, asked = self._inputs[others[0]].shape[1], request.max_length
-        self.is_fixed, self.has_mask = isinstance(fixed, int), "mask" in map(_ROLES.get, self._inputs)
-        limit = fixed if isinstance(fixed, int) else _positions(graph, others[0])
+        self.fixed_length = fixed if isinstance(fixed, int) else None
+        self.has_mask = any(name in self._inputs for name in MASKS)
+        limit = self.fixed_length or _positions(graph, others[0])
         if asked and asked > (most := limit or self.tokenizer.max_length or asked):
             raise InputError(f"--max-length is {asked}, but the model takes at most {most} tokens")
         if asked and asked < (least := len(self.tokenizer.encode_example(["", ""], None)[0]) + 2):
             raise InputError(f"--max-length is {asked}, but an example needs at least {least} tokens")
         usual = min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH, self.tokenizer.max_length or DEFAULT_LENGTH)
-        self.max_length = asked or (fixed if isinstance(fixed, int) else usual)
-        self._fixed_length = fixed if isinstance(fixed, int) else None
+        self.max_length = asked or self.fixed_length or usual
 
-    def width(self, length: int) -> int:
+    def _width(self, length: int) -> int:
         """Of a batch whose longest example may have this length."""
-        return self._fixed_length or length
+        return self.fixed_length or length
 
     def reading_bytes(self, text_bytes: int) -> int:
         """For texts of up to this size."""
         return self.tokenizer.cache_bytes + _BYTES_FOR_EACH_BYTE * text_bytes + _BYTES_FOR_EACH_TOKEN * self.max_length
 
     def type(self, size: int, length: int, *, continued: bool = False) -> BatchType:
-        shape = (size, self.width(length))
+        shape = (size, self._width(length))
         types = {name: TensorType(each.dtype, shape) for name, each in self._inputs.items()}
         return types | ({LABELS: TensorType(INT64, shape)} if continued else {})
 
     def batch(self, examples: Sequence[Encoded], length: int, *, continued: bool = False) -> dict[str, Array]:
         """With `continued`, each token is also its own label."""
-        shape = (len(examples), self.width(length))
+        shape = (len(examples), self._width(length))
         tokens, types = np.full(shape, self.tokenizer.pad_id, INT64), np.zeros(shape, INT64)
         for row, (numbers, kinds) in enumerate(examples):
             tokens[row, : len(numbers)], types[row, : len(kinds)] = numbers, kinds

@@ -42,6 +42,8 @@ def fetch_checkpoint(repository: str) -> str:
 def _ask(**request: object) -> Any:
     # Xet's transfers buffer far more than plain ones, and a container counts the child's memory too.
     environment = {"HF_HUB_DISABLE_XET": "1", **os.environ}
+    if not os.isatty(2):  # A log would keep every state of a progress bar.
+        environment.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     command = [sys.executable, "-c", _CHILD, json.dumps(request), *sys.path]
     done = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     if done.returncode:
