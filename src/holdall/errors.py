@@ -1,9 +1,20 @@
-"""Every error that Holdall raises on purpose."""
+"""Every error that Holdall raises on purpose, and what keeps their messages to one short line."""
+
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
     """One line with no control codes, whatever a file's names hold."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def first_line(error: BaseException, most: int = 200) -> str:
+    """Of another library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0][:most]
+
+
+def abridged(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
 
 
 class HoldallError(Exception):

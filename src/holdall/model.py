@@ -18,7 +18,7 @@ from holdall.formats.companions import Metadata, with_companions
 from holdall.formats.locations import locate_model
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Shape
-from holdall.ir.types import Array, TensorType, ValueType, show_shape
+from holdall.ir.types import Array, TensorType, ValueType, show_shapes
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_model_file
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.functional import RANDOM_KEY
@@ -162,7 +162,7 @@ class Model:
 
     def _graph_for(self, shapes: Shapes) -> Graph:
         """The graph with these input shapes and no symbolic size, for shapes that break `graph.assumptions`."""
-        given = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+        given = show_shapes(shapes)
         for name, declared in self.inputs.items():
             shape = shapes.get(name)
             if shape is None or len(shape) != len(declared.shape) or not all(map(_allows, declared.shape, shape)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import json
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from holdall.cli.arguments import parse_arguments
 from holdall.errors import BudgetError, HoldallError, InputError, ModelError, printable
-from holdall.report.terminal import say
+from holdall.report.terminal import discard_output, say
 
 FAILED, BAD_INPUT, OVER_BUDGET, SIGNALLED = 1, 2, 3, 128
 
@@ -57,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _stop_printing(status: int) -> int:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
+    discard_output()
     return status
 
 

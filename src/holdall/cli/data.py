@@ -18,7 +18,7 @@ from holdall.data.tokenizer import with_tokenizer
 from holdall.decoders import Decoder, without_cache
 from holdall.errors import InputError
 from holdall.formats.arrays import ArraySource, open_arrays
-from holdall.ir.types import TensorType
+from holdall.ir.types import TensorType, show_types
 from holdall.model import Model, load
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
@@ -35,7 +35,7 @@ def open_feed(
 ) -> dict[str, ArraySource]:
     """The file's arrays for all the model's inputs, and for any of the names in `also`."""
     arrays, inputs = dict(open_arrays(path, scratch_dir)), model.inputs
-    expected = ", ".join(f"{name!r} {each}" for name, each in inputs.items())
+    expected = show_types(inputs)
     if "" in arrays:
         if len(inputs) != 1:
             raise InputError(f"{path!r} holds one array, but the model takes {expected}; name each in a .npz file")

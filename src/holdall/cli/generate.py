@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from holdall.cli.sessions import Stopwatch, reserve_disk, session_options
 from holdall.data.tokenizer import Tokenizer
 from holdall.errors import InputError, printable
 from holdall.generation import SAMPLING_BYTES, continuation, sampler, vocabulary_size
-from holdall.report.terminal import counted, format_seconds, say
+from holdall.report.terminal import counted, discard_output, format_seconds, say
 from holdall.runtime import Options
 
 RECORD_BYTES = 200  # For each token: its number, its time and its text, as Python objects and then as JSON.
@@ -109,5 +108,5 @@ class _Stream:
             try:
                 print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
             except BrokenPipeError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again as it exits.
+                discard_output()
                 self.is_cut = True

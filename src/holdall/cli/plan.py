@@ -28,7 +28,7 @@ from holdall.data.arrays import implied_loss
 from holdall.decoders import without_cache
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim
-from holdall.ir.types import INT64, TensorType
+from holdall.ir.types import INT64, TensorType, show_types
 from holdall.model import Model
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
@@ -121,7 +121,7 @@ def _feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict
     known: dict[Dim, int] = {}
     for name in shapes.keys() & inputs.keys():
         known.update(zip(inputs[name].type.shape, shapes[name], strict=False))
-    expected = ", ".join(f"{name!r} {each}" for name, each in model.inputs.items())
+    expected = show_types(model.inputs)
     if strays := [name for name in shapes if name not in (*inputs, LABELS, MASK)]:
         raise InputError(f"--shape names {strays[0]!r}, but the model takes {expected}")
     for name in (name for name in inputs if name not in shapes):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Assumption, names_in
 from holdall.ops.primitive import View
 from holdall.ops.views import Reshape
+from holdall.recent import Recent
 
 CACHED_REBUILDS = 16
 
@@ -41,7 +41,7 @@ class Course:
         """It may be the `first` graph, built again with `numbers`."""
         self.graph, self.stages = graph, list[Stage]()
         self._first, self._numbers = first or graph, numbers or {}
-        self._rebuilt: OrderedDict[tuple[tuple[str, int], ...], Course] = OrderedDict()
+        self._rebuilt: Recent[tuple[tuple[str, int], ...], Course] = Recent(CACHED_REBUILDS)
         self._cut()
         self._share_out_assumptions()
 
@@ -101,10 +101,7 @@ class Course:
                     raise
                 return self.rebuilt((), sizes, reason)
             self._rebuilt[key] = Course(graph, self._first, {**self._numbers, **chosen})
-            if len(self._rebuilt) > CACHED_REBUILDS:
-                self._rebuilt.popitem(last=False)
-        self._rebuilt.move_to_end(key)
-        return self._rebuilt[key]
+        return self._rebuilt.use(key)
 
 
 def _operands(control: Node) -> list[Value]:

@@ -16,7 +16,7 @@ from holdall.data.preprocessor import preprocessor_of
 from holdall.data.records import Records
 from holdall.data.request import Request
 from holdall.errors import InputError
-from holdall.ir.types import FLOAT32, Array, TensorType
+from holdall.ir.types import FLOAT32, Array, TensorType, show_types
 from holdall.train.losses import LABELS
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
@@ -51,7 +51,7 @@ class ImageExamples(Examples):
         inputs = request.model.inputs
         self._name, (dtype, shape) = next(iter(inputs.items()), ("", TensorType(FLOAT32, ())))
         if len(inputs) != 1 or dtype.kind != "f" or len(shape) != 4:
-            expected = ", ".join(f"{name!r} {each}" for name, each in inputs.items())
+            expected = show_types(inputs)
             kind = "a folder, which should hold pictures" if os.path.isdir(request.path) else "a picture"
             raise InputError(f"{request.path!r} is {kind}, but the model takes {expected}; name a file of such data")
         self._is_channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)

@@ -12,7 +12,7 @@ import numpy as np
 
 from holdall.data.classes import class_names, score_count
 from holdall.data.request import Request
-from holdall.errors import InputError
+from holdall.errors import InputError, abridged
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType
 from holdall.train.losses import prediction_name
 
@@ -161,4 +161,4 @@ def _numbering(names: Sequence[str], by_place: bool = True) -> dict[str, int]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_SHOWN_CLASSES]) + ", ..." * (len(names) > _SHOWN_CLASSES)
+    return abridged(names, _SHOWN_CLASSES)

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from holdall.errors import InputError, ModelError
+from holdall.errors import InputError, ModelError, first_line
 from holdall.formats import mistaken, safetensors
 from holdall.formats.atomic import atomic_write
 from holdall.formats.payloads import Payload
@@ -43,8 +43,7 @@ def _reading(where: str) -> Iterator[None]:
     except ModelError as error:  # It names the file and the way out already.
         raise InputError(str(error)) from None
     except _PARSE_ERRORS as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise InputError(f"{where} is damaged or cut short ({reason}); make or copy it again") from error
+        raise InputError(f"{where} is damaged or cut short ({first_line(error)}); make or copy it again") from error
 
 
 class _Stored(NamedTuple):

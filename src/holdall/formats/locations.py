@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from holdall.errors import ModelError
+from holdall.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
 
 MODEL_SUFFIXES = (".onnx", ".hold")
@@ -52,7 +52,7 @@ def choose_model(place: str, files: Collection[str]) -> str:
     if len(models) == 1:
         return models[0]
     if models:
-        listed = ", ".join(models[:_SHOWN_FILES]) + ", ..." * (len(models) > _SHOWN_FILES)
+        listed = abridged(models, _SHOWN_FILES)
         example = os.path.join(place, models[0]) if os.path.isdir(place) else f"{place}:{models[0]}"
         raise ModelError(f"{place!r} has {len(models)} models ({listed}); name one, as in {example}")
     if "config.json" in files:

@@ -1,6 +1,6 @@
 """The types of values, inside a graph and as users see them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,9 +17,19 @@ INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 BOOL: DType = np.dtype("bool")
 
+MOST_ELEMENTS = 2**56  # A file may claim no tensor so large. Sizes in bytes then fit in 64 bits.
+
 
 def show_shape(shape: Iterable[object]) -> str:
     return f"[{','.join(map(str, shape))}]"
+
+
+def show_shapes(shapes: Mapping[str, Iterable[object]]) -> str:
+    return ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+
+
+def show_types(types: Mapping[str, object]) -> str:
+    return ", ".join(f"{name!r} {each}" for name, each in types.items())
 
 
 class TensorType(NamedTuple):

@@ -20,6 +20,11 @@ def say(message: str) -> None:
     print((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message), file=sys.stderr, flush=True)
 
 
+def discard_output() -> None:
+    """Once standard output has failed. Python would otherwise try it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from holdall.errors import InputError
 from holdall.ir.sizes import symbol_name
-from holdall.ir.types import Array, ValueType, show_shape
+from holdall.ir.types import Array, ValueType, show_shape, show_types
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -19,7 +19,7 @@ def _require_names(given: object, types: Mapping[str, ValueType]) -> None:
         problems = [f"{name!r} is not an input" for name in given if name not in types]
         problems += [f"{name!r} is missing" for name in types if name not in given]
     if problems:
-        wanted = ", ".join(f"{name!r} {each}" for name, each in types.items())
+        wanted = show_types(types)
         raise InputError(f"{' and '.join(problems)}; the model takes {wanted or 'no inputs'}")
 
 

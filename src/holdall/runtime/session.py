@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +13,11 @@ import numpy as np
 from holdall import _native
 from holdall.errors import BudgetError, InputError
 from holdall.ir.graph import Graph
-from holdall.ir.types import Array, ValueType, show_shape
+from holdall.ir.types import Array, ValueType, show_shapes
 from holdall.ir.weights import Weights
 from holdall.ops.faults import fault_error
 from holdall.plan.problem import Home
+from holdall.recent import Recent
 from holdall.runtime.arena import Arena
 from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
@@ -77,7 +77,7 @@ class Session(ForkAware):
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
-        self._executables: OrderedDict[tuple[tuple[int, ...], ...], Executable | StagedRuns] = OrderedDict()
+        self._executables: Recent[tuple[tuple[int, ...], ...], Executable | StagedRuns] = Recent(CACHED_PLANS)
         self._arena = arena or Arena()
         super().__init__()
 
@@ -149,14 +149,10 @@ class Session(ForkAware):
                 bindings = bindings if compiler is self._compiler else {name: n for name, n in bindings.items() if n}
             if not compiler.accepts(bindings):
                 if self._graph_for is None:
-                    given = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
-                    raise InputError(f"this graph was built for other sizes than {given}")
+                    raise InputError(f"this graph was built for other sizes than {show_shapes(shapes)}")
                 compiler, bindings = self._compiled(self._graph_for(shapes), self.weights.current), {}
             self._executables[key] = compiler.executable(bindings, self._budget)
-            if len(self._executables) > CACHED_PLANS:
-                self._executables.popitem(last=False)
-        self._executables.move_to_end(key)
-        return self._executables[key]
+        return self._executables.use(key)
 
     def _for_empty(self, graph: Graph, names: tuple[str, ...]) -> Compiler | Staged:
         """The other sizes stay symbolic, so that an empty cache does not cost an import for each length of prompt."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +26,7 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.storage import numbers
 from holdall.ops.tensor import Tensor
 from holdall.plan.problem import Home, aligned
+from holdall.recent import Recent
 from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.options import Budget
 from holdall.runtime.summary import Plan
@@ -52,7 +52,7 @@ class _Compiled:
     def __init__(self, staged: Staged, stage: Stage, weights: Sequence[str | None]) -> None:
         self._staged, self._stage, self._weights = staged, stage, weights
         self._compiler = self._compile({})
-        self._plans: OrderedDict[tuple[object, ...], Executable] = OrderedDict()
+        self._plans: Recent[tuple[object, ...], Executable] = Recent(CACHED_PLANS)
         slots = (slot for call in self._compiler.lowered.calls for slot in call.slots)
         self.idle = staged.idle_bytes({slot.name for slot in slots if slot.home >= Home.HELD})
 
@@ -70,11 +70,8 @@ class _Compiled:
             if plan and isinstance(room, int) and plan.plan.peak_bytes > room:
                 with contextlib.suppress(BudgetError):  # What a loop stacks would else bring a search at each turn.
                     roomy = compiler.executable(bindings, room * 3 // 4)
-            plan = self._plans[key] = roomy or compiler.executable(bindings, room)
-            if len(self._plans) > CACHED_PLANS:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        return plan
+            self._plans[key] = roomy or compiler.executable(bindings, room)
+        return self._plans.use(key)
 
 
 def _suits(plan: Plan, room: int) -> bool:

@@ -11,13 +11,13 @@ import transformers
 
 from holdall.data.preprocessor import picture_sizes
 from holdall.decoders import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
-from holdall.errors import InputError, ModelError
+from holdall.errors import InputError, ModelError, abridged
 from holdall.formats.companions import PREPROCESSOR
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.torch.assembling import onnx_file
 from holdall.torch.calls import BATCH, SEQUENCE, Call, named_tensors
 from holdall.torch.checkpoints import GENERATION, TASKS, Checkpoint
-from holdall.torch.tracing import first_line, quietly
+from holdall.torch.tracing import quietly, summary
 
 _PIXELS = "pixel_values"
 _EXAMPLES, _PAST_LENGTH, _LENGTH, _USUAL_SIDE = 2, 3, 11, 224
@@ -29,7 +29,7 @@ def exported(checkpoint: Checkpoint, tell: Callable[[str], None]) -> ModelWriter
     with quietly():
         model, fresh = _loaded(checkpoint)
     if fresh:
-        listed = ", ".join(fresh[:_SHOWN_NAMES]) + ", ..." * (len(fresh) > _SHOWN_NAMES)
+        listed = abridged(fresh, _SHOWN_NAMES)
         tell(f"{len(fresh)} weights are new and random ({listed}), so train the model before you use it")
     for call, loss in _calls(model, checkpoint):
         try:
@@ -58,7 +58,7 @@ def _loaded(checkpoint: Checkpoint) -> tuple[Any, list[str]]:
     except MemoryError:
         raise
     except Exception as error:  # The library raises whatever a file's contents lead to.
-        raise ModelError(f"Transformers cannot load the model for {checkpoint.task}: {first_line(error)}") from None
+        raise ModelError(f"Transformers cannot load the model for {checkpoint.task}: {summary(error)}") from None
     if model.main_input_name not in (TOKENS, _PIXELS) or (model.config.is_encoder_decoder and not _has_a_head(model)):
         raise ModelError(f"convert knows no inputs for a {type(model).__name__}; give ha.from_torch an example of them")
     model.config.use_cache = False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from holdall.errors import InputError
+from holdall.errors import InputError, first_line
 from holdall.torch.calls import Axes, Call, named_outputs
 
 SMALLEST_TRACED = 2  # PyTorch traces for sizes from 2 on, and such a trace serves 0 and 1 too.
@@ -114,8 +114,8 @@ def refusal(error: BaseException) -> InputError:
     """The exporter wraps the reason in pages of advice."""
     while error.__cause__ and type(error).__module__.startswith("torch.onnx"):
         error = error.__cause__
-    return InputError(f"PyTorch cannot export the module with these inputs: {first_line(error)}")
+    return InputError(f"PyTorch cannot export the module with these inputs: {summary(error)}")
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:300]
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error, 300)}"

@@ -21,14 +21,12 @@ from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS,
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Assumption, Dim, Shape
-from holdall.ir.types import ValueType
+from holdall.ir.types import MOST_ELEMENTS, ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
 from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.creation import literal
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import DTYPES, Tensor
-
-_MOST_ELEMENTS = 2**56
 
 
 class HoldSource:
@@ -204,6 +202,6 @@ def _value(values: Sequence[Tensor], number: Any) -> Tensor:
 
 def _checked(value_type: ValueType) -> ValueType:
     numbers = [size for size in value_type.shape if isinstance(size, int) and size]
-    if value_type.rank > _native.MAX_RANK or min(numbers, default=0) < 0 or math.prod(numbers) >= _MOST_ELEMENTS:
+    if value_type.rank > _native.MAX_RANK or min(numbers, default=0) < 0 or math.prod(numbers) >= MOST_ELEMENTS:
         raise ValueError(f"no tensor can be {value_type}")
     return value_type

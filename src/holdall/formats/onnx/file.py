@@ -15,13 +15,13 @@ from holdall.formats.onnx import structure, wire
 from holdall.formats.onnx.compressed import stored_type
 from holdall.formats.onnx.schema import as_dict, pb, subgraphs
 from holdall.ir.sizes import typical
+from holdall.ir.types import MOST_ELEMENTS
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_model_file
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"} | dict.fromkeys(
     ("uint32", "uint64"), "uint64_data"
 )
 _MOST_DIMENSIONS = 32
-_MOST_ELEMENTS = 2**56
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
@@ -65,7 +65,7 @@ class OnnxFile:
         if (
             len(sizes) > _MOST_DIMENSIONS
             or min(sizes, default=0) < 0
-            or math.prod(filter(None, sizes)) >= _MOST_ELEMENTS
+            or math.prod(filter(None, sizes)) >= MOST_ELEMENTS
         ):
             raise self.error(f"is damaged: no tensor can have the shape of {tensor.name!r}, {list(sizes[:8])}")
         value_type = stored_type(tensor)
