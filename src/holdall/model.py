@@ -155,6 +155,14 @@ class Model:
         model._graph, model._rebuild, model._training = graph, self._training or self._rebuild, None
         return model
 
+    def _transformed(self, change: Callable[[Graph], Graph], added: Weights) -> Model:
+        """With some more weights, and with `change` made to each of its graphs: at any shape, and for training."""
+        model, rebuild, training = self._with_store({**self._store, **added}), self._rebuild, self._training
+        model._graph = change(self.graph)
+        model._rebuild = (lambda shapes: change(rebuild(shapes))) if rebuild else None
+        model._training = (lambda shapes: change(training(shapes))) if training else None
+        return model
+
     def _with_metadata(self, metadata: Metadata) -> Model:
         model = copy.copy(self)
         model._metadata = metadata

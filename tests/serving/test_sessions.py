@@ -128,6 +128,6 @@ def test_a_child_refuses_weights_that_another_thread_was_changing():
         with pytest.raises(ha.HoldallError, match="cut off"):
             trainer.step(small.labelled(4))
 
-    with held_elsewhere(trainer._session._lock), in_child(check):
+    with held_elsewhere(trainer._training.session._lock), in_child(check):
         pass
     assert trainer.step(small.labelled(4)) < first

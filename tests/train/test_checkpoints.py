@@ -45,7 +45,7 @@ def test_resuming_under_another_budget_changes_no_bit(spill_dir, tmp_path, optio
     model, batches = dropping_model(), [{"input_ids": small.tokens(2, 20, seed=seed)} for seed in range(5)]
     options = {**options, "warmup": 1, "schedule": "linear", "steps": 6, "seed": 3, "spill_dir": spill_dir}
     first, second = (ha.Trainer(model, budget=budget, **options) for budget in (before, after))
-    first._optimizer.lr = 0.01
+    first._training.optimizer.lr = 0.01
     for batch in batches[:2]:
         first.step(batch)
     first.save_checkpoint(tmp_path / "run")

@@ -58,9 +58,12 @@ def test_an_evaluation_and_the_idle_state_share_the_budget(spill_dir, budget, sp
     trainer = ha.Trainer(model, "causal_lm", budget=budget, spill=spill, spill_dir=spill_dir)
     trainer.step(batch)
     trainer.evaluate(batch)
-    state = trainer._session.weights.current
+    state = trainer._training.session.weights.current
     idle = sum(x.nbytes for name, x in state.items() if name.startswith("optimizer/") and isinstance(x, InMemory))
-    assert idle + trainer._evaluator._session.plan({"input_ids": (8, 70), "labels": (8, 70)}).peak_bytes <= budget
+    assert (
+        idle + trainer._training._evaluator._session.plan({"input_ids": (8, 70), "labels": (8, 70)}).peak_bytes
+        <= budget
+    )
 
 
 def test_nothing_to_evaluate_is_an_error():

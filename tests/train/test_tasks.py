@@ -216,7 +216,7 @@ def test_lora_follows_the_usual_formula_and_is_merged(tmp_path):
     weights, batch = small.classifier_weights(), small.labelled(6)
     trainer = ha.Trainer(small.classifier(), optimizer=ha.optim.SGD(lr=0.5), lora=2)
     assert changed(small.classifier(), trainer.model) == set()
-    a, b = (torch.tensor(trainer._weights[f"hidden/lora_{x}"].array(), requires_grad=True) for x in "AB")
+    a, b = (torch.tensor(trainer._training.weights[f"hidden/lora_{x}"].array(), requires_grad=True) for x in "AB")
     head, bias = (torch.tensor(weights[name], requires_grad=True) for name in ("head", "bias"))
     optimizer = torch.optim.SGD([a, b, head, bias], lr=0.5)
     for _ in range(4):

@@ -170,7 +170,7 @@ def test_a_dropped_trainer_frees_its_session_without_the_cycle_collector():
     try:
         trainer = ha.Trainer(small.classifier())
         trainer.step(small.labelled(4))
-        session = weakref.ref(trainer._session)
+        session = weakref.ref(trainer._training.session)
         del trainer
         assert session() is None
     finally:

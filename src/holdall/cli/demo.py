@@ -12,15 +12,14 @@ from holdall.budget import format_size
 from holdall.cli import Result
 from holdall.cli.demo_gpt import CONTEXT, GPT, Corpus
 from holdall.cli.memory import fit_budget, peak_resident_bytes
-from holdall.cli.sessions import open_session, reserve_disk, session_options
-from holdall.cli.training import Progress, trained_parameters
+from holdall.cli.sessions import open_session, reserve_disk
+from holdall.cli.training import Progress, new_training, trained_parameters
 from holdall.ir.types import INT64, TensorType
 from holdall.ir.weights import HeldWeight
 from holdall.model import capture
 from holdall.optim import AdamW
 from holdall.report.terminal import say
 from holdall.report.text import bar_lines
-from holdall.train.trainer import Trainer
 
 BATCH_SIZE = 32
 RATE = 2e-3
@@ -32,19 +31,19 @@ def main(arguments: Namespace) -> Result:
     arguments.spill &= arguments.spill_dir is not None  # So that the demo runs on a machine with no disk to write to.
     corpus, gpt = Corpus(), GPT()
     model = capture(lambda input_ids: {"logits": gpt(input_ids)}, TensorType(INT64, ("batch", CONTEXT)))
-    with closing(Trainer(model, "causal_lm", AdamW(RATE), **session_options(arguments))) as trainer:
+    with closing(new_training(model, "causal_lm", AdamW(RATE), arguments)) as training:
         words = f"{len(corpus.tokens):,} words of Python's reference pages"
-        say(f"training a GPT of {trained_parameters(trainer):,} parameters on {words}")
+        say(f"training a GPT of {trained_parameters(training):,} parameters on {words}")
         weight_bytes = sum(weight.nbytes for weight in model._store.values())
         fit = fit_budget(
-            arguments.budget, trainer, [{"input_ids": TensorType(INT64, (BATCH_SIZE, CONTEXT))}], weight_bytes
+            arguments.budget, training, [{"input_ids": TensorType(INT64, (BATCH_SIZE, CONTEXT))}], weight_bytes
         )
         reserve_disk(fit, "step")
-        progress = Progress(trainer, arguments.steps, fit)
+        progress = Progress(training, arguments.steps, fit)
         for number in range(1, arguments.steps + 1):
-            progress.step(number, lambda: trainer.step({"input_ids": corpus.passages(BATCH_SIZE)}))
+            progress.step(number, lambda: training.step({"input_ids": corpus.passages(BATCH_SIZE)}))
         figures = progress.figures
-        model = model._with_store({name: HeldWeight(array) for name, array in trainer.model.weights.items()})
+        model = model._with_store({name: HeldWeight(array) for name, array in training.tuned.weights.items()})
     with closing(open_session(model, arguments)) as session:
         session.budget = figures["peak_bytes"]
         sample = corpus.continuation(PROMPT, lambda tokens: session.run({"input_ids": tokens[None]})["logits"][0])

@@ -11,7 +11,7 @@ from holdall.ir.graph import Graph
 from holdall.model import Model
 from holdall.rewrite.explanation import Effect, effects
 from holdall.runtime.feeds import Shapes, bindings_of
-from holdall.train.trainer import Trainer
+from holdall.train.training import Training
 
 _COLUMNS: tuple[tuple[str, Callable[[int], str]], ...] = (
     ("nodes", str),
@@ -20,17 +20,17 @@ _COLUMNS: tuple[tuple[str, Callable[[int], str]], ...] = (
 )
 
 
-def explained(result: Result, model: Model, shapes: Shapes, trainer: Trainer | None = None) -> Result:
+def explained(result: Result, model: Model, shapes: Shapes, training: Training | None = None) -> Result:
     """`shapes` are those of the session's inputs."""
-    model = trainer._model if trainer else model
-    graph, targets = model.graph, trainer._targets if trainer else {}
+    model = training.model if training else model
+    graph, targets = model.graph, training.targets if training else {}
     if not all(each.holds(_bindings(graph, shapes)) for each in graph.assumptions):
         graph = model._graph_for({name: shapes[name] for name in model.inputs})
         targets = {name: target.bound(shapes[name]) for name, target in targets.items()}
     bindings = _bindings(graph, shapes)
-    rows = [Effect.of("model", graph, bindings), *effects(graph, bindings, memory=trainer is None)]
-    if trainer:
-        step = trainer._step(graph, targets).graph
+    rows = [Effect.of("model", graph, bindings), *effects(graph, bindings, memory=training is None)]
+    if training:
+        step = training.build_step(graph, targets).graph
         bindings = _bindings(step, shapes)
         rows += [Effect.of("gradients", step, bindings), *effects(step, bindings)]
     figures: dict[str, Any] = {**result.figures, "passes": [row._asdict() for row in rows]}

@@ -19,7 +19,7 @@ from holdall.ir.types import Array
 from holdall.ranks import Ranks
 from holdall.report.terminal import counted, say
 from holdall.train import checkpoints
-from holdall.train.trainer import Trainer
+from holdall.train.training import Training
 
 CHECKPOINT_SECONDS = 300
 # These may change when a run is resumed. The others decide the checkpoint's identity, or change no result.
@@ -31,14 +31,14 @@ class Job:
 
     def __init__(
         self,
-        trainer: Trainer,
+        training: Training,
         batches: Batches,
         held_out: Batches | None,
         steps: int,
         arguments: Namespace,
         ranks: Ranks,
     ) -> None:
-        self._trainer, self.batches, self.held_out, self._ranks = trainer, batches, held_out, ranks
+        self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, ranks
         self._folder, self._every = arguments.checkpoint, arguments.checkpoint_every
         self._log_path = arguments.log if ranks.rank == 0 else None
         self._settings = {name: getattr(arguments, name) for name in _ADJUSTABLE} | {
@@ -63,9 +63,9 @@ class Job:
             raise InputError(f"only some ranks see the checkpoint in {self._folder!r}; use a folder that they share")
         if not found:
             return
-        saved, optimizer = checkpoints.read(self._folder), self._trainer._optimizer
-        self._trainer._restore(saved, self._folder, self._data)
-        optimizer.lr, self.done = self._settings["lr"], self._trainer._steps_done
+        saved, optimizer = checkpoints.read(self._folder), self._training.optimizer
+        self._training.restore(saved, self._folder, self._data)
+        optimizer.lr, self.done = self._settings["lr"], self._training.steps_done
         if self.done > self.steps:
             raise InputError(
                 f"the checkpoint in {self._folder!r} is after step {self.done}, but only {self.steps} are asked for; "
@@ -81,7 +81,7 @@ class Job:
     def require_room(self) -> None:
         """A new checkpoint is whole before the last one goes."""
         if self._folder is not None and self._ranks.rank == 0:
-            self._trainer._checkpoint(self._data).require_room(self._folder, copies=1 if self.done else 2)
+            self._training.checkpoint(self._data).require_room(self._folder, copies=1 if self.done else 2)
 
     def run(self, progress: Progress) -> int:
         """Returns the number of the signal that stopped it, or 0 if it came to the end."""
@@ -89,7 +89,7 @@ class Job:
         with self._interrupts if self._folder is not None or self._ranks.size > 1 else nullcontext():
             self._evaluate_if_due(journal)
             while not (stop := self._signal()) and self.done < self.steps:
-                rate = self._trainer._rate
+                rate = self._training.rate
                 loss, seconds = progress.step(self.done + 1, partial(self._step, self.done))
                 self.done += 1
                 journal.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
@@ -107,7 +107,7 @@ class Job:
         return int(self._ranks.gathered(self._interrupts.number).max())
 
     def _step(self, step: int) -> float:
-        return self._trainer._take_step(self.batches.read(step), counts=bool(self.batches.rows(step)))
+        return self._training.step(self.batches.read(step), counts=bool(self.batches.rows(step)))
 
     def _position(self) -> dict[str, float]:
         return {"step": self.done, "epoch": self.done / self.batches.per_epoch}
@@ -119,7 +119,7 @@ class Job:
         state = self.done, len(self.evaluations)
         if self._folder is not None and self._ranks.rank == 0 and self._saved != state:
             journal.sync()
-            checkpoint = self._trainer._checkpoint(self._data)
+            checkpoint = self._training.checkpoint(self._data)
             notes = {**checkpoint.notes, "settings": self._settings, "evaluations": self.evaluations}
             checkpoint._replace(notes=notes).write(self._folder)
             self._saved = state
@@ -130,7 +130,7 @@ class Job:
         is_due = self.done % self.batches.per_epoch == 0 or self.done == self.steps
         if self.held_out is None or not is_due or (self.evaluations and self.evaluations[-1]["step"] == self.done):
             return
-        figures = self._trainer.evaluate(self._held_out_batches(self.held_out))
+        figures = self._training.evaluate(self._held_out_batches(self.held_out))
         if self._signal():
             return
         finite = {name: number if math.isfinite(number) else None for name, number in figures.items()}

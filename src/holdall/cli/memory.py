@@ -18,7 +18,7 @@ from holdall.errors import BudgetError
 from holdall.ir.types import TensorType
 from holdall.runtime import Plan, Session
 from holdall.runtime.feeds import Shapes, checked_shapes
-from holdall.train.trainer import Trainer
+from holdall.train.training import Training
 
 Feed: TypeAlias = Mapping[str, TensorType]
 
@@ -82,7 +82,7 @@ def shapes_of(feed: Feed) -> Shapes:
 
 
 def fit_budget(
-    budget: int | Literal["auto", "min"], job: Session | Trainer, feeds: Sequence[Feed], other_bytes: int = 0
+    budget: int | Literal["auto", "min"], job: Session | Training, feeds: Sequence[Feed], other_bytes: int = 0
 ) -> Fit:
     """Gives the session its share of the process's budget, and plans every feed that it will meet.
 
@@ -93,9 +93,9 @@ def fit_budget(
     Raises:
         BudgetError: With the smallest budget for the process.
     """
-    session, shapes = job._session if isinstance(job, Trainer) else job, list(map(shapes_of, feeds))
-    if isinstance(job, Trainer):
-        shapes = list(map(job._feed_shapes, shapes))
+    session, shapes = job.session if isinstance(job, Training) else job, list(map(shapes_of, feeds))
+    if isinstance(job, Training):
+        shapes = list(map(job.feed_shapes, shapes))
     shapes = [checked_shapes(each, session.inputs) for each in shapes]
     later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + STAGING_BYTES * session.is_staged + other_bytes
     later_bytes += max(map(partial(_feed_bytes, session=session), feeds, shapes))

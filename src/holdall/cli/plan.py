@@ -23,7 +23,7 @@ from holdall.cli.data import (
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import DRIFT_BYTES, Feed, Fit, fit_budget
 from holdall.cli.sessions import open_session
-from holdall.cli.training import open_trainer, open_trainer_for, trained_parameters
+from holdall.cli.training import open_training, open_training_for, trained_parameters
 from holdall.data.arrays import implied_loss
 from holdall.decoders import without_cache
 from holdall.errors import InputError
@@ -33,7 +33,8 @@ from holdall.model import Model
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
 from holdall.train.losses import LABELS, MASK
-from holdall.train.trainer import FINE_TUNING_RATE, Trainer
+from holdall.train.trainer import FINE_TUNING_RATE
+from holdall.train.training import Training
 
 
 def main(arguments: Namespace) -> Result:
@@ -47,9 +48,11 @@ def main(arguments: Namespace) -> Result:
     if arguments.html is not None:
         require_output(arguments.html, 0, [*model_files(model), *filter(None, [arguments.input])], "--html")
     has_examples = arguments.input and (is_raw(arguments.input) or (arguments.train and arguments.batch_size))
-    trainer, feeds, other_bytes = (_of_examples if has_examples else _of_one_batch)(loaded, model, arguments)
-    fit = fit_budget(arguments.budget, trainer or open_session(model, arguments), feeds, other_bytes)
-    heading = [f"a step of {trainer._objective.name} on {trained_parameters(trainer):,} parameters"] if trainer else []
+    training, feeds, other_bytes = (_of_examples if has_examples else _of_one_batch)(loaded, model, arguments)
+    fit = fit_budget(arguments.budget, training or open_session(model, arguments), feeds, other_bytes)
+    heading = (
+        [f"a step of {training.objective.name} on {trained_parameters(training):,} parameters"] if training else []
+    )
     if fit.session.is_staged:
         say(
             "this model runs in stages: the figures leave out those whose sizes depend on data, and the rest of the "
@@ -59,26 +62,26 @@ def main(arguments: Namespace) -> Result:
     if arguments.explain:
         from holdall.cli.explain import explained
 
-        return explained(result, model, fit.shapes[0], trainer)
+        return explained(result, model, fit.shapes[0], training)
     return result
 
 
 class _Work(NamedTuple):
-    trainer: Trainer | None
+    training: Training | None
     feeds: Sequence[Feed]
     other_bytes: int = 0
 
 
 def _of_examples(loaded: Model, model: Model, arguments: Namespace) -> _Work:
     """In the batches that `run` or `train` would make of them."""
-    path, trainer = arguments.input, None
+    path, training = arguments.input, None
     if arguments.train:
         examples = open_examples(path, model, arguments)
-        trainer = open_trainer_for(examples, loaded, FINE_TUNING_RATE, arguments)
+        training = open_training_for(examples, loaded, FINE_TUNING_RATE, arguments)
     else:
         examples = open_raw(path, model, arguments, is_training=False)
     batches = batches_of(examples, model, arguments.batch_size, None)
-    return _Work(trainer, batches.types(batches.per_epoch), examples.reading_bytes)
+    return _Work(training, batches.types(batches.per_epoch), examples.reading_bytes)
 
 
 def _of_one_batch(loaded: Model, model: Model, arguments: Namespace) -> _Work:
@@ -88,7 +91,7 @@ def _of_one_batch(loaded: Model, model: Model, arguments: Namespace) -> _Work:
     if not arguments.train:
         return _Work(None, [feed])
     loss = arguments.loss or implied_loss(model.graph, arrays)
-    return _Work(open_trainer(loaded, loss, FINE_TUNING_RATE, arguments), [feed])
+    return _Work(open_training(loaded, loss, FINE_TUNING_RATE, arguments), [feed])
 
 
 def _reported(fit: Fit, heading: list[str], arguments: Namespace) -> Result:

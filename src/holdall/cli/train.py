@@ -20,7 +20,7 @@ from holdall.cli.memory import Fit, fit_budget, nbytes, peak_resident_bytes
 from holdall.cli.profiling import Profile
 from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
-from holdall.cli.training import Progress, open_trainer_for, trained_parameters
+from holdall.cli.training import Progress, open_training_for, trained_parameters
 from holdall.data.batches import Batches
 from holdall.data.examples import BatchType
 from holdall.decoders import without_cache
@@ -36,7 +36,7 @@ from holdall.threads import default_threads
 from holdall.train.checkpoints import locked
 from holdall.train.head import class_count
 from holdall.train.names import known_names
-from holdall.train.trainer import Trainer
+from holdall.train.training import Training
 
 RECORD_BYTES = 200  # For each step: its loss and time as Python floats, and then as JSON.
 EVALUATION_RECORD_BYTES = 1000
@@ -80,26 +80,26 @@ def _train(arguments: Namespace, ranks: Ranks) -> Result | int:
     options = {name: getattr(arguments, name) for name in ("warmup", "schedule", "seed")}
     options.update(steps=steps, rewriter=RewriterConfig(auto_parallel={"enable": ranks.size > 1}))
 
-    with closing(open_trainer_for(batches.examples, model, arguments.lr, arguments, **options)) as trainer:
-        outputs.require_format(trainer._task.model)
+    with closing(open_training_for(batches.examples, model, arguments.lr, arguments, **options)) as training:
+        outputs.require_format(training.task.model)
         for each in filter(None, (batches, held_out)):
-            require_in_range(trainer._model, each, steps if each is batches else each.per_epoch)
-        job = Job(trainer, batches, held_out, steps, arguments, ranks)
+            require_in_range(training.model, each, steps if each is batches else each.per_epoch)
+        job = Job(training, batches, held_out, steps, arguments, ranks)
         job.resume()
-        fit = _fit(arguments, trainer, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1))
+        fit = _fit(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1))
         profile.watch(fit.session)
-        _describe_weights(trainer, arguments)
-        say(f"settings: {_settings(arguments, trainer, job)}, output {outputs.model}")
+        _describe_weights(training, arguments)
+        say(f"settings: {_settings(arguments, training, job)}, output {outputs.model}")
         each_rank = f", on each of {ranks.size} ranks" * (ranks.size > 1)
         needed, budget = format_size(fit.figures["process_bytes"]), format_size(fit.budget_bytes)
         say(f"memory: {needed} of a budget of {budget}{each_rank}")
         reserve_disk(fit, "step")
         outputs.require_room()  # Again, now that the spill file has taken its room.
         job.require_room()
-        progress, resumed = Progress(trainer, steps, fit, job.done), job.done
+        progress, resumed = Progress(training, steps, fit, job.done), job.done
         if signal_number := job.run(progress):
             return signal_number
-        tuned = trainer.model
+        tuned = training.tuned
     if ranks.rank == 0:
         tuned.save(outputs.model)  # In the room that the arena has left.
     figures = progress.figures | profile.finish()
@@ -144,17 +144,17 @@ def _batches(arguments: Namespace, model: Model, ranks: Ranks) -> tuple[Batches,
     return batches, replace(batches, examples=held_out, seed=None) if held_out else None
 
 
-def _fit(arguments: Namespace, trainer: Trainer, job: Job, other_bytes: int) -> Fit:
+def _fit(arguments: Namespace, training: Training, job: Job, other_bytes: int) -> Fit:
     """An evaluation fits in the room of a step on the same batch, and is held to that."""
     batches, held_out = job.batches, job.held_out
     types, reading_bytes = batches.types(job.steps), batches.examples.reading_bytes
     if held_out:
         types += [each for each in held_out.types(1) if not any(_covers(known, each) for known in types)]
         reading_bytes = max(reading_bytes, held_out.examples.reading_bytes)
-        other_bytes += EVALUATION_NODE_BYTES * len(trainer._model.graph.nodes)
+        other_bytes += EVALUATION_NODE_BYTES * len(training.model.graph.nodes)
         other_bytes += EVALUATION_RECORD_BYTES * (job.steps // batches.per_epoch + 2)
-    fit = fit_budget(arguments.budget, trainer, types, other_bytes + reading_bytes + job.steps * RECORD_BYTES)
-    trainer._evaluation_bytes = fit.figures["peak_bytes"]
+    fit = fit_budget(arguments.budget, training, types, other_bytes + reading_bytes + job.steps * RECORD_BYTES)
+    training.evaluation_bytes = fit.figures["peak_bytes"]
     return fit
 
 
@@ -162,23 +162,23 @@ def _covers(large: BatchType, small: BatchType) -> bool:
     return all(name in large and nbytes(large[name]) >= nbytes(each) for name, each in small.items())
 
 
-def _describe_weights(trainer: Trainer, arguments: Namespace) -> None:
-    task = trainer._task
+def _describe_weights(training: Training, arguments: Namespace) -> None:
+    task = training.task
     names = {name: known[0] for name, known in known_names(task.model).items()}
     adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair} if task.adapters else {}
-    trained = dict.fromkeys(adapted.get(name, name) for name in trainer._trained)
-    if task.model is not trainer._original:
+    trained = dict.fromkeys(adapted.get(name, name) for name in training.trained)
+    if task.model is not task.original:
         say(f"a new head with {counted(class_count(task.model.graph) or 0, 'output')}: {' and '.join(task.head)}")
     through = f" through adapters of rank {arguments.lora}" if adapted else ""
-    say(f"training {counted(len(trained), 'weight')}{through}, with {trained_parameters(trainer):,} parameters:")
+    say(f"training {counted(len(trained), 'weight')}{through}, with {trained_parameters(training):,} parameters:")
     for entry in grouped_names(names.get(name, name) for name in trained):
         say(f"  {entry}")
     if kept := [names.get(name, name) for name in task.model.weights if name not in trained]:
         say(f"left as they are: {', '.join(grouped_names(kept))}")
 
 
-def _settings(arguments: Namespace, trainer: Trainer, job: Job) -> str:
-    batches, warmup = job.batches, trainer._schedule.warmup_steps
+def _settings(arguments: Namespace, training: Training, job: Job) -> str:
+    batches, warmup = job.batches, training.schedule.warmup_steps
     order = f"shuffled with seed {arguments.seed}" if arguments.shuffle else "in order"
     held = f"; {job.held_out.used:,} held out" if job.held_out else ""
     parts = [
@@ -190,7 +190,7 @@ def _settings(arguments: Namespace, trainer: Trainer, job: Job) -> str:
         f"batch size {batches.size}",
         f"{counted(job.steps, 'step')} (epochs: {job.steps / batches.per_epoch:.3g}; "
         f"{counted(batches.used, 'example')}, {order}{held})",
-        "dropout on" if RANDOM_KEY.name in trainer._model.graph.updates else "no dropout",
+        "dropout on" if RANDOM_KEY.name in training.model.graph.updates else "no dropout",
     ]
     return ", ".join(filter(None, parts))
 

@@ -13,7 +13,7 @@ from holdall.data.tokenizer import Tokenizer
 from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import TYPICAL_SIZE, symbol_name
-from holdall.ir.types import INT64, Array, TensorType
+from holdall.ir.types import INT64, Array, TensorType, show_types
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.indexing import Take
 from holdall.ops.views import Reshape
@@ -76,7 +76,7 @@ class TokenInputs:
         is_integer = all(each.dtype.kind in "iub" and len(each.shape) == 2 for each in self._inputs.values())
         others = [name for name in self._inputs if name not in _ROLES]
         if not is_integer or len(others) != 1:
-            expected = ", ".join(f"{name!r} {each}" for name, each in self._inputs.items())
+            expected = show_types(self._inputs)
             raise InputError(f"{request.path!r} is text, but the model takes {expected}; give it arrays in a .npz file")
         self._roles, self.tokenizer = _ROLES | {others[0]: "tokens"}, tokenizer or Tokenizer(model)
         rows = table_rows(graph).get(others[0], self.tokenizer.size)

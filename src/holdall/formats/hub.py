@@ -14,7 +14,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from holdall.errors import HoldallError, ModelError
+from holdall.errors import HoldallError, ModelError, first_line
 from holdall.extras import require
 from holdall.formats import companions
 from holdall.formats.locations import choose_model
@@ -92,4 +92,4 @@ def _wanted(model: str, files: Collection[str]) -> list[str]:
 
 
 def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return first_line(error) or type(error).__name__

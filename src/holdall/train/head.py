@@ -19,9 +19,9 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
+from holdall.train.fresh import fresh_weight
 from holdall.train.losses import LOGITS, prediction_name, scores_its_vocabulary
 from holdall.train.padding import Padding, paddings
-from holdall.train.variants import fresh_weight, variant
 
 POOLS = ("mean", "cls")
 
@@ -83,7 +83,7 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     name = output if replaces else LOGITS
     signs = paddings(model) if pool == "mean" and not has_pixels else []
     padding = next((each for each in signs if graph.inputs[each.input].type.shape == features.shape[:-1]), None)
-    headed = variant(model, partial(_headed, weights=added, name=name, pool=pool, padding=padding), added)
+    headed = model._transformed(partial(_headed, weights=added, name=name, pool=pool, padding=padding), added)
     if headed._training:  # What only training reads is still one of the model's weights.
         kept = {name: each for name, each in headed._training(None).parameters.items() if name in graph.parameters}
         headed._graph = replace(headed.graph, parameters=kept | dict(headed.graph.parameters))

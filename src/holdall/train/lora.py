@@ -23,7 +23,7 @@ from holdall.ops.tensor import Tensor
 from holdall.ops.views import Transpose
 from holdall.ops.windows import Conv
 from holdall.rewrite.matching import Copier, origin, rewritten
-from holdall.train.variants import fresh_weight, variant
+from holdall.train.fresh import fresh_weight
 
 
 class Adapter(NamedTuple):
@@ -81,7 +81,7 @@ class Adapters:
             self.of[name] = Adapter(b, a) if is_mirrored else Adapter(a, b)
 
     def added_to(self, model: Model) -> Model:
-        return variant(model, partial(_adapted, adapters=self.of, factors=self.factors), self.factors)
+        return model._transformed(partial(_adapted, adapters=self.of, factors=self.factors), self.factors)
 
     def merged(self, weights: Weights) -> dict[str, Weight]:
         return {name: Merged(weights[name], weights[x.left], weights[x.right]) for name, x in self.of.items()}

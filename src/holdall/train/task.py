@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from holdall.decoders import as_trained, without_cache
 from holdall.errors import InputError
 from holdall.formats.companions import CONFIG
-from holdall.ir.weights import Weights
+from holdall.ir.graph import Graph, Parameter
+from holdall.ir.weights import HeldWeight, Weights
 from holdall.model import Model
-from holdall.ops.functional import key_of_seed
+from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.optim.base import checked_count
 from holdall.train.head import POOLS, class_count, output_layer, with_head
 from holdall.train.lora import Adapters, adaptable, matrix_shape
 from holdall.train.names import Patterns, known_names, matching
-from holdall.train.variants import training_only, variant
 
 MOST_OUTPUTS = 1_000_000
 FRESH_KEYS = 1 << 40  # How far the keys of new weights lie from those of dropout.
@@ -34,13 +37,14 @@ class Task:
         freeze: Patterns,
         train_only: Patterns,
         lora: int | None,
-        seed: int,
+        seed: int | None,
     ) -> None:
         if pool not in (None, *POOLS):
             raise InputError(f"pool is {' or '.join(map(repr, POOLS))}, but got {pool!r}")
         if pool and classes is None:
             raise InputError("pool is for a new head, and this model keeps its own; leave it out, or give classes")
-        key = key_of_seed(seed) + FRESH_KEYS
+        key = key_of_seed(seed or 0) + FRESH_KEYS
+        self.original, self._seed, self._pool, self._lora = model, seed, pool, lora
         self.model = model if classes is None else _for_classes(model, classes, pool, key)
         self.working, self.head = as_trained(self.model), _head_weights(self.model)
         self.adapters: Adapters | None = None
@@ -55,13 +59,26 @@ class Task:
             chosen = chosen.intersection(self.head).union(self.adapters.factors)
         if not chosen:
             raise InputError(f"there is nothing to train: all {len(names)} trainable weights are frozen")
-        self.working = variant(self.working, partial(training_only, chosen), {})
+        self.working = self.working._transformed(partial(_training_only, chosen), {})
 
     @property
     def judged(self) -> Model:
         """Like `working`, but as it would be served: a file's own dropout is off, and its statistics are fixed."""
         served = without_cache(self.model)
         return self.adapters.added_to(served) if self.adapters else served
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """What a checkpoint must agree on, beside the names and types of its weights."""
+        return {"lora": self._lora and int(self._lora), "pool": self._pool}
+
+    @property
+    def seeded_key(self) -> Weights:
+        """In place of the model's own key for dropout, if there is a seed."""
+        if self._seed is None:
+            return {}
+        key = HeldWeight(np.array(key_of_seed(self._seed), np.int64))
+        return {name: key for name in self.working.weights if name == RANDOM_KEY.name}
 
     def tuned(self, weights: Weights) -> Model:
         """`model` with the numbers that `working` has come to."""
@@ -83,6 +100,11 @@ def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, k
     return with_head(without_cache(model), len(names), pool, key)._with_metadata(
         model._metadata.changed({CONFIG: json.dumps(config)})
     )
+
+
+def _training_only(names: set[str], graph: Graph) -> Graph:
+    parameters = {name: Parameter(each.value, name in names) for name, each in graph.parameters.items()}
+    return replace(graph, parameters=parameters)
 
 
 def _head_weights(model: Model) -> list[str]:

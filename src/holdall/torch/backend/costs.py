@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from holdall.budget import MIB
 from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import aligned
 from holdall.torch.backend.joint import Layout, layouts_of
 from holdall.torch.backend.passes import cross_entropy_backward, is_random, rows_at_once
 
-MIB = 1 << 20
 CUDA_BLOCK_BYTES = 512
 HOST_LINK = DiskCosts(read=1 / 20e9, write=1 / 20e9, run=40e-6, takes_a_core=False)
 CHANNEL_BLOCK = 16  # oneDNN pads its copies to a multiple of so many channels.

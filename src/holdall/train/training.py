@@ -1,0 +1,221 @@
+"""A training under way: its session, its count of steps and its ranks. `Trainer` and `holdall train` both drive one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from holdall.errors import HoldallError, InputError
+from holdall.formats.payloads import elements
+from holdall.ir.graph import Graph
+from holdall.ir.types import Array
+from holdall.ir.weights import Weights
+from holdall.model import Model
+from holdall.optim import Optimizer
+from holdall.optim.schedule import Schedule
+from holdall.ranks import Ranks, world
+from holdall.rewrite.pipeline import optimized
+from holdall.runtime import Options, Plan, Session
+from holdall.runtime.feeds import Shapes
+from holdall.train import checkpoints
+from holdall.train.losses import LossFunction
+from holdall.train.objectives import CustomObjective, NamedObjective, Objective
+from holdall.train.step import LOSS, RATE, SHARE, STEP_COUNT, Target, TrainingStep, graph_for, training_step
+from holdall.train.task import Task
+
+if TYPE_CHECKING:
+    from holdall.train.evaluation import Evaluator
+
+StepBuilder: TypeAlias = Callable[[Graph, Mapping[str, Target]], TrainingStep]
+
+
+class Training:
+    """The step is built at once for a named loss. A custom loss waits for a batch, to learn what one holds."""
+
+    def __init__(
+        self,
+        task: Task,
+        loss: str | LossFunction,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        options: Options,
+        *,
+        clip_norm: float | None,
+        weight_decay: float | None,
+    ) -> None:
+        self.task, self.optimizer, self.schedule, self._options = task, optimizer, schedule, options
+        self.model = model = task.working
+        self._replicas = options.rewriter._replicas() if options.rewriter else 1
+        self.objective: Objective = CustomObjective(model, loss) if callable(loss) else NamedObjective(model, loss)
+        self.build_step: StepBuilder = partial(
+            training_step,
+            loss_function=self.objective.loss,
+            optimizer=optimizer if weight_decay is None else optimizer._with_weight_decay(weight_decay),
+            rewriter=options.rewriter,
+            clip_norm=clip_norm,
+            is_replica=self._replicas > 1,
+        )
+        self._opened: Session | None = None
+        self._evaluator: Evaluator | None = None
+        self.evaluation_bytes: int | None = None  # In place of the budget.
+        self.targets: Mapping[str, Target] = {}
+        self.trained: list[str] = []
+        self._changing: list[str] = []
+        self._restored: Weights = {}  # A checkpoint's, until a step has taken them in.
+        self._has_stepped = self._is_closed = False
+        if not callable(loss):
+            self._session_for({})
+
+    @property
+    def tuned(self) -> Model:
+        return self.task.tuned(self.weights)
+
+    @property
+    def graph(self) -> Graph:
+        return optimized(self.build_step(self.model.graph, self.targets).graph, self._options.rewriter)
+
+    def plan(self, shapes: Shapes) -> Plan:
+        return self._session_for(self.objective.stand_ins(shapes)).plan(self.feed_shapes(shapes))
+
+    def step(self, batch: Mapping[str, ArrayLike], *, counts: bool = True) -> float:
+        """A rank that has no example of a short batch runs one that does not count."""
+        with self.ranks.together():
+            feed = self.objective.completed(_as_arrays(batch))
+            session, settings = self._session_for(feed), {RATE: np.array(self.rate)}
+            if self._replicas > 1:
+                terms = self.ranks.gathered(self.objective.terms(feed) * counts)[:, 0]
+                settings[SHARE] = np.array(terms[self.ranks.rank] * len(terms) / max(terms.sum(), 1))
+            self._end_evaluation()
+            had_stepped, self._has_stepped = self._has_stepped, True
+            try:
+                loss = float(session.run({**feed, **settings})[LOSS])
+            except HoldallError:
+                self._has_stepped = had_stepped
+                raise
+        self._restored = {}
+        return loss
+
+    def evaluate(self, batches: Iterable[Mapping[str, ArrayLike]]) -> dict[str, float]:
+        self._require_open()
+        if self._evaluator is None:
+            from holdall.train.evaluation import Evaluator
+
+            weights, options = self.weights, self._options
+            if self._opened:
+                self._opened.free_arena()
+                self._opened.weights.release()
+                weights = self._opened.weights.in_place()
+                options = replace(options, budget=self.evaluation_bytes or self._opened.budget)
+            self._evaluator = Evaluator(self.task.judged, self.objective, weights, options)
+        return self._evaluator.figures(map(_as_arrays, batches), self.ranks)
+
+    def close(self) -> None:
+        self._end_evaluation()
+        if self._opened:
+            self._opened.close()
+        self._opened, self._is_closed = None, True
+
+    @property
+    def weights(self) -> Weights:
+        self._require_open()
+        return self._opened.weights if self._opened else {**self.model._store, **self._restored}
+
+    @property
+    def steps_done(self) -> int:
+        count = self.weights.get(STEP_COUNT)
+        return int(elements(count, 0, 1)[0]) if count else 0
+
+    @property
+    def rate(self) -> float:
+        """Of the next step."""
+        return self.optimizer.lr * self.schedule.share(self.steps_done)
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        """Joined at first need, so that a step for many replicas can be planned without them."""
+        if self._replicas == 1:
+            return Ranks()
+        ranks = world(self._replicas)
+        if not ranks.agree_on(self._fingerprint, len(self.model.graph.nodes)):
+            raise InputError("the ranks have different models or options; give each the same")
+        return ranks
+
+    @cached_property
+    def _fingerprint(self) -> int:
+        return checkpoints.model_fingerprint(self.task.original)
+
+    def _identity(self, data: str) -> dict[str, object]:
+        recipe = {"loss": self.objective.name, "optimizer": type(self.optimizer).__name__}
+        return {"model": self._fingerprint, **recipe, **self.task.identity, "data": str(data)}
+
+    def checkpoint(self, data: str) -> checkpoints.Checkpoint:
+        weights, names = self.weights, self._changing or self._restored
+        if not names:
+            raise InputError("a trainer with a custom loss has no state to save until it has taken a step")
+        notes = {"lr": self.optimizer.lr}
+        return checkpoints.Checkpoint({name: weights[name] for name in names}, self._identity(data), notes)
+
+    def restore(self, saved: checkpoints.Checkpoint, folder: checkpoints.Folder, data: str) -> None:
+        self._require_open()
+        saved.require_identity(self._identity(data), folder)
+        if self._opened:
+            checkpoints.require_same_weights(saved.weights, self.checkpoint(data).weights)
+        self._end_evaluation()
+        if self._opened:
+            self._opened.weights.assign(saved.weights, spill=self._options.spill and self._opened.budget is not None)
+        self._restored, self.optimizer.lr = saved.weights, saved.notes.get("lr", self.optimizer.lr)
+        if not self.ranks.agree_on(self.steps_done):
+            raise InputError(f"the ranks see different checkpoints in {os.fspath(folder)!r}; use a shared folder")
+
+    def _end_evaluation(self) -> None:
+        if self._evaluator:
+            self._evaluator.close()
+        self._evaluator = None
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InputError("this trainer is closed and its weights are gone; take trainer.model before closing")
+
+    @property
+    def session(self) -> Session:
+        return self._opened or self._session_for({})
+
+    def _session_for(self, batch: Mapping[str, Array]) -> Session:
+        self._require_open()
+        targets = self.targets if self._has_stepped else self.objective.targets(batch)
+        if self._opened is None or targets != self.targets:
+            step = self.build_step(self.model.graph, targets)
+            store = {**self.model._store, **step.state, **self.task.seeded_key}
+            if self._restored:
+                checkpoints.require_same_weights(self._restored, {name: store[name] for name in step.graph.updates})
+            rebuild = partial(graph_for, self.model, targets, partial(_step_graph, self.build_step))
+            self._opened = Session(step.graph, {**store, **self._restored}, self._options, rebuild)
+            self.targets, self.trained, self._changing = targets, step.trained, list(step.graph.updates)
+        return self._opened
+
+    def feed_shapes(self, shapes: Shapes) -> Shapes:
+        scalars = (RATE, SHARE) if self._replicas > 1 else (RATE,)
+        return {**self.objective.completed_shapes(shapes), **dict.fromkeys(scalars, ())}
+
+
+def _step_graph(step: StepBuilder, model: Graph, targets: Mapping[str, Target]) -> Graph:
+    """Not a method, so that a session does not keep its trainer, and both go with the last reference."""
+    return step(model, targets).graph
+
+
+def _as_arrays(batch: Mapping[str, Any]) -> dict[str, Array]:
+    if not isinstance(batch, Mapping):
+        raise InputError(f"a batch is a dictionary from names to arrays, but got a {type(batch).__name__}")
+    arrays = {}
+    for name, value in batch.items():
+        try:
+            arrays[name] = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name!r} in the batch is no array of numbers: {error}") from None
+    return arrays
