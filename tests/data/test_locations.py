@@ -66,6 +66,13 @@ def test_a_hub_name_is_found_in_the_cache_without_a_connection(monkeypatch):
         ha.load("someone/absent")
 
 
+def test_a_missing_path_that_looks_like_a_hub_name_is_a_model_error_without_the_extra(tmp_path, monkeypatch):
+    (tmp_path / "huggingface_hub.py").write_text("raise ImportError('absent')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ha.ModelError, match=r"'models/typo' is no file or folder here.*\[hub\]"):
+        ha.load("models/typo")
+
+
 class MockHub:
     def __init__(self, files):
         self.files, self.downloaded = files, None

@@ -64,7 +64,10 @@ def _answer(request: str) -> None:
 
 
 def _fetch(repository: str, file: str | None, needs_model: bool, patterns: Collection[str] = ()) -> tuple[str, str]:
-    hub = require("huggingface_hub", "hub", f"{repository!r} is no file or folder here, and looking for it on the hub")
+    try:
+        hub = require("huggingface_hub", "hub", f"{repository!r} is no file or folder here, and looking on the hub")
+    except HoldallError as error:  # It may well be a mistyped path.
+        raise ModelError(str(error)) from None
     try:
         files, cached = hub.list_repo_files(repository), None
     except Exception as error:  # Which errors the client raises depends on its version and its transport.

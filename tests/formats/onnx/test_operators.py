@@ -143,6 +143,12 @@ def test_against_onnx_runtime(tmp_path, op, inputs, options):
     assert_node_agrees(tmp_path, op, *inputs, **options)
 
 
+def test_quantizing_takes_any_precision(tmp_path):
+    x, half = np.float32([0.2, 1.1, 200]), 10
+    proto, feed = one_node("QuantizeLinear", x, Fixed(np.array(0.5, "f4")), precision=half, opset=23)
+    assert run(loaded(tmp_path, proto), feed)["out0"].tolist() == [0, 2, 255]
+
+
 @pytest.mark.parametrize(
     ("mode", "padding", "corners"),
     [*itertools.product(["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1])],

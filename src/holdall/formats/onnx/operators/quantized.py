@@ -12,7 +12,7 @@ from holdall.errors import InputError
 from holdall.formats.onnx.operators.convolution import conv
 from holdall.formats.onnx.operators.shapes import pad_axis
 from holdall.formats.onnx.operators.table import operator, require
-from holdall.formats.onnx.schema import dtype_of, pb
+from holdall.formats.onnx.schema import dtype_of
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import product
 from holdall.ir.types import FLOAT32, INT32, DType
@@ -69,7 +69,7 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    require(precision in (0, pb.TensorProto.FLOAT), "QuantizeLinear in another precision than float32")
+    """Whatever the `precision`, it divides in float32 at least."""
     zero = _or_zero(zero, dtype_of(output_dtype) if output_dtype else _UINT8)
     return _stepwise(_quantized, x, (scale, zero), axis, block_size)
 
