@@ -117,7 +117,7 @@ class Compiler:
         self._templates = Templates(self.lowered)
         self._disk = DIRECT_DISK if settings.direct_io else CACHED_DISK
         slots = self.lowered.slots
-        self._homes = np.array([-1 if slot.replaces else slot.home for slot in slots], np.int64)
+        self._homes = np.array([-1 if slot.replaces else slot.home.value for slot in slots], np.int64)
         self._is_original = np.array([not call.is_recomputed for call in self.lowered.calls], bool)
 
         # Order and aliasing are chosen at typical sizes. They are right for any.
@@ -143,7 +143,8 @@ class Compiler:
         return Bound(self._templates, bindings, self.settings.workers, self.settings.growing)
 
     def _bytes_at(self, bound: Bound, *homes: Home) -> int:
-        return int(sum(bound.sizes[self._homes == home].sum() for home in homes))
+        # Given an enum, NumPy runs Python code to probe it, and swallows a Ctrl-C that lands there.
+        return int(sum(bound.sizes[self._homes == home.value].sum() for home in homes))
 
     def _unbudgeted(self, bound: Bound, effort: int) -> Sized:
         if self._free.spill_bytes:  # The graph swaps, and when its transfers run depends on the sizes.
@@ -168,7 +169,7 @@ class Compiler:
         return [*map(keys.get, self._size_index[self._free.arena_rows].tolist())]
 
     def _plain_arena_bytes(self, bound: Bound) -> int:
-        return int(_aligned(bound.sizes[self._homes == Home.TEMPORARY]).sum() + bound.scratch.max(initial=0))
+        return int(_aligned(bound.sizes[self._homes == Home.TEMPORARY.value]).sum() + bound.scratch.max(initial=0))
 
     def sized(self, bound: Bound, budget: Budget) -> Sized:
         """The fastest plan within the budget, or else the smallest."""

@@ -178,16 +178,30 @@ class StagedRuns:
 class _Item:
     """An array, the name of a weight, or only a type. One that the run made counts in `tally` while it lives."""
 
-    __slots__ = ("source", "tally", "type")
+    __slots__ = ("__weakref__", "is_own", "source", "type")
 
-    def __init__(self, value_type: ValueType, source: Array | str | None = None, tally: list[int] | None = None):
-        self.type, self.source, self.tally = value_type, source, tally
+    def __init__(self, value_type: ValueType, source: Array | str | None = None, tally: _Tally | None = None):
+        self.type, self.source, self.is_own = value_type, source, tally is not None
         if tally:
-            tally[0] += typical(value_type.nbytes)
+            tally.add(self)
 
-    def __del__(self) -> None:
-        if self.tally:
-            self.tally[0] -= typical(self.type.nbytes)
+
+class _Tally:
+    """The bytes of the items that live. No Python code runs when one goes, since a Ctrl-C there would be lost."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[weakref.ref[_Item], int] = {}
+        self._gone: list[weakref.ref[_Item]] = []
+        self._total = 0
+
+    def add(self, item: _Item) -> None:
+        self._sizes[weakref.ref(item, self._gone.append)] = size = typical(item.type.nbytes)
+        self._total += size
+
+    def held_bytes(self) -> int:
+        while self._gone:
+            self._total -= self._sizes.pop(self._gone.pop())
+        return self._total
 
 
 class _Figures:
@@ -222,7 +236,7 @@ class _Budgeted(Walk[_Item]):
 
     def __init__(self, runs: StagedRuns) -> None:
         self.staged, self.sizes, self.budget = runs.staged, runs.sizes, runs.budget
-        self.tally = [0]
+        self.tally = _Tally()
         self.figures = _Figures(runs.staged)
 
     def weight(self, name: str) -> _Item:
@@ -234,12 +248,12 @@ class _Budgeted(Walk[_Item]):
         outputs: dict[str, _Item] = {}
         for name in self.staged.graph.outputs:
             item = results.pop(name)
-            outputs[name] = item if item.tally and item not in outputs.values() else self.stacked([item], item.type)
+            outputs[name] = item if item.is_own and item not in outputs.values() else self.stacked([item], item.type)
         return outputs
 
     def fitted(self, stage: Stage, operands: Sequence[_Item], sizes: Sizes) -> tuple[Executable, Room]:
         compiled = self.staged.compiled(stage, tuple(x.source if isinstance(x.source, str) else None for x in operands))
-        budget, beside = self.budget, self.tally[0] + compiled.idle[0]
+        budget, beside = self.budget, self.tally.held_bytes() + compiled.idle[0]
         try:
             executable = compiled.executable(sizes, max(budget - beside, 0) if isinstance(budget, int) else budget)
         except BudgetError as error:
@@ -250,7 +264,7 @@ class _Budgeted(Walk[_Item]):
 
     def room(self, nbytes: int, idle: tuple[int, int]) -> Room:
         """What holding so many more bytes leaves."""
-        budget, needed = self.budget, self.tally[0] + idle[0] + nbytes
+        budget, needed = self.budget, self.tally.held_bytes() + idle[0] + nbytes
         if isinstance(budget, int) and needed > budget:
             raise BudgetError("", needed)
         keeps_weights = budget is None or (budget != "min" and needed + idle[1] <= budget)
