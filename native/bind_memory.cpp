@@ -58,6 +58,14 @@ ReadOnlyBytes map_file(int descriptor, size_t offset, size_t bytes) {
   return ReadOnlyBytes(static_cast<const uint8_t*>(start) + lead, {bytes}, owner_of(start, length));
 }
 
+// Closes the descriptor when it goes. A finalizer in Python would swallow a Ctrl-C that landed in it.
+nb::capsule closer_of(int descriptor) {
+  return {new int(descriptor), [](void* erased) noexcept {
+            close(*static_cast<int*>(erased));
+            delete static_cast<int*>(erased);
+          }};
+}
+
 void trim_heap() {
 #if defined(__GLIBC__)
   malloc_trim(0);
@@ -69,6 +77,7 @@ void trim_heap() {
 void bind_memory(nb::module_& module) {
   module.def("allocate", allocate, "bytes"_a);
   module.def("map_file", map_file, "descriptor"_a, "offset"_a, "bytes"_a);
+  module.def("closer_of", closer_of, "descriptor"_a);
   module.def("trim_heap", trim_heap);
 }
 

@@ -88,7 +88,7 @@ class OpenFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self.descriptor)
+        self._closer = _native.closer_of(self.descriptor)
         self._watched: os.stat_result | None = None
 
     def watch(self) -> os.stat_result:

@@ -7,7 +7,6 @@ import errno
 import fcntl
 import os
 import re
-import weakref
 from pathlib import Path
 
 from holdall import _native
@@ -67,7 +66,7 @@ class SpillFile:
             self.descriptor = _open_nameless(folder)
         except OSError as error:
             raise SpillError(f"cannot make a spill file in {str(folder)!r}: {error.strerror}; {OTHER_WAYS}") from None
-        weakref.finalize(self, os.close, self.descriptor)
+        self._closer = _native.closer_of(self.descriptor)
         if direct:
             bypass_cache(self.descriptor)
 
