@@ -39,7 +39,7 @@ class Effort(NamedTuple):
     patience: int  # For so many rungs in a row that gain nothing.
 
 
-WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 1), Effort(4, 24, 6)
+WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 3), Effort(4, 24, 6)
 
 
 class Priced(NamedTuple):
