@@ -1,8 +1,10 @@
 """Feeds, shapes, results and interruptions."""
 
+import mmap
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,3 +155,19 @@ def test_a_step_is_all_or_nothing_unless_signalled_twice(tmp_path, committed, co
             session.run(program.feed)
     else:
         assert program.bits(session, steps=0) == program.bits(twin, steps=committed)[committed:]
+
+
+def test_a_large_output_under_a_budget_goes_back_to_the_system():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    run, x = (
+        ha.compile(ha.capture(lambda x: x * 2, ha.TensorType("float32", ("n",))), budget="32MiB"),
+        np.ones(1 << 21, "f"),
+    )
+    for _ in range(3):  # The heap starts to keep blocks of a size once it has seen one freed.
+        (doubled,) = run({"x": x}).values()
+        assert doubled.flags.writeable and doubled[-1] == 2
+        before = resident_bytes()
+        del doubled
+        assert before - resident_bytes() > x.nbytes // 2

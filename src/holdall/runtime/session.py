@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -31,6 +32,8 @@ from holdall.threads import new_team
 
 if TYPE_CHECKING:
     from holdall.runtime.profiler import Profiler
+
+MAPPED_OUTPUT_BYTES = 256 << 10
 
 
 class Session(ForkAware):
@@ -206,7 +209,7 @@ class Session(ForkAware):
         state.detach_snapshots(spill=budgeted and self._settings.spill)
         arena = self._arena.take(needed, None if spare_bytes is None else needed + spare_bytes)
         weights = state.arrange(executable.externals, resident=budgeted)
-        outputs = _output_arrays(executable, into, feed)
+        outputs = _output_arrays(executable, into, feed, budgeted)
         places: list[Place] = [arena, state.temporaries()]
         for index, (slot, _) in enumerate(executable.externals):
             if index in weights:
@@ -249,7 +252,9 @@ class Session(ForkAware):
             self._executables.clear()
 
 
-def _output_arrays(executable: Executable, offered: Mapping[str, Array], feed: Mapping[str, Array]) -> dict[str, Array]:
+def _output_arrays(
+    executable: Executable, offered: Mapping[str, Array], feed: Mapping[str, Array], budgeted: bool
+) -> dict[str, Array]:
     outputs: dict[str, Array] = {}
     for name, shape in executable.output_shapes.items():
         dtype, array = executable.lowered.outputs[name].dtype, offered.get(name)
@@ -259,6 +264,9 @@ def _output_arrays(executable: Executable, offered: Mapping[str, Array], feed: M
             or not array.flags.carray
             or any(np.may_share_memory(array, other) for other in (*feed.values(), *outputs.values()))
         ):
-            array = np.empty(shape, dtype)
+            # The heap would keep a freed output's pages, beside a budget that is then spent on something else.
+            nbytes = math.prod(shape) * dtype.itemsize
+            is_mapped = budgeted and nbytes >= MAPPED_OUTPUT_BYTES
+            array = _native.allocate(nbytes).view(dtype).reshape(shape) if is_mapped else np.empty(shape, dtype)
         outputs[name] = array
     return outputs
