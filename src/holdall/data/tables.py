@@ -37,7 +37,6 @@ class Delimited(Table):
 
     def __init__(self, file: TextFile, usual_delimiter: str, given: Sequence[str]) -> None:
         super().__init__(file)
-        csv.field_size_limit(MOST_LINE_CHARACTERS)
         headers = [found for each in dict.fromkeys(usual_delimiter + ",;\t|") if (found := self._header(each, given))]
         first = next(self._records(usual_delimiter), None) if not headers else None
         if headers:
@@ -67,7 +66,7 @@ class Delimited(Table):
 
         while True:
             try:
-                for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                for cells in _cells_of(lines(), delimiter):
                     if any(cells := [cell.strip() for cell in cells]):
                         yield taken[0][0], cells
                     taken.clear()
@@ -94,6 +93,20 @@ class Delimited(Table):
                     f"fill it in, or put double quotes around a text that holds {self._delimiter!r} or a line break",
                 )
             yield line, [cells[place] for place in places]
+
+
+def _cells_of(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+    """The limit on a cell's length is the whole process's, so it is raised only while a row is read."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        usual = csv.field_size_limit(MOST_LINE_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(usual)
+        if cells is None:
+            return
+        yield cells
 
 
 class _BadQuotes(InputError):
