@@ -31,7 +31,8 @@ function layerRow({ layer, list, bytes }, mostBytes) {
     element("div", {}, stackedBar(parts, mostBytes)),
   );
   const row = element("details", {}, summary);
-  row.addEventListener("toggle", () => row.append(...bufferRows(list)), { once: true });
+  // On "toggle" the row could be painted open and empty, since that event comes later. A key press clicks too.
+  summary.addEventListener("click", () => row.append(...bufferRows(list)), { once: true });
   return row;
 }
 
