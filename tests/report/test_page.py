@@ -111,7 +111,10 @@ def test_names_stay_text(browser, tmp_path):
     page = tmp_path / "plan.html"
     page.write_text(render(page_data(PlanReport(step_plan(model=stack(MARKUP))), MARKUP)), encoding="utf-8")
     browser.open(page)
-    browser.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
+    browser.evaluate(
+        "Promise.all([...document.querySelectorAll('details:not([open])')].map((each) =>"
+        "new Promise((done) => { each.addEventListener('toggle', () => done()); each.open = true; })))"
+    )
     assert browser.text(".subject strong") == MARKUP
     assert f"{MARKUP}.0.dense.weight" in browser.text("#alive")
     assert browser.evaluate("[document.images.length, document.scripts.length]") == [0, 2]

@@ -31,8 +31,9 @@ function layerRow({ layer, list, bytes }, mostBytes) {
     element("div", {}, stackedBar(parts, mostBytes)),
   );
   const row = element("details", {}, summary);
-  // On "toggle" the row could be painted open and empty, since that event comes later. A key press clicks too.
-  summary.addEventListener("click", () => row.append(...bufferRows(list)), { once: true });
+  const fill = () => row.childElementCount === 1 && row.append(...bufferRows(list));
+  summary.addEventListener("click", fill); // "toggle" may come after the row is painted open.
+  row.addEventListener("toggle", fill);
   return row;
 }
 
