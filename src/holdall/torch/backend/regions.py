@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from holdall.budget import auto_budget, format_size
 from holdall.errors import BudgetError, InputError, StateError
+from holdall.recent import Recent
 from holdall.runtime.options import Budget, Options
 from holdall.torch.backend import passes
 from holdall.torch.backend.costs import Device, device_for
@@ -121,7 +122,7 @@ class Region:
     def __init__(self, joint: Joint, ledger: Ledger) -> None:
         self.joint, self.ledger, self.device = joint, ledger, device_for(joint.device)
         self.headroom = Fraction(0)  # For later regions, over the bytes of the outputs, so that it holds at any size.
-        self._planners: dict[Variant, Planner] = {}
+        self._planners: Recent[Variant, Planner] = Recent(REMEMBERED_GRAPHS)
 
         # Until a backward pass shows: tangents come for the scalars, and unless one is the loss, for the first array.
         arrays = [index for index, node in enumerate(joint.tangents) if getattr(node.meta.get("val"), "ndim", 0)]
@@ -130,11 +131,9 @@ class Region:
         self.is_guessing = bool(self.absent) and not has_loss
 
     def planner(self, inputs: Sequence[Any], variant: Variant) -> Planner:
-        planner = self._planners.pop(variant, None) or Planner(self._problem(inputs, variant), variant.swaps)
-        self._planners[variant] = planner
-        if len(self._planners) > REMEMBERED_GRAPHS:
-            del self._planners[next(iter(self._planners))]
-        return planner
+        if variant not in self._planners:
+            self._planners[variant] = Planner(self._problem(inputs, variant), variant.swaps)
+        return self._planners.use(variant)
 
     def _problem(self, inputs: Sequence[Any], variant: Variant) -> Problem:
         sized = self.joint.sized(inputs)
