@@ -1,4 +1,4 @@
-"""The manual's examples run, every public name has a docstring, and every command's help has an example."""
+"""The manual's examples run, every public name and method has a docstring, and every command's help has an example."""
 
 import importlib
 import inspect
@@ -18,11 +18,12 @@ import tokenizers
 import torch
 
 import holdall as ha
-from holdall import ranks
+from holdall import fluid, ranks
 from holdall.cli.arguments import parse_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PUBLIC_MODULES = ["holdall", *(f"holdall.{name}" for name in ("fluid", "lite", "ort", "ort.backend", "rewrite"))]
 IDS = ha.TensorType("int64", ("batch", "sequence"))
 
 
@@ -153,11 +154,29 @@ def has_docstring(thing):
     return thing.__doc__ and not (inspect.isclass(thing) and thing.__doc__.startswith(f"{thing.__name__}("))
 
 
-@pytest.mark.parametrize(
-    "path", ["holdall", *(f"holdall.{name}" for name in ("fluid", "lite", "ort", "ort.backend", "rewrite"))]
-)
+@pytest.mark.parametrize("path", PUBLIC_MODULES)
 def test_every_public_name_has_a_docstring(path):
     names = dict(public_names(importlib.import_module(path), path))
     described = {name: thing for name, thing in names.items() if callable(thing) or inspect.ismodule(thing)}
     assert described
     assert [name for name, thing in described.items() if not has_docstring(thing)] == []
+
+
+def returned_classes():
+    """Those that users are handed, though no `__all__` names them."""
+    model, block = ha.capture(lambda x: -x, 1.0), fluid.Program().global_block()
+    compiled, operator = ha.compile(model), fluid.initializer.Constant()(block.create_var(shape=[1]))
+    things = (compiled, compiled.plan({"x": ()}), model.graph, *model.graph.nodes, ha.function(abs))
+    return {*map(type, (*things, operator, fluid.Scope().var("x")))}
+
+
+def test_every_public_method_has_a_docstring():
+    named = (thing for path in PUBLIC_MODULES for _, thing in public_names(importlib.import_module(path), path))
+    methods = {
+        f"{kind.__module__}.{kind.__name__}.{name}": member
+        for kind in {*filter(inspect.isclass, named), *returned_classes()}
+        for name, member in inspect.getmembers(kind, lambda x: inspect.isfunction(x) or isinstance(x, property))
+        if not name.startswith("_")
+    }
+    assert "holdall.model.Model.save" in methods
+    assert [name for name, member in methods.items() if not inspect.getdoc(member)] == []

@@ -21,6 +21,8 @@ __all__ = [
 
 
 class GradientClip(Setting):
+    """What an optimizer's `grad_clip` and a parameter's `gradient_clip` take."""
+
     def _clipped(self, grads: Sequence[Variable]) -> list[Variable]:
         """From the gradients of all the parameters that have an equal clip."""
         raise NotImplementedError

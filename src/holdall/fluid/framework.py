@@ -33,6 +33,7 @@ class Block:
         self.ops: list[Operator] = []
 
     def has_var(self, name: str) -> bool:
+        """Whether this very block declares the name."""
         return name in self.vars
 
     def var(self, name: str) -> Variable:
@@ -48,6 +49,7 @@ class Block:
         raise InputError(f"variable {name!r} is not in this program; was it made under another program_guard?")
 
     def all_parameters(self) -> list[Parameter]:
+        """In the order that they were declared."""
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
 
     def create_var(self, name: str | None = None, **fields: Any) -> Variable:
@@ -132,6 +134,7 @@ class Block:
         self.program._edited()
 
     def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
+        """A line for each variable and op. `with_details` adds initializers, clips and the like."""
         lines = [variable.to_string(throw_on_error, with_details) for variable in self.vars.values()]
         return "\n".join([f"block {self.idx} {{", *(f"  {line}" for line in (*lines, *self.ops)), "}"])
 
@@ -166,15 +169,19 @@ class Program:
 
     @property
     def num_blocks(self) -> int:
+        """The global block, and one for each branch and loop body."""
         return len(self.blocks)
 
     def block(self, index: int) -> Block:
+        """The block whose `idx` is `index`."""
         return self.blocks[index]
 
     def global_block(self) -> Block:
+        """The outermost block, which has the parameters."""
         return self.blocks[0]
 
     def current_block(self) -> Block:
+        """The block that layers append to."""
         return self.blocks[self._current]
 
     @contextmanager
@@ -189,9 +196,11 @@ class Program:
             self._current = block.parent_idx
 
     def list_vars(self) -> Iterator[Variable]:
+        """The variables of all blocks."""
         return (variable for block in self.blocks for variable in list(block.vars.values()))
 
     def all_parameters(self) -> list[Parameter]:
+        """In the order that they were declared."""
         return self.global_block().all_parameters()
 
     def clone(self, for_test: bool = False) -> Program:
@@ -217,6 +226,7 @@ class Program:
         return self
 
     def serialize_to_string(self) -> bytes:
+        """The program as JSON, for `parse_from_string`. Paddle cannot read it."""
         from holdall.fluid.serial import serialized
 
         return serialized(self).encode()
@@ -229,6 +239,7 @@ class Program:
         return parsed(binary_str)
 
     def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
+        """The text of each block."""
         return "\n".join(block.to_string(throw_on_error, with_details) for block in self.blocks)
 
     def __repr__(self) -> str:
@@ -278,12 +289,14 @@ def checked_program(program: Program | None) -> Program:
 
 
 def switch_main_program(program: Program) -> Program:
+    """Makes this the default main program, and returns the one that was."""
     global _main
     before, _main = _main, program
     return before
 
 
 def switch_startup_program(program: Program) -> Program:
+    """Makes this the default startup program, and returns the one that was."""
     global _startup
     before, _startup = _startup, program
     return before

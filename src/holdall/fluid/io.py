@@ -127,18 +127,21 @@ def load_vars(
         global_scope()._store(name, array)
 
 
-def _only(transfer: Callable[..., None], predicate: Predicate) -> Callable[..., None]:
+def _only(name: str, transfer: Callable[..., None], predicate: Predicate) -> Callable[..., None]:
     def some(
         executor: Executor, dirname: Path, main_program: Program | None = None, filename: str | None = None
     ) -> None:
         transfer(executor, dirname, main_program, None, predicate, filename)
 
+    some.__name__ = some.__qualname__ = name
     some.__doc__ = f"`{transfer.__name__}` for the variables that `{predicate.__name__}` picks."
     return some
 
 
-save_params, save_persistables = _only(save_vars, is_parameter), _only(save_vars, is_persistable)
-load_params, load_persistables = _only(load_vars, is_parameter), _only(load_vars, is_persistable)
+save_params = _only("save_params", save_vars, is_parameter)
+load_params = _only("load_params", load_vars, is_parameter)
+save_persistables = _only("save_persistables", save_vars, is_persistable)
+load_persistables = _only("load_persistables", load_vars, is_persistable)
 
 
 def save_inference_model(

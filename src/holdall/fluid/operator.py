@@ -30,40 +30,50 @@ class Operator:
     serial: int
 
     def input(self, name: str) -> list[str]:
+        """The variables' names in this input slot."""
         return list(self.inputs.get(name, ()))
 
     def output(self, name: str) -> list[str]:
+        """The variables' names in this output slot."""
         return list(self.outputs.get(name, ()))
 
     @property
     def input_names(self) -> list[str]:
+        """The input slots, such as `X`."""
         return list(self.inputs)
 
     @property
     def output_names(self) -> list[str]:
+        """The output slots, such as `Out`."""
         return list(self.outputs)
 
     @property
     def input_arg_names(self) -> list[str]:
+        """The names of the variables that it reads, slot by slot."""
         return [name for names in self.inputs.values() for name in names]
 
     @property
     def output_arg_names(self) -> list[str]:
+        """The names of the variables that it writes, slot by slot."""
         return [name for names in self.outputs.values() for name in names]
 
     @property
     def attr_names(self) -> list[str]:
+        """The names that `attr` takes."""
         return list(self.attrs)
 
     def has_attr(self, name: str) -> bool:
+        """Whether `attr` takes this name."""
         return name in self.attrs
 
     def attr(self, name: str) -> Any:
+        """An attribute's value."""
         if name not in self.attrs:
             raise InputError(f"{self.type} has no attribute {name!r}, only {self.attr_names}")
         return self.attrs[name]
 
     def all_attrs(self) -> dict[str, Any]:
+        """The attributes, in a new dictionary."""
         return dict(self.attrs)
 
     def _set_attr(self, name: str, value: Any) -> None:

@@ -52,6 +52,7 @@ class _Minimizer:
         return ()
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
+        """The second half of `minimize`."""
         raise NotImplementedError
 
     def minimize(
@@ -253,6 +254,7 @@ class RecomputeOptimizer(_Minimizer):
         return self._optimizer.apply_gradients(params_grads)
 
     def load(self, state_dict: object) -> NoReturn:
+        """Always refuses: the state is that of the optimizer inside."""
         raise NotImplementedError("RecomputeOptimizer has no state of its own; use fluid.io.load_persistables")
 
 

@@ -47,12 +47,15 @@ class LoDTensor:
         return np.array(self._variable.held.untracked().array, dtype, order="C")
 
     def shape(self) -> list[Any]:
+        """Empty until it has a value."""
         return [] if self._variable is None else list(self._variable.shape)
 
     def lod(self) -> list[list[int]]:
+        """Always empty."""
         return []
 
     def set_lod(self, lod: Any) -> None:
+        """Refuses any levels but none."""
         if lod:
             raise lod_error(f"cannot set the levels {lod}")
 
@@ -68,10 +71,13 @@ def create_lod_tensor(data: Any, recursive_seq_lens: Any, place: CPUPlace | None
 
 
 class ScopeVariable:
+    """A name's place in a scope."""
+
     def __init__(self) -> None:
         self._tensor = LoDTensor()
 
     def get_tensor(self) -> LoDTensor:
+        """The tensor itself, so setting it changes the scope."""
         return self._tensor
 
 
@@ -92,12 +98,14 @@ class Scope:
         return self._vars.get(name) or (self._parent.find_var(name) if self._parent else None)
 
     def new_scope(self) -> Scope:
+        """A scope inside this one, which finds this one's variables too."""
         kid = Scope()
         kid._parent = self
         self._kids.append(kid)
         return kid
 
     def drop_kids(self) -> None:
+        """Lets go of the scopes that `new_scope` made."""
         self._kids.clear()
 
     def _store(self, name: str, array: Array) -> None:

@@ -89,6 +89,7 @@ class Variable:
         return fits and dtype == self.dtype
 
     def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
+        """Its name, type and flags. `with_details` adds its initializer, clips and the like."""
         shape = "[?]" if self.shape is None else show_shape(self.shape)
         flags = [flag for flag in ("persistable", "stop_gradient", "is_data") if getattr(self, flag)]
         details = [f"{x.name}={getattr(self, x.name)!r}" for x in fields(self) if x.kw_only and with_details]
@@ -98,6 +99,7 @@ class Variable:
         return self.to_string()
 
     def astype(self, dtype: DTypeLike) -> Variable:
+        """Appends a cast to another element type, and returns its result."""
         return self._result("cast", {"X": self}, out_dtype=checked_dtype(dtype).name)
 
     def _result(self, op_type: str, inputs: dict[str, Variable], **attrs: Any) -> Variable:

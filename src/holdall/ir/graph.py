@@ -41,6 +41,8 @@ class Value:
 
 
 class Node:
+    """One primitive, applied to `inputs`. Its `outputs` are named after it."""
+
     __slots__ = ("hints", "inputs", "name", "outputs", "primitive")
 
     def __init__(
@@ -68,6 +70,7 @@ class Node:
 
     @property
     def op(self) -> str:
+        """The primitive's name, such as `matmul`."""
         return self.primitive.name
 
     def __repr__(self) -> str:
@@ -101,6 +104,7 @@ class Graph:
 
     @property
     def results(self) -> list[Value]:
+        """The outputs, and then the parameters' new values."""
         return [*self.outputs.values(), *self.updates.values()]
 
     @property
@@ -109,6 +113,7 @@ class Graph:
         return any(node.primitive.ends_stage for node in self.nodes)
 
     def use_counts(self) -> Counter[Value]:
+        """How often each value is read. Being a result counts as a read."""
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
 
     def pruned(self) -> Graph:

@@ -73,7 +73,9 @@ class NetworkIO:
     outputs: list[IO] = field(default_factory=list)
 
     def add_input(self, io: IO | str, **fields: Any) -> None:
+        """Takes an `IO`, or a name and the other fields of one."""
         self.inputs.append(io if isinstance(io, IO) else IO(io, **fields))
 
     def add_output(self, io: IO | str, **fields: Any) -> None:
+        """Takes an `IO`, or a name and the other fields of one."""
         self.outputs.append(io if isinstance(io, IO) else IO(io, **fields))

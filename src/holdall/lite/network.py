@@ -77,18 +77,23 @@ class Network:
         return list(self._loaded.inputs)
 
     def get_all_output_name(self) -> list[str]:
+        """In the model's order, as the indices are."""
         return list(self._loaded.outputs)
 
     def get_input_name(self, index: int) -> str:
+        """The name of the input at this index."""
         return _name_at(self.get_all_input_name(), index, "input")
 
     def get_output_name(self, index: int) -> str:
+        """The name of the output at this index."""
         return _name_at(self.get_all_output_name(), index, "output")
 
     def get_input_tensor(self, index: int) -> Tensor:
+        """The tensor to fill before `forward`. It lasts as long as the network."""
         return self._loaded.inputs[self.get_input_name(index)].tensor
 
     def get_output_tensor(self, index: int) -> Tensor:
+        """The tensor to read after `wait`. It lasts as long as the network."""
         return self._loaded.outputs[self.get_output_name(index)].tensor
 
     def get_io_tensor(self, name: str, phase: LiteTensorPhase = LiteTensorPhase.LITE_IO) -> Tensor:

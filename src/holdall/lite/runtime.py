@@ -27,6 +27,7 @@ class Runtime:
 
     @staticmethod
     def set_cpu_threads_number(network: Network, count: int) -> None:
+        """How many threads compute. It changes no bit of an output."""
         _checked(network)._require_unloaded("set_cpu_threads_number")
         network._threads = Options(threads=count).thread_count()
 
@@ -47,6 +48,7 @@ class Runtime:
 
     @staticmethod
     def is_cpu_inplace_mode(network: Network) -> bool:
+        """Whether `set_cpu_inplace_mode` was called on it."""
         return _checked(network)._worker.in_place
 
     @staticmethod

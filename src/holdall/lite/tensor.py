@@ -30,17 +30,21 @@ class Layout:
 
     @property
     def shapes(self) -> tuple[int, ...]:
+        """The sizes. Empty if it is unset."""
         return self._shape or ()
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shapes)
 
     @property
     def dtype(self) -> DType:
+        """The element type; float32 if none was given."""
         return FLOAT32 if self._dtype is None else self._dtype
 
     def get_elem_size(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     def __eq__(self, other: object) -> bool:
@@ -69,6 +73,7 @@ class Tensor:
             self.set_layout(layout)
 
     def get_layout(self) -> Layout:
+        """The shape and element type."""
         self._settle()
         return self._layout
 
@@ -82,12 +87,14 @@ class Tensor:
     layout = property(get_layout, set_layout)
 
     def get_tensor_total_size_in_byte(self) -> int:
+        """The bytes of all elements; 0 while it has no shape."""
         layout = self.get_layout()
         return 0 if layout._shape is None else math.prod(layout.shapes) * layout.get_elem_size()
 
     nbytes = property(get_tensor_total_size_in_byte)
 
     def is_continue_memory(self) -> bool:
+        """Whether the elements lie in row-major order with no gaps, which those of a slice may not."""
         return self.get_data_by_share().flags.c_contiguous
 
     def get_memory_ptr(self, index: Sequence[int] = ()) -> memoryview:
@@ -136,10 +143,12 @@ class Tensor:
         self.set_data_by_copy(source.get_data_by_share())
 
     def share_memory_with(self, source: Tensor) -> None:
+        """Takes the layout and the memory of `source`."""
         self._settle()
         self._borrow(source.get_data_by_share())
 
     def fill_zero(self) -> None:
+        """Sets every element to zero."""
         self.set_data_by_copy(np.broadcast_to(np.zeros((), self.get_layout().dtype), self._memory().shape))
 
     def reshape(self, shape: Sequence[int]) -> None:

@@ -33,18 +33,22 @@ class Operators:
 
     @property
     def shape(self) -> Shape:
+        """The sizes. In a capture, some may be symbolic."""
         return self.type.shape
 
     @property
     def dtype(self) -> DType:
+        """The element type, as NumPy's."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.type.shape)
 
     @property
     def T(self) -> Tensor:
+        """With its axes reversed."""
         return ops.transpose(self)
 
     def numpy(self) -> Array:
@@ -52,21 +56,27 @@ class Operators:
         return np.array(as_tensor(self).array, order="C")
 
     def astype(self, dtype: DTypeLike) -> Tensor:
+        """With another element type."""
         return ops.astype(self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """Under another shape, given as a sequence or as several sizes. One may be -1."""
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        """The sum over the given axes, or over all."""
         return ops.sum(self, axis, keepdims)
 
     def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        """The mean over the given axes, or over all."""
         return ops.mean(self, axis, keepdims)
 
     def max(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        """The largest entry over the given axes, or over all."""
         return ops.max(self, axis, keepdims)
 
     def min(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+        """The smallest entry over the given axes, or over all."""
         return ops.min(self, axis, keepdims)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -211,6 +221,7 @@ class Tensor(Operators):
 
     @property
     def array(self) -> Array:
+        """The numbers, not copied, and not to be changed."""
         if isinstance(self.source, Value):
             raise InputError(
                 f"{self.source!r} is a captured value, which has no numbers until the model runs, so Python cannot "
@@ -221,6 +232,7 @@ class Tensor(Operators):
 
     @property
     def value(self) -> Value:
+        """The graph's value that it stands for, in a capture."""
         assert isinstance(self.source, Value)
         return self.source
 

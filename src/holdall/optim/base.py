@@ -42,6 +42,8 @@ def checked_count(name: str, value: object) -> int:
 
 
 class Optimizer(ABC):
+    """A subclass gives `_slots`, `_coefficients` and `_updated`, and then serves eager steps and a `Trainer` alike."""
+
     _slots: tuple[str, ...]  # The tensors kept for each weight. All start at zero.
 
     def __init__(self, lr: float, weight_decay: float, maximize: bool) -> None:

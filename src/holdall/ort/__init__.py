@@ -79,9 +79,11 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Kept for `get_session_config_entry`. It has no other effect."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
+        """What `add_session_config_entry` was given for this key."""
         if key not in self._entries:
             raise InputError(f"the options have no entry {key!r}; add it with add_session_config_entry")
         return self._entries[key]
@@ -98,6 +100,7 @@ class RunOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
+        """Accepted for ONNX Runtime's callers. It has no effect."""
         self._entries[key] = value
 
 
@@ -160,13 +163,15 @@ class InferenceSession:
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:
+        """In the model's order. A symbolic size is a string."""
         return _arguments(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
+        """In the order in which `run` gives them."""
         return _arguments(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: a weight cannot be fed."""
+        """Empty, since a weight cannot be fed."""
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -176,12 +181,15 @@ class InferenceSession:
         return ModelMetadata(custom, *(source.header() if source else ()))
 
     def get_session_options(self) -> SessionOptions:
+        """Those that it was made with. Changing them now has no effect."""
         return self._options
 
     def get_providers(self) -> list[str]:
+        """The CPU's provider, whichever were named."""
         return get_available_providers()
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The CPU's provider has none."""
         return {_PROVIDER: {}}
 
     def set_providers(

@@ -18,6 +18,8 @@ _Inputs = Mapping[str, Any] | Sequence[Any] | Array
 
 
 class PreparedModel:
+    """What `prepare` gives."""
+
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
 

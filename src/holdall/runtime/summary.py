@@ -53,9 +53,11 @@ class Plan:
 
     @property
     def buffers(self) -> list[PlannedBuffer]:
+        """The name, lifetime, size and offset of each buffer in the arena."""
         return self._list_buffers()
 
     def to_dict(self) -> dict[str, int | float]:
+        """The figures, under the keys that `--json` gives them."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
 
     def save_html(self, path: str | os.PathLike[str]) -> None:

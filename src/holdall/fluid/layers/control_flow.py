@@ -139,6 +139,7 @@ class While:
 
     @contextmanager
     def block(self) -> Iterator[None]:
+        """The ops made inside are the loop's body. One of them must write the condition."""
         program, condition = default_main_program(), self.cond_var.name
         with program._sub_block() as body:
             yield

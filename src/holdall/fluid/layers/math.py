@@ -44,9 +44,9 @@ def _named(layer: Layer, op_type: str) -> Layer:
 
 def _unary(op_type: str) -> Layer:
     def layer(x: Variable, name: str | None = None) -> Variable:
-        """The function of this name."""
         return LayerHelper(op_type, name).op(op_type, {"X": x})
 
+    layer.__doc__ = f"`{op_type}` of each element."
     return _named(layer, op_type)
 
 
@@ -71,12 +71,17 @@ def _reduction(op_type: str) -> Layer:
 
 
 abs, relu, tanh, sigmoid, square = map(_unary, ("abs", "relu", "tanh", "sigmoid", "square"))
-sqrt, exp, log, sign, mean = map(_unary, ("sqrt", "exp", "log", "sign", "mean"))
+sqrt, exp, log, sign = map(_unary, ("sqrt", "exp", "log", "sign"))
 elementwise_add, elementwise_sub = _elementwise("elementwise_add"), _elementwise("elementwise_sub")
 elementwise_mul, elementwise_div = _elementwise("elementwise_mul"), _elementwise("elementwise_div")
 elementwise_max, elementwise_min = _elementwise("elementwise_max"), _elementwise("elementwise_min")
 reduce_sum, reduce_mean = _reduction("reduce_sum"), _reduction("reduce_mean")
 reduce_max, reduce_min = _reduction("reduce_max"), _reduction("reduce_min")
+
+
+def mean(x: Variable, name: str | None = None) -> Variable:
+    """The mean of all elements, in the shape [1]."""
+    return LayerHelper("mean", name).op("mean", {"X": x})
 
 
 def scale(
