@@ -1,16 +1,15 @@
 """Train and run real models inside a stated number of bytes."""
 
-from holdall import nn, ops, optim
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from holdall import eager as eager  # It sets the interpreter that runs ops at once.
+from holdall import ops
 from holdall.compiled import compile
-from holdall.eager import GradientTape, cond, custom_gradient, memory_stats, recompute_grad, while_loop
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
-from holdall.function import function
 from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
 from holdall.threads import choose_isa as _choose_isa
-from holdall.torch.exporting import from_torch
-from holdall.train.trainer import Trainer
 
 _choose_isa()
 
@@ -39,3 +38,30 @@ __all__ = [
     "while_loop",
 ]
 __all__ += ops.__all__
+
+if _TYPE_CHECKING:
+    from holdall.deferred import (
+        GradientTape,
+        Trainer,
+        cond,
+        custom_gradient,
+        from_torch,
+        function,
+        memory_stats,
+        nn,
+        optim,
+        recompute_grad,
+        while_loop,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'holdall' has no attribute {name!r}")
+        from holdall import deferred
+
+        globals()[name] = getattr(deferred, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*{*globals(), *__all__}]

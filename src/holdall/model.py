@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from holdall.eager.models import call_graph, checked_feed
 from holdall.errors import InputError
 from holdall.formats.atomic import refuse_replacing
 from holdall.formats.companions import Metadata, with_companions
@@ -96,6 +95,8 @@ class Model:
 
     def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
         """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
+        from holdall.eager.models import call_graph, checked_feed
+
         outputs = call_graph(self.graph, self._store, checked_feed(self.graph, args, named), self._graph_for)
         for file in self._files():
             file.require_unchanged()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall import ops, optim
+from holdall import ops
 from holdall.errors import InputError
 from holdall.fluid import sub_blocks
 from holdall.fluid.operator import Operator
@@ -29,6 +29,7 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor, as_shape, checked_axis, checked_dtype, promoted
 from holdall.ops.views import split_sizes
 from holdall.ops.windows import Pair, Pool, Window, convolve, pair
+from holdall.optim import SGD, Adam, Optimizer
 from holdall.optim.base import Coefficients
 
 Slots = dict[str, Tensor]
@@ -318,7 +319,7 @@ def _accuracy(x: Tensor, label: Tensor, k: int = 1) -> Slots:
 
 
 def _stepped(
-    optimizer: optim.Optimizer, param: Tensor, grad: Tensor, slots: Slots, **coefficients: Tensor
+    optimizer: Optimizer, param: Tensor, grad: Tensor, slots: Slots, **coefficients: Tensor
 ) -> dict[str, Tensor]:
     new_param, new_slots = optimizer._updated(param, grad, list(slots.values()), Coefficients(**coefficients))
     return {"ParamOut": new_param, **slots, **dict(zip(slots, new_slots, strict=False))}
@@ -326,14 +327,14 @@ def _stepped(
 
 @_rule()
 def _sgd(param: Tensor, grad: Tensor, learningrate: Tensor) -> Slots:
-    return _stepped(optim.SGD(), param, grad, {}, lr=learningrate)
+    return _stepped(SGD(), param, grad, {}, lr=learningrate)
 
 
 @_rule()
 def _momentum(
     param: Tensor, grad: Tensor, learningrate: Tensor, velocity: Tensor, mu: float, use_nesterov: bool = False
 ) -> Slots:
-    optimizer = optim.SGD(momentum=mu, nesterov=use_nesterov and mu > 0)
+    optimizer = SGD(momentum=mu, nesterov=use_nesterov and mu > 0)
     return _stepped(optimizer, param, grad, {"VelocityOut": velocity}, lr=learningrate)
 
 
@@ -352,7 +353,7 @@ def _adam(
 ) -> Slots:
     """Both corrections go into the step size, so epsilon meets the uncorrected second moment."""
     step_size = learningrate * ops.sqrt(1 - beta2pow) / (1 - beta1pow)
-    optimizer, moments = optim.Adam(betas=(beta1, beta2), eps=epsilon), {"Moment1Out": moment1, "Moment2Out": moment2}
+    optimizer, moments = Adam(betas=(beta1, beta2), eps=epsilon), {"Moment1Out": moment1, "Moment2Out": moment2}
     moved = _stepped(optimizer, param, grad, moments, step_size=step_size, correction=ops.ones((), param.dtype))
     return moved | {"Beta1PowOut": beta1pow * beta1, "Beta2PowOut": beta2pow * beta2}
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from holdall.errors import InputError
 from holdall.ir.sizes import Assumption
 from holdall.ir.types import ValueType
+from holdall.records import frozen
 
 if TYPE_CHECKING:
     from holdall.ops.primitive import Primitive
@@ -28,13 +29,13 @@ class Origin(NamedTuple):
     hints: Hints
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Value:
     """A graph's input or parameter, or a result of `node`."""
 
-    name: str
-    type: ValueType
-    node: Node | None = None
+    __slots__ = ("name", "node", "type")
+
+    def __init__(self, name: str, value_type: ValueType, node: Node | None = None) -> None:
+        self.name, self.type, self.node = name, value_type, node
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.type}"
@@ -57,7 +58,11 @@ class Node:
         self.hints = hints
         self.primitive = primitive
         self.inputs = tuple(inputs)
-        self.outputs = tuple(Value(self._result_name(index), each, self) for index, each in enumerate(types))
+        self.outputs: tuple[Value, ...] = (
+            (Value(name, types[0], self),)  # Nearly every node has one result, and each pass copies every node.
+            if len(types) == 1
+            else tuple(Value(self._result_name(index), each, self) for index, each in enumerate(types))
+        )
 
     def _result_name(self, index: int) -> str:
         return f"{self.name}:{index}" if index else self.name
@@ -66,7 +71,7 @@ class Node:
         """Only while its graph is being built."""
         self.name = name
         for index, value in enumerate(self.outputs):
-            object.__setattr__(value, "name", self._result_name(index))
+            value.name = self._result_name(index)
 
     @property
     def op(self) -> str:
@@ -79,7 +84,7 @@ class Node:
         return f"{', '.join(map(repr, self.outputs))} = {' '.join(words)}" + "".join(f" @{hint}" for hint in hints)
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     """The description of a weight. Its numbers live in a `Weights` store, under the value's name."""
 

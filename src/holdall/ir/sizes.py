@@ -12,15 +12,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias
+
+from holdall.records import frozen
 
 TYPICAL_SIZE = 64
 MEASURED = "#"
 
 
-@dataclass(frozen=True)
+@frozen
 class Quotient:
     numerator: Dim
     denominator: Dim
@@ -207,7 +208,7 @@ def _lower_bound(size: Dim) -> float:
     return total
 
 
-@dataclass(frozen=True)
+@frozen
 class Assumption:
     """That `difference` compares with zero as `relation` says."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from holdall.errors import InputError
 from holdall.ir.layout import Layout
@@ -18,6 +17,7 @@ from holdall.ops.pointwise import isnan, where
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, broadcast_shapes, real, same_shape
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
 from holdall.ops.views import broadcast_to, reshape, swapaxes
+from holdall.records import frozen
 
 HEADS_INSIDE = (0, 2, 1, 3)  # So that joining the heads afterwards moves no data.
 
@@ -26,7 +26,7 @@ def _flipped(x: Tensor) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Attending(Primitive):
     """With `zero_empty_rows`, a query whose mask is all -inf gives zeros instead of NaN."""
 
@@ -45,7 +45,7 @@ class _Attending(Primitive):
         return KernelCall(self.name, inputs, outputs, [real(self.scale), int(self.zero_empty_rows)], axes, flops=flops)
 
 
-@dataclass(frozen=True)
+@frozen
 class Attention(_Attending):
     """From query, key, value and perhaps an additive mask: the result, and each row's softmax statistics."""
 
@@ -73,7 +73,7 @@ class Attention(_Attending):
         return self._call(inputs, outputs, 2 * (inputs[0].shape[3] + inputs[2].shape[3]))
 
 
-@dataclass(frozen=True)
+@frozen
 class AttentionGrad(_Attending):
     """From query, key, value, result, statistics, the result's gradient and perhaps a mask: three gradients."""
 

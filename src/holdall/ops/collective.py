@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from holdall import _native, ranks
 from holdall.ir.layout import Layout
 from holdall.ir.types import ValueType
 from holdall.ops.primitive import WHOLE, KernelCall, Labels, Primitive
+from holdall.records import frozen
 
 _native.set_exchange(ranks.average_bytes)
 
 
-@dataclass(frozen=True)
+@frozen
 class AllReduce(Primitive):
     """The mean of the first input over all replicas.
 

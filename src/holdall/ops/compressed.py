@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,13 +14,14 @@ from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, Pointwise
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ops.tensor import Tensor
+from holdall.records import frozen
 
 CODINGS = ("float16", "bfloat16", "int8", "uint8", "uint4")  # In the order of native/kernels/coded_matmul.cpp.
 BYTES = (np.dtype("int8"), np.dtype("uint8"))
 _CODE_TYPES = dict(zip(CODINGS, map(np.dtype, ("uint16", "uint16", "int8", "uint8", "uint8")), strict=True))
 
 
-@dataclass(frozen=True)
+@frozen
 class Widen(Pointwise):
     """The float32 for the bits of a float16 or a bfloat16, given as an int32."""
 
@@ -72,7 +72,7 @@ class _RowsByMatrix(Primitive):
         return KernelCall(kernel, [a, *inputs[1:]], [result], attrs, axes, flops=2 * product(result.shape) * a.shape[1])
 
 
-@dataclass(frozen=True)
+@frozen
 class IntegerMatmul(_RowsByMatrix):
     """From 8-bit factors, the first's one zero point and the second's for each column: their exact product."""
 
@@ -93,7 +93,7 @@ def wide_integer_product(a: Tensor, b: Tensor, a_zeros: Tensor, b_zeros: Tensor)
     return (left @ right).astype(INT32)
 
 
-@dataclass(frozen=True)
+@frozen
 class CodedMatmul(_RowsByMatrix):
     """A float32 product with the matrix that `decoded` gives, to the bit, though that is never made.
 

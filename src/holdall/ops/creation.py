@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,9 +18,10 @@ from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Pointwise
 from holdall.ops.primitive import KernelCall, Primitive, real
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_dtype
+from holdall.records import frozen, frozen_by_identity
 
 
-@dataclass(frozen=True)
+@frozen
 class Scalar(Pointwise):
     number: float | Size = field(compare=False)
     dtype: DType = field(repr=False)
@@ -33,7 +34,7 @@ class Scalar(Pointwise):
         return [_native.MAP_OPS.index("constant"), _native.DTYPES.index(dtype.name), self.word, 0, 0]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Constant(Primitive):
     """Runs no kernel: its readers use the array where it is."""
 
@@ -43,7 +44,7 @@ class Constant(Primitive):
         return [ValueType(self.array.dtype, self.array.shape)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Iota(Primitive):
     count: Dim
     dtype: DType

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from holdall.ir.graph import Origin
@@ -13,6 +13,7 @@ from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Mapped, Pointwise
 from holdall.ops.primitive import Backward, Gradients, broadcast_shapes
 from holdall.ops.tensor import Tensor
+from holdall.records import frozen
 
 
 class Step(NamedTuple):
@@ -21,7 +22,7 @@ class Step(NamedTuple):
     arguments: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Fused(Mapped):
     """Values are numbered: first the inputs, then one for each step. `results` says which are the outputs."""
 

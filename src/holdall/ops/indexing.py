@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +17,14 @@ from holdall.ops.interpreter import apply
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, like_widest, same_shape
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, promoted
 from holdall.ops.views import Slice, expand_dims, reshape, slice_axis, split_sizes, squeeze, transpose
+from holdall.records import frozen
 
 
 def _all_but(axis: int, rank: int) -> list[int | None]:
     return [WHOLE if index == axis else index for index in range(rank)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Concatenate(Primitive):
     axis: int
 
@@ -46,7 +46,7 @@ class Concatenate(Primitive):
         return KernelCall("concat", inputs, outputs, [self.axis], axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Embed(Primitive):
     """Spreads its input along an axis of `size` zeros: the transpose of a slice."""
 
@@ -82,7 +82,7 @@ def _table_labels(table: Layout) -> Labels:
     return ["rows" if table.rank > 1 else WHOLE, *range(1, table.rank)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Take(Primitive):
     """From a table, indices and the row numbers: the rows picked. Negative indices count from the end."""
 
@@ -103,7 +103,7 @@ class Take(Primitive):
         return KernelCall("take", inputs, outputs, [inputs[0].shape[0]], axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class ScatterAdd(Primitive):
     """From a table, indices, updates and the row numbers: the table with the updates added, one at a time."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from holdall import _native
 from holdall.errors import InputError
@@ -18,9 +17,10 @@ from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, re
 from holdall.ops.reductions import Axes, along_rows, mean
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor
 from holdall.ops.views import moveaxis, reshape, squeeze, stop_gradient
+from holdall.records import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Normalize(Primitive):
     """Rows of the last axis at unit variance (unit mean square, if not `centered`), and the factor applied to each."""
 
@@ -48,7 +48,7 @@ class Normalize(Primitive):
         return along_rows("normalize", inputs, outputs, real(self.eps), self.centered, work=5)
 
 
-@dataclass(frozen=True)
+@frozen
 class Softmax(Primitive):
     """Along the last axis."""
 
@@ -66,7 +66,7 @@ class Softmax(Primitive):
         return along_rows("softmax", inputs, outputs, work=5)
 
 
-@dataclass(frozen=True)
+@frozen
 class SoftmaxStats(Primitive):
     """From logits, labels and the class numbers: each row's maximum, sum of exp(logit - maximum) and label's logit.
 
@@ -97,7 +97,7 @@ class SoftmaxStats(Primitive):
         return KernelCall("softmax_stats", inputs, outputs, attrs, axes, _native.SUM_BLOCK, product(shape) * 4)
 
 
-@dataclass(frozen=True)
+@frozen
 class RequireFinite(Primitive):
     """Passes its input on, or stops the run before any weight changes."""
 

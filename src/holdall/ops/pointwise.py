@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from numpy.typing import DTypeLike
@@ -18,6 +18,7 @@ from holdall.ir.types import BOOL, FLOAT32, DType, ValueType
 from holdall.ops.interpreter import apply, current
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, promoted, promoted_pair
+from holdall.records import frozen, frozen_by_identity
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
@@ -49,7 +50,7 @@ class Mapped(Primitive):
         return KernelCall("map", operands, outputs, attrs, axes, flops=product(shape) * attrs[0])
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy(Mapped):
     """Gives a value a storage of its own."""
 
@@ -63,12 +64,12 @@ class Copy(Mapped):
         return back.grads
 
 
-@dataclass(frozen=True)
+@frozen
 class SwapOut(Copy):
     """Its result waits in the spill file."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SwapIn(Copy):
     """Brings the result of a `SwapOut` back, no earlier than where it stands."""
 
@@ -81,7 +82,7 @@ class Pointwise(Mapped):
         return [1, *self.instruction(outputs[0], range(inputs)), inputs]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Function(Pointwise):
     """`kinds` are the NumPy kinds that it takes. Each of `rules` maps (gradient, *inputs, output) to one input's.
 
@@ -120,7 +121,7 @@ class Function(Pointwise):
         return current().apply(self, tensors)[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast(Pointwise):
     dtype: DType
 
@@ -131,7 +132,7 @@ class Cast(Pointwise):
         return [astype(back.grad, back.inputs[0].dtype)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Bitcast(Pointwise):
     """The same bits as another type."""
 
@@ -145,7 +146,7 @@ class Bitcast(Pointwise):
         return []
 
 
-@dataclass(frozen=True)
+@frozen
 class AddN(Mapped):
     """The sum of inputs of one type, added in order."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 from holdall import _native, ops
@@ -14,6 +14,7 @@ from holdall.ir.graph import Graph, Origin
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import Dim, Shape, must_equal, product, typical
 from holdall.ir.types import ValueType, show_shape
+from holdall.records import frozen
 
 if TYPE_CHECKING:
     from holdall.ops.tensor import Tensor
@@ -41,7 +42,7 @@ class KernelCall(NamedTuple):
     flops: Dim = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Backward:
     """What a gradient rule is given. An output that reaches no target has the gradient None."""
 

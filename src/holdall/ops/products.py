@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 from holdall.errors import InputError
@@ -17,9 +17,10 @@ from holdall.ops.pointwise import where
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, same_shape, sum_period
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted_pair
 from holdall.ops.views import broadcast_to, squeeze, transpose, unbroadcast
+from holdall.records import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Bilinear(Primitive):
     """A product of the first two inputs. Further inputs are added to it in order, and then `relu` is applied."""
 
@@ -41,7 +42,7 @@ class Bilinear(Primitive):
         return [of_input(index) if wanted else None for index, wanted in enumerate(back.wanted)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Matmul(Bilinear):
     """[batch, rows, terms] times [batch, terms, columns]. The fields count the axes in each group.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from holdall import ops
@@ -15,6 +14,7 @@ from holdall.ops.interpreter import apply
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
+from holdall.records import frozen
 
 # From a step and its hidden state's gradient: the gradients of the input's and the state's shares of its gates, and
 # what reaches the hidden state before it without passing a gate.
@@ -24,7 +24,7 @@ GATES = {"lstm": 4, "gru": 3}
 MAX_UNROLLED_STEPS = 4096  # Each is some twenty nodes of a graph.
 
 
-@dataclass(frozen=True)
+@frozen
 class Recur(Primitive):
     """From the input's share of the gates [steps, batch, gates * units], the state's weight [gates * units, units] and
     bias, and the first states: the hidden state after each step, room for the kernel, and an LSTM's last memory.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
 from holdall.errors import InputError
@@ -16,12 +16,13 @@ from holdall.ops.pointwise import as_float, astype, equal, where
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, sum_period
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axes, checked_axis
 from holdall.ops.views import Reshape, broadcast_to, expand_dims, moveaxis, reshape
+from holdall.records import frozen
 
 Axes: TypeAlias = int | Sequence[int] | None
 Kind: TypeAlias = Literal["sum", "max", "min"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduce(Primitive):
     """Leaves each reduced axis with size 1. Its arithmetic follows the shape alone, so a pass may change any layout."""
 
@@ -70,7 +71,7 @@ def along_rows(kernel: str, inputs: Sequence[Layout], outputs: Sequence[Layout],
     return KernelCall(kernel, inputs, outputs, attrs, axes, flops=product(inputs[0].shape) * work)
 
 
-@dataclass(frozen=True)
+@frozen
 class ArgExtreme(Primitive):
     """Along the last axis."""
 
@@ -85,7 +86,7 @@ class ArgExtreme(Primitive):
         return along_rows("arg_extreme", inputs, outputs, self.smallest, self.last, work=1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cumsum(Primitive):
     """Along the last axis."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 from holdall import ops
@@ -15,12 +14,13 @@ from holdall.ops.interpreter import apply
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive
 from holdall.ops.reductions import along_rows
 from holdall.ops.tensor import Tensor
+from holdall.records import frozen
 
 Update: TypeAlias = Literal["replace", "multiply", "maximum", "minimum"]
 UPDATES: tuple[Update, ...] = get_args(Update)
 
 
-@dataclass(frozen=True)
+@frozen
 class TopK(Primitive):
     """The positions of the most extreme entries along the last axis, in order. Ties go to the earlier."""
 
@@ -37,7 +37,7 @@ class TopK(Primitive):
         return along_rows("top_k", inputs, outputs, self.smallest, work=8)
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter(Primitive):
     """As `ScatterAdd`. Updates come in row-major order, so of two that replace one row the later stays."""
 

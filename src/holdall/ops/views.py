@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -17,9 +16,10 @@ from holdall.ops.creation import count_steps
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.primitive import Backward, Gradients, View
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axes, checked_axis
+from holdall.records import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Reshape(View):
     shape: Shape
 
@@ -40,7 +40,7 @@ class Reshape(View):
         return [layout.reshape(self.shape) or Layout.dense(ValueType(layout.dtype, self.shape))]
 
 
-@dataclass(frozen=True)
+@frozen
 class Transpose(View):
     axes: tuple[int, ...]
 
@@ -55,7 +55,7 @@ class Transpose(View):
         return [layout.transpose(self.axes)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Broadcast(View):
     shape: Shape
 
@@ -73,7 +73,7 @@ class Broadcast(View):
         return [layout.broadcast_to(self.shape)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(View):
     axis: int
     start: Dim
@@ -90,7 +90,7 @@ class Slice(View):
         return [layout.slice(self.axis, self.start, self.count, self.step)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Split(View):
     axis: int
     counts: Shape
@@ -109,7 +109,7 @@ class Split(View):
         return [layout.slice(self.axis, start, count) for start, count in zip(starts, self.counts, strict=False)]
 
 
-@dataclass(frozen=True)
+@frozen
 class StopGradient(View):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return list(inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import ClassVar, Literal, TypeAlias
 
 from holdall import ops
@@ -16,12 +16,13 @@ from holdall.ops.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, Ker
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
 from holdall.ops.views import Slice
+from holdall.records import frozen
 
 Pair: TypeAlias = int | Sequence[int]
 MAX_EXTENT = 2**24  # For strides, dilations and padding, so that no position overflows.
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """How a kernel slides. Each field has an entry for height and for width."""
 
@@ -75,7 +76,7 @@ def _image(channels: str | None) -> Labels:
     return ["batch", channels, WHOLE, WHOLE]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Convolution(Bilinear):
     window: Window
     groups: int
@@ -105,7 +106,7 @@ class _Convolution(Bilinear):
         return apply(ConvWeightGrad(self.window, self.groups, weight_shape), x, grad)
 
 
-@dataclass(frozen=True)
+@frozen
 class Conv(_Convolution):
     """With a `ceiling`, `relu` stands for `clip(x, 0, ceiling)`."""
 
@@ -140,7 +141,7 @@ class Conv(_Convolution):
         return call if self.ceiling is None else call._replace(attrs=[*call.attrs, real(self.ceiling)])
 
 
-@dataclass(frozen=True)
+@frozen
 class ConvInputGrad(_Convolution):
     shape: Shape
 
@@ -155,7 +156,7 @@ class ConvInputGrad(_Convolution):
         return self._call(inputs, outputs, axes, inputs[0], inputs[1])
 
 
-@dataclass(frozen=True)
+@frozen
 class ConvWeightGrad(_Convolution):
     max_addends: ClassVar[int] = 0
     shape: Shape
@@ -171,7 +172,7 @@ class ConvWeightGrad(_Convolution):
         return self._call(inputs, outputs, axes, inputs[1], outputs[0])
 
 
-@dataclass(frozen=True)
+@frozen
 class _Pooling(Primitive):
     """Taps outside the image are left out."""
 
@@ -188,7 +189,7 @@ class _Pooling(Primitive):
         return KernelCall(self.name, inputs, outputs, attrs, [_image("channels")] * (len(inputs) + 1), flops=flops)
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
@@ -202,7 +203,7 @@ class Pool(_Pooling):
         return [apply(PoolGrad(self.kind, self.kernel, self.window), x if self.kind == "max" else unread, back.grad)]
 
 
-@dataclass(frozen=True)
+@frozen
 class PoolGrad(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [inputs[0]]

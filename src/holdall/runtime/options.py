@@ -2,11 +2,11 @@
 
 import operator
 import os
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from holdall.budget import auto_budget, parse_size
 from holdall.errors import InputError
+from holdall.records import frozen
 from holdall.rewrite.config import RewriterConfig, checked_config
 from holdall.threads import default_threads
 
@@ -14,7 +14,7 @@ MAX_THREADS = 1024
 Budget: TypeAlias = int | Literal["min"] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     budget: int | str | None = None
     threads: int | None = None

@@ -25,13 +25,13 @@ from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
 from holdall.runtime.forks import ForkAware
 from holdall.runtime.options import Budget, Options
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
-from holdall.runtime.staging import Room, Staged, StagedRuns
 from holdall.runtime.state import Place, State
 from holdall.runtime.summary import Plan
 from holdall.threads import new_team
 
 if TYPE_CHECKING:
     from holdall.runtime.profiler import Profiler
+    from holdall.runtime.staging import Room, Staged, StagedRuns
 
 MAPPED_OUTPUT_BYTES = 256 << 10
 
@@ -85,7 +85,11 @@ class Session(ForkAware):
         super().__init__()
 
     def _compiled(self, graph: Graph, store: Weights) -> Compiler | Staged:
-        return (Staged if graph.is_staged else Compiler)(graph, store, self._settings)
+        if not graph.is_staged:
+            return Compiler(graph, store, self._settings)
+        from holdall.runtime.staging import Staged
+
+        return Staged(graph, store, self._settings)
 
     def after_fork_in_child(self) -> None:
         self._team = new_team(self._settings.workers)
@@ -103,7 +107,7 @@ class Session(ForkAware):
 
     @property
     def is_staged(self) -> bool:
-        return isinstance(self._compiler, Staged)
+        return not isinstance(self._compiler, Compiler)
 
     @property
     def inputs(self) -> Mapping[str, ValueType]:
@@ -177,7 +181,7 @@ class Session(ForkAware):
             state.intact()
             executable = self._executable({name: array.shape for name, array in arrays.items()})
             self.disk_wait_seconds = 0.0
-            if isinstance(executable, StagedRuns):
+            if not isinstance(executable, Executable):
                 try:
                     outputs, self.last_plan = executable.run(arrays, into or {}, state.current, self._run_stage)
                 except BudgetError as error:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import TYPE_CHECKING, NamedTuple
+
+from holdall.records import frozen
 
 if TYPE_CHECKING:
     from holdall.runtime.compiler import Compiler, Sized
@@ -31,7 +33,7 @@ class Source(NamedTuple):
     sized: Sized
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """The figures of one run or training step at one set of shapes. A notebook shows it as a page."""
 

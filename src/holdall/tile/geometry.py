@@ -7,12 +7,12 @@ cut a storage with one span agree on its pieces, whatever views they have of it.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from holdall import _native
 from holdall.plan.costs import CALL_SECONDS, MEMORY_BYTE_SECONDS, MEMORY_RUN_SECONDS
+from holdall.records import frozen
 
 NO_LABEL = -1
 
@@ -61,7 +61,7 @@ class Axis(NamedTuple):
     summed: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Geometry:
     operands: tuple[Operand, ...]
     input_count: int

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from holdall.plan.costs import HANDOVER_SECONDS, DiskCosts
 from holdall.plan.problem import Block, Home, Loop, Storage, Task, replaced_by
+from holdall.records import frozen
 from holdall.tile.geometry import Axis, Geometry
 
 PATIENCE = 48  # The search ends after this many tasks in a row that cannot join.
 ROUND_PIECE = 64  # Kernels run best on pieces that are a multiple of this.
 
 
-@dataclass(frozen=True)
+@frozen
 class Rules:
     """What a loop may do. `counts` and `streams` say if a storage takes memory when whole, and if it may be on disk."""
 

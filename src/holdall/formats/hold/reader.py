@@ -15,7 +15,6 @@ import numpy as np
 from holdall import _native
 from holdall.errors import InputError, ModelError
 from holdall.formats import hold, safetensors
-from holdall.formats.hold import control
 from holdall.formats.hold.sizes import decoded_size
 from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, VOCABULARY_VERSION, Attributes
 from holdall.ir import sizes
@@ -161,6 +160,8 @@ class HoldSource:
             elif op in BUILDERS:
                 results = BUILDERS[op](given, *inputs)
             elif op in STAGE_OPERATORS:
+                from holdall.formats.hold import control
+
                 results = control.built(op, given, inputs, names, partial(self._inner, depth + 1))
             else:
                 raise InputError("there is no such operator")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, as_dict, pb, subgraphs
 from holdall.formats.payloads import Payload, diagonal_sample, elements, is_filled_with
 from holdall.ir.weights import Weight
+from holdall.records import frozen
 
 TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "true" or "false", and nothing to guess.
 KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -36,7 +36,7 @@ _LEARNED_INPUTS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Trained:
     """The parameter that an initializer holds, perhaps transposed. `owner` is the initializer that it is read from."""
 

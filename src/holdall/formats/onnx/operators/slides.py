@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from holdall import ops
 from holdall.errors import InputError
@@ -14,11 +14,12 @@ from holdall.ops.interpreter import apply
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Slice
 from holdall.ops.windows import Window
+from holdall.records import frozen
 
 MAX_TAPS = 1024  # Along one axis, where each is a node of the graph.
 
 
-@dataclass(frozen=True)
+@frozen
 class Slide:
     taps: int = 1
     stride: int = 1

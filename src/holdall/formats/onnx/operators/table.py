@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from holdall.control.tracing import Tracer
@@ -18,6 +17,7 @@ from holdall.formats.onnx.schema import Unsupported
 from holdall.ir.sizes import Dim, Size
 from holdall.ir.types import INT64
 from holdall.ops.tensor import Tensor
+from holdall.records import frozen, frozen_by_identity
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
@@ -31,7 +31,7 @@ _SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}
 _ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Several:
     """A sequence of tensors."""
 
@@ -64,7 +64,7 @@ class Subgraph(ABC):
         """For each of so many last outputs, as it is declared, a stack of none."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Operator:
     build: Callable[..., Tensor | Several | Sequence[Any]]
     attributes: Mapping[str, str]  # The annotation of each parameter.

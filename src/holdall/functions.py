@@ -8,7 +8,6 @@ import os
 import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from holdall.ir.weights import ZeroWeight
 from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.storage import borrowed, numbers
 from holdall.ops.tensor import Tensor, Variable, as_shape, as_tensor, checked_dtype, constant
+from holdall.records import frozen
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
@@ -32,7 +32,7 @@ from holdall.runtime.loans import run_on
 CACHED_TRACES = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class _Place:
     """Stands for a tensor among the arguments or the results."""
 
