@@ -44,15 +44,21 @@ BODIES = {name: body for name, (body, _) in LOOPS.items()} | {
 }
 
 
+def allocated_blocks():
+    """Without the names that Python's cache of attributes holds, whose number drifts by hundreds."""
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    return sys.getallocatedblocks()
+
+
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
 def test_a_loop_leaves_no_tensor_and_no_object(body, held):
     for _ in range(2200):  # Python keeps up to 2,000 freed tuples of each size.
         body()
-    blocks = sys.getallocatedblocks()
+    blocks = allocated_blocks()
     for _ in range(1000):
         body()
     assert held() == (0, 0)
-    assert sys.getallocatedblocks() - blocks < 300
+    assert allocated_blocks() - blocks < 300
 
 
 def test_another_thread_can_drop_the_last_reference(held):
