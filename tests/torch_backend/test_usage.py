@@ -164,3 +164,18 @@ def test_distributed_data_parallel_may_cut_the_graph_at_its_buckets(tmp_path, mo
             twins.check(rows("cpu", count, 256))
     finally:
         distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_keeps_a_budget_once_pytorch_may_compile_it(device, layer):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer(32, 32)
+
+        def forward(self, x):
+            return self.layer(x)[0].square().mean()
+
+    twins, x = Twins(Recurrent(), device), torch.randn(3, 512, 32, device=device)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        twins.compile(minimum_bytes(twins.twin, x)).check(x)

@@ -8,6 +8,7 @@ their results, and all that it saves for the backward pass is a ticket.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -39,12 +40,14 @@ def compile_region(
         regions.append(Region(Joint(joint, num_fwd_outputs), ledger))
         return _descriptions(regions[0].joint)
 
-    compiled = aot_autograd(
+    trace = aot_autograd(
         partition_fn=partition,
         fw_compiler=lambda *_: _boxed(regions[0], _train_forward),
         bw_compiler=lambda *_: _boxed(regions[0], _train_backward),
         inference_compiler=lambda graph, _: _boxed(Region(Joint(graph), ledger), _infer),
-    )(module, example_inputs)
+    )
+    with _spelling_out_lstms(module):
+        compiled = trace(module, example_inputs)
     is_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in example_inputs if torch.is_tensor(x))
     return _following_outputs(compiled, ledger) if regions and is_plain else compiled
 
@@ -58,6 +61,13 @@ def _inline_nested_regions(module: fx.GraphModule) -> None:
                     node.replace_all_uses_with(each.graph.call_module(node.args[0].target, node.args[2:]))
                 each.graph.erase_node(node)
             each.recompile()
+
+
+def _spelling_out_lstms(module: fx.GraphModule) -> Any:
+    """oneDNN's LSTM keeps a workspace for its backward pass, whose size no trace can tell."""
+    if module.graph.find_nodes(op="call_function", target=torch.lstm):
+        return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
+    return nullcontext()
 
 
 def _descriptions(joint: Joint) -> tuple[fx.GraphModule, fx.GraphModule]:
