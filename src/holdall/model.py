@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from holdall.errors import InputError
-from holdall.formats.atomic import refuse_replacing
+from holdall.formats.atomic import Writer, refuse_replacing
 from holdall.formats.companions import Metadata, with_companions
 from holdall.formats.locations import locate_model
 from holdall.ir.graph import Graph, Value
@@ -26,8 +27,6 @@ from holdall.runtime.feeds import Shapes
 
 if TYPE_CHECKING:
     from holdall.formats.onnx.source import OnnxSource
-    from holdall.formats.onnx.writer import ModelWriter
-    from holdall.formats.safetensors import WeightWriter
 
 
 class _Arrays(Mapping[str, Array]):
@@ -125,22 +124,30 @@ class Model:
         weights = (weight.file for weight in self._store.values() if isinstance(weight, FileWeight))
         return list(dict.fromkeys([*self._loaded_from, *weights]))
 
-    def _writer(self, path: str | os.PathLike[str]) -> ModelWriter | WeightWriter:
+    def _writer(self, path: str | os.PathLike[str]) -> Writer:
         refuse_replacing(os.fspath(path), self._files())
-        if os.fspath(path).lower().endswith(".hold"):
+        name = os.fspath(path).lower()
+        if name.endswith(".hold"):
             from holdall.formats.hold.writer import hold_writer
 
             training = self._for_training()
             return hold_writer(self.graph, training._store, self._metadata, training.graph if self._training else None)
-        if os.fspath(path).lower().endswith(".safetensors"):
+        if name.endswith(".safetensors"):
             from holdall.formats.state import state_writer
 
-            return state_writer({name: self._store[name] for name in self.weights}, self._metadata)
+            return state_writer({each: self._store[each] for each in self.weights}, self._metadata)
         if self._source:
             return self._source.rewritten(self._store, self._metadata)
         from holdall.formats.onnx.exporter import exported
 
-        return exported(self.graph, self._store, self._metadata)
+        writer = exported(self.graph, self._store, self._metadata)
+        if self._training:
+            warnings.warn(
+                f"{os.fspath(path)!r} gets the graph for running alone, so it would train without the model's dropout "
+                "and batch statistics; to keep those, end the name in .hold",
+                stacklevel=3,
+            )
+        return writer
 
     def _with_store(self, store: Weights) -> Model:
         """The same model with other numbers. Keys that name no parameter are ignored."""

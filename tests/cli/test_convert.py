@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import small_models as small
 from onnx_harness import assert_agrees
 
 import holdall as ha
+from holdall.formats.hold.writer import hold_writer
 
 
 def test_a_converted_model_runs_trains_and_converts_back(command):
@@ -23,3 +25,15 @@ def test_bad_conversions_are_refused(command, line, message):
     outcome = command(f"convert {line}")
     assert outcome.status == 2
     assert message in outcome.err
+
+
+@pytest.mark.parametrize("line", ["convert both.hold", "train both.hold --data labelled.npz --steps 1 --output"])
+def test_losing_the_graph_for_training_is_said_once(command, line):
+    model = small.classifier()
+    hold_writer(model.graph, model._store, {}, training=model.graph).write("both.hold")
+    kept, lost = command(f"{line} kept.hold"), command(f"{line} lost.onnx")
+    assert (kept.status, lost.status) == (0, 0)
+    assert "warning" not in kept.err
+    assert lost.err.count("warning: 'lost.onnx' gets the graph for running alone") == 1
+    with pytest.warns(UserWarning, match="end the name in .hold"):
+        ha.load("kept.hold").save("again.onnx")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import signal
 import sys
+import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -36,9 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
-        arguments = parse_arguments(argv)
-        # Each command has a module of its own, since whatever is imported counts against the budget.
-        status, result = 0, importlib.import_module(f"holdall.cli.{arguments.command}").main(arguments)
+        status, result = 0, _run(parse_arguments(argv))
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         return _stop_printing(FAILED)
     except (HoldallError, OSError, MemoryError, KeyboardInterrupt) as error:
@@ -53,6 +54,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             say(f"holdall: cannot print the result: {error.strerror}")
         return _stop_printing(status or FAILED)
     return status
+
+
+def _run(arguments: Namespace) -> Result:
+    say_once = functools.cache(say)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
+        # Each command has a module of its own, since whatever is imported counts against the budget.
+        result: Result = importlib.import_module(f"holdall.cli.{arguments.command}").main(arguments)
+    return result
 
 
 def _stop_printing(status: int) -> int:

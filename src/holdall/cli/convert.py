@@ -19,9 +19,8 @@ def main(arguments: Namespace) -> Result:
     output = arguments.output
     suffix = os.path.splitext(output)[1].lower()
     if suffix not in (*MODEL_SUFFIXES, ".safetensors"):
-        raise InputError(
-            f"cannot tell which format {output!r} is to have; end its name in .hold or .onnx, or in .safetensors"
-        )
+        known = " or ".join(MODEL_SUFFIXES)
+        raise InputError(f"cannot tell which format {output!r} is to have; end its name in {known}, or in .safetensors")
     checkpoint = find_checkpoint(arguments.model, arguments.task)
     model = _from_transformers(checkpoint, output) if checkpoint else load(arguments.model)
     model.save(output)

@@ -25,7 +25,7 @@ from holdall.data.batches import Batches
 from holdall.data.examples import BatchType
 from holdall.decoders import without_cache
 from holdall.errors import InputError
-from holdall.formats.locations import model_stem
+from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.model import Model
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ranks import EXCHANGE_BYTES, Ranks, launched_ranks, world
@@ -112,7 +112,7 @@ def _train(arguments: Namespace, ranks: Ranks) -> Result | int:
 
 class _Outputs:
     def __init__(self, arguments: Namespace, model: Model, ranks: Ranks) -> None:
-        suffix = ".hold" if arguments.model.lower().endswith(".hold") else ".onnx"
+        suffix = next(filter(arguments.model.lower().endswith, MODEL_SUFFIXES), ".onnx")
         self.model = f"{model_stem(arguments.model)}-tuned{suffix}" if arguments.output is None else arguments.output
         self.inputs = [arguments.data, *model_files(model), *[arguments.eval] * isinstance(arguments.eval, str)]
         self._bytes, self._log = sum(map(os.path.getsize, model_files(model))), arguments.log

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from holdall.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
 
-MODEL_SUFFIXES = (".onnx", ".hold")
+MODEL_SUFFIXES = (".hold", ".onnx")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 _FILE_SUFFIXES = (*MODEL_SUFFIXES, ".json", ".txt")
 _USUAL_FILES = (FOLDER_MODEL, "model.hold", "model.onnx", "onnx/model.onnx")
