@@ -31,10 +31,10 @@ def cond(pred: TensorLike, true_fn: Callable[[], Any], false_fn: Callable[[], An
 
     def trace(function: Callable[[], Any], inner: Inner, _: list[Tensor]) -> list[Tensor]:
         results.append(_tensors(function()))
-        return _leaves(nests.ordered_like(results[-1], results[0], "one branch of cond", "the other"))
+        return nests.present_leaves(nests.ordered_like(results[-1], results[0], "one branch of cond", "the other"))
 
     leaves = branched(pred, [partial(trace, function) for function in functions])
-    return _refilled(results[0], leaves)
+    return nests.refilled(results[0], leaves)
 
 
 def while_loop(cond: Callable[..., TensorLike], body: Callable[..., Any], loop_vars: Sequence[Any]) -> Any:
@@ -49,19 +49,19 @@ def while_loop(cond: Callable[..., TensorLike], body: Callable[..., Any], loop_v
 
     def following(values: Sequence[Any]) -> list[Tensor]:
         result = _tensors(nests.as_many(body(*values), len(first)))
-        return _leaves(nests.ordered_like(result, first, "the body of while_loop", "loop_vars"))
+        return nests.present_leaves(nests.ordered_like(result, first, "the body of while_loop", "loop_vars"))
 
     if not capturing():
         values = first
         while as_condition(as_tensor(cond(*values))):
-            values = _refilled(first, following(values))
+            values = nests.refilled(first, following(values))
         return values
 
     def trace(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
-        leaves = following(_refilled(first, carried))
-        return [as_tensor(cond(*_refilled(first, leaves))), *leaves]
+        leaves = following(nests.refilled(first, carried))
+        return [as_tensor(cond(*nests.refilled(first, leaves))), *leaves]
 
-    return _refilled(first, looped(as_tensor(cond(*first)), trace, _leaves(first)))
+    return nests.refilled(first, looped(as_tensor(cond(*first)), trace, nests.present_leaves(first)))
 
 
 def _require_functions(name: str, functions: Sequence[object]) -> None:
@@ -71,12 +71,3 @@ def _require_functions(name: str, functions: Sequence[object]) -> None:
 
 def _tensors(nest: Any) -> Any:
     return nests.mapped(lambda leaf: None if leaf is None else as_tensor(leaf), nest)
-
-
-def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:
-    remaining = iter(tensors)
-    return nests.mapped(lambda leaf: None if leaf is None else next(remaining), nest)
-
-
-def _leaves(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in nests.leaves(nest) if leaf is not None]

@@ -80,12 +80,15 @@ def _attached(result: Any, inputs: Sequence[Tensor], rule: autodiff.GradientRule
     for log in recording()[1]:
         if outputs and any(log in x.mark for x in inputs):
             record(log, _Rule(rule), FIELDS.on_tape(inputs, log), inputs, outputs)
-    remaining = iter(outputs)
-    return nests.mapped(lambda leaf: next(remaining) if isinstance(leaf, Tensor | Variable) else leaf, result)
+    return nests.refilled(result, outputs, _is_tensor)
+
+
+def _is_tensor(leaf: object) -> bool:
+    return isinstance(leaf, Tensor | Variable)
 
 
 def _tensors(nest: Any) -> list[Tensor]:
-    return [as_tensor(leaf) for leaf in nests.leaves(nest) if isinstance(leaf, Tensor | Variable)]
+    return [as_tensor(leaf) for leaf in nests.leaves(nest) if _is_tensor(leaf)]
 
 
 def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,7 +115,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         arguments = nests.leaves(args)
         inputs = _tensors([arguments, variables])
         # Only types are kept, so that the rule holds no tensor but those that grad_fn does.
-        slots = [x.type if isinstance(x, Tensor | Variable) else None for x in (*arguments, *variables)]
+        slots = [x.type if _is_tensor(x) else None for x in (*arguments, *variables)]
         types, argument_count = [y.type for y in _tensors(result)], len(arguments)
 
         def rule(grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:

@@ -24,9 +24,17 @@ def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-def refilled(nest: Any, new_leaves: Iterable[Any]) -> Any:
+def is_present(leaf: Any) -> bool:
+    return leaf is not None
+
+
+def present_leaves(nest: Any) -> list[Any]:
+    return [*filter(is_present, leaves(nest))]
+
+
+def refilled(nest: Any, new_leaves: Iterable[Any], is_replaced: Callable[[Any], bool] = is_present) -> Any:
     remaining = iter(new_leaves)
-    return mapped(lambda _: next(remaining), nest)
+    return mapped(lambda leaf: next(remaining) if is_replaced(leaf) else leaf, nest)
 
 
 def as_many(result: Any, count: int) -> Any:

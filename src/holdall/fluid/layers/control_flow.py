@@ -114,15 +114,13 @@ def cond(
         with helper.block.program._sub_block() as block:
             blocks.append(block)
             results.append(function() if function else None)
-    leaves = [nests.leaves(nests.ordered_like(each, results[0], "a branch of cond", "the other")) for each in results]
-    names = [[_name(leaf, "cond") for leaf in each if leaf is not None] for each in leaves]
+    ordered = [nests.ordered_like(each, results[0], "a branch of cond", "the other") for each in results]
+    names = [[_name(leaf, "cond") for leaf in nests.present_leaves(each)] for each in ordered]
     used, written = _outer_names(blocks, names[0] + names[1])
     outputs = [helper.new_name() for _ in names[0]]
     attrs = {"sub_blocks": [block.idx for block in blocks], "results": names}
-    made = iter(
-        helper.block._append_new("cond", {"Cond": pred, "X": used}, attrs, {"Out": outputs, "Written": written})
-    )
-    return nests.mapped(lambda leaf: None if leaf is None else next(made), results[0])
+    made = helper.block._append_new("cond", {"Cond": pred, "X": used}, attrs, {"Out": outputs, "Written": written})
+    return nests.refilled(results[0], made)
 
 
 def _name(variable: Any, user: str) -> str:
