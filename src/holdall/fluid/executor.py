@@ -15,6 +15,7 @@ from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, global_scope, scope_
 from holdall.fluid.steps import Step, bound_types, feed_types
 from holdall.fluid.variable import listed, name_of
 from holdall.ir.types import Array, ValueType, show_shape
+from holdall.recent import Recent
 from holdall.runtime import Plan
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes, checked_shapes
@@ -32,8 +33,8 @@ class Executor:
         if not isinstance(place, CPUPlace | None):
             raise TypeError(f"Executor takes fluid.CPUPlace(), but got {place!r}")
         self.place = place or CPUPlace()
-        self._steps: dict[Hashable, Step] = {}
-        self._calls: dict[Hashable, Step] = {}  # A short cut to the steps, by the exact shapes of a call.
+        self._steps = Recent[Hashable, Step](CACHED_STEPS)
+        self._calls = Recent[Hashable, Step](4 * CACHED_STEPS)  # A short cut to the steps, by a call's exact shapes.
         self._arena, self._lock, self._closed = Arena(), Lock(), False
 
     def run(
@@ -76,7 +77,9 @@ class Executor:
     def close(self) -> None:
         """Frees what was compiled. The scopes keep their values."""
         with self._lock:
-            self._steps, self._calls, self._closed = {}, {}, True
+            self._closed = True
+            self._steps.clear()
+            self._calls.clear()
             self._arena.free()
 
     def _step(self, program: Program, arrays: Mapping[str, Array], fetches: tuple[str, ...], prune: bool) -> Step:
@@ -97,16 +100,11 @@ class Executor:
             except InputError:  # The ops may need numbers for their sizes. If not, this is the clearer error.
                 types = bound_types(block, shapes)
                 key, step = (purpose, *types.items()), Step(block, ops, types, fetches, program._memory, self._arena)
-            _remember(self._steps, key, step, CACHED_STEPS)
-            self._calls = {each: kept for each, kept in self._calls.items() if kept in self._steps.values()}
-            _remember(self._calls, call, step, 4 * CACHED_STEPS)
-            return step
-
-
-def _remember(cache: dict[Hashable, Step], key: Hashable, value: Step, most: int) -> None:
-    cache[key] = value
-    if len(cache) > most:
-        del cache[next(iter(cache))]
+            self._steps[key] = self._calls[call] = step
+            self._steps.use(key)
+            for stale in [each for each, kept in self._calls.items() if kept not in self._steps.values()]:
+                del self._calls[stale]
+            return self._calls.use(call)
 
 
 def _stand_in(block: Block, name: str, shape: Sequence[int]) -> Array:
