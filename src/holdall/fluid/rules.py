@@ -18,16 +18,15 @@ from holdall.fluid import sub_blocks
 from holdall.fluid.operator import Operator
 from holdall.ir.sizes import Shape, product
 from holdall.ir.types import INT64, Array, ValueType
-from holdall.nn.layers import batch_normalized
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import literal
 from holdall.ops.functional import IGNORED_LABEL, checked_probability, key_of_seed, keyed_uniform
 from holdall.ops.interpreter import apply
-from holdall.ops.normalization import class_losses, label_statistics
+from holdall.ops.normalization import batch_normalized, class_losses, label_statistics
 from holdall.ops.pointwise import DIVIDE
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor, as_shape, checked_axis, checked_dtype, promoted
-from holdall.ops.views import split_sizes
+from holdall.ops.views import split_sizes, transposed
 from holdall.ops.windows import Pair, Pool, Window, convolve, pair
 from holdall.optim import SGD, Adam, Optimizer
 from holdall.optim.base import Coefficients
@@ -179,7 +178,7 @@ def _mul(x: Tensor, y: Tensor, x_num_col_dims: int = 1, y_num_col_dims: int = 1)
 @_rule()
 def _matmul(x: Tensor, y: Tensor, transpose_X: bool = False, transpose_Y: bool = False, alpha: float = 1.0) -> Tensor:
     a, b = x[None] if x.ndim == 1 and transpose_X else x, y[:, None] if y.ndim == 1 and transpose_Y else y
-    result = (ops.swapaxes(a, -1, -2) if transpose_X else a) @ (ops.swapaxes(b, -1, -2) if transpose_Y else b)
+    result = (transposed(a) if transpose_X else a) @ (transposed(b) if transpose_Y else b)
     return ops.reshape(result * alpha, result.shape or 1)
 
 

@@ -26,7 +26,7 @@ from holdall.ops.primitive import Primitive
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Slice, slice_axis
+from holdall.ops.views import Slice, slice_axis, transposed
 from holdall.ops.windows import Conv, ConvInputGrad, ConvWeightGrad, Pool, PoolGrad, Window
 from holdall.rewrite.unfusion import taken_apart
 
@@ -93,8 +93,8 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             return [primitive.weights(query, key, *mask) @ value, ops.zeros((*query.shape[:3], 2), query.dtype)]
         case AttentionGrad(scale), [query, key, value, _, _, grad, *mask]:
             weights = primitive.weights(query, key, *mask)
-            scores = softmax_gradient(grad @ _swapped(value), weights) * scale
-            return [scores @ key, _swapped(scores) @ query, _swapped(weights) @ grad]
+            scores = softmax_gradient(grad @ transposed(value), weights) * scale
+            return [scores @ key, transposed(scores) @ query, transposed(weights) @ grad]
         case Function("where"), [condition, a, b] if a.dtype == BOOL:
             return [(condition & a) | (~condition & b)]
         case Function("maximum" | "minimum" as op), [a, b] if a.dtype == BOOL:
@@ -114,10 +114,6 @@ def _widened(bits: Tensor, fraction_bits: int, bias: int) -> Tensor:
     finite = (size - exponent + ops.minimum(exponent, 1)) * ops.power(2.0, ops.maximum(exponent, 1) - bias)
     size = ops.where(exponent > 2 * bias, ops.where(size > exponent, math.nan, math.inf), finite)
     return ops.where(negative, -size, size)
-
-
-def _swapped(x: Tensor) -> Tensor:
-    return ops.swapaxes(x, -1, -2)
 
 
 def _matmul(a: Tensor, b: Tensor, batch: int, rows: int, terms: int) -> list[Tensor] | None:
@@ -188,7 +184,7 @@ def _grouped(x: Tensor, groups: int) -> Tensor:
 def _conv_input_gradient(conv: ConvInputGrad, grad: Tensor, weight: Tensor) -> Tensor:
     filters = weight.reshape(conv.groups, weight.shape[0] // conv.groups, weight.shape[1], -1)
     parts = [
-        ops.reshape(_swapped(tap) @ _grouped(grad, conv.groups), conv.shape[:2] + grad.shape[2:])
+        ops.reshape(transposed(tap) @ _grouped(grad, conv.groups), conv.shape[:2] + grad.shape[2:])
         for tap in ops.moveaxis(filters, -1, 0)
     ]
     return _gathered(parts, conv.window, weight.shape[2:], conv.shape[2:])
@@ -196,7 +192,7 @@ def _conv_input_gradient(conv: ConvInputGrad, grad: Tensor, weight: Tensor) -> T
 
 def _conv_weight_gradient(conv: ConvWeightGrad, x: Tensor, grad: Tensor) -> Tensor:
     taps = _taps(_padded(x, conv.window, 0), conv.window, conv.shape[2:], grad.shape[2:])
-    parts = [ops.sum(_grouped(grad, conv.groups) @ _swapped(_grouped(tap, conv.groups)), 0) for tap in taps]
+    parts = [ops.sum(_grouped(grad, conv.groups) @ transposed(_grouped(tap, conv.groups)), 0) for tap in taps]
     return ops.reshape(ops.stack(parts, -1), conv.shape)
 
 

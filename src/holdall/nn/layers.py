@@ -11,8 +11,9 @@ from holdall.ir.sizes import product
 from holdall.nn.initial import checked_sizes, filled, normal, uniform
 from holdall.nn.module import Module
 from holdall.ops.functional import checked_probability
+from holdall.ops.normalization import batch_normalized
 from holdall.ops.storage import numbers
-from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor, checked_axis
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor
 from holdall.ops.windows import Pair, pair
 
 
@@ -116,28 +117,6 @@ class BatchNorm2d(Module):
         for running, found in ((self.running_mean, mean), (self.running_var, unbiased)):
             running.assign_add((found - running) * self.momentum)
         self.num_batches_tracked.assign_add(1)
-
-
-def batch_normalized(
-    x: Tensor,
-    axis: int,
-    statistics: tuple[TensorLike, TensorLike] | None,
-    weight: TensorLike | None,
-    bias: TensorLike | None,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and each channel's mean and biased variance: the given ones, or else those of the batch."""
-    axis = checked_axis(axis, x.ndim)
-    others = [each for each in range(x.ndim) if each != axis]
-
-    def by_channel(numbers: TensorLike) -> Tensor:
-        return ops.reshape(numbers, (-1, *[1] * (x.ndim - 1 - axis)))
-
-    mean = as_tensor(statistics[0]) if statistics else ops.mean(x, others)
-    centered = x - by_channel(mean)
-    variance = as_tensor(statistics[1]) if statistics else ops.mean(centered * centered, others)
-    scaled = centered * by_channel((1 if weight is None else weight) / ops.sqrt(variance + eps))
-    return scaled if bias is None else scaled + by_channel(bias), mean, variance
 
 
 class Dropout(Module):

@@ -16,14 +16,10 @@ from holdall.ops.normalization import softmax, softmax_gradient
 from holdall.ops.pointwise import isnan, where
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, broadcast_shapes, real, same_shape
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
-from holdall.ops.views import broadcast_to, reshape, swapaxes
+from holdall.ops.views import broadcast_to, reshape, transposed
 from holdall.records import frozen
 
 HEADS_INSIDE = (0, 2, 1, 3)  # So that joining the heads afterwards moves no data.
-
-
-def _flipped(x: Tensor) -> Tensor:
-    return swapaxes(x, -1, -2)
 
 
 @frozen
@@ -35,7 +31,7 @@ class _Attending(Primitive):
 
     def weights(self, query: Tensor, key: Tensor, *mask: Tensor) -> Tensor:
         """The attention weights, whole, in plain ops."""
-        scores = query @ _flipped(key) * self.scale
+        scores = query @ transposed(key) * self.scale
         weights = softmax(scores + mask[0] if mask else scores)
         return where(isnan(weights), 0, weights) if self.zero_empty_rows else weights
 
@@ -63,7 +59,7 @@ class Attention(_Attending):
         fused = AttentionGrad(self.scale, self.zero_empty_rows)
         grads = apply_all(fused, query, key, value, *back.outputs, back.grad, *mask)
         if mask and back.wanted[3]:
-            grads.append(softmax_gradient(back.grad @ _flipped(value), self.weights(query, key, *mask)))
+            grads.append(softmax_gradient(back.grad @ transposed(value), self.weights(query, key, *mask)))
         return grads
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
@@ -84,17 +80,17 @@ class AttentionGrad(_Attending):
         """With the weights whole. They are computed anew, so nothing is owed to the result or the statistics."""
         query, key, value, _, _, grad, *mask = back.inputs
         to_query, to_key, to_value = back.grads_or_zeros
-        weights, weights_grad = self.weights(query, key, *mask), grad @ _flipped(value)
+        weights, weights_grad = self.weights(query, key, *mask), grad @ transposed(value)
         scores_grad = softmax_gradient(weights_grad, weights)
-        to_scores_grad = (to_query @ _flipped(key) + query @ _flipped(to_key)) * self.scale
+        to_scores_grad = (to_query @ transposed(key) + query @ transposed(to_key)) * self.scale
         to_weights_grad = softmax_gradient(to_scores_grad, weights)
         first, second = (reductions.sum(x * weights, -1, keepdims=True) for x in (weights_grad, to_scores_grad))
-        to_weights = grad @ _flipped(to_value) + to_scores_grad * (weights_grad - first) - weights_grad * second
+        to_weights = grad @ transposed(to_value) + to_scores_grad * (weights_grad - first) - weights_grad * second
         to_scores = softmax_gradient(to_weights, weights)
         return back.each(
             lambda: (scores_grad @ to_key + to_scores @ key) * self.scale,
-            lambda: (_flipped(scores_grad) @ to_query + _flipped(to_scores) @ query) * self.scale,
-            lambda: _flipped(to_weights_grad) @ grad,
+            lambda: (transposed(scores_grad) @ to_query + transposed(to_scores) @ query) * self.scale,
+            lambda: transposed(to_weights_grad) @ grad,
             None,
             None,
             lambda: to_weights_grad @ value + weights @ to_value,

@@ -12,10 +12,10 @@ from holdall.ir.types import INT32, INT64, ValueType, show_shape
 from holdall.ops import reductions
 from holdall.ops.creation import Iota
 from holdall.ops.interpreter import apply, apply_all
-from holdall.ops.pointwise import add_n, as_float, equal, exp, isinf, log, where
+from holdall.ops.pointwise import add_n, as_float, equal, exp, isinf, log, sqrt, where
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, real, same_shape
 from holdall.ops.reductions import Axes, along_rows, mean
-from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor
+from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axis
 from holdall.ops.views import moveaxis, reshape, squeeze, stop_gradient
 from holdall.records import frozen
 
@@ -148,6 +148,28 @@ def rms_norm(
     """Unit mean square over the trailing `normalized_shape`, then a scale."""
     y = _norm(x, normalized_shape, eps, centered=False)
     return y if weight is None else y * weight
+
+
+def batch_normalized(
+    x: Tensor,
+    axis: int,
+    statistics: tuple[TensorLike, TensorLike] | None,
+    weight: TensorLike | None,
+    bias: TensorLike | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and each channel's mean and biased variance: the given ones, or else those of the batch."""
+    axis = checked_axis(axis, x.ndim)
+    others = [each for each in range(x.ndim) if each != axis]
+
+    def by_channel(numbers: TensorLike) -> Tensor:
+        return reshape(numbers, (-1, *[1] * (x.ndim - 1 - axis)))
+
+    average = as_tensor(statistics[0]) if statistics else mean(x, others)
+    centered = x - by_channel(average)
+    variance = as_tensor(statistics[1]) if statistics else mean(centered * centered, others)
+    scaled = centered * by_channel((1 if weight is None else weight) / sqrt(variance + eps))
+    return scaled if bias is None else scaled + by_channel(bias), average, variance
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:

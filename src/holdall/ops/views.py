@@ -146,6 +146,11 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     return transpose(x, [{axis1: axis2, axis2: axis1}.get(axis, axis) for axis in range(x.ndim)])
 
 
+def transposed(x: Tensor) -> Tensor:
+    """Each matrix of a stack."""
+    return swapaxes(x, -1, -2)
+
+
 def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     order = list(range(x.ndim))
     order.insert(checked_axis(destination, x.ndim), order.pop(checked_axis(source, x.ndim)))

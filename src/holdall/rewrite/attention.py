@@ -16,7 +16,7 @@ from holdall.ops.pointwise import ADD, ISNAN, WHERE
 from holdall.ops.primitive import View
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Broadcast, Reshape, Transpose
+from holdall.ops.views import Broadcast, Reshape, Transpose, transposed
 from holdall.rewrite.matching import Copier, either_order, number, operands, origin, scaled
 
 HIDING_FILL = -1e9  # A score at or below this has no weight beside any ordinary one.
@@ -58,7 +58,7 @@ def fuse_attention(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tenso
         grouped, heads = shared[0].type.shape[:3], node.outputs[0].type.shape[:3]
         mask = None if mask is None else ops.broadcast_to(mask, (*heads, keys.shape[2])).reshape(*grouped, -1)
         return [attend(attention, query.reshape(*grouped, -1), keys, values, mask).reshape(*heads, -1)]
-    return [attend(attention, query, ops.swapaxes(copy(scores.transposed_key), -1, -2), copy(value), mask)]
+    return [attend(attention, query, transposed(copy(scores.transposed_key)), copy(value), mask)]
 
 
 def _shared_heads(transposed_key: Value, value: Value) -> tuple[Value, Value] | None:
