@@ -38,8 +38,6 @@ STAGE_OPERATORS = ("measure", "cond", "loop")  # They hold graphs or name sizes,
 
 _UNARY = "negative abs sign floor ceil round relu sqrt exp log sin cos tanh sigmoid erf isnan isinf logical_not"
 _BINARY = "add subtract multiply divide fmod power maximum minimum equal less less_equal logical_and logical_or uniform"
-_FIRST_ARITIES = {**dict.fromkeys(_UNARY.split(), 1), **dict.fromkeys(_BINARY.split(), 2), "where": 3}
-_ARITIES = {**_FIRST_ARITIES, "arctan": 1, "bitwise_and": 2}
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _NOT_FINITE = ("inf", "-inf", "nan")
 
@@ -101,12 +99,12 @@ class Attributes:
 Builder = Callable[..., Tensor | Sequence[Tensor]]
 
 
-def _function(name: str) -> Builder:
+def _function(name: str, arity: int) -> Builder:
     function = getattr(pointwise, name.upper())
 
     def build(given: Attributes, *operands: Tensor) -> Tensor:
         dtypes = [x.dtype for x in operands]
-        _require(len(dtypes) == _ARITIES[name], f"it takes {_ARITIES[name]} input(s)")
+        _require(len(dtypes) == arity, f"it takes {arity} input(s)")
         condition, alike = (dtypes[0], dtypes[1:]) if name == "where" else (BOOL, dtypes)
         _require(condition == BOOL and len(set(alike)) == 1, "its inputs' element types do not agree")
         return apply(function, *operands)
@@ -229,7 +227,9 @@ def _attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, mas
 
 
 _FIRST_BUILDERS: dict[str, Builder] = {
-    **{name: _function(name) for name in _FIRST_ARITIES},
+    **{name: _function(name, 1) for name in _UNARY.split()},
+    **{name: _function(name, 2) for name in _BINARY.split()},
+    "where": _function("where", 3),
     **{kind: _reduction(kind) for kind in ("sum", "max", "min")},
     "scalar": _scalar,
     "size": lambda given: ops.scalar(given.size("value"), INT64),
@@ -264,24 +264,24 @@ _FIRST_BUILDERS: dict[str, Builder] = {
     "sum_pool": _pooling("sum"),
 }
 _SECOND_BUILDERS: dict[str, Builder] = {
-    "arctan": _function("arctan"),
-    "bitwise_and": _function("bitwise_and"),
+    "arctan": _function("arctan", 1),
+    "bitwise_and": _function("bitwise_and", 2),
     "bitcast": lambda given, x: apply(Bitcast(given.dtype()), x),
     "top_k": lambda given, x: apply(TopK(given.size("count"), given.flag("smallest")), _with_rows(x)),
     "scatter": _scatter,
     "lstm": _recurrence("lstm"),
     "gru": _recurrence("gru"),
 }
-BUILDERS = _FIRST_BUILDERS | _SECOND_BUILDERS
-# What each version added, from 1 on.
-_VOCABULARIES = ({*_FIRST_BUILDERS, CONSTANT}, {*_SECOND_BUILDERS, *STAGE_OPERATORS})
+_VOCABULARIES = (_FIRST_BUILDERS, _SECOND_BUILDERS)  # What each version added, from 1 on.
 VOCABULARY_VERSION = len(_VOCABULARIES)
+BUILDERS = {name: builder for added in _VOCABULARIES for name, builder in added.items()}
+_VERSIONS = {name: version for version, added in enumerate(_VOCABULARIES, 1) for name in added}
+_VERSIONS |= {CONSTANT: 1, **dict.fromkeys(STAGE_OPERATORS, 2)}
 
 
 def oldest_vocabulary(operators: Iterable[str]) -> int:
     """A file states no later version than it needs, so that an earlier Holdall reads it if it can."""
-    versions = {name: version for version, added in enumerate(_VOCABULARIES, 1) for name in added}
-    return max((versions[name] for name in operators), default=1)
+    return max((_VERSIONS[name] for name in operators), default=1)
 
 
 class Stored(NamedTuple):
@@ -319,7 +319,7 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
     match primitive:
         case Bilinear(relu=relu) if relu or input_count > 2:
             return None
-        case Function(op) if op in _ARITIES:
+        case Function(op) if op in BUILDERS:
             return op, {}
         case Scalar(Size() as size):
             return "size", {"value": encoded_size(size)}
