@@ -189,3 +189,41 @@ def test_operators_work_from_either_side():
         for left, right in [(ha.Variable(array), array.T), (array, ha.constant(array.T))]:
             np.testing.assert_allclose(op(left, right).numpy(), op(array, array.T), rtol=1e-12, strict=True)
     assert_same(~(ha.constant(array) > 1) | (array > 2) & True, ~(array > 1) | (array > 2))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda lib, x: lib.concatenate(x),
+        lambda lib, x: lib.expand_dims(x, (0, -1) if lib is np else np.array([0, -1])),
+        lambda lib, x: lib.split(x, [1, -1], 1)[1],
+        lambda lib, x: lib.arange(3, dtype=None),
+    ],
+)
+def test_numpys_rarer_arguments_mean_the_same(call):
+    x = np.arange(10, dtype=np.float32).reshape(2, 5)
+    np.testing.assert_array_equal(call(ha, x).numpy(), call(np, x), strict=True)
+
+
+def test_none_asks_for_the_default():
+    x = ha.constant([[1.0, 2.0]])
+    assert ha.zeros(2, None).dtype == ha.ones(2, None).dtype == np.float32
+    np.testing.assert_array_equal(ha.rms_norm(x, 2, eps=None), ha.rms_norm(x, 2))
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda x: ha.layer_norm(x, 2, eps=None), "eps"),
+        (lambda x: ha.dropout(x, None), "dropout: p"),
+        (lambda x: ha.scaled_dot_product_attention(x, x, x, scale="1"), "scale"),
+        (lambda x: ha.cross_entropy(x, [0], ignore_index=None), "ignore_index"),
+        (lambda x: ha.cross_entropy(x, [0], ignore_index=2**63), "ignore_index"),
+        (lambda x: ha.add_n(each for each in ()), "add_n"),
+        (lambda x: ha.nn.BatchNorm2d(2, momentum=None), "momentum"),
+        (lambda x: ha.nn.Conv2d(2, 2, 3, padding="same"), "padding"),
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_refused_at_once_in_a_capture_too(call, named):
+    with pytest.raises(ha.InputError, match=named):
+        ha.capture(call, ha.ones((1, 2)))

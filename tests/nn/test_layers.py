@@ -134,3 +134,11 @@ def test_weights_that_do_not_fit_change_nothing():
     assert (layer.weight.numpy() == before).all()
     layer.load_state_dict({"weight": noise(3, 2)}, strict=False)
     assert (layer.weight.numpy() == noise(3, 2)).all()
+
+
+def test_a_state_that_cannot_all_be_read_changes_no_weight():
+    layer = ha.nn.Linear(2, 2)
+    before = layer.weight.numpy()
+    with pytest.raises(ha.InputError):
+        layer.load_state_dict({"weight": np.zeros((2, 2)), "bias": np.array(["a", "b"])})
+    np.testing.assert_array_equal(layer.weight.numpy(), before)

@@ -13,7 +13,7 @@ from holdall.nn.module import Module
 from holdall.ops.functional import checked_probability
 from holdall.ops.normalization import batch_normalized
 from holdall.ops.storage import numbers
-from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor, checked_number
 from holdall.ops.windows import Pair, pair
 
 
@@ -43,7 +43,7 @@ class Conv2d(Module):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
-        kernel = pair(kernel_size)
+        kernel, *_ = map(pair, (kernel_size, stride, padding, dilation))
         checked_sizes("Conv2d", in_channels=in_channels, out_channels=out_channels, groups=groups, kernel=min(kernel))
         if in_channels % groups or out_channels % groups:
             raise InputError(f"Conv2d: {in_channels} and {out_channels} channels do not divide into {groups} groups")
@@ -92,7 +92,7 @@ class BatchNorm2d(Module):
 
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
         checked_sizes("BatchNorm2d", num_features=num_features)
-        self.eps, self.momentum = eps, momentum
+        self.eps, self.momentum = eps, checked_number("BatchNorm2d: momentum", momentum)
         self.weight = filled((num_features,), 1) if affine else None
         self.bias = filled((num_features,), 0) if affine else None
         self.running_mean = filled((num_features,), 0, trainable=False)

@@ -66,8 +66,9 @@ class Module:
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Assigns the variables by name, or none of them if something does not fit."""
-        for variable, name in self._matched(state, strict, "the state").items():
-            variable.assign(constant(state[name], variable.dtype))
+        matched = self._matched(state, strict, "the state")
+        for variable, value in [(each, constant(state[name], each.dtype)) for each, name in matched.items()]:
+            variable.assign(value)
 
     def save_weights(self, path: str | os.PathLike[str]) -> None:
         """Writes `state_dict()` to a .safetensors file."""

@@ -15,7 +15,7 @@ from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import softmax, softmax_gradient
 from holdall.ops.pointwise import isnan, where
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, broadcast_shapes, real, same_shape
-from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_number, promoted
 from holdall.ops.views import broadcast_to, reshape, transposed
 from holdall.records import frozen
 
@@ -136,5 +136,5 @@ def scaled_dot_product_attention(
         mask = where(mask, zero, hidden) if mask.dtype.kind == "b" else mask.astype(query.dtype)
     if is_causal:
         mask = where(arange(key.shape[-2]) <= arange(query.shape[-2])[:, None], zero if mask is None else mask, hidden)
-    scale = 1 / math.sqrt(features or 1) if scale is None else scale
+    scale = 1 / math.sqrt(features or 1) if scale is None else checked_number("scale", scale)
     return attend(Attention(scale, zero_empty_rows=True), query, key, value, mask)

@@ -86,14 +86,14 @@ def full(shape: Dim | Sequence[Dim], fill_value: TensorLike, dtype: DTypeLike | 
     return ops.broadcast_to(value if dtype is None else value.astype(dtype), shape)
 
 
-def zeros(shape: Dim | Sequence[Dim], dtype: DTypeLike = FLOAT32) -> Tensor:
+def zeros(shape: Dim | Sequence[Dim], dtype: DTypeLike | None = FLOAT32) -> Tensor:
     """A tensor of zeros."""
-    return full(shape, 0, dtype)
+    return full(shape, 0, FLOAT32 if dtype is None else dtype)
 
 
-def ones(shape: Dim | Sequence[Dim], dtype: DTypeLike = FLOAT32) -> Tensor:
+def ones(shape: Dim | Sequence[Dim], dtype: DTypeLike | None = FLOAT32) -> Tensor:
     """A tensor of ones."""
-    return full(shape, 1, dtype)
+    return full(shape, 1, FLOAT32 if dtype is None else dtype)
 
 
 def zeros_like(x: TensorLike) -> Tensor:
@@ -115,7 +115,7 @@ def count_steps(start: Dim, stop: Dim, step: int) -> Dim:
     return larger(((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), 0)
 
 
-def arange(start: Dim, stop: Dim | None = None, step: int = 1, dtype: DTypeLike = INT64) -> Tensor:
+def arange(start: Dim, stop: Dim | None = None, step: int = 1, dtype: DTypeLike | None = INT64) -> Tensor:
     """The integers of `range(start, stop, step)`. The ends may be symbolic sizes."""
     if stop is None:
         start, stop = 0, start
@@ -124,4 +124,4 @@ def arange(start: Dim, stop: Dim | None = None, step: int = 1, dtype: DTypeLike 
     (start, stop), step = as_shape((start, stop)), int(step)
     numbers = apply(Iota(count_steps(start, stop, step), INT64))
     numbers = numbers if step == 1 else numbers * step
-    return ops.astype(numbers if start == 0 else numbers + start, dtype)
+    return ops.astype(numbers if start == 0 else numbers + start, INT64 if dtype is None else dtype)

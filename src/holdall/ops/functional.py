@@ -11,7 +11,7 @@ from holdall.ops.creation import arange
 from holdall.ops.indexing import take
 from holdall.ops.normalization import class_losses
 from holdall.ops.pointwise import UNIFORM, as_float, erf, maximum, not_equal, sigmoid, square, tanh, where
-from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor
+from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor, checked_number
 from holdall.ops.views import reshape
 
 IGNORED_LABEL = -100
@@ -69,7 +69,7 @@ def random_uniform(shape: Shape, seed: int = 0) -> Tensor:
 
 
 def checked_probability(p: float) -> float:
-    if not 0 <= p <= 1:
+    if not 0 <= checked_number("dropout: p", p) <= 1:
         raise InputError(f"dropout: p is a probability from 0 to 1, not {p}")
     return float(p)
 

@@ -132,9 +132,9 @@ def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
 
 def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """The tensors joined along an axis."""
-    if not arrays:
-        raise InputError("concatenate needs at least one tensor")
-    tensors = promoted(*arrays)
+    if not (parts := [*arrays]):
+        raise InputError("there is nothing to join: give at least one tensor")
+    tensors = promoted(*parts)
     axis = checked_axis(axis, tensors[0].ndim)
     return tensors[0] if len(tensors) == 1 else apply(Concatenate(axis), *tensors)
 

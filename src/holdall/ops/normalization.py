@@ -15,9 +15,11 @@ from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.pointwise import add_n, as_float, equal, exp, isinf, log, sqrt, where
 from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, real, same_shape
 from holdall.ops.reductions import Axes, along_rows, mean
-from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axis
+from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axis, checked_number
 from holdall.ops.views import moveaxis, reshape, squeeze, stop_gradient
 from holdall.records import frozen
+
+RMS_EPS = 2.0**-23  # PyTorch's default for float32.
 
 
 @frozen
@@ -126,7 +128,7 @@ def _norm(x: TensorLike, normalized_shape: Dim | Sequence[Dim], eps: float, cent
     x, shape = as_tensor(x), as_shape(normalized_shape)
     if not shape or not same_shape(x.shape[-len(shape) :], shape):
         raise InputError(f"{x.type} does not end in the normalized shape {show_shape(shape)}")
-    return normalize(x, len(shape), eps, centered)[0]
+    return normalize(x, len(shape), checked_number("eps", eps), centered)[0]
 
 
 def layer_norm(
@@ -143,10 +145,10 @@ def layer_norm(
 
 
 def rms_norm(
-    x: TensorLike, normalized_shape: Dim | Sequence[Dim], weight: TensorLike | None = None, eps: float = 2.0**-23
+    x: TensorLike, normalized_shape: Dim | Sequence[Dim], weight: TensorLike | None = None, eps: float | None = RMS_EPS
 ) -> Tensor:
     """Unit mean square over the trailing `normalized_shape`, then a scale."""
-    y = _norm(x, normalized_shape, eps, centered=False)
+    y = _norm(x, normalized_shape, RMS_EPS if eps is None else eps, centered=False)
     return y if weight is None else y * weight
 
 
@@ -206,6 +208,8 @@ def label_statistics(logits: Tensor, labels: Tensor, ignored: int) -> list[Tenso
     """The results of `SoftmaxStats`. A label that is neither a class nor `ignored` stops the run."""
     if logits.dtype.kind != "f" or labels.dtype.kind not in "iub":
         raise InputError(f"cross_entropy needs float logits and integer labels, but got {logits.type}, {labels.type}")
+    if not hasattr(ignored, "__index__") or not -(2**63) <= ignored < 2**63:
+        raise InputError(f"ignore_index is an integer of 64 bits, but got {ignored!r}")
     if logits.ndim == 0 or not same_shape(logits.shape[:-1], labels.shape):
         raise InputError(
             f"cross_entropy: logits of {logits.type} need labels of shape {show_shape(logits.shape[:-1])}, "

@@ -318,9 +318,9 @@ def as_float(x: TensorLike) -> Tensor:
 
 def add_n(inputs: Sequence[TensorLike]) -> Tensor:
     """The sum of the tensors, added in order."""
-    if not inputs:
+    if not (tensors := [*map(as_tensor, inputs)]):
         raise InputError("add_n needs at least one tensor")
-    total, *terms = map(as_tensor, inputs)
+    total, *terms = tensors
     if any(term.type != total.type for term in terms):
         return functools.reduce(add, terms, total)
     most = _native.MAX_MAP_OPERANDS - 2

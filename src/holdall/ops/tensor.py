@@ -401,6 +401,13 @@ def as_shape(shape: Dim | Sequence[Dim]) -> Shape:
         raise InputError(f"a shape holds integers, but got {shape!r}") from None
 
 
+def checked_number(name: str, value: float) -> float:
+    """A setting that becomes an attribute of a primitive, which only a kernel's call would read."""
+    if not hasattr(value, "__float__"):
+        raise InputError(f"{name} is a number, but got {value!r}")
+    return float(value)
+
+
 def checked_axis(axis: int, rank: int) -> int:
     if not hasattr(axis, "__index__") or not -rank <= axis < rank:
         raise InputError(f"axis {axis!r} is out of range for a tensor of {rank} dimensions")

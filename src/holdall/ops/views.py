@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -173,7 +173,7 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
 def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
     """x with new axes of size 1, counted in the result."""
     x = as_tensor(x)
-    rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    rank = x.ndim + (len(axis) if isinstance(axis, Sized) else 1)
     axes, old = checked_axes(axis, rank), iter(x.shape)
     return reshape(x, [1 if index in axes else next(old) for index in range(rank)])
 
@@ -216,7 +216,8 @@ def split(x: TensorLike, indices_or_sections: int | Sequence[Dim], axis: int = 0
         if indices_or_sections < 1:
             raise InputError(f"split needs at least one part, but got {indices_or_sections}")
         return split_sizes(x, [size // int(indices_or_sections)] * int(indices_or_sections), axis)
-    return split_sizes(x, [stop - start for start, stop in pairwise([0, *as_shape(indices_or_sections), size])], axis)
+    cuts = [cut + size if isinstance(cut, int) and cut < 0 else cut for cut in as_shape(indices_or_sections)]
+    return split_sizes(x, [stop - start for start, stop in pairwise([0, *cuts, size])], axis)
 
 
 def stop_gradient(x: TensorLike) -> Tensor:
