@@ -15,7 +15,7 @@ from onnx_harness import floats
 import holdall as ha
 from holdall import lite
 from holdall.runtime.arena import REMEMBERED_RUNS
-from holdall.runtime.session import CACHED_PLANS
+from holdall.runtime.session import CACHED_PLANS, FEW_PLANS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -67,6 +67,34 @@ def test_plans_are_few_and_the_arena_forgets_a_large_request(path):
         run({"x": floats(rows, 64)})
     assert len(run._session._executables) == CACHED_PLANS
     assert len(run._session._arena._memory) <= 2 * run.plan({"x": (rows, 64)}).arena_bytes
+
+
+def with_many_plans(run):
+    for rows in range(1, FEW_PLANS + 2):
+        run.plan({"x": (rows, 64)})
+    return run
+
+
+def test_many_plans_leave_room_for_themselves(path):
+    model, shapes, feed = ha.load(path), {"x": (1000, 64)}, {"x": floats(1000, 64)}
+    fastest = ha.compile(model).plan(shapes)
+    run = ha.compile(model, budget=fastest.peak_bytes)
+    assert run.plan(shapes).arena_bytes == fastest.arena_bytes
+    expected = run(feed)["y"].tobytes()
+    assert with_many_plans(run).plan(shapes).peak_bytes < 0.9 * fastest.peak_bytes
+    assert run(feed)["y"].tobytes() == expected
+
+
+def test_that_room_refuses_no_request_and_displaces_no_weight(path):
+    model, shapes = ha.load(path), {"x": (3000, 64)}
+    with pytest.raises(ha.BudgetError) as refusal:
+        ha.compile(model, budget=1).plan(shapes)
+    least = refusal.value.minimum_bytes
+    assert with_many_plans(ha.compile(model, budget=least)).plan(shapes).peak_bytes <= least
+    with pytest.raises(ha.BudgetError, match=f"takes .*{least} bytes"):
+        with_many_plans(ha.compile(model, budget=least // 2)).plan(shapes)
+    snug = ha.compile(model).plan({"x": (8, 64)}).peak_bytes
+    assert with_many_plans(ha.compile(model, budget=snug)).plan({"x": (1, 64)}).read_bytes == 0
 
 
 def test_one_compiled_model_serves_many_threads(path):

@@ -99,6 +99,7 @@ def fit_budget(
     shapes = [checked_shapes(each, session.inputs) for each in shapes]
     later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + STAGING_BYTES * session.is_staged + other_bytes
     later_bytes += max(map(partial(_feed_bytes, session=session), feeds, shapes))
+    session.counts_plans = False
     resident_bytes = _settled_bytes()
     limit = resident_bytes + auto_budget() if budget == "auto" else budget
     overhead = _whole_mebibytes(resident_bytes * (1 + PLANNING_GROWTH) + later_bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from holdall import _native
+from holdall.budget import MIB
 from holdall.errors import BudgetError, InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType, show_shapes
@@ -34,10 +36,16 @@ if TYPE_CHECKING:
     from holdall.runtime.staging import Room, Staged, StagedRuns
 
 MAPPED_OUTPUT_BYTES = 256 << 10
+FEW_PLANS = 4  # A training step, an evaluation, and a last batch for each.
+# What planning leaves in the process. For each kernel call, a full cache takes 13 KiB and searches leave up to 20.
+PLANNING_BYTES, PLANNING_BYTES_PER_CALL = 3 * MIB, 32 << 10
+PLANNING_SHARE = 8  # It is given at most this part of the budget, or of what resident weights leave of that.
 
 
 class Session(ForkAware):
     """Calls from several threads take turns.
+
+    Once it has met more than a few sets of shapes, its plans leave some of the budget for the cache that holds them.
 
     Args:
         graph_for: Gives a graph for shapes that break `graph`'s assumptions.
@@ -70,6 +78,8 @@ class Session(ForkAware):
         self.last_plan: Callable[[], Plan] | None = None  # What the last run in stages came to.
         self.reworded: Callable[[BudgetError], BudgetError] = lambda same: same  # For one in the middle of a run.
         self.profiler: Profiler | None = None
+        self.counts_plans = True  # False where whoever sets the budget has measured them already.
+        self._planning_bytes = 0
         self._graph_for, self._rebuildable = graph_for, graph if graph.rebuild else None
         self._emptied: tuple[tuple[str, ...], Compiler | Staged] | None = None
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
@@ -120,7 +130,7 @@ class Session(ForkAware):
     @budget.setter
     def budget(self, budget: Budget) -> None:
         with self._lock:
-            self._budget = budget
+            self._budget, self._planning_bytes = budget, 0
             self._executables.clear()
 
     def plan(self, shapes: Mapping[str, Any]) -> Plan:
@@ -158,8 +168,27 @@ class Session(ForkAware):
                 if self._graph_for is None:
                     raise InputError(f"this graph was built for other sizes than {show_shapes(shapes)}")
                 compiler, bindings = self._compiled(self._graph_for(shapes), self.weights.current), {}
-            self._executables[key] = compiler.executable(bindings, self._budget)
+            self._executables[key] = self._new_executable(compiler, bindings)
         return self._executables.use(key)
+
+    def _new_executable(self, compiler: Compiler | Staged, bindings: Mapping[str, int]) -> Executable | StagedRuns:
+        if isinstance(self._budget, int) and isinstance(compiler, Compiler) and self.counts_plans:
+            if len(self._executables) >= FEW_PLANS and not self._planning_bytes:
+                self._make_room(self._budget, len(compiler.lowered.calls))
+            if self._planning_bytes:
+                with contextlib.suppress(BudgetError):  # Nothing is refused for the sake of that room.
+                    return compiler.executable(bindings, self._budget - self._planning_bytes)
+        return compiler.executable(bindings, self._budget)
+
+    def _make_room(self, budget: int, calls: int) -> None:
+        """Sets bytes aside for planning, and forgets the plans that would take them."""
+        plans = {key: each.plan for key, each in self._executables.items() if isinstance(each, Executable)}
+        weight_bytes = max((plan.weight_bytes for plan in plans.values()), default=0)
+        spare_bytes = budget - weight_bytes if budget >= weight_bytes else budget
+        self._planning_bytes = min(PLANNING_BYTES + PLANNING_BYTES_PER_CALL * calls, spare_bytes // PLANNING_SHARE)
+        for key, plan in plans.items():
+            if plan.peak_bytes > budget - self._planning_bytes:
+                del self._executables[key]
 
     def _for_empty(self, graph: Graph, names: tuple[str, ...]) -> Compiler | Staged:
         """The other sizes stay symbolic, so that an empty cache does not cost an import for each length of prompt."""
