@@ -47,17 +47,17 @@ class Size:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self.terms == other.terms
+        return self is other or (isinstance(other, Size) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
+        if not isinstance(other, Dim):
             return NotImplemented
-        return _polynomial([*self.terms.items(), *_terms(other).items()])
+        return _polynomial([*self.terms.items(), *_terms(other).items()]) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
-            return NotImplemented
-        return _multiply(self, other)
+        if isinstance(other, int):
+            return self if other == 1 else _multiply(self, other)
+        return _multiply(self, other) if isinstance(other, Size) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -193,6 +193,7 @@ def _divide(numerator: Dim, denominator: Dim) -> Dim:
     return whole + Size({(Quotient(rest, denominator),): 1})
 
 
+@lru_cache(maxsize=1024)
 def _lower_bound(size: Dim) -> float:
     def of_atom(atom: Atom) -> float:
         if isinstance(atom, str):
@@ -248,6 +249,8 @@ def at_least(left: Dim, right: Dim) -> bool:
     difference = left - right
     if isinstance(difference, int):
         return difference >= 0
+    if _lower_bound(difference) >= 0:
+        return True
     answer = typical(difference) >= 0
     claim = difference if answer else -difference - 1
     if _lower_bound(claim) < 0:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
 
 from holdall.errors import InputError
 from holdall.ir import sizes
@@ -20,11 +19,20 @@ from holdall.ops.tensor import Tensor, Variable
 Rule = Callable[[Node, Callable[[Value], Tensor]], Sequence[Tensor] | None]
 
 
-@dataclass(slots=True)
 class _Label:
-    name: str
-    hints: Hints
-    holder: Node | None = None
+    """Names the nodes that a builder makes while it is entered."""
+
+    __slots__ = ("_builder", "_outer", "hints", "holder", "name")
+
+    def __init__(self, builder: GraphBuilder, name: str, hints: Hints) -> None:
+        self._builder, self.name, self.hints = builder, name, hints
+        self.holder: Node | None = None
+
+    def __enter__(self) -> None:
+        self._outer, self._builder.label = self._builder.label, self
+
+    def __exit__(self, *error: object) -> None:
+        self._builder.label = self._outer
 
 
 class GraphBuilder:
@@ -51,27 +59,21 @@ class GraphBuilder:
         with using(self), sizes.recording(self.assumptions):
             yield self
 
-    @contextmanager
-    def named(self, name: str, hints: Hints = NO_HINTS) -> Iterator[None]:
+    def named(self, name: str, hints: Hints = NO_HINTS) -> AbstractContextManager[None]:
         """Of the nodes made inside, the last that does work is called `name`, and the others `name/op`."""
-        outer, self.label = self.label, _Label(name, hints)
-        try:
-            yield
-        finally:
-            self.label = outer
+        return _Label(self, name, hints)
 
     def input(self, name: str, value_type: ValueType) -> Tensor:
-        self.inputs[name] = self._source(name, value_type)
-        return Tensor(self.inputs[name])
+        self.inputs[name] = Value(name, value_type)
+        return self._source(self.inputs[name])
 
     def parameter(self, name: str, value_type: ValueType, trainable: bool) -> Tensor:
-        self.parameters[name] = Parameter(self._source(name, value_type), trainable)
-        return Tensor(self.parameters[name].value)
+        self.parameters[name] = Parameter(Value(name, value_type), trainable)
+        return self._source(self.parameters[name].value)
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = [self.value_of(tensor) for tensor in inputs]
-        types = result_types(primitive, [value.type for value in values])
-        return self._add(primitive, values, types)
+        values = [*map(self.value_of, inputs)]
+        return self._add(primitive, values, result_types(primitive, [value.type for value in values]))
 
     def read(self, variable: Variable) -> Tensor:
         name = self._parameter_name(variable)
@@ -95,17 +97,20 @@ class GraphBuilder:
         self, graph: Graph, rule: Rule | None = None, feed: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
         """Copies a graph in, with its parameters and updates, and its inputs unless fed. Returns its outputs."""
-        copies = {x: feed[name] if feed else self.input(name, x.type) for name, x in graph.inputs.items()}
-        for name, each in graph.parameters.items():
-            copies[each.value] = self.parameter(name, each.value.type, each.trainable)
+        copies = {x: feed[name] if feed else self._same_input(name, x) for name, x in graph.inputs.items()}
+        copies |= {each.value: self._source(each.value) for each in graph.parameters.values()}
+        self.parameters.update(graph.parameters)
         self.assumptions.update(dict.fromkeys(graph.assumptions))
+        copy = copies.__getitem__
         for node in graph.nodes:
-            self.label = _Label(node.name, node.hints)
-            results = rule(node, copies.__getitem__) if rule else None
+            self.label = _Label(self, node.name, node.hints)
+            results = rule(node, copy) if rule else None
             if results is None:
-                inputs = [copies[value].value for value in node.inputs]
-                results = self._add(node.primitive, inputs, [value.type for value in node.outputs])
-            copies.update(zip(node.outputs, results, strict=True))
+                results = self._copy(node, tuple([copy(value).value for value in node.inputs]))
+            if len(results) == 1 == len(node.outputs):  # The common case, at a third of the cost.
+                copies[node.outputs[0]] = results[0]
+            else:
+                copies.update(zip(node.outputs, results, strict=True))
         self.label = None
         self.updates.update({name: copies[value] for name, value in graph.updates.items()})
         return {name: copies[value] for name, value in graph.outputs.items()}
@@ -127,13 +132,26 @@ class GraphBuilder:
         self._names[candidate] = 0
         return candidate
 
-    def _source(self, name: str, value_type: ValueType) -> Value:
-        self._names.setdefault(name, 0)
-        value = Value(name, value_type)
+    def _source(self, value: Value) -> Tensor:
+        self._names.setdefault(value.name, 0)
         self._own.add(value)
-        return value
+        return Tensor(value)
 
-    def _add(self, primitive: Primitive, inputs: list[Value], types: list[ValueType]) -> list[Tensor]:
+    def _same_input(self, name: str, value: Value) -> Tensor:
+        """That of a stage may be a result of the stage before, whose nodes must stay out of sight."""
+        if value.node or value.name != name:
+            return self.input(name, value.type)
+        self.inputs[name] = value
+        return self._source(value)
+
+    def _copy(self, node: Node, inputs: tuple[Value, ...]) -> list[Tensor]:
+        """Nodes never change, so two graphs share one that has the same inputs and name in both."""
+        if inputs != node.inputs or node.name in self._names:
+            return self._add(node.primitive, inputs, [value.type for value in node.outputs])
+        self._names[node.name] = 0
+        return self._append(node)
+
+    def _add(self, primitive: Primitive, inputs: Sequence[Value], types: Sequence[ValueType]) -> list[Tensor]:
         label = self.label
         if label is None:
             node = Node(self.unique(scope() + primitive.name), primitive, inputs, types, hints())
@@ -145,9 +163,12 @@ class GraphBuilder:
             else:
                 label.name = self.unique(label.name)
             node = label.holder = Node(label.name, primitive, inputs, types, label.hints)
+        return self._append(node)
+
+    def _append(self, node: Node) -> list[Tensor]:
         self.nodes.append(node)
         self._own.update(node.outputs)
-        return [Tensor(value) for value in node.outputs]
+        return [*map(Tensor, node.outputs)]
 
     def _parameter_name(self, variable: Variable) -> str:
         if variable not in self.variables:

@@ -101,7 +101,7 @@ class Function(Pointwise):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         dtype = inputs[-1].dtype
         if dtype.kind not in self.kinds:  # Naming a dtype is slow, so the message waits until it is needed.
-            self.require(False, f"takes no {dtype}", inputs)
+            self.refuse(f"takes no {dtype}", inputs)
         return [
             ValueType(
                 dtype if self.result is None else self.result, broadcast_shapes(self.op, [x.shape for x in inputs])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, NoReturn, TypeAlias
 
 from holdall import _native, ops
 from holdall.errors import InputError
@@ -78,7 +79,7 @@ class Primitive:
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+        return _snake_case(type(self).__name__)
 
     @property
     def settings(self) -> str:
@@ -116,7 +117,10 @@ class Primitive:
 
     def require(self, condition: bool, problem: str, inputs: Sequence[ValueType]) -> None:
         if not condition:
-            raise InputError(f"{self.name}: {problem}, but got {', '.join(map(str, inputs))}")
+            self.refuse(problem, inputs)
+
+    def refuse(self, problem: str, inputs: Sequence[ValueType]) -> NoReturn:
+        raise InputError(f"{self.name}: {problem}, but got {', '.join(map(str, inputs))}")
 
     def require_floats(self, inputs: Sequence[ValueType]) -> None:
         dtype = inputs[0].dtype
@@ -128,6 +132,11 @@ class View(Primitive):
 
     def view(self, layout: Layout) -> list[Layout]:
         raise NotImplementedError
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
 def _shown(setting: object) -> str:
@@ -144,10 +153,12 @@ def real(number: float) -> int:
 
 
 def same_shape(left: Shape, right: Shape) -> bool:
-    return len(left) == len(right) and all(map(must_equal, left, right))
+    return left == right or (len(left) == len(right) and all(map(must_equal, left, right)))
 
 
 def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):

@@ -27,7 +27,8 @@ class Reshape(View):
         fits = all(at_least(size, 0) for size in self.shape) and must_equal(
             product(self.shape), product(inputs[0].shape)
         )
-        self.require(fits, f"needs the elements of {show_shape(self.shape)}", inputs)
+        if not fits:  # Showing sizes is slow, so these messages wait until they are needed.
+            self.refuse(f"needs the elements of {show_shape(self.shape)}", inputs)
         return [ValueType(inputs[0].dtype, self.shape)]
 
     def gradient(self, back: Backward) -> Gradients:
@@ -45,7 +46,8 @@ class Transpose(View):
     axes: tuple[int, ...]
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        self.require(len(self.axes) == inputs[0].rank, f"axes {self.axes} must name every axis", inputs)
+        if len(self.axes) != inputs[0].rank:
+            self.refuse(f"axes {self.axes} must name every axis", inputs)
         return [ValueType(inputs[0].dtype, tuple(inputs[0].shape[axis] for axis in self.axes))]
 
     def gradient(self, back: Backward) -> Gradients:
@@ -62,8 +64,8 @@ class Broadcast(View):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         pairs = zip(reversed(inputs[0].shape), reversed(self.shape), strict=False)
         fits = inputs[0].rank <= len(self.shape) and all(old == 1 or must_equal(old, new) for old, new in pairs)
-        fits = fits and all(at_least(size, 0) for size in self.shape)
-        self.require(fits, f"needs a shape that broadcasts to {show_shape(self.shape)}", inputs)
+        if not (fits and all(at_least(size, 0) for size in self.shape)):
+            self.refuse(f"needs a shape that broadcasts to {show_shape(self.shape)}", inputs)
         return [ValueType(inputs[0].dtype, self.shape)]
 
     def gradient(self, back: Backward) -> Gradients:
@@ -97,8 +99,8 @@ class Split(View):
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         dtype, shape = inputs[0]
-        fits = all(at_least(count, 0) for count in self.counts) and must_equal(sum(self.counts), shape[self.axis])
-        self.require(fits, f"parts of {show_shape(self.counts)} must make up axis {self.axis}", inputs)
+        if not (all(at_least(count, 0) for count in self.counts) and must_equal(sum(self.counts), shape[self.axis])):
+            self.refuse(f"parts of {show_shape(self.counts)} must make up axis {self.axis}", inputs)
         return [ValueType(dtype, replaced(shape, self.axis, count)) for count in self.counts]
 
     def gradient(self, back: Backward) -> Gradients:

@@ -20,6 +20,9 @@ def replace_patterns(graph: Graph) -> Graph:
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
         if node.name.removeprefix(RECOMPUTED) in copied:
             return None
-        return next(filter(None, (pattern(node, copy, uses) for pattern in PATTERNS)), None)
+        for pattern in PATTERNS:
+            if results := pattern(node, copy, uses):
+                return results
+        return None
 
     return rewritten(graph, rule)

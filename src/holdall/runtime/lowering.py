@@ -91,6 +91,32 @@ def _row_major_results(graph: Graph) -> set[Value]:
     return unread | set(graph.updates.values())
 
 
+def _signature(
+    primitive: Primitive, given: Sequence[Layout], nbytes: Sequence[Dim], storages: Sequence[int], checks_data: bool
+) -> Signature:
+    """`given` and `nbytes` go by operand, inputs first. Inputs that share a slot have one number in `storages`."""
+    count = len(storages)
+    call = primitive.call([*given[:count]], [*given[count:]])
+    layouts = (*call.inputs, *call.outputs)
+
+    def replaces(write: int, read: int) -> bool:
+        old, new = call.inputs[read], call.outputs[write]
+        alike = old[1:] == new[1:] and old.dtype.itemsize == new.dtype.itemsize
+        return alike and nbytes[read] == nbytes[count + write] and primitive.overwrites(write, read)
+
+    overwrites = tuple(
+        (write, read)
+        for write in range(len(given) - count)
+        for read in range(count)
+        if all(replaces(write, other) for other in range(count) if storages[other] == storages[read])
+    )
+    numbers: dict[Hashable, int] = {WHOLE: NO_LABEL}
+    axes = call.axes or [[WHOLE] * layout.rank for layout in layouts]
+    labels = tuple(tuple(numbers.setdefault(label, len(numbers)) for label in each) for each in axes)
+    traits = call.period, call.flops, overwrites, checks_data, primitive.repeatable
+    return Signature(call.kernel, tuple(call.attrs), layouts, labels, count, *traits)
+
+
 class _Lowering:
     def __init__(self, graph: Graph, weights: Weights, swaps: bool, changing: Collection[str]) -> None:
         inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
@@ -101,6 +127,7 @@ class _Lowering:
         self.dense_copies: dict[Located, Located] = {}
         self.checked: set[str] = set()  # The names of the calls that check data. Their copies need not.
         self.numbers: dict[Signature, int] = {}
+        self.seen: dict[Hashable, int] = {}  # By the arguments of `_signature`, which the layers of a model repeat.
         for name, value in graph.inputs.items():
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
         for name, parameter in graph.parameters.items():
@@ -114,8 +141,9 @@ class _Lowering:
         self.lowered.signatures += self.numbers
 
     def _new(self, name: str, layout: Layout, home: Home = Home.TEMPORARY) -> Located:
-        self.lowered.slots.append(Slot(len(self.lowered.slots), name, layout.type, layout.type.nbytes, home))
-        return Located(self.lowered.slots[-1], layout)
+        slots, value_type = self.lowered.slots, layout.type
+        slots.append(Slot(len(slots), name, value_type, value_type.nbytes, home))
+        return Located(slots[-1], layout)
 
     def _lower(self, node: Node) -> list[Located]:
         primitive, types = node.primitive, [value.type for value in node.outputs]
@@ -146,40 +174,15 @@ class _Lowering:
         return target
 
     def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
-        call = primitive.call([each.layout for each in inputs], [each.layout for each in outputs])
-        layouts, slots = (*call.inputs, *call.outputs), tuple(each.slot for each in (*inputs, *outputs))
-
-        def replaces(write: int, read: int) -> bool:
-            old, new = call.inputs[read], call.outputs[write]
-            alike = old[1:] == new[1:] and old.dtype.itemsize == new.dtype.itemsize
-            return alike and slots[read].nbytes == outputs[write].slot.nbytes and primitive.overwrites(write, read)
-
-        overwrites = tuple(
-            (write, read)
-            for write in range(len(outputs))
-            for read in range(len(inputs))
-            if all(replaces(write, other) for other in range(len(inputs)) if slots[other] is slots[read])
-        )
-        numbers: dict[Hashable, int] = {WHOLE: NO_LABEL}
-        axes = call.axes or [[WHOLE] * layout.rank for layout in layouts]
-        labels = tuple(tuple(numbers.setdefault(label, len(numbers)) for label in each) for each in axes)
         is_copy = name.startswith(RECOMPUTED)
         checks_data = primitive.checks_data and not (is_copy and name.removeprefix(RECOMPUTED) in self.checked)
         if checks_data:
             self.checked.add(name)
-        signature = Signature(
-            call.kernel,
-            tuple(call.attrs),
-            layouts,
-            labels,
-            len(inputs),
-            call.period,
-            call.flops,
-            overwrites,
-            checks_data,
-            primitive.repeatable,
-        )
-        number = self.numbers.setdefault(signature, len(self.numbers))
+        slots, layouts = zip(*inputs, *outputs, strict=True)
+        nbytes, storages = tuple([slot.nbytes for slot in slots]), tuple(map(slots.index, slots[: len(inputs)]))
+        use = primitive, layouts, nbytes, storages, checks_data
+        if (number := self.seen.get(use)) is None:
+            number = self.seen[use] = self.numbers.setdefault(_signature(*use), len(self.numbers))
         self.lowered.calls.append(Call(name, number, slots, is_copy and not checks_data))
 
     def _fills_slot(self, located: Located) -> bool:
