@@ -42,9 +42,10 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _NOT_FINITE = ("inf", "-inf", "nan")
 
 
-def _require(condition: bool, problem: str) -> None:
+def _require(condition: bool, problem: str, *shown: object) -> None:
+    """What is `shown` goes into the braces of `problem`, and only if it fails, since showing a type is slow."""
     if not condition:
-        raise InputError(problem)
+        raise InputError(problem.format(*shown))
 
 
 class Attributes:
@@ -55,7 +56,7 @@ class Attributes:
 
     def take(self, key: str, *kinds: type) -> Any:
         value = self.left.pop(key, None)
-        _require(type(value) in kinds, f"its attribute {key!r} is missing or of the wrong kind")
+        _require(type(value) in kinds, "its attribute {!r} is missing or of the wrong kind", key)
         return value
 
     def flag(self, key: str) -> bool:
@@ -63,7 +64,7 @@ class Attributes:
 
     def real(self, key: str) -> float:
         value = self.take(key, float, int, str)
-        _require(not isinstance(value, str) or value in _NOT_FINITE, f"its attribute {key!r} is not a number")
+        _require(not isinstance(value, str) or value in _NOT_FINITE, "its attribute {!r} is not a number", key)
         return float(value)
 
     def size(self, key: str) -> Dim:
@@ -79,17 +80,17 @@ class Attributes:
         return tuple(map(self._whole, self.take(key, list)))
 
     def _whole(self, value: Any) -> int:
-        _require(type(value) is int and abs(value) < 2**62, f"{value!r} is not an integer that fits")
+        _require(type(value) is int and abs(value) < 2**62, "{!r} is not an integer that fits", value)
         return int(value)
 
     def axis(self, x: Tensor) -> int:
         axis = self.integer("axis")
-        _require(0 <= axis < x.ndim, f"{x.type} has no axis {axis}")
+        _require(0 <= axis < x.ndim, "{} has no axis {}", x.type, axis)
         return axis
 
     def dtype(self) -> DType:
         name = self.take("dtype", str)
-        _require(name in _DTYPES, f"{name!r} is not an element type")
+        _require(name in _DTYPES, "{!r} is not an element type", name)
         return _DTYPES[name]
 
     def window(self) -> Window:
@@ -104,7 +105,7 @@ def _function(name: str, arity: int) -> Builder:
 
     def build(given: Attributes, *operands: Tensor) -> Tensor:
         dtypes = [x.dtype for x in operands]
-        _require(len(dtypes) == arity, f"it takes {arity} input(s)")
+        _require(len(dtypes) == arity, "it takes {} input(s)", arity)
         condition, alike = (dtypes[0], dtypes[1:]) if name == "where" else (BOOL, dtypes)
         _require(condition == BOOL and len(set(alike)) == 1, "its inputs' element types do not agree")
         return apply(function, *operands)
@@ -125,7 +126,7 @@ def _range(given: Attributes) -> Tensor:
 
 def _transpose(given: Attributes, x: Tensor) -> Tensor:
     axes = given.integers("axes")
-    _require(sorted(axes) == list(range(x.ndim)), f"{axes} is no order of the axes of {x.type}")
+    _require(sorted(axes) == list(range(x.ndim)), "{} is no order of the axes of {}", axes, x.type)
     return apply(Transpose(axes), x)
 
 
@@ -133,7 +134,7 @@ def _require_inside(start: Dim, count: Dim, step: int, size: Dim) -> None:
     lowest, highest = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
     inside = count == 0 or (at_least(lowest, 0) and at_least(size, highest + 1))
     sound = step != 0 and at_least(count, 0) and at_least(size, 0)
-    _require(sound and inside, f"{count} steps of {step} from {start} leave an axis of {size}")
+    _require(sound and inside, "{} steps of {} from {} leave an axis of {}", count, step, start, size)
 
 
 def _slice(given: Attributes, x: Tensor) -> Tensor:
@@ -160,7 +161,7 @@ def _with_rows(x: Tensor) -> Tensor:
 
 def _require_rows(table: Tensor, indices: Tensor, updates: Tensor) -> None:
     (rows,) = Take().infer([_with_rows(table).type, indices.type, indices.type])
-    _require(updates.dtype == rows.dtype and same_shape(updates.shape, rows.shape), f"the updates must be {rows}")
+    _require(updates.dtype == rows.dtype and same_shape(updates.shape, rows.shape), "the updates must be {}", rows)
 
 
 def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
@@ -170,7 +171,7 @@ def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Ten
 
 def _scatter(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     update = given.take("update", str)
-    _require(update in UPDATES, f"{update!r} is no way to update a row")
+    _require(update in UPDATES, "{!r} is no way to update a row", update)
     _require_rows(table, indices, updates)
     return scatter(update, table, indices, updates)
 
@@ -186,7 +187,7 @@ def _recurrence(cell: Any) -> Builder:
 def _reduction(kind: Any) -> Builder:
     def build(given: Attributes, x: Tensor) -> Tensor:
         axes = given.integers("axes")
-        _require(bool(axes) and list(axes) == sorted({*axes} & {*range(x.ndim)}), f"{x.type} has no axes {axes}")
+        _require(bool(axes) and list(axes) == sorted({*axes} & {*range(x.ndim)}), "{} has no axes {}", x.type, axes)
         return apply(Reduce(kind, axes), x)
 
     return build

@@ -71,20 +71,23 @@ class OnnxFile:
         value_type = stored_type(tensor)
         dtype, shape = value_type.dtype, tuple(map(typical, value_type.shape))
         nbytes = math.prod(shape) * dtype.itemsize
-        damaged = self.error(f"is damaged: tensor {tensor.name!r} does not hold the numbers of a {value_type}")
+
+        def damaged() -> ModelError:
+            return self.error(f"is damaged: tensor {tensor.name!r} does not hold the numbers of a {value_type}")
+
         if tensor.data_location != pb.TensorProto.EXTERNAL:
             typed = getattr(tensor, _TYPED_FIELDS.get(dtype.name, "int32_data"))
             raw = tensor.raw_data or np.array(typed).astype(dtype).tobytes()
             if len(raw) != nbytes:
-                raise damaged
+                raise damaged()
             return HeldWeight(np.frombuffer(raw, dtype).reshape(shape))
         entries = as_dict(tensor.external_data)
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
         except ValueError:
-            raise damaged from None
+            raise damaged() from None
         if offset < 0 or length != nbytes or not isinstance(entries.get("location"), str):
-            raise damaged
+            raise damaged()
         file = self._data_file(entries["location"])
         file.require(offset + nbytes)
         return FileWeight(file, offset, value_type) if nbytes else HeldWeight(np.empty(shape, dtype))

@@ -18,6 +18,7 @@ Read: TypeAlias = Callable[[int, int], bytes]
 
 SAME_FILE = ""  # The location of a payload that was left in the model's own file.
 LIFTED_BYTES = 1024
+READ_AHEAD_BYTES = 4096  # Most fields are a few bytes long.
 MAX_GRAPH_DEPTH = 30  # Protobuf stops at 100 messages, and a graph in a graph takes three.
 MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit, which here leaves out the weights.
 MAX_FIELDS = 20_000_000
@@ -57,6 +58,8 @@ class _Field(NamedTuple):
 
 
 def _read_varint(head: bytes, position: int) -> tuple[int, int]:
+    if position < len(head) and head[position] < 0x80:
+        return head[position], position + 1
     number = 0
     for count, byte in enumerate(head[position : position + 10]):
         number |= (byte & 0x7F) << 7 * count
@@ -134,16 +137,19 @@ def point_at(tensor: pb.TensorProto, location: str, offset: int, length: int) ->
 def without_payloads(file: OpenFile) -> bytes:
     """A serialized model whose large tensors point into the file."""
 
-    reads = bytes_read = 0
+    reads = bytes_read = ahead_start = 0
+    ahead = b""
 
     def read(offset: int, count: int) -> bytes:
-        nonlocal reads, bytes_read
+        nonlocal reads, bytes_read, ahead, ahead_start
         reads, bytes_read = reads + 1, bytes_read + count
         if (
             bytes_read >= MAX_MESSAGE_BYTES or reads > 2 * MAX_FIELDS
         ):  # A field is read once for its tag, and once whole.
             raise OverLimit(f"is over the limit of 2 GiB or {MAX_FIELDS:,} fields beside its raw weights")
-        return os.pread(file.descriptor, count, offset)
+        if not ahead_start <= offset <= ahead_start + len(ahead) - count:
+            ahead_start, ahead = offset, os.pread(file.descriptor, max(count, READ_AHEAD_BYTES), offset)
+        return ahead[offset - ahead_start : offset - ahead_start + count]
 
     def lift(tensor: _Field) -> list[Piece]:
         fields = _fields(read, tensor.payload, tensor.end)
