@@ -22,6 +22,7 @@ using namespace nb::literals;
 namespace holdall {
 namespace {
 
+using namespace eager;
 using Numbers = std::vector<int64_t>;
 
 // An operand without its memory.

@@ -1,4 +1,4 @@
-// Single kernel calls on NumPy arrays, and the tables that Python needs to describe one.
+// The team of threads, the tables that Python needs to describe a kernel call, and single calls for the kernels' tests.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -96,9 +96,7 @@ void on_each_thread(Team& team, const nb::callable& callback) {
       }
     });
   }
-  if (!raised.is_valid()) return;
-  PyErr_SetObject(raised.type().ptr(), raised.ptr());
-  throw nb::python_error();
+  if (raised.is_valid()) raise_again(raised);
 }
 
 }  // namespace

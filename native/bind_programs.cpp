@@ -60,7 +60,9 @@ class Views {
 
   std::byte* address_of(nb::handle array, const Space& space) {
     Py_buffer view;
-    if (PyObject_GetBuffer(array.ptr(), &view, space.writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0) throw nb::python_error();
+    if (PyObject_GetBuffer(array.ptr(), &view, space.writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) != 0) {
+      throw nb::python_error();
+    }
     views_.push_back(view);
     if (view.len < space.bytes) throw std::invalid_argument("an array is smaller than its space");
     return static_cast<std::byte*>(view.buf);
@@ -79,7 +81,8 @@ void run(const Program& program, const nb::list& places, Team& team, Disk& disk,
   std::vector<Location> locations(places.size());
   for (size_t index = 0; index < locations.size(); ++index) {
     if (program.spaces[index].is_file) {
-      std::tie(locations[index].descriptor, locations[index].offset) = nb::cast<std::tuple<int, int64_t>>(places[index]);
+      std::tie(locations[index].descriptor, locations[index].offset) =
+          nb::cast<std::tuple<int, int64_t>>(places[index]);
     } else {
       locations[index].address = views.address_of(places[index], program.spaces[index]);
     }
@@ -89,9 +92,7 @@ void run(const Program& program, const nb::list& places, Team& team, Disk& disk,
     const nb::gil_scoped_release released;
     execute(program, locations, team, disk, watch_signals ? &watcher : nullptr, outcome);
   }
-  if (!watcher.raised.is_valid()) return;
-  PyErr_SetObject(watcher.raised.type().ptr(), watcher.raised.ptr());
-  throw nb::python_error();
+  if (watcher.raised.is_valid()) raise_again(watcher.raised);
 }
 
 template <typename Row>
@@ -104,7 +105,8 @@ void record_into(Outcome& outcome, const Rows<Recording::Total>& totals, const R
 
 int move_now(Disk& disk, bool writes, int descriptor, int64_t offset, const Bytes& memory) {
   const nb::gil_scoped_release released;
-  return disk.move({writes, descriptor, offset, reinterpret_cast<std::byte*>(memory.data()), int64_t(memory.size())}, false);
+  return disk.move({writes, descriptor, offset, reinterpret_cast<std::byte*>(memory.data()), int64_t(memory.size())},
+                   false);
 }
 
 }  // namespace
@@ -130,7 +132,8 @@ void bind_programs(nb::module_& module) {
       .def_ro("committed", &Outcome::committed)
       .def_ro("call", &Outcome::call)
       .def_ro("wait_seconds", &Outcome::wait_seconds)
-      .def_prop_ro("disk_error", [](const Outcome& self) { return std::tuple(self.disk_error.code, self.disk_error.descriptor); })
+      .def_prop_ro("disk_error",
+                   [](const Outcome& self) { return std::tuple(self.disk_error.code, self.disk_error.descriptor); })
       .def_prop_ro("fault", [](const Outcome& self) {
         const auto [kind, value, limit] = self.fault;
         return kind == FaultKind::none ? std::nullopt : std::optional(std::tuple(kind, value, limit));

@@ -12,4 +12,10 @@ void bind_memory(nanobind::module_& module);
 void bind_packer(nanobind::module_& module);
 void bind_programs(nanobind::module_& module);
 
+// Raises an exception that was caught while the GIL had to be given back.
+[[noreturn]] inline void raise_again(nanobind::handle exception) {
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  throw nanobind::python_error();
+}
+
 }  // namespace holdall

@@ -10,7 +10,7 @@
 
 namespace nb = nanobind;
 
-namespace holdall {
+namespace holdall::eager {
 namespace {
 
 MemoryCounts counts;
@@ -105,4 +105,4 @@ Pin::~Pin() {
   if (held_.is_valid()) --buffer_->root_->pins_;
 }
 
-}  // namespace holdall
+}  // namespace holdall::eager

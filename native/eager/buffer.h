@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace holdall {
+namespace holdall::eager {
 
 struct MemoryCounts {
   int64_t buffers = 0;  // Views are not counted.
@@ -77,4 +77,4 @@ class Pin {
   Buffer* buffer_;
 };
 
-}  // namespace holdall
+}  // namespace holdall::eager

@@ -7,7 +7,7 @@
 
 namespace nb = nanobind;
 
-namespace holdall {
+namespace holdall::eager {
 namespace {
 
 constexpr const char* kFieldNames[] = {"source", "form", "type", "mark", "step"};
@@ -113,4 +113,4 @@ void replay(const nb::list& steps, const nb::dict& held, nb::handle apply) {
   }
 }
 
-}  // namespace holdall
+}  // namespace holdall::eager

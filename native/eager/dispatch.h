@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-namespace holdall {
+namespace holdall::eager {
 
 // The items of a sequence, without the cost of an iterator.
 class Items {
@@ -72,4 +72,4 @@ class Dispatcher {
 // The loop of ops/replay.py. A step is (primitive, inputs, first output, spent), and values are known by number.
 void replay(const nanobind::list& steps, const nanobind::dict& held, nanobind::handle apply);
 
-}  // namespace holdall
+}  // namespace holdall::eager

@@ -95,7 +95,9 @@ Packing pack(Column lower, Column upper, Column sizes, std::optional<int64_t> ca
   if (effort > 0 && layout.height > goal) {
     std::optional<Layout> rough = pack_dust_last(problem, goal, effort / 3, clock);
     if (rough && rough->height < layout.height) layout = std::move(*rough);
-    if (layout.height > goal) layout = improve(problem, std::move(layout), goal, effort - effort / 3 * bool(rough), clock);
+    if (layout.height > goal) {
+      layout = improve(problem, std::move(layout), goal, effort - effort / 3 * bool(rough), clock);
+    }
   }
 
   Packing packing{std::vector<int64_t>(sizes.size()), layout.height, problem.max_live_bytes};

@@ -28,7 +28,9 @@ struct Range {
   Point start, end;
 
   bool empty() const { return start == end; }
-  bool overlaps(const Range& other) const { return !empty() && !other.empty() && start < other.end && other.start < end; }
+  bool overlaps(const Range& other) const {
+    return !empty() && !other.empty() && start < other.end && other.start < end;
+  }
 };
 
 // How much of a value one turn of a loop deals with.
@@ -43,7 +45,9 @@ using Shares = std::array<Share, kMaxLoopDepth>;
 // The row length and panel width of a value that a file holds panel by panel, or else zeros.
 using Panels = std::pair<int64_t, int64_t>;
 
-Panels panels_of(const Stream& stream, StreamEnd end) { return {end.panel_bytes ? stream.span_bytes : 0, end.panel_bytes}; }
+Panels panels_of(const Stream& stream, StreamEnd end) {
+  return {end.panel_bytes ? stream.span_bytes : 0, end.panel_bytes};
+}
 
 struct Holding {
   Range range;
@@ -100,15 +104,17 @@ class Verifier {
     require(in_flight_.empty(), "a transfer is never waited for");
     for (const Placed& placed : program_.after) {
       const Holding* holding = find(placed.buffer);
-      require(range_of(placed.buffer).empty() || (holding && holding->value == placed.value && holding->panels == Panels{}),
-              "a result is not in its place at the end");
+      require(
+          range_of(placed.buffer).empty() || (holding && holding->value == placed.value && holding->panels == Panels{}),
+          "a result is not in its place at the end");
     }
   }
 
  private:
   void require(bool condition, const char* problem) const {
     if (condition) return;
-    throw PlanBug("step " + std::to_string(step_count_) + " (after call " + std::to_string(last_call_) + "): " + problem);
+    throw PlanBug("step " + std::to_string(step_count_) + " (after call " + std::to_string(last_call_) +
+                  "): " + problem);
   }
 
   const Space& space_of(int64_t buffer) const { return program_.spaces[program_.buffers[buffer].space]; }
@@ -158,7 +164,10 @@ class Verifier {
       const Share held = holding.shares[depth], wanted = shares[depth];
       require(held.kind != Share::sum, "a sum is read before its last piece");
       require(held == wanted || (held.kind == Share::all && wanted.kind != Share::tile), "a read finds another piece");
-      if (holding.depth <= depth) loops_[depth].accesses.push_back({range_of(buffer), holding.panels.second ? 0 : wanted.span_bytes, false, true});
+      if (holding.depth <= depth) {
+        loops_[depth].accesses.push_back(
+            {range_of(buffer), holding.panels.second ? 0 : wanted.span_bytes, false, true});
+      }
     }
   }
 
@@ -183,7 +192,8 @@ class Verifier {
   void replay(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
       ++step_count_;
-      require(loops_.empty() || step.kind == StepKind::call || step.kind == StepKind::loop, "a loop holds a bare transfer");
+      require(loops_.empty() || step.kind == StepKind::call || step.kind == StepKind::loop,
+              "a loop holds a bare transfer");
       switch (step.kind) {
         case StepKind::call: call(step); break;
         case StepKind::loop: loop(step); break;
@@ -221,7 +231,9 @@ class Verifier {
 
     const int64_t scratch = step.buffers.back();
     const int64_t scratch_bytes =
-        reference.kernel == kNone ? 0 : scratch_per_worker(kernel_at(reference.kernel), reference.call()) * program_.workers;
+        reference.kernel == kNone
+            ? 0
+            : scratch_per_worker(kernel_at(reference.kernel), reference.call()) * program_.workers;
     require(!space_of(scratch).is_file && room_in(scratch) >= scratch_bytes, "the scratch is too small");
     require(program_.buffers[scratch].offset % kAlignment == 0, "the scratch is not aligned");
 
@@ -316,7 +328,8 @@ class Verifier {
         if (!range_of(step.buffers[written]).overlaps(range_of(step.buffers[other]))) continue;
         bool allowed = false;
         for (size_t pair = 0; pair < reference_.overwrites.size(); pair += 2) {
-          allowed |= reference_.overwrites[pair] == int64_t(written) && reference_.overwrites[pair + 1] == int64_t(other);
+          allowed |=
+              reference_.overwrites[pair] == int64_t(written) && reference_.overwrites[pair + 1] == int64_t(other);
         }
         require(allowed && step.buffers[written] == step.buffers[other] && shares_[written] == shares_[other],
                 "a call writes over its own operand");
@@ -332,7 +345,8 @@ class Verifier {
     for (const Stream& stream : step.streams) {
       if (stream.target.buffer == kNone) continue;
       const Holding* holding = find(stream.tile);
-      require(holding && holding->shares[depth] == Share{Share::tile, stream.span_bytes}, "a stream writes another piece");
+      require(holding && holding->shares[depth] == Share{Share::tile, stream.span_bytes},
+              "a stream writes another piece");
       Shares shares = holding->shares;
       shares[depth].kind = Share::advancing;
       for (size_t outer = 0; outer < depth; ++outer) require(shares[outer].kind == Share::sum, "turns write one place");
@@ -354,7 +368,8 @@ class Verifier {
 
   void open(const Stream& stream, size_t depth) {
     const Tiling tiling = loops_[depth].step->tiling;
-    require(!space_of(stream.tile).is_file && stream_of(stream.tile, depth) == &stream, "a stream has no tile of its own");
+    require(!space_of(stream.tile).is_file && stream_of(stream.tile, depth) == &stream,
+            "a stream has no tile of its own");
     require(stream.span_bytes % tiling.units == 0, "a stream's pieces do not cover its rows");
     require(times(stream.span_bytes / tiling.units * tiling.piece, stream.rows) <= room_in(stream.tile) &&
                 room_in(stream.tile) % kAlignment == 0,
@@ -363,7 +378,8 @@ class Verifier {
       if (file == kNone) continue;
       require(space_of(file).is_file && program_.buffers[file].bytes == times(stream.span_bytes, stream.rows),
               "a stream does not cover its place in the file");
-      require(panel_bytes == 0 || stream.span_bytes / tiling.units * tiling.piece % panel_bytes == 0, "a piece splits a panel");
+      require(panel_bytes == 0 || stream.span_bytes / tiling.units * tiling.piece % panel_bytes == 0,
+              "a piece splits a panel");
     }
     const bool resumed = stream.source.buffer != kNone && stream.source == stream.target;
     const Holding* source = stream.source.buffer == kNone ? nullptr : find(stream.source.buffer);
@@ -386,7 +402,8 @@ class Verifier {
       std::erase_if(passing, behind);
       require(!access.lasts || passing.empty(), "a turn writes over bytes that another turn needs");
       for (const Access* other : lasting) {
-        const bool together = access.stride > 0 && access.stride == other->stride && access.range.start == other->range.start;
+        const bool together =
+            access.stride > 0 && access.stride == other->stride && access.range.start == other->range.start;
         require(together || !(access.writes || other->writes), "a turn writes over bytes that another turn needs");
       }
       (access.lasts ? lasting : passing).push_back(&access);

@@ -1,3 +1,4 @@
+// The check that every program passes before it can run.
 #pragma once
 
 #include "runtime/program.h"

@@ -19,7 +19,8 @@ class Execution {
       : program_(program), locations_(locations), team_(team), queue_(disk), watcher_(watcher), outcome_(outcome) {
     addresses_.reserve(program.buffers.size());
     for (const Buffer& buffer : program.buffers) {
-      addresses_.push_back(program.spaces[buffer.space].is_file ? nullptr : locations[buffer.space].address + buffer.offset);
+      addresses_.push_back(program.spaces[buffer.space].is_file ? nullptr
+                                                                : locations[buffer.space].address + buffer.offset);
     }
   }
 
@@ -139,7 +140,9 @@ class Execution {
     const int64_t turns = step.tiling.turns();
     int64_t awaited[2] = {kNone, kNone};  // The last transfer that the next even and the next odd turn wait for.
     const auto fill = [&](const Stream& stream, int64_t turn) {
-      if (stream.source.buffer != kNone && turn < turns) awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);
+      if (stream.source.buffer != kNone && turn < turns) {
+        awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);
+      }
     };
     for (const int64_t turn : {0, 1}) {
       for (const Stream& stream : step.streams) {

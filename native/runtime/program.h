@@ -82,7 +82,7 @@ struct Cut {
   int64_t span;
 };
 
-// One end of a stream. With `panel_bytes`, the file holds that many bytes of every row, then the next so many, and so on.
+// One end of a stream. With `panel_bytes`, the file holds that many bytes of every row, then the next so many.
 struct StreamEnd {
   int64_t buffer;
   int64_t panel_bytes;
