@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from holdall.errors import InputError
-from holdall.formats.atomic import Writer, refuse_replacing
+from holdall.formats.atomic import refuse_replacing
 from holdall.formats.companions import Metadata, with_companions
-from holdall.formats.locations import locate_model
+from holdall.formats.locations import Location, locate_model
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Shape
 from holdall.ir.types import Array, TensorType, ValueType, show_shapes
@@ -26,6 +26,7 @@ from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tenso
 from holdall.runtime.feeds import Shapes
 
 if TYPE_CHECKING:
+    from holdall.formats.contract import Source, Writer
     from holdall.formats.onnx.source import OnnxSource
 
 
@@ -225,16 +226,18 @@ def load(path: str | os.PathLike[str]) -> Model:
     if is_safetensors(file):
         from holdall.formats.hold.reader import HoldSource
 
-        held = HoldSource(file)
-        metadata = with_companions(held.metadata, *location.folders)
-        training = held.training_graph if held.training else None
-        return Model(held.graph, held.weights, held.graph_for, None, metadata, [file], training)
+        return _loaded(HoldSource(file), [file], location)
     from holdall.formats.onnx.source import OnnxSource
 
-    source = OnnxSource(file.path)
+    source = OnnxSource(file.path)  # Last, since ONNX has no first bytes to be told by.
+    return _loaded(source, source.file.files.values(), location, original=source)
+
+
+def _loaded(source: Source, files: Iterable[OpenFile], location: Location, original: OnnxSource | None = None) -> Model:
+    """`files` are never saved over. With an `original`, saving as ONNX keeps that file's own nodes."""
     metadata = with_companions(source.metadata, *location.folders)
-    files, training = source.file.files.values(), source.training_graph if source.training else None
-    return Model(source.graph, source.weights, source.graph_for, source, metadata, files, training)
+    training = source.training_graph if source.training else None
+    return Model(source.graph, source.weights, source.graph_for, original, metadata, files, training)
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:

@@ -7,7 +7,7 @@ import io
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from holdall.errors import HoldallError, InputError
 from holdall.ir.types import Array
@@ -17,15 +17,6 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 DIRTY_BYTES = 8 << 20  # A container cannot reclaim cached pages until they are on disk.
-
-
-class Writer(Protocol):
-    """A model in some format, ready to be written."""
-
-    def check(self, path: str) -> None:
-        """Raises InputError if `write` would be refused, and changes nothing."""
-
-    def write(self, path: str) -> None: ...
 
 
 class SyncedFile(io.FileIO):
