@@ -25,7 +25,7 @@ import holdall as ha
 from holdall.ops.builder import GraphBuilder
 from holdall.rewrite import RewriterConfig, optimize_graph
 from holdall.rewrite.config import PASS_NAMES
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.pipeline import optimized, stages_of
 
 SHAPE = (2, 3, 4)
 
@@ -292,3 +292,11 @@ def test_a_long_chain_needs_no_deep_stack():
 
     result = optimize_graph(RewriterConfig(memory_optimization=RewriterConfig.HEURISTICS), traced(function, x=(3,)))
     assert sum(node.name.startswith("Recomputed/") for node in result.nodes) == sys.getrecursionlimit()
+
+
+def test_a_list_of_all_optimizers_reaches_the_passes_that_the_toggles_do():
+    toggled, listed = (
+        {name for stage in stages_of(RewriterConfig(optimizers=names), memory=True) for name in stage}
+        for names in ((), PASS_NAMES)
+    )
+    assert listed == toggled
