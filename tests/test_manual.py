@@ -162,6 +162,11 @@ def test_every_public_name_has_a_docstring(path):
     assert [name for name, thing in described.items() if not has_docstring(thing)] == []
 
 
+def test_the_manual_names_all_that_the_package_exports():
+    quoted = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", "".join(PAGES.values())))
+    assert set(ha.__all__) - set(re.findall(r"\w+", quoted)) == set()
+
+
 def returned_classes():
     """Those that users are handed, though no `__all__` names them."""
     model, block = ha.capture(lambda x: -x, 1.0), fluid.Program().global_block()
