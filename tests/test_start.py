@@ -1,4 +1,4 @@
-"""What a process imports on its way to a first result, and the names that wait until they are used."""
+"""What a process imports and does on its way to a first result."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import holdall as ha
+from holdall.rewrite import RewriterConfig, optimize_graph
 
 NEEDLESS = (
     *(f"holdall.{name}" for name in ("cli", "data", "deferred", "nn", "optim", "ranks", "report", "torch", "train")),
@@ -54,3 +55,21 @@ def test_threads_that_ask_at_once_find_every_public_name(first):
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'Trainers'"):
         _ = ha.Trainers
+
+
+def test_a_pass_that_finds_nothing_copies_nothing():
+    graph = ha.capture(lambda x, y: ha.tanh(x) @ y, np.ones((2, 3), "f"), np.ones((3, 2), "f")).graph
+    config = RewriterConfig(optimizers=["arithmetic", "layout", "dependency"])
+    assert optimize_graph(config, graph).nodes == graph.nodes
+
+
+def test_calls_that_differ_only_in_which_inputs_share_memory_are_lowered_apart():
+    def products(x, y):
+        first, second, third = x @ y, y @ x, x @ x
+        return (first + second.T) @ y, (third + third.T) @ y
+
+    x, y = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+    outputs = ha.compile(ha.capture(products, x, y), rewriter=RewriterConfig(remapping=RewriterConfig.OFF))(
+        {"x": x, "y": y}
+    )
+    np.testing.assert_allclose([*outputs.values()], products(x, y), atol=1e-3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import json
 import signal
@@ -61,7 +62,14 @@ def _run(arguments: Namespace) -> Result:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
         # Each command has a module of its own, since whatever is imported counts against the budget.
-        result: Result = importlib.import_module(f"holdall.cli.{arguments.command}").main(arguments)
+        command = importlib.import_module(f"holdall.cli.{arguments.command}")
+        # Fitting a budget collects garbage several times, and would search all that the imports made each time.
+        gc.collect(1)
+        gc.freeze()
+        try:
+            result: Result = command.main(arguments)
+        finally:
+            gc.unfreeze()
     return result
 
 

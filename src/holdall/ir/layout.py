@@ -89,6 +89,8 @@ class Layout(NamedTuple):
 
     def merge(self, *groups: int) -> Layout | None:
         """One axis for each group of so many neighbouring axes, or None if that needs a copy."""
+        if groups.count(1) == len(groups) == self.rank:
+            return self
         shape, start = [], 0
         for count in groups:
             shape.append(product(self.shape[start : start + count]))

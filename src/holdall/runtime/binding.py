@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -31,7 +32,9 @@ class Template:
             if isinstance(word, Size):
                 places.append(len(fixed))
                 choices.append(self._sizes.setdefault(word, len(self._sizes)))
-            fixed.append(0 if isinstance(word, Size) else word)
+                fixed.append(0)
+            else:
+                fixed.append(word)
         self._fixed, self._places, self._choices = (np.array(each, np.int64) for each in (fixed, places, choices))
 
     def filled(self, bindings: Mapping[str, int]) -> Array:
@@ -50,8 +53,7 @@ def _call_words(call: Call, signature: Signature) -> Iterator[Dim]:
     yield from (reads, len(call.slots) - reads)
     for slot, layout, labels in zip(call.slots, signature.layouts, signature.labels, strict=True):
         yield from (slot.index, layout.offset, DTYPE_NUMBERS[layout.dtype], layout.rank)
-        for dimension in zip(layout.shape, layout.strides, labels, strict=True):
-            yield from dimension
+        yield from chain.from_iterable(zip(layout.shape, layout.strides, labels, strict=True))
 
 
 class Templates:
@@ -59,7 +61,7 @@ class Templates:
         self.lowered = lowered
         signatures = lowered.signatures
         try:
-            self.calls = Template(word for x in lowered.calls for word in _call_words(x, signatures[x.signature]))
+            self.calls = Template(chain.from_iterable(_call_words(x, signatures[x.signature]) for x in lowered.calls))
             self.sizes = Template(slot.nbytes for slot in lowered.slots)
             self.flops = Template(signatures[call.signature].flops for call in lowered.calls)
         except OverflowError:
