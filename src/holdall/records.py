@@ -46,12 +46,15 @@ def _initializer(every: tuple[Field[Any], ...], check: Callable[[Any], None] | N
     enough = {count for count in range(len(positional) + 1) if required.issubset(positional[:count])}
 
     def initialize(self: Any, /, *args: Any, **named: Any) -> None:
-        given = self.__dict__
-        given.update(zip(positional, args))  # noqa: B905  (A keyword would double the cost of this line.)
-        if named or len(args) not in enough:
-            given.update(named)
-            if len(given) != len(args) + len(named) or not required <= given.keys() <= names:
-                raise TypeError(f"{type(self).__name__} takes {sorted(names)}, but got {len(args)} and {[*named]}")
+        given, count = self.__dict__, len(args)
+        if named or count not in enough:
+            given.update(zip(positional, args, strict=False), **named)
+            if len(given) != count + len(named) or not required <= given.keys() <= names:
+                raise TypeError(f"{type(self).__name__} takes {sorted(names)}, but got {count} and {[*named]}")
+        else:
+            while count:  # Many eager ops make a primitive, and an iterator would cost as much as all the rest.
+                count -= 1
+                given[positional[count]] = args[count]
         if check:
             check(self)
 
