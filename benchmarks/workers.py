@@ -158,7 +158,8 @@ def new_shapes(model, shapes, threads):
 
 def disk(folder):
     """Bytes a second, in large sequential transfers that bypass the page cache, to room that is already reserved."""
-    chunk, total = mmap.mmap(-1, DISK_CHUNK_BYTES), DISK_CHUNK_BYTES * DISK_CHUNKS
+    chunk, total = mmap.mmap(-1, DISK_CHUNK_BYTES, mmap.MAP_PRIVATE), DISK_CHUNK_BYTES * DISK_CHUNKS
+    chunk.madvise(mmap.MADV_HUGEPAGE)  # As the arena is. Small pages can halve a virtual disk's rate.
     chunk.write(os.urandom(DISK_CHUNK_BYTES))
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         descriptor = os.open(file.name, os.O_RDWR | os.O_DIRECT)

@@ -1,6 +1,7 @@
 #include "runtime/disk.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -12,12 +13,14 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <new>
 
 namespace holdall {
 namespace {
 
 constexpr int64_t kMaxRuns = 1024;  // What one vectored call takes.
 constexpr int64_t kLongestCallBytes = 32 << 20;
+constexpr int64_t kShortestDirectRunBytes = 32 << 10;  // A device pays for each run of memory, and a copy is cheaper.
 
 bool is_aligned(const Transfer& transfer) {
   const int64_t all = transfer.offset | transfer.bytes | transfer.file_pitch | transfer.memory_pitch;
@@ -54,13 +57,31 @@ int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, i
 
 }  // namespace
 
+// To a device, each small page would be a run of its own.
+void* Disk::Chunk::operator new(size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+#if defined(MADV_HUGEPAGE)
+  madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return start;
+}
+
+void Disk::Chunk::operator delete(void* start, size_t bytes) { munmap(start, bytes); }
+
 Disk::Disk(bool direct, int64_t dirty_limit) : chunk_(direct ? new Chunk : nullptr), dirty_limit_(dirty_limit) {}
 
 // Each part is one stretch of the file, of at most a chunk.
 int Disk::move(const Transfer& transfer, const std::atomic<bool>& cancelled) {
   if (transfer.bytes == 0) return 0;
   const bool joins = transfer.file_pitch == transfer.bytes;
-  const int64_t chunk_bytes = chunk_ && in_place_ && is_aligned(transfer) ? kLongestCallBytes : kChunkBytes;
+  if (joins && transfer.rows > 1 && transfer.memory_pitch == transfer.bytes) {
+    return move({transfer.writes, transfer.descriptor, transfer.offset, transfer.memory, transfer.rows * transfer.bytes},
+                cancelled);
+  }
+  const bool scattered = joins && transfer.rows > 1 && transfer.bytes < kShortestDirectRunBytes;
+  const bool spares_copy = chunk_ && in_place_ && !scattered && is_aligned(transfer);
+  const int64_t chunk_bytes = spares_copy ? kLongestCallBytes : kChunkBytes;
   const int64_t group = joins ? std::clamp<int64_t>(chunk_bytes / transfer.bytes, 1, kMaxRuns) : 1;
   for (int64_t row = 0; row < transfer.rows; row += group) {
     for (int64_t done = 0; done < transfer.bytes && !cancelled; done += chunk_bytes) {

@@ -38,7 +38,7 @@ class Disk {
  public:
   static constexpr int64_t kSectorBytes = 512;
   static constexpr int64_t kBlockBytes = 4096;
-  static constexpr int64_t kChunkBytes = 2 << 20;
+  static constexpr int64_t kChunkBytes = (2 << 20) - 2 * kBlockBytes;  // With its margins, one huge page.
 
   // With `direct`, descriptors are opened with O_DIRECT, and what is not aligned to sectors passes through one chunk.
   Disk(bool direct, int64_t dirty_limit);
@@ -51,7 +51,10 @@ class Disk {
   int move_staged(const Transfer& part);
   int flush_behind(int descriptor, int64_t bytes);
 
-  struct alignas(kBlockBytes) Chunk {
+  struct Chunk {
+    static void* operator new(size_t bytes);
+    static void operator delete(void* start, size_t bytes);
+
     std::byte bytes[kChunkBytes + 2 * kBlockBytes];
   };
   std::unique_ptr<Chunk> chunk_;
