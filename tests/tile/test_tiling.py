@@ -70,6 +70,20 @@ def test_an_embedding_is_updated_by_rows(tmp_path, spill_dir):
     assert plan.written_bytes < plan.weight_bytes * 1.05
 
 
+def test_a_tied_embedding_gets_the_gradient_of_the_head_as_it_is_updated(tmp_path, spill_dir):
+    def describe(network):
+        ids = network.input("ids", network.rng.integers(0, 8000, (2, 32)), 0)
+        table = network.weight(8000, 256)
+        x = ha.embedding(ids, table)
+        for _ in range(16):
+            x = ha.tanh(x @ network.weight(256, 256))
+        return ha.cross_entropy(x @ table.T, ids)
+
+    plan = within(program_of(describe, tmp_path, ha.optim.AdamW()), 7 * MIB, spill_dir=spill_dir)
+    logits_bytes = 2 * 32 * 8000 * 4
+    assert plan.written_bytes < plan.weight_bytes * 1.05 + logits_bytes, "the gradient went to the disk"
+
+
 def test_loops_nest_where_every_side_of_a_product_is_too_large(tmp_path, spill_dir):
     def describe(network):
         x = ha.tanh(rows(network, 1024, 1024))

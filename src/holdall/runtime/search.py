@@ -10,10 +10,11 @@ from holdall.plan.alias import in_place_roots, weight_roots
 from holdall.plan.costs import DiskCosts
 from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
-from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, streams_in
+from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, tasks_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
 from holdall.plan.residency import LEADS, TRANSFER_SHARES, Residency, Timeline, movable_homes, pinned_bytes
 from holdall.plan.schedule import Schedule, Scheduler
+from holdall.plan.variants import made_twice, postponed
 from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
 from holdall.tile.region import Rules
@@ -30,6 +31,11 @@ class Tactic(NamedTuple):
     large: int
     streams: bool
 
+    @property
+    def huge(self) -> int:
+        """A storage above this size is streamed, if any is."""
+        return self.limit // 4
+
 
 class Effort(NamedTuple):
     """Each further ladder starts from the lowest rung so far, where that is fullest."""
@@ -45,6 +51,12 @@ WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 3), Effort(4, 24, 6)
 class Priced(NamedTuple):
     seconds: float
     timeline: Timeline
+
+
+class Finalist(NamedTuple):
+    first: Priced
+    higher_rungs: Iterator[Priced]
+    tactic: Tactic | None
 
 
 class Found(NamedTuple):
@@ -87,14 +99,15 @@ class Search:
         self.fixed_bytes = sum(pinned_bytes(each) for each in held if each.home not in self.movable)
         self.weight_bytes = sum(pinned_bytes(each) for each in held if each.home in self.movable)
 
-    def _tile(self, tasks: Sequence[Task], tactic: Tactic) -> list[Block]:
+    def _tile(self, untiled: Sequence[Block], tactic: Tactic) -> list[Block]:
         def counts(storage: Storage) -> bool:
             return storage.home == Home.TEMPORARY or (tactic.streams and storage.home in self.movable)
 
         def streams(storage: Storage) -> bool:
-            return tactic.streams and storage.size > tactic.limit // 4 and storage.home in self.movable
+            return tactic.streams and storage.size > tactic.huge and storage.home in self.movable
 
         assert self.geometry
+        tasks = list(tasks_in(untiled))
         readers = count_readers(tasks)
         return tiled(
             tasks, Rules(tactic.limit, tactic.large, counts, streams, self.geometry, readers, self.disk, tactic.streams)
@@ -104,16 +117,8 @@ class Search:
         """The tactic's loops; and again, if a huge value that passes between two of them can be made twice instead."""
         blocks = self._tile(self.tasks, tactic)
         yield blocks
-        crossing = {stream.whole for stream, _, _ in streams_in(blocks)}
-        crossing.update(each for block in blocks if not isinstance(block, Task) for each in block.writes)
-        lifetimes, dropped = self.lifetimes, {}
-        for storage, uses in lifetimes.uses.items():
-            if storage in crossing and storage.size > tactic.limit // 4 and len(set(uses)) > 2:
-                maker = lifetimes.maker(storage)
-                if maker and sum(each.size for each in maker.reads) < storage.size:
-                    dropped[storage] = sorted(set(uses))[-2]
-        if dropped:
-            yield self._tile([each for each in recomputing(lifetimes, dropped) if isinstance(each, Task)], tactic)
+        for variant in made_twice(self.lifetimes, blocks, tactic.huge):
+            yield self._tile(variant, tactic)
 
     def _rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
         """The blocks as they are, and then with more and more recomputed."""
@@ -158,13 +163,23 @@ class Search:
         if capacity <= self.fixed_bytes:
             return None
         aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
-        finalists: list[tuple[Priced, Iterator[Priced]]] = []
-        tilings = (blocks for tactic in self._tactics(aim) for blocks in self._tilings(tactic))
-        for blocks in tilings if self.geometry else [self.tasks]:
-            hopeless = len(finalists) == FINALISTS and sum(each.seconds for each in blocks) >= finalists[0][0].seconds
-            if not hopeless and (first := next(rest := self._priced(blocks, aim), None)):
-                finalists = sorted([*finalists, (first, rest)], key=lambda each: each[0].seconds)[:FINALISTS]
-        ranked = [_cheapest(*finalists.pop(), self.effort.patience) for _ in range(len(finalists))]
+        finalists: list[Finalist] = []
+
+        def enter(blocks: Sequence[Block], tactic: Tactic | None) -> None:
+            has_a_chance = len(finalists) < FINALISTS or sum(x.seconds for x in blocks) < finalists[0].first.seconds
+            if has_a_chance and (first := next(rest := self._priced(blocks, aim), None)):
+                finalists.append(Finalist(first, rest, tactic))
+                finalists[:] = sorted(finalists, key=lambda each: each.first.seconds)[:FINALISTS]
+
+        if not self.geometry:
+            enter(self.tasks, None)
+        for tactic in self._tactics(aim) if self.geometry else ():
+            for blocks in self._tilings(tactic):
+                enter(blocks, tactic)
+        if finalists and (best := finalists[0].tactic):
+            for variant in postponed(self.lifetimes, finalists[0].first.timeline.blocks, best.huge, self.disk):
+                enter(self._tile(variant, best), best)
+        ranked = [_cheapest(*finalists.pop()[:2], self.effort.patience) for _ in range(len(finalists))]
         for _, timeline in sorted(ranked, key=lambda each: each.seconds):
             if found := min(_packings(timeline, aim, capacity), key=lambda found: found.waste, default=None):
                 return found

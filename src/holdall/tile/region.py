@@ -65,6 +65,7 @@ class Region:
         self.rent_free: set[Storage] = set()  # Without a loop, it would take over an input's memory.
         self.commits = self.checks_pending = False
         self.given_bytes = self.kept_bytes = self.streamed_bytes = self.tile_bytes = self.tile_peak = self.scratch = 0
+        self.panelled_streams = 0
         self.saving = self.turn_seconds = self.stream_seconds = 0.0
         self.handover_seconds = 0.0  # A task pays this in whichever loop it is, so it bears only on the piece.
         self._add(seed, axis)
@@ -209,6 +210,7 @@ class Region:
             self.streamed_bytes += size * (not shares_place)
             self.stream_seconds += rules.disk.of(size, writes=writes, runs=0)
             in_panels = storage.home == Home.TEMPORARY and storage.size > rules.limit  # As it is never whole.
+            self.panelled_streams += sign * (in_panels and span < storage.size)
             self.turn_seconds += (sign if in_panels else size // span) * rules.disk.run
             self.handover_seconds += sign * HANDOVER_SECONDS
         else:
@@ -230,6 +232,8 @@ class Region:
             room / unit_bytes, math.sqrt(units * (self.turn_seconds + self.handover_seconds) / unit_seconds), units - 1
         )
         step = math.lcm(quantum, ROUND_PIECE) if most >= 2 * math.lcm(quantum, ROUND_PIECE) else quantum
+        if self.panelled_streams and most > step:
+            step <<= int(math.log2(most / step))  # A panel divides every loop's piece, so those had best be alike.
         turns = math.ceil(units / max(most // step * step, step))
         piece = math.ceil(units / turns / step) * step
         exposed = self.stream_seconds / (turns if slots == 2 else 1)

@@ -1,0 +1,55 @@
+"""Other arrangements of the same work, which a tiling may turn into better loops. Only their price can tell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from holdall.plan.costs import DiskCosts
+from holdall.plan.problem import Block, Loop, streams_in
+from holdall.plan.recompute import Lifetimes, recomputing
+
+
+def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> Iterator[list[Block]]:
+    """A huge value that passes between two loops is made again in the second, if its inputs are smaller."""
+    crossing = {stream.whole for stream, _, _ in streams_in(tiled)}
+    crossing.update(each for block in tiled if isinstance(block, Loop) for each in block.writes)
+    dropped = {}
+    for storage, uses in lifetimes.uses.items():
+        if storage in crossing and storage.size > huge and len(set(uses)) > 2:
+            maker = lifetimes.maker(storage)
+            if maker and sum(each.size for each in maker.reads) < storage.size:
+                dropped[storage] = sorted(set(uses))[-2]
+    if dropped:
+        yield recomputing(lifetimes, dropped)
+
+
+def postponed(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int, disk: DiskCosts) -> Iterator[list[Block]]:
+    """A loop that waits for the disk makes its own inputs, and so has arithmetic to hide its transfers behind.
+
+    That is how a tied embedding's update gets the head's gradient. The huge inputs of the moved tasks are made again:
+    from values that are kept for that, and then from nothing huge.
+    """
+    starved = [block for block in tiled if isinstance(block, Loop) and _disk_seconds(block, disk) > block.seconds]
+    makers: dict[Block, int] = {}
+    for storage in (each for loop in starved for each in loop.loads if len(lifetimes.uses.get(each, ())) == 2):
+        maker = lifetimes.maker(storage)
+        if maker and len(maker.writes) == 1 and not maker.checks_data:
+            makers[maker] = lifetimes.uses[storage][1]
+    makers = {maker: reader for maker, reader in makers.items() if lifetimes.blocks[reader] not in makers}
+    if not makers:
+        return
+    order = sorted(enumerate(lifetimes.blocks), key=lambda pair: (makers.get(pair[1], pair[0]), pair[0]))
+    moved = Lifetimes([block for _, block in order])
+    inputs = (each for maker in makers for each in maker.reads if each in moved.uses and each.size > huge)
+    dropped = {each: uses[-2] for each in inputs if len(uses := sorted(set(moved.uses[each]))) > 2}
+    sources = [each for storage in dropped if (maker := moved.maker(storage)) for each in maker.reads]
+    yield recomputing(moved, dict.fromkeys((each for each in sources if each in moved.uses), len(order)) | dropped)
+    if sources:
+        yield recomputing(moved, dropped)
+
+
+def _disk_seconds(loop: Loop, disk: DiskCosts) -> float:
+    return sum(
+        repeats * (stream.loads * disk.read + stream.stores * disk.write) * stream.whole.size
+        for stream, _, repeats in streams_in([loop])
+    )
