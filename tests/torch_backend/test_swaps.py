@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from holdall import _native
 from holdall.plan.costs import DiskCosts
-from holdall.plan.schedule import Scheduler, WaitStep
+from holdall.plan.schedule import WaitStep
+from holdall.plan.scheduler import Scheduler
 from holdall.torch.backend import regions, swaps
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
+import numpy as np
+
 from holdall import _native
+from holdall.ir.types import Array
 
 
 class Home(IntEnum):
@@ -106,6 +109,15 @@ Block: TypeAlias = Task | Loop
 
 def aligned(size: int, alignment: int = _native.ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
+
+
+def live_bytes(spans: Iterable[Sequence[int]], length: int) -> Array:
+    """At each position and after the last, the sum of the sizes of the `(lower, upper, size)` that cover it."""
+    changes = [0] * (length + 1)
+    for lower, upper, size in spans:
+        changes[lower] += size
+        changes[upper] -= size
+    return np.cumsum(changes)
 
 
 def inputs_of(block: Block) -> tuple[Storage, ...]:

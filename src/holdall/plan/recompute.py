@@ -6,10 +6,19 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from holdall.plan.order import with_early_commits
-from holdall.plan.problem import Block, Home, Loop, Storage, Task, inputs_of, outputs_of, reading, replaced_by
+from holdall.plan.problem import (
+    Block,
+    Home,
+    Loop,
+    Storage,
+    Task,
+    inputs_of,
+    live_bytes,
+    outputs_of,
+    reading,
+    replaced_by,
+)
 
 LONGEST_CHAIN = 24  # The tasks that one value may take to make again from those that are kept.
 ANCHOR_SPACING = 6
@@ -36,11 +45,8 @@ class Lifetimes:
         return block if self.changed_in_loops.isdisjoint(block.reads) else None
 
     def fullest(self) -> int:
-        changes = np.zeros(len(self.blocks) + 1, np.int64)
-        for storage, uses in self.uses.items():
-            changes[uses[0]] += storage.size
-            changes[uses[-1] + 1] -= storage.size
-        return int(changes.cumsum().argmax())
+        spans = ((uses[0], uses[-1] + 1, storage.size) for storage, uses in self.uses.items())
+        return int(live_bytes(spans, len(self.blocks)).argmax())
 
     def anchors(self, cutoff: int) -> list[Storage]:
         """Values that die before `cutoff` but are kept, evenly spaced, so that no long line of them is made again."""

@@ -18,7 +18,7 @@ import numpy as np
 from holdall.ir.types import Array
 from holdall.plan.alias import Roots
 from holdall.plan.costs import DiskCosts
-from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned
+from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned, live_bytes
 from holdall.plan.traffic import Move, panel_widths, simulate
 
 TRANSFER_SHARES = (0.15, 0.08, 0.04)  # Of the room: what may be kept free for transfers in flight,
@@ -126,7 +126,7 @@ class Timeline:
         self.gaps: list[Gap] = []
         self.swaps: list[Gap] = []  # Never kept.
         self.pinnable: list[Storage] = []
-        changes = [0] * (len(blocks) + 1)
+        spans: list[tuple[int, int, int]] = []
         for root, usage in self.usages.items():
             if not usage.uses or root.home not in (Home.TEMPORARY, *movable):
                 continue
@@ -137,11 +137,9 @@ class Timeline:
             self.gaps += [gap for gap in gaps if gap not in swaps]
             self.swaps += swaps
             gaps += [gap for gap in swaps if gap not in gaps]
-            for position in (usage.uses[0], *(gap.before for gap in gaps)):
-                changes[position] += aligned(root.size)
-            for position in (usage.uses[-1], *(gap.after for gap in gaps)):
-                changes[position + 1] -= aligned(root.size)
-        self.needed = np.cumsum(changes)
+            spans.append((usage.uses[0], usage.uses[-1] + 1, aligned(root.size)))
+            spans += [(gap.after + 1, gap.before, -aligned(root.size)) for gap in gaps]
+        self.needed = live_bytes(spans, len(blocks))
         self._workspaces = [workspace_bytes(block, roots) for block in blocks]
         self.needed[:-1] += np.array(self._workspaces, np.int64)
         self.floor_bytes = self.fixed_bytes + int(self.needed.max())
@@ -155,53 +153,58 @@ class Timeline:
                 widths[position] += root.size
         return self.fixed_bytes + max(widths, default=0)
 
-    def _saving(self, root: Storage, stored: bool) -> float:
-        return self.disk.of(root.size, writes=False) + stored * self.disk.of(root.size, writes=True)
+    def _wanted(self) -> Array:
+        """The memory needed with every gap kept and every weight pinned."""
+        spans = [(after + 1, before, aligned(root.size)) for root, after, before in self.gaps]
+        for root in self.pinnable:
+            uses = self.usages[root].uses
+            spans.append((uses[0], uses[-1] + 1, -aligned(root.size)))
+        return np.asarray(self.needed + live_bytes(spans, len(self.blocks)) + sum(map(pinned_bytes, self.pinnable)))
+
+    def _by_worth(self, shortage: Array) -> list[Gap | Storage]:
+        """The gaps to keep and the weights to pin, by the time that they save for the scarce memory that they take."""
+        scarcity = np.concatenate([[0], np.cumsum(np.maximum(shortage, 0) + 1)]).tolist()
+
+        def worth(choice: Gap | Storage) -> float:
+            if isinstance(choice, Gap):
+                root, scarce = choice.root, scarcity[choice.before] - scarcity[choice.after + 1]
+            else:
+                root, scarce = choice, scarcity[-1]
+            stored = root.home == (Home.TEMPORARY if isinstance(choice, Gap) else Home.STATE)
+            saving = self.disk.of(root.size, writes=False) + stored * self.disk.of(root.size, writes=True)
+            return float(saving / (root.size + 1) / scarce)
+
+        choices: list[Gap | Storage] = [*self.gaps, *self.pinnable]
+        return sorted(choices, key=worth, reverse=True)
 
     def _keep(self, live: Array, room: float, share: float) -> tuple[set[Gap], list[Storage]]:
         """Chooses the gaps and weights to keep, and adds them to `live`."""
-        changes = np.zeros(len(live) + 1, np.int64)
-        for root, after, before in self.gaps:
-            changes[after + 1] += aligned(root.size)
-            changes[before] -= aligned(root.size)
-        for root in self.pinnable:
-            changes[self.usages[root].uses[0]] -= aligned(root.size)
-            changes[self.usages[root].uses[-1] + 1] += aligned(root.size)
-        wanted = live + changes.cumsum()[:-1] + sum(map(pinned_bytes, self.pinnable))
+        wanted = self._wanted()
         if wanted.max() <= room:
             live[:] = wanted
             return set(self.gaps), self.pinnable
         room -= min(share * room, TRANSFER_BYTES)
-        scarcity = np.concatenate([[0], np.cumsum(np.maximum(wanted - room, 0) + 1)]).tolist()
-
-        def worth(gap: Gap) -> float:
-            root, after, before = gap
-            scarce = scarcity[-1] if before < 0 else scarcity[before] - scarcity[after + 1]
-            saving = self._saving(root, root.home == (Home.STATE if before < 0 else Home.TEMPORARY))
-            return float(saving / (root.size + 1) / scarce)
-
         kept: set[Gap] = set()
         pinned = []
         inner: dict[Storage, list[Gap]] = {root: [] for root in self.pinnable}
         for gap in self.gaps:
             inner.get(gap.root, []).append(gap)
-        for gap in sorted(self.gaps + [Gap(root, 0, -1) for root in self.pinnable], key=worth, reverse=True):
-            root, size = gap.root, aligned(gap.root.size)
-            if gap.before >= 0:
-                stretch = live[gap.after + 1 : gap.before]
-                if gap not in kept and stretch.max() + size <= room:
+        for choice in self._by_worth(wanted - room):
+            if isinstance(choice, Gap):
+                stretch, size = live[choice.after + 1 : choice.before], aligned(choice.root.size)
+                if choice not in kept and stretch.max() + size <= room:
                     stretch += size
-                    kept.add(gap)
+                    kept.add(choice)
                 continue
-            uses, extra = self.usages[root].uses, pinned_bytes(root)
+            uses, size, extra = self.usages[choice].uses, aligned(choice.size), pinned_bytes(choice)
             absent = [live[: uses[0]], live[uses[-1] + 1 :]]
-            absent += [live[each.after + 1 : each.before] for each in inner[root] if each not in kept]
+            absent += [live[each.after + 1 : each.before] for each in inner[choice] if each not in kept]
             if max(stretch.max(initial=0) for stretch in absent) + extra <= room:
                 for stretch in absent:
                     stretch += size
                 live += extra - size
-                kept.update(inner[root])
-                pinned.append(root)
+                kept.update(inner[choice])
+                pinned.append(choice)
         return kept, pinned
 
     def _stays(self, root: Storage, dropped: Sequence[Gap]) -> Iterator[Stay]:

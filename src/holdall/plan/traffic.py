@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from holdall.plan.costs import TOLL, DiskCosts
@@ -27,15 +27,16 @@ class Traffic(NamedTuple):
     seconds: float  # Of the whole run, arithmetic included.
 
 
-def panel_widths(blocks: Iterable[Block], never_whole: set[Storage]) -> dict[Storage, int]:
+def panel_widths(blocks: Iterable[Block], never_whole: Set[Storage]) -> dict[Storage, int]:
     """Temporaries that are always streamed along one inner axis lie in panels, so that a piece is one run on disk."""
     cuts: dict[Storage, set[tuple[int, int]]] = defaultdict(set)
+    unsuited = set()
     for stream, loop, _ in streams_in(blocks):
         if stream.whole in never_whole and stream.span_bytes < stream.whole.size:
             cuts[stream.whole].add((stream.span_bytes, stream.span_bytes // loop.units * loop.piece))
         else:
-            never_whole.discard(stream.whole)
-    widths = {each: math.gcd(*(width for _, width in cuts[each])) for each in cuts if each in never_whole}
+            unsuited.add(stream.whole)
+    widths = {each: math.gcd(*(width for _, width in cuts[each])) for each in cuts if each not in unsuited}
     alike = (each for each in widths if len({span for span, _ in cuts[each]}) == 1)
     return {each: widths[each] for each in alike if widths[each] >= NARROWEST_PANEL_BYTES}
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall.ir.types import Array, show_shape
+from holdall.plan.problem import live_bytes
 from holdall.runtime.attribution import Phase, attribute
 from holdall.runtime.lowering import Signature
 from holdall.runtime.summary import Source
@@ -65,11 +66,9 @@ class Anatomy:
 
     def held_bytes(self) -> Array:
         """At each position: what lives in the arena, and all that is held outside it."""
-        sized, changes = self.sized, np.zeros(len(self._outline.calls) + 1, np.int64)
-        sizes = sized.rows[sized.arena_rows, 2]
-        np.add.at(changes, sized.lifetimes[0], sizes)
-        np.subtract.at(changes, sized.lifetimes[1], sizes)
-        return np.asarray(changes.cumsum()[:-1] + sized.fixed_bytes)
+        sized = self.sized
+        spans = np.vstack([sized.lifetimes, sized.rows[sized.arena_rows, 2]]).T.tolist()
+        return live_bytes(spans, len(self._outline.calls))[:-1] + sized.fixed_bytes
 
 
 def _listed(shapes: list[str]) -> str:

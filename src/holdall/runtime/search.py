@@ -13,7 +13,8 @@ from holdall.plan.pack import QUICK_EFFORT
 from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, tasks_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
 from holdall.plan.residency import LEADS, TRANSFER_SHARES, Residency, Timeline, movable_homes, pinned_bytes
-from holdall.plan.schedule import Schedule, Scheduler
+from holdall.plan.schedule import Schedule
+from holdall.plan.scheduler import Scheduler
 from holdall.plan.variants import made_twice, postponed
 from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
