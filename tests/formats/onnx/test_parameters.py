@@ -52,6 +52,31 @@ def test_an_exporters_constants_do_not_train(tmp_path):
     assert_saves(model, tmp_path, {"x": floats(3, 4)})
 
 
+def test_constants_that_an_optimiser_stored_do_not_train(tmp_path):
+    text = f"""{ROWS} {{ a = Mul(x, "/norm/Constant_1_output_0_2")  keep = Less(a, x)  b = Where(keep, a, fill)
+                        c = Softmax(b)  y = Add(c, bias) }}"""
+    stored = {"/norm/Constant_1_output_0_2": floats(4), "fill": np.float32([-np.inf]), "bias": np.float32([-200])}
+    assert trainable(loaded(tmp_path, build(text, **stored))) == {"bias"}
+
+
+def test_a_module_that_is_called_again_keeps_one_weight(tmp_path):
+    calls = {"dense": "onnx::MatMul_1", "clone": "onnx::MatMul_2", "dense_1": "onnx::MatMul_3"}
+    calls |= {"clone_1": "onnx::MatMul_4", "dense_2": "dense_2.weight"}
+    proto = build("(float[n,4] x0) => (float[n,4] x5) { }", **{"onnx::MatMul_1": floats(4, 4)})
+    for index, (module, weight) in enumerate(calls.items()):
+        if index:
+            proto.graph.node.add(op_type="Identity", input=["onnx::MatMul_1"], output=[weight])
+        proto.graph.node.add(
+            name=f"/{module}/MatMul", op_type="MatMul", input=[f"x{index}", weight], output=[f"x{index + 1}"]
+        )
+    model = loaded(tmp_path, proto)
+    assert [node.inputs[1].name for node in model.graph.nodes] == [
+        *["onnx::MatMul_1", "onnx::MatMul_2"] * 2,
+        "dense_2.weight",
+    ]
+    assert_saves(model, tmp_path, {"x0": floats(3, 4)})
+
+
 def test_a_large_constant_is_a_weight_that_does_not_train(tmp_path):
     model = loaded(tmp_path, build("(float[4] x) => (float[500,4] y) { c = Cos(t)  y = Mul(x, c) }", t=floats(500, 4)))
     assert (list(model.weights), trainable(model)) == (["t"], set())

@@ -17,8 +17,11 @@ KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE_KEY = "pkg.torch.export.ExportedProgram.graph_signature"
 _TABLE_NAME = re.compile(r"(wte|emb\w*|shared|head|decoder|output\w*|proj_out)\.weight$")
+_CONSTANT_NAME = re.compile(r"/Constant(_\d+)?_output_0")  # An optimiser made an initializer of such a node.
+_LATER_CALL = re.compile(r"(.+)_\d+")  # How the legacy exporter names a module when it is called again.
 _MOST_COMPARED = 16  # Of the matrices that look alike, so that a file cannot have every pair compared.
 _MASKED = -100  # An additive mask holds zeros and one number that is this low or lower.
+_FILL = -1e4  # A number this low needs no zeros beside it to be known for a mask's.
 
 # How many leading inputs pass a gradient on, for the operators where not all do.
 _LEARNED_INPUTS = {
@@ -27,7 +30,7 @@ _LEARNED_INPUTS = {
     **dict.fromkeys(("Resize", "Pad", "Clip", "Dropout", "CastLike", "RotaryEmbedding"), 1),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "MatMulNBits"), 1),
     **dict.fromkeys(("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"), 0),
-    **dict.fromkeys(("MatMulInteger", "ConvInteger"), 0),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM"), 0),
     **dict.fromkeys(("Upsample", "RoiAlign", "STFT", "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"), 1),
     **dict.fromkeys(("Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"), 0),
     **dict.fromkeys(("BitCast", "GatherBlockQuantized", "QAttention", "QEmbedLayerNormalization", "QGemm"), 0),
@@ -129,7 +132,9 @@ class _Parameters:
                 self.settled.add(name)
                 trained = mark == "true"
             else:
-                trained = name in self.reached and (verdicts[name] if name in verdicts else _looks_learned(weight))
+                trained = name in self.reached and (
+                    verdicts[name] if name in verdicts else _looks_learned(name, weight)
+                )
             if trained and weight.nbytes:
                 self.weights[name] = weight
 
@@ -145,12 +150,24 @@ class _Parameters:
         self.separated.update((original, name))
 
     def split_identities(self) -> None:
-        """The legacy exporter stores equal weights once, and names each of the others with an Identity node."""
+        """The legacy exporter stores equal weights once, and names each of the others with an Identity node.
+
+        It does that too for what it folded anew at each call of one module, and those stay one weight.
+        """
+        readers = (node for node in reversed(self.graph.node) if node.op_type != "Identity")
+        module_of = {name: str(node.name).rpartition("/")[0] for node in readers for name in node.input}
+        owners = {(name, module_of.get(name)): name for name in self.weights}
         kept, dropped = {"", *(output.name for output in self.graph.output)}, []
         for index, node in enumerate(self.graph.node):
             if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
                 (source,), (name,) = node.input, node.output
                 if source in self.weights and source not in self.settled and name not in kept:
+                    module = module_of.get(name, "")
+                    again = _LATER_CALL.fullmatch(module) if str(name).startswith("onnx::") else None
+                    if again and (source, again[1]) in owners:
+                        node.input[0] = owners[source, again[1]]
+                        continue
+                    owners[source, module] = name
                     self._add_copy(source, name)
                     dropped.append(index)
         for index in reversed(dropped):
@@ -209,12 +226,12 @@ class _Parameters:
         return name
 
 
-def _looks_learned(weight: Weight) -> bool:
+def _looks_learned(name: str, weight: Weight) -> bool:
     """Scalars and masks are an exporter's constants."""
     head = elements(weight, 0, 1024)
     lowest = head.min(initial=0)
-    is_mask = lowest <= _MASKED and (head == 0).any() and ((head == 0) | (head == lowest)).all()
-    return weight.type.rank > 0 and not is_mask
+    is_mask = lowest <= (_MASKED if (head == 0).any() else _FILL) and ((head == 0) | (head == lowest)).all()
+    return weight.type.rank > 0 and not is_mask and not _CONSTANT_NAME.search(str(name))
 
 
 def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:
