@@ -259,11 +259,18 @@ def at_least(left: Dim, right: Dim) -> bool:
 
 
 def smaller(left: Dim, right: Dim) -> Dim:
-    return left if at_least(right, left) else right
+    return _in_order(left, right)[0]
 
 
 def larger(left: Dim, right: Dim) -> Dim:
-    return left if at_least(left, right) else right
+    return _in_order(right, left)[1]
+
+
+def _in_order(first: Dim, second: Dim) -> tuple[Dim, Dim]:
+    """Where the two are equal either order is right, so it is never assumed that they differ."""
+    low, high = (first, second) if typical(second - first) >= 0 else (second, first)
+    at_least(high, low)
+    return low, high
 
 
 def must_equal(left: Dim, right: Dim) -> bool:

@@ -116,6 +116,15 @@ def test_shape_arithmetic_leaves_no_nodes(tmp_path):
     assert not model.graph.assumptions
 
 
+def test_the_larger_of_two_sizes_may_equal_the_smaller_in_a_hold_file(tmp_path):
+    text = """(float[n] x) => (float[] y) { n = Shape(x)  start = Max(one, n)  stop = Min(most, n)
+                                           short = Sub(start, one)  y = Slice(table, short, stop) }"""
+    model = loaded(tmp_path, build(text, one=np.int64([1]), most=np.int64([99]), table=floats(99)))
+    model.save(tmp_path / "model.hold")
+    for size in (1, 99):
+        assert_agrees(ha.load(tmp_path / "model.hold"), tmp_path / "model.onnx", {"x": floats(size)})
+
+
 def test_sizes_that_must_agree_get_one_name(tmp_path):
     model = loaded(tmp_path, build("(float[b,s] x, float[n,?] m) => (float[] y) { y = Add(x, m) }"))
     assert [x.type.public().shape for x in model.graph.nodes[-1].inputs] == [("b", "s")] * 2
