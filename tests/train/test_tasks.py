@@ -126,6 +126,19 @@ def test_pixels_are_averaged_for_a_new_head_and_convolutions_take_adapters(tmp_p
     assert_file_agrees(trainer, batch, tmp_path / "tuned.onnx")
 
 
+def test_a_convolution_over_one_axis_takes_an_adapter(tmp_path):
+    text = """(float[n,3,t] x) => (float[n,2] logits) {
+        c = Conv(x, w)  m = ReduceMax<keepdims=0>(c, last)  logits = MatMul(m, head) }"""
+    model = loaded(tmp_path, build(text, w=floats(6, 3, 5), head=floats(6, 2), last=np.int64([2])))
+    trainer, batch = (
+        ha.Trainer(model, optimizer=ha.optim.Adam(lr=0.05), lora=2),
+        {"x": floats(4, 3, 9), "labels": np.arange(4) % 2},
+    )
+    trainer.step(batch)
+    assert np.linalg.matrix_rank((trainer.model.weights["w"] - model.weights["w"]).reshape(6, -1), tol=1e-4) == 2
+    assert_file_agrees(trainer, batch, tmp_path / "tuned.onnx")
+
+
 @pytest.mark.parametrize(
     ("output", "pool", "shape"), [("logits", None, (2, 5, 4)), ("logits", "mean", (2, 4)), ("hidden", None, (2, 4))]
 )

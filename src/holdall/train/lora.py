@@ -20,7 +20,7 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import apply, at_once
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Transpose
+from holdall.ops.views import Reshape, Transpose
 from holdall.ops.windows import Conv
 from holdall.rewrite.matching import Copier, origin, rewritten
 from holdall.train.fresh import fresh_weight
@@ -37,7 +37,9 @@ def _applied(node: Node) -> tuple[Value, bool] | None:
     """What a linear layer or a convolution applies to its input, and whether that has a row for each output."""
     match node.primitive, node.inputs:
         case Conv(groups=1, relu=False), (_, kernel, *_):
-            return kernel, True
+            maker, sources = origin(kernel)
+            is_lifted = isinstance(maker, Reshape) and sources[0].type.shape[:2] == kernel.type.shape[:2]  # From 1-D.
+            return sources[0] if is_lifted else kernel, True
         case Matmul(batch=0, terms=1, relu=False), (_, matrix, *_) if matrix.type.rank == 2:
             maker, sources = origin(matrix)
             return (sources[0], True) if isinstance(maker, Transpose) else (matrix, False)
@@ -55,8 +57,8 @@ def adaptable(graph: Graph) -> dict[str, bool]:
             rows_are_outputs[applied[0]] = applied[1]
     found = {}
     for weight, nodes in layers.items():
-        transposes = {node.inputs[1] for node in nodes} - {weight}
-        if uses[weight] + sum(uses[each] - 1 for each in transposes) == len(nodes):
+        views = {node.inputs[1] for node in nodes} - {weight}
+        if uses[weight] + sum(uses[each] - 1 for each in views) == len(nodes):
             found[weight.name] = rows_are_outputs[weight]
     return found
 
@@ -100,7 +102,7 @@ def _adapted(graph: Graph, adapters: Mapping[str, Adapter], factors: Weights) ->
         frozen = apply(node.primitive, *map(copy, node.inputs))
         with builder.named(f"{node.name}/lora", node.hints):
             if isinstance(node.primitive, Conv):
-                narrow = apply(node.primitive, x, ops.reshape(right, (-1, *weight.type.shape[1:])))
+                narrow = apply(node.primitive, x, ops.reshape(right, (-1, *node.inputs[1].type.shape[1:])))
                 return [frozen + ops.moveaxis(ops.linear(ops.moveaxis(narrow, 1, -1), left), -1, 1)]
             return [frozen + (x @ right.T @ left.T if rows_are_outputs else x @ left @ right)]
 
