@@ -28,6 +28,7 @@
   X(pool)                  \
   X(pool_grad)             \
   X(recur)                 \
+  X(recur_grad)            \
   X(attention)             \
   X(attention_grad)
 

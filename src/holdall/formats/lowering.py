@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from holdall import ops
 from holdall.control.primitives import Control
+from holdall.control.recurrence import RecurGrad
 from holdall.formats.padding import pad_constant
 from holdall.ir.graph import Graph
 from holdall.ir.layout import replaced
@@ -95,6 +96,8 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             weights = primitive.weights(query, key, *mask)
             scores = softmax_gradient(grad @ transposed(value), weights) * scale
             return [scores @ key, transposed(scores) @ query, transposed(weights) @ grad]
+        case RecurGrad(), _:
+            return primitive.unrolled(*inputs)
         case Function("where"), [condition, a, b] if a.dtype == BOOL:
             return [(condition & a) | (~condition & b)]
         case Function("maximum" | "minimum" as op), [a, b] if a.dtype == BOOL:

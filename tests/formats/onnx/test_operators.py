@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from onnx_harness import Fixed, assert_agrees, assert_close, assert_node_agrees, floats, loaded, one_node, run
+from onnx_harness import Fixed, assert_agrees, assert_close, assert_node_agrees, floats, loaded, one_node, run, run_peer
 
 import holdall as ha
 
@@ -256,6 +256,27 @@ def test_a_recurrent_layer_trains_on_any_length_with_the_same_bits_at_the_least_
     free, least = ([trainer.step(batch) for batch in batches] for trainer in trainers)
     assert free == least
     assert free[2] < free[0]
+    assert [node.op for node in trainers[0].graph.nodes].count("recur_grad") == 1
+
+
+@pytest.mark.parametrize(("op", "inputs", "options"), [recurrent("LSTM"), recurrent("GRU", linear_before_reset=1)])
+def test_a_recurrent_gradient_can_be_saved_and_differentiated(tmp_path, op, inputs, options):
+    model = loaded(tmp_path, one_node(op, *inputs, **options)[0])
+
+    def slope(x):
+        with ha.GradientTape() as tape:
+            tape.watch(x)
+            total = ha.add_n([ha.sum(y * y) for y in model(x).values()])
+        return tape.gradient(total, x)
+
+    x, step = ha.constant(STEPS), floats(*STEPS.shape, seed=5)
+    ha.capture(slope, x).save(tmp_path / "slope.onnx")
+    assert_close({"output": slope(x).numpy()}, run_peer(tmp_path / "slope.onnx", {"x": STEPS}))
+    with ha.GradientTape() as tape:
+        tape.watch(x)
+        along = ha.sum(slope(x) * step)
+    differences = (slope(x + step * 1e-3) - slope(x - step * 1e-3)) / 2e-3
+    assert_close({"x": tape.gradient(along, x).numpy()}, {"x": differences.numpy()}, 0.01)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from holdall import ops
+from holdall.control.recurrence import Recur
 from holdall.errors import InputError
 from holdall.formats.hold.sizes import decoded_size, encoded_size
 from holdall.ir.graph import Node, Value
@@ -26,7 +27,6 @@ from holdall.ops.normalization import Normalize, RequireFinite, Softmax, Softmax
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.primitive import Primitive, same_shape
 from holdall.ops.products import Bilinear, Matmul
-from holdall.ops.recurrence import Recur
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import UPDATES, Scatter, TopK, scatter
 from holdall.ops.tensor import DTYPES, Tensor

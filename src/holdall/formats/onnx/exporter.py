@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall.control.primitives import Cond, Loop, Measure
+from holdall.control.recurrence import Recur
 from holdall.errors import InputError
 from holdall.formats.lowering import lowered
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
@@ -29,7 +30,6 @@ from holdall.ops.indexing import Concatenate, ScatterAdd, Take
 from holdall.ops.normalization import RequireFinite, Softmax
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.products import Matmul
-from holdall.ops.recurrence import Recur
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import Scatter, TopK
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose

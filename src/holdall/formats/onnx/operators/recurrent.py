@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from holdall import ops
+from holdall.control.recurrence import MAX_UNROLLED_STEPS, Recur
 from holdall.errors import InputError
 from holdall.formats.onnx.operators import arithmetic
 from holdall.formats.onnx.operators.indexing import reverse_sequence
@@ -16,7 +17,6 @@ from holdall.ir.sizes import must_equal
 from holdall.ir.types import FLOAT32
 from holdall.ops.indexing import take_points
 from holdall.ops.interpreter import apply_all
-from holdall.ops.recurrence import MAX_UNROLLED_STEPS, Recur
 from holdall.ops.tensor import Tensor
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]

@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from holdall import ops
+from holdall.autodiff import pulled_back
 from holdall.errors import InputError
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import must_equal, product, typical
 from holdall.ir.types import FLOAT32, ValueType
-from holdall.ops.interpreter import apply
+from holdall.ops.binding import replayed
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
@@ -45,30 +48,18 @@ class Recur(Primitive):
         return [ValueType(FLOAT32, (steps, batch, units)), ValueType(FLOAT32, (batch, gates)), *inputs[4:]]
 
     def gradient(self, back: Backward) -> Gradients:
-        """Unrolled, so a graph that has it serves one length."""
         projected, weight, bias, hidden, *memory = back.inputs
-        steps = typical(projected.shape[0])
-        if not must_equal(projected.shape[0], steps) or not 0 < steps <= MAX_UNROLLED_STEPS:
-            raise InputError(f"the gradient of a recurrent layer takes 1 to {MAX_UNROLLED_STEPS} steps, not {steps}")
         grads, _, *to_memory = back.grads_or_zeros
-        projected, grads, after = (x.reshape(steps, *x.shape[1:]) for x in (projected, grads, back.outputs[0]))
-        before = ops.concatenate([hidden[None], after[:-1]])
-        carried = ops.linear(before, weight, bias)
-        step_back = (
-            _lstm_back(projected + carried, memory[0], to_memory) if memory else _gru_back(projected, carried, before)
-        )
-        to_hidden, shares = ops.zeros_like(hidden), []
-        for step in reversed(range(steps)):
-            to_projected, to_carried, direct = step_back(step, grads[step] + to_hidden)
-            to_hidden = to_carried @ weight + direct
-            shares.append((to_projected, to_carried))
-        to_projected, to_carried = (ops.stack(each[::-1]) for each in zip(*shares, strict=True))
+        before = ops.concatenate([hidden[None], back.outputs[0]])[: projected.shape[0]]
+        operands = weight, projected, ops.linear(before, weight, bias), grads, *(memory or [before]), *to_memory
+        to_projected, to_hidden, third, _ = apply_all(RecurGrad(self.cell), *operands)
+        to_carried = to_projected if memory else third
         return back.each(
-            lambda: to_projected.reshape(back.inputs[0].shape),
+            lambda: to_projected,
             lambda: apply(Matmul(0, 1, 2), ops.moveaxis(to_carried, -1, 0), before),
             lambda: ops.sum(to_carried, (0, 1)),
             lambda: to_hidden,
-            lambda: to_memory[0],
+            lambda: third,
         )
 
     def accepts(self, index: int, layout: Layout) -> bool:
@@ -77,9 +68,72 @@ class Recur(Primitive):
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         projected, weight, bias, *states = inputs
         operands = [projected, weight.transpose((1, 0)), bias.broadcast_to(outputs[1].shape), *states]
-        axes: list[Labels] = [[WHOLE, "batch", WHOLE][-each.rank :] for each in (*operands, *outputs)]
+        axes = [*map(_by_example, (*operands, *outputs))]
         axes[1] = [WHOLE, WHOLE]
         return KernelCall("recur", operands, outputs, (), axes, flops=2 * product(projected.shape) * weight.shape[1])
+
+
+@frozen
+class RecurGrad(Primitive):
+    """From the state's weight, the input's and the state's shares of the gates, the hidden states' gradient, and then
+    an LSTM's first memory and the gradient of its last, or a GRU's hidden state before each step.
+
+    It gives the gradients of the input's share, of the first hidden state, and of an LSTM's first memory or a GRU's
+    other share; and room for the kernel.
+    """
+
+    cell: Literal["lstm", "gru"]
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        gates, hiddens = inputs[1], inputs[3]
+        state = hiddens._replace(shape=hiddens.shape[1:])
+        return [gates, state, state, hiddens] if self.cell == "lstm" else [gates, state, gates, state]
+
+    def unrolled(self, weight: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """The same in plain ops, so a graph that has them serves one length."""
+        steps = typical(inputs[0].shape[0])
+        if not must_equal(inputs[0].shape[0], steps) or not 0 < steps <= MAX_UNROLLED_STEPS:
+            raise InputError(
+                f"to save or differentiate a recurrent gradient takes 1 to {MAX_UNROLLED_STEPS} steps, not {steps}"
+            )
+        projected, carried, grads, state, *to_memory = (
+            x.reshape(steps, *x.shape[1:]) if x.ndim == 3 else x for x in inputs
+        )
+        step_back = (
+            _lstm_back(projected + carried, state, to_memory) if to_memory else _gru_back(projected, carried, state)
+        )
+        to_hidden, shares = ops.zeros_like(grads[0]), []
+        for step in reversed(range(steps)):
+            to_projected, to_carried, direct = step_back(step, grads[step] + to_hidden)
+            to_hidden = to_carried @ weight + direct
+            shares.append((to_projected, to_carried))
+        to_projected, to_carried = (
+            ops.stack(each[::-1]).reshape(inputs[0].shape) for each in zip(*shares, strict=True)
+        )
+        room = ops.zeros_like(inputs[2] if to_memory else to_hidden)
+        return [to_projected, to_hidden, *(to_memory or [to_carried]), room]
+
+    def gradient(self, back: Backward) -> Gradients:
+        """That of the unrolled steps."""
+        operands, builder = [*back.inputs, *back.grads_or_zeros], GraphBuilder()
+        with builder.active():
+            traced = [builder.input(f"in{index}", x.type) for index, x in enumerate(operands)]
+            sources, grads = traced[: len(back.inputs)], traced[len(back.inputs) :]
+            seeds = [*zip(self.unrolled(*sources), grads, strict=True)]
+            parts = zip(sources, pulled_back([*builder.nodes], seeds, sources), strict=True)
+            results = {x.value.name: ops.zeros_like(x) if part is None else part for x, part in parts}
+        return [*replayed(builder.finish(results), operands, {}).values()]
+
+    def accepts(self, index: int, layout: Layout) -> bool:
+        return index == 0 or layout.strides[-1] == 1
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        axes = [[WHOLE, WHOLE], *map(_by_example, (*inputs[1:], *outputs))]
+        return KernelCall(self.name, inputs, outputs, (), axes, flops=2 * product(inputs[1].shape) * inputs[0].shape[1])
+
+
+def _by_example(operand: Layout) -> Labels:
+    return [WHOLE, "batch", WHOLE][-operand.rank :]
 
 
 def _lstm_back(gates: Tensor, first: Tensor, to_memory: list[Tensor]) -> StepBack:
