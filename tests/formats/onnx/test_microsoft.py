@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_harness import Fixed, assert_node_agrees, floats, loaded, one_node
+from onnx import helper
+from onnx_harness import Fixed, assert_close, assert_node_agrees, floats, loaded, one_node, run, run_peer
 
 import holdall as ha
 
@@ -121,6 +122,26 @@ CASES = [
         *steps(0.0411, -3, "i1"),
     ),
     unary("QLinearSigmoid", codes(40)),
+    *(
+        case("QLinearWhere", PADDING == 1, codes(2, 5), *steps(0.031, 5), codes(5), *steps(0.0173, 70), *steps(*result))
+        for result in [(0.0411, 30), (0.031, 5)]
+    ),
+    *(
+        case(
+            "DynamicQuantizeLSTM",
+            X,
+            *(codes(2, rows, 12) for rows in (16, 3)),
+            floats(2, 24),
+            *[None] * 4,
+            *steps(np.geomspace(0.003, 0.005, np.prod(shape)).reshape(shape), np.full(shape, 60)),
+            *steps(np.full(shape, 0.01), np.full(shape, 70)),
+            direction="bidirectional",
+            hidden_size=3,
+            outputs=3,
+            tolerance=0.02,
+        )
+        for shape in [(2,), (2, 12)]
+    ),
     unary("QLinearLeakyRelu", codes(40, dtype="i1"), alpha=0.2),
     unary("QLinearGlobalAveragePool", codes(2, 3, 4, 5), channels_last=1),
     unary("QLinearAveragePool", codes(2, 3, 4, 5), kernel_shape=[2, 3], strides=[2, 1]),
@@ -169,6 +190,15 @@ CASES = [
 @pytest.mark.parametrize(("op", "inputs", "options"), CASES)
 def test_an_operator_means_what_it_does_in_onnx_runtime(tmp_path, op, inputs, options):
     assert_node_agrees(tmp_path, op, *inputs, **options)
+
+
+@pytest.mark.parametrize("version", [11, 13])
+@pytest.mark.parametrize(("dtype", "zero"), [("u1", 0), ("i1", -128)])
+def test_a_quantised_softmax_has_the_axes_of_its_own_opset(tmp_path, version, dtype, zero):
+    inputs = codes(2, 3, 4, dtype=dtype), *steps(0.05, 60, dtype), *steps(1 / 256, zero, dtype)
+    proto, feed = one_node("com.microsoft.QLinearSoftmax", *inputs, axis=1)
+    proto.graph.node[0].attribute.append(helper.make_attribute("opset", version))
+    assert_close(run(loaded(tmp_path, proto), feed), run_peer(tmp_path / "model.onnx", feed), 0.01)
 
 
 @pytest.mark.parametrize(

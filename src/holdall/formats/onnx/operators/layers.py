@@ -80,7 +80,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return ops.equal(ops.argmax(x, axis, keepdims=True), positions).astype(x.dtype)
 
 
-operator("Softmax")(_along_axis(ops.softmax))
+softmax = operator("Softmax")(_along_axis(ops.softmax))
 operator("LogSoftmax")(_along_axis(_log_softmax))
 operator("Hardmax")(_along_axis(_hardmax))
 

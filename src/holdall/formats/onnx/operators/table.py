@@ -73,7 +73,8 @@ class Operator:
         for name, setting in settings.items():
             if not any(_is_of_kind(setting, kind) for kind in self.attributes[name].split(" | ")):
                 raise TypeError(name)
-        wanted = {name: context[name] for name in _CONTEXT if name in self.attributes}
+        own = self.build.__annotations__ if self.attributes else {}  # One that is only passed on comes from the node.
+        wanted = {name: context[name] for name in _CONTEXT if name in own}
         results = self.build(*inputs, **settings, **wanted)
         return [results] if isinstance(results, Tensor | Several) else list(results)
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from holdall import ops
 from holdall.formats.onnx.operators.arithmetic import leaky_relu
+from holdall.formats.onnx.operators.layers import softmax
 from holdall.formats.onnx.operators.microsoft.attention import self_attention
 from holdall.formats.onnx.operators.microsoft.fusions import normalized_embeddings
 from holdall.formats.onnx.operators.pooling import average_pool
 from holdall.formats.onnx.operators.quantized import dequantize, integer_product, quantize, scaled_product
+from holdall.formats.onnx.operators.recurrent import lstm
 from holdall.formats.onnx.operators.table import operator, require
-from holdall.ops.compressed import nibbles
+from holdall.ops.compressed import dequantized, nibbles
 from holdall.ops.tensor import Tensor, checked_axis
 
 
@@ -49,6 +52,7 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
 operator("com.microsoft.QLinearAdd")(_binary(ops.add))
 operator("com.microsoft.QLinearMul")(_binary(ops.multiply))
 operator("com.microsoft.QLinearSigmoid")(_unary(ops.sigmoid))
+operator("com.microsoft.QLinearSoftmax", passing_to=softmax)(_unary(softmax))
 operator("com.microsoft.QLinearLeakyRelu", passing_to=leaky_relu)(_unary(leaky_relu))
 operator("com.microsoft.QLinearAveragePool", passing_to=average_pool)(_unary(average_pool))
 operator("com.microsoft.QLinearGlobalAveragePool")(_unary(lambda x: ops.mean(x, range(2, x.ndim), keepdims=True)))
@@ -58,6 +62,22 @@ operator("com.microsoft.QLinearGlobalAveragePool")(_unary(lambda x: ops.mean(x, 
 def concat(scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     parts = [dequantize(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
     return quantize(ops.concatenate(parts, axis), scale, zero)
+
+
+@operator("com.microsoft.QLinearWhere")
+def where(condition: Tensor, *inputs: Tensor) -> Tensor:
+    return _binary(partial(ops.where, condition))(*inputs)
+
+
+@operator("com.microsoft.DynamicQuantizeLSTM", passing_to=lstm)
+def coded_lstm(x: Tensor, inward: Tensor, recurrent: Tensor, *inputs: Any, **settings: Any) -> list[Tensor]:
+    """Its inputs are an LSTM's, and then the scale and zero point of each weight. `x` and the states stay floats."""
+
+    def decoded(codes: Tensor, *steps: Tensor) -> Tensor:
+        scale, zero = (each.reshape(codes.shape[0], 1, -1) for each in steps)
+        return ops.swapaxes(dequantized(codes, scale, zero), 1, 2)
+
+    return lstm(x, decoded(inward, *inputs[5:7]), decoded(recurrent, *inputs[7:]), *inputs[:5], **settings)
 
 
 @operator("com.microsoft.QGemm")
