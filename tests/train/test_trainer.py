@@ -79,6 +79,26 @@ def test_mse_never_broadcasts_its_labels():
     )
 
 
+@pytest.mark.parametrize(("sizes", "last"), [(("h", "w"), False), ((8, 12), False), ((8, 12), True)])
+def test_each_pixel_is_judged_wherever_its_classes_are(sizes, last):
+    rng = np.random.default_rng(0)
+    kernel = rng.standard_normal((5, 3, 2, 2)).astype("f4")
+    batch = {"x": rng.standard_normal((2, 3, 8, 12)).astype("f4"), "labels": rng.integers(5, size=(2, 4, 6))}
+    weight = ha.Variable(kernel, name="kernel")
+
+    def scores(x):
+        return ha.transpose(ha.conv2d(x, weight, stride=2), (0, 2, 3, 1) if last else (0, 1, 2, 3))
+
+    def twin_loss(weights, batch):
+        return functional.cross_entropy(functional.conv2d(batch["x"], weights["kernel"], stride=2), batch["labels"])
+
+    trainer = ha.Trainer(ha.capture(scores, ha.TensorType("float32", ("n", 3, *sizes))), optimizer=ha.optim.SGD(lr=0.1))
+    assert trainer.plan({"x": batch["x"].shape}).peak_bytes > 0
+    guesses = functional.conv2d(torch.tensor(batch["x"]), torch.tensor(kernel), stride=2).argmax(1).numpy()
+    assert trainer.evaluate(batch)["accuracy"] == pytest.approx(np.mean(guesses == batch["labels"]))
+    assert_trains_like_pytorch(trainer, {"kernel": kernel}, plain_sgd, twin_loss, [batch])
+
+
 def test_a_custom_loss_reads_any_array_of_the_batch():
     def loss(outputs, batch):
         return ha.mean(ha.cross_entropy(outputs["output"], batch["labels"], reduction="none")[:, None] * batch["scale"])

@@ -6,13 +6,14 @@ from holdall.data.tokens import table_rows
 from holdall.errors import InputError
 from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS
+from holdall.train.losses import LABELS, class_axis
 
 
 def _allowed(model: Model, loss: str | None) -> dict[str, range]:
     """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
     allowed = {name: range(-rows, rows) for name, rows in table_rows(model.graph).items()}
-    if loss != "mse" and (classes := score_count(model)) is not None:
+    axis = class_axis(model.graph) if loss == "cross_entropy" else -1
+    if loss != "mse" and (classes := score_count(model, axis)) is not None:
         allowed[LABELS] = range(classes)
     return allowed
 
@@ -34,5 +35,5 @@ def require_in_range(model: Model, batches: Batches, steps: int) -> None:
                     f"{kind} {numbers[first]} is out of range in example {rows[first[0]]} of {name!r}: "
                     f"there are {allowed.stop} {counted}, numbered from 0; correct the data"
                     + ", or give --classes for a new head"
-                    * (name == LABELS and loss == "cross_entropy")
+                    * (name == LABELS and loss == "cross_entropy" and class_axis(model.graph) == -1)
                 )

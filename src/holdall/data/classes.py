@@ -7,12 +7,12 @@ from holdall.model import Model
 from holdall.train.losses import prediction_name
 
 
-def score_count(model: Model) -> int | None:
-    """The last size of the model's prediction, if that is a number."""
+def score_count(model: Model, axis: int = -1) -> int | None:
+    """The size of the model's prediction on an axis, if that is a number."""
     if not any(each.dtype.kind == "f" for each in model.outputs.values()):
         return None
     shape = model.outputs[prediction_name(model.graph)].shape
-    return shape[-1] if shape and isinstance(shape[-1], int) else None
+    return size if shape and isinstance(size := shape[axis], int) else None
 
 
 def class_names(model: Model) -> tuple[str, ...] | None:

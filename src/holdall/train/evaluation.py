@@ -24,8 +24,8 @@ from holdall.ranks import Ranks
 from holdall.rewrite.matching import Copier, operands, rewritten, viewed
 from holdall.runtime import Options, Session
 from holdall.runtime.state import InMemory
-from holdall.train.losses import LABELS, prediction_name
-from holdall.train.objectives import Objective
+from holdall.train.losses import LABELS
+from holdall.train.objectives import NamedObjective, Objective
 from holdall.train.step import LOSS, Target, forward, graph_for
 
 CORRECT = "correct"
@@ -97,8 +97,9 @@ def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objec
     with builder.active():
         outputs, batch, loss = forward(builder, _without_dropout(replace(model, updates={})), targets, objective.loss)
         results = {LOSS: loss}
-        if objective.name == "cross_entropy":  # An ignored label is no class, so it is never hit.
-            results[CORRECT] = ops.sum(ops.equal(ops.argmax(outputs[prediction_name(model)], -1), batch[LABELS]))
+        if isinstance(objective, NamedObjective) and objective.name == "cross_entropy":
+            # An ignored label is no class, so it is never hit.
+            results[CORRECT] = ops.sum(ops.equal(ops.argmax(objective.judged(outputs), -1), batch[LABELS]))
     return builder.finish(results)
 
 

@@ -11,6 +11,7 @@ from holdall import ops
 from holdall.decoders import MASK as MASK
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
+from holdall.ir.sizes import typical
 from holdall.ir.types import INT64, Array, ValueType
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.indexing import Take
@@ -50,6 +51,17 @@ def scores_its_vocabulary(graph: Graph) -> bool:
     return len(shape) == 3 and any(table.rank == 2 and table.shape[0] == shape[2] for table in tables)
 
 
+def class_axis(graph: Graph) -> int:
+    """The last, unless the prediction is a picture or a volume whose channels come first, as in segmentation."""
+    shape = graph.outputs[prediction_name(graph)].type.shape
+    if len(shape) < 4 or not isinstance(shape[1], int):
+        return -1
+    if not isinstance(shape[-1], int):
+        return 1
+    pictures = (x.type.shape for x in graph.inputs.values() if x.type.rank == len(shape))
+    return 1 if any(typical(x[1]) < typical(x[-1]) and x[-1] * shape[-2] == x[-2] * shape[-1] for x in pictures) else -1
+
+
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """The labels move, because a slice of the logits would need a second array of their size for its gradient."""
     after_the_end = ops.full((*labels.shape[:-1], 1), IGNORED_LABEL, labels.dtype)
@@ -69,6 +81,12 @@ NAMED_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def labels_shape(loss: str, graph: Graph, prediction: tuple[T, ...]) -> tuple[T, ...]:
+    if loss == "mse":
+        return prediction
+    return prediction[:1] + prediction[2:] if loss == "cross_entropy" and class_axis(graph) == 1 else prediction[:-1]
+
+
 def labels_type(loss: str, graph: Graph) -> ValueType:
     name = prediction_name(graph)
     prediction = graph.outputs[name].type
@@ -77,7 +95,7 @@ def labels_type(loss: str, graph: Graph) -> ValueType:
     if prediction.rank < (3 if loss == "causal_lm" else 1):
         axes = "batch, positions, classes" if loss == "causal_lm" else "..., classes"
         raise InputError(f"{loss} needs an output of [{axes}], but {name!r} is {prediction}; pick another loss")
-    return ValueType(INT64, prediction.shape[:-1])
+    return ValueType(INT64, labels_shape(loss, graph, prediction.shape))
 
 
 def labels_from_tokens(tokens: Array, mask: Array | None) -> Array:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from holdall import ops
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim, evaluate, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
@@ -19,7 +20,9 @@ from holdall.train.losses import (
     MASK,
     NAMED_LOSSES,
     LossFunction,
+    class_axis,
     labels_from_tokens,
+    labels_shape,
     labels_type,
     prediction_name,
     tokens_name,
@@ -36,9 +39,14 @@ class NamedObjective:
         self._labels = labels_type(name, model.graph)
         self._prediction = prediction_name(model.graph)
         self._tokens = tokens_name(model.graph) if name == "causal_lm" else None
+        self._has_classes_first = name == "cross_entropy" and class_axis(model.graph) == 1
+
+    def judged(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        """The prediction, with any classes last."""
+        return ops.moveaxis(outputs[self._prediction], 1, -1) if self._has_classes_first else outputs[self._prediction]
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
-        return NAMED_LOSSES[self.name](outputs[self._prediction], batch[LABELS])
+        return NAMED_LOSSES[self.name](self.judged(outputs), batch[LABELS])
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
         return {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
@@ -59,7 +67,8 @@ class NamedObjective:
         inputs = {name: tuple(shapes[name]) for name in self._model.inputs}
         if LABELS in shapes:
             return {**inputs, LABELS: self._fitted(tuple(shapes[LABELS]))}
-        return {**inputs, LABELS: output_shapes(self._model, inputs)[self._prediction][: self._labels.rank]}
+        prediction = tuple(output_shapes(self._model, inputs)[self._prediction])
+        return {**inputs, LABELS: labels_shape(self.name, self._model.graph, prediction)}
 
     def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
         return {}
@@ -82,7 +91,15 @@ class NamedObjective:
         if len(shape) == self._labels.rank - 1 and self._labels.shape[-1] == 1:
             return (*shape, 1)
         if len(shape) != self._labels.rank:
-            raise InputError(f"{self.name} needs labels of {self._labels}, but got the shape {show_shape(shape)}")
+            way = (
+                "give class numbers as integers, for cross_entropy"
+                if self.name == "mse"
+                else "ask for a new head (--classes N, or classes=)"
+            )
+            raise InputError(
+                f"{self.name} needs labels of {self._labels}, but got the shape {show_shape(shape)}"
+                + f"; to predict one class for each example, {way}" * (len(shape) == 1)
+            )
         return shape
 
 
