@@ -118,6 +118,8 @@ TRAIN = "train classifier.onnx --data"
         ("plan words.onnx --shape input_ids=1x2 --budget 1MiB", 3, "the smallest budget that works"),
         (f"{TRAIN} labelled.npz --output ./classifier.onnx", 2, "would replace the input"),
         (f"{TRAIN} labelled.npz --output nowhere/tuned.onnx", 2, "cannot write"),
+        (f"{TRAIN} labelled.npz --batch_size 2", 2, "did you mean --batch-size? (see `holdall train --help`)"),
+        (f"{TRAIN} labelled.npz --loss mse", 2, "give class numbers as integers"),
         (f"{TRAIN} labelled.npz --lr nan", 2, "lr must be"),
         (f"{TRAIN} labelled.npz --steps 1 --epochs 1", 2, "not allowed with"),
         (f"{TRAIN} unlabelled.npz", 2, "no array 'labels'"),

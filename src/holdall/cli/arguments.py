@@ -38,6 +38,13 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
+    def refuse(self, strays: Sequence[str]) -> NoReturn:
+        from difflib import get_close_matches
+
+        flags = re.findall(r"--[a-z-]+", self.format_usage())
+        meant = [flag for stray in strays for flag in get_close_matches(stray.partition("=")[0], flags, 1, 0.75)]
+        self.error(f"unrecognized arguments: {' '.join(strays)}" + f"; did you mean {' '.join(meant)}?" * bool(meant))
+
 
 def _whole_number(least: int, text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
@@ -225,4 +232,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("buffers", metavar="BUFFERS.csv", help="with the columns id,lower,upper,size")
     add("--capacity", type=_capacity, metavar="N", help="the arena to fit (default: the smallest that can be found)")
     add("--output", metavar="FILE", help="where to save the table, with a column of offsets")
-    return parser.parse_args(argv)
+    arguments, strays = parser.parse_known_args(argv)
+    if strays:
+        commands.choices[arguments.command].refuse(strays)
+    return arguments

@@ -53,7 +53,8 @@ def main(arguments: Namespace) -> Result:
         else:
             with table_file(output, describe) as table:
                 table.add((Origin("row", row, "") for row in itertools.count()), outputs)
-        lines.append(f"saved {output}")
+        is_named_so = describe or output.lower().endswith((".npz", ".npy", ".safetensors"))
+        lines.append(f"saved {output}" + " (as a .npz file)" * (not is_named_so))
     figures = {**fit.figures_after_run(), **profile.finish(), "step_seconds": stopwatch.seconds}
     figures["measured_process_bytes"] = peak_resident_bytes()
     return Result(figures, [*lines, *figure_lines(figures)])

@@ -16,4 +16,6 @@ def fault_error(where: str, kind: _native.Fault, value: int, limit: int) -> Hold
         return InputError(
             f"label {value} is out of range: there are {limit} classes, numbered from 0 (-100 is ignored)"
         )
-    return InputError(f"index {value} is out of range at {where!r}, which has {limit} rows; check the feed's values")
+    return InputError(
+        f"index {value} is out of range at {where!r}, which has {limit} rows; check the feed's values and its length"
+    )
