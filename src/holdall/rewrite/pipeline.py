@@ -19,13 +19,19 @@ from holdall.rewrite.unmerge import unmerge_leading_axes
 
 Stage = tuple[str, ...]  # One pass, or sets of local rules that share one walk over the graph.
 
-# Remapping is split, since what changes rounding comes before any hint is looked at, and fusion after.
-_PARTS = {
-    "pruning": ("pruning", "pruning/rows"),
-    "layout": ("layout/unmerge", "layout"),
-    "remap": ("remap/patterns", "remap/fusion"),
-    "autoparallel": (),
-}
+_RULES: Stage = tuple(RULE_SETS)
+# A name starts with that of the optimizer that turns it on. Remapping is split, since what changes rounding comes
+# before any hint is looked at, and fusion after.
+_ORDER: tuple[Stage, ...] = (
+    ("pruning",),
+    ("layout/unmerge",),
+    _RULES,
+    ("remap/patterns",),
+    _RULES,
+    ("pruning/rows",),
+    ("memory",),
+    ("remap/fusion",),
+)
 # A graph that still lacks its gradient gets no memory pass, and keeps the results that a clip's gradient reads.
 _BEFORE_GRADIENTS: dict[Stage, Stage] = {("memory",): (), ("remap/fusion",): ("remap/chains",)}
 _PLAIN_PASSES: dict[str, Callable[[Graph], Graph]] = {
@@ -80,7 +86,8 @@ def stages_of(config: RewriterConfig, *, memory: bool) -> list[Stage]:
 
 
 def _listed_stages(config: RewriterConfig) -> list[Stage]:
-    first = [part for name in config.optimizers for part in _PARTS.get(name, (name,))]
+    every = dict.fromkeys(name for stage in _ORDER for name in stage)
+    first = [name for optimizer in config.optimizers for name in every if _optimizer_of(name) == optimizer]
     again = [name for name in first if name in RULE_SETS and config.meta_optimizer_iterations != config.ONE]
     return [(name,) for name in first + again]
 
@@ -95,8 +102,10 @@ def _toggled_stages(config: RewriterConfig) -> list[Stage]:
         "remap": config.remapping != config.OFF,
         "memory": config.memory_optimization != config.NO_MEM_OPT,
     }
-    again = () if config.meta_optimizer_iterations == config.ONE else RULE_SETS
-    simplifying = (["pruning"], ["layout/unmerge"], RULE_SETS, ["remap/patterns"], again)
-    order = (*simplifying, ["pruning/rows"], ["memory"], ["remap/fusion"])
-    stages = (tuple(name for name in names if is_on[name.partition("/")[0]]) for names in order)
+    order = dict.fromkeys(_ORDER) if config.meta_optimizer_iterations == config.ONE else _ORDER
+    stages = (tuple(name for name in stage if is_on[_optimizer_of(name)]) for stage in order)
     return list(filter(None, stages))
+
+
+def _optimizer_of(name: str) -> str:
+    return name.partition("/")[0]
