@@ -182,3 +182,14 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path):
     for length in range(0, len(whole), 97):
         path.write_bytes(whole[:length])
         refused(path, "cut short|empty")
+
+
+def test_a_constant_is_held_once_however_many_nodes_name_it(tmp_path):
+    first, second = np.arange(5000, dtype="f4"), -np.arange(5000, dtype="f4")
+    model = ha.capture(lambda x: x * first + second, first)
+    model.save(tmp_path / "model.hold")
+    header, data = taken_apart(tmp_path / "model.hold")
+    one, other = (node for node in header["__metadata__"]["holdall.graph"]["nodes"] if node["op"] == "constant")
+    other["tensor"] = one["tensor"]
+    nodes = ha.load(put_together(tmp_path / "shared.hold", header, data)).graph.nodes
+    assert np.shares_memory(*(node.primitive.array for node in nodes if node.op == "constant"))

@@ -34,9 +34,6 @@ class RandomGraph:
         self.model = model_of(self.nodes, self.feed, self.constants, self.outputs, shapes)
         self.path.write_bytes(self.model.SerializeToString())
 
-    def fix_sizes(self):
-        self.path.write_bytes(model_of(self.nodes, self.feed, self.constants, self.outputs).SerializeToString())
-
     def numbers(self, *shape):
         """Quarters, whose sums and products are exact."""
         quarters = np.random.default_rng(self.rng.getrandbits(32)).integers(-8, 9, shape)

@@ -278,17 +278,13 @@ def valid_graph(rng, folder):
     graph = RandomGraph(rng, folder)
     if not graph.outputs:
         return False
-    try:
-        model = ha.load(graph.path)
-    except ha.ModelError:  # The nodes may allow a named size only one number, which the importer does not search for.
-        graph.fix_sizes()
-        model = ha.load(graph.path)
+    model = ha.load(graph.path)
     plain = ha.compile(model, threads=1, optimize=False)(graph.feed)
     scale = max(np.abs(x).max(initial=1) for x in graph.values.values())
     for name, expected in graph.outputs.items():
         np.testing.assert_allclose(plain[name], expected, rtol=0, atol=1e-3 * scale, strict=True, err_msg=name)
     results = [ha.compile(model, threads=2, budget=budget, spill=False)(graph.feed) for budget in (None, "min")]
-    if not model.graph.assumptions:
+    if not model.graph.assumptions and not model.graph.is_staged:
         model.save(folder / "model.hold")
         results.append(ha.compile(ha.load(folder / "model.hold"), threads=1)(graph.feed))
     assert all(result[name].tobytes() == y.tobytes() for result in results for name, y in plain.items())

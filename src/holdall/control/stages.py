@@ -13,6 +13,7 @@ from holdall.ops.views import Reshape
 from holdall.recent import Recent
 
 CACHED_REBUILDS = 16
+MAX_REMADE_NODES = 100_000  # A long chain of views that many stages read would else be a square number of nodes.
 
 
 @dataclass(eq=False)
@@ -48,11 +49,13 @@ class Course:
     def _cut(self) -> None:
         graph, order = self.graph, {node: index for index, node in enumerate(self.graph.nodes)}
         at_hand = {*graph.inputs.values(), *(each.value for each in graph.parameters.values())}
-        pieces = []
+        pieces, spare_nodes = [], len(graph.nodes) + MAX_REMADE_NODES
         for control in [*(node for node in graph.nodes if node.primitive.ends_stage), None]:
             targets = [value for value in (_operands(control) if control else graph.results) if value not in at_hand]
             nodes = sorted(_makers(targets, at_hand), key=order.__getitem__)
             pieces.append((control, nodes, targets))
+            if (spare_nodes := spare_nodes - len(nodes)) < 0:
+                raise InputError(f"the stages of this graph repeat more than {MAX_REMADE_NODES:,} of its nodes")
             # What costs nothing is made again by each stage that reads it.
             lasting = (node for node in nodes if node.inputs and not isinstance(node.primitive, View))
             at_hand.update(value for node in (*lasting, *filter(None, [control])) for value in node.outputs)

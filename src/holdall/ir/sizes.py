@@ -15,10 +15,13 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
+from holdall.errors import InputError
 from holdall.records import frozen
 
 TYPICAL_SIZE = 64
 MEASURED = "#"
+# A few nodes that each square or double a size would otherwise take all memory.
+MOST_SYMBOLS, MOST_DEPTH, MOST_BITS = 20_000, 64, 4096
 
 
 @frozen
@@ -35,13 +38,22 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Size:
-    """A polynomial that is not a plain number. `==` compares the expressions and assumes nothing."""
+    """A polynomial that is not a plain number. `==` compares the expressions and assumes nothing.
 
-    __slots__ = ("_hash", "terms")
+    Written out, it has so many `symbols`: names, quotients and coefficients. Its quotients nest to some `depth`.
+    """
+
+    __slots__ = ("_hash", "_text", "depth", "symbols", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms
+        quotients = (atom for monomial in terms for atom in monomial if not isinstance(atom, str))
+        inner = [x for each in quotients for x in (each.numerator, each.denominator) if isinstance(x, Size)]
+        self.symbols: int = len(terms) + sum(map(len, terms)) + sum(each.symbols for each in inner)
+        self.depth: int = max((each.depth + 1 for each in inner), default=0)
+        _require_short(self.symbols, self.depth)
         self._hash = hash(frozenset(terms.items()))
+        self._text = ""  # Kept, as writing a quotient asks for that of its parts twice.
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,6 +90,10 @@ class Size:
         return _divide(other, self)
 
     def __repr__(self) -> str:
+        self._text = self._text or self._written()
+        return self._text
+
+    def _written(self) -> str:
         products = (
             "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
             for monomial, factor in sorted(self.terms.items(), key=lambda term: (-len(term[0]), str(term)))
@@ -87,6 +103,13 @@ class Size:
 
 Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _require_short(symbols: int, depth: int = 0) -> None:
+    if symbols > MOST_SYMBOLS or depth > MOST_DEPTH:
+        raise InputError(
+            f"symbolic sizes grow without bound: the limit is {MOST_SYMBOLS:,} symbols, or quotients {MOST_DEPTH} deep"
+        )
 
 
 def symbol(name: str) -> Size:
@@ -105,6 +128,8 @@ def product(sizes: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for size in sizes:
         total = total * size
+        if isinstance(total, int) and total.bit_length() > MOST_BITS:
+            raise InputError(f"sizes multiply to a number of more than {MOST_BITS:,} bits, which is too large")
     return total
 
 
@@ -164,6 +189,7 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 @lru_cache(maxsize=4096)
 def _multiply(left: Dim, right: Dim) -> Dim:
+    _require_short(len(_terms(left)) * len(_terms(right)))
     return _polynomial(
         (tuple(sorted(first + second, key=str)), a * b)
         for first, a in _terms(left).items()
@@ -179,7 +205,7 @@ def _divide(numerator: Dim, denominator: Dim) -> Dim:
 
     lead, lead_factor = min(_terms(denominator).items(), key=lambda term: (-len(term[0]), rank(term)[1]))
     whole: Dim = 0
-    rest = numerator
+    rest, written = numerator, 0
     while divisible := [
         (monomial, factor)
         for monomial, factor in _terms(rest).items()
@@ -188,6 +214,8 @@ def _divide(numerator: Dim, denominator: Dim) -> Dim:
         monomial, factor = max(divisible, key=rank)
         step = _polynomial([(tuple((Counter(monomial) - Counter(lead)).elements()), factor // lead_factor)])
         whole, rest = whole + step, rest - step * denominator
+        written += rest.symbols if isinstance(rest, Size) else 1
+        _require_short(written)
     if isinstance(rest, int) and (rest == 0 or isinstance(denominator, int)):
         return whole + (rest and rest // lead_factor)
     return whole + Size({(Quotient(rest, denominator),): 1})

@@ -145,6 +145,30 @@ def test_shapes_that_cannot_work_are_explained(tmp_path):
         model._graph_for({"x": (1, 3, 5)})
 
 
+def test_sizes_that_each_allow_one_unusual_number(tmp_path):
+    text = "(float[a,b] x) => (float[] y) { s = Mul(x, w)  p = ReduceProd(x)  y = Add(s, p) }"
+    model, x = loaded(tmp_path, build(text, w=floats(7, 13))), floats(7, 13)
+    assert_agrees(model, tmp_path / "model.onnx", {"x": x})
+    assert np.isfinite(ha.Trainer(model, loss="mse").step({"x": x, "labels": x}))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape"),
+    [
+        ("p = ReduceProd<keepdims=0>(x, none)  q = Mul(x, p)  r = Reshape(q, rows)  y = MatMul(r, w)", (7, 13)),
+        ("t = Gather(x, far)  y = Mul(t, w)", (5001, 13)),
+    ],
+)
+def test_sizes_that_no_trial_finds_are_left_to_the_run(tmp_path, nodes, shape):
+    constants = {"none": np.int64([]), "rows": [7, 13], "far": 5000, "w": floats(13, 13)}
+    model = loaded(tmp_path, build(f"(float[a,b] x) => (float[c,13] y) {{ {nodes} }}", **constants))
+    feed = {"x": np.sign(floats(*shape))}
+    assert_agrees(model, tmp_path / "model.onnx", feed)
+    assert ha.compile(model).plan({"x": shape}).flops > 0
+    with pytest.raises(ha.InputError, match="node"):
+        run(model, {"x": floats(2, 3)})
+
+
 def test_local_functions_take_attributes_and_omitted_inputs(tmp_path):
     functions = """
         <domain: "local", opset_import: ["": 20]>

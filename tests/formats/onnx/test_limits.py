@@ -1,15 +1,19 @@
 """Files made to do harm, and files that change while they are in use."""
 
+import itertools
 import os
 
 import numpy as np
 import onnx
 import pytest
+from expanding_files import EXPANDING, appending, chain, copies, doubling
 from onnx import helper
-from onnx_harness import assert_close, build, floats, loaded, refused, run
+from onnx_harness import assert_agrees, assert_close, build, floats, loaded, refused, run
 
 import holdall as ha
-from holdall.formats.onnx import folding, wire
+from holdall.formats.onnx import tally, wire
+from holdall.formats.onnx.folding import Folder
+from holdall.ir.sizes import product, symbol
 from holdall.runtime.state import State
 
 VECTOR = "(float[4] x) => (float[] y)"
@@ -67,10 +71,59 @@ def test_functions_are_counted_before_they_are_expanded(tmp_path):
     assert_close(run(loaded(tmp_path, chain_of_functions(30, calls=1)), {"x": floats(4)}), {"y": -floats(4)})
 
 
+@pytest.mark.parametrize("name", EXPANDING)
+def test_little_is_built_of_a_file_that_expands_to_millions(tmp_path, monkeypatch, name):
+    model, problem = EXPANDING[name]
+    built, apply = itertools.count(), Folder.apply
+    monkeypatch.setattr(Folder, "apply", lambda *arguments: (next(built), apply(*arguments))[1])
+    refused(written(tmp_path, model()), problem)
+    assert next(built) < 40_000
+
+
 def test_operators_are_counted_as_they_expand(tmp_path, monkeypatch):
-    monkeypatch.setattr(folding, "MAX_NODES", 100)
+    monkeypatch.setattr(tally, "MAX_NODES", 100)
     model = build("(float[50,50] x) => (float[] y) { y = Det(x) }")
-    refused(written(tmp_path, model), "expand to more than 100 nodes")
+    refused(written(tmp_path, model), "more than 100 nodes")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: appending(1, 2**62, condition="Less(turn{i}, three)", three=3),
+        lambda: appending(1, 2**62, condition="Not(going{i})"),
+        lambda: appending(2, 5),
+        lambda: doubling(5, "b = Softsign(a)"),
+        lambda: copies("float[4] x", "{y} = Mish(x)", 40),
+    ],
+)
+def test_a_survey_refuses_no_file_within_the_limits(tmp_path, monkeypatch, model):
+    monkeypatch.setattr(tally, "_NODES_BEFORE_SURVEY", -1000)
+    monkeypatch.setattr(tally, "MAX_REBUILT_NODES", 100)
+    path = written(tmp_path, model())
+    assert_agrees(ha.load(path), path, {"x": floats(4)})
+
+
+def test_sizes_that_would_grow_without_bound_get_numbers(tmp_path):
+    path = written(
+        tmp_path, chain("float[1,1,n] x0", "{y} = MaxPool<kernel_shape=[3],strides=[2],pads=[1,1]>({x})", 400)
+    )
+    assert_agrees(ha.load(path), path, {"x0": floats(1, 1, 5)})
+    with pytest.raises(ha.InputError, match="grow without bound"):
+        product([symbol("a")] * 30) // sum(map(symbol, "abcd"))
+
+
+def test_a_shape_may_pass_through_any_number_of_reshapes(tmp_path):
+    link = "u{y} = Unsqueeze({x}, zero)  {y} = Squeeze(u{y}, zero)"
+    model = loaded(tmp_path, chain("int64[1] x0", link, 600, "y = ConstantOfShape({x})", zero=[0]))
+    assert run(model, {"x0": [3]})["y"].tolist() == [0, 0, 0]
+
+
+def test_stages_cannot_each_repeat_a_long_chain_of_views(tmp_path):
+    stages = " ".join(f"m{index} = Mod({{x}}, n)  c{index} = ConstantOfShape(m{index})" for index in range(400))
+    end = f"{stages}  y = Concat<axis=0>({', '.join(f'c{index}' for index in range(400))})"
+    model = chain("int64[1] x0", "u{y} = Unsqueeze({x}, zero)  {y} = Squeeze(u{y}, zero)", 200, end, zero=[0], n=[5])
+    with pytest.raises(ha.InputError, match="repeat more than 100,000"):
+        ha.compile(loaded(tmp_path, model))
 
 
 @pytest.mark.parametrize(

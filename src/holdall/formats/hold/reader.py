@@ -20,7 +20,7 @@ from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS,
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Assumption, Dim, Shape
-from holdall.ir.types import MOST_ELEMENTS, ValueType
+from holdall.ir.types import MOST_ELEMENTS, Array, ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
 from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.creation import literal
@@ -31,6 +31,7 @@ from holdall.ops.tensor import DTYPES, Tensor
 class HoldSource:
     def __init__(self, file: OpenFile) -> None:
         self.file = file
+        self._constants: dict[str, Array] = {}
         with self._reading():
             notes, entries = safetensors.read_header(file)
             if hold.FORMAT_KEY not in notes:
@@ -107,6 +108,12 @@ class HoldSource:
             return HeldWeight(np.empty(entry.shape, entry.dtype))
         return FileWeight(self.file, entry.offset, value_type)
 
+    def _constant(self, key: str) -> Array:
+        """One copy, however many nodes name it."""
+        if (array := self._constants.get(key)) is None:
+            array = self._constants[key] = np.array(self._tensors[key].array())
+        return array
+
     def _built(self, described: Any, names: Mapping[str, Dim]) -> Graph:
         builder = GraphBuilder(each for each in _conditions(described, names) if not isinstance(each.difference, int))
         values: list[Tensor] = []
@@ -156,7 +163,7 @@ class HoldSource:
         try:
             inputs = [_value(values, number) for number in given.take("inputs", list)]
             if op == CONSTANT:
-                results: Tensor | Sequence[Tensor] = literal(np.array(self._tensors[given.take("tensor", str)].array()))
+                results: Tensor | Sequence[Tensor] = literal(self._constant(given.take("tensor", str)))
             elif op in BUILDERS:
                 results = BUILDERS[op](given, *inputs)
             elif op in STAGE_OPERATORS:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from holdall import ops
+from holdall.control.tracing import Inner
 from holdall.errors import InputError
 from holdall.formats.onnx.measuring import Measurer, needs_run
-from holdall.formats.onnx.schema import Unsupported
-from holdall.formats.onnx.structure import MAX_NODES
+from holdall.formats.onnx.tally import Tally
 from holdall.ir import sizes
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
@@ -34,6 +34,7 @@ from holdall.ops.tensor import Tensor, Variable
 
 SMALL = 1024  # The most elements in a tensor that is worked out, or kept as a literal.
 _LONGEST_SIZE = 400  # In characters. Squaring a sum again and again would take all memory.
+_OPERANDS_PER_NODE, _LETTERS_PER_NODE = 4, 256  # So many of either take about as much as a node.
 
 
 def _truncated_quotient(a: Dim, b: Dim) -> Dim:
@@ -142,18 +143,28 @@ def _worked_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] 
 class Folder:
     """Passes to `builder` the primitives that it cannot work out."""
 
-    def __init__(self, builder: GraphBuilder, numbers: Mapping[str, int]) -> None:
-        self.builder, self.measurer = builder, Measurer(numbers)
+    def __init__(self, builder: GraphBuilder, numbers: Mapping[str, int], tally: Tally) -> None:
+        self.builder, self.measurer, self.tally = builder, Measurer(numbers), tally
         self.shared: dict[Hashable, Tensor] = {}  # For operators that must not do the same work twice.
         self._placed: dict[int, tuple[Tensor, Tensor]] = {}
-        self._built = 0
+
+    def inside(self, inner: Inner) -> Folder:
+        """For a branch or a body. One that is built again, for a run, counts its nodes from 0."""
+        is_rebuilt = inner.numbers != self.measurer.numbers
+        return Folder(inner, inner.numbers, Tally(self.tally.path) if is_rebuilt else self.tally)
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
+        results = self._applied(primitive, inputs)
+        operands, letters = [*inputs, *results], len(self.builder.label.name) if self.builder.label else 0
+        symbolic = sum(x.array.size - 1 for x in operands if is_known(x) and x.array.dtype == object and x.array.size)
+        self.tally.add(
+            1 + (len(operands) + symbolic) // _OPERANDS_PER_NODE + len(results) * letters // _LETTERS_PER_NODE
+        )
+        return results
+
+    def _applied(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
         if all(map(is_known, inputs)) and not primitive.ends_stage and (results := _worked_out(primitive, inputs)):
             return results
-        self._built += 1
-        if self._built > MAX_NODES:  # Each operator limits how far it expands, but a file can have many.
-            raise Unsupported(f"operators that expand to more than {MAX_NODES:,} nodes")
         placed = [self.placed(tensor) for tensor in inputs]
         with using(self.builder):
             return self.builder.apply(primitive, placed)
@@ -162,8 +173,10 @@ class Folder:
         """The tensor as a value of the graph."""
         if is_known(tensor) and id(tensor) not in self._placed:
             reader = self.builder.label.name if self.builder.label else "output"
+            first = len(self.builder.nodes)
             with using(self.builder), self.builder.named(f"{reader}/constant"):
                 self._placed[id(tensor)] = tensor, _as_nodes(tensor.array, tensor.dtype)
+            self.tally.add(len(self.builder.nodes) - first)
         return self._placed[id(tensor)][1] if is_known(tensor) else tensor
 
     def read(self, variable: Variable) -> Tensor:

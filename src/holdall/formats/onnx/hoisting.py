@@ -55,7 +55,8 @@ def hoist_weights(main: pb.GraphProto) -> None:
         for index in reversed(made):
             del graph.node[index]
         # A graph's output has to be made inside it.
-        for output in (each for each in graph.output if each.name not in {*_defined(graph)} and uses[each.name] == 1):
+        own = {*_defined(graph)}
+        for output in (each for each in graph.output if each.name not in own and uses[each.name] == 1):
             free = next(other for count in itertools.count(1) if not uses[other := f"{output.name}_{count}"])
             aliases.append(pb.NodeProto(op_type="Identity", input=[output.name], output=[free]))
             output.name, uses[free] = free, 1

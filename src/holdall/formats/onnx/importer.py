@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from holdall import _native, ops
 from holdall.control.primitives import Unbuilt
 from holdall.control.tracing import Inner, Site, Tracer
-from holdall.errors import InputError
+from holdall.errors import HoldallError, InputError
 from holdall.formats.onnx.compressed import NIBBLES, decoded
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.folding import SMALL, Folder, is_known, known, with_numbers
 from holdall.formats.onnx.operators import OPERATORS
+from holdall.formats.onnx.operators.repeats import repeated
 from holdall.formats.onnx.operators.table import ABSENT, Operator, Several, Subgraph
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Unsupported, as_dict, pb, subgraphs
+from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Undecided, Unsupported, as_dict, pb
 from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body, require_recent
-from holdall.formats.onnx.structure import MAX_NODES
+from holdall.formats.onnx.structure import count_nodes, inputs_behind, names_read_in
+from holdall.formats.onnx.tally import Tally, TooManyNodes
 from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph, Node
 from holdall.ir.sizes import MEASURED, Dim, Shape, must_equal, typical
@@ -42,7 +44,8 @@ Values: TypeAlias = MutableMapping[str, Tensor | Several | Unsupported | None]
 Inputs: TypeAlias = Mapping[str, ValueType | Array | Unsupported]
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_NODES_PER_TRACE = 100  # What tracing a branch or body counts for. Each may be tried in several ways.
+_NODES_PER_TRACE = 20  # What tracing a branch or body counts for. Each may be tried in several ways.
+_PORTS_PER_NODE, _ENTRIES_PER_NODE = 16, 256  # Reading so many inputs, or entries of attributes, counts for a node.
 _OMITTED = known([])  # An optional input that a function's caller left out.
 _Attribute = pb.AttributeProto
 _SCALAR_FIELDS = {_Attribute.INT: "i", _Attribute.FLOAT: "f", _Attribute.TENSOR: "t", _Attribute.GRAPH: "g"}
@@ -79,21 +82,42 @@ class Importer:
         model: pb.ModelProto,
         trained: Mapping[str, Trained],
         numbers: Mapping[str, int] | None = None,
+        tally: Tally | None = None,
     ) -> None:
         self.file, self.model, self.trained, self._numbers = file, model, trained, numbers
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.builder = GraphBuilder()
-        self.folder = Folder(self.builder, numbers or {})
+        self.folder = Folder(self.builder, numbers or {}, tally or Tally(file.path, count_nodes(model)))
         self.weights: dict[str, Weight] = {}
         self.unsupported: set[str] = set()
-        self._misfit = ""  # The first node that does not fit its inputs' types.
+        self._misfit: InputError | None = None  # Of the first node that does not fit its inputs' types.
         self._may_fit_later = False  # Whether a size was measured before that node, for which it may want a number.
-        self._visited = [0]
         self._decoding: set[Node] = set()  # The nodes between a stored weight and its initializer's value.
+        self._copies: dict[bytes, Array] = {}  # Of large constants, which all calls of a function share.
         self._nibbles: dict[int, Tensor] = {}  # The tensors of 4-bit integers, by identity.
 
-    def build(self, inputs: Inputs, assumed: Mapping[str, Shape]) -> Graph:
-        """The inputs keep their types, but the nodes see those in `assumed` under these shapes. An array is fixed."""
+    def build(self, inputs: Inputs, assumed: Mapping[str, Shape], defer: bool = False) -> Graph:
+        """The inputs keep their types, but the nodes see those in `assumed` under these shapes. An array is fixed.
+
+        With `defer`, nodes that do not fit are left for a run to build, with its own sizes.
+        """
+        self._may_fit_later = defer
+        self.folder.tally.survey = partial(self._survey, inputs, assumed)
+        try:
+            return self._graph(inputs, assumed)
+        finally:
+            self.folder.tally.survey = None
+
+    def _survey(self, inputs: Inputs, assumed: Mapping[str, Shape], tally: Tally) -> None:
+        """Any other fault may be the survey's own, and is left for the import to find."""
+        try:
+            Importer(self.file, self.model, self.trained, self._numbers, tally)._graph(inputs, assumed)
+        except TooManyNodes:
+            raise
+        except HoldallError:
+            pass
+
+    def _graph(self, inputs: Inputs, assumed: Mapping[str, Shape]) -> Graph:
         scope = _Scope({}, _standard_opset(self.model.opset_import, OLDEST_OPSET))
         numbers = self.folder.measurer.numbers
         with self.builder.active(), using(self.folder):
@@ -120,7 +144,7 @@ class Importer:
             if self.unsupported:
                 raise self.file.error(f"needs what Holdall does not support: {'; '.join(sorted(self.unsupported))}")
             if self._misfit and not self._may_fit_later:
-                raise InputError(self._misfit)
+                raise self._misfit
             placed = self._unbuilt() if self._misfit else [self.folder.placed(y) for y in results if y is not None]
         self.weights |= {name: HeldWeight(array) for name, array in self.builder.initial_weights.items()}
         graph = self.builder.finish({port.name: y for port, y in zip(self.model.graph.output, placed, strict=True)})
@@ -136,9 +160,9 @@ class Importer:
         if self._numbers is None:
             RANDOM_KEY.assign_add(1)
             weights = [Tensor(each.value) for each in self.builder.parameters.values()]
-        refusal = "this model is built only as it runs, since it needs numbers from its data"
+        refusal = f"this model is built only as it runs, since it needs numbers from its data ({self._misfit})"
         unbuilt = Unbuilt(tuple(types), site.sizes_in(types), no_gradient=f"{refusal}, so it has no gradient")
-        return self.builder.apply(replace(unbuilt, reason=self._misfit), weights)
+        return self.builder.apply(replace(unbuilt, reason=str(self._misfit)), weights)
 
     def _add_parameters(self, values: Values) -> None:
         tensors = {tensor.name: tensor for tensor in self.model.graph.initializer}
@@ -169,7 +193,9 @@ class Importer:
         dtype, shape = weight.type
         is_large = weight.nbytes > SMALL * dtype.itemsize
         if is_large and isinstance(self.builder, Inner):  # It is in a function, from where it could not be hoisted.
-            stored = literal(np.array(weight.array()))
+            if (key := tensor.SerializeToString()) not in self._copies:
+                self._copies[key] = np.array(weight.array())
+            stored = literal(self._copies[key])
         elif is_large or (TRAINABLE_KEY in as_dict(tensor.metadata_props) and not isinstance(self.builder, Inner)):
             stored = self._parameter(name, weight, trainable=False)
         else:
@@ -187,12 +213,11 @@ class Importer:
         return self._run_nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _run_nodes(self, nodes: Sequence[pb.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor | None]:
-        self._visited[0] += len(nodes) + 1
         if scope.depth > MAX_NESTING:
             raise self.file.error(f"nests its functions, branches and loops more than {MAX_NESTING} deep")
-        if self._visited[0] > MAX_NODES:
-            raise self.file.error(f"has more than {MAX_NODES:,} nodes once its functions and loops are spelt out")
         for node in nodes:
+            self.folder.tally.visit(node)
+            self.folder.tally.add((len(node.input) + len(node.output) + len(node.attribute)) // _PORTS_PER_NODE)
             results = self._attempt(node, f"{scope.prefix}{node.name or node.op_type}", scope)
             if results is None:
                 results = [None] * len(node.output)
@@ -208,8 +233,9 @@ class Importer:
             self.unsupported.update(error.args)
         except InputError as error:
             if not self._misfit:
-                self._misfit = f"node {name!r} ({node.op_type}): {error}"
-                self._may_fit_later = any(each.primitive.measures for each in self.builder.nodes)
+                has_guessed = isinstance(error, Undecided) or any(x.relation != "==" for x in self.builder.assumptions)
+                self._misfit = (Undecided if has_guessed else InputError)(f"node {name!r} ({node.op_type}): {error}")
+                self._may_fit_later |= any(each.primitive.measures for each in self.builder.nodes)
         return None
 
     def _lookup(self, name: str, scope: _Scope) -> Any:
@@ -241,12 +267,16 @@ class Importer:
             function = function_body(node, attributes, inputs, scope.opset)
         if function is not None:
             arguments = [given.get(key, _OMITTED) for key in node.input]
-            return self._call(function, arguments, attributes, inside)
+            return self.folder.tally.called(
+                partial(self._call, function, arguments, attributes, inside),
+                lambda: (self.builder, kind, node.overload, len(node.output), *_signature(arguments, attributes)),
+            )
         require_recent(node, scope.opset)
         if not kind.endswith("DequantizeLinear") and any(id(tensor) in self._nibbles for tensor in inputs):
             raise Unsupported(f"{kind} on 4-bit integers")
         operator = OPERATORS[kind]
         settings = {key: _attribute_value(each) for key, each in attributes.items()}
+        self.folder.tally.add(sum(len(x) for x in settings.values() if isinstance(x, tuple | str)) // _ENTRIES_PER_NODE)
         if unknown := sorted(settings.keys() - operator.attributes.keys(), key=str):
             raise Unsupported(f"{node.op_type} with {_printable(', '.join(map(str, unknown)))}")
         if any(tensor is None for tensor in given.values()):
@@ -293,17 +323,15 @@ class Importer:
     def _within(self, folder: Folder) -> Importer:
         """One for a branch or a body, which notes its own failures."""
         inner = copy.copy(self)
-        inner.builder, inner.folder, inner.unsupported, inner._misfit = folder.builder, folder, set(), ""
+        inner.builder, inner.folder, inner.unsupported, inner._misfit = folder.builder, folder, set(), None
         if folder is not self.folder:
             inner._decoding = set()
-        if folder.measurer.numbers != self.folder.measurer.numbers:  # It is built again, for a run.
-            inner._visited = [0]
         return inner
 
 
 class _Subgraph(Subgraph):
     def __init__(self, importer: Importer, graph: pb.GraphProto, scope: _Scope) -> None:
-        around = {name: scope.values[name] for name in _names_read(graph) if name in scope.values}
+        around = {name: scope.values[name] for name in names_read_in(graph) if name in scope.values}
         self._importer, self._graph, self._scope = importer, graph, scope._replace(values=around, depth=scope.depth + 1)
 
     def inlined(self, label: str, *inputs: Any) -> list[Any]:
@@ -327,15 +355,15 @@ class _Subgraph(Subgraph):
             scope.values.update(zip((each.name for each in graph.input), inputs, strict=True))
             results = importer._run_graph(graph, scope)
         if importer._misfit and not importer.unsupported:
-            raise InputError(importer._misfit)
+            raise importer._misfit
         if importer.unsupported or any(result is None for result in results):
             raise Unsupported(*sorted(importer.unsupported))
         return results
 
     def tracer(self, trace: Callable[..., Sequence[Any]], operands: Sequence[Tensor] = ()) -> Tracer:
         def traced(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
-            importer = self._importer._within(Folder(inner, inner.numbers))
-            importer._visited[0] += _NODES_PER_TRACE
+            importer = self._importer._within(self._importer.folder.inside(inner))
+            importer.folder.tally.add(_NODES_PER_TRACE)
             with using(importer.folder):
                 values = {name: self._moved_in(x, inner, importer) for name, x in self._scope.values.items()}
                 run = partial(self._run, importer, self._scope._replace(values=values))
@@ -349,7 +377,7 @@ class _Subgraph(Subgraph):
     def _moved_in(self, value: Any, inner: Inner, importer: Importer) -> Any:
         """A weight goes in as it is stored, and is decoded inside, so that no copy of it is carried between stages."""
         if isinstance(value, Several) and value is not ABSENT:
-            return Several(tuple(self._moved_in(each, inner, importer) for each in value.tensors))
+            return Several(tuple(repeated(lambda each: self._moved_in(each, inner, importer), value.tensors)))
         if not isinstance(value, Tensor) or value is _OMITTED:
             return value
         if is_known(value):
@@ -366,6 +394,9 @@ class _Subgraph(Subgraph):
 
     def input_rank(self, index: int) -> int:
         return len(self._graph.input[index].type.tensor_type.shape.dim)
+
+    def inputs_behind(self, output: int) -> set[int]:
+        return inputs_behind(self._graph, output)
 
     def empty_stacks(self, count: int) -> list[Tensor]:
         types = (_declared(output, lambda _: 0) for output in self._graph.output[len(self._graph.output) - count :])
@@ -384,12 +415,15 @@ def _rebuilt(
     return Importer(file, model, trained, {**numbers, **more}).build(inputs, assumed)
 
 
-def _names_read(graph: pb.GraphProto) -> Iterator[str]:
-    for node in graph.node:
-        yield from node.input
-        for inner in subgraphs(node.attribute):
-            yield from _names_read(inner)
-    yield from (output.name for output in graph.output)
+def _signature(arguments: Sequence[Any], attributes: Mapping[str, pb.AttributeProto]) -> list[Hashable]:
+    """All that decides what a call of a function becomes."""
+
+    def of_argument(x: Any) -> Hashable:
+        if not isinstance(x, Tensor) or x is _OMITTED or (is_known(x) and x.array.size > SMALL):
+            return cast("Hashable", x)
+        return x.type, tuple(x.array.flat) if is_known(x) else None
+
+    return [*map(of_argument, arguments), *((name, each.SerializeToString()) for name, each in attributes.items())]
 
 
 def _declared(port: pb.ValueInfoProto, size_of_axis: Callable[[int], Dim]) -> ValueType:

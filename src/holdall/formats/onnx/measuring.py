@@ -22,6 +22,7 @@ from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 
 MOST_ENTRIES = 4096
+_DEEPEST_PART = 64  # Below so many reshapes and joins, a shape is measured as a whole.
 
 
 def needs_run(value: Value) -> bool:
@@ -75,18 +76,20 @@ class Measurer:
         return str(next(index for index, each in enumerate(self._operands) if each is tensor))
 
     def entries(self, tensor: Tensor, role: str) -> list[Any]:
+        if math.prod(size for size in tensor.shape if isinstance(size, int)) > MOST_ENTRIES:
+            raise _too_many(tensor.value)
         return self._of(tensor.value, role, 0)
 
-    def _of(self, value: Value, operand: str, first: int) -> list[Any]:
+    def _of(self, value: Value, operand: str, first: int, depth: int = 0) -> list[Any]:
         """It looks into a shape that was put together, so that the parts which were known stay so."""
         if value not in self._entries:
             primitive, inputs = (value.node.primitive, value.node.inputs) if value.node else (None, ())
             entries: list[Any] = []
             if isinstance(primitive, Scalar | Constant):
                 entries = [primitive.number] if isinstance(primitive, Scalar) else primitive.array.reshape(-1).tolist()
-            elif isinstance(primitive, Reshape) or primitive == Concatenate(0):
+            elif (isinstance(primitive, Reshape) or primitive == Concatenate(0)) and depth < _DEEPEST_PART:
                 for part in inputs:
-                    entries += self._of(part, operand, first + len(entries))
+                    entries += self._of(part, operand, first + len(entries), depth + 1)
             else:
                 entries = self._measured(value, operand, first)
             self._entries[value] = entries
@@ -95,7 +98,7 @@ class Measurer:
     def _measured(self, value: Value, operand: str, first: int) -> list[Any]:
         shape = [size for size in value.type.shape if isinstance(size, int)]
         if len(shape) < value.type.rank or math.prod(shape) > MOST_ENTRIES:
-            raise InputError(f"needs a fixed count of settings, up to {MOST_ENTRIES}, but got {value.type}")
+            raise _too_many(value)
         names = tuple(Site(self.site.name).size(f"{operand}.{first + index}") for index in range(math.prod(shape)))
         sizes = [substituted(name, self.numbers) for name in names]
         if any(isinstance(size, Size) for size in sizes):
@@ -103,3 +106,7 @@ class Measurer:
         if value.type.dtype.kind != "f":
             return [*sizes]
         return [size if isinstance(size, Size) else np.array(size, INT64).view(FLOAT64).item() for size in sizes]
+
+
+def _too_many(value: Value) -> InputError:
+    return InputError(f"needs a fixed count of settings, up to {MOST_ENTRIES}, but got {value.type}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from holdall.errors import ModelError
+from holdall.errors import InputError, ModelError
 from holdall.ir.types import FLOAT32, DType
 
 
@@ -48,6 +48,10 @@ TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 class Unsupported(ModelError):
     """Something valid that Holdall cannot do. The message names it, to be listed with the others of its model."""
+
+
+class Undecided(InputError):
+    """A node does not fit the named sizes as they were taken to be, and might fit numbers."""
 
 
 def dtype_of(code: int) -> DType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,22 +17,24 @@ from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.hoisting import hoist_weights
 from holdall.formats.onnx.importer import Importer
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters, tied_names
-from holdall.formats.onnx.schema import Unsupported, as_dict, dtype_of, pb, tensors
+from holdall.formats.onnx.schema import Undecided, Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph
-from holdall.ir.sizes import TYPICAL_SIZE, Dim, Shape, Size, symbol, symbol_name
+from holdall.ir.sizes import TYPICAL_SIZE, Assumption, Dim, Shape, Size, symbol, symbol_name
 from holdall.ir.types import Array, TensorType, ValueType
 from holdall.ir.weights import Weight, Weights
 
 _TRIAL_SIZES = (TYPICAL_SIZE, 224, 256, 384, 512, 1024, 32, 8, 2, 1)
+_MOST_SPENT_NODES = 30_000  # After imports that expand by so many, no other sizes are tried.
 
 
 class OnnxSource:
     """`graph` serves every shape that keeps its assumptions, and `graph_for` the rest.
 
-    Where the nodes need a number for a symbolic size, `graph` assumes the first trial size that works.
+    Where the nodes need a number for a symbolic size, `graph` assumes the first trial size that works. If none
+    does, but others might, each run builds the graph for its own sizes.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -45,6 +48,8 @@ class OnnxSource:
         stored = {tensor.name for tensor in self._model.graph.initializer}
         self._declared = {each.name: _input_type(each) for each in self._model.graph.input if each.name not in stored}
         self._types = {name: each for name, each in self._declared.items() if isinstance(each, ValueType)}
+        self._required: dict[str, int] = {}  # The named sizes that an import has found to allow only one number.
+        self._spent_nodes = 0  # By all imports, beyond what the length of the file accounts for.
         try:
             self.graph, pinned = self._unified(), False
         except InputError as error:
@@ -102,11 +107,15 @@ class OnnxSource:
                 writer.attach(tensor, Payload(store[holds.parameter], holds.transposed))
         return writer
 
-    def _import(self, assumed: Mapping[str, Dim]) -> Graph:
+    def _import(self, assumed: Mapping[str, Dim], defer: bool = False) -> Graph:
         """The graph for inputs whose named sizes are what `assumed` says."""
         importer = Importer(self.file, self._model, self.trained)
         self._assumed = {name: _with_sizes(x, assumed) for name, x in self._types.items()}
-        graph = importer.build(self._declared, self._assumed)
+        try:
+            graph = importer.build(self._declared, self._assumed, defer)
+        finally:
+            self._required = dict(filter(None, map(_solved, importer.builder.assumptions))) | self._required
+            self._spent_nodes += max(importer.folder.tally.excess, 0)
         # What is marked as a weight stays one, though only training reads it, or nothing does.
         marked = {x.name for x in self._model.graph.initializer if TRAINABLE_KEY in as_dict(x.metadata_props)}
         kept = {
@@ -126,14 +135,27 @@ class OnnxSource:
                 if assumption.relation == "==" and (pair := _equated(assumption.difference)) and {*pair} <= {*names}:
                     kept, dropped = sorted((groups[name] for name in pair), key=names.index)
                     groups = {name: kept if group == dropped else group for name, group in groups.items()}
-            if groups == before:
+            if groups == before or self._spent_nodes > _MOST_SPENT_NODES:
                 return graph
 
     def _pinned(self, symbolic_error: InputError) -> Graph:
-        for trial in self._trials():
+        for trial in itertools.chain(self._trials(), self._informed_trials()):
+            if self._spent_nodes > _MOST_SPENT_NODES:
+                break
             with contextlib.suppress(InputError):
                 return self._import(trial)
+        if isinstance(symbolic_error, Undecided) and _names(self._types):
+            return self._import({}, defer=True)
         raise self.file.error(f"cannot be used: {symbolic_error}")
+
+    def _informed_trials(self) -> Iterator[dict[str, Dim]]:
+        """With the sizes that allow only one number. Each of those may bring another to light."""
+        required: dict[str, Dim] = {}
+        while required != self._required:
+            required = {**self._required}
+            yield required
+        if required and set(_names(self._types)) - required.keys():
+            yield from (trial | required for trial in self._trials())
 
     def _trials(self) -> Iterator[dict[str, Dim]]:
         """Sizes to assume, keeping the batch symbolic if that can be done."""
@@ -164,6 +186,16 @@ def _equated(difference: Dim) -> tuple[str, str] | None:
     match list((left - right).elements()), list((right - left).elements()):
         case [str(first)], [str(second)]:
             return first, second
+    return None
+
+
+def _solved(assumption: Assumption) -> tuple[str, int] | None:
+    """The name and its number, if the assumption is of the form `k*name == c`."""
+    if assumption.relation != "==" or not isinstance(assumption.difference, Size):
+        return None
+    match sorted(assumption.difference.terms.items(), key=lambda term: len(term[0])):
+        case [((), constant), ((str(name),), factor)] if constant % factor == 0 and constant // factor < 0:
+            return name, -constant // factor
     return None
 
 

@@ -1,14 +1,13 @@
-"""The order of a model's nodes, and how far its functions expand. Both are settled before any node is built."""
+"""What is known before any node is built: their order, what they read, and how far functions expand."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 
 from holdall.formats.onnx.schema import MAX_NESTING, pb, subgraphs
-
-MAX_NODES = 1_000_000
+from holdall.formats.onnx.tally import MAX_NODES
 
 
 class Tangled(Exception):
@@ -77,6 +76,37 @@ def _on_a_cycle(needs: list[set[int]]) -> int:
         seen.add(index)
         index = min(needs[index])
     return index
+
+
+def count_nodes(model: pb.ModelProto) -> int:
+    """As they stand in the file."""
+
+    def counted(nodes: Sequence[pb.NodeProto]) -> int:
+        return len(nodes) + sum(counted(graph.node) for node in nodes for graph in subgraphs(node.attribute))
+
+    return sum(counted(each.node) for each in (model.graph, *model.functions))
+
+
+def names_read(node: pb.NodeProto) -> Iterator[str]:
+    """Its inputs, and all that its branches or its body read."""
+    yield from node.input
+    for graph in subgraphs(node.attribute):
+        yield from names_read_in(graph)
+
+
+def names_read_in(graph: pb.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from names_read(node)
+    yield from (output.name for output in graph.output)
+
+
+def inputs_behind(graph: pb.GraphProto, output: int) -> set[int]:
+    """The positions of the inputs on which an output depends."""
+    needed = {graph.output[output].name}
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(filter(None, names_read(node)))
+    return {index for index, each in enumerate(graph.input) if each.name in needed}
 
 
 def require_bounded(model: pb.ModelProto) -> None:

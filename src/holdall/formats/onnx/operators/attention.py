@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from holdall import ops
 from holdall.errors import InputError
+from holdall.formats.onnx.operators.repeats import repeated, stacked
 from holdall.formats.onnx.operators.table import numbers, operator, require_among
 from holdall.formats.padding import pad_constant
 from holdall.ir.sizes import Dim, at_least, must_equal
@@ -60,7 +61,7 @@ def attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float 
         own = mask if mask is None or mask.ndim < 3 or mask.shape[-3] == 1 else mask[..., first::sharers, :, :]
         return ops.swapaxes(ops.scaled_dot_product_attention(q[:, first::sharers], k, v, own, scale=scale), 1, 2)
 
-    joined = ops.stack([turn(first) for first in range(sharers)], 3)
+    joined = stacked(repeated(turn, range(sharers)), 3)
     return ops.swapaxes(joined.reshape(*joined.shape[:2], q.shape[1], v.shape[3]), 1, 2)
 
 

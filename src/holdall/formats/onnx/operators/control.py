@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,8 @@ from holdall import ops
 from holdall.control.tracing import branched, looped
 from holdall.errors import InputError
 from holdall.formats.onnx.folding import folder, is_known
-from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require, spelt_out
+from holdall.formats.onnx.operators.repeats import repeated, spelt_out, stacked
+from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require
 from holdall.ir.sizes import Dim, larger, must_equal
 from holdall.ir.types import BOOL, INT64
 from holdall.ops.tensor import Tensor
@@ -37,13 +39,14 @@ def _is_true(condition: Tensor) -> bool:
 
 
 class _Repeat(NamedTuple):
-    """A loop with one limit or none, and `outputs` results."""
+    """A loop with one limit or none, and `outputs` results. If it `is_steady`, all turns give one condition."""
 
     body: Subgraph
     step: Step
     limits: Sequence[Tensor]
     operands: Sequence[Tensor]
     outputs: int
+    is_steady: bool
 
     def results(self, start: Tensor, initial: Sequence[Any]) -> list[Any]:
         if all(isinstance(each, Tensor) for each in initial):
@@ -72,14 +75,20 @@ class _Repeat(NamedTuple):
     def _unrolled(self, going: Tensor, carried: Sequence[Any]) -> list[Any]:
         count, rows = len(carried), list[Sequence[Tensor]]()
         (limit,) = numbers(self.limits[0]) if self.limits else [MAX_UNROLLED_TURNS + 1]
-        while len(rows) < limit and numbers(going)[0]:
-            if len(rows) == MAX_UNROLLED_TURNS:
-                raise InputError(f"has to be spelt out turn by turn, and takes more than {MAX_UNROLLED_TURNS} turns")
-            run = partial(self.body.inlined, f"{len(rows)}/")
-            going, *results = self.step(run, ops.scalar(len(rows), INT64), carried, self.operands)
+
+        def take(turn: int) -> Sequence[Tensor]:
+            nonlocal going, carried
+            run = partial(self.body.inlined, f"{turn}/")
+            going, *results = self.step(run, ops.scalar(turn, INT64), carried, self.operands)
             carried = results[:count]
-            rows.append(results[count:])
-        stacks = map(ops.stack, zip(*rows, strict=True)) if rows else self.body.empty_stacks(self.outputs - count)
+            return results[count:]
+
+        while len(rows) < limit and numbers(going)[0]:
+            certain = math.ceil(limit) if rows and self.is_steady and _is_true(going) else len(rows) + 1
+            if certain > MAX_UNROLLED_TURNS:
+                raise InputError(f"has to be spelt out turn by turn, and takes more than {MAX_UNROLLED_TURNS} turns")
+            rows += repeated(take, range(len(rows), certain))
+        stacks = map(stacked, zip(*rows, strict=True)) if rows else self.body.empty_stacks(self.outputs - count)
         return [*carried, *stacks]
 
 
@@ -93,7 +102,7 @@ def loop(limit: Tensor | None, start: Tensor | None = None, *initial: Any, body:
 
     start = ops.scalar(True, BOOL) if start is None else start
     limits = [] if limit is None else [ops.reshape(limit, ())]
-    return _Repeat(body, step, limits, [], outputs).results(start, initial)
+    return _Repeat(body, step, limits, [], outputs, is_steady=body.inputs_behind(0) <= {1}).results(start, initial)
 
 
 @operator("Scan")
@@ -116,8 +125,8 @@ def scan(
         (batch,) = numbers(inputs[1].shape[:1])
         one = partial(scan, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, opset=9, outputs=outputs)
         turns = spelt_out(batch, "examples in a Scan of opset 8")
-        examples = [one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")) for index in turns]
-        return [*map(ops.stack, zip(*examples, strict=True))]
+        examples = repeated(lambda index: one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")), turns)
+        return [*map(stacked, zip(*examples, strict=True))]
     initial, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     axes, backward = (each or (0,) * num_scan_inputs for each in (scan_input_axes, scan_input_directions))
     lengths = [x.shape[axis] for x, axis in zip(scanned, axes, strict=True)]
@@ -130,7 +139,7 @@ def scan(
         )
         return [ops.scalar(True, BOOL), *run(*carried, *rows)]
 
-    results = _Repeat(body, step, [ops.scalar(lengths[0], INT64)], scanned, outputs).results(
+    results = _Repeat(body, step, [ops.scalar(lengths[0], INT64)], scanned, outputs, is_steady=True).results(
         ops.scalar(True, BOOL), initial
     )
     stacks = results[len(initial) :]

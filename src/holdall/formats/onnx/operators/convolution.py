@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from holdall import ops
 from holdall.errors import InputError
+from holdall.formats.onnx.operators.repeats import repeated, turns
 from holdall.formats.onnx.operators.slides import Slide, as_image, like, slides_over, stated_slides, window_of
 from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator
 from holdall.formats.padding import pad_constant
@@ -38,7 +39,7 @@ def _on_planes(function: Callable[..., Tensor], x: Tensor, *others: object) -> T
 def _convolved(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int) -> Tensor:
     if len(slides) <= 2:
         return like(apply(Conv(window_of(slides), group), as_image(x), as_image(weight)), x)
-    taps = enumerate(slides[0].seen(x, 2, ops.scalar(0, x.dtype)))
+    taps = turns([*enumerate(slides[0].seen(x, 2, ops.scalar(0, x.dtype)))])
     return ops.add_n([_on_planes(_convolved, seen, weight[:, :, tap], slides[1:], group) for tap, seen in taps])
 
 
@@ -46,9 +47,8 @@ def _transposed(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int, 
     """The input gradient of the convolution that would take a result of these sizes back to the shape of `x`."""
     if len(slides) > 2:
         rest = slides[1:], group, sizes[1:]
-        return slides[0].overlapped(
-            [_on_planes(_transposed, x, tap, *rest) for tap in slides[0].by_tap(weight, 2)], 2, sizes[0]
-        )
+        parts = repeated(lambda tap: _on_planes(_transposed, x, tap, *rest), slides[0].by_tap(weight, 2))
+        return slides[0].overlapped(parts, 2, sizes[0])
     image, filters, window = as_image(x), as_image(weight), window_of(slides)
     shape = (x.shape[0], weight.shape[1] * group, *(1, *sizes)[-2:])
     (back,) = Conv(window, group).infer([ValueType(x.dtype, shape), filters.type])

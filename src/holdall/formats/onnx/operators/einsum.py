@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from holdall import ops
-from holdall.formats.onnx.operators.table import operator
+from holdall.formats.onnx.operators.table import operator, require
 from holdall.ir.sizes import Dim
 from holdall.ops.indexing import take_points
 from holdall.ops.interpreter import apply
@@ -15,6 +15,7 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor, promoted
 
 _SPARE_LABELS = "0123456789+="  # For the axes that an ellipsis stands for, counted from the right.
+_MOST_OPERANDS = 256  # Each product looks at all that are still to come.
 
 
 class _Term(NamedTuple):
@@ -62,6 +63,7 @@ def _contracted(left: _Term, right: _Term, needed: str) -> _Term:
 
 @operator("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
+    require(len(operands) <= _MOST_OPERANDS, f"Einsum of more than {_MOST_OPERANDS} inputs")
     sources, arrow, result = equation.replace(" ", "").partition("->")
     terms, widest = [], 0
     for x, labels in zip(promoted(*operands), sources.split(","), strict=True):

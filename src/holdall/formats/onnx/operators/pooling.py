@@ -10,6 +10,7 @@ from typing import Literal
 from holdall import ops
 from holdall.errors import InputError
 from holdall.formats.onnx.operators.indexing import scattered
+from holdall.formats.onnx.operators.repeats import repeated, turns
 from holdall.formats.onnx.operators.slides import (
     MAX_TAPS,
     Slide,
@@ -47,18 +48,21 @@ def _numbered(shape: Shape) -> Tensor:
     return ops.reshape(ops.arange(product(shape)), shape)
 
 
+def _seen(x: Tensor, slides: Sequence[Slide], fill: Tensor) -> list[Tensor]:
+    """For each tap of the whole window, what it meets at each position."""
+    taps = [x]
+    for axis, slide in enumerate(slides, 2):
+        taps = [seen for row in repeated(functools.partial(slide.seen, axis=axis, fill=fill), taps) for seen in row]
+    return taps
+
+
 def _places_of_largest(x: Tensor, largest: Tensor, slides: Sequence[Slide], column_major: int) -> Tensor:
     """Where each window's maximum is first met, as a position in all of `x`."""
     require(product(slide.taps for slide in slides) in range(MAX_TAPS + 1), f"the indices of over {MAX_TAPS} taps")
     image = x.shape[2:]
     zero, nowhere = ops.scalar(0, x.dtype), ops.scalar(product(image), INT64)
-    entries, places = [x], [_numbered((1, 1, *image))]
-    for axis, slide in enumerate(slides, 2):
-        entries = [seen for each in entries for seen in slide.seen(each, axis, zero)]
-        places = [seen for each in places for seen in slide.seen(each, axis, nowhere)]
-    found = (
-        ops.where(ops.equal(x, largest) | ops.isnan(x), at, nowhere) for x, at in zip(entries, places, strict=True)
-    )
+    taps = [*zip(_seen(x, slides, zero), _seen(_numbered((1, 1, *image)), slides, nowhere), strict=True)]
+    found = (ops.where(ops.equal(x, largest) | ops.isnan(x), at, nowhere) for x, at in turns(taps))
     first = functools.reduce(ops.minimum, found)
     if column_major:
         first = ops.take(_numbered(image[::-1]).T, first)

@@ -6,14 +6,17 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from holdall import ops
+from holdall.formats.onnx.operators.repeats import filled, repeated, turns
 from holdall.formats.onnx.operators.slides import MAX_TAPS
 from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, operator, require, require_among
 from holdall.ir.sizes import Dim, at_least
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, DType
 from holdall.ops.tensor import Tensor, checked_axes
+
+Taps: TypeAlias = Sequence[tuple[Tensor, Tensor]]  # Along one axis: the neighbours of each point, and their weights.
 
 _CROP = "tf_crop_and_resize"
 # From the output's positions, the scale, and the sizes before and after: the positions in the input.
@@ -41,15 +44,16 @@ class Filter(NamedTuple):
     reach: int
     weight: Callable[[Tensor], Tensor]
 
-    def taps(self, source: Tensor, shrink: float = 1) -> list[tuple[Tensor, Tensor]]:
-        """The neighbours of each point, and their weights. Shrinking an image widens the filter."""
+    def taps(self, source: Tensor, shrink: float = 1) -> Taps:
+        """Shrinking an image widens the filter."""
         reach, below = math.ceil(self.reach / shrink), ops.floor(source)
         require(2 * reach <= MAX_TAPS, f"a filter of more than {MAX_TAPS} taps")
-        offsets = range(1 - reach, reach + 1)
-        distances = [source - below - offset if offset <= 0 else below + offset - source for offset in offsets]
-        if shrink < 1:
-            distances = [ops.minimum(distance * shrink, self.reach) for distance in distances]
-        return [(below + offset, self.weight(distance)) for offset, distance in zip(offsets, distances, strict=True)]
+
+        def tap(offset: int) -> tuple[Tensor, Tensor]:
+            distance = source - below - offset if offset <= 0 else below + offset - source
+            return below + offset, self.weight(ops.minimum(distance * shrink, self.reach) if shrink < 1 else distance)
+
+        return repeated(tap, range(1 - reach, reach + 1))
 
 
 LINEAR = Filter(1, lambda distance: 1 - distance)
@@ -95,15 +99,18 @@ def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     return ops.expand_dims(vector, range(1, x.ndim - axis))
 
 
-def _filtered(
-    x: Tensor, axis: int, taps: Sequence[tuple[Tensor, Tensor]], exclude_outside: int, rescale: int
-) -> Tensor:
+def zero_outside(taps: Taps, size: Dim) -> Taps:
+    return filled([(at, ops.where((at >= 0) & (at < size), weight, 0)) for at, weight in turns(taps)], len(taps))
+
+
+def _filtered(x: Tensor, axis: int, taps: Taps, exclude_outside: int, rescale: int) -> Tensor:
     if exclude_outside:
-        taps = [(at, ops.where((at >= 0) & (at < x.shape[axis]), weight, 0)) for at, weight in taps]
+        taps = zero_outside(taps, x.shape[axis])
     if exclude_outside or rescale:
-        total = ops.add_n([weight for _, weight in taps])
-        taps = [(at, weight / ops.where(ops.equal(total, 0), 1, total)) for at, weight in taps]
-    return functools.reduce(ops.add, (_entries_at(x, axis, at) * _along(weight, axis, x) for at, weight in taps))
+        total = ops.add_n([weight for _, weight in turns(taps)])
+        taps = repeated(lambda tap: (tap[0], tap[1] / ops.where(ops.equal(total, 0), 1, total)), taps)
+    terms = (_entries_at(x, axis, at) * _along(weight, axis, x) for at, weight in turns(taps))
+    return functools.reduce(ops.add, terms)
 
 
 @operator("Resize")

@@ -6,12 +6,12 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from holdall import ops
 from holdall.formats.onnx.operators.convolution import kernel_of, with_bias
 from holdall.formats.onnx.operators.indexing import grid
-from holdall.formats.onnx.operators.resize import LINEAR, cubic
+from holdall.formats.onnx.operators.repeats import turns
+from holdall.formats.onnx.operators.resize import LINEAR, Taps, cubic, zero_outside
 from holdall.formats.onnx.operators.slides import MAX_TAPS, slides_over
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require, require_among
 from holdall.ir.sizes import Dim, at_least, product
@@ -22,8 +22,6 @@ from holdall.ops.products import Matmul
 from holdall.ops.reductions import reduce
 from holdall.ops.tensor import Tensor
 
-Taps: TypeAlias = Sequence[tuple[Tensor, Tensor]]  # Along one axis: the neighbours of each point, and their weights.
-
 _FILTERS = {"linear": LINEAR, "bilinear": LINEAR, "cubic": cubic(-0.75), "bicubic": cubic(-0.75)}
 
 
@@ -32,17 +30,13 @@ def _weighted_pixels(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> list[Te
     require(math.prod(map(len, taps)) <= MAX_TAPS, f"a filter of more than {MAX_TAPS} taps")
     table = ops.moveaxis(x, 1, -1).reshape(x.shape[0] * product(x.shape[2:]), x.shape[1])
     terms = []
-    for choice in itertools.product(*taps):
+    for choice in turns([*itertools.product(*taps)]):
         rows = images
         for size, (at, _) in zip(x.shape[2:], choice, strict=True):
             rows = rows * size + ops.clip(at.astype(INT64), 0, size - 1)
         weight = functools.reduce(ops.multiply, (weight for _, weight in choice))
         terms.append(ops.take(table, rows, 0) * weight[..., None])
     return terms
-
-
-def _zero_outside(taps: Taps, size: Dim) -> Taps:
-    return [(at, ops.where((at >= 0) & (at < size), weight, 0)) for at, weight in taps]
 
 
 def _reflected(positions: Tensor, size: Dim, align_corners: int) -> Tensor:
@@ -65,7 +59,7 @@ def grid_sample(
         near: Taps = [(ops.round(source), ops.ones_like(source))] if mode == "nearest" else _FILTERS[mode].taps(source)
         if padding_mode == "reflection":
             near = [(_reflected(at, size, align_corners), weight) for at, weight in near]
-        taps.append(_zero_outside(near, size) if padding_mode == "zeros" else near)
+        taps.append(zero_outside(near, size) if padding_mode == "zeros" else near)
     terms = _weighted_pixels(as_float(x), grid(x.shape[0], 0, points.ndim - 1), taps)
     return ops.moveaxis(ops.add_n(terms), -1, 1).astype(x.dtype)
 
@@ -143,7 +137,7 @@ def deformed_conv(
     for side, (slide, shift) in enumerate(zip(slides, shifts, strict=True)):
         tap, position = grid(slide.taps, side, 2 * rank), grid(counts[side], rank + side, 2 * rank)
         source = shift + (tap * slide.dilation + position * slide.stride - slide.before)
-        taps.append(_zero_outside(LINEAR.taps(source), sizes[side]))
+        taps.append(zero_outside(LINEAR.taps(source), sizes[side]))
     grouped = x.reshape(images, channels // offset_group, *sizes)
     patches = ops.add_n(_weighted_pixels(grouped, grid(images, 0, 1 + 2 * rank), taps))
     patches = patches if mask is None else patches * mask.reshape(images, *kernel, *counts, 1)

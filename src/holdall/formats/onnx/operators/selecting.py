@@ -8,8 +8,9 @@ from itertools import pairwise
 from holdall import ops
 from holdall.control.tracing import Inner, looped
 from holdall.errors import InputError
-from holdall.formats.onnx.folding import Folder, folder, is_known
-from holdall.formats.onnx.operators.table import dims, numbers, operator, spelt_out
+from holdall.formats.onnx.folding import folder, is_known
+from holdall.formats.onnx.operators.repeats import spelt_out, turns
+from holdall.formats.onnx.operators.table import dims, numbers, operator
 from holdall.ir.sizes import Dim, at_least, product, smaller
 from holdall.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from holdall.ops.indexing import scatter_add
@@ -95,11 +96,12 @@ def non_max_suppression(
         ops.scalar(0, FLOAT32) if overlap is None else overlap,
     )
     left = ~ops.isnan(scores) if threshold is None else scores > ops.reshape(threshold, ())
-    placed = [folder().placed(each) for each in (scores, low, high, ops.reshape(overlap, ()), ops.reshape(most, ()))]
+    outside = folder()
+    placed = [outside.placed(each) for each in (scores, low, high, ops.reshape(overlap, ()), ops.reshape(most, ()))]
 
     def pick(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
         (turn, left), (scores, low, high, overlap, most) = carried, map(inner.taken, placed)
-        with using(inside := Folder(inner, inner.numbers)):
+        with using(inside := outside.inside(inner)):
             best = ops.argmax(left & ops.equal(scores, ops.max(ops.where(left, scores, -float("inf")), -1, True)), -1)
             own_low, own_high = (ops.take_along_axis(each, best[..., None, None], 2) for each in (low, high))
             shared = _area(ops.maximum(low, own_low), ops.minimum(high, own_high))
@@ -109,7 +111,7 @@ def non_max_suppression(
             return [*map(inside.placed, results)]
 
     start = _any(left) & (placed[-1] > 0)
-    picks = ops.moveaxis(looped(start, pick, [ops.scalar(0, INT64), left], folder().measurer.site)[2], 0, 2)
+    picks = ops.moveaxis(looped(start, pick, [ops.scalar(0, INT64), left], outside.measurer.site)[2], 0, 2)
     positions = _true_positions(picks >= 0)
     return ops.stack(
         [*_coordinates(positions, picks.shape)[:2], ops.take(picks.reshape(product(picks.shape)), positions)], 1
@@ -132,7 +134,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     rows = ops.moveaxis(x.astype(INT32) if x.dtype == BOOL else x, axis, 0)
     count, (width,) = rows.shape[0], numbers([product(rows.shape[1:])])
     rows, order = ops.reshape(rows, (count, width)), ops.arange(count)
-    for column in reversed(spelt_out(width, "entries in each slice that Unique compares")):
+    for column in turns(spelt_out(width, "entries in each slice that Unique compares")[::-1]):
         order = ops.take(order, _ascending(ops.take(rows[:, column], order)))
     ranked, places = ops.take(rows, order, 0), ops.arange(count)
     is_first = ops.equal(places, 0) | _any(ops.not_equal(ranked, ops.take(ranked, places - 1, 0)), 1)

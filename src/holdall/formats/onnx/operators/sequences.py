@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from holdall import ops
 from holdall.errors import InputError
 from holdall.formats.onnx.folding import known
-from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator, spelt_out
+from holdall.formats.onnx.operators.repeats import filled, repeated, spelt_out, stacked, turns
+from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator
 from holdall.ir.types import BOOL, INT64
-from holdall.ops.tensor import Tensor
-from holdall.ops.views import split_sizes
+from holdall.ops.tensor import Tensor, checked_axis
+from holdall.ops.views import slice_axis, split_sizes
 
 
 def _position(sequence: Several, position: Tensor | None, last: int) -> int:
@@ -59,21 +62,25 @@ def split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: in
     (whole,), (size,) = numbers([x.shape[axis]]), [1] if sizes is None else numbers(sizes)
     if size < 1:
         raise InputError(f"cannot split into parts of {size}")
-    counts = [min(size, whole - index * size) for index in spelt_out(-(-whole // size), "tensors in a sequence")]
-    parts = split_sizes(x, counts, axis) if whole else []
-    return Several(tuple(part if keepdims or sizes is not None else ops.squeeze(part, axis) for part in parts))
+    indices = spelt_out(-(-whole // size), "tensors in a sequence")
+    counts = [min(size, whole - index * size) for index in turns(indices)]
+    covered = slice_axis(x, checked_axis(axis, x.ndim), 0, sum(counts))  # All of it, but in a survey.
+    parts = filled(split_sizes(covered, counts, axis), len(indices)) if whole else []
+    return Several(tuple(parts if keepdims or sizes is not None else repeated(partial(ops.squeeze, axis=axis), parts)))
 
 
 @operator("ConcatFromSequence")
 def concatenate(sequence: Several, *, axis: int, new_axis: int = 0) -> Tensor:
-    return (ops.stack if new_axis else ops.concatenate)(sequence.tensors, axis)
+    return (stacked if new_axis else ops.concatenate)(sequence.tensors, axis)
 
 
 @operator("SequenceMap")
 def mapped(first: Several, *others: Any, body: Subgraph, outputs: int) -> list[Several]:
     columns = [x.tensors if isinstance(x, Several) else [x] * len(first.tensors) for x in (first, *others)]
-    rows = [body.inlined(f"{index}/", *row) for index, row in enumerate(zip(*columns, strict=True))]
-    return [Several(tuple(row[index] for row in rows)) for index in range(outputs)]
+    if any(len(column) != len(first.tensors) for column in columns):
+        raise InputError("needs sequences of one length")
+    rows = repeated(lambda index: body.inlined(f"{index}/", *(x[index] for x in columns)), range(len(first.tensors)))
+    return [Several(tuple(repeated(itemgetter(index), rows))) for index in range(outputs)]
 
 
 @operator("Optional")

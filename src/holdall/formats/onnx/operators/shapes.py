@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from holdall import ops
+from holdall.errors import InputError
 from holdall.formats.onnx.folding import depends_on_data, known
 from holdall.formats.onnx.operators.selecting import measured_range, measured_slice
 from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
@@ -121,6 +122,7 @@ def slice_of(
     x: Tensor, starts: Tensor | Ints, ends: Tensor | Ints, axes: Listed = None, steps: Listed = None
 ) -> Tensor:
     count = len(starts)
+    _require_axes(count, x)
     chosen = range(count) if axes is None else numbers(axes)
     strides = [1] * count if steps is None else numbers(steps)
     if isinstance(starts, Tensor) and isinstance(ends, Tensor) and any(map(depends_on_data, (starts, ends))):
@@ -133,6 +135,11 @@ def slice_of(
             start = 0  # Where Python would give nothing, ONNX starts at the first entry.
         x = slice_axis(x, axis, _unless_open(start, -step), _unless_open(end, step), step)
     return x
+
+
+def _require_axes(count: int, x: Tensor) -> None:
+    if count > x.ndim:
+        raise InputError(f"names {count} axes of {x.type}")
 
 
 def _unless_open(end: Dim, direction: int) -> Dim | None:
@@ -155,6 +162,7 @@ def pad(
 ) -> Tensor:
     require_among(mode, ("constant", "edge", "reflect", "wrap"), "Pad with mode")
     chosen, widths = range(x.ndim) if axes is None else numbers(axes), dims(pads)
+    _require_axes(len(chosen), x)
     fill = as_tensor(0 if value is None else value, x.dtype).astype(x.dtype)
     fill = ops.scalar(0, x.dtype) if 0 in fill.shape else ops.reshape(fill, ())
     for axis, before, after in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from holdall import ops
 from holdall.errors import InputError
+from holdall.formats.onnx.operators.repeats import repeated, turns
 from holdall.formats.onnx.operators.table import Ints, numbers, require, require_among
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.sizes import Dim, Shape
@@ -52,18 +53,19 @@ class Slide:
     def seen(self, x: Tensor, axis: int, fill: Tensor) -> list[Tensor]:
         """For each tap, what it meets at each position."""
         count, padded = self.positions(x.shape[axis]), pad_constant(x, axis, self.before, self.after, fill)
-        return [apply(Slice(axis, start, count, self.stride), padded) for start in self._starts()]
+        return repeated(lambda start: apply(Slice(axis, start, count, self.stride), padded), self._starts())
 
     def overlapped(self, parts: Sequence[Tensor], axis: int, size: Dim) -> Tensor:
         """The transpose of `seen`: the sum of the parts, each put back where it was taken from."""
         padded = size + self.before + self.after
-        spread = [ops.embed(x, axis, at, self.stride, padded) for x, at in zip(parts, self._starts(), strict=True)]
+        placed = [*zip(parts, self._starts(), strict=True)]
+        spread = [ops.embed(x, axis, at, self.stride, padded) for x, at in turns(placed)]
         return cropped(ops.add_n(spread), axis, -self.before, -self.after)
 
     def by_tap(self, x: Tensor, axis: int) -> list[Tensor]:
         """The slices of an axis that has an entry for each tap."""
         taps_first = ops.moveaxis(x, axis, 0)
-        return [taps_first[tap] for tap, _ in enumerate(self._starts())]
+        return repeated(lambda tap: taps_first[tap], range(len(self._starts())))
 
     def _starts(self) -> range:
         require(self.taps <= MAX_TAPS, f"such a kernel with more than {MAX_TAPS} taps along an axis")

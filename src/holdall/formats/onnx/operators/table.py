@@ -11,9 +11,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from holdall.control.tracing import Tracer
-from holdall.errors import InputError
 from holdall.formats.onnx.folding import depends_on_data, folder, is_known
-from holdall.formats.onnx.schema import Unsupported
+from holdall.formats.onnx.schema import Undecided, Unsupported
 from holdall.ir.sizes import Dim, Size
 from holdall.ir.types import INT64
 from holdall.ops.tensor import Tensor
@@ -25,7 +24,6 @@ Texts: TypeAlias = tuple[str, ...]
 Listed: TypeAlias = Tensor | tuple[int, ...] | None  # Integers that some opsets give as an attribute.
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
-_MOST_SPELT_OUT = 2**16
 _CONTEXT = ("opset", "outputs")
 _SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}
 _ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
@@ -58,6 +56,10 @@ class Subgraph(ABC):
 
     @abstractmethod
     def input_rank(self, index: int) -> int: ...
+
+    @abstractmethod
+    def inputs_behind(self, output: int) -> set[int]:
+        """The positions of the inputs on which an output depends."""
 
     @abstractmethod
     def empty_stacks(self, count: int) -> list[Tensor]:
@@ -109,12 +111,6 @@ def require(condition: bool, feature: str) -> None:
         raise Unsupported(feature)
 
 
-def spelt_out(count: int, what: str) -> range:
-    """For a Python loop whose length comes from the file, and whose every turn makes nodes."""
-    require(count <= _MOST_SPELT_OUT, f"{what}: {count:,}, where the limit is {_MOST_SPELT_OUT:,}")
-    return range(count)
-
-
 def require_among(setting: object, choices: Container[object], feature: str) -> None:
     require(setting in choices, f"{feature} {setting!a}")
 
@@ -128,7 +124,7 @@ def _entries(given: Tensor | Sequence[Any], *, whole: bool = False) -> list[Any]
         truncates = whole and given.dtype.kind == "f"
         return measurer.entries(given.astype(INT64), f"{role} whole") if truncates else measurer.entries(given, role)
     if not is_known(given):
-        raise InputError("needs a shape, axis or condition that cannot be worked out from these sizes")
+        raise Undecided("needs a shape, axis or condition that cannot be worked out from these sizes")
     entries: list[Any] = given.array.reshape(-1).tolist()
     return entries
 
@@ -142,5 +138,5 @@ def numbers(given: Tensor | Sequence[float | Size]) -> list[Any]:
     """The entries of a tensor that cannot stay symbolic."""
     entries = _entries(given)
     if symbolic := [entry for entry in entries if isinstance(entry, Size)]:
-        raise InputError(f"needs a number in place of the symbolic size {symbolic[0]}")
+        raise Undecided(f"needs a number in place of the symbolic size {symbolic[0]}")
     return entries
