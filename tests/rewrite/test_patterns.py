@@ -5,6 +5,7 @@ import pytest
 from rewrite_harness import assert_close_with_gradients, kernel_names, random_feed, traced, value_type
 
 import holdall as ha
+from holdall import ops
 from holdall.rewrite.pipeline import optimized
 
 LOWEST = float(np.finfo("float32").min)
@@ -121,3 +122,13 @@ def test_norms_are_found_and_lookalikes_stay(function, centered):
     assert [node.primitive.centered for node in result.nodes if node.op == "normalize"] == centered
     assert not centered or kernel_names(result) == ["normalize"]
     assert_close_with_gradients(graph, result)
+
+
+def test_repeated_indices_are_checked_once():
+    def gathered(x, keep):
+        return ops.take_along_axis(x, ha.broadcast_to(-keep.astype("int64"), (6, 5, 7)), 2)
+
+    graph = traced(gathered, x=(6, 5, 3), keep=value_type((5, 7), "bool"))
+    whole = [node for node in optimized(graph).nodes if node.op == "take" and node.outputs[0].type.shape == (6, 5, 7)]
+    assert [node.outputs[0].type.dtype.kind for node in whole] == ["f"]
+    assert_close_with_gradients(graph, optimized(graph))

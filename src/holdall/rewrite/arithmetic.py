@@ -7,6 +7,7 @@ import math
 from holdall import ops
 from holdall.ir.graph import Value
 from holdall.ir.sizes import Shape, product
+from holdall.ops.indexing import Take
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import ADD, DIVIDE, EXP, LOG, LOGICAL_NOT, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, Pointwise
 from holdall.ops.primitive import Primitive, broadcast_shapes
@@ -19,6 +20,8 @@ _NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1, "divide": 1, "logical_a
 
 
 def identical(primitive: Primitive, inputs: tuple[Value, ...]) -> Tensor | None:
+    if isinstance(primitive, Take):
+        return _taken_once(primitive, *inputs)
     if not isinstance(primitive, Pointwise):
         return None
     simpler = _identity(primitive, inputs)
@@ -61,6 +64,14 @@ def _before_broadcast(primitive: Pointwise, inputs: tuple[Value, ...]) -> Tensor
     if small != full and product(small) == product(full):
         return None  # That would save nothing, and leave a view in the middle of a chain.
     return apply(primitive, *map(Tensor, compact))
+
+
+def _taken_once(take: Take, table: Value, indices: Value, rows: Value) -> Tensor | None:
+    """At indices that are repeated. A table of floats stays, since its gradient would be added in another order."""
+    if table.type.dtype.kind == "f" or not isinstance(origin(indices)[0], Broadcast):
+        return None
+    taken = apply(take, *map(Tensor, (table, origin(indices)[1][0], rows)))
+    return ops.broadcast_to(taken, indices.type.shape + table.type.shape[1:])
 
 
 def _unrepeated(value: Value) -> Value:
