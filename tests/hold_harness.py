@@ -1,6 +1,19 @@
-"""A .hold file as JSON that can be edited."""
+"""A trip through a .hold file, and such a file as JSON that can be edited."""
 
 import json
+
+import holdall as ha
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.hold")
+    return ha.load(folder / "model.hold")
+
+
+def assert_same_bits(actual, expected):
+    assert {name: (x.shape, x.tobytes()) for name, x in actual.items()} == {
+        name: (x.shape, x.tobytes()) for name, x in expected.items()
+    }
 
 
 def taken_apart(path):

@@ -3,6 +3,10 @@
 // attrs:   period, relu.
 //
 // The last piece of the sum leaves c = (total + addend 0) + addend 1, rectified if `relu` is set.
+//
+// A float32 b with no batch may be a weight in P stored panels, or its transpose. The axis that runs across the panels
+// is then two axes, which in every other operand are evenly spaced as one:
+//   a[M, K] b[K, P, 16] c[M, P, 16], or a[M, P, 16] b[P, 16, N] c[M, N].
 #include "kernels/kernels.h"
 #include "kernels/thin_product.h"
 
@@ -14,7 +18,7 @@ constexpr int64_t kLeastThinTask = 1 << 14;
 constexpr int64_t kMostThinTask = 1 << 22;
 
 template <class T>
-class Matmul final : public Product<T> {
+class Matmul : public Product<T> {
  public:
   explicit Matmul(const Call& call) : call_(call), batch_rank_(call.outputs[0].rank - 2) {
     const Operand& output = call.outputs[0];
@@ -58,8 +62,12 @@ class Matmul final : public Product<T> {
     places.column_stride = matrix.column_stride;
   }
 
+  void run(Team& team) const { is_thin() ? run_thin(team) : multiply(*this, team); }
+
+ private:
   bool is_thin() const {
-    if (this->batch == 0 || this->rows == 0 || this->rows > kMaxThinRows) return false;
+    const int64_t most_rows = this->stored ? kMaxThinPanelRows : kMaxThinRows;
+    if (this->batch == 0 || this->rows == 0 || this->rows > most_rows) return false;
     const Matrix<T> right = right_of(0);
     return this->depth * this->columns >= kLeastThinTask && left_of(0).column_stride == 1 &&
            (right.row_stride == 1 || right.column_stride == 1);
@@ -77,7 +85,6 @@ class Matmul final : public Product<T> {
     });
   }
 
- private:
   bool continues_rows(int axis) const {
     if (call_.outputs[0].shape[axis] == 1) return true;
     const auto continues = [&](const Operand& operand) {
@@ -105,17 +112,82 @@ class Matmul final : public Product<T> {
   int row_axis_;
 };
 
+// A call on panels, with each pair of axes as one. The strides of its b hold only inside a panel.
+class Joined {
+ public:
+  explicit Joined(const Call& call) : output_(joined(call.outputs[0], 1)), call_(call) {
+    for (size_t index = 0; index < call.inputs.size(); ++index) {
+      inputs_[index] = joined(call.inputs[index], index == 1 && call.outputs[0].rank == 2 ? 0 : 1);
+    }
+    call_.inputs = {inputs_, call.inputs.size()};
+    call_.outputs = {&output_, 1};
+  }
+
+  const Call& call() const { return call_; }
+
+ private:
+  static Operand joined(const Operand& x, int axis) {
+    if (x.rank == 2) return x;
+    Operand matrix{x.data, x.dtype, 2, {x.shape[0], x.shape[2]}, {x.strides[1 - axis], x.strides[2]}};
+    matrix.shape[axis] *= x.shape[1];
+    return matrix;
+  }
+
+  Operand inputs_[2 + kMaxAddends];
+  const Operand output_;
+  Call call_;
+};
+
+class ByPanels final : public Matmul<float> {
+ public:
+  ByPanels(const Joined& joined, const Operand& b) : Matmul(joined.call()) {
+    stored = {elements<float>(b), b.strides[1]};
+  }
+
+  Region right_region(int64_t, Chunk chunk, Range columns) const override {
+    return stored.from(chunk.begin, columns.begin).region(chunk.depth, columns.count);
+  }
+};
+
+// The weight's columns are this product's terms, so each panel is packed by itself.
+class ByTransposedPanels final : public Matmul<float> {
+ public:
+  ByTransposedPanels(const Joined& joined, const Operand& b)
+      : Matmul(joined.call()), weight_{elements<float>(b), b.strides[0]} {}
+
+  void pack_right(int64_t, Chunk chunk, Range columns, Panels<float> panels, Prefetcher* ahead) const override {
+    for (int64_t term = chunk.begin, end; term < chunk.end(); term = end) {
+      end = std::min(chunk.end(), round_up(term + 1, kStoredColumns));
+      for_each_panel(columns, panels, [&](Range part, float* panel) {
+        copy_matrix(panel + (term - chunk.begin) * kTileColumns<float>, kTileColumns<float>,
+                    {weight_.from(part.begin, term).data, 1, kStoredColumns}, end - term, part.count, ahead);
+      });
+    }
+  }
+
+  Region right_region(int64_t, Chunk chunk, Range columns) const override {
+    return weight_.from(columns.begin, chunk.begin).region(columns.count, chunk.depth);
+  }
+
+ private:
+  const StoredPanels<float> weight_;
+};
+
 size_t matmul_scratch(const Call& call) {
-  const Operand& a = call.inputs[0];
+  const Operand &a = call.inputs[0], &c = call.outputs[0];
+  if (a.rank < c.rank) return product_scratch_bytes(a.dtype, a.shape[0], a.shape[1], 0);
+  if (a.rank > c.rank) return matmul_scratch(Joined(call).call());
   int64_t rows = 1;
-  for (int axis = 0; axis < a.rank - 1; ++axis) rows *= call.outputs[0].shape[axis];
-  return product_scratch_bytes(a.dtype, rows, a.shape[a.rank - 1], call.outputs[0].shape[a.rank - 1]);
+  for (int axis = 0; axis < a.rank - 1; ++axis) rows *= c.shape[axis];
+  return product_scratch_bytes(a.dtype, rows, a.shape[a.rank - 1], c.shape[a.rank - 1]);
 }
 
 void matmul(const Call& call, Team& team) {
-  if (call.outputs[0].dtype == DType::f64) return multiply(Matmul<double>(call), team);
-  const Matmul<float> product(call);
-  product.is_thin() ? product.run_thin(team) : multiply(product, team);
+  const Operand &a = call.inputs[0], &b = call.inputs[1], &c = call.outputs[0];
+  if (c.dtype == DType::f64) return multiply(Matmul<double>(call), team);
+  if (a.rank < c.rank) return ByPanels(Joined(call), b).run(team);
+  if (a.rank > c.rank) return multiply(ByTransposedPanels(Joined(call), b), team);
+  Matmul<float>(call).run(team);
 }
 
 }  // namespace

@@ -9,6 +9,10 @@ namespace {
 template <class T>
 constexpr int64_t kGroupColumns = 2 * kSpanBytes / sizeof(T);
 
+// Stored panels are shared out so many columns at a time: whole panels, and whole tiles.
+template <class T>
+constexpr int64_t kStoredStep = std::max(kTileColumns<T>, kStoredColumns);
+
 // The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
 constexpr int64_t kMaxTaskRows = 96 * kTileRows;
 constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
@@ -78,7 +82,11 @@ class BlockTask {
     Supply(Prefetcher all, Range rows) : spans(all), share(ceil_div(all.left(), ceil_div(rows.count, kTileRows))) {}
   };
 
-  static Range first_group(Range columns) { return {columns.begin, std::min(kGroupColumns<T>, columns.count)}; }
+  // With no packing to repay, few rows do best on few columns, since less is then fetched before any arithmetic.
+  Range first_group(Range columns) const {
+    const int64_t most = product_.stored ? round_up(rows_.count, kStoredStep<T>) : kGroupColumns<T>;
+    return {columns.begin, std::min({most, kGroupColumns<T>, columns.count})};
+  }
 
   void run_chunk(Chunk chunk, Chunk next, Range columns) {
     const bool last = chunk.end() == product_.depth;
@@ -106,16 +114,22 @@ class BlockTask {
         const Range later{rows_.begin + kTileRows, rows_.count - kTileRows};
         next_left_ = {Prefetcher(product_.left_region(item_, later, chunk)), later};
       }
-      // Few rows leave too little arithmetic to hide the next group behind, and then the packing takes a part.
-      const int64_t hidden = rows_.count * chunk.depth * ceil_div(group.count, kLanes<T>) / kWorkPerSpan;
-      Prefetcher while_packing = next_right.take(next_right.left() - hidden);
-      next_right_ = {next_right, rows_};
-      if (chunk.depth > 0) {
-        product_.pack_right(item_, chunk, group, band_.right, while_packing.left() > 0 ? &while_packing : nullptr);
+      if (product_.stored) {
+        band_.stored = product_.stored.from(chunk.begin, group.begin);
+      } else if (chunk.depth > 0) {
+        pack(chunk, group, next_right);
       }
-      while_packing.fetch(INT64_MAX);
+      next_right_ = {next_right, rows_};
       run_group(left, group);
     }
+  }
+
+  // Few rows leave too little arithmetic to hide the next group behind, and then the packing takes a part.
+  void pack(Chunk chunk, Range group, Prefetcher& next_group) {
+    const int64_t hidden = rows_.count * chunk.depth * ceil_div(group.count, kLanes<T>) / kWorkPerSpan;
+    Prefetcher ahead = next_group.take(next_group.left() - hidden);
+    product_.pack_right(item_, chunk, group, band_.right, ahead.left() > 0 ? &ahead : nullptr);
+    ahead.fetch(INT64_MAX);
   }
 
   void run_group(Matrix<T> left, Range columns) {
@@ -170,9 +184,10 @@ size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth, int64_t c
 template <class T>
 void multiply(const Product<T>& product, Team& team) {
   if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
-  const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.columns);
+  const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.stored ? 0 : product.columns);
   const int64_t most_rows = product.copies_left ? kMaxCopiedRows : kMaxTaskRows;
-  const Division division(product, most_rows, kTileColumns<T>, kLanes<T>, team.workers());
+  const int64_t column_step = product.stored ? kStoredStep<T> : kTileColumns<T>;
+  const Division division(product, most_rows, column_step, kLanes<T>, team.workers());
   Range terms{0, 0};
   do {
     terms = {terms.end(), product.depth - terms.end()};

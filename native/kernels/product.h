@@ -2,7 +2,7 @@
 //
 // A task owns a block of the output and runs over the depth, one chunk at a time, so tasks never wait for each
 // other. The right factor is packed on the fly, a group of columns at a time, while the memory of the next is
-// prefetched.
+// prefetched. One that is stored in panels already is only prefetched.
 #pragma once
 
 #include <algorithm>
@@ -61,6 +61,7 @@ class Product : public ProductSizes {
   int addend_count = 0;
   bool relu = false;
   T ceiling = INFINITY;
+  StoredPanels<T> stored;  // If given, it is the right factor of every item, and is never packed.
 
   // Depends on nothing that a piece of the call could change, except where the sum ends.
   virtual Chunk chunk_at(int64_t begin) const = 0;

@@ -54,7 +54,8 @@ HOLDALL_INLINE V add_product(V sum, V a, V b) {
   return fma(a, b, sum);
 }
 
-template <class T, int Rows, int Vectors>
+// The right factor's panels have `Width` columns.
+template <class T, int Rows, int Vectors, int Width>
 struct Sums {
   Vec<T> parts[Rows][Vectors];
 
@@ -68,14 +69,16 @@ struct Sums {
   }
 
   template <int Terms>
-  HOLDALL_INLINE void add_terms(LeftWalk<T>& left, const T*& right) {
+  HOLDALL_INLINE void add_terms(LeftWalk<T>& left, const T*& right, int64_t pitch) {
     HOLDALL_UNROLL
     for (int term = 0; term < Terms; ++term) {
       left.hide();
       Vec<T> factors[Vectors];
       HOLDALL_UNROLL
-      for (int part = 0; part < Vectors; ++part)
-        factors[part] = load(right + term * kTileColumns<T> + part * kLanes<T>);
+      for (int part = 0; part < Vectors; ++part) {
+        const int column = part * kLanes<T>;
+        factors[part] = load(right + column / Width * pitch + term * Width + column % Width);
+      }
       HOLDALL_UNROLL
       for (int row = 0; row < Rows; ++row) {
         const Vec<T> factor = splat(left.at(row, term));
@@ -85,7 +88,7 @@ struct Sums {
       }
     }
     left.advance(Terms);
-    right += Terms * kTileColumns<T>;
+    right += Terms * Width;
   }
 
   HOLDALL_INLINE void add_rows(const T* const* rows, int64_t first) {
@@ -94,29 +97,29 @@ struct Sums {
 };
 
 // Whole tiles only, and addends with dense rows. A Turn of several terms needs dense rows on the left too.
-template <class T, int Rows, int Vectors, int Turn>
+template <class T, int Rows, int Vectors, int Turn, int Width>
 void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int spans) {
   constexpr int width = Vectors * kLanes<T>;
   const Span *span = band.ahead.spans, *const spans_end = span + spans;
   const int gap = std::max(static_cast<int>(band.depth * (end - begin)) / (width * Turn) / (spans + 1), 1) * Turn;
   for (int64_t first = begin; first < end; first += width) {
     LeftWalk<T> left(band.left, Turn > 1 ? 1 : band.left.column_stride);
-    const T* right = band.right.at(0, first);
+    const T* right = band.stored ? band.stored.from(0, first).data : band.right.at(0, first);
     int64_t done = 0;
     do {
-      Sums<T, Rows, Vectors> sums;
+      Sums<T, Rows, Vectors, Width> sums;
       sums.for_each([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
       const int64_t terms = std::min(band.block, band.depth - done);
-      for (const T* const turns_end = right + terms / Turn * Turn * kTileColumns<T>; right != turns_end;) {
+      for (const T* const turns_end = right + terms / Turn * Turn * Width; right != turns_end;) {
         const T* stop = turns_end;
         if (span != spans_end) {
           prefetch(*span++);
-          stop = std::min(stop, right + gap * kTileColumns<T>);
+          stop = std::min(stop, right + gap * Width);
         }
-        do sums.template add_terms<Turn>(left, right);
+        do sums.template add_terms<Turn>(left, right, band.stored.pitch);
         while (right != stop);
       }
-      for (int64_t rest = terms % Turn; rest > 0; --rest) sums.template add_terms<1>(left, right);
+      for (int64_t rest = terms % Turn; rest > 0; --rest) sums.template add_terms<1>(left, right, band.stored.pitch);
 
       if (band.resume || done > 0) sums.add_rows(band.totals, first);
       done += terms;
@@ -133,22 +136,25 @@ void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int 
   }
 }
 
-template <class T, int... Size>
+template <class T, int Width, int... Size>
 constexpr auto list_tiles(std::integer_sequence<int, Size...>) {
-  return std::array{&multiply_in_registers<T, Size / kTileVectors<T> + 1, Size % kTileVectors<T> + 1, 1>...};
+  return std::array{&multiply_in_registers<T, Size / kTileVectors<T> + 1, Size % kTileVectors<T> + 1, 1, Width>...};
 }
 
-template <class T>
+template <class T, int Width = kTileColumns<T>>
 HOLDALL_INLINE auto choose_tile(const Band<T>& band, int rows, int64_t vectors) {
   if constexpr (std::is_same_v<T, float>) {
-    static constexpr std::array unrolled{&multiply_in_registers<T, 4, kTileVectors<T>, kTurnTerms>,
-                                         &multiply_in_registers<T, 5, kTileVectors<T>, kTurnTerms>,
-                                         &multiply_in_registers<T, 6, kTileVectors<T>, kTurnTerms>};
+    if constexpr (Width != kStoredColumns) {
+      if (band.stored) return choose_tile<T, kStoredColumns>(band, rows, vectors);
+    }
+    static constexpr std::array unrolled{&multiply_in_registers<T, 4, kTileVectors<T>, kTurnTerms, Width>,
+                                         &multiply_in_registers<T, 5, kTileVectors<T>, kTurnTerms, Width>,
+                                         &multiply_in_registers<T, 6, kTileVectors<T>, kTurnTerms, Width>};
     if (vectors == kTileVectors<T> && rows >= kUnrolledRows && band.left.column_stride == 1) {
       return unrolled[rows - kUnrolledRows];
     }
   }
-  static constexpr auto tiles = list_tiles<T>(std::make_integer_sequence<int, kTileRows * kTileVectors<T>>{});
+  static constexpr auto tiles = list_tiles<T, Width>(std::make_integer_sequence<int, kTileRows * kTileVectors<T>>{});
   return tiles[(rows - 1) * kTileVectors<T> + vectors - 1];
 }
 
@@ -173,7 +179,11 @@ __attribute__((noinline)) void multiply_through_buffer(const Band<T>& band, int 
   alignas(kVectorBytes) T buffer[kTileRows][kTileColumns<T>];
   Band<T> plain;
   plain.left = band.left;
-  plain.right = {band.right.at(0, begin), band.right.depth};
+  if (band.stored) {
+    plain.stored = band.stored.from(0, begin);
+  } else {
+    plain.right = {band.right.at(0, begin), band.right.depth};
+  }
   plain.depth = band.depth;
   plain.block = band.block;
   plain.resume = band.resume;

@@ -18,7 +18,7 @@ constexpr int kTileVectors = sizeof(T) == 4 ? kVectorRegisters / 8 : 1;
 template <class T>
 constexpr int kTileColumns = kTileVectors<T>* kLanes<T>;
 
-// A right factor, stored as one panel of kTileColumns columns after another.
+// A right factor, packed as one panel of kTileColumns columns after another.
 template <class T>
 struct Panels {
   T* data;
@@ -39,11 +39,34 @@ struct Panels {
   void pack(Matrix<T> from, int64_t columns, Prefetcher* ahead = nullptr) const;
 };
 
+// A weight that its file holds in panels, each a dense matrix of a few columns. Their width is the same for every
+// instruction set, so a tile may cover half of one, or several.
+constexpr int kStoredColumns = 16;
+
+template <class T>
+struct StoredPanels {
+  const T* data = nullptr;
+  int64_t pitch = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  // From a column inside a panel, the result holds only to the end of that panel.
+  StoredPanels from(int64_t term, uint64_t column) const {
+    return {data + column / kStoredColumns * pitch + term * kStoredColumns + column % kStoredColumns, pitch};
+  }
+
+  // Of the first terms of the panels that hold so many columns.
+  Region region(int64_t terms, int64_t columns) const {
+    return region_of(Matrix<T>{data, pitch, 1}, ceil_div(columns, kStoredColumns), terms * kStoredColumns);
+  }
+};
+
 // A few rows of a product, which the tile crosses from left to right.
 template <class T>
 struct Band {
   Matrix<T> left;
   Panels<T> right;
+  StoredPanels<T> stored;  // If given, it is read instead of `right`.
   int64_t depth;
   int64_t block;  // Terms in each block but the last.
   T* totals[kTileRows];

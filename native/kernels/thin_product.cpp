@@ -9,11 +9,16 @@ constexpr int kWidth = kLanes<float>;
 constexpr int kSlabTerms = 8;       // Rows of the right factor that are read side by side.
 constexpr int64_t kMaxSums = 6144;  // They stay in the first-level cache.
 
+// One stream does not keep the memory busy, so several panels are read side by side, a few terms at a time.
+constexpr int64_t kStripColumns = 6 * kStoredColumns;
+constexpr int kPanelSlabTerms = 4;
+
 // Continues the chains in `sums`, whose rows are `pitch` apart, by some terms.
 struct Step {
   float* sums;
   int64_t pitch;
   Matrix<float> left, right;
+  StoredPanels<float> stored;
   int64_t terms, columns;
 };
 
@@ -74,11 +79,35 @@ void add_dense_columns(const Step step) {
   chains.save(step, 0);
 }
 
+template <int Rows, int Terms>
+HOLDALL_INLINE void add_panel_slab(const Step& step, int64_t first) {
+  float copied[Rows][Terms];
+  for (int row = 0; row < Rows; ++row) std::memcpy(copied[row], step.left.from(row, first).data, sizeof copied[row]);
+  for (int64_t column = 0; column < step.columns; column += kWidth) {
+    Chains<Rows> chains(step, column);
+    HOLDALL_UNROLL
+    for (int term = 0; term < Terms; ++term) {
+      chains.add({copied[0], Terms, 1}, term, load(step.stored.from(first + term, column).data));
+    }
+    chains.save(step, column);
+  }
+}
+
+template <int Rows>
+void add_panels(const Step step) {
+  int64_t term = 0;
+  for (; term + kPanelSlabTerms <= step.terms; term += kPanelSlabTerms) {
+    add_panel_slab<Rows, kPanelSlabTerms>(step, term);
+  }
+  for (; term < step.terms; ++term) add_panel_slab<Rows, 1>(step, term);
+}
+
 using Add = void (*)(Step);
 constexpr Add kAddDenseRows[] = {add_dense_rows<1>, add_dense_rows<2>, add_dense_rows<3>,
                                  add_dense_rows<4>, add_dense_rows<5>, add_dense_rows<6>};
 constexpr Add kAddDenseColumns[] = {add_dense_columns<1>, add_dense_columns<2>, add_dense_columns<3>,
                                     add_dense_columns<4>, add_dense_columns<5>, add_dense_columns<6>};
+constexpr Add kAddPanels[] = {add_panels<1>, add_panels<2>, add_panels<3>, add_panels<4>, add_panels<5>, add_panels<6>};
 
 class ThinTask {
  public:
@@ -91,8 +120,9 @@ class ThinTask {
   }
 
   void run(Range columns) {
-    const int64_t most = dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : kWidth;
-    const int64_t width = round_up(ceil_div(columns.count, ceil_div(columns.count, most)), kWidth);
+    const int64_t most = stored_ ? kStripColumns : dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : kWidth;
+    const int64_t step = stored_ ? kStoredColumns : kWidth;
+    const int64_t width = round_up(ceil_div(columns.count, ceil_div(columns.count, most)), step);
     for (int64_t column = columns.begin; column < columns.end(); column += width) {
       const Range strip{column, std::min(width, columns.end() - column)};
       for (Range block{0, 0}; (block.begin = block.end()) < product_.depth;) {
@@ -107,13 +137,14 @@ class ThinTask {
  private:
   void sum_block(Range block, Range columns, int64_t pitch) {
     std::fill_n(sums_, product_.rows * pitch, 0.0f);
-    const Add* const add = dense_rows_ ? kAddDenseRows : kAddDenseColumns;
+    const Add* const add = stored_ ? kAddPanels : dense_rows_ ? kAddDenseRows : kAddDenseColumns;
     for (int64_t term = block.begin, terms; term < block.end(); term += terms) {
       terms = std::min<int64_t>(block.end() - term, dense_rows_ ? kSlabTerms : kSumBlock);
+      const StoredPanels<float> stored = stored_ ? stored_.from(term, columns.begin) : stored_;
       for (int64_t top = 0, height; top < product_.rows; top += height) {
         height = next_band_rows(product_.rows - top);
-        add[height - 1]({sums_ + top * pitch, pitch, left_.from(top, term), right_.from(term, columns.begin), terms,
-                         columns.count});
+        add[height - 1]({sums_ + top * pitch, pitch, left_.from(top, term), right_.from(term, columns.begin), stored,
+                         terms, columns.count});
       }
     }
   }
@@ -136,7 +167,8 @@ class ThinTask {
 
   const Product<float>& product_;
   const Matrix<float> left_, right_;
-  const bool dense_rows_ = right_.column_stride == 1;
+  const StoredPanels<float> stored_ = product_.stored;
+  const bool dense_rows_ = !stored_ && right_.column_stride == 1;
   const float* starts_[1 + kMaxAddends][kMaxThinRows];
   RowPlaces<float> places_[1 + kMaxAddends];
   alignas(kAlignment) float sums_[kMaxSums];

@@ -11,7 +11,7 @@ import onnx
 import pytest
 import small_models as small
 from captured_cases import FUNCTIONS, TRANSFORMS, captured
-from hold_harness import put_together, taken_apart
+from hold_harness import assert_same_bits, put_together, reloaded, taken_apart
 from onnx_harness import assert_agrees, assert_close, build, floats, loaded, refused, run, trainable
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -21,17 +21,6 @@ from holdall.formats.hold.vocabulary import BUILDERS
 
 FIRST_VERSION = Path(__file__).with_name("version-1.hold")
 SECOND_VERSION = Path(__file__).with_name("version-2.hold")  # Of `second_version_source`.
-
-
-def reloaded(model, folder):
-    model.save(folder / "model.hold")
-    return ha.load(folder / "model.hold")
-
-
-def assert_same_bits(actual, expected):
-    assert {name: (x.shape, x.tobytes()) for name, x in actual.items()} == {
-        name: (x.shape, x.tobytes()) for name, x in expected.items()
-    }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

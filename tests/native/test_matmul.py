@@ -129,6 +129,30 @@ def test_a_sum_may_be_cut_between_any_two_blocks(rows, period):
     assert_same_bits(total, matmul(a, b, bias, period=period, relu=True))
 
 
+def stored_panels(matrix):
+    """As [terms, panel, place], with each panel dense in memory."""
+    return np.ascontiguousarray(in_sixteens(matrix).swapaxes(0, 1)).swapaxes(0, 1)
+
+
+def in_sixteens(matrix):
+    return matrix.reshape(len(matrix), matrix.shape[1] // 16, 16)
+
+
+@pytest.mark.parametrize("left", ["dense", "transposed"])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 16), (1030, 16), (531, 112), (19, 1648)])
+@pytest.mark.parametrize("rows", [0, 1, 2, 5, 6, 7, 17, 131])
+def test_stored_panels_and_their_transpose_change_no_bit(rows, depth, columns, left):
+    a, b, grad = LAYOUTS[left](normal(rows, depth)), normal(depth, columns), LAYOUTS[left](normal(rows, columns))
+    attrs, options = [300, True], {"skew": rows % 4, "workers": 1 + rows % 3}
+    for addends in [normal(columns), normal(rows, columns)], [normal(rows, 1)]:
+        inputs = [a, stored_panels(b), *(in_sixteens(np.broadcast_to(x, (rows, columns))) for x in addends)]
+        [actual] = run_kernel("matmul", inputs, [in_sixteens(np.empty((rows, columns), "f4"))], attrs, **options)
+        assert_same_bits(actual, in_sixteens(matmul(a, b, *addends, period=300, relu=True)))
+    inputs = [in_sixteens(grad), stored_panels(b).transpose(1, 2, 0), a]
+    [actual] = run_kernel("matmul", inputs, [np.empty((rows, depth), "f4")], attrs, **options)
+    assert_same_bits(actual, matmul(grad, b.T, a, period=300, relu=True))
+
+
 def test_relu_keeps_nan():
     a = np.array([[np.nan], [-1], [2]], np.float32)
     np.testing.assert_array_equal(matmul(a, np.ones((1, 64), np.float32), relu=True)[:, 0], [np.nan, 0, 2])

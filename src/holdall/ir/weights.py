@@ -125,6 +125,13 @@ class OpenFile:
             done += count
         self.require_unchanged()
 
+    def read_runs(self, runs: Array, offset: int, stride: int) -> None:
+        """Fills each row of a uint8 matrix, from places that are `stride` apart."""
+        for run, place in zip(runs, range(offset, offset + len(runs) * stride, stride), strict=True):
+            if os.preadv(self.descriptor, [run.data], place) < len(run):
+                self.read_into(run, place)
+        self.require_unchanged()
+
 
 def open_model_file(path: str) -> OpenFile:
     try:
@@ -153,12 +160,16 @@ class FileWeight(Weight):
         self._mapped: weakref.ref[Array] | None = None
 
     def array(self) -> Array:
+        return self.shaped(self.mapped())
+
+    def mapped(self) -> Array:
+        """The bytes as they lie in the file."""
         self.file.require(self.offset + self.nbytes)  # Reading a mapping past the end of its file kills the process.
         raw = self._mapped() if self._mapped else None
         if raw is None:
             raw = _native.map_file(self.file.descriptor, self.offset, self.nbytes)
             self._mapped = weakref.ref(raw)
-        return self.shaped(raw)
+        return raw
 
     def read_into(self, target: Array, start: int = 0) -> None:
         self.file.read_into(target, self.offset + start)

@@ -10,6 +10,7 @@ from typing import ClassVar
 from holdall.errors import InputError
 from holdall.ir.graph import Origin
 from holdall.ir.layout import Layout
+from holdall.ir.panels import Panels, split_in_panels
 from holdall.ir.sizes import product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
@@ -85,6 +86,33 @@ class Matmul(Bilinear):
         axes = [[*range(self.batch), *labels] for labels in ("mk", "kn", *["mn"] * (len(inputs) - 1))]
         flops = 2 * product(result.shape) * operands[0].shape[-1]
         return KernelCall("matmul", operands, [result], [period, int(self.relu)], axes, period, flops)
+
+
+@frozen
+class PanelMatmul(Matmul):
+    """Only ever lowered: a product whose right factor is a view of a plain weight, which in truth lies in `panels`."""
+
+    panels: Panels
+
+    @classmethod
+    def of(cls, product: Primitive, right: Layout, panels: Panels) -> PanelMatmul | None:
+        """None unless the right factor is the whole weight, either way round."""
+        if not isinstance(product, Matmul) or product.batch:
+            return None
+        matrix, plain = product._matrices(1, right), panels.plain_factor
+        is_whole = matrix == plain or matrix == plain.transpose((1, 0))
+        return cls(0, product.rows, product.terms, panels, relu=product.relu) if is_whole else None
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        call = super().call(inputs, outputs)
+        (a, b, *addends), [result] = call.inputs, call.outputs
+        if b == self.panels.plain_factor:
+            *addends, result = map(split_in_panels, (*addends, result))
+            b, labels = self.panels.factor, ["mk", "knn", *["mnn"] * (len(addends) + 1)]
+        else:
+            a, b = split_in_panels(a), self.panels.factor.transpose((1, 2, 0))
+            labels = ["mkk", "kkn", *["mn"] * (len(addends) + 1)]
+        return call._replace(inputs=[a, b, *addends], outputs=[result], axes=labels)
 
 
 @functools.cache

@@ -12,12 +12,14 @@ import numpy as np
 from holdall.ir import sizes
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
+from holdall.ir.panels import PanelWeight, Panels
 from holdall.ir.sizes import Dim
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.creation import Constant
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.primitive import WHOLE, Primitive, View
+from holdall.ops.products import PanelMatmul
 from holdall.plan.problem import Home
 from holdall.tile.geometry import NO_LABEL
 
@@ -34,6 +36,7 @@ class Slot:
     replaces: Slot | None = None
     constant: Array | None = None
     swapped: bool = False
+    panels: Panels | None = None  # Its views are still those of a plain matrix, until a call reads one.
 
 
 class Signature(NamedTuple):
@@ -133,7 +136,9 @@ class _Lowering:
         for name, parameter in graph.parameters.items():
             unchanged = Home.FILE if isinstance(weights[name], FileWeight) else Home.HELD
             home = Home.STATE if name in graph.updates or name in changing else unchanged
-            self.located[parameter.value] = self._new(name, Layout.dense(parameter.value.type), home)
+            self.located[parameter.value] = located = self._new(name, Layout.dense(parameter.value.type), home)
+            if home == Home.FILE and isinstance(weight := weights[name], PanelWeight):
+                located.slot.panels = weight.panels
         with sizes.recording(self.lowered.assumptions):
             for node in graph.nodes:
                 self.located.update(zip(node.outputs, self._lower(node), strict=True))
@@ -174,6 +179,19 @@ class _Lowering:
         return target
 
     def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
+        """A product reads a weight's panels in place. Any other reader gets a copy of its own, which soon dies."""
+        reads = list(inputs)
+        for index, (slot, layout) in enumerate(inputs):
+            if slot.panels and index == 1 and (product := PanelMatmul.of(primitive, layout, slot.panels)):
+                primitive = product
+            elif slot.panels:
+                stored = Layout.dense(slot.panels.stored_type).transpose(slot.panels.weight_axes)
+                plain = self._new(f"{name}/plain", Layout.dense(stored.type))
+                self._append(plain.slot.name, Copy(), [Located(slot, stored)], [plain])
+                reads[index] = Located(plain.slot, layout)
+        self._append(name, primitive, reads, outputs)
+
+    def _append(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
         is_copy = name.startswith(RECOMPUTED)
         checks_data = primitive.checks_data and not (is_copy and name.removeprefix(RECOMPUTED) in self.checked)
         if checks_data:

@@ -234,9 +234,11 @@ class State(Mapping[str, Weight], ForkAware):
                 weight = self.current[name] = InMemory(weight)
             return weight.raw
         if name not in self._arrays:
-            self._arrays[name] = weight.array().reshape(-1).view(np.uint8)
             if isinstance(weight, FileWeight):
+                self._arrays[name] = weight.mapped()
                 self._files_read.add(weight.file)
+            else:
+                self._arrays[name] = weight.array().reshape(-1).view(np.uint8)
             if resident:
                 self._arrays[name][:: mmap.PAGESIZE].max(initial=0)
         return self._arrays[name]

@@ -8,5 +8,6 @@ TRAINING_KEY = "holdall.training"
 MEASURED_CONDITIONS = "measured_conditions"
 MAX_NESTING = 32  # Of branches and loop bodies.
 PLAIN_LAYOUT = "plain"
+PANEL_LAYOUTS = ("panels16", "transposed_panels16")  # By whether the panels are those of the transpose.
 PAGE_BYTES = 4096
 FOLDER_MODEL = "__model__"  # The model of a folder, under the name that Fluid gives it.

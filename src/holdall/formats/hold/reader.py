@@ -19,6 +19,7 @@ from holdall.formats.hold.sizes import decoded_size
 from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, VOCABULARY_VERSION, Attributes
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
+from holdall.ir.panels import PanelWeight, Panels
 from holdall.ir.sizes import Assumption, Dim, Shape
 from holdall.ir.types import MOST_ELEMENTS, Array, ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
@@ -99,11 +100,15 @@ class HoldSource:
             raise self._error(f"has {what} {version}, and this Holdall reads up to {newest}; upgrade Holdall")
 
     def _tensor(self, key: str, entry: safetensors.Entry, layout: Any) -> Weight:
-        if layout != hold.PLAIN_LAYOUT:
+        if layout != hold.PLAIN_LAYOUT and layout not in hold.PANEL_LAYOUTS:
             raise self._error(f"stores {key!r} in the layout {layout!r}, which is unknown here; upgrade Holdall")
         if entry.dtype is None or entry.dtype not in DTYPES:
             raise self._error(f"stores {key!r} as {entry.code!r}, which Holdall does not support")
         value_type = _checked(ValueType(entry.dtype, entry.shape))
+        if layout != hold.PLAIN_LAYOUT:
+            if (panels := Panels.stored_as(value_type, bool(hold.PANEL_LAYOUTS.index(layout)))) is None:
+                raise ValueError(f"{key!r} is {value_type}, which no tensor in the layout {layout!r} can be")
+            return PanelWeight(self.file, entry.offset, panels)
         if value_type.nbytes == 0:
             return HeldWeight(np.empty(entry.shape, entry.dtype))
         return FileWeight(self.file, entry.offset, value_type)

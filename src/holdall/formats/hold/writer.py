@@ -3,42 +3,72 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from holdall.errors import InputError
 from holdall.formats import hold, safetensors
+from holdall.formats.atomic import atomic_write, require_room
 from holdall.formats.hold import control
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import CONSTANT, Stored, described_as, oldest_vocabulary, stored
 from holdall.formats.lowering import lowered
+from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph, Node, Value
-from holdall.ir.sizes import is_measured
+from holdall.ir.panels import Panels
+from holdall.ir.sizes import is_measured, typical
 from holdall.ir.weights import HeldWeight, Weight, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant
+from holdall.ops.products import Matmul
+from holdall.ops.views import Transpose
+
+_LEAST_PANEL_BYTES = 64 << 10  # A smaller matrix is packed from the cache, in next to no time.
+
+
+class HoldWriter:
+    """A file with these tensors, in their order. Those that have `panels` are stored so."""
+
+    def __init__(self, tensors: Weights, panels: Mapping[str, Panels], notes: Mapping[str, str]) -> None:
+        self._tensors, self._panels = tensors, panels
+        types = {key: panels[key].stored_type if key in panels else each.type for key, each in tensors.items()}
+        stored_as = {key: (each.dtype, tuple(map(typical, each.shape))) for key, each in types.items()}
+        self._header = safetensors.header_bytes(stored_as, notes, hold.PAGE_BYTES)
+        if len(self._header) > safetensors.MAX_HEADER_BYTES:
+            raise InputError("the graph and metadata pass the 100 MB that a .hold file has for them; name a .onnx file")
+
+    def check(self, path: str) -> None:
+        """Raises InputError if `write` would be refused."""
+        require_room(path, len(self._header) + sum(each.nbytes for each in self._tensors.values()))
+
+    def write(self, path: str) -> None:
+        self.check(path)
+        with atomic_write(path) as file:
+            file.write(self._header)
+            for key, weight in self._tensors.items():
+                file.write_runs(self._panels[key].runs(weight) if key in self._panels else Payload(weight).runs())
 
 
 def hold_writer(
     graph: Graph, weights: Weights, metadata: Mapping[str, str], training: Graph | None = None
-) -> safetensors.WeightWriter:
+) -> HoldWriter:
     contents = _Contents()
     graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
     described = {key: contents.described(each, weights) for key, each in graphs.items()}
     # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
     tensors = dict(sorted(contents.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
+    panels = contents.panels()
+    layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()}
     notes = {
         hold.FORMAT_KEY: hold.FORMAT_VERSION,
         **described,
-        hold.LAYOUTS_KEY: dict.fromkeys(tensors, hold.PLAIN_LAYOUT),
+        hold.LAYOUTS_KEY: dict.fromkeys(tensors, hold.PLAIN_LAYOUT) | layouts,
         hold.METADATA_KEY: dict(metadata),
     }
     texts = {key: json.dumps(note, separators=(",", ":"), default=int) for key, note in notes.items()}
-    writer = safetensors.WeightWriter(tensors, texts, hold.PAGE_BYTES)
-    if len(writer.header) > safetensors.MAX_HEADER_BYTES:
-        raise InputError("the graph and metadata pass the 100 MB that a .hold file has for them; name a .onnx file")
-    return writer
+    return HoldWriter(tensors, panels, texts)
 
 
 class _Contents:
@@ -47,6 +77,7 @@ class _Contents:
     def __init__(self) -> None:
         self.tensors: dict[str, Weight] = {}
         self._weight_keys: dict[str, str] = {}
+        self._readings: defaultdict[str, set[bool | None]] = defaultdict(set)
         self._unique = GraphBuilder().unique
         self._unique(safetensors.METADATA)
 
@@ -59,6 +90,9 @@ class _Contents:
         plain = lowered(graph, lambda *node: described_as(*node) is not None)
         graph = replace(plain, parameters={**graph.parameters, **plain.parameters})
         self._weight_keys |= {x: self._tensor(x, weights[x]) for x in graph.parameters if x not in self._weight_keys}
+        readings = _readings(graph)
+        for name, each in graph.parameters.items():
+            self._readings[self._weight_keys[name]] |= {None} if name in graph.updates else readings[each.value]
         parameters = [
             {"name": name, "tensor": self._weight_keys[name], "trainable": bool(each.trainable)}
             for name, each in graph.parameters.items()
@@ -74,6 +108,16 @@ class _Contents:
             **described,
             "outputs": {name: numbers[value] for name, value in graph.outputs.items()},
             "updates": {name: numbers[value] for name, value in graph.updates.items()},
+        }
+
+    def panels(self) -> dict[str, Panels]:
+        """For the large matrices that only products read, as their right factor and all the same way round."""
+        return {
+            key: panels
+            for key, readings in self._readings.items()
+            if readings in ({False}, {True})
+            and self.tensors[key].nbytes >= _LEAST_PANEL_BYTES
+            and (panels := Panels.of(self.tensors[key].type, transposed=True in readings))
         }
 
     def _inner(self, graph: Graph) -> dict[str, Any]:
@@ -111,6 +155,24 @@ class _Contents:
                 CONSTANT, {"tensor": self._tensor(node.name, HeldWeight(node.primitive.array))}, (), node.outputs
             )
         return control.stored(node, self._inner) if node.primitive.ends_stage else stored(node)
+
+
+def _readings(graph: Graph) -> defaultdict[Value, set[bool | None]]:
+    """For each value: False if it is a product's right factor, True if its transpose is, and None for any other use."""
+    readings: defaultdict[Value, set[bool | None]] = defaultdict(set, {value: {None} for value in graph.results})
+    for node in reversed(graph.nodes):
+        inner = [([*each.inputs.values()], _readings(each)) for each in node.primitive.graphs]
+        for index, value in enumerate(node.inputs):
+            match node.primitive:
+                case Matmul(batch=0, terms=1) if index == 1:
+                    readings[value].add(False)
+                case Transpose(axes=(1, 0)):
+                    readings[value].update(None if each is None else not each for each in readings[node.outputs[0]])
+                case _ if inner and index > 0:
+                    readings[value].update(*(found[inputs[index - 1]] for inputs, found in inner))
+                case _:
+                    readings[value].add(None)
+    return readings
 
 
 def _alignment(nbytes: int) -> int:
