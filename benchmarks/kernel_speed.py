@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import _native
+from holdall.ir.panels import WIDTH
 from holdall.ir.types import Array
 from holdall.ops.primitive import real
 
@@ -44,10 +45,16 @@ def channels_last(images: int, channels: int, side: int) -> Array:
 
 
 def matmul(form: str, rows: int, depth: int, columns: int) -> Case:
-    """`form` says which factors lie transposed: nn is x @ w, nt is x @ w.T, and tn is the gradient of a weight."""
+    """`form` says which factors lie transposed: nn is x @ w, nt is x @ w.T, and tn is the gradient of a weight.
+
+    In np, the weight lies in panels, as in a .hold file.
+    """
     left = filled(depth, rows).T if form[0] == "t" else filled(rows, depth)
     right = filled(columns, depth).T if form[1] == "t" else filled(depth, columns)
-    return Case("matmul", [left, right], [filled(rows, columns)], [depth, 0], 2 * rows * depth * columns, 1)
+    result = filled(rows, columns)
+    if form[1] == "p":
+        right, result = filled(columns // WIDTH, depth, WIDTH).swapaxes(0, 1), result.reshape(rows, -1, WIDTH)
+    return Case("matmul", [left, right], [result], [depth, 0], 2 * rows * depth * columns, 1)
 
 
 def conv(kernel: str, images: int, side: int, channels: int, outputs: int, taps: int, stride: int) -> Case:
@@ -82,7 +89,7 @@ def attention(kernel: str, batch: int, length: int, features: int, causal: bool)
 def cases() -> Iterator[partial[Case]]:
     for rows in (1, 16, 128, 2048):
         for depth, columns in [(384, 384), (768, 768), (768, 3072), (3072, 768)]:
-            yield from (partial(matmul, form, rows, depth, columns) for form in ("nn", "nt"))
+            yield from (partial(matmul, form, rows, depth, columns) for form in ("nn", "nt", "np"))
     for sizes in [(768, 128, 3072), (768, 2048, 768), (3072, 2048, 768), (512, 2048, 768)]:
         yield partial(matmul, "tn", *sizes)
     yield from (partial(matmul, form, 2048, 768, 256) for form in ("nn", "nt"))

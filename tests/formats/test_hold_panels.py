@@ -62,7 +62,11 @@ def test_a_released_file_with_panels_still_runs():
 def test_any_stretch_is_read_in_plain_order(pair, name):
     expected, weight = pair[0].weights[name].tobytes(), pair[1]._store[name]
     assert pair[1].weights[name].tobytes() == b"".join(map(bytes, weight.chunks())) == expected
-    for start, end in [(0, 0), (5, 6), *np.sort(np.random.default_rng(0).integers(len(expected), size=(20, 2))).tolist()]:
+    for start, end in [
+        (0, 0),
+        (5, 6),
+        *np.sort(np.random.default_rng(0).integers(len(expected), size=(20, 2))).tolist(),
+    ]:
         weight.read_into(target := np.empty(end - start, np.uint8), start)
         assert target.tobytes() == expected[start:end]
 

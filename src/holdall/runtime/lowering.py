@@ -12,7 +12,7 @@ import numpy as np
 from holdall.ir import sizes
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
-from holdall.ir.panels import PanelWeight, Panels
+from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.sizes import Dim
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights

@@ -19,7 +19,7 @@ from holdall.formats.hold.sizes import decoded_size
 from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, VOCABULARY_VERSION, Attributes
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
-from holdall.ir.panels import PanelWeight, Panels
+from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.sizes import Assumption, Dim, Shape
 from holdall.ir.types import MOST_ELEMENTS, Array, ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
