@@ -115,6 +115,16 @@ def test_training_has_the_bits_of_onnx_and_copies_no_frozen_weight(tmp_path, pai
     assert_same_bits(reloaded(trainers[1].model, tmp_path).weights, trainers[0].model.weights)
 
 
+@pytest.mark.parametrize("sizes", [(1030, 16, 16), (16, 1040, 16), (528, 32, 528), (1, 16384, 32)], ids=str)
+def test_no_budget_cuts_inside_a_panel(tmp_path, sizes):
+    model = loaded(tmp_path, two_layers(*sizes))
+    again, batch = reloaded(model, tmp_path), {"x": floats(1, sizes[0]), "labels": np.array([3])}
+    assert layouts(tmp_path)
+    assert_same_bits(ha.compile(again, budget="min")({"x": batch["x"]}), run(model, {"x": batch["x"]}))
+    theirs, ours = ha.Trainer(model, lora=1, seed=0), ha.Trainer(again, lora=1, seed=0, budget="min")
+    assert [ours.step(batch), ours.step(batch)] == [theirs.step(batch), theirs.step(batch)]
+
+
 @pytest.mark.parametrize("budget", [None, "min"])
 def test_another_graph_may_read_them_in_any_way(pair, budget):
     weights = small.variables(pair[0].weights)

@@ -15,7 +15,16 @@ from holdall.ir.sizes import product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import where
-from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, same_shape, sum_period
+from holdall.ops.primitive import (
+    WHOLE,
+    Backward,
+    Gradients,
+    KernelCall,
+    Primitive,
+    broadcast_shapes,
+    same_shape,
+    sum_period,
+)
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted_pair
 from holdall.ops.views import broadcast_to, squeeze, transpose, unbroadcast
 from holdall.records import frozen
@@ -106,12 +115,14 @@ class PanelMatmul(Matmul):
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         call = super().call(inputs, outputs)
         (a, b, *addends), [result] = call.inputs, call.outputs
+        # Two dimensions with one label are cut at the outer, unless that has size 1. No cut may fall inside a panel.
+        across = ["p" if self.panels.panel_count > 1 else WHOLE] * 2
         if b == self.panels.plain_factor:
             *addends, result = map(split_in_panels, (*addends, result))
-            b, labels = self.panels.factor, ["mk", "knn", *["mnn"] * (len(addends) + 1)]
+            b, labels = self.panels.factor, [["m", "k"], ["k", *across], *[["m", *across]] * (len(addends) + 1)]
         else:
             a, b = split_in_panels(a), self.panels.factor.transpose((1, 2, 0))
-            labels = ["mkk", "kkn", *["mn"] * (len(addends) + 1)]
+            labels = [["m", *across], [*across, "n"], *[["m", "n"]] * (len(addends) + 1)]
         return call._replace(inputs=[a, b, *addends], outputs=[result], axes=labels)
 
 
