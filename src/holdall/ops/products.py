@@ -20,6 +20,7 @@ from holdall.ops.primitive import (
     Backward,
     Gradients,
     KernelCall,
+    Labels,
     Primitive,
     broadcast_shapes,
     same_shape,
@@ -117,6 +118,7 @@ class PanelMatmul(Matmul):
         (a, b, *addends), [result] = call.inputs, call.outputs
         # Two dimensions with one label are cut at the outer, unless that has size 1. No cut may fall inside a panel.
         across = ["p" if self.panels.panel_count > 1 else WHOLE] * 2
+        labels: list[Labels]
         if b == self.panels.plain_factor:
             *addends, result = map(split_in_panels, (*addends, result))
             b, labels = self.panels.factor, [["m", "k"], ["k", *across], *[["m", *across]] * (len(addends) + 1)]
