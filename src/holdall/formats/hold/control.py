@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 from holdall.control.primitives import Cond, Loop, Measure, Unbuilt
 from holdall.control.tracing import Inner, Site, branched, looped
 from holdall.errors import InputError
+from holdall.formats.hold.descriptions import Stored
 from holdall.formats.hold.sizes import encoded_size
-from holdall.formats.hold.vocabulary import Attributes, Stored
+from holdall.formats.hold.vocabulary import Attributes
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Dim, Shape, is_measured, names_in, product, symbol, symbol_name
 from holdall.ops.binding import new_name

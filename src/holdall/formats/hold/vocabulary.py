@@ -1,4 +1,4 @@
-"""The operators that a .hold file may name: how each is built from a file, and which primitive is stored as which.
+"""The operators that a .hold file may name, and how each is built from a file.
 
 Files are kept for good, so an operator's name, attributes and meaning never change. New ones go in a new entry of
 `_VOCABULARIES`. A builder checks all that the primitive's type rule takes on trust from the op functions.
@@ -6,29 +6,26 @@ Files are kept for good, so an operator's name, attributes and meaning never cha
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from holdall import ops
-from holdall.control.recurrence import Recur
 from holdall.errors import InputError
-from holdall.formats.hold.sizes import decoded_size, encoded_size
-from holdall.ir.graph import Node, Value
-from holdall.ir.sizes import Dim, Shape, Size, at_least
+from holdall.formats.hold.sizes import decoded_size
+from holdall.ir.sizes import Dim, Shape, at_least
 from holdall.ir.types import BOOL, INT32, INT64, DType, ValueType
 from holdall.ops import pointwise
 from holdall.ops.attention import Attention
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
-from holdall.ops.creation import Iota, Scalar
-from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take, scatter_add, take_rows
+from holdall.ops.creation import Iota
+from holdall.ops.indexing import Concatenate, Embed, Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
-from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats, label_statistics
-from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
-from holdall.ops.primitive import Primitive, same_shape
-from holdall.ops.products import Bilinear, Matmul
+from holdall.ops.normalization import Normalize, RequireFinite, Softmax, label_statistics
+from holdall.ops.pointwise import Bitcast, Cast
+from holdall.ops.primitive import same_shape
+from holdall.ops.products import Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
-from holdall.ops.selection import UPDATES, Scatter, TopK, scatter
+from holdall.ops.selection import UPDATES, TopK, scatter
 from holdall.ops.tensor import DTYPES, Tensor
 from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
@@ -178,6 +175,8 @@ def _scatter(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor)
 
 def _recurrence(cell: Any) -> Builder:
     def build(given: Attributes, *operands: Tensor) -> list[Tensor]:
+        from holdall.control.recurrence import Recur
+
         hiddens, _, *memory = apply_all(Recur(cell), *operands)
         return [hiddens, *memory]
 
@@ -283,111 +282,3 @@ _VERSIONS |= {CONSTANT: 1, **dict.fromkeys(STAGE_OPERATORS, 2)}
 def oldest_vocabulary(operators: Iterable[str]) -> int:
     """A file states no later version than it needs, so that an earlier Holdall reads it if it can."""
     return max((_VERSIONS[name] for name in operators), default=1)
-
-
-class Stored(NamedTuple):
-    """A node as a file has it. Some operands and results of a primitive are its own affair, and are left out."""
-
-    op: str
-    attributes: dict[str, Any]
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
-
-
-def stored(node: Node) -> Stored:
-    described = described_as(node.primitive, len(node.inputs))
-    if described is None:
-        raise InputError(f"node {node.name!r} ({node.op}) has no form in a .hold file")
-    inputs = node.inputs[:-1] if isinstance(node.primitive, Take | ScatterAdd | Scatter | SoftmaxStats) else node.inputs
-    outputs = (node.outputs[0], *node.outputs[2:]) if isinstance(node.primitive, Attention | Recur) else node.outputs
-    return Stored(*described, inputs, outputs)
-
-
-def _real(number: float) -> float | str:
-    return number if math.isfinite(number) else str(float(number))
-
-
-def _sizes(sizes: Shape) -> list[Any]:
-    return [*map(encoded_size, sizes)]
-
-
-def _window(window: Window) -> dict[str, Any]:
-    return {key: _sizes(getattr(window, key)) for key in ("strides", "dilations", "before", "after")}
-
-
-def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str, Any]] | None:
-    """The operator and its attributes, or None for a primitive that has to be spelt out in others."""
-    match primitive:
-        case Bilinear(relu=relu) if relu or input_count > 2:
-            return None
-        case Function(op) if op in BUILDERS:
-            return op, {}
-        case Scalar(Size() as size):
-            return "size", {"value": encoded_size(size)}
-        case Scalar(int() | float() as number, dtype):
-            return "scalar", {"dtype": dtype.name, "value": _real(number)}
-        case Iota(count, dtype):
-            return "range", {"count": encoded_size(count), "dtype": dtype.name}
-        case Copy():
-            return "identity", {}
-        case Cast(dtype):
-            return "cast", {"dtype": dtype.name}
-        case StopGradient():
-            return "stop_gradient", {}
-        case RequireFinite():
-            return "require_finite", {}
-        case Reshape(shape):
-            return "reshape", {"shape": _sizes(shape)}
-        case Broadcast(shape):
-            return "broadcast", {"shape": _sizes(shape)}
-        case Transpose(axes):
-            return "transpose", {"axes": axes}
-        case Slice(axis, start, count, step):
-            return "slice", {"axis": axis, "start": encoded_size(start), "count": encoded_size(count), "step": step}
-        case Embed(axis, start, step, size):
-            return "spread", {"axis": axis, "start": encoded_size(start), "step": step, "size": encoded_size(size)}
-        case Split(axis, counts):
-            return "split", {"axis": axis, "counts": _sizes(counts)}
-        case Concatenate(axis):
-            return "concatenate", {"axis": axis}
-        case Take():
-            return "take", {}
-        case ScatterAdd():
-            return "scatter_add", {}
-        case Scatter(update):
-            return "scatter", {"update": update}
-        case TopK(count, smallest):
-            return "top_k", {"count": encoded_size(count), "smallest": bool(smallest)}
-        case Bitcast(dtype):
-            return "bitcast", {"dtype": dtype.name}
-        case Recur(cell):
-            return cell, {}
-        case Reduce(kind, axes):
-            return kind, {"axes": axes}
-        case ArgExtreme(smallest, last):
-            return "argmin" if smallest else "argmax", {"last": bool(last)}
-        case Cumsum():
-            return "cumsum", {}
-        case Softmax():
-            return "softmax", {}
-        case SoftmaxStats(ignored):
-            return "softmax_statistics", {"ignored": ignored}
-        case Normalize(eps, centered):
-            return "normalize", {"eps": _real(eps), "centered": bool(centered)}
-        case Matmul(batch, _, terms):
-            return "matmul", {"batch": batch, "terms": terms}
-        case Widen(coding):
-            return "widen", {"coding": coding}
-        case IntegerMatmul():
-            return "integer_matmul", {}
-        case CodedMatmul(coding, block):
-            return "coded_matmul", {"coding": coding, "block": block}
-        case Attention(scale, zero_empty_rows):
-            return "attention", {"scale": _real(scale), "zero_empty_rows": bool(zero_empty_rows)}
-        case Conv(window, groups):
-            return "conv", {**_window(window), "groups": groups}
-        case ConvInputGrad(window, groups, shape):
-            return "conv_transpose", {**_window(window), "groups": groups, "shape": _sizes(shape)}
-        case Pool(kind, kernel, window):
-            return f"{kind}_pool", {**_window(window), "kernel": kernel}
-    return None

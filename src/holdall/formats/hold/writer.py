@@ -12,8 +12,9 @@ from holdall.errors import InputError
 from holdall.formats import hold, safetensors
 from holdall.formats.atomic import atomic_write, require_room
 from holdall.formats.hold import control
+from holdall.formats.hold.descriptions import Stored, described_as, stored
 from holdall.formats.hold.sizes import encoded_size
-from holdall.formats.hold.vocabulary import CONSTANT, Stored, described_as, oldest_vocabulary, stored
+from holdall.formats.hold.vocabulary import CONSTANT, oldest_vocabulary
 from holdall.formats.lowering import lowered
 from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph, Node, Value
