@@ -63,7 +63,7 @@ _REDUCTIONS = {"replace": "none", "multiply": "mul", "maximum": "max", "minimum"
 def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> ModelWriter:
     if assigned := sorted(graph.updates.keys() - {RANDOM_KEY.name}):
         raise InputError(
-            f"the model assigns {assigned[0]!r}, which ONNX cannot; name a .hold file, or capture without the change"
+            f"the model assigns {assigned[0]!r}, which an ONNX file cannot; name a .hold file, or only read it"
         )
     model = pb.ModelProto(ir_version=_IR_VERSION, producer_name="holdall")
     writer = ModelWriter(model)
