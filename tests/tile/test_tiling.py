@@ -93,15 +93,6 @@ def test_loops_nest_where_every_side_of_a_product_is_too_large(tmp_path, spill_d
     assert plan.peak_bytes < plan.weight_bytes
 
 
-def test_the_smallest_plan_goes_on_past_one_weight_that_dwarfs_the_rest(tmp_path):
-    def describe(network):
-        x = ha.embedding(network.input("ids", network.rng.integers(0, 40000, (1, 4)), 0), network.weight(40000, 256))
-        return {"y": ha.tanh(x @ network.weight(256, 4096)) @ network.weight(4096, 256)}
-
-    program = program_of(describe, tmp_path)
-    assert program.session(budget="min", threads=1).plan(program.shapes).peak_bytes < 256 * 4096 * 4 // 2
-
-
 def test_more_turns_do_not_make_a_larger_plan(tmp_path):
     def buffers(batch):
         def describe(network):

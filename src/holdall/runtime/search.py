@@ -193,8 +193,7 @@ class Search:
         slowest = max(SLOWEST_RATIO * untiled, untiled + SLOWEST_SECONDS)
         limit, misses = best.floor_bytes - self.fixed_bytes, 0
         while self.geometry and misses < 2 and limit > 0:
-            limit //= 2
-            misses += limit < best.floor_bytes - self.fixed_bytes  # A limit that is already met need gain nothing.
+            limit, misses = limit // 2, misses + 1
             for large in (limit // 4,) if self.spill else (limit // 4, limit // 256):
                 for blocks in self._tilings(Tactic(limit, large, streams=True)):
                     for timeline in self._lowest_rungs(blocks):
