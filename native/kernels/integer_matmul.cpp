@@ -46,11 +46,11 @@ HOLDALL_INLINE Words half_products(Words a, Words b) {
 // Adds to each lane the products of its terms. Bytes are unsigned on the left and signed on the right.
 template <int Terms>
 HOLDALL_INLINE void add_products(Words& sums, Words left, Words right) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__) || defined(__AVX2__)
   if constexpr (Terms == 4) left = byte_products(left, right), right = splat(0x10001);
 #endif
   sums += half_products(left, right);
-#if defined(__x86_64__)
+#if defined(__SSE2__)
   asm volatile("" : "+v"(sums));  // Or the compiler makes several products first, and runs out of registers.
 #endif
 }
