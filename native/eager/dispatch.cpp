@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace nb = nanobind;
 
@@ -97,8 +98,13 @@ nb::object Dispatcher::apply(nb::handle primitive, nb::handle tensors) {
   Choice choice{{nb::borrow(primitive)}, {}};
   for (const nb::handle tensor : items) choice.key.push_back(nb::borrow(fields_.get(tensor, Field::form)));
   const nb::object routine = choice.routine = choose_(*nb::cast(choice.key));
-  // Freeing the old choice can run Python, which must find the slot whole.
-  if (!primitive.type().is(unkept_)) std::swap(slot, choice);
+  if (primitive.type().is(unkept_)) return routine(tensors);
+  // A routine keeps one slot, or primitives that are made anew for each call would fill them all.
+  Choice*& last = last_slots_[mixed(0, routine) >> (64 - kSlotBits)];
+  // Freeing an old choice can run Python, which must find the slots whole.
+  const Choice superseded = last != nullptr && last->routine.is(routine) ? std::exchange(*last, {}) : Choice{};
+  std::swap(slot, choice);
+  last = &slot;
   return routine(tensors);
 }
 

@@ -67,6 +67,7 @@ class Dispatcher {
   nanobind::callable choose_;
   nanobind::type_object unkept_;
   std::vector<Choice> recent_{1 << kSlotBits};
+  std::array<Choice*, 1 << kSlotBits> last_slots_{};  // By routine.
 };
 
 // The loop of ops/replay.py. A step is (primitive, inputs, first output, spent), and values are known by number.
