@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from holdall import eager as eager  # It sets the interpreter that runs ops at once.
 from holdall import ops
 from holdall.compiled import compile
+from holdall.eager.memory import memory_stats
 from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.ir.types import TensorType
 from holdall.model import Model, capture, load
@@ -47,7 +48,6 @@ if _TYPE_CHECKING:
         custom_gradient,
         from_torch,
         function,
-        memory_stats,
         nn,
         optim,
         recompute_grad,

@@ -7,7 +7,6 @@ import holdall.nn as nn
 import holdall.optim as optim
 from holdall.eager.control import cond, while_loop
 from holdall.eager.custom import custom_gradient, recompute_grad
-from holdall.eager.memory import memory_stats
 from holdall.eager.tape import GradientTape
 from holdall.functions import function
 from holdall.torch.exporting import from_torch
@@ -20,7 +19,6 @@ __all__ = [
     "custom_gradient",
     "from_torch",
     "function",
-    "memory_stats",
     "nn",
     "optim",
     "recompute_grad",
