@@ -57,7 +57,8 @@ IMAGE = "1,1,1024,1024,1024,1024"
 
 
 def scan_of_opset_8():
-    model = copies("float[65536,2] x", f'{SCAN}("", x)', 1)
+    model = copies("float[65536,2] x", f"{SCAN}(x)", 1)
+    model.graph.node[0].input.insert(0, "")  # The oldest parser cannot spell an omitted input.
     model.opset_import[0].version = 8
     return model
 
