@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <new>
 
 #if defined(__GLIBC__)
 #include <malloc.h>
 #endif
 
 #include "bindings.h"
+#include "runtime/pages.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -36,14 +36,9 @@ nb::capsule owner_of(void* start, size_t bytes) {
 
 size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
-// Zeros, which become resident as they are touched.
 Bytes allocate(size_t bytes) {
   const size_t length = std::max<size_t>(bytes, 1);
-  void* start = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-#if defined(MADV_HUGEPAGE)
-  madvise(start, length, MADV_HUGEPAGE);
-#endif
+  void* start = map_zeros(length);
   return Bytes(start, {bytes}, owner_of(start, length));
 }
 

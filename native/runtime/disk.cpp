@@ -13,7 +13,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <new>
+
+#include "runtime/pages.h"
 
 namespace holdall {
 namespace {
@@ -58,14 +59,7 @@ int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, i
 }  // namespace
 
 // To a device, each small page would be a run of its own.
-void* Disk::Chunk::operator new(size_t bytes) {
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-#if defined(MADV_HUGEPAGE)
-  madvise(start, bytes, MADV_HUGEPAGE);
-#endif
-  return start;
-}
+void* Disk::Chunk::operator new(size_t bytes) { return map_zeros(bytes); }
 
 void Disk::Chunk::operator delete(void* start, size_t bytes) { munmap(start, bytes); }
 
