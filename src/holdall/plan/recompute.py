@@ -44,6 +44,11 @@ class Lifetimes:
             return None
         return block if self.changed_in_loops.isdisjoint(block.reads) else None
 
+    def before_last_use(self, storage: Storage) -> int | None:
+        """The position after which only its last reader needs it, if it has several readers."""
+        uses = sorted(set(self.uses[storage]))
+        return uses[-2] if len(uses) > 2 else None
+
     def fullest(self) -> int:
         spans = ((uses[0], uses[-1] + 1, storage.size) for storage, uses in self.uses.items())
         return int(live_bytes(spans, len(self.blocks)).argmax())

@@ -14,11 +14,11 @@ def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> Itera
     crossing = {stream.whole for stream, _, _ in streams_in(tiled)}
     crossing.update(each for block in tiled if isinstance(block, Loop) for each in block.writes)
     dropped = {}
-    for storage, uses in lifetimes.uses.items():
-        if storage in crossing and storage.size > huge and len(set(uses)) > 2:
+    for storage in lifetimes.uses:
+        if storage in crossing and storage.size > huge and (position := lifetimes.before_last_use(storage)):
             maker = lifetimes.maker(storage)
             if maker and sum(each.size for each in maker.reads) < storage.size:
-                dropped[storage] = sorted(set(uses))[-2]
+                dropped[storage] = position
     if dropped:
         yield recomputing(lifetimes, dropped)
 
@@ -41,7 +41,7 @@ def postponed(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int, disk: Dis
     order = sorted(enumerate(lifetimes.blocks), key=lambda pair: (makers.get(pair[1], pair[0]), pair[0]))
     moved = Lifetimes([block for _, block in order])
     inputs = (each for maker in makers for each in maker.reads if each in moved.uses and each.size > huge)
-    dropped = {each: uses[-2] for each in inputs if len(uses := sorted(set(moved.uses[each]))) > 2}
+    dropped = {each: position for each in inputs if (position := moved.before_last_use(each))}
     sources = [each for storage in dropped if (maker := moved.maker(storage)) for each in maker.reads]
     yield recomputing(moved, dict.fromkeys((each for each in sources if each in moved.uses), len(order)) | dropped)
     if sources:
