@@ -30,8 +30,15 @@ enum class Pace {
 template <Pace kPace, class Function, class Result, class... Operands>
 HOLDALL_INLINE void apply_to_group(Result* result, [[maybe_unused]] int64_t wanted, const Operands*... operands) {
   if constexpr (kPace == Pace::vectors) {
-#pragma GCC unroll 4
-    for (int64_t at = 0; at < kMapGroup; at += kLanes<Result>) store(result + at, Function{}(load(operands + at)...));
+    // The result may lie on an operand. Storing last lets the compiler weave the vectors' long chains together.
+    constexpr int kWoven = 4, lanes = kLanes<Result>, count = std::min<int>(kWoven, kMapGroup / lanes);
+    for (int64_t at = 0; at < kMapGroup; at += count * lanes) {
+      Vec<Result> results[count];
+      HOLDALL_UNROLL
+      for (int each = 0; each < count; ++each) results[each] = Function{}(load(operands + at + each * lanes)...);
+      HOLDALL_UNROLL
+      for (int each = 0; each < count; ++each) store(result + at + each * lanes, results[each]);
+    }
   } else if constexpr (kPace == Pace::elements) {
     HOLDALL_INDEPENDENT
     for (int64_t at = 0; at < kMapGroup; ++at) result[at] = Function{}(read(operands + at)...);

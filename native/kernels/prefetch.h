@@ -7,9 +7,6 @@
 
 #include "kernels/simd.h"
 
-// An array of vectors stays in registers only if every loop over it is unrolled.
-#define HOLDALL_UNROLL _Pragma("GCC unroll 16")
-
 namespace holdall::HOLDALL_ISA {
 
 constexpr int kLineBytes = 64;

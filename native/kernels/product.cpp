@@ -20,6 +20,9 @@ constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
 // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
 constexpr int64_t kWorkPerSpan = 128;
 
+// The next group is fetched by the last bands of this one, or their rows would push it out of the cache again.
+constexpr int64_t kFetchingBands = 12;
+
 struct ScratchLayout {
   int64_t left_pitch;
   int64_t left_offset;
@@ -82,6 +85,11 @@ class BlockTask {
     Supply(Prefetcher all, Range rows) : spans(all), share(ceil_div(all.left(), ceil_div(rows.count, kTileRows))) {}
   };
 
+  Range fetching_rows() const {
+    const int64_t count = std::min(rows_.count, kFetchingBands * kTileRows);
+    return {rows_.count - count, count};
+  }
+
   // With no packing to repay, few rows do best on few columns, since less is then fetched before any arithmetic.
   Range first_group(Range columns) const {
     const int64_t most = product_.stored ? round_up(rows_.count, kStoredStep<T>) : kGroupColumns<T>;
@@ -119,7 +127,7 @@ class BlockTask {
       } else if (chunk.depth > 0) {
         pack(chunk, group, next_right);
       }
-      next_right_ = {next_right, rows_};
+      next_right_ = {next_right, fetching_rows()};
       run_group(left, group);
     }
   }
@@ -149,7 +157,7 @@ class BlockTask {
       band_.ahead.count = 0;
       band_.ahead.add(next_left_.spans, next_left_.share);
       fetch_rows(top + height, columns);
-      band_.ahead.add(next_right_.spans, next_right_.share);
+      if (top + height > fetching_rows().begin) band_.ahead.add(next_right_.spans, next_right_.share);
       multiply_band(band_, static_cast<int>(height), 0, columns.count);
     }
   }

@@ -3,7 +3,8 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-constexpr int64_t kMaxTaskColumns = 768;
+// The columns of a task share the cost of copying the left factor.
+constexpr int64_t kMaxTaskColumns = 1536;
 
 // Work is counted in fused multiply-adds of whole vectors.
 constexpr int64_t kLeastTaskWork = 1 << 15;
@@ -19,7 +20,7 @@ constexpr int64_t kTaperCuts[] = {0, 2, 3, 4};
 constexpr int64_t kTaperPieces = 3, kQuarters = 4;
 
 // Tapering may cost each worker this fraction of its work.
-constexpr int64_t kTaperCostDivisor = 24;
+constexpr int64_t kTaperCostDivisor = 64;
 
 // Parts [first, end) of `parts` nearly equal ones, cut at multiples of `unit`.
 Range share_of(Range whole, int64_t unit, int64_t first, int64_t end, int64_t parts) {

@@ -14,6 +14,9 @@
 
 #define HOLDALL_INLINE inline __attribute__((always_inline))
 
+// An array of vectors stays in registers only if every loop over it is unrolled.
+#define HOLDALL_UNROLL _Pragma("GCC unroll 16")
+
 namespace holdall::HOLDALL_ISA {
 
 #if defined(__AVX512F__)
