@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
+from holdall.rewrite.absorption import absorb_projections
 from holdall.rewrite.config import RewriterConfig, checked_config
 from holdall.rewrite.epilogues import fuse_clips
 from holdall.rewrite.fusion import fuse
@@ -33,12 +34,17 @@ _ORDER: tuple[Stage, ...] = (
     ("remap/fusion",),
 )
 # A graph that still lacks its gradient gets no memory pass, and keeps the results that a clip's gradient reads.
-_BEFORE_GRADIENTS: dict[Stage, Stage] = {("memory",): (), ("remap/fusion",): ("remap/chains",)}
+# Absorbing reads a weight by heads, so it is left out of inference, where the weight may lie in panels.
+_BEFORE_GRADIENTS: dict[Stage, list[Stage]] = {
+    ("memory",): [],
+    ("remap/fusion",): [("remap/absorption",), ("remap/chains",)],
+}
 _PLAIN_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "pruning": prune,
     "pruning/rows": narrow,
     "layout/unmerge": unmerge_leading_axes,
     "remap/patterns": replace_patterns,
+    "remap/absorption": absorb_projections,
     "remap/chains": fuse,
     "remap/fusion": lambda graph: fuse_clips(fuse(graph)),
 }
@@ -82,7 +88,7 @@ def run_stage(stage: Stage, config: RewriterConfig, graph: Graph) -> Graph:
 
 def stages_of(config: RewriterConfig, *, memory: bool) -> list[Stage]:
     stages = _listed_stages(config) if config.optimizers else _toggled_stages(config)
-    return stages if memory else [*filter(None, (_BEFORE_GRADIENTS.get(stage, stage) for stage in stages))]
+    return stages if memory else [each for stage in stages for each in _BEFORE_GRADIENTS.get(stage, [stage])]
 
 
 def _listed_stages(config: RewriterConfig) -> list[Stage]:
