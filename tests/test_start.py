@@ -12,6 +12,7 @@ from holdall.rewrite import RewriterConfig, optimize_graph
 NEEDLESS = (
     *(f"holdall.{name}" for name in ("cli", "data", "deferred", "nn", "optim", "ranks", "report", "torch", "train")),
     "holdall.eager.tape",
+    "holdall.runtime.search",
     "holdall.runtime.staging",
     "onnx",
     "ml_dtypes",

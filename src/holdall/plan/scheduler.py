@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,19 @@ from holdall.plan.schedule import (
 )
 
 LOOKAHEAD_SHARE = 0.05  # Of a run's time: the furthest that a transfer is moved from its use.
+
+
+class Found(NamedTuple):
+    schedule: Schedule
+    residency: Residency
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.residency.fixed_bytes + self.schedule.arena_bytes
+
+    @property
+    def waste(self) -> float:
+        return self.schedule.arena_bytes / max(self.schedule.max_live_bytes, 1) - 1
 
 
 class Scheduler:

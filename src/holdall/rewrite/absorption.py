@@ -62,7 +62,7 @@ def _projection(heads: Value, uses: Counter[Value]) -> _Projection | None:
         if not isinstance(primitive, Reshape) or sources[0].type.shape[:-1] != split.type.shape[:2]:
             return None
         whole = sources[0]
-        for product, bias in either_order(operands(whole, ADD)) or [(whole, None)]:
+        for product, bias in [*either_order(operands(whole, ADD)), (whole, None)]:
             factors = operands(product, Matmul(batch=0, rows=2, terms=1))
             fits = product.type == whole.type and (bias is None or bias.type.shape == whole.type.shape[-1:])
             if len(factors) == 2 and fits and all(uses[each] == 1 for each in (heads, split, whole, product)):

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
-from holdall.rewrite.absorption import absorb_projections
 from holdall.rewrite.config import RewriterConfig, checked_config
 from holdall.rewrite.epilogues import fuse_clips
 from holdall.rewrite.fusion import fuse
@@ -44,7 +43,6 @@ _PLAIN_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "pruning/rows": narrow,
     "layout/unmerge": unmerge_leading_axes,
     "remap/patterns": replace_patterns,
-    "remap/absorption": absorb_projections,
     "remap/chains": fuse,
     "remap/fusion": lambda graph: fuse_clips(fuse(graph)),
 }
@@ -83,6 +81,10 @@ def run_stage(stage: Stage, config: RewriterConfig, graph: Graph) -> Graph:
         return optimize_memory(
             graph, RewriterConfig(memory_optimization=config.MANUAL) if config.optimizers else config
         )
+    if stage[0] == "remap/absorption":
+        from holdall.rewrite.absorption import absorb_projections
+
+        return absorb_projections(graph)
     return _PLAIN_PASSES[stage[0]](graph)
 
 

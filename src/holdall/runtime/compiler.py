@@ -20,6 +20,8 @@ from holdall.plan.pack import QUICK_EFFORT, pack, pack_in_pools
 from holdall.plan.problem import Home, Storage, aligned
 from holdall.plan.residency import pinned_bytes
 from holdall.plan.schedule import Place, columns
+from holdall.plan.scheduler import Found
+from holdall.plan.unbudgeted import unbudgeted
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime.binding import Bound, Templates
@@ -27,7 +29,6 @@ from holdall.runtime.encoding import Encoded, External, Words
 from holdall.runtime.lowering import Lowered, lower
 from holdall.runtime.options import Budget
 from holdall.runtime.outline import Outline
-from holdall.runtime.search import Found, Search, unbudgeted
 from holdall.runtime.summary import Plan, PlannedBuffer, Source
 
 CACHED_PLANS = 16
@@ -180,6 +181,8 @@ class Compiler:
             free = self._unbudgeted(bound, QUICK_EFFORT)
             if free.peak_bytes <= budget:
                 return free
+        from holdall.runtime.search import Search
+
         extra = DIRECT_IO_BYTES * self.settings.direct_io
         search = Search(bound.tasks(), bound.geometry, self._disk, self.settings.spill)
         if budget != "min" and (found := search.fastest(budget - extra)):

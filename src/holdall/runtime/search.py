@@ -6,15 +6,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from holdall.plan.alias import in_place_roots, weight_roots
+from holdall.plan.alias import in_place_roots
 from holdall.plan.costs import DiskCosts
 from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
-from holdall.plan.problem import Block, Home, Storage, Task, replaced_by, tasks_in
+from holdall.plan.problem import Block, Home, Storage, Task, tasks_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
-from holdall.plan.residency import LEADS, TRANSFER_SHARES, Residency, Timeline, movable_homes, pinned_bytes
-from holdall.plan.schedule import Schedule
-from holdall.plan.scheduler import Scheduler
+from holdall.plan.residency import LEADS, TRANSFER_SHARES, Timeline, movable_homes, pinned_bytes
+from holdall.plan.scheduler import Found, Scheduler
 from holdall.plan.variants import made_twice, postponed
 from holdall.tile.geometry import Geometry
 from holdall.tile.loops import count_readers, tiled
@@ -58,30 +57,6 @@ class Finalist(NamedTuple):
     first: Priced
     higher_rungs: Iterator[Priced]
     tactic: Tactic | None
-
-
-class Found(NamedTuple):
-    schedule: Schedule
-    residency: Residency
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.residency.fixed_bytes + self.schedule.arena_bytes
-
-    @property
-    def waste(self) -> float:
-        return self.schedule.arena_bytes / max(self.schedule.max_live_bytes, 1) - 1
-
-
-def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: int | None = None) -> Found:
-    """With the levers that cost no time, or with none. Without an `effort`, its offsets are left to the caller."""
-    blocks = ordered(tasks) if optimize else sorted(tasks, key=lambda task: bool(replaced_by(task)))
-    timeline = Timeline(blocks, in_place_roots(blocks) if optimize else weight_roots(blocks), disk, spill=False)
-    residency = timeline.residency(math.inf)
-    scheduler = Scheduler(timeline, residency)
-    if effort is not None:
-        scheduler.place(effort)
-    return Found(scheduler.finish(), residency)
 
 
 class Search:

@@ -12,9 +12,11 @@ from holdall import _native
 from holdall.ir.types import Array
 from holdall.plan.problem import Storage, Task
 from holdall.plan.schedule import CallStep, Place, Schedule, Step, TransferStep
+from holdall.plan.scheduler import Found
+from holdall.plan.unbudgeted import unbudgeted
 from holdall.runtime.binding import DTYPE_NUMBERS
 from holdall.runtime.encoding import step_words
-from holdall.runtime.search import Found, Search, unbudgeted
+from holdall.runtime.search import Search
 from holdall.torch.backend.costs import HOST_LINK
 from holdall.torch.backend.problem import Problem
 

@@ -1,0 +1,24 @@
+"""The plan that needs no search."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from holdall.plan.alias import in_place_roots, weight_roots
+from holdall.plan.costs import DiskCosts
+from holdall.plan.order import ordered
+from holdall.plan.problem import Task, replaced_by
+from holdall.plan.residency import Timeline
+from holdall.plan.scheduler import Found, Scheduler
+
+
+def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: int | None = None) -> Found:
+    """With the levers that cost no time, or with none. Without an `effort`, its offsets are left to the caller."""
+    blocks = ordered(tasks) if optimize else sorted(tasks, key=lambda task: bool(replaced_by(task)))
+    timeline = Timeline(blocks, in_place_roots(blocks) if optimize else weight_roots(blocks), disk, spill=False)
+    residency = timeline.residency(math.inf)
+    scheduler = Scheduler(timeline, residency)
+    if effort is not None:
+        scheduler.place(effort)
+    return Found(scheduler.finish(), residency)
