@@ -109,4 +109,11 @@ HOLDALL_INLINE void for_blocks(int64_t length, const Body& body) {
 
 inline int64_t line_length(const Operand& array) { return array.shape[array.rank - 1]; }
 
+// x, or y as a copy of it if x's lines are strided. Walking those one at a time would fetch all of x for each.
+inline const Operand& with_dense_lines(Team& team, const Operand& x, const Operand& y) {
+  if (x.strides[x.rank - 1] == 1 || line_length(x) < 2) return x;
+  copy_operand(team, y, x);
+  return y;
+}
+
 }  // namespace holdall::HOLDALL_ISA

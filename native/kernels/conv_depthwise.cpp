@@ -1,4 +1,5 @@
-// Depthwise convolutions, where a product would have one column. These put neighbouring channels in a vector.
+// Depthwise and narrowly grouped convolutions, where a product would have too few columns to fill a vector. These put
+// the channels of neighbouring groups in one.
 #include "kernels/conv_window.h"
 
 namespace holdall::HOLDALL_ISA {
@@ -57,14 +58,75 @@ class WindowRow {
   const T* const top_;
 };
 
+// The inputs of some output channels, where each reads its own. More than one vector needs whole, dense ones.
+template <class T, int Vectors>
+struct OwnInputs {
+  static constexpr int kVectors = Vectors, kPixels = Vectors > 1 ? kPixelsTogether : 1;
+  static constexpr int64_t per_output = 1;
+  int64_t first, count, stride;
+
+  OwnInputs(const Correlation<T>& correlation, Range outputs)
+      : first(outputs.begin), count(outputs.count), stride(correlation.patches.source.channel_stride) {}
+
+  HOLDALL_INLINE Vec<T> at(const T* values, int64_t) const {
+    return Vectors > 1 ? load(values) : load_strided(values, stride, count);
+  }
+
+  static void pack_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights) {
+    constexpr int64_t pitch = Vectors * kLanes<T>;
+    for (int64_t row = 0; row < window.down.taps; ++row) {
+      const Matrix<T> taps{filters.data + row * filters.row_stride, filters.column_stride, filters.group_stride};
+      copy_matrix(weights + row * window.across.taps * pitch, pitch, taps.from(0, outputs.begin), window.across.taps,
+                  outputs.count);
+    }
+  }
+};
+
+// The inputs of one vector of output channels, where each reads those of a narrow group.
+template <class T>
+struct GroupInputs {
+  static constexpr int kVectors = 1, kPixels = 2 * kPixelsTogether;
+  using Picks = decltype(Vec<T>{} < Vec<T>{});
+  int64_t per_output, first, count, stride;
+  Picks group_starts{};
+
+  GroupInputs(const Correlation<T>& correlation, Range outputs)
+      : per_output(correlation.filters.inputs),
+        first(outputs.begin / correlation.filters.outputs * per_output),
+        count(outputs.count / correlation.filters.outputs * per_output),
+        stride(correlation.patches.source.channel_stride) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) group_starts[lane] = lane / correlation.filters.outputs * per_output;
+  }
+
+  HOLDALL_INLINE Vec<T> at(const T* values, int64_t input) const {
+    return permute(load_strided(values, stride, count), group_starts + static_cast<int32_t>(input));
+  }
+
+  static void pack_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights) {
+    for (int64_t lane = 0; lane < outputs.count; ++lane) {
+      const int64_t output = outputs.begin + lane;
+      for (int64_t input = 0; input < filters.inputs; ++input) {
+        const Matrix<T> taps{filters.at(output / filters.outputs, output % filters.outputs, input), filters.row_stride,
+                             filters.column_stride};
+        for (int64_t row = 0, tap = 0; row < window.down.taps; ++row) {
+          for (int64_t column = 0; column < window.across.taps; ++column, ++tap) {
+            weights[(tap * filters.inputs + input) * kLanes<T> + lane] = read(taps.from(row, column).data);
+          }
+        }
+      }
+    }
+  }
+};
+
 // Neighbouring pixels, which share each load of a weight. The windows of several lie inside the source from side to
 // side.
-template <class T, int Vectors, int Pixels>
-HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const WindowRow<T>& windows, const T* weights,
-                                     const Segment& segment, int64_t column, Range channels) {
-  constexpr int lanes = kLanes<T>;
+template <int Pixels, class T, class Inputs>
+HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const Inputs& inputs,
+                                     const WindowRow<T>& windows, const T* weights, const Segment& segment,
+                                     int64_t column, Range channels) {
+  constexpr int lanes = kLanes<T>, Vectors = Inputs::kVectors;
   const Patches<T>& patches = correlation.patches;
-  const int64_t count = Vectors > 1 ? lanes : channels.count, stride = Vectors > 1 ? 1 : patches.source.channel_stride;
+  const int64_t count = Vectors > 1 ? lanes : channels.count;
   const int64_t step = patches.window.across.stride * patches.source.column_stride;
   Vec<T> sums[Pixels][Vectors];
   const auto for_sums = [&](auto visit) __attribute__((always_inline)) {
@@ -77,10 +139,12 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const Wi
   for_sums([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
   windows.for_each_tap(
       column, [&](int64_t tap, const T* values) __attribute__((always_inline)) {
-        for_sums([&](Vec<T>& sum, int pixel, int lane) {
-          const Vec<T> weight = load(weights + tap * Vectors * lanes + lane);
-          sum = fma(load_strided(values + pixel * step + lane, stride, count), weight, sum);
-        });
+        for (int64_t input = 0; input < inputs.per_output; ++input) {
+          for_sums([&](Vec<T>& sum, int pixel, int lane) {
+            const Vec<T> weight = load(weights + (tap * inputs.per_output + input) * Vectors * lanes + lane);
+            sum = fma(inputs.at(values + pixel * step + lane, input), weight, sum);
+          });
+        }
       });
   for (int index = 0; index < correlation.addend_count; ++index) {
     const Images<T>& addend = correlation.addends[index];
@@ -96,28 +160,22 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const Wi
   });
 }
 
-// More than one vector needs whole vectors of dense channels.
-template <class T, int Vectors>
+template <class Inputs, class T>
 __attribute__((flatten)) void correlate_channels(const Correlation<T> correlation, Range pixels, Range channels,
                                                  T* weights) {
-  constexpr int lanes = kLanes<T>, together = Vectors > 1 ? kPixelsTogether : 1;
+  constexpr int together = Inputs::kPixels;
+  const Inputs inputs(correlation, channels);
   const Patches<T>& patches = correlation.patches;
-  const Filters<T>& filters = correlation.filters;
-  for (int64_t row = 0; row < patches.window.down.taps; ++row) {
-    const int64_t width = patches.window.across.taps;
-    const Matrix<T> taps{filters.data + row * filters.row_stride, filters.column_stride, filters.group_stride};
-    copy_matrix(weights + row * width * Vectors * lanes, Vectors * lanes, taps.from(0, channels.begin), width,
-                channels.count);
-  }
+  Inputs::pack_weights(correlation.filters, patches.window, channels, weights);
   for_each_segment(patches.grid, pixels, [&](const Segment& segment) {
-    const WindowRow<T> windows(patches, segment, channels.begin);
+    const WindowRow<T> windows(patches, segment, inputs.first);
     for (int64_t column = segment.column, end = column + segment.count; column < end;) {
       if (together > 1 && column + together <= end && windows.is_whole(column) &&
           windows.is_whole(column + together - 1)) {
-        correlate_pixels<T, Vectors, together>(correlation, windows, weights, segment, column, channels);
+        correlate_pixels<together>(correlation, inputs, windows, weights, segment, column, channels);
         column += together;
       } else {
-        correlate_pixels<T, Vectors, 1>(correlation, windows, weights, segment, column++, channels);
+        correlate_pixels<1>(correlation, inputs, windows, weights, segment, column++, channels);
       }
     }
   });
@@ -181,22 +239,24 @@ size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
 
 template <class T>
 void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
-  const int64_t pixels = correlation.patches.grid.pixels(), channels = correlation.filters.groups;
-  const int64_t terms = pixels * channels * (correlation.patches.window.taps() + 1);
+  const Filters<T>& filters = correlation.filters;
+  const int64_t pixels = correlation.patches.grid.pixels(), channels = filters.groups * filters.outputs;
+  const int64_t terms = pixels * channels * (correlation.patches.window.taps() * filters.inputs + 1);
   const int64_t sharers = std::clamp<int64_t>(terms / kLeastTaskTerms, 1, team.workers());
   const int64_t tasks = round_up(ceil_div(terms, kTaskTerms), sharers);
   // The longer side is cut, as in the products before and after, so that each part stays with its core.
   const bool by_pixels = pixels >= channels;
   const int64_t unit = by_pixels ? 1 : kWideVectors * kLanes<T>, length = by_pixels ? pixels : channels;
   const auto start = [&](int64_t task) { return std::min(ceil_div(length, unit) * task / tasks * unit, length); };
-  bool dense = correlation.patches.source.channel_stride == 1;
+  const bool depthwise = filters.outputs == 1;
+  bool dense = depthwise && correlation.patches.source.channel_stride == 1;
   for (int index = 0; index < correlation.addend_count; ++index)
     dense &= correlation.addends[index].channel_stride == 1;
   team.for_each(tasks, [&](int64_t task, Worker worker) {
     const Range own{start(task), start(task + 1) - start(task)};
     for_vectors<T>(by_pixels ? Range{0, channels} : own, dense, [&]<int Vectors>(Range part) {
-      correlate_channels<T, Vectors>(correlation, by_pixels ? own : Range{0, pixels}, part,
-                                     reinterpret_cast<T*>(worker.scratch));
+      const auto run = depthwise ? correlate_channels<OwnInputs<T, Vectors>, T> : correlate_channels<GroupInputs<T>, T>;
+      run(correlation, by_pixels ? own : Range{0, pixels}, part, reinterpret_cast<T*>(worker.scratch));
     });
   });
 }

@@ -183,6 +183,15 @@ inline bool is_depthwise(const Operand& weight, int64_t groups) {
   return groups > 1 && weight.shape[0] == groups && weight.shape[1] == 1 && taps <= kMaxChunkDepth;
 }
 
+// Several groups share a vector of outputs, and their inputs fit in one too. These also take the depthwise path.
+template <class T>
+bool has_narrow_groups(const Correlation<T>& correlation) {
+  const Filters<T>& filters = correlation.filters;
+  const bool shared = filters.groups > 1 && filters.outputs > 1 && kLanes<T> % (2 * filters.outputs) == 0;
+  return shared && 0 < filters.inputs && filters.inputs <= filters.outputs &&
+         filters.inputs * correlation.patches.window.taps() <= kMaxChunkDepth;
+}
+
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups);
 
 template <class T>

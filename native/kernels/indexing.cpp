@@ -15,27 +15,34 @@ constexpr int64_t kRoundElements = 128 * kTaskElements;
 
 constexpr int64_t kOutside = -1;
 
-// The indices, beside the array that has one row for each of them, and the table whose rows they name.
-struct Indexed {
-  const Call& call;
-  const Operand &table, &listed, &indices = call.inputs[1];
-  const int64_t total_rows = call.attrs[0];
-  const int64_t first_row = table.shape[0] == 0 ? 0 : read(typed<int32_t>(call.inputs.back().data));
-  const Loops<2> positions{{{&indices}, {&listed}}, indices.rank, Order::row_major};
-  const Loops<2> row{{{&listed, indices.rank}, {&table, 1}}, table.rank - 1, Order::by_stride};
-  const int64_t item = item_bytes(table.dtype);
+// Which rows of the whole table a call has.
+struct Strip {
+  int64_t total_rows, first_row, rows;
+  DType index_type;
 
   // Counted from the start of the strip, or kOutside if it lies outside. Fails the run if the index is out of range.
-  HOLDALL_INLINE int64_t row_number(const Cursor<2>& at, Team& team) const {
-    const std::byte* data = indices.data + at[0];
-    const int64_t index = indices.dtype == DType::i32 ? read(typed<int32_t>(data)) : read(typed<int64_t>(data));
-    if (index < -total_rows || index >= total_rows) {
+  HOLDALL_INLINE int64_t row_number(const std::byte* data, Team& team) const {
+    const int64_t index = index_type == DType::i32 ? read(typed<int32_t>(data)) : read(typed<int64_t>(data));
+    if (index < -total_rows || index >= total_rows) [[unlikely]] {
       team.fail({FaultKind::index_out_of_range, index, total_rows});
       return kOutside;
     }
     const int64_t number = (index < 0 ? index + total_rows : index) - first_row;
-    return number >= 0 && number < table.shape[0] ? number : kOutside;
+    return number >= 0 && number < rows ? number : kOutside;
   }
+};
+
+// The indices, beside the array that has one row for each of them, and the table whose rows they name.
+struct Indexed {
+  const Call& call;
+  const Operand &table, &listed, &indices = call.inputs[1];
+  const Strip strip{call.attrs[0], table.shape[0] == 0 ? 0 : read(typed<int32_t>(call.inputs.back().data)),
+                    table.shape[0], indices.dtype};
+  const Loops<2> positions{{{&indices}, {&listed}}, indices.rank, Order::row_major};
+  const Loops<2> row{{{&listed, indices.rank}, {&table, 1}}, table.rank - 1, Order::by_stride};
+  const int64_t item = item_bytes(table.dtype);
+
+  int64_t row_number(const Cursor<2>& at, Team& team) const { return strip.row_number(indices.data + at[0], team); }
 
   std::byte* table_row(int64_t number) const { return table.data + number * table.strides[0] * item; }
 
@@ -67,11 +74,26 @@ void take_long_rows(const Indexed& indexed, Team& team) {
   }
 }
 
+// The inner loop reads only locals, which its stores cannot change.
 template <class T>
 void take_elements(const Indexed& indexed, Team& team) {
-  for_positions(team, indexed.positions, 1, [&](const Cursor<2>& at) {
-    const int64_t number = indexed.row_number(at, team);
-    if (number != kOutside) std::memcpy(indexed.listed.data + at[1], indexed.table_row(number), sizeof(T));
+  const Loops<2>& positions = indexed.positions;
+  for_ranges(team, positions.count, 1, [&](int64_t begin, int64_t end, Worker) {
+    const Strip strip = indexed.strip;
+    const std::byte* const table = indexed.table.data;
+    const int64_t row_step = indexed.table.strides[0] * indexed.item;
+    const int64_t index_step = positions.column_stride(0), result_step = positions.column_stride(1);
+    for (Cursor at(positions, begin); begin < end;) {
+      const int64_t count = std::min(at.run(), end - begin);
+      const std::byte* index = indexed.indices.data + at[0];
+      std::byte* result = indexed.listed.data + at[1];
+      for (int64_t done = 0; done < count; ++done, index += index_step, result += result_step) {
+        const int64_t number = strip.row_number(index, team);
+        if (number != kOutside) std::memcpy(result, table + number * row_step, sizeof(T));
+      }
+      at.advance(count);
+      begin += count;
+    }
   });
 }
 

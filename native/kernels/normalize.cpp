@@ -44,7 +44,7 @@ __attribute__((flatten)) T normalize_line(Line<T>& y, Line<T>& x, int64_t length
 }
 
 void run_normalize(const Call& call, Team& team) {
-  const Operand &x = call.inputs[0], &y = call.outputs[0], &inverse_std = call.outputs[1];
+  const Operand &y = call.outputs[0], &inverse_std = call.outputs[1], &x = with_dense_lines(team, call.inputs[0], y);
   const Loops<3> lines({{&x}, {&y}, {&inverse_std}}, x.rank - 1, Order::by_stride);
   with_float(x.dtype, [&]<class T>(T) {
     for_positions(team, lines, line_length(x), [&](const Cursor<3>& at) {
@@ -79,7 +79,7 @@ __attribute__((flatten)) void softmax_line(Line<T>& y, Line<T>& x, int64_t lengt
 }
 
 void run_softmax(const Call& call, Team& team) {
-  const Operand &x = call.inputs[0], &y = call.outputs[0];
+  const Operand &y = call.outputs[0], &x = with_dense_lines(team, call.inputs[0], y);
   const Loops<2> lines({{&x}, {&y}}, x.rank - 1, Order::by_stride);
   with_float(x.dtype, [&]<class T>(T) {
     for_positions(team, lines, line_length(x), [&](const Cursor<2>& at) {

@@ -94,7 +94,7 @@ void cumsum(const Operand& x, int64_t x_offset, const Operand& y, int64_t y_offs
 }
 
 void run_cumsum(const Call& call, Team& team) {
-  const Operand &x = call.inputs[0], &y = call.outputs[0];
+  const Operand &y = call.outputs[0], &x = with_dense_lines(team, call.inputs[0], y);
   const auto add_up = with_wrapping(x.dtype, []<class T>(T) { return &cumsum<T>; });
   for_positions(team, Loops<2>({{&x}, {&y}}, x.rank - 1, Order::by_stride), line_length(x),
                 [&](const Cursor<2>& at) { add_up(x, at[0], y, at[1]); });

@@ -70,7 +70,9 @@ HOLDALL_INLINE void store(T* to, Vec<T> vector) {
 }
 
 #if defined(__AVX512F__)
-HOLDALL_INLINE __mmask16 first_lanes(int64_t count) { return count >= 16 ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
+HOLDALL_INLINE __mmask16 first_lanes(int64_t count) {
+  return count >= 16 ? 0xffff : count <= 0 ? 0 : (1u << count) - 1;
+}
 #endif
 
 // The first `count` lanes, from 0 to all of them, and `fill` in the rest. No byte beyond them is touched.
@@ -106,6 +108,18 @@ template <class T>
 HOLDALL_INLINE void store_up_to(T* to, Vec<T> vector, int64_t count) {
   if (count >= kLanes<T>) return store(to, vector);
   store_some(to, vector, count);
+}
+
+// Lane i of the result is lane picks[i] of the vector.
+template <class V>
+HOLDALL_INLINE V permute(V vector, decltype(V{} < V{}) picks) {
+#if defined(__clang__)
+  V result;
+  for (size_t lane = 0; lane < sizeof(V) / sizeof(vector[0]); ++lane) result[lane] = vector[picks[lane]];
+  return result;
+#else
+  return __builtin_shuffle(vector, picks);
+#endif
 }
 
 // a * b + c, rounded once wherever the instruction set can.

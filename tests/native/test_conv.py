@@ -75,6 +75,11 @@ CASES = {
     "grouped": Conv(12, 21, (6, 7), (3, 3), pads=(1, 1, 1, 1), groups=3),
     "depthwise": Conv(115, 115, (18, 17), (3, 3), pads=(1, 1, 1, 1), groups=115),
     "depthwise strided": Conv(7, 7, (9, 8), (5, 1), stride=(2, 2), pads=(2, 0, 1, 1), dilation=(1, 2), groups=7),
+    "depthwise doubled": Conv(21, 42, (9, 17), (3, 3), pads=(1, 1, 1, 1), groups=21),
+    "groups of four": Conv(44, 44, (7, 16), (3, 3), stride=(1, 2), pads=(1, 2, 0, 1), groups=11),
+    "groups of three by four": Conv(15, 20, (5, 14), (2, 5), dilation=(2, 1), groups=5),
+    "groups of four by two": Conv(20, 10, (3, 9), (1, 1), groups=5),
+    "groups of eight": Conv(24, 24, (6, 13), (3, 3), pads=(1, 1, 1, 1), groups=3),
     "depthwise multiplied": Conv(4, 12, (6, 5), (3, 3), groups=4),
 }
 each_case = pytest.mark.parametrize("conv", CASES.values(), ids=CASES)
