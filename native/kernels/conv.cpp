@@ -205,9 +205,8 @@ Correlation<T> correlation_of(const Call& call) {
 
 template <class T>
 void correlate(const Call& call, const Correlation<T>& correlation, Team& team) {
-  if (is_depthwise(call.inputs[1], call.attrs[kGroupsAttr]) || has_narrow_groups(correlation)) {
-    return correlate_depthwise(correlation, team);
-  }
+  const bool narrow = has_narrow_groups(correlation.filters, correlation.patches.window);
+  if (narrow || is_depthwise(call.inputs[1], call.attrs[kGroupsAttr])) return correlate_depthwise(correlation, team);
   const PatchProduct<T> product(correlation);
   if constexpr (std::is_same_v<T, float>) {
     if (suits_winograd(call)) return correlate_winograd(correlation, product, team);
@@ -265,7 +264,6 @@ void input_grad(const Call& call, Team& team) {
   }
 }
 
-// The weights of narrow groups fit where a product has its panel.
 size_t conv_scratch(const Call& call) {
   if (suits_winograd(call)) return winograd_scratch_bytes(call);
   const Operand &weight = call.inputs[1], &result = call.outputs[0];

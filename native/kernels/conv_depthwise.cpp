@@ -58,6 +58,11 @@ class WindowRow {
   const T* const top_;
 };
 
+// The channels of one group.
+struct Group {
+  int64_t inputs, outputs;
+};
+
 // The inputs of some output channels, where each reads its own. More than one vector needs whole, dense ones.
 template <class T, int Vectors>
 struct OwnInputs {
@@ -65,8 +70,8 @@ struct OwnInputs {
   static constexpr int64_t per_output = 1;
   int64_t first, count, stride;
 
-  OwnInputs(const Correlation<T>& correlation, Range outputs)
-      : first(outputs.begin), count(outputs.count), stride(correlation.patches.source.channel_stride) {}
+  OwnInputs(const Images<T>& source, Group, Range outputs)
+      : first(outputs.begin), count(outputs.count), stride(source.channel_stride) {}
 
   HOLDALL_INLINE Vec<T> at(const T* values, int64_t) const {
     return Vectors > 1 ? load(values) : load_strided(values, stride, count);
@@ -87,19 +92,22 @@ template <class T>
 struct GroupInputs {
   static constexpr int kVectors = 1, kPixels = 2 * kPixelsTogether;
   using Picks = decltype(Vec<T>{} < Vec<T>{});
-  int64_t per_output, first, count, stride;
+  int64_t per_output, first, groups, stride;
+  bool one_output;
   Picks group_starts{};
 
-  GroupInputs(const Correlation<T>& correlation, Range outputs)
-      : per_output(correlation.filters.inputs),
-        first(outputs.begin / correlation.filters.outputs * per_output),
-        count(outputs.count / correlation.filters.outputs * per_output),
-        stride(correlation.patches.source.channel_stride) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) group_starts[lane] = lane / correlation.filters.outputs * per_output;
+  GroupInputs(const Images<T>& source, Group group, Range outputs)
+      : per_output(group.inputs),
+        first(outputs.begin / group.outputs * group.inputs),
+        groups(outputs.count / group.outputs),
+        stride(source.channel_stride),
+        one_output(group.outputs == 1) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) group_starts[lane] = lane / group.outputs * group.inputs;
   }
 
   HOLDALL_INLINE Vec<T> at(const T* values, int64_t input) const {
-    return permute(load_strided(values, stride, count), group_starts + static_cast<int32_t>(input));
+    if (one_output) return load_strided(values + input * stride, per_output * stride, groups);
+    return permute(load_strided(values, stride, groups * per_output), group_starts + static_cast<int32_t>(input));
   }
 
   static void pack_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights) {
@@ -164,8 +172,8 @@ template <class Inputs, class T>
 __attribute__((flatten)) void correlate_channels(const Correlation<T> correlation, Range pixels, Range channels,
                                                  T* weights) {
   constexpr int together = Inputs::kPixels;
-  const Inputs inputs(correlation, channels);
   const Patches<T>& patches = correlation.patches;
+  const Inputs inputs(patches.source, {correlation.filters.inputs, correlation.filters.outputs}, channels);
   Inputs::pack_weights(correlation.filters, patches.window, channels, weights);
   for_each_segment(patches.grid, pixels, [&](const Segment& segment) {
     const WindowRow<T> windows(patches, segment, inputs.first);
@@ -181,22 +189,23 @@ __attribute__((flatten)) void correlate_channels(const Correlation<T> correlatio
   });
 }
 
-// Each tap has a block's sum and a total in scratch. More than one vector needs whole vectors of dense channels.
-template <class T, int Vectors>
-void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, bool resume, Range channels,
-                             T* scratch) {
-  constexpr int lanes = kLanes<T>, pitch = Vectors * lanes;
+// Each weight has a block's sum and a total in scratch.
+template <class Inputs, class T>
+void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, Group group, bool resume,
+                             Range channels, T* scratch) {
+  constexpr int Vectors = Inputs::kVectors, lanes = kLanes<T>, pitch = Vectors * lanes;
   const Images<T>& gradient = patches.grid;
-  const int64_t count = Vectors > 1 ? lanes : channels.count, stride = Vectors > 1 ? 1 : patches.source.channel_stride;
-  const int64_t taps = patches.window.taps(), period = gradient.height * gradient.width;
-  T *sums = scratch, *totals = scratch + taps * pitch, *first = result.at(channels.begin, 0, 0, 0);
-  std::fill_n(totals, taps * pitch, T{0});
-  if (resume) copy_matrix<T>(totals, pitch, {first, 1, result.image_stride}, taps, channels.count);
+  const Inputs inputs(patches.source, group, channels);
+  const int64_t count = Vectors > 1 ? lanes : channels.count;
+  const int64_t terms = patches.window.taps() * inputs.per_output, period = gradient.height * gradient.width;
+  T *sums = scratch, *totals = scratch + terms * pitch, *first = result.at(channels.begin, 0, 0, 0);
+  std::fill_n(totals, terms * pitch, T{0});
+  if (resume) copy_matrix<T>(totals, pitch, {first, 1, result.image_stride}, terms, channels.count);
   for (Range block{0, 0}; (block.begin = block.end()) < gradient.pixels();) {
     block.count = std::min(kSumBlock, period - block.begin % period);
-    std::fill_n(sums, taps * pitch, T{0});
+    std::fill_n(sums, terms * pitch, T{0});
     for_each_segment(gradient, block, [&](const Segment& segment) {
-      const WindowRow<T> windows(patches, segment, channels.begin);
+      const WindowRow<T> windows(patches, segment, inputs.first);
       for (int64_t column = segment.column; column < segment.column + segment.count; ++column) {
         const T* slopes = gradient.at(segment.image, channels.begin, segment.row, column);
         Vec<T> factors[Vectors];
@@ -205,36 +214,44 @@ void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, 
           factors[part] = load_strided(slopes + part * lanes, Vectors > 1 ? 1 : gradient.channel_stride, count);
         }
         windows.for_each_tap(column, [&](int64_t tap, const T* values) {
-          HOLDALL_UNROLL
-          for (int part = 0; part < Vectors; ++part) {
-            T* sum = sums + tap * pitch + part * lanes;
-            store(sum, fma(factors[part], load_strided(values + part * lanes, stride, count), load(sum)));
+          for (int64_t input = 0; input < inputs.per_output; ++input) {
+            HOLDALL_UNROLL
+            for (int part = 0; part < Vectors; ++part) {
+              T* sum = sums + (tap * inputs.per_output + input) * pitch + part * lanes;
+              store(sum, fma(factors[part], inputs.at(values + part * lanes, input), load(sum)));
+            }
           }
         });
       }
     });
-    for (int64_t at = 0; at < taps * pitch; at += lanes) store(totals + at, load(totals + at) + load(sums + at));
+    for (int64_t at = 0; at < terms * pitch; at += lanes) store(totals + at, load(totals + at) + load(sums + at));
   }
   for (int64_t channel = 0; channel < channels.count; ++channel) {
-    for (int64_t tap = 0; tap < taps; ++tap) first[channel * result.image_stride + tap] = totals[tap * pitch + channel];
+    for (int64_t at = 0; at < terms; ++at) first[channel * result.image_stride + at] = totals[at * pitch + channel];
   }
 }
 
-// Calls body<Vectors>(channels) on parts that cover the channels. Only dense float32 goes several vectors at a time.
+// Calls body<Inputs>(channels) on parts that cover the channels. Only dense float32 goes several vectors at a time.
 template <class T, int Vectors = sizeof(T) == 4 ? kWideVectors : 1, class Body>
-void for_vectors(Range channels, bool dense, const Body& body) {
+void for_vectors(Range channels, Group group, bool dense, const Body& body) {
   constexpr int64_t width = Vectors * kLanes<T>;
-  while (Vectors == 1 ? channels.count > 0 : dense && channels.count >= width) {
-    body.template operator()<Vectors>({channels.begin, std::min(width, channels.count)});
+  const bool depthwise = group.inputs == 1 && group.outputs == 1;
+  while (Vectors == 1 ? channels.count > 0 : depthwise && dense && channels.count >= width) {
+    const Range part{channels.begin, std::min(width, channels.count)};
+    depthwise ? body.template operator()<OwnInputs<T, Vectors>>(part) : body.template operator()<GroupInputs<T>>(part);
     channels = {channels.begin + width, channels.count - width};
   }
-  if constexpr (Vectors > 1) for_vectors<T, Vectors / 2>(channels, dense, body);
+  if constexpr (Vectors > 1) for_vectors<T, Vectors / 2>(channels, group, dense, body);
 }
 
 }  // namespace
 
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
-  return is_depthwise(weight, groups) ? 2 * weight.shape[2] * weight.shape[3] * kWideVectors * kVectorBytes : 0;
+  const int64_t taps = weight.shape[2] * weight.shape[3];
+  if (is_depthwise(weight, groups)) return 2 * taps * kWideVectors * kVectorBytes;
+  // In an input's gradient, a group's inputs and outputs change places.
+  const auto [fewer, more] = std::minmax({weight.shape[0] / groups, weight.shape[1]});
+  return groups > 1 && fewer < kLanes<float> ? 2 * std::min(more * taps, kMaxChunkDepth) * kVectorBytes : 0;
 }
 
 template <class T>
@@ -248,37 +265,38 @@ void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
   const bool by_pixels = pixels >= channels;
   const int64_t unit = by_pixels ? 1 : kWideVectors * kLanes<T>, length = by_pixels ? pixels : channels;
   const auto start = [&](int64_t task) { return std::min(ceil_div(length, unit) * task / tasks * unit, length); };
-  const bool depthwise = filters.outputs == 1;
-  bool dense = depthwise && correlation.patches.source.channel_stride == 1;
+  bool dense = correlation.patches.source.channel_stride == 1;
   for (int index = 0; index < correlation.addend_count; ++index)
     dense &= correlation.addends[index].channel_stride == 1;
   team.for_each(tasks, [&](int64_t task, Worker worker) {
     const Range own{start(task), start(task + 1) - start(task)};
-    for_vectors<T>(by_pixels ? Range{0, channels} : own, dense, [&]<int Vectors>(Range part) {
-      const auto run = depthwise ? correlate_channels<OwnInputs<T, Vectors>, T> : correlate_channels<GroupInputs<T>, T>;
-      run(correlation, by_pixels ? own : Range{0, pixels}, part, reinterpret_cast<T*>(worker.scratch));
+    const Range own_pixels = by_pixels ? own : Range{0, pixels}, own_channels = by_pixels ? Range{0, channels} : own;
+    for_vectors<T>(own_channels, {filters.inputs, filters.outputs}, dense, [&]<class Inputs>(Range part) {
+      correlate_channels<Inputs>(correlation, own_pixels, part, reinterpret_cast<T*>(worker.scratch));
     });
   });
 }
 
 template <class T>
-void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, bool resume, Team& team) {
+void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, int64_t groups, bool resume,
+                           Team& team) {
   constexpr int64_t wide = kWideVectors * kLanes<T>;
   const int64_t channels = result.count, shared = channels >= wide * team.workers() ? wide : kLanes<T>;
+  const Group group{result.channels, channels / groups};
   const int64_t task_channels =
-      round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() + 1), shared);
+      round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() * group.inputs + 1), shared);
   const bool dense = patches.source.channel_stride == 1 && patches.grid.channel_stride == 1;
   team.for_each(ceil_div(channels, task_channels), [&](int64_t task, Worker worker) {
     const Range own{task * task_channels, std::min(task_channels, channels - task * task_channels)};
-    for_vectors<T>(own, dense, [&]<int Vectors>(Range part) {
-      weight_grad_of_channels<T, Vectors>(patches, result, resume, part, reinterpret_cast<T*>(worker.scratch));
+    for_vectors<T>(own, group, dense, [&]<class Inputs>(Range part) {
+      weight_grad_of_channels<Inputs>(patches, result, group, resume, part, reinterpret_cast<T*>(worker.scratch));
     });
   });
 }
 
 template void correlate_depthwise(const Correlation<float>&, Team&);
 template void correlate_depthwise(const Correlation<double>&, Team&);
-template void depthwise_weight_grad(const Patches<float>&, const Images<float>&, bool, Team&);
-template void depthwise_weight_grad(const Patches<double>&, const Images<double>&, bool, Team&);
+template void depthwise_weight_grad(const Patches<float>&, const Images<float>&, int64_t, bool, Team&);
+template void depthwise_weight_grad(const Patches<double>&, const Images<double>&, int64_t, bool, Team&);
 
 }  // namespace holdall::HOLDALL_ISA

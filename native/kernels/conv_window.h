@@ -183,13 +183,13 @@ inline bool is_depthwise(const Operand& weight, int64_t groups) {
   return groups > 1 && weight.shape[0] == groups && weight.shape[1] == 1 && taps <= kMaxChunkDepth;
 }
 
-// Several groups share a vector of outputs, and their inputs fit in one too. These also take the depthwise path.
+// Whether several groups share a vector of outputs, and either their inputs fit in one too or each has one output.
+// These also take the depthwise path.
 template <class T>
-bool has_narrow_groups(const Correlation<T>& correlation) {
-  const Filters<T>& filters = correlation.filters;
-  const bool shared = filters.groups > 1 && filters.outputs > 1 && kLanes<T> % (2 * filters.outputs) == 0;
-  return shared && 0 < filters.inputs && filters.inputs <= filters.outputs &&
-         filters.inputs * correlation.patches.window.taps() <= kMaxChunkDepth;
+bool has_narrow_groups(const Filters<T>& filters, const Window& window) {
+  const int64_t inputs = filters.inputs, outputs = filters.outputs;
+  if (filters.groups < 2 || inputs == 0 || outputs == 0 || inputs * window.taps() > kMaxChunkDepth) return false;
+  return outputs == 1 ? inputs > 1 : inputs <= outputs && kLanes<T> % (2 * outputs) == 0;
 }
 
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups);
@@ -199,6 +199,6 @@ void correlate_depthwise(const Correlation<T>& correlation, Team& team);
 
 // `patches.grid` is the gradient of the convolution's result.
 template <class T>
-void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, bool resume, Team& team);
+void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, int64_t groups, bool resume, Team& team);
 
 }  // namespace holdall::HOLDALL_ISA

@@ -46,6 +46,26 @@ struct Indexed {
 
   std::byte* table_row(int64_t number) const { return table.data + number * table.strides[0] * item; }
 
+  // Where a row is one element: calls body(listed, table's) for some positions. The inner loop reads only locals,
+  // which the body's stores cannot change.
+  template <class Body>
+  HOLDALL_INLINE void for_elements(int64_t begin, int64_t end, Team& team, const Body& body) const {
+    const Strip own = strip;
+    std::byte* const rows = table.data;
+    const int64_t row_step = table.strides[0] * item;
+    const int64_t index_step = positions.column_stride(0), listed_step = positions.column_stride(1);
+    for (Cursor at(positions, begin); begin < end;) {
+      const int64_t count = std::min(at.run(), end - begin);
+      std::byte *index = indices.data + at[0], *element = listed.data + at[1];
+      for (int64_t done = 0; done < count; ++done, index += index_step, element += listed_step) {
+        const int64_t number = own.row_number(index, team);
+        if (number != kOutside) body(element, rows + number * row_step);
+      }
+      at.advance(count);
+      begin += count;
+    }
+  }
+
   // Calls body(listed tile, table tile) for each plane of one row.
   template <class Body>
   HOLDALL_INLINE void for_planes(const Cursor<2>& at, int64_t number, const Body& body) const {
@@ -74,26 +94,10 @@ void take_long_rows(const Indexed& indexed, Team& team) {
   }
 }
 
-// The inner loop reads only locals, which its stores cannot change.
 template <class T>
 void take_elements(const Indexed& indexed, Team& team) {
-  const Loops<2>& positions = indexed.positions;
-  for_ranges(team, positions.count, 1, [&](int64_t begin, int64_t end, Worker) {
-    const Strip strip = indexed.strip;
-    const std::byte* const table = indexed.table.data;
-    const int64_t row_step = indexed.table.strides[0] * indexed.item;
-    const int64_t index_step = positions.column_stride(0), result_step = positions.column_stride(1);
-    for (Cursor at(positions, begin); begin < end;) {
-      const int64_t count = std::min(at.run(), end - begin);
-      const std::byte* index = indexed.indices.data + at[0];
-      std::byte* result = indexed.listed.data + at[1];
-      for (int64_t done = 0; done < count; ++done, index += index_step, result += result_step) {
-        const int64_t number = strip.row_number(index, team);
-        if (number != kOutside) std::memcpy(result, table + number * row_step, sizeof(T));
-      }
-      at.advance(count);
-      begin += count;
-    }
+  for_ranges(team, indexed.positions.count, 1, [&](int64_t begin, int64_t end, Worker) {
+    indexed.for_elements(begin, end, team, [](std::byte* to, std::byte* from) { std::memcpy(to, from, sizeof(T)); });
   });
 }
 
@@ -150,7 +154,15 @@ UpdateTile update_tile(Update update) {
   return update == Update::maximum ? combine_tile<T, Max> : combine_tile<T, Min>;
 }
 
-void scatter(const Call& call, Team& team, UpdateTile update) {
+using UpdateElements = void (*)(const Indexed& indexed, int64_t begin, int64_t end, Team& team);
+
+template <class T>
+void add_elements(const Indexed& indexed, int64_t begin, int64_t end, Team& team) {
+  indexed.for_elements(begin, end, team, [](std::byte* from, std::byte* to) { *typed<T>(to) += read(typed<T>(from)); });
+}
+
+// `elements`, if given, does the same as `update` on rows of one element, only faster.
+void scatter(const Call& call, Team& team, UpdateTile update, UpdateElements elements = nullptr) {
   const Indexed indexed{call, call.outputs[0], call.inputs[2]};
   const Loops<2>& row = indexed.row;
   copy_operand(team, call.outputs[0], call.inputs[0]);
@@ -160,6 +172,7 @@ void scatter(const Call& call, Team& team, UpdateTile update) {
     const bool shared = row.count >= kSharedRowElements && count * row.count >= 2 * kTaskElements;
     const int64_t owners = shared ? team.workers() : 1;
     team.for_each(owners, [&](int64_t owner, Worker) {
+      if (elements != nullptr && row.count == 1) return elements(indexed, begin, begin + count, team);
       Cursor at(indexed.positions, begin);
       for (int64_t done = 0; done < count; ++done, at.advance()) {
         const int64_t number = indexed.row_number(at, team);
@@ -172,7 +185,7 @@ void scatter(const Call& call, Team& team, UpdateTile update) {
 }
 
 void run_scatter_add(const Call& call, Team& team) {
-  scatter(call, team, with_wrapping(call.outputs[0].dtype, []<class T>(T) { return &add_tile<T>; }));
+  with_wrapping(call.outputs[0].dtype, [&]<class T>(T) { scatter(call, team, add_tile<T>, add_elements<T>); });
 }
 
 void run_scatter(const Call& call, Team& team) {

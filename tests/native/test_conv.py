@@ -79,6 +79,7 @@ CASES = {
     "groups of four": Conv(44, 44, (7, 16), (3, 3), stride=(1, 2), pads=(1, 2, 0, 1), groups=11),
     "groups of three by four": Conv(15, 20, (5, 14), (2, 5), dilation=(2, 1), groups=5),
     "groups of four by two": Conv(20, 10, (3, 9), (1, 1), groups=5),
+    "groups of five by one": Conv(55, 11, (6, 15), (3, 3), stride=(2, 1), groups=11),
     "groups of eight": Conv(24, 24, (6, 13), (3, 3), pads=(1, 1, 1, 1), groups=3),
     "depthwise multiplied": Conv(4, 12, (6, 5), (3, 3), groups=4),
 }
@@ -141,6 +142,14 @@ def test_the_epilogue_changes_no_bit(conv, layout):
         bias = np.broadcast_to(normal((residual.shape[1], 1, 1)), residual.shape)
         fused = conv.run(kernel, [source, w, bias, layout(residual)], residual, relu=True)
         assert_same_bits([fused], [np.maximum(conv.run(kernel, [source, w], residual) + bias + residual, 0)])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_small_groups_of_any_shape_match_torch(seed):
+    groups, inputs, outputs, *sizes = np.random.default_rng(seed).integers(1, [12, 6, 4, 5, 5, 3, 3, 3]).tolist()
+    window, stride, pad = tuple(sizes[:2]), tuple(sizes[2:4]), sizes[4] - 1
+    channels = groups * inputs, groups * 2 ** (outputs - 1)
+    test_all_three_match_torch(Conv(*channels, (5, 16), window, stride, (pad,) * 4, groups=groups), np.float32)
 
 
 @pytest.mark.parametrize("name", ["3x3", "3x3 shallow"])
