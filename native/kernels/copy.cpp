@@ -7,16 +7,16 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-// A tile of a transposed copy is about square, so that both sides use whole cache lines.
-constexpr int64_t kTransposeSide = 32;
-constexpr int64_t kTransposeBytes = 4096;
+// A tile of a transposed copy is about square, so that both sides use several whole cache lines in a row.
+constexpr int64_t kTransposeSide = 64;
+constexpr int64_t kTransposeBytes = 16384;
 
 // Shorter rows are not worth a vector loop.
 constexpr int64_t kShortRow = 8;
 
 template <class T>
 void copy_elements(TileAt to, TileAt from, int64_t rows, int64_t columns) {
-  if (columns < kTransposeSide && rows > columns) {
+  if (columns < kTransposeSide / 2 && rows > columns) {
     std::swap(rows, columns);
     std::swap(to.row_stride, to.column_stride);
     std::swap(from.row_stride, from.column_stride);
