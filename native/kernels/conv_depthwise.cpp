@@ -87,8 +87,9 @@ struct OwnInputs {
   }
 };
 
-// The inputs of one vector of output channels, where each reads those of a narrow group.
-template <class T>
+// The inputs of one vector of output channels, where each reads those of a narrow group. If `Whole`, they are adjacent
+// and fill a vector too.
+template <class T, bool Whole>
 struct GroupInputs {
   static constexpr int kVectors = 1, kPixels = 2 * kPixelsTogether;
   using Picks = decltype(Vec<T>{} < Vec<T>{});
@@ -106,8 +107,9 @@ struct GroupInputs {
   }
 
   HOLDALL_INLINE Vec<T> at(const T* values, int64_t input) const {
-    if (one_output) return load_strided(values + input * stride, per_output * stride, groups);
-    return permute(load_strided(values, stride, groups * per_output), group_starts + static_cast<int32_t>(input));
+    if (!Whole && one_output) return load_strided(values + input * stride, per_output * stride, groups);
+    const Vec<T> all = Whole ? load(values) : load_strided(values, stride, groups * per_output);
+    return permute(all, group_starts + static_cast<int32_t>(input));
   }
 
   static void pack_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights) {
@@ -238,7 +240,13 @@ void for_vectors(Range channels, Group group, bool dense, const Body& body) {
   const bool depthwise = group.inputs == 1 && group.outputs == 1;
   while (Vectors == 1 ? channels.count > 0 : depthwise && dense && channels.count >= width) {
     const Range part{channels.begin, std::min(width, channels.count)};
-    depthwise ? body.template operator()<OwnInputs<T, Vectors>>(part) : body.template operator()<GroupInputs<T>>(part);
+    if (depthwise) {
+      body.template operator()<OwnInputs<T, Vectors>>(part);
+    } else if (dense && part.count == width && group.inputs == group.outputs) {
+      body.template operator()<GroupInputs<T, true>>(part);
+    } else {
+      body.template operator()<GroupInputs<T, false>>(part);
+    }
     channels = {channels.begin + width, channels.count - width};
   }
   if constexpr (Vectors > 1) for_vectors<T, Vectors / 2>(channels, group, dense, body);
