@@ -205,8 +205,7 @@ Correlation<T> correlation_of(const Call& call) {
 
 template <class T>
 void correlate(const Call& call, const Correlation<T>& correlation, Team& team) {
-  const bool narrow = has_narrow_groups(correlation.filters, correlation.patches.window);
-  if (narrow || is_depthwise(call.inputs[1], call.attrs[kGroupsAttr])) return correlate_depthwise(correlation, team);
+  if (suits_depthwise(correlation.filters, correlation.patches.window)) return correlate_depthwise(correlation, team);
   const PatchProduct<T> product(correlation);
   if constexpr (std::is_same_v<T, float>) {
     if (suits_winograd(call)) return correlate_winograd(correlation, product, team);

@@ -58,11 +58,6 @@ class WindowRow {
   const T* const top_;
 };
 
-// The channels of one group.
-struct Group {
-  int64_t inputs, outputs;
-};
-
 // The inputs of some output channels, where each reads its own. More than one vector needs whole, dense ones.
 template <class T, int Vectors>
 struct OwnInputs {
@@ -70,7 +65,7 @@ struct OwnInputs {
   static constexpr int64_t per_output = 1;
   int64_t first, count, stride;
 
-  OwnInputs(const Images<T>& source, Group, Range outputs)
+  OwnInputs(const Images<T>& source, const Filters<T>&, Range outputs)
       : first(outputs.begin), count(outputs.count), stride(source.channel_stride) {}
 
   HOLDALL_INLINE Vec<T> at(const T* values, int64_t) const {
@@ -97,13 +92,13 @@ struct GroupInputs {
   bool one_output;
   Picks group_starts{};
 
-  GroupInputs(const Images<T>& source, Group group, Range outputs)
-      : per_output(group.inputs),
-        first(outputs.begin / group.outputs * group.inputs),
-        groups(outputs.count / group.outputs),
+  GroupInputs(const Images<T>& source, const Filters<T>& filters, Range outputs)
+      : per_output(filters.inputs),
+        first(outputs.begin / filters.outputs * filters.inputs),
+        groups(outputs.count / filters.outputs),
         stride(source.channel_stride),
-        one_output(group.outputs == 1) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) group_starts[lane] = lane / group.outputs * group.inputs;
+        one_output(filters.outputs == 1) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) group_starts[lane] = lane / filters.outputs * filters.inputs;
   }
 
   HOLDALL_INLINE Vec<T> at(const T* values, int64_t input) const {
@@ -175,7 +170,7 @@ __attribute__((flatten)) void correlate_channels(const Correlation<T> correlatio
                                                  T* weights) {
   constexpr int together = Inputs::kPixels;
   const Patches<T>& patches = correlation.patches;
-  const Inputs inputs(patches.source, {correlation.filters.inputs, correlation.filters.outputs}, channels);
+  const Inputs inputs(patches.source, correlation.filters, channels);
   Inputs::pack_weights(correlation.filters, patches.window, channels, weights);
   for_each_segment(patches.grid, pixels, [&](const Segment& segment) {
     const WindowRow<T> windows(patches, segment, inputs.first);
@@ -193,11 +188,11 @@ __attribute__((flatten)) void correlate_channels(const Correlation<T> correlatio
 
 // Each weight has a block's sum and a total in scratch.
 template <class Inputs, class T>
-void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, Group group, bool resume,
+void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, const Filters<T>& filters, bool resume,
                              Range channels, T* scratch) {
   constexpr int Vectors = Inputs::kVectors, lanes = kLanes<T>, pitch = Vectors * lanes;
   const Images<T>& gradient = patches.grid;
-  const Inputs inputs(patches.source, group, channels);
+  const Inputs inputs(patches.source, filters, channels);
   const int64_t count = Vectors > 1 ? lanes : channels.count;
   const int64_t terms = patches.window.taps() * inputs.per_output, period = gradient.height * gradient.width;
   T *sums = scratch, *totals = scratch + terms * pitch, *first = result.at(channels.begin, 0, 0, 0);
@@ -235,31 +230,31 @@ void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, 
 
 // Calls body<Inputs>(channels) on parts that cover the channels. Only dense float32 goes several vectors at a time.
 template <class T, int Vectors = sizeof(T) == 4 ? kWideVectors : 1, class Body>
-void for_vectors(Range channels, Group group, bool dense, const Body& body) {
+void for_vectors(Range channels, const Filters<T>& filters, bool dense, const Body& body) {
   constexpr int64_t width = Vectors * kLanes<T>;
-  const bool depthwise = group.inputs == 1 && group.outputs == 1;
+  const bool depthwise = filters.inputs == 1 && filters.outputs == 1;
   while (Vectors == 1 ? channels.count > 0 : depthwise && dense && channels.count >= width) {
     const Range part{channels.begin, std::min(width, channels.count)};
     if (depthwise) {
       body.template operator()<OwnInputs<T, Vectors>>(part);
-    } else if (dense && part.count == width && group.inputs == group.outputs) {
+    } else if (dense && part.count == width && filters.inputs == filters.outputs) {
       body.template operator()<GroupInputs<T, true>>(part);
     } else {
       body.template operator()<GroupInputs<T, false>>(part);
     }
     channels = {channels.begin + width, channels.count - width};
   }
-  if constexpr (Vectors > 1) for_vectors<T, Vectors / 2>(channels, group, dense, body);
+  if constexpr (Vectors > 1) for_vectors<T, Vectors / 2>(channels, filters, dense, body);
 }
 
 }  // namespace
 
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
-  const int64_t taps = weight.shape[2] * weight.shape[3];
-  if (is_depthwise(weight, groups)) return 2 * taps * kWideVectors * kVectorBytes;
   // In an input's gradient, a group's inputs and outputs change places.
   const auto [fewer, more] = std::minmax({weight.shape[0] / groups, weight.shape[1]});
-  return groups > 1 && fewer < kLanes<float> ? 2 * std::min(more * taps, kMaxChunkDepth) * kVectorBytes : 0;
+  if (groups < 2 || fewer >= kLanes<float>) return 0;
+  const int64_t terms = std::min(more * weight.shape[2] * weight.shape[3], kMaxChunkDepth);
+  return 2 * terms * (more == 1 ? kWideVectors : 1) * kVectorBytes;
 }
 
 template <class T>
@@ -279,32 +274,31 @@ void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
   team.for_each(tasks, [&](int64_t task, Worker worker) {
     const Range own{start(task), start(task + 1) - start(task)};
     const Range own_pixels = by_pixels ? own : Range{0, pixels}, own_channels = by_pixels ? Range{0, channels} : own;
-    for_vectors<T>(own_channels, {filters.inputs, filters.outputs}, dense, [&]<class Inputs>(Range part) {
+    for_vectors<T>(own_channels, filters, dense, [&]<class Inputs>(Range part) {
       correlate_channels<Inputs>(correlation, own_pixels, part, reinterpret_cast<T*>(worker.scratch));
     });
   });
 }
 
 template <class T>
-void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, int64_t groups, bool resume,
+void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, const Filters<T>& filters, bool resume,
                            Team& team) {
   constexpr int64_t wide = kWideVectors * kLanes<T>;
   const int64_t channels = result.count, shared = channels >= wide * team.workers() ? wide : kLanes<T>;
-  const Group group{result.channels, channels / groups};
   const int64_t task_channels =
-      round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() * group.inputs + 1), shared);
+      round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() * filters.inputs + 1), shared);
   const bool dense = patches.source.channel_stride == 1 && patches.grid.channel_stride == 1;
   team.for_each(ceil_div(channels, task_channels), [&](int64_t task, Worker worker) {
     const Range own{task * task_channels, std::min(task_channels, channels - task * task_channels)};
-    for_vectors<T>(own, group, dense, [&]<class Inputs>(Range part) {
-      weight_grad_of_channels<Inputs>(patches, result, group, resume, part, reinterpret_cast<T*>(worker.scratch));
+    for_vectors<T>(own, filters, dense, [&]<class Inputs>(Range part) {
+      weight_grad_of_channels<Inputs>(patches, result, filters, resume, part, reinterpret_cast<T*>(worker.scratch));
     });
   });
 }
 
 template void correlate_depthwise(const Correlation<float>&, Team&);
 template void correlate_depthwise(const Correlation<double>&, Team&);
-template void depthwise_weight_grad(const Patches<float>&, const Images<float>&, int64_t, bool, Team&);
-template void depthwise_weight_grad(const Patches<double>&, const Images<double>&, int64_t, bool, Team&);
+template void depthwise_weight_grad(const Patches<float>&, const Images<float>&, const Filters<float>&, bool, Team&);
+template void depthwise_weight_grad(const Patches<double>&, const Images<double>&, const Filters<double>&, bool, Team&);
 
 }  // namespace holdall::HOLDALL_ISA

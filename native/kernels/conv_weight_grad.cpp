@@ -99,9 +99,9 @@ void weight_grad(const Call& call, Team& team) {
   const Patches<T> patches{Images<T>::of(call.inputs[0]), Images<T>::of(call.inputs[1]), Window::of(call, weight)};
   const Images<T> result = Images<T>::of(weight);
   const int64_t groups = call.attrs[kGroupsAttr];
-  if (is_depthwise(weight, groups) || has_narrow_groups(Filters<T>::of(weight, groups), patches.window)) {
-    return depthwise_weight_grad(patches, result, groups, !call.first, team);
-  }
+  const Filters<T> filters = Filters<T>::of(weight, groups);
+  if (suits_depthwise(filters, patches.window))
+    return depthwise_weight_grad(patches, result, filters, !call.first, team);
   multiply(WeightProduct<T>(patches, result, groups, !call.first), team);
 }
 

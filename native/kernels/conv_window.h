@@ -177,19 +177,12 @@ struct Correlation {
   T ceiling = INFINITY;
 };
 
-// One input and one output channel in each group. These add their terms in the same order as the general path.
-inline bool is_depthwise(const Operand& weight, int64_t groups) {
-  const int64_t taps = weight.shape[2] * weight.shape[3];
-  return groups > 1 && weight.shape[0] == groups && weight.shape[1] == 1 && taps <= kMaxChunkDepth;
-}
-
-// Whether several groups share a vector of outputs, and either their inputs fit in one too or each has one output.
-// These also take the depthwise path.
+// Whether several groups share a vector of outputs, and either each has one output or their inputs fit in a vector too.
 template <class T>
-bool has_narrow_groups(const Filters<T>& filters, const Window& window) {
+bool suits_depthwise(const Filters<T>& filters, const Window& window) {
   const int64_t inputs = filters.inputs, outputs = filters.outputs;
   if (filters.groups < 2 || inputs == 0 || outputs == 0 || inputs * window.taps() > kMaxChunkDepth) return false;
-  return outputs == 1 ? inputs > 1 : inputs <= outputs && kLanes<T> % (2 * outputs) == 0;
+  return outputs == 1 || (inputs <= outputs && kLanes<T> % (2 * outputs) == 0);
 }
 
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups);
@@ -199,6 +192,7 @@ void correlate_depthwise(const Correlation<T>& correlation, Team& team);
 
 // `patches.grid` is the gradient of the convolution's result.
 template <class T>
-void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, int64_t groups, bool resume, Team& team);
+void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, const Filters<T>& filters, bool resume,
+                           Team& team);
 
 }  // namespace holdall::HOLDALL_ISA
