@@ -27,7 +27,9 @@ def taken_apart(path):
 def put_together(path, header, data):
     notes = header.get("__metadata__")
     if isinstance(notes, dict):
-        header = {**header, "__metadata__": {key: json.dumps(note) for key, note in notes.items()}}
+        # As the writer spells them, so that an optimized copy still counts if the graph is the same.
+        texts = {key: json.dumps(note, separators=(",", ":")) for key, note in notes.items()}
+        header = {**header, "__metadata__": texts}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)

@@ -27,7 +27,10 @@ def printed_by(code):
 
 @pytest.mark.parametrize(
     ("suffix", "others"),
-    [(".hold", ("google", "holdall.autodiff", "holdall.control", "holdall.formats.onnx")), (".onnx", ())],
+    [
+        (".hold", ("google", "holdall.autodiff", "holdall.control", "holdall.formats.onnx", "holdall.rewrite.passes")),
+        (".onnx", ()),
+    ],
 )
 def test_running_a_model_imports_nothing_for_other_work(tmp_path, suffix, others):
     layer, path = ha.nn.Linear(4, 3), tmp_path / f"model{suffix}"

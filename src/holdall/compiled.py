@@ -14,7 +14,7 @@ from holdall.ir.types import Array
 from holdall.model import Model
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime import Options, Plan, Session
+from holdall.runtime import Options, Plan
 
 _NARROWED_AT_ONCE = 1 << 14
 
@@ -25,7 +25,7 @@ class Compiled:
     def __init__(self, model: Model, options: Options) -> None:
         if not isinstance(model, Model):
             raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
-        self._session = Session(model.graph, model._store, options, model._graph_for)
+        self._session = model._session(options)
         self._halves = [name for name, each in model.outputs.items() if each.dtype == np.float16]
         self._model, self._rewriter = model, options.rewriter
 

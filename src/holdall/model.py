@@ -23,6 +23,8 @@ from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_m
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
+from holdall.runtime import Options, Session
+from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ class _Arrays(Mapping[str, Array]):
     """A model's weights, each read or mapped only when it is asked for."""
 
     def __init__(self, model: Model) -> None:
-        self._names, self._store = model.graph.parameters, model._store
+        self._names, self._store = (model._optimized or model.graph).parameters, model._store
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._names:
@@ -56,7 +58,7 @@ class Model:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Graph | Source,
         store: Weights,
         rebuild: Callable[[Mapping[str, Shape]], Graph] | None = None,
         source: OnnxSource | None = None,
@@ -71,17 +73,22 @@ class Model:
     @property
     def graph(self) -> Graph:
         """The nodes, inputs, weights and outputs. `print` shows it as text."""
-        return self._graph
+        return self._graph if isinstance(self._graph, Graph) else self._graph.graph
+
+    @property
+    def _optimized(self) -> Graph | None:
+        """From the model's file. It has the inputs, outputs and weights of `graph`, which takes time to build."""
+        return None if isinstance(self._graph, Graph) else self._graph.optimized
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
         """The type of each input, by name. A symbolic dimension is a string."""
-        return dict(self._source.inputs) if self._source else _public_types(self.graph.inputs)
+        return dict(self._source.inputs) if self._source else _public_types((self._optimized or self.graph).inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorType]:
         """The type of each output, by name."""
-        return dict(self._source.outputs) if self._source else _public_types(self.graph.outputs)
+        return dict(self._source.outputs) if self._source else _public_types((self._optimized or self.graph).outputs)
 
     @property
     def weights(self) -> Mapping[str, Array]:
@@ -115,6 +122,11 @@ class Model:
         The file is whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
         """
         self._writer(path).write(os.fspath(path))
+
+    def _session(self, options: Options, like: Session | None = None, arena: Arena | None = None) -> Session:
+        ready = self._optimized if options.rewriter is None else None
+        graph = ready or self.graph
+        return Session(graph, self._store, options, self._graph_for, is_optimized=bool(ready), like=like, arena=arena)
 
     def _check_save(self, path: str | os.PathLike[str]) -> None:
         """Raises what `save` would before it starts to write: for the name, the permission or the room."""
@@ -237,7 +249,7 @@ def _loaded(source: Source, files: Iterable[OpenFile], location: Location, origi
     """`files` are never saved over. With an `original`, saving as ONNX keeps that file's own nodes."""
     metadata = with_companions(source.metadata, *location.folders)
     training = source.training_graph if source.training else None
-    return Model(source.graph, source.weights, source.graph_for, original, metadata, files, training)
+    return Model(source, source.weights, source.graph_for, original, metadata, files, training)
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:

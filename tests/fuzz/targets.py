@@ -171,6 +171,8 @@ def held_models():
         ha.capture(staged, ha.TensorType("float32", ("n", 3))).save(Path(folder, "staged.hold"))
         for name in FUNCTIONS:
             captured(name, with_gradients)[0].save(Path(folder, f"{name}.hold"))
+        for name in ("products", "conv"):
+            captured(name, lambda graph: graph)[0].save(Path(folder, f"{name} alone.hold"))
         paths = [*sorted(Path(folder).iterdir()), *sorted(Path(__file__).parents[1].glob("formats/version-*.hold"))]
         return [path.read_bytes() for path in paths for _ in range(5 if path.stem == "staged" else 1)]
 
@@ -181,10 +183,11 @@ def hold_file(rng, folder):
     path.write_bytes(mutated_bytes(rng, whole) if (bytewise := rng.random() < 0.1) else whole)
     if not bytewise:
         header, data = taken_apart(path)
-        graph = header["__metadata__"]["holdall.graph"]
+        notes = header["__metadata__"]
+        graph = rng.choice([notes["holdall.graph"], notes.get("holdall.optimized", notes["holdall.graph"])])
         with_settings = [node for node in graph["nodes"] if len(node) > 3]
         part = rng.choice([header, graph, graph["inputs"], *rng.choices(with_settings or [graph], k=3)])
-        mutate_json(rng, part, [*BUILDERS, "float64", "int32", "uint8", "bool", "F16", "I64"])
+        mutate_json(rng, part, [*BUILDERS, "chain", "epilogue", "float64", "int32", "uint8", "bool", "F16", "I64"])
         put_together(path, header, data)
     use_model(rng, path)
 

@@ -25,7 +25,8 @@ import holdall as ha
 from holdall.ops.builder import GraphBuilder
 from holdall.rewrite import RewriterConfig, optimize_graph
 from holdall.rewrite.config import PASS_NAMES
-from holdall.rewrite.pipeline import optimized, stages_of
+from holdall.rewrite.passes import stages_of
+from holdall.rewrite.pipeline import optimized
 
 SHAPE = (2, 3, 4)
 

@@ -25,7 +25,7 @@ def session_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def open_session(model: Model, arguments: Namespace) -> Session:
-    return Session(model.graph, model._store, Options(**session_options(arguments)), graph_for=model._graph_for)
+    return model._session(Options(**session_options(arguments)))
 
 
 def reserve_disk(fit: Fit, unit: str) -> None:

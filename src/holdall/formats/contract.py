@@ -16,6 +16,10 @@ class Source(Protocol):
         """On symbolic sizes."""
 
     @property
+    def optimized(self) -> Graph | None:
+        """What the default passes make of `graph`, if the file has that too."""
+
+    @property
     def weights(self) -> Weights:
         """By the names of the graph's parameters. As a `FileWeight`, each stays on disk."""
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from holdall import runtime
 from holdall.errors import InputError, StateError
-from holdall.ir.graph import Graph
 from holdall.ir.types import TensorType, show_shape
 from holdall.lite.config import IO, Config, LiteIOType, LiteTensorPhase, NetworkIO
 from holdall.lite.tensor import Layout, Tensor
@@ -157,14 +156,11 @@ class Network:
         if self._only_configured:
             outputs = {name: port for name, port in outputs.items() if port.io in self._io.outputs}
         names = list(outputs)
-        session = runtime.Session(
-            _with_outputs(model.graph, names),
-            model._store,
-            runtime.Options(config.budget, self._threads, config.spill, config.spill_dir, options.graph_opt_level > 0),
-            lambda shapes: _with_outputs(model._graph_for(shapes), names),
-            like=source.session if source and list(source.outputs) == names else None,
-            arena=self._arena,
+        settings = runtime.Options(
+            config.budget, self._threads, config.spill, config.spill_dir, options.graph_opt_level > 0
         )
+        like = source.session if source and list(source.outputs) == names else None
+        session = _with_outputs(model, names)._session(settings, like, self._arena)
         loaded = _Loaded(model, session, inputs, outputs)
         if self._io.inputs and all(port.tensor._layout._shape is not None for port in inputs.values()):
             self._lay_out_outputs(loaded)
@@ -257,10 +253,10 @@ class Network:
             self._on_finish(dict(loaded.outputs))
 
 
-def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
-    if len(names) == len(graph.outputs):
-        return graph
-    return replace(graph, outputs={name: graph.outputs[name] for name in names}).pruned()
+def _with_outputs(model: Model, names: Sequence[str]) -> Model:
+    if len(names) == len(model.outputs):
+        return model
+    return model._transformed(lambda graph: replace(graph, outputs={x: graph.outputs[x] for x in names}).pruned(), {})
 
 
 def _input_shape(tensor: Tensor) -> tuple[int, ...]:

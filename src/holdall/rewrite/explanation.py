@@ -8,7 +8,7 @@ from typing import NamedTuple
 from holdall.ir.graph import Graph
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.liveness import Liveness
-from holdall.rewrite.pipeline import run_stage, stages_of
+from holdall.rewrite.passes import run_stage, stages_of
 
 
 class Effect(NamedTuple):

@@ -23,7 +23,6 @@ from holdall.plan.schedule import Place, columns
 from holdall.plan.scheduler import Found
 from holdall.plan.unbudgeted import unbudgeted
 from holdall.rewrite.config import RewriterConfig
-from holdall.rewrite.pipeline import optimized
 from holdall.runtime.binding import Bound, Templates
 from holdall.runtime.encoding import Encoded, External, Words
 from holdall.runtime.lowering import Lowered, lower
@@ -110,9 +109,11 @@ def _sized(found: Found, lowered: Lowered, extra_bytes: int = 0) -> Sized:
 
 
 class Compiler:
+    """Of a graph that the passes have run on."""
+
     def __init__(self, graph: Graph, weights: Weights, settings: Settings, changing: Collection[str] = ()) -> None:
         self.settings, swaps = settings, settings.spill and settings.optimize
-        self.lowered = lower(optimized(graph, settings.rewriter), weights, swaps, changing)
+        self.lowered = lower(graph, weights, swaps, changing)
         self.inputs = self.lowered.inputs
         self.lowered.set_apart(settings.apart)
         self._templates = Templates(self.lowered)

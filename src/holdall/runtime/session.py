@@ -21,6 +21,7 @@ from holdall.ir.weights import Weights
 from holdall.ops.faults import fault_error
 from holdall.plan.problem import Home
 from holdall.recent import Recent
+from holdall.rewrite.pipeline import optimized
 from holdall.runtime.arena import Arena
 from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
@@ -49,6 +50,7 @@ class Session(ForkAware):
 
     Args:
         graph_for: Gives a graph for shapes that break `graph`'s assumptions.
+        is_optimized: The passes of `options` have run on `graph` already, though not on those of `graph_for`.
         like: A session of the same graph and store, whose compiled form this one shares.
         arena: One to take turns in with other sessions.
     """
@@ -60,6 +62,7 @@ class Session(ForkAware):
         options: Options,
         graph_for: Callable[[Shapes], Graph] | None = None,
         *,
+        is_optimized: bool = False,
         like: Session | None = None,
         arena: Arena | None = None,
     ) -> None:
@@ -85,7 +88,7 @@ class Session(ForkAware):
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
         else:
-            self._compiler = self._compiled(graph, store)
+            self._compiler = Compiler(graph, store, self._settings) if is_optimized else self._compiled(graph, store)
         self._team = new_team(self._settings.workers)
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
@@ -96,7 +99,7 @@ class Session(ForkAware):
 
     def _compiled(self, graph: Graph, store: Weights) -> Compiler | Staged:
         if not graph.is_staged:
-            return Compiler(graph, store, self._settings)
+            return Compiler(optimized(graph, self._settings.rewriter), store, self._settings)
         from holdall.runtime.staging import Staged
 
         return Staged(graph, store, self._settings)

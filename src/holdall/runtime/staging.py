@@ -27,6 +27,7 @@ from holdall.ops.storage import numbers
 from holdall.ops.tensor import Tensor
 from holdall.plan.problem import Home, aligned
 from holdall.recent import Recent
+from holdall.rewrite.pipeline import optimized
 from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.options import Budget
 from holdall.runtime.summary import Plan
@@ -116,6 +117,7 @@ class Staged:
         return StagedRuns(self, dict(bindings), budget)
 
     def compiler(self, graph: Graph) -> Compiler:
+        graph = optimized(graph, self.settings.rewriter)
         return Compiler(graph, self.weights, self.settings, changing=self.graph.updates.keys())
 
     def compiled(self, stage: Stage, weights: tuple[str | None, ...]) -> _Compiled:

@@ -39,7 +39,7 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _NOT_FINITE = ("inf", "-inf", "nan")
 
 
-def _require(condition: bool, problem: str, *shown: object) -> None:
+def require(condition: bool, problem: str, *shown: object) -> None:
     """What is `shown` goes into the braces of `problem`, and only if it fails, since showing a type is slow."""
     if not condition:
         raise InputError(problem.format(*shown))
@@ -51,9 +51,13 @@ class Attributes:
     def __init__(self, stored: Mapping[str, Any], names: Mapping[str, Dim]) -> None:
         self.left, self._names = {**stored}, names
 
+    def of_part(self, stored: Mapping[str, Any]) -> Attributes:
+        """Those of something inside the node."""
+        return Attributes(stored, self._names)
+
     def take(self, key: str, *kinds: type) -> Any:
         value = self.left.pop(key, None)
-        _require(type(value) in kinds, "its attribute {!r} is missing or of the wrong kind", key)
+        require(type(value) in kinds, "its attribute {!r} is missing or of the wrong kind", key)
         return value
 
     def flag(self, key: str) -> bool:
@@ -61,7 +65,7 @@ class Attributes:
 
     def real(self, key: str) -> float:
         value = self.take(key, float, int, str)
-        _require(not isinstance(value, str) or value in _NOT_FINITE, "its attribute {!r} is not a number", key)
+        require(not isinstance(value, str) or value in _NOT_FINITE, "its attribute {!r} is not a number", key)
         return float(value)
 
     def size(self, key: str) -> Dim:
@@ -77,17 +81,17 @@ class Attributes:
         return tuple(map(self._whole, self.take(key, list)))
 
     def _whole(self, value: Any) -> int:
-        _require(type(value) is int and abs(value) < 2**62, "{!r} is not an integer that fits", value)
+        require(type(value) is int and abs(value) < 2**62, "{!r} is not an integer that fits", value)
         return int(value)
 
     def axis(self, x: Tensor) -> int:
         axis = self.integer("axis")
-        _require(0 <= axis < x.ndim, "{} has no axis {}", x.type, axis)
+        require(0 <= axis < x.ndim, "{} has no axis {}", x.type, axis)
         return axis
 
     def dtype(self) -> DType:
         name = self.take("dtype", str)
-        _require(name in _DTYPES, "{!r} is not an element type", name)
+        require(name in _DTYPES, "{!r} is not an element type", name)
         return _DTYPES[name]
 
     def window(self) -> Window:
@@ -102,9 +106,9 @@ def _function(name: str, arity: int) -> Builder:
 
     def build(given: Attributes, *operands: Tensor) -> Tensor:
         dtypes = [x.dtype for x in operands]
-        _require(len(dtypes) == arity, "it takes {} input(s)", arity)
+        require(len(dtypes) == arity, "it takes {} input(s)", arity)
         condition, alike = (dtypes[0], dtypes[1:]) if name == "where" else (BOOL, dtypes)
-        _require(condition == BOOL and len(set(alike)) == 1, "its inputs' element types do not agree")
+        require(condition == BOOL and len(set(alike)) == 1, "its inputs' element types do not agree")
         return apply(function, *operands)
 
     return build
@@ -117,13 +121,13 @@ def _scalar(given: Attributes) -> Tensor:
 
 def _range(given: Attributes) -> Tensor:
     count, dtype = given.size("count"), given.dtype()
-    _require(at_least(count, 0) and dtype in (INT32, INT64), "it needs a count from 0 on, and int32 or int64")
+    require(at_least(count, 0) and dtype in (INT32, INT64), "it needs a count from 0 on, and int32 or int64")
     return apply(Iota(count, dtype))
 
 
 def _transpose(given: Attributes, x: Tensor) -> Tensor:
     axes = given.integers("axes")
-    _require(sorted(axes) == list(range(x.ndim)), "{} is no order of the axes of {}", axes, x.type)
+    require(sorted(axes) == list(range(x.ndim)), "{} is no order of the axes of {}", axes, x.type)
     return apply(Transpose(axes), x)
 
 
@@ -131,7 +135,7 @@ def _require_inside(start: Dim, count: Dim, step: int, size: Dim) -> None:
     lowest, highest = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
     inside = count == 0 or (at_least(lowest, 0) and at_least(size, highest + 1))
     sound = step != 0 and at_least(count, 0) and at_least(size, 0)
-    _require(sound and inside, "{} steps of {} from {} leave an axis of {}", count, step, start, size)
+    require(sound and inside, "{} steps of {} from {} leave an axis of {}", count, step, start, size)
 
 
 def _slice(given: Attributes, x: Tensor) -> Tensor:
@@ -147,18 +151,18 @@ def _spread(given: Attributes, x: Tensor) -> Tensor:
 
 
 def _concatenate(given: Attributes, *parts: Tensor) -> Tensor:
-    _require(len({x.dtype for x in parts}) == 1, "it needs inputs of one element type")
+    require(len({x.dtype for x in parts}) == 1, "it needs inputs of one element type")
     return apply(Concatenate(given.axis(parts[0])), *parts)
 
 
 def _with_rows(x: Tensor) -> Tensor:
-    _require(x.ndim > 0, "it takes no scalar")
+    require(x.ndim > 0, "it takes no scalar")
     return x
 
 
 def _require_rows(table: Tensor, indices: Tensor, updates: Tensor) -> None:
     (rows,) = Take().infer([_with_rows(table).type, indices.type, indices.type])
-    _require(updates.dtype == rows.dtype and same_shape(updates.shape, rows.shape), "the updates must be {}", rows)
+    require(updates.dtype == rows.dtype and same_shape(updates.shape, rows.shape), "the updates must be {}", rows)
 
 
 def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
@@ -168,7 +172,7 @@ def _scatter_add(given: Attributes, table: Tensor, indices: Tensor, updates: Ten
 
 def _scatter(given: Attributes, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     update = given.take("update", str)
-    _require(update in UPDATES, "{!r} is no way to update a row", update)
+    require(update in UPDATES, "{!r} is no way to update a row", update)
     _require_rows(table, indices, updates)
     return scatter(update, table, indices, updates)
 
@@ -186,7 +190,7 @@ def _recurrence(cell: Any) -> Builder:
 def _reduction(kind: Any) -> Builder:
     def build(given: Attributes, x: Tensor) -> Tensor:
         axes = given.integers("axes")
-        _require(bool(axes) and list(axes) == sorted({*axes} & {*range(x.ndim)}), "{} has no axes {}", x.type, axes)
+        require(bool(axes) and list(axes) == sorted({*axes} & {*range(x.ndim)}), "{} has no axes {}", x.type, axes)
         return apply(Reduce(kind, axes), x)
 
     return build
@@ -194,7 +198,7 @@ def _reduction(kind: Any) -> Builder:
 
 def _matmul(given: Attributes, a: Tensor, b: Tensor) -> Tensor:
     batch, terms = given.integer("batch"), given.integer("terms")
-    _require(min(batch, terms) >= 0 and batch + terms <= min(a.ndim, b.ndim), "its inputs have too few axes")
+    require(min(batch, terms) >= 0 and batch + terms <= min(a.ndim, b.ndim), "its inputs have too few axes")
     return apply(Matmul(batch, a.ndim - batch - terms, terms), a, b)
 
 
@@ -205,7 +209,7 @@ def _coded_matmul(given: Attributes, a: Tensor, codes: Tensor, *steps: Tensor) -
 def _conv_transpose(given: Attributes, x: Tensor, weight: Tensor) -> Tensor:
     window, groups, shape = given.window(), given.integer("groups"), given.sizes("shape")
     (back,) = Conv(window, groups).infer([ValueType(x.dtype, shape), weight.type])
-    _require(same_shape(back.shape, x.shape) and all(at_least(size, 0) for size in shape), "its shape does not fit")
+    require(same_shape(back.shape, x.shape) and all(at_least(size, 0) for size in shape), "its shape does not fit")
     return apply(ConvInputGrad(window, groups, shape), x, weight)
 
 
@@ -214,7 +218,7 @@ def _pooling(kind: Any) -> Builder:
 
 
 def _softmax_statistics(given: Attributes, logits: Tensor, labels: Tensor) -> list[Tensor]:
-    _require(labels.dtype == INT64, "its labels must be int64")
+    require(labels.dtype == INT64, "its labels must be int64")
     return label_statistics(logits, labels, given.integer("ignored"))
 
 
@@ -222,7 +226,7 @@ def _attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, mas
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     fits = all(x.ndim == 4 and same_shape(x.shape[:2], query.shape[:2]) for x in operands)
     fits = fits and (mask is None or same_shape(mask.shape[2:], (query.shape[2], key.shape[2])))
-    _require(fits, "its inputs must have four axes, and agree in batch, heads and positions")
+    require(fits, "its inputs must have four axes, and agree in batch, heads and positions")
     return apply(Attention(given.real("scale"), given.flag("zero_empty_rows")), *operands)
 
 

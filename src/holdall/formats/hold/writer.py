@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from holdall.formats import hold, safetensors
 from holdall.formats.atomic import atomic_write, require_room
 from holdall.formats.hold import control
 from holdall.formats.hold.descriptions import Stored, described_as, stored
+from holdall.formats.hold.graphs import GraphReader
+from holdall.formats.hold.optimized import interface, read_optimized, stamp
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import CONSTANT, oldest_vocabulary
 from holdall.formats.lowering import lowered
@@ -25,6 +28,7 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant
 from holdall.ops.products import Matmul
 from holdall.ops.views import Transpose
+from holdall.rewrite.pipeline import optimized
 
 _LEAST_PANEL_BYTES = 64 << 10  # A smaller matrix is packed from the cache, in next to no time.
 
@@ -57,19 +61,24 @@ def hold_writer(
 ) -> HoldWriter:
     contents = _Contents()
     graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
-    described = {key: contents.described(each, weights) for key, each in graphs.items()}
+    described = {key: _json(contents.described(each, weights)) for key, each in graphs.items()}
+    if copy := contents.optimized_copy(described[hold.GRAPH_KEY]):
+        described[hold.OPTIMIZED_KEY] = copy
     # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
     tensors = dict(sorted(contents.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
     panels = contents.panels()
     layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()}
     notes = {
-        hold.FORMAT_KEY: hold.FORMAT_VERSION,
+        hold.FORMAT_KEY: _json(hold.FORMAT_VERSION),
         **described,
-        hold.LAYOUTS_KEY: dict.fromkeys(tensors, hold.PLAIN_LAYOUT) | layouts,
-        hold.METADATA_KEY: dict(metadata),
+        hold.LAYOUTS_KEY: _json(dict.fromkeys(tensors, hold.PLAIN_LAYOUT) | layouts),
+        hold.METADATA_KEY: _json(dict(metadata)),
     }
-    texts = {key: json.dumps(note, separators=(",", ":"), default=int) for key, note in notes.items()}
-    return HoldWriter(tensors, panels, texts)
+    return HoldWriter(tensors, panels, notes)
+
+
+def _json(note: Any) -> str:
+    return json.dumps(note, separators=(",", ":"), default=int)
 
 
 class _Contents:
@@ -79,6 +88,7 @@ class _Contents:
         self.tensors: dict[str, Weight] = {}
         self._weight_keys: dict[str, str] = {}
         self._readings: defaultdict[str, set[bool | None]] = defaultdict(set)
+        self._constant_keys: dict[int, str] = {}  # By the id of an array that holds one of the tensors already.
         self._unique = GraphBuilder().unique
         self._unique(safetensors.METADATA)
 
@@ -94,13 +104,31 @@ class _Contents:
         readings = _readings(graph)
         for name, each in graph.parameters.items():
             self._readings[self._weight_keys[name]] |= {None} if name in graph.updates else readings[each.value]
+        described = self._whole(graph)
+        return {"vocabulary": oldest_vocabulary(node["op"] for node in described["nodes"]), **described}
+
+    def optimized_copy(self, graph_text: str) -> str | None:
+        """Of the graph as a reader will find it, without hints. None unless the copy reads back as the same work."""
+        reader, before = GraphReader(self.tensors), dict(self.tensors)
+        with contextlib.suppress(InputError):
+            found = reader.symbolic(json.loads(graph_text))
+            if not found.is_staged:
+                graph = optimized(found)
+                self._constant_keys = {id(array): key for key, array in reader.constants.items()}
+                note = _json({"stamp": stamp(graph_text), **self._whole(graph)})
+                back = read_optimized(note, graph_text, self.tensors)
+                if back and interface(back[1]) == interface(found) and _work(back[1]) == _work(graph):
+                    return note
+        self.tensors = before
+        return None
+
+    def _whole(self, graph: Graph) -> dict[str, Any]:
         parameters = [
             {"name": name, "tensor": self._weight_keys[name], "trainable": bool(each.trainable)}
             for name, each in graph.parameters.items()
         ]
         described, numbers = self._nodes_and_conditions(graph)
         return {
-            "vocabulary": oldest_vocabulary(node["op"] for node in described["nodes"]),
             "inputs": [
                 {"name": name, "dtype": x.type.dtype.name, "shape": [*map(encoded_size, x.type.shape)]}
                 for name, x in graph.inputs.items()
@@ -152,10 +180,15 @@ class _Contents:
 
     def _stored(self, node: Node) -> Stored:
         if isinstance(node.primitive, Constant):
-            return Stored(
-                CONSTANT, {"tensor": self._tensor(node.name, HeldWeight(node.primitive.array))}, (), node.outputs
-            )
+            array = node.primitive.array
+            key = self._constant_keys.get(id(array)) or self._tensor(node.name, HeldWeight(array))
+            return Stored(CONSTANT, {"tensor": key}, (), node.outputs)
         return control.stored(node, self._inner) if node.primitive.ends_stage else stored(node)
+
+
+def _work(graph: Graph) -> list[Any]:
+    """Nodes with no inputs are left out, since a reader makes some of those for itself."""
+    return [(node.primitive, [x.type for x in node.inputs]) for node in graph.nodes if node.inputs]
 
 
 def _readings(graph: Graph) -> defaultdict[Value, set[bool | None]]:

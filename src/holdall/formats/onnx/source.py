@@ -37,6 +37,8 @@ class OnnxSource:
     does, but others might, each run builds the graph for its own sizes.
     """
 
+    optimized = None
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = OnnxFile(path)
         self._model = self.file.parse()
