@@ -5,9 +5,13 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-// The right factor is packed this many columns at a time, which stay in the second-level cache.
+// The right factor is packed this many columns at a time, which stay in the second-level cache. Many rows take at least
+// four tiles, which share the cost of setting up a band. Few would wait longer for their first group than they saved.
 template <class T>
-constexpr int64_t kGroupColumns = 2 * kSpanBytes / sizeof(T);
+constexpr int64_t group_columns(int64_t rows) {
+  constexpr int64_t narrow = 2 * kSpanBytes / sizeof(T);
+  return rows < 40 * kTileRows ? narrow : std::max<int64_t>(narrow, 4 * kTileColumns<T>);
+}
 
 // Stored panels are shared out so many columns at a time: whole panels, and whole tiles.
 template <class T>
@@ -34,7 +38,8 @@ template <class T>
 ScratchLayout lay_out_scratch(int64_t rows, int64_t depth, int64_t columns) {
   ScratchLayout layout;
   depth = std::min(depth, kMaxChunkDepth);
-  const int64_t right_elements = Panels<T>::elements(depth, std::min(columns, kGroupColumns<T>)) + depth * kLanes<T>;
+  columns = std::min(columns, group_columns<T>(rows));
+  const int64_t right_elements = Panels<T>::elements(depth, columns) + depth * kLanes<T>;
   layout.left_pitch = round_up(depth + kLanes<T>, kLineBytes / sizeof(T));
   layout.left_offset = round_up(right_elements * sizeof(T), kAlignment);
   layout.places_offset = layout.left_offset + std::min(rows, kMaxCopiedRows) * layout.left_pitch * sizeof(T);
@@ -92,8 +97,8 @@ class BlockTask {
 
   // With no packing to repay, few rows do best on few columns, since less is then fetched before any arithmetic.
   Range first_group(Range columns) const {
-    const int64_t most = product_.stored ? round_up(rows_.count, kStoredStep<T>) : kGroupColumns<T>;
-    return {columns.begin, std::min({most, kGroupColumns<T>, columns.count})};
+    const int64_t most = product_.stored ? round_up(rows_.count, kStoredStep<T>) : columns.count;
+    return {columns.begin, std::min({most, group_columns<T>(rows_.count), columns.count})};
   }
 
   void run_chunk(Chunk chunk, Chunk next, Range columns) {

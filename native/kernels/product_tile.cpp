@@ -13,6 +13,9 @@ constexpr int kTurnTerms = 4;
 // The tiles that do nearly all the work repay a longer loop: wide, at least this high, and with dense rows on the left.
 constexpr int kUnrolledRows = 4;
 
+// A tile of 64-byte vectors reads a packed panel faster than the hardware brings it into the first-level cache.
+constexpr int kTermsAhead = kVectorBytes == 64 ? 8 : 0;
+
 // Walks along a band's left factor. Two pointers and two offsets reach six rows with no arithmetic.
 template <class T>
 class LeftWalk {
@@ -70,14 +73,23 @@ struct Sums {
 
   template <int Terms>
   HOLDALL_INLINE void add_terms(LeftWalk<T>& left, const T*& right, int64_t pitch) {
+    int64_t fourth = 3 * pitch;
     HOLDALL_UNROLL
     for (int term = 0; term < Terms; ++term) {
       left.hide();
+      // As in `hide`, for a tile that spans four stored panels.
+      if constexpr (Vectors * kLanes<T> > 2 * Width) asm("" : "+r"(right), "+r"(pitch), "+r"(fourth));
+      const int64_t panels[] = {0, pitch, 2 * pitch, fourth};
       Vec<T> factors[Vectors];
       HOLDALL_UNROLL
       for (int part = 0; part < Vectors; ++part) {
         const int column = part * kLanes<T>;
-        factors[part] = load(right + column / Width * pitch + term * Width + column % Width);
+        const T* from = right + panels[column / Width] + term * Width + column % Width;
+        factors[part] = load(from);
+        if constexpr (kTermsAhead > 0 && Terms > 1 && Width == kTileColumns<T>) {
+          const Span ahead = reinterpret_cast<Span>(from) + kTermsAhead * Width * sizeof(T);
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+        }
       }
       HOLDALL_UNROLL
       for (int row = 0; row < Rows; ++row) {
