@@ -1,5 +1,6 @@
 // Memory straight from the system, so that the process grows by what was asked for and shrinks when it is freed.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #endif
 
 #include "bindings.h"
+#include "runtime/pager.h"
 #include "runtime/pages.h"
 
 namespace nb = nanobind;
@@ -61,6 +63,14 @@ nb::capsule closer_of(int descriptor) {
           }};
 }
 
+// One call, so that the thread cannot outlive the mappings, whatever `action` raises.
+nb::object while_paging_in(const std::vector<ReadOnlyBytes>& mappings, nb::callable action) {
+  std::vector<std::span<const uint8_t>> ranges;
+  for (const ReadOnlyBytes& mapping : mappings) ranges.emplace_back(mapping.data(), mapping.size());
+  const Pager pager(std::move(ranges));
+  return action();
+}
+
 void trim_heap() {
 #if defined(__GLIBC__)
   malloc_trim(0);
@@ -73,6 +83,7 @@ void bind_memory(nb::module_& module) {
   module.def("allocate", allocate, "bytes"_a);
   module.def("map_file", map_file, "descriptor"_a, "offset"_a, "bytes"_a);
   module.def("closer_of", closer_of, "descriptor"_a);
+  module.def("while_paging_in", while_paging_in, "mappings"_a, "action"_a);
   module.def("trim_heap", trim_heap);
 }
 

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import holdall as ha
+from holdall import _native
 from holdall.rewrite import RewriterConfig, optimize_graph
 
 NEEDLESS = (
@@ -65,6 +67,28 @@ def test_a_pass_that_finds_nothing_copies_nothing():
     graph = ha.capture(lambda x, y: ha.tanh(x) @ y, np.ones((2, 3), "f"), np.ones((3, 2), "f")).graph
     config = RewriterConfig(optimizers=["arithmetic", "layout", "dependency"])
     assert optimize_graph(config, graph).nodes == graph.nodes
+
+
+def test_compiling_pages_in_the_factors_but_no_table_and_nothing_under_a_budget(tmp_path, monkeypatch):
+    table, layer, paged = ha.nn.Embedding(50, 8), ha.nn.Linear(8, 3), []
+    ha.capture(lambda ids: layer(table(ids)), np.arange(4)).save(tmp_path / "model.hold")
+    monkeypatch.setattr(_native, "while_paging_in", lambda mappings, action: paged.extend(mappings) or action())
+    model = ha.load(tmp_path / "model.hold")
+    ha.compile(model, threads=2, budget="1GiB")
+    ha.compile(model, threads=1)
+    assert paged == []
+    ha.compile(model, threads=2)
+    assert [each.tobytes() for each in paged] == [layer.weight.numpy().tobytes()]
+
+
+def test_paging_in_survives_a_file_that_was_cut_short_and_an_action_that_fails(tmp_path):
+    with (tmp_path / "weights").open("w+b") as file:
+        file.truncate(64 << 20)
+        mapping = _native.map_file(file.fileno(), 5, 60 << 20)
+        file.truncate(0)
+    assert _native.while_paging_in([mapping], lambda: time.sleep(0.02) or "done") == "done"
+    with pytest.raises(ZeroDivisionError):
+        _native.while_paging_in([mapping], lambda: 1 / 0)
 
 
 def test_calls_that_differ_only_in_which_inputs_share_memory_are_lowered_apart():

@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are quick to define.
+"""Dataclasses that are quick to define.
 
 `dataclass(frozen=True)` compiles six methods for each class, and there is a class for each primitive, so that would be
 half of the time that `import holdall` takes. These share their code. `fields`, `replace` and `match` work as usual.
@@ -7,7 +7,7 @@ half of the time that `import holdall` takes. These share their code. `fields`, 
 from collections.abc import Callable
 from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar, dataclass_transform
+from typing import Any, NoReturn, TypeVar, cast, dataclass_transform
 
 _Class = TypeVar("_Class", bound=type[Any])
 
@@ -30,6 +30,13 @@ def frozen(cls: _Class) -> _Class:
         __eq__=lambda self, other: key(self) == key(other) if type(other) is type(self) else NotImplemented,
         __hash__=lambda self: hash(key(self)),
     )
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def slotted(cls: _Class) -> _Class:
+    """As `dataclass(eq=False, slots=True)`."""
+    cls.__doc__ = cls.__doc__ or cls.__name__
+    return _with_methods(cast(_Class, dataclass(repr=False, eq=False, slots=True)(cls)), __repr__=_shown)
 
 
 def _with_methods(cls: _Class, **methods: Callable[..., Any]) -> _Class:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from holdall import _native
 from holdall.ir.types import Array
+from holdall.records import slotted
 
 
 class Home(IntEnum):
@@ -24,7 +25,7 @@ class Home(IntEnum):
     STATE = 5  # A weight that the run changes. It stays in memory or in the spill file.
 
 
-@dataclass(eq=False, slots=True)
+@slotted
 class Storage:
     """Bytes that are written once. A recomputed copy or a tile has the `value` of the original."""
 
@@ -46,7 +47,7 @@ class Cut(NamedTuple):
     span: int
 
 
-@dataclass(eq=False, slots=True)
+@slotted
 class Task:
     """One kernel call. `overwrites` pairs a write with a read that it may replace in memory."""
 
@@ -75,7 +76,7 @@ class Stream(NamedTuple):
     stores: bool
 
 
-@dataclass(eq=False, slots=True)
+@slotted
 class Loop:
     """Runs `body` on `piece` of an axis's `units` at a time.
 

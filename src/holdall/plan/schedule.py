@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ import numpy as np
 from holdall import _native
 from holdall.ir.types import Array
 from holdall.plan.problem import Loop, Storage, Task, aligned
+from holdall.records import slotted
 
 
 class Place(Enum):
@@ -21,7 +22,7 @@ class Place(Enum):
     FILE = "file"  # A weight's own place on disk.
 
 
-@dataclass(eq=False, slots=True)
+@slotted
 class Buffer:
     """In use during the calls `[lower, upper)`, counted through loop bodies. Scratch has a task for its owner."""
 
@@ -39,7 +40,7 @@ class CallStep(NamedTuple):
     buffers: list[int]  # The operands, then the scratch.
 
 
-@dataclass(slots=True)
+@slotted
 class StreamStep:
     tile: int
     span_bytes: int
@@ -72,7 +73,7 @@ class CommitStep(NamedTuple):
 Step: TypeAlias = CallStep | LoopStep | TransferStep | WaitStep | CommitStep
 
 
-@dataclass
+@slotted
 class Schedule:
     buffers: list[Buffer] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

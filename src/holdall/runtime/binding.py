@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from holdall.ir.sizes import Dim, Size, evaluate
 from holdall.ir.types import Array
 from holdall.plan.costs import task_seconds
 from holdall.plan.problem import Storage, Task
-from holdall.runtime.lowering import Call, Lowered, Signature
+from holdall.runtime.lowering import Lowered, Signature
 from holdall.tile.geometry import NO_LABEL, Geometry, Operand
 
 ADDRESSABLE_BYTES = 1 << 47
@@ -43,17 +43,42 @@ class Template:
         return words
 
 
-def _call_words(call: Call, signature: Signature) -> Iterator[Dim]:
-    """As `read_reference` in native/runtime/program.cpp reads them."""
-    reads = signature.input_count
-    yield from (_native.KERNELS.index(signature.kernel), signature.period, signature.checks_data)
-    yield from (len(signature.attrs), *signature.attrs, len(signature.overwrites))
+def _signature_words(signature: Signature) -> tuple[list[Dim], list[int]]:
+    """A call as `read_reference` in native/runtime/program.cpp reads it, and the places that its slots go in."""
+    reads, places = signature.input_count, []
+    words = [_native.KERNELS.index(signature.kernel), signature.period, signature.checks_data]
+    words += len(signature.attrs), *signature.attrs, len(signature.overwrites)
     for write, read in signature.overwrites:
-        yield from (reads + write, read)
-    yield from (reads, len(call.slots) - reads)
-    for slot, layout, labels in zip(call.slots, signature.layouts, signature.labels, strict=True):
-        yield from (slot.index, layout.offset, DTYPE_NUMBERS[layout.dtype], layout.rank)
-        yield from chain.from_iterable(zip(layout.shape, layout.strides, labels, strict=True))
+        words += reads + write, read
+    words += reads, len(signature.layouts) - reads
+    for layout, labels in zip(signature.layouts, signature.labels, strict=True):
+        places.append(len(words))
+        words += 0, layout.offset, DTYPE_NUMBERS[layout.dtype], layout.rank
+        words += chain.from_iterable(zip(layout.shape, layout.strides, labels, strict=True))
+    return words, places
+
+
+class CallTemplate:
+    """The words of all calls. Those of a signature are made once, however many layers repeat it."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        described = [*map(_signature_words, lowered.signatures)]
+        self._distinct = Template(chain.from_iterable(words for words, _ in described))
+        ends = [0, *accumulate(len(words) for words, _ in described)]
+        self._spans = [slice(ends[call.signature], ends[call.signature + 1]) for call in lowered.calls]
+        places, start = array("q"), 0
+        for call in lowered.calls:
+            words, inner = described[call.signature]
+            places.extend(start + place for place in inner)
+            start += len(words)
+        self._places = np.array(places, np.int64)
+        self._slots = np.fromiter((slot.index for call in lowered.calls for slot in call.slots), np.int64)
+
+    def filled(self, bindings: Mapping[str, int]) -> Array:
+        distinct = self._distinct.filled(bindings)
+        words = np.concatenate([distinct[:0], *(distinct[span] for span in self._spans)])
+        words[self._places] = self._slots
+        return words
 
 
 class Templates:
@@ -61,7 +86,7 @@ class Templates:
         self.lowered = lowered
         signatures = lowered.signatures
         try:
-            self.calls = Template(chain.from_iterable(_call_words(x, signatures[x.signature]) for x in lowered.calls))
+            self.calls = CallTemplate(lowered)
             self.sizes = Template(slot.nbytes for slot in lowered.slots)
             self.flops = Template(signatures[call.signature].flops for call in lowered.calls)
         except OverflowError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,11 @@ from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.primitive import WHOLE, Primitive, View
 from holdall.ops.products import PanelMatmul
 from holdall.plan.problem import Home
+from holdall.records import slotted
 from holdall.tile.geometry import NO_LABEL
 
 
-@dataclass(eq=False, slots=True)
+@slotted
 class Slot:
     """A storage of symbolic size. One that is not a temporary has the `name` by which the caller knows it."""
 
@@ -66,7 +67,7 @@ class Located(NamedTuple):
     layout: Layout
 
 
-@dataclass
+@slotted
 class Lowered:
     inputs: dict[str, ValueType]
     outputs: dict[str, ValueType]
@@ -92,6 +93,17 @@ def _row_major_results(graph: Graph) -> set[Value]:
     """An output that other work reads keeps the layout that suits that work, and is copied."""
     unread = set(graph.outputs.values()).difference(*(node.inputs for node in graph.nodes))
     return unread | set(graph.updates.values())
+
+
+def _placed(
+    primitive: Primitive, given: Sequence[Layout], delivered: Sequence[bool], types: Sequence[ValueType]
+) -> tuple[list[int], list[Layout]]:
+    """The inputs that need a dense copy, and the layouts of the results."""
+    copied = [index for index, layout in enumerate(given) if not primitive.accepts(index, layout)]
+    read = [Layout.dense(layout.type) if index in copied else layout for index, layout in enumerate(given)]
+    if isinstance(primitive, View):
+        return copied, primitive.view(read[0])
+    return copied, primitive.place_results(read, types, delivered)
 
 
 def _signature(
@@ -131,6 +143,7 @@ class _Lowering:
         self.checked: set[str] = set()  # The names of the calls that check data. Their copies need not.
         self.numbers: dict[Signature, int] = {}
         self.seen: dict[Hashable, int] = {}  # By the arguments of `_signature`, which the layers of a model repeat.
+        self.placed: dict[Hashable, tuple[list[int], list[Layout]]] = {}  # Likewise for `_placed`.
         for name, value in graph.inputs.items():
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
         for name, parameter in graph.parameters.items():
@@ -159,15 +172,17 @@ class _Lowering:
         inputs = [self.located[value] for value in node.inputs]
         if isinstance(primitive, SwapOut | SwapIn) and not self.swaps:
             return inputs
-        for index, each in enumerate(inputs):
-            if not primitive.accepts(index, each.layout):
-                if each not in self.dense_copies:
-                    self.dense_copies[each] = self._copy(f"{node.name}/dense", each)
-                inputs[index] = self.dense_copies[each]
+        delivered = tuple([value in self.results for value in node.outputs])
+        use = primitive, tuple([each.layout for each in inputs]), delivered
+        if (placed := self.placed.get(use)) is None:
+            placed = self.placed[use] = _placed(*use, types)
+        copied, layouts = placed
+        for index in copied:
+            if (each := inputs[index]) not in self.dense_copies:
+                self.dense_copies[each] = self._copy(f"{node.name}/dense", each)
+            inputs[index] = self.dense_copies[each]
         if isinstance(primitive, View):
-            return [Located(inputs[0].slot, layout) for layout in primitive.view(inputs[0].layout)]
-        delivered = [value in self.results for value in node.outputs]
-        layouts = primitive.place_results([each.layout for each in inputs], types, delivered)
+            return [Located(inputs[0].slot, layout) for layout in layouts]
         outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
         outputs[0].slot.swapped = isinstance(primitive, SwapOut)
         self._emit(node.name, primitive, inputs, outputs)

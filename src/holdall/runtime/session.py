@@ -7,6 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType, show_shapes
 from holdall.ir.weights import Weights
 from holdall.ops.faults import fault_error
+from holdall.ops.products import Bilinear
+from holdall.ops.views import Transpose
 from holdall.plan.problem import Home
 from holdall.recent import Recent
 from holdall.rewrite.pipeline import optimized
@@ -85,21 +88,25 @@ class Session(ForkAware):
         self._planning_bytes = 0
         self._graph_for, self._rebuildable = graph_for, graph if graph.rebuild else None
         self._emptied: tuple[tuple[str, ...], Compiler | Staged] | None = None
-        if like and like._settings._replace(workers=self._settings.workers) == self._settings:
-            self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
-        else:
-            self._compiler = Compiler(graph, store, self._settings) if is_optimized else self._compiled(graph, store)
         self._team = new_team(self._settings.workers)
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
+        first_phase = partial(self._compiled, graph, store, is_optimized)
+        if like and like._settings._replace(workers=self._settings.workers) == self._settings:
+            self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
+        elif self._budget is None and self._settings.workers > 1 and (mapped := self._state.mapped(_factors(graph))):
+            # The other cores are idle meanwhile, and faults on these pages would be a fifth of the first run.
+            self._compiler = _native.while_paging_in(mapped, first_phase)
+        else:
+            self._compiler = first_phase()
         self._executables: Recent[tuple[tuple[int, ...], ...], Executable | StagedRuns] = Recent(CACHED_PLANS)
         self._arena = arena or Arena()
         super().__init__()
 
-    def _compiled(self, graph: Graph, store: Weights) -> Compiler | Staged:
+    def _compiled(self, graph: Graph, store: Weights, is_optimized: bool = False) -> Compiler | Staged:
         if not graph.is_staged:
-            return Compiler(optimized(graph, self._settings.rewriter), store, self._settings)
+            return Compiler(graph if is_optimized else optimized(graph, self._settings.rewriter), store, self._settings)
         from holdall.runtime.staging import Staged
 
         return Staged(graph, store, self._settings)
@@ -286,6 +293,13 @@ class Session(ForkAware):
             self._state = None
             self._arena.free()
             self._executables.clear()
+
+
+def _factors(graph: Graph) -> list[str]:
+    """The weights that a product reads whole, in the order of their use. Of a table, a run may read only a row."""
+    rights = (node.inputs[1] for node in graph.nodes if isinstance(node.primitive, Bilinear))
+    values = (x.node.inputs[0] if x.node and isinstance(x.node.primitive, Transpose) else x for x in rights)
+    return [x.name for x in values if x.node is None and x.name in graph.parameters]
 
 
 def _output_arrays(

@@ -202,6 +202,11 @@ class State(Mapping[str, Weight], ForkAware):
         places = {index: self._in_file(name) for index, name, in_file in weights if in_file}
         return places | {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
 
+    def mapped(self, names: Iterable[str]) -> list[Array]:
+        """Those that runs will read from a mapping of their file, mapped now."""
+        kept = [name for name in names if name not in self._changing and isinstance(self.current[name], FileWeight)]
+        return [self._in_memory(name, resident=False) for name in kept]
+
     def require_unchanged_files(self) -> None:
         """Asked before a run, as a mapping past the end of its file kills the process, and again after it."""
         for file in self._files_read:
@@ -227,7 +232,7 @@ class State(Mapping[str, Weight], ForkAware):
             bypass_cache(self._direct_files[file].descriptor)
         return self._direct_files.get(file, file)
 
-    def _in_memory(self, name: str, resident: bool) -> Place:
+    def _in_memory(self, name: str, resident: bool) -> Array:
         weight = self.current[name]
         if name in self._changing:
             if not isinstance(weight, InMemory):

@@ -46,7 +46,7 @@ def read_optimized(note: Any, graph_text: str, tensors: Weights) -> tuple[Any, G
         described = json.loads(note)
         if described["stamp"] != stamp(graph_text):
             return None
-        builders = {**BUILDERS, CHAIN: _Chains(), EPILOGUE: _epilogue}
+        builders: dict[str, Builder] = {**BUILDERS, CHAIN: _Chains(), EPILOGUE: _epilogue}
         graph = GraphReader(tensors, builders).symbolic(described)
     except DAMAGE:
         return None

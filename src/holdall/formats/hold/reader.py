@@ -39,7 +39,8 @@ class HoldSource:
             self.metadata = {key: text(each) for key, each in json.loads(notes[hold.METADATA_KEY]).items()}
             self._reader = GraphReader(tensors)
             found = read_optimized(notes.get(hold.OPTIMIZED_KEY), self._graph_text, tensors)
-            described, self.optimized = found or (self._described(self._graph_text), None)
+            described = found[0] if found else self._described(self._graph_text)
+            self.optimized = found[1] if found else None
             self.weights = {each["name"]: tensors[each["tensor"]] for each in described["weights"]}
             if not found:
                 self._graph = self._reader.symbolic(described)
