@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
@@ -28,9 +29,15 @@ DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, R
 
 
 class GraphReader:
-    def __init__(self, tensors: Weights, builders: Mapping[str, Builder] = BUILDERS) -> None:
-        self._tensors, self._builders = tensors, builders
+    def __init__(self, tensors: Weights) -> None:
+        self._tensors, self._builders = tensors, BUILDERS
         self.constants: dict[str, Array] = {}  # One copy of a tensor, however many nodes name it.
+
+    def extended(self, builders: Mapping[str, Builder]) -> GraphReader:
+        """One that knows more operators, and shares this one's constants."""
+        other = copy.copy(self)
+        other._builders = {**self._builders, **builders}
+        return other
 
     def symbolic(self, described: Any) -> Graph:
         names = (size for each in described["inputs"] for size in each["shape"] if size and isinstance(size, str))

@@ -16,7 +16,6 @@ from holdall.formats.hold.graphs import DAMAGE, GraphReader
 from holdall.formats.hold.vocabulary import BUILDERS, Attributes, Builder, require
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import ValueType
-from holdall.ir.weights import Weights
 from holdall.ops.fused import Fused, Step
 from holdall.ops.interpreter import Layer, apply, apply_all, current, result_types, using
 from holdall.ops.pointwise import Pointwise
@@ -40,14 +39,13 @@ def interface(graph: Graph) -> list[list[Any]]:
     return [*typed, [(name, each.value.type, each.trainable) for name, each in graph.parameters.items()]]
 
 
-def read_optimized(note: Any, graph_text: str, tensors: Weights) -> tuple[Any, Graph] | None:
+def read_optimized(note: Any, graph_text: str, reader: GraphReader) -> tuple[Any, Graph] | None:
     """The description and its graph, unless the note is absent, stale or damaged."""
     try:
         described = json.loads(note)
         if described["stamp"] != stamp(graph_text):
             return None
-        builders: dict[str, Builder] = {**BUILDERS, CHAIN: _Chains(), EPILOGUE: _epilogue}
-        graph = GraphReader(tensors, builders).symbolic(described)
+        graph = reader.extended({CHAIN: _Chains(), EPILOGUE: _epilogue}).symbolic(described)
     except DAMAGE:
         return None
     return None if graph.is_staged else (described, graph)

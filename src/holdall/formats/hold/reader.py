@@ -38,7 +38,7 @@ class HoldSource:
             tensors = {key: self._tensor(key, entry, layouts[key]) for key, entry in entries.items()}
             self.metadata = {key: text(each) for key, each in json.loads(notes[hold.METADATA_KEY]).items()}
             self._reader = GraphReader(tensors)
-            found = read_optimized(notes.get(hold.OPTIMIZED_KEY), self._graph_text, tensors)
+            found = read_optimized(notes.get(hold.OPTIMIZED_KEY), self._graph_text, self._reader)
             described = found[0] if found else self._described(self._graph_text)
             self.optimized = found[1] if found else None
             self.weights = {each["name"]: tensors[each["tensor"]] for each in described["weights"]}

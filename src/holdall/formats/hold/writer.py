@@ -116,8 +116,8 @@ class _Contents:
                 graph = optimized(found)
                 self._constant_keys = {id(array): key for key, array in reader.constants.items()}
                 note = _json({"stamp": stamp(graph_text), **self._whole(graph)})
-                back = read_optimized(note, graph_text, self.tensors)
-                if back and interface(back[1]) == interface(found) and _work(back[1]) == _work(graph):
+                back = read_optimized(note, graph_text, reader)
+                if back and interface(back[1]) == interface(found) and _does_the_same(back[1], graph):
                     return note
         self.tensors = before
         return None
@@ -186,9 +186,12 @@ class _Contents:
         return control.stored(node, self._inner) if node.primitive.ends_stage else stored(node)
 
 
-def _work(graph: Graph) -> list[Any]:
+def _does_the_same(copy: Graph, graph: Graph) -> bool:
     """Nodes with no inputs are left out, since a reader makes some of those for itself."""
-    return [(node.primitive, [x.type for x in node.inputs]) for node in graph.nodes if node.inputs]
+    ours, theirs = (
+        [(x.primitive, [y.type for y in x.inputs]) for x in each.nodes if x.inputs] for each in (copy, graph)
+    )
+    return ours == theirs and set(copy.assumptions) == set(graph.assumptions)
 
 
 def _readings(graph: Graph) -> defaultdict[Value, set[bool | None]]:
