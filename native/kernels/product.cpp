@@ -1,6 +1,7 @@
 #include "kernels/product.h"
 
 #include "kernels/product_division.h"
+#include "kernels/product_relief.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
@@ -65,7 +66,8 @@ class BlockTask {
     }
   }
 
-  void run(Range terms, Range columns) {
+  // With a `progress`, other workers may take some of the columns.
+  void run(Range terms, Range columns, Progress* progress) {
     Chunk chunk = product_.depth > 0 ? product_.chunk_at(terms.begin) : Chunk{0, 0, 1};
     if (chunk.depth > 0) {
       // Nothing runs before the first group, but a burst of prefetches still beats a series of misses.
@@ -74,7 +76,7 @@ class BlockTask {
     for (;;) {
       const bool last = chunk.end() == terms.end();
       const Chunk next = last ? Chunk{} : product_.chunk_at(chunk.end());
-      run_chunk(chunk, next, columns);
+      run_chunk(chunk, next, columns, progress);
       if (last) return;
       chunk = next;
     }
@@ -101,7 +103,7 @@ class BlockTask {
     return {columns.begin, std::min({most, group_columns<T>(rows_.count), columns.count})};
   }
 
-  void run_chunk(Chunk chunk, Chunk next, Range columns) {
+  void run_chunk(Chunk chunk, Chunk next, Range& columns, Progress* progress) {
     const bool last = chunk.end() == product_.depth;
     const Matrix<T> left =
         chunk.depth > 0 ? product_.left(item_, rows_, chunk, spare_, spare_pitch_) : Matrix<T>{spare_, 0, 0};
@@ -112,6 +114,11 @@ class BlockTask {
     band_.relu = last && product_.relu;
 
     for (Range rest = columns; rest.count > 0;) {
+      if (progress != nullptr) {
+        const int64_t end = progress->claim(chunk, first_group(rest));
+        columns.count = end - columns.begin;
+        if ((rest.count = end - rest.begin) == 0) return;
+      }
       const Range group = first_group(rest);
       rest = {group.end(), rest.count - group.count};
       Prefetcher next_right;
@@ -201,6 +208,9 @@ void multiply(const Product<T>& product, Team& team) {
   const int64_t most_rows = product.copies_left ? kMaxCopiedRows : kMaxTaskRows;
   const int64_t column_step = product.stored ? kStoredStep<T> : kTileColumns<T>;
   const Division division(product, most_rows, column_step, kLanes<T>, team.workers());
+  const auto run = [&](const BlockWork& work, Worker worker, Progress* progress) {
+    BlockTask<T>(product, layout, worker.scratch, work.item, work.rows).run(work.terms, work.columns, progress);
+  };
   Range terms{0, 0};
   do {
     terms = {terms.end(), product.depth - terms.end()};
@@ -208,12 +218,7 @@ void multiply(const Product<T>& product, Team& team) {
       terms.count = 0;
       while (terms.count < division.round_terms()) terms.count += product.chunk_at(terms.end()).depth;
     }
-    team.for_each(division.tasks(), [&](int64_t task, Worker worker) {
-      const auto [items, rows, columns] = division.part(task);
-      for (int64_t item = items.begin; item < items.end(); ++item) {
-        BlockTask<T>(product, layout, worker.scratch, item, rows).run(terms, columns);
-      }
-    });
+    for_each_block(division, terms, column_step, kLanes<T>, team, run);
   } while (terms.end() < product.depth && !team.stopped());
 }
 

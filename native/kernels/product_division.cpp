@@ -15,17 +15,10 @@ constexpr int64_t kPackingRows = 12;
 constexpr int64_t kCopyingColumns = 16;
 constexpr int64_t kFetchingColumns = 4;
 
-// A tapered block is cut at these quarters.
-constexpr int64_t kTaperCuts[] = {0, 2, 3, 4};
-constexpr int64_t kTaperPieces = 3, kQuarters = 4;
-
-// Tapering may cost each worker this fraction of its work.
-constexpr int64_t kTaperCostDivisor = 64;
-
-// Parts [first, end) of `parts` nearly equal ones, cut at multiples of `unit`.
-Range share_of(Range whole, int64_t unit, int64_t first, int64_t end, int64_t parts) {
-  const int64_t units = ceil_div(whole.count, unit), begin = units * first / parts * unit;
-  return {whole.begin + begin, std::min(whole.count, units * end / parts * unit) - begin};
+// One of `parts` nearly equal parts, cut at multiples of `unit`.
+Range share_of(int64_t whole, int64_t unit, int64_t index, int64_t parts) {
+  const int64_t units = ceil_div(whole, unit), begin = units * index / parts * unit;
+  return {begin, std::min(whole, units * (index + 1) / parts * unit) - begin};
 }
 
 }  // namespace
@@ -44,7 +37,6 @@ Division::Division(const ProductSizes& sizes, int64_t most_rows, int64_t panel_c
     items_per_task_ = 2 * kLeastTaskWork / each;
   } else if (workers > 1) {
     level_workers();
-    taper();
   }
   round_terms_ = ceil_div(sizes.depth, ceil_div(work(row_blocks_, column_blocks_), kMostTaskWork));
 }
@@ -75,24 +67,9 @@ void Division::level_workers() {
   }
 }
 
-// Cores seldom run at one speed. Ever smaller pieces at the end let a fast one take more.
-void Division::taper() {
-  constexpr int64_t never = INT64_MAX / kQuarters;
-  const int64_t by_rows = bands_ / row_blocks_ < kQuarters ? never : work(row_blocks_ * kQuarters, column_blocks_);
-  const int64_t by_columns =
-      panels_ / column_blocks_ < kQuarters ? never : work(row_blocks_, column_blocks_ * kQuarters);
-  const int64_t whole = work(row_blocks_, column_blocks_), quarter = std::min(by_rows, by_columns);
-  const int64_t extra = (quarter - whole / kQuarters + kLeastTaskWork) * kTaperPieces;
-  if (extra > whole * ceil_div(blocks(), workers_) / kTaperCostDivisor) return;
-  tapered_ = std::min(blocks(), workers_);
-  taper_rows_ = by_rows < by_columns;
-}
+int64_t Division::tasks() const { return ceil_div(sizes_.batch, items_per_task_) * row_blocks_ * column_blocks_; }
 
-int64_t Division::blocks() const { return ceil_div(sizes_.batch, items_per_task_) * row_blocks_ * column_blocks_; }
-
-int64_t Division::tasks() const { return blocks() + tapered_ * (kTaperPieces - 1); }
-
-Division::Part Division::block(int64_t index) const {
+Division::Part Division::part(int64_t index) const {
   const int64_t first_item = index / (row_blocks_ * column_blocks_) * items_per_task_;
   index %= row_blocks_ * column_blocks_;
   // Neighbouring tasks share their part of the larger factor, so that it comes from memory once.
@@ -100,21 +77,8 @@ Division::Part Division::block(int64_t index) const {
   const int64_t row = rows_first ? index % row_blocks_ : index / column_blocks_;
   const int64_t column = rows_first ? index / row_blocks_ : index % column_blocks_;
   return {{first_item, std::min(items_per_task_, sizes_.batch - first_item)},
-          share_of({0, sizes_.rows}, kTileRows, row, row + 1, row_blocks_),
-          share_of({0, sizes_.columns}, panel_columns_, column, column + 1, column_blocks_)};
-}
-
-// The team gives each worker an equal stretch of the tasks, and each stretch ends in the pieces of a tapered block.
-Division::Part Division::part(int64_t task) const {
-  if (tapered_ == 0) return block(task);
-  const int64_t stretch = ((task + 1) * tapered_ - 1) / tasks(), last = (stretch + 1) * blocks() / tapered_ - 1;
-  const int64_t index = task - stretch * (kTaperPieces - 1);
-  if (index < last) return block(index);
-  Part part = block(last);
-  const int64_t* cuts = kTaperCuts + (index - last);
-  Range& side = taper_rows_ ? part.rows : part.columns;
-  side = share_of(side, taper_rows_ ? kTileRows : panel_columns_, cuts[0], cuts[1], kQuarters);
-  return part;
+          share_of(sizes_.rows, kTileRows, row, row_blocks_),
+          share_of(sizes_.columns, panel_columns_, column, column_blocks_)};
 }
 
 }  // namespace holdall::HOLDALL_ISA

@@ -17,21 +17,19 @@ class Division {
   int64_t tasks() const;
   Part part(int64_t task) const;
 
+  // Of the largest block, in multiply-adds of whole vectors.
+  int64_t block_work() const { return work(row_blocks_, column_blocks_); }
+
   // A longer sum is done in rounds of about this many terms, to keep tasks short.
   int64_t round_terms() const { return round_terms_; }
 
  private:
   int64_t work(int64_t row_blocks, int64_t column_blocks) const;
   void level_workers();
-  void taper();
-  int64_t blocks() const;
-  Part block(int64_t index) const;
 
   const ProductSizes sizes_;
   const int64_t panel_columns_, lanes_, workers_, bands_, panels_;
   int64_t items_per_task_ = 1, row_blocks_, column_blocks_, round_terms_;
-  int64_t tapered_ = 0;  // How many blocks are done in pieces.
-  bool taper_rows_ = false;
 };
 
 }  // namespace holdall::HOLDALL_ISA

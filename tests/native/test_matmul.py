@@ -91,6 +91,16 @@ def test_threads_and_pieces_change_no_bit(right, period):
         assert_same_bits(matmul(a, b[:, columns], period=period), whole[:, columns])
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(50, 1100, 1999), (250, 200, 1999), (500, 700, 601)])
+def test_columns_that_change_hands_keep_their_bits(rows, depth, columns):
+    """A worker that finishes early takes columns from another. Where it cuts depends on timing, so this repeats."""
+    a, b, addend = normal(rows, depth), normal(depth, columns), normal(rows, columns)
+    whole = matmul(a, b, addend, period=300, relu=True, workers=1)
+    assert_close(whole, np.maximum(a.astype("f8") @ b.astype("f8") + addend, 0))
+    for workers in (2, 3, 3, 3):
+        assert_same_bits(matmul(a, b, addend, period=300, relu=True, workers=workers), whole)
+
+
 @pytest.mark.parametrize("right", ["dense", "transposed"])
 @pytest.mark.parametrize(("depth", "columns"), [(531, 77), (19, 6203)])
 def test_few_rows_have_the_bits_of_many(right, depth, columns):
