@@ -129,7 +129,8 @@ class BlockTask {
         next_right = Prefetcher(product_.right_region(item_, next, first_group(columns)));
         if (product_.copies_left) next_left_ = {Prefetcher(product_.left_region(item_, rows_, next)), rows_};
       }
-      if (!product_.copies_left && group.begin == columns.begin && rows_.count > kTileRows && chunk.depth > 0) {
+      const bool cold = group.begin == columns.begin || product_.refetches_left;
+      if (!product_.copies_left && cold && rows_.count > kTileRows && chunk.depth > 0) {
         // Rows that are used in place are fetched one band ahead of their first use.
         const Range later{rows_.begin + kTileRows, rows_.count - kTileRows};
         next_left_ = {Prefetcher(product_.left_region(item_, later, chunk)), later};

@@ -60,6 +60,7 @@ class Product : public ProductSizes {
   bool resume = false;  // The output already holds earlier blocks.
   int addend_count = 0;
   bool relu = false;
+  bool refetches_left = false;  // Rows that are used in place do not stay in the cache from one group to the next.
   T ceiling = INFINITY;
   StoredPanels<T> stored;  // If given, it is the right factor of every item, and is never packed.
 
@@ -80,9 +81,12 @@ class Product : public ProductSizes {
 
  protected:
   // Takes the strides of a left factor that is a plain matrix. Rows a multiple of a page apart crowd into a few sets
-  // of the caches, so they too are copied if they will be read several times.
+  // of the caches, so they too are copied if they will be read several times. The wide groups of 64-byte vectors read
+  // them so seldom that fetching them again costs less.
   void choose_left(int64_t row_stride, int64_t column_stride) {
-    copies_left = column_stride != 1 || (row_stride * sizeof(T) % 4096 == 0 && columns > 256);
+    const bool crowded = row_stride * sizeof(T) % 4096 == 0;
+    refetches_left = crowded && kVectorBytes == 64;
+    copies_left = column_stride != 1 || (crowded && !refetches_left && columns > 256);
   }
 
   Matrix<T> as_chosen(Matrix<T> block, int64_t rows, int64_t depth, T* spare, int64_t pitch) const {
