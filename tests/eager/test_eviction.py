@@ -83,11 +83,21 @@ def test_random_programs_keep_the_budget_and_the_bits(seed, inputs, held):
     assert held() == before
 
 
+def scratch_bytes(left, right):
+    """A product's, which depends on the instruction set and the threads."""
+    _native.reset_peak_bytes()
+    start = ha.memory_stats().live_bytes
+    result = left @ right
+    return ha.memory_stats().peak_bytes - start - result.numpy().nbytes
+
+
 def test_a_tight_budget_and_a_persistent_tape(inputs):
     expected, _ = train(LAYERS["dense"], inputs, None, 40)
-    grads, peak = train(LAYERS["dense"], inputs, 7 * LAYER_BYTES, 40, persistent=True)
+    x, weight = inputs
+    room = 4 * LAYER_BYTES + 3 * weight.numpy().nbytes + max(scratch_bytes(x, weight), scratch_bytes(x.T, x))
+    grads, peak = train(LAYERS["dense"], inputs, room, 40, persistent=True)
     assert grads == expected
-    assert peak <= 7 * LAYER_BYTES
+    assert peak <= room
 
 
 def test_the_free_peak_needs_no_recomputing(inputs, refills):

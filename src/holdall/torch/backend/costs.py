@@ -94,6 +94,8 @@ class Device:
         else:
             copied = [each.dense_bytes for each in operands + results]
             copied += [_column_bytes(node)] if name in CONVOLUTIONS else []
+        if name in PRODUCTS | CONVOLUTIONS and self.place.type == "cpu":  # oneDNN sums half precision in float32.
+            copied += [2 * each.dense_bytes for each in results if each.dtype.itemsize == 2]
         # Sums keep a partial result for each thread or block, which is small beside what they read.
         largest = max((min(each.dense_bytes, each.spanned_bytes) for each in operands), default=0)
         return sum(map(self.block_bytes, [*copied, max(largest // 16, min(largest, TILE_BYTES)), SCALAR_BYTES]))
@@ -143,17 +145,18 @@ def _common_type(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 
 def _column_bytes(node: fx.Node) -> int:
-    """Where oneDNN does not take a convolution, PyTorch copies out every patch, and its operands once more."""
+    """oneDNN pads the channels, and may copy out every patch in half precision. PyTorch's own always copies them."""
     is_backward = "backward" in _kernel_name(node)
     image, weight = _operands(node)[is_backward : is_backward + 2]
     result = _operands(node)[0] if is_backward else layouts_of(node)[0]
     settings: Any = node.args[3 + is_backward : 9 + is_backward]
     stand_ins = [torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) for x in (image, weight)]
-    if "Mkldnn" in torch._C._select_conv_backend(*stand_ins, None, *settings).name:
-        return sum(x.dense_bytes // max(x.shape[1], 1) * (-x.shape[1] % CHANNEL_BLOCK) for x in (image, result, weight))
     small, large = (image, result) if settings[3] else (result, image)
     patches = small.dense_bytes // max(small.shape[1], 1) * large.shape[1] * math.prod(weight.shape[2:])
-    return patches + image.dense_bytes + weight.dense_bytes
+    if "Mkldnn" not in torch._C._select_conv_backend(*stand_ins, None, *settings).name:
+        return patches + image.dense_bytes + weight.dense_bytes
+    padding = sum(x.dense_bytes // max(x.shape[1], 1) * (-x.shape[1] % CHANNEL_BLOCK) for x in (image, result, weight))
+    return padding + patches * (image.dtype.itemsize == 2)
 
 
 def _described(arguments: Any) -> Any:
