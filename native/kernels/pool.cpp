@@ -1,4 +1,4 @@
-// Two-dimensional pooling and its gradient. The lanes of a vector hold neighbouring channels.
+// Two-dimensional pooling and its gradient. The lanes of a vector hold neighbouring channels, or neighbouring windows.
 #include "kernels/blocks.h"
 #include "kernels/kernels.h"
 
@@ -7,6 +7,9 @@ namespace {
 
 // A task of the gradient owns this many rows of an image. Windows on its border are worked out by both neighbours.
 constexpr int64_t kBandRows = 32;
+
+// Each tap waits for the one before, so this many vectors are pooled side by side.
+constexpr int kVectorsTogether = 4;
 
 // The positions begin, begin + step, ... below end.
 struct Taps {
@@ -34,6 +37,9 @@ struct Slide {
     const int64_t begin = window * stride - pad;
     return Taps{begin, begin + (kernel - 1) * dilation + 1, dilation}.within(0, size);
   }
+
+  // Of so many windows that are one position apart, those with all their taps inside.
+  Taps whole(int64_t windows) const { return Taps{0, windows, 1}.within(pad, size + pad - (kernel - 1) * dilation); }
 };
 
 template <class Body>
@@ -100,13 +106,66 @@ HOLDALL_INLINE void for_channels(const Body& body, const Image<T>& image, const 
   }
 }
 
+// Pools `count` adjacent results, whose values at each tap are adjacent too. They must fill the vectors.
+template <class Combine, int Vectors, class T>
+HOLDALL_INLINE void pool_vectors(const Image<T>& x, const T* from, const Taps& rows, const Taps& columns, T* to,
+                                 int64_t count) {
+  constexpr int64_t width = Vectors * kLanes<T>;
+  for (int64_t done = 0; done < count; done += width) {
+    const int64_t first = std::min(done, count - width);  // The last overlap those before, and leave no ragged edge.
+    Vec<T> results[Vectors];
+    HOLDALL_UNROLL
+    for (Vec<T>& result : results) result = splat(Combine::template identity<T>);
+    for_taps(rows, columns, [&](int64_t row, int64_t column) {
+      const T* values = from + first + row * x.row_stride + column * x.column_stride;
+      HOLDALL_UNROLL
+      for (int part = 0; part < Vectors; ++part)
+        results[part] = Combine{}(results[part], load(values + part * kLanes<T>));
+    });
+    HOLDALL_UNROLL
+    for (int part = 0; part < Vectors; ++part) store(to + first + part * kLanes<T>, results[part]);
+  }
+}
+
+template <class Combine, class T>
+__attribute__((noinline)) void pool_adjacent(const Image<T> x, const T* from, Taps rows, Taps columns, T* to,
+                                             int64_t count) {
+  if (count < kVectorsTogether * kLanes<T>) return pool_vectors<Combine, 1>(x, from, rows, columns, to, count);
+  pool_vectors<Combine, kVectorsTogether>(x, from, rows, columns, to, count);
+}
+
+// With a stride of 1, the whole windows of a row are adjacent in each plane, or in all of a channels-last image.
+// Returns those that it pooled.
+template <class Combine, class T>
+Taps pool_whole_windows(const Image<T>& x, const Image<T>& y, const Taps& rows, const Slide& across, int64_t window_row,
+                        int64_t windows) {
+  const Taps whole = across.whole(windows);
+  const int64_t step = x.column_stride, count = (whole.end - whole.begin) * step;
+  const bool interleaved = step == x.channels && x.channel_stride == 1 && y.channel_stride == 1;
+  if (across.stride != 1 || y.column_stride != step || (step != 1 && !interleaved) || count < kLanes<T>)
+    return {0, 0, 1};
+  for (int64_t channel = 0; channel < x.channels; channel += step) {
+    T* to = y.data + channel * y.channel_stride + window_row * y.row_stride + whole.begin * step;
+    pool_adjacent<Combine>(x, x.data + channel * x.channel_stride, rows, across.taps(whole.begin), to, count);
+  }
+  return whole;
+}
+
 template <class T, class Combine>
 __attribute__((flatten)) void pool_row(const Call& call, int64_t image, int64_t window_row) {
   const Image<T> x(call.inputs[0], image), y(call.outputs[0], image);
   const Slide across(call, 1);
   const Taps rows = Slide(call, 0).taps(window_row);
-  for (int64_t window = 0, windows = call.outputs[0].shape[3]; window < windows; ++window) {
+  const int64_t windows = call.outputs[0].shape[3];
+  const Taps done = pool_whole_windows<Combine>(x, y, rows, across, window_row, windows);
+  for (int64_t window = 0; window < windows; ++window) {
+    if (window >= done.begin && window < done.end) continue;
     const Taps columns = across.taps(window);
+    if (x.channel_stride == 1 && y.channel_stride == 1 && x.channels >= kLanes<T>) {
+      T* to = y.data + window_row * y.row_stride + window * y.column_stride;
+      pool_adjacent<Combine>(x, x.data, rows, columns, to, x.channels);
+      continue;
+    }
     const auto pool = [&](auto from, auto to) {
       Vec<T> result = splat(Combine::template identity<T>);
       for_taps(rows, columns, [&](int64_t row, int64_t column) { result = Combine{}(result, from.get(row, column)); });
@@ -118,6 +177,7 @@ __attribute__((flatten)) void pool_row(const Call& call, int64_t image, int64_t 
 
 void run_pool(const Call& call, Team& team) {
   const Operand& y = call.outputs[0];
+  if (y.count() == 0) return;
   const bool is_max = call.attrs[0] == 0;
   const auto pool = with_float(y.dtype, [&]<class T>(T) { return is_max ? &pool_row<T, Max> : &pool_row<T, Sum>; });
   const int64_t height = y.shape[2], elements = y.shape[1] * y.shape[3] * call.attrs[1] * call.attrs[2];
@@ -206,7 +266,8 @@ void run_pool_grad(const Call& call, Team& team) {
 
 }  // namespace
 
-// x[N, C, H, W] -> y[N, C, OH, OW], fastest when both lie channels-last. Taps outside the image are skipped.
+// x[N, C, H, W] -> y[N, C, OH, OW], fastest when both lie channels-last, or with a stride of 1 when both are planes.
+// Taps outside the image are skipped.
 // attrs: kind (max, sum), then (height, width) pairs: kernel, stride, leading padding, dilation.
 const Kernel pool_kernel{no_scratch, run_pool};
 

@@ -17,6 +17,9 @@ CASES = [
     ((1, 16, 9, 8), (2, 2), (2, 2), (0, 0), (1, 1)),
     ((2, 3, 67, 11), (3, 2), (1, 3), (1, 0), (2, 3)),
     ((1, 17, 40, 5), (1, 1), (7, 2), (0, 0), (1, 1)),
+    ((2, 5, 6, 77), (5, 5), (1, 1), (2, 2), (1, 1)),
+    ((1, 1, 9, 23), (3, 3), (2, 1), (1, 1), (1, 2)),
+    ((1, 70, 4, 3), (3, 5), (1, 1), (1, 2), (1, 1)),
     ((0, 4, 5, 5), (2, 2), (1, 1), (0, 0), (1, 1)),
 ]
 
@@ -51,6 +54,18 @@ def test_pool_and_its_gradient(case, kind, dtype):
         gradients += run_kernel("pool_grad", [read(x), read(g)], [written(x)], attrs, workers=workers, skew=1)
         assert_same_bits(gradients[-1], gradients[0])
     np.testing.assert_allclose(gradients[0], leaf.grad.numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_layouts_change_no_bit_of_a_sum(seed):
+    rng = np.random.default_rng(seed)
+    channels, width, kernel, stride, pad, dilation = rng.integers([1, 1, 1, 1, 0, 1], [40, 90, 8, 3, 9, 3]).tolist()
+    x = random_array((2, channels, 3, width), "float32")
+    y = np.zeros((2, channels, 3, rng.integers(1, width + 9)), "f4")  # Some windows have no taps.
+    attrs = [SUM, 2, kernel, 1, stride, 1, pad, 1, dilation]
+    (expected,) = run_kernel("pool", [backwards(x)], [backwards(y)], attrs)
+    for layout in (dense, channels_last):
+        assert_same_bits(run_kernel("pool", [layout(x)], [layout(y)], attrs, skew=1)[0], expected)
 
 
 @pytest.mark.parametrize(("kind", "identity"), [(MAX, -np.inf), (SUM, 0)])

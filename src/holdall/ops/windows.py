@@ -197,6 +197,10 @@ class Pool(_Pooling):
         self.require(len(shape) == 4 and len(self.kernel) == 2, "needs an image of 4 dimensions", inputs)
         return [ValueType(dtype, shape[:2] + self.window.positions(shape[2:], self.kernel))]
 
+    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
+        slides_along_planes = inputs[0].strides[3] == 1 == self.window.strides[1]
+        return [Layout.dense(outputs[0])] if slides_along_planes else super().place(inputs, outputs)
+
     def gradient(self, back: Backward) -> Gradients:
         x = back.inputs[0]
         unread = ops.zeros(x.shape, x.dtype)  # A sum's gradient needs only the shape, so the image need not be kept.
