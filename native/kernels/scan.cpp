@@ -1,11 +1,15 @@
 // Kernels that walk along the last axis in order.
-#include <numeric>
+#include <bit>
+#include <functional>
 
 #include "kernels/blocks.h"
 #include "kernels/kernels.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
+
+// top_k rules out this many numbers at a time.
+constexpr int64_t kScreened = 64;
 
 // As in NumPy, a NaN is more extreme than any number.
 template <class T>
@@ -56,31 +60,80 @@ void run_arg_extreme(const Call& call, Team& team) {
   });
 }
 
-// Keeps the best positions so far in a heap, which lies in the result and has the worst of them on top.
+// Orders the positions of a line, best first, as entries of a heap. Those of 64-bit numbers are the positions.
 template <class T>
-void top_k(const Operand& x, int64_t offset, bool smallest, int64_t* chosen, int64_t count) {
-  const Line<T> line(x, offset);
-  const auto comes_before = [&](int64_t one, int64_t other) {
+struct ByLookup {
+  const Line<T>& line;
+  bool smallest;
+
+  int64_t entry(int64_t position) const { return position; }
+  int64_t position(int64_t entry) const { return entry; }
+  bool operator()(int64_t one, int64_t other) const {
     const T a = line[one], b = line[other];
     return same(a, b) ? one < other : (a > b || a != a) != smallest;
-  };
-  std::iota(chosen, chosen + count, 0);
-  std::make_heap(chosen, chosen + count, comes_before);
-  for (int64_t index = count; index < line_length(x); ++index) {
-    if (!comes_before(index, chosen[0])) continue;
-    std::pop_heap(chosen, chosen + count, comes_before);
-    chosen[count - 1] = index;
-    std::push_heap(chosen, chosen + count, comes_before);
   }
-  std::sort_heap(chosen, chosen + count, comes_before);
+};
+
+// A narrower number fits above its position, so that entries compare as integers.
+template <class T>
+struct ByKey : ByLookup<T>, std::less<int64_t> {
+  using std::less<int64_t>::operator();
+
+  int64_t entry(int64_t position) const {
+    const int32_t key = key_of(this->line[position]);
+    return int64_t{this->smallest ? key : ~key} << 32 | position;
+  }
+  int64_t position(int64_t entry) const { return entry & UINT32_MAX; }
+
+  static int32_t key_of(T value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      const int32_t size = std::bit_cast<int32_t>(value) & INT32_MAX;
+      return value != value ? INT32_MAX : value == 0 ? 0 : value < 0 ? -size : size;
+    } else {
+      return std::is_same_v<T, uint32_t> ? value ^ INT32_MIN : value;
+    }
+  }
+};
+
+// Keeps the best entries so far in a heap, which lies in the result and has the worst of them on top.
+template <class T, class Order>
+void choose(Line<T>& line, int64_t length, Order order, int64_t* chosen, int64_t count) {
+  for (int64_t position = 0; position < count; ++position) chosen[position] = order.entry(position);
+  std::make_heap(chosen, chosen + count, order);
+  for (int64_t start = count; start < length; start += kScreened) {
+    const int64_t size = std::min(kScreened, length - start);
+    const T *block = line.block(start, size), worst = line[order.position(chosen[0])];
+    // Soon most blocks hold nothing better. A NaN on either side fails both comparisons.
+    if (order.smallest ? fold_block(block, size, Min{}) >= worst : fold_block(block, size, Max{}) <= worst) continue;
+    for (int64_t at = 0; at < size; ++at) {
+      if (order.smallest ? read(block + at) >= worst : read(block + at) <= worst) continue;
+      const int64_t entry = order.entry(start + at);
+      if (!order(entry, chosen[0])) continue;
+      std::pop_heap(chosen, chosen + count, order);
+      chosen[count - 1] = entry;
+      std::push_heap(chosen, chosen + count, order);
+    }
+  }
+  std::sort_heap(chosen, chosen + count, order);
+  for (int64_t place = 0; place < count; ++place) chosen[place] = order.position(chosen[place]);
+}
+
+template <class T>
+void top_k(const Operand& x, int64_t offset, bool smallest, int64_t* chosen, int64_t count) {
+  Line<T> line(x, offset);
+  const int64_t length = line_length(x);
+  if constexpr (sizeof(T) <= 4) {
+    if (length <= UINT32_MAX) return choose(line, length, ByKey<T>{{line, smallest}, {}}, chosen, count);
+  }
+  choose(line, length, ByLookup<T>{line, smallest}, chosen, count);
 }
 
 void run_top_k(const Call& call, Team& team) {
   const Operand &x = call.inputs[0], &y = call.outputs[0];
   if (y.count() == 0) return;
-  const auto choose = with_number(x.dtype, []<class T>(T) { return &top_k<T>; });
+  const auto pick = with_number(x.dtype, []<class T>(T) { return &top_k<T>; });
   for_positions(team, Loops<2>({{&x}, {&y}}, x.rank - 1, Order::by_stride), line_length(x), [&](const Cursor<2>& at) {
-    choose(x, at[0], call.attrs[0], typed<int64_t>(y.data + at[1]), line_length(y));
+    pick(x, at[0], call.attrs[0], typed<int64_t>(y.data + at[1]), line_length(y));
   });
 }
 

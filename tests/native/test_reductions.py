@@ -165,3 +165,16 @@ def test_top_k_agrees_with_a_stable_sort(dtype, smallest):
         expected = torch.sort(torch.tensor(x), stable=True, descending=not smallest).indices[..., :count].numpy()
         (actual,) = run_kernel("top_k", [layout(x)], [np.zeros(expected.shape, "i8")], [smallest], skew=1)
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16", "int32", "uint16", "uint32", "uint64"])
+@pytest.mark.parametrize("smallest", [False, True])
+def test_top_k_orders_the_ends_of_a_type_and_both_zeros(dtype, smallest):
+    is_float = np.dtype(dtype).kind == "f"
+    limits = (np.finfo if is_float else np.iinfo)(dtype)
+    ends = [limits.min, limits.max, 0, 1, *([-0.0, np.inf, -np.inf, np.nan, -np.nan] * is_float)]
+    x = np.random.default_rng(0).choice(np.array(ends, dtype), 400)
+    ranks = np.unique(x, return_inverse=True)[1]
+    for count in (3, 150, 400):
+        (actual,) = run_kernel("top_k", [x], [np.zeros(count, "i8")], [smallest], skew=1)
+        assert_same_bits(actual, np.argsort(ranks if smallest else -ranks, kind="stable")[:count])
