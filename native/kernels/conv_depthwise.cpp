@@ -82,6 +82,43 @@ struct OwnInputs {
   }
 };
 
+// Puts an output channel in each lane, with a row of `pitch` for each input at each tap.
+template <class T>
+void pack_group_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights, int64_t pitch) {
+  const int64_t inputs = filters.inputs, input_stride = filters.input_stride;
+  for (int64_t lane = 0; lane < outputs.count; ++lane) {
+    const int64_t output = outputs.begin + lane;
+    const Matrix<T> taps{filters.at(output / filters.outputs, output % filters.outputs, 0), filters.row_stride,
+                         filters.column_stride};
+    T* to = weights + lane;
+    for (int64_t row = 0; row < window.down.taps; ++row) {
+      for (int64_t column = 0; column < window.across.taps; ++column) {
+        const T* from = taps.from(row, column).data;
+        for (int64_t input = 0; input < inputs; ++input, to += pitch) *to = read(from + input * input_stride);
+      }
+    }
+  }
+}
+
+// The inputs of some groups that each have one vector of inputs and one of outputs. Several need dense ones.
+template <class T, int Vectors>
+struct VectorInputs {
+  static constexpr int kVectors = Vectors, kPixels = kPixelsTogether;
+  static constexpr int64_t per_output = kLanes<T>;
+  int64_t first, stride;
+
+  VectorInputs(const Images<T>& source, const Filters<T>&, Range outputs)
+      : first(outputs.begin), stride(source.channel_stride) {}
+
+  HOLDALL_INLINE Vec<T> at(const T* values, int64_t input) const {
+    return splat(read(values + input * (Vectors > 1 ? 1 : stride)));
+  }
+
+  static void pack_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights) {
+    pack_group_weights(filters, window, outputs, weights, Vectors * kLanes<T>);
+  }
+};
+
 // The inputs of one vector of output channels, where each reads those of a narrow group. If `Whole`, they are adjacent
 // and fill a vector too.
 template <class T, bool Whole>
@@ -108,18 +145,7 @@ struct GroupInputs {
   }
 
   static void pack_weights(const Filters<T>& filters, const Window& window, Range outputs, T* weights) {
-    for (int64_t lane = 0; lane < outputs.count; ++lane) {
-      const int64_t output = outputs.begin + lane;
-      for (int64_t input = 0; input < filters.inputs; ++input) {
-        const Matrix<T> taps{filters.at(output / filters.outputs, output % filters.outputs, input), filters.row_stride,
-                             filters.column_stride};
-        for (int64_t row = 0, tap = 0; row < window.down.taps; ++row) {
-          for (int64_t column = 0; column < window.across.taps; ++column, ++tap) {
-            weights[(tap * filters.inputs + input) * kLanes<T> + lane] = read(taps.from(row, column).data);
-          }
-        }
-      }
-    }
+    pack_group_weights(filters, window, outputs, weights, kLanes<T>);
   }
 };
 
@@ -142,15 +168,15 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const In
     }
   };
   for_sums([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
-  windows.for_each_tap(
-      column, [&](int64_t tap, const T* values) __attribute__((always_inline)) {
-        for (int64_t input = 0; input < inputs.per_output; ++input) {
-          for_sums([&](Vec<T>& sum, int pixel, int lane) {
-            const Vec<T> weight = load(weights + (tap * inputs.per_output + input) * Vectors * lanes + lane);
-            sum = fma(inputs.at(values + pixel * step + lane, input), weight, sum);
-          });
-        }
+  windows.for_each_tap(column, [&](int64_t tap, const T* values) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+    for (int64_t input = 0; input < inputs.per_output; ++input) {
+      for_sums([&](Vec<T>& sum, int pixel, int lane) {
+        const Vec<T> weight = load(weights + (tap * inputs.per_output + input) * Vectors * lanes + lane);
+        sum = fma(inputs.at(values + pixel * step + lane, input), weight, sum);
       });
+    }
+  });
   for (int index = 0; index < correlation.addend_count; ++index) {
     const Images<T>& addend = correlation.addends[index];
     const T* values = addend.at(segment.image, channels.begin, segment.row, column);
@@ -211,6 +237,7 @@ void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, 
           factors[part] = load_strided(slopes + part * lanes, Vectors > 1 ? 1 : gradient.channel_stride, count);
         }
         windows.for_each_tap(column, [&](int64_t tap, const T* values) {
+#pragma GCC unroll 1
           for (int64_t input = 0; input < inputs.per_output; ++input) {
             HOLDALL_UNROLL
             for (int part = 0; part < Vectors; ++part) {
@@ -233,10 +260,13 @@ template <class T, int Vectors = sizeof(T) == 4 ? kWideVectors : 1, class Body>
 void for_vectors(Range channels, const Filters<T>& filters, bool dense, const Body& body) {
   constexpr int64_t width = Vectors * kLanes<T>;
   const bool depthwise = filters.inputs == 1 && filters.outputs == 1;
-  while (Vectors == 1 ? channels.count > 0 : depthwise && dense && channels.count >= width) {
+  const bool fills_vector = filters.outputs == kLanes<T>;
+  while (Vectors == 1 ? channels.count > 0 : (depthwise || fills_vector) && dense && channels.count >= width) {
     const Range part{channels.begin, std::min(width, channels.count)};
     if (depthwise) {
       body.template operator()<OwnInputs<T, Vectors>>(part);
+    } else if (fills_vector) {
+      body.template operator()<VectorInputs<T, Vectors>>(part);
     } else if (dense && part.count == width && filters.inputs == filters.outputs) {
       body.template operator()<GroupInputs<T, true>>(part);
     } else {
@@ -252,9 +282,9 @@ void for_vectors(Range channels, const Filters<T>& filters, bool dense, const Bo
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
   // In an input's gradient, a group's inputs and outputs change places.
   const auto [fewer, more] = std::minmax({weight.shape[0] / groups, weight.shape[1]});
-  if (groups < 2 || fewer >= kLanes<float>) return 0;
+  if (groups < 2 || fewer > kLanes<float>) return 0;
   const int64_t terms = std::min(more * weight.shape[2] * weight.shape[3], kMaxChunkDepth);
-  return 2 * terms * (more == 1 ? kWideVectors : 1) * kVectorBytes;
+  return 2 * terms * (more == 1 || fewer == kLanes<float> ? kWideVectors : 1) * kVectorBytes;
 }
 
 template <class T>

@@ -177,12 +177,13 @@ struct Correlation {
   T ceiling = INFINITY;
 };
 
-// Whether several groups share a vector of outputs, and either each has one output or their inputs fit in a vector too.
+// Whether a vector of outputs holds whole groups, and either each has one output or their inputs fit in a vector too.
 template <class T>
 bool suits_depthwise(const Filters<T>& filters, const Window& window) {
   const int64_t inputs = filters.inputs, outputs = filters.outputs;
   if (filters.groups < 2 || inputs == 0 || outputs == 0 || inputs * window.taps() > kMaxChunkDepth) return false;
-  return outputs == 1 || (inputs <= outputs && kLanes<T> % (2 * outputs) == 0);
+  if (outputs == kLanes<T>) return inputs == outputs;
+  return outputs == 1 || (inputs <= outputs && kLanes<T> % outputs == 0);
 }
 
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups);

@@ -81,6 +81,8 @@ CASES = {
     "groups of four by two": Conv(20, 10, (3, 9), (1, 1), groups=5),
     "groups of five by one": Conv(55, 11, (6, 15), (3, 3), stride=(2, 1), groups=11),
     "groups of eight": Conv(24, 24, (6, 13), (3, 3), pads=(1, 1, 1, 1), groups=3),
+    "seven groups of eight": Conv(56, 56, (5, 9), (3, 2), stride=(1, 2), pads=(1, 1, 0, 1), groups=7),
+    "groups of sixteen": Conv(112, 112, (4, 7), (3, 3), pads=(1, 1, 1, 1), groups=7, images=2),
     "depthwise multiplied": Conv(4, 12, (6, 5), (3, 3), groups=4),
 }
 each_case = pytest.mark.parametrize("conv", CASES.values(), ids=CASES)
