@@ -13,6 +13,8 @@ constexpr int64_t kSharedRowElements = 16;
 // Scattering returns to the team after about this many elements, so that the run can be stopped.
 constexpr int64_t kRoundElements = 128 * kTaskElements;
 
+constexpr int64_t kBatchIndices = 512, kLongestRunBytes = 1024;
+
 constexpr int64_t kOutside = -1;
 
 // Which rows of the whole table a call has.
@@ -46,7 +48,7 @@ struct Indexed {
 
   std::byte* table_row(int64_t number) const { return table.data + number * table.strides[0] * item; }
 
-  // Where a row is one element: calls body(listed, table's) for some positions. The inner loop reads only locals,
+  // Calls body(listed, table's) with the starts of the rows at some positions. The inner loop reads only locals,
   // which the body's stores cannot change.
   template <class Body>
   HOLDALL_INLINE void for_elements(int64_t begin, int64_t end, Team& team, const Body& body) const {
@@ -101,9 +103,43 @@ void take_elements(const Indexed& indexed, Team& team) {
   });
 }
 
+// Where the positions lie inside some axes of a row, with only a run of adjacent bytes inside them. A task checks a
+// batch of indices once, and then serves it for many runs, so that both sides are walked in the order of their memory.
+template <class Bytes>
+void take_runs(const Indexed& indexed, Team& team, Bytes bytes) {
+  const int64_t positions = indexed.positions.count, elements = bytes / indexed.item,
+                runs = indexed.row.count / elements;
+  const int64_t batches = ceil_div(positions, kBatchIndices);
+  const int64_t task_runs = ceil_div(kTaskElements, std::min(positions, kBatchIndices) * elements);
+  team.for_each(batches * ceil_div(runs, task_runs), [&](int64_t task, Worker) {
+    const int64_t begin = task % batches * kBatchIndices, first = task / batches * task_runs;
+    struct {
+      std::byte *to, *from;
+    } moves[kBatchIndices];
+    int64_t count = 0;
+    indexed.for_elements(begin, std::min(begin + kBatchIndices, positions), team,
+                         [&](std::byte* to, std::byte* from) { moves[count++] = {to, from}; });
+    Cursor run(indexed.row, first, elements > 1);
+    for (int64_t left = std::min(task_runs, runs - first); left > 0; --left, run.advance()) {
+      const int64_t to = run[0], from = run[1];
+#pragma GCC unroll 4
+      for (int64_t at = 0; at < count; ++at) std::memcpy(moves[at].to + to, moves[at].from + from, bytes);
+    }
+  });
+}
+
 void run_take(const Call& call, Team& team) {
   const Indexed indexed{call, call.inputs[0], call.outputs[0]};
   const Loops<2>& row = indexed.row;
+  if (indexed.positions.count > 1 && row.count > 1) {
+    const int64_t item = indexed.item, step = indexed.positions.column_stride(1);
+    if (step == item) {
+      return with_bits(item,
+                       [&]<class T>(T) { take_runs(indexed, team, std::integral_constant<int64_t, sizeof(T)>{}); });
+    }
+    const bool adjacent = row.column_stride(0) == item && row.column_stride(1) == item && step == row.columns() * item;
+    if (adjacent && row.rows() > 1 && step <= kLongestRunBytes) return take_runs(indexed, team, step);
+  }
   if (row.count >= 4 * kTaskElements) return take_long_rows(indexed, team);
   if (row.count == 1) return with_bits(indexed.item, [&]<class T>(T) { take_elements<T>(indexed, team); });
   for_positions(team, indexed.positions, row.count, [&](const Cursor<2>& at) {

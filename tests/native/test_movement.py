@@ -85,6 +85,18 @@ def test_take(dtype):
 
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize(("shape", "count"), [((70, 9, 1), 1100), ((700, 6, 5), 30), ((3, 5, 300), 2)])
+def test_take_along_an_inner_axis_whole_and_in_strips(dtype, shape, count):
+    x, indices = random_array(shape, dtype), random_indices((count,), shape[1], "int64")
+    table, expected = x.swapaxes(0, 1), np.take(x, indices, 1).swapaxes(0, 1)
+    for strips in ([slice(None)], [slice(0, 2), slice(2, None)]):
+        picked = np.zeros((shape[0], count, shape[2]), dtype).swapaxes(0, 1)
+        for strip in strips:
+            picked[...] = run_on_rows("take", [table, indices], picked, strip, first=not strip.start, skew=1)
+        assert_same_bits(picked, expected)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
 def test_scatter_add_keeps_the_order_of_its_updates(dtype):
     for table_shape, index_shape in TABLES_AND_INDICES:
         base = random_array(table_shape, dtype)

@@ -97,6 +97,12 @@ class Take(Primitive):
         table, indices, _ = back.inputs
         return [scatter_add(ops.zeros(table.shape, table.dtype), indices, back.grad)]
 
+    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
+        """In the table's order, with the positions where its rows are, so that picking is no transposition too."""
+        count = inputs[1].rank
+        order = [new for axis in inputs[0].order() for new in ([axis + count - 1] if axis else range(count))]
+        return [Layout.dense(outputs[0], order)]
+
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         table, positions = _table_labels(inputs[0]), [("position", axis) for axis in range(inputs[1].rank)]
         axes = [table, positions, table[:1], [*positions, *table[1:]]]

@@ -88,11 +88,7 @@ def _targets(
 
 
 def _entries_at(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """Taken with the channels last, where a convolution leaves them and the next one wants them."""
-    rows = ops.clip(positions.astype(INT64), 0, x.shape[axis] - 1)
-    return (
-        ops.take(x, rows, axis) if axis < 2 else ops.moveaxis(ops.take(ops.moveaxis(x, 1, -1), rows, axis - 1), -1, 1)
-    )
+    return ops.take(x, ops.clip(positions.astype(INT64), 0, x.shape[axis] - 1), axis)
 
 
 def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
