@@ -156,7 +156,7 @@ def _column_bytes(node: fx.Node) -> int:
     if "Mkldnn" not in torch._C._select_conv_backend(*stand_ins, None, *settings).name:
         return patches + image.dense_bytes + weight.dense_bytes
     padding = sum(x.dense_bytes // max(x.shape[1], 1) * (-x.shape[1] % CHANNEL_BLOCK) for x in (image, result, weight))
-    return padding + patches * (image.dtype.itemsize == 2)
+    return padding + patches if image.dtype.itemsize == 2 else padding
 
 
 def _described(arguments: Any) -> Any:
