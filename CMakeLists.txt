@@ -56,6 +56,9 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
 set_source_files_properties(native/kernels/map_routines.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>;$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 
+# It unrolls by hand what matters, and takes several times as long to compile at -O3.
+set_source_files_properties(native/kernels/conv_depthwise.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>")
+
 nanobind_add_module(_native NOMINSIZE ${core_sources})
 target_include_directories(_native PRIVATE native)
 target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/include)

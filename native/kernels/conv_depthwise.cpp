@@ -8,6 +8,15 @@ namespace {
 constexpr int kWideVectors = 4, kPixelsTogether = 3;
 constexpr int64_t kTaskTerms = 1 << 19, kLeastTaskTerms = 1 << 16;
 
+// Left to itself, GCC loads a shared factor again for each product.
+template <class V>
+HOLDALL_INLINE V in_register(V vector) {
+#if defined(__AVX2__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // The taps of one position that lie inside a source of `size` positions.
 HOLDALL_INLINE Range taps_inside(const WindowAxis& axis, int64_t position, int64_t size) {
   int64_t begin = 0, end = axis.taps;
@@ -171,8 +180,10 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const In
   windows.for_each_tap(column, [&](int64_t tap, const T* values) __attribute__((always_inline)) {
 #pragma GCC unroll 1
     for (int64_t input = 0; input < inputs.per_output; ++input) {
+      const T* own = weights + (tap * inputs.per_output + input) * Vectors * lanes;
+      Vec<T> weight{};
       for_sums([&](Vec<T>& sum, int pixel, int lane) {
-        const Vec<T> weight = load(weights + (tap * inputs.per_output + input) * Vectors * lanes + lane);
+        if (pixel == 0) weight = in_register(load(own + lane));
         sum = fma(inputs.at(values + pixel * step + lane, input), weight, sum);
       });
     }
@@ -282,7 +293,7 @@ void for_vectors(Range channels, const Filters<T>& filters, bool dense, const Bo
 size_t depthwise_scratch_bytes(const Operand& weight, int64_t groups) {
   // In an input's gradient, a group's inputs and outputs change places.
   const auto [fewer, more] = std::minmax({weight.shape[0] / groups, weight.shape[1]});
-  if (groups < 2 || fewer > kLanes<float>) return 0;
+  if (groups < 2 || (fewer >= kLanes<float> && more > kLanes<float>)) return 0;
   const int64_t terms = std::min(more * weight.shape[2] * weight.shape[3], kMaxChunkDepth);
   return 2 * terms * (more == 1 || fewer == kLanes<float> ? kWideVectors : 1) * kVectorBytes;
 }
