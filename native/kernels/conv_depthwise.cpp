@@ -5,7 +5,7 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-constexpr int kWideVectors = 4, kPixelsTogether = 3;
+constexpr int kWideVectors = 4, kPixelsTogether = 3, kPixelsAhead = 16;
 constexpr int64_t kTaskTerms = 1 << 19, kLeastTaskTerms = 1 << 16;
 
 // Left to itself, GCC loads a shared factor again for each product.
@@ -15,6 +15,15 @@ HOLDALL_INLINE V in_register(V vector) {
   asm("" : "+v"(vector));
 #endif
   return vector;
+}
+
+// A pass reads a few channels of each pixel, a walk that the hardware does not foresee. So a visit to some pixels asks
+// for the same channels of later ones.
+template <int Vectors, class T>
+HOLDALL_INLINE void fetch_ahead(const T* values, int64_t column_stride, int64_t pixels) {
+  const Span step = column_stride * sizeof(T);
+  Span span = reinterpret_cast<Span>(values) + kPixelsAhead * step;
+  for (; pixels > 0; --pixels, span += step) prefetch<Vectors * kVectorBytes>(span);
 }
 
 // The taps of one position that lie inside a source of `size` positions.
@@ -35,7 +44,17 @@ class WindowRow {
         width_(patches.source.width),
         column_stride_(patches.source.column_stride),
         row_step_(patches.window.down.dilation * patches.source.row_stride),
-        top_(patches.source.at(segment.image, channel, patches.window.down.source(segment.row, rows_.begin), 0)) {}
+        top_(patches.source.at(segment.image, channel, patches.window.down.source(segment.row, rows_.begin), 0)),
+        fresh_count_(std::min(patches.window.down.stride, rows_.count)),
+        fresh_(top_ + (patches.window.down.dilation > 0 ? rows_.count - fresh_count_ : 0) * row_step_) {}
+
+  template <int Vectors>
+  HOLDALL_INLINE void fetch_beyond(int64_t column, int64_t pixels) const {
+    const T* first = fresh_ + column * across_.stride * column_stride_;
+    const int64_t count = pixels * std::min(across_.stride, across_.taps);
+    for (int64_t row = 0; row < fresh_count_; ++row)
+      fetch_ahead<Vectors>(first + row * row_step_, column_stride_, count);
+  }
 
   bool is_whole(int64_t column) const {
     return within(across_.source(column, 0), width_) && within(across_.source(column, across_.taps - 1), width_);
@@ -65,6 +84,8 @@ class WindowRow {
   const Range rows_;
   const int64_t width_, column_stride_, row_step_;
   const T* const top_;
+  const int64_t fresh_count_;  // Of the rows that the windows above did not reach.
+  const T* const fresh_;
 };
 
 // The inputs of some output channels, where each reads its own. More than one vector needs whole, dense ones.
@@ -177,6 +198,7 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const In
     }
   };
   for_sums([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
+  windows.template fetch_beyond<Vectors>(column, Pixels);
   windows.for_each_tap(column, [&](int64_t tap, const T* values) __attribute__((always_inline)) {
 #pragma GCC unroll 1
     for (int64_t input = 0; input < inputs.per_output; ++input) {
@@ -191,12 +213,14 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const In
   for (int index = 0; index < correlation.addend_count; ++index) {
     const Images<T>& addend = correlation.addends[index];
     const T* values = addend.at(segment.image, channels.begin, segment.row, column);
+    fetch_ahead<Vectors>(values, addend.column_stride, Pixels);
     for_sums([&](Vec<T>& sum, int pixel, int lane) {
       sum += load_strided(values + pixel * addend.column_stride + lane, Vectors > 1 ? 1 : addend.channel_stride, count);
     });
   }
   if (correlation.relu) for_sums([&](Vec<T>& sum, int, int) { sum = rectify(sum, correlation.ceiling); });
   T* result = patches.grid.at(segment.image, channels.begin, segment.row, column);
+  fetch_ahead<Vectors>(result, patches.grid.column_stride, Pixels);
   for_sums([&](Vec<T>& sum, int pixel, int lane) {
     store_up_to(result + pixel * patches.grid.column_stride + lane, sum, count);
   });
@@ -242,6 +266,8 @@ void weight_grad_of_channels(const Patches<T> patches, const Images<T>& result, 
       const WindowRow<T> windows(patches, segment, inputs.first);
       for (int64_t column = segment.column; column < segment.column + segment.count; ++column) {
         const T* slopes = gradient.at(segment.image, channels.begin, segment.row, column);
+        fetch_ahead<Vectors>(slopes, gradient.column_stride, 1);
+        windows.template fetch_beyond<Vectors>(column, 1);
         Vec<T> factors[Vectors];
         HOLDALL_UNROLL
         for (int part = 0; part < Vectors; ++part) {
@@ -324,8 +350,9 @@ void correlate_depthwise(const Correlation<T>& correlation, Team& team) {
 template <class T>
 void depthwise_weight_grad(const Patches<T>& patches, const Images<T>& result, const Filters<T>& filters, bool resume,
                            Team& team) {
-  constexpr int64_t wide = kWideVectors * kLanes<T>;
-  const int64_t channels = result.count, shared = channels >= wide * team.workers() ? wide : kLanes<T>;
+  const int64_t channels = result.count;
+  int64_t shared = kWideVectors * kLanes<T>;
+  while (shared > kLanes<T> && channels < shared * team.workers()) shared /= 2;
   const int64_t task_channels =
       round_up(ceil_div(kTaskTerms, patches.grid.pixels() * patches.window.taps() * filters.inputs + 1), shared);
   const bool dense = patches.source.channel_stride == 1 && patches.grid.channel_stride == 1;

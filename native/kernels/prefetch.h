@@ -15,9 +15,10 @@ constexpr int kSpanBytes = 4 * kLineBytes;
 // A span is named by a number, because it may reach past its array, which a prefetch may and a pointer may not.
 using Span = uintptr_t;
 
+template <int Bytes = kSpanBytes>
 HOLDALL_INLINE void prefetch(Span span) {
   HOLDALL_UNROLL
-  for (int offset = 0; offset < kSpanBytes; offset += kLineBytes) {
+  for (int offset = 0; offset < Bytes; offset += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(span + offset), 0, 2);
   }
 }
