@@ -33,7 +33,7 @@ class Attention {
       next_.add<T>(call_.inputs[1], head + 1, {0, keys_});
       next_.add<T>(call_.inputs[2], head + 1, {0, keys_});
       next_.add<T>(call_.inputs[0], head + 1, queries);
-      next_.add<T>(call_.outputs[0], head + 1, queries);
+      next_.add<T>(call_.outputs[0], head + 1, queries, Use::write);
       next_.spread_over(queries.count * keys_ * (depth_ + width_) * 2 / 3);
     }
     key_panels_.pack(head_of<T>(call_.inputs[1], head).transposed(), keys_);

@@ -39,9 +39,9 @@ class AttentionGrad {
     if (has_next) {
       for (const Input index : {kK, kV}) next_.add<T>(call_.inputs[index], head + 1, {0, keys_});
       for (const Input index : {kQ, kOut, kGradient}) next_.add<T>(call_.inputs[index], head + 1, {0, queries});
-      next_.add<T>(call_.outputs[0], head + 1, {0, queries});
+      next_.add<T>(call_.outputs[0], head + 1, {0, queries}, Use::write);
     }
-    for (const int index : {1, 2}) next_.add<T>(call_.outputs[index], head, {0, keys_});
+    for (const int index : {1, 2}) next_.add<T>(call_.outputs[index], head, {0, keys_}, Use::write);
     next_.spread_over(queries * keys_ * (2 * depth_ + width_));
 
     const Matrix<T> k = input(kK, head);

@@ -74,8 +74,9 @@ size_t carved_bytes(const Call& call) {
 class NextHead {
  public:
   template <class T>
-  void add(const Operand& operand, int64_t head, Range rows) {
+  void add(const Operand& operand, int64_t head, Range rows, Use use = Use::read) {
     const Matrix<T> matrix = head_of<T>(operand, head).from(rows.begin, 0);
+    uses_[count_] = use;
     total_ += (matrices_[count_++] = Prefetcher(region_of(matrix, rows.count, operand.shape[3]))).left();
   }
 
@@ -83,13 +84,16 @@ class NextHead {
   void spread_over(int64_t work) { spans_per_work_ = static_cast<float>(total_) / static_cast<float>(work + 1); }
 
   HOLDALL_INLINE void deal(SpanList& list, int64_t work) {
-    list.count = 0;
+    list.clear();
     while (current_ < count_ && matrices_[current_].left() == 0) ++current_;
-    if (current_ < count_) list.add(matrices_[current_], static_cast<int64_t>(spans_per_work_ * work) + 1);
+    if (current_ == count_) return;
+    list.add(matrices_[current_], static_cast<int64_t>(spans_per_work_ * work) + 1);
+    if (uses_[current_] == Use::write) list.written = list.count;
   }
 
  private:
   Prefetcher matrices_[8];
+  Use uses_[8];
   int count_ = 0;
   int current_ = 0;
   int64_t total_ = 0;

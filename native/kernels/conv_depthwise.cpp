@@ -20,10 +20,10 @@ HOLDALL_INLINE V in_register(V vector) {
 // A pass reads a few channels of each pixel, a walk that the hardware does not foresee. So a visit to some pixels asks
 // for the same channels of later ones.
 template <int Vectors, class T>
-HOLDALL_INLINE void fetch_ahead(const T* values, int64_t column_stride, int64_t pixels) {
+HOLDALL_INLINE void fetch_ahead(const T* values, int64_t column_stride, int64_t pixels, Use use = Use::read) {
   const Span step = column_stride * sizeof(T);
   Span span = reinterpret_cast<Span>(values) + kPixelsAhead * step;
-  for (; pixels > 0; --pixels, span += step) prefetch<Vectors * kVectorBytes>(span);
+  for (; pixels > 0; --pixels, span += step) prefetch<Vectors * kVectorBytes>(span, use);
 }
 
 // The taps of one position that lie inside a source of `size` positions.
@@ -220,7 +220,7 @@ HOLDALL_INLINE void correlate_pixels(const Correlation<T>& correlation, const In
   }
   if (correlation.relu) for_sums([&](Vec<T>& sum, int, int) { sum = rectify(sum, correlation.ceiling); });
   T* result = patches.grid.at(segment.image, channels.begin, segment.row, column);
-  fetch_ahead<Vectors>(result, patches.grid.column_stride, Pixels);
+  fetch_ahead<Vectors>(result, patches.grid.column_stride, Pixels, Use::write);
   for_sums([&](Vec<T>& sum, int pixel, int lane) {
     store_up_to(result + pixel * patches.grid.column_stride + lane, sum, count);
   });

@@ -191,7 +191,7 @@ class WinogradTask {
       band_.left = {scratch_.inputs[quads.begin] + point * kBlockChannels, kQuadPitch, 1};
       band_.right = {scratch_.filters[point], kBlockChannels};
       for (int row = 0; row < kTileRows; ++row) band_.totals[row] = scratch_.sums[row][point];
-      band_.ahead.count = 0;
+      band_.ahead.clear();
       band_.ahead.add(next, share);
       multiply_band(band_, static_cast<int>(quads.count), 0, round_up(outputs, kWidth));
     }

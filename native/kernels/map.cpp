@@ -221,8 +221,10 @@ class Program {
     for (int stream = 0; stream < stream_count_; ++stream) {
       const int operand = streams_[stream];
       const int64_t item = loops_.column_stride(operand);
-      for (int64_t at = begin * item; at < end * item; at += kAlignment)
-        __builtin_prefetch(frame.corners[operand] + at, 0, 3);
+      for (int64_t at = begin * item; at < end * item; at += kAlignment) {
+        const std::byte* line = frame.corners[operand] + at;
+        operand < chain_.outputs ? __builtin_prefetch(line, 1, 3) : __builtin_prefetch(line, 0, 3);
+      }
     }
   }
 

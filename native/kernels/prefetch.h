@@ -15,11 +15,16 @@ constexpr int kSpanBytes = 4 * kLineBytes;
 // A span is named by a number, because it may reach past its array, which a prefetch may and a pointer may not.
 using Span = uintptr_t;
 
+// A buffer is often written where another core has just read. A line that is fetched for reading stays shared, and the
+// store then waits for that core to give it up, which is slow if the two have no cache in common.
+enum class Use { read, write };
+
 template <int Bytes = kSpanBytes>
-HOLDALL_INLINE void prefetch(Span span) {
+HOLDALL_INLINE void prefetch(Span span, Use use = Use::read) {
   HOLDALL_UNROLL
   for (int offset = 0; offset < Bytes; offset += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(span + offset), 0, 2);
+    const void* line = reinterpret_cast<const void*>(span + offset);
+    use == Use::write ? __builtin_prefetch(line, 1, 2) : __builtin_prefetch(line, 0, 2);
   }
 }
 
@@ -77,8 +82,7 @@ class Prefetcher {
   }
 
   HOLDALL_INLINE void fetch(int64_t count) {
-    advance(
-        count, [](Span span) __attribute__((always_inline)) { prefetch(span); });
+    advance(count, [](Span span) __attribute__((always_inline)) { prefetch(span); });
   }
 
  private:
@@ -94,7 +98,10 @@ struct SpanList {
   static constexpr int kCapacity = 256;
 
   int count = 0;
+  int written = 0;  // So many at the front are for writing.
   Span spans[kCapacity];
+
+  void clear() { count = written = 0; }
 
   void add(const void* start, int64_t bytes) {
     for (int64_t offset = 0; offset < bytes && count < kCapacity; offset += kSpanBytes) {

@@ -167,9 +167,9 @@ class BlockTask {
           band_.addends[addend][row] = places.starts[top + row] + columns.begin * places.column_stride;
         }
       }
-      band_.ahead.count = 0;
-      band_.ahead.add(next_left_.spans, next_left_.share);
+      band_.ahead.clear();
       fetch_rows(top + height, columns);
+      band_.ahead.add(next_left_.spans, next_left_.share);
       if (top + height > fetching_rows().begin) band_.ahead.add(next_right_.spans, next_right_.share);
       multiply_band(band_, static_cast<int>(height), 0, columns.count);
     }
@@ -183,6 +183,7 @@ class BlockTask {
       if (stride != 1 || starts[top] == starts[top - 1]) continue;  // A bias is in the cache already.
       for (int64_t row = top; row < bottom; ++row)
         band_.ahead.add(starts[row] + columns.begin, columns.count * sizeof(T));
+      if (operand == 0 && !band_.resume) band_.ahead.written = band_.ahead.count;
     }
   }
 

@@ -112,7 +112,7 @@ struct Sums {
 template <class T, int Rows, int Vectors, int Turn, int Width>
 void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int spans) {
   constexpr int width = Vectors * kLanes<T>;
-  const Span *span = band.ahead.spans, *const spans_end = span + spans;
+  const Span *span = band.ahead.spans, *const spans_end = span + spans, *const written_end = span + band.ahead.written;
   const int gap = std::max(static_cast<int>(band.depth * (end - begin)) / (width * Turn) / (spans + 1), 1) * Turn;
   for (int64_t first = begin; first < end; first += width) {
     LeftWalk<T> left(band.left, Turn > 1 ? 1 : band.left.column_stride);
@@ -125,7 +125,8 @@ void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int 
       for (const T* const turns_end = right + terms / Turn * Turn * Width; right != turns_end;) {
         const T* stop = turns_end;
         if (span != spans_end) {
-          prefetch(*span++);
+          span < written_end ? prefetch(*span, Use::write) : prefetch(*span);
+          ++span;
           stop = std::min(stop, right + gap * Width);
         }
         do sums.template add_terms<Turn>(left, right, band.stored.pitch);
