@@ -116,7 +116,7 @@ class WinogradTask {
       const int64_t share = ceil_div(next.left(), ceil_div(count_, kTileRows) * kPoints);
       for (int64_t top = 0, height; top < count_; top += height) {
         height = next_band_rows(count_ - top);
-        multiply_points({top, height}, channels.count, group.count, next, share);
+        multiply_points({top, height}, channels.count, group, next, share);
         for (int64_t row = 0; row < height; ++row) {
           (this->*write)(quads_[top + row], scratch_.sums[row], ending, group);
         }
@@ -185,15 +185,25 @@ class WinogradTask {
     });
   }
 
-  void multiply_points(Range quads, int64_t channels, int64_t outputs, Prefetcher& next, int64_t share) {
+  HOLDALL_INLINE void fetch_results(const Quad& quad, int64_t output) const {
+    const Images<float>& grid = patches_.grid;
+    const Span corner = reinterpret_cast<Span>(grid.at(quad.image, output, quad.row, quad.column));
+    for (int pixel = 0; pixel < 4; ++pixel) {
+      const int64_t offset = pixel / 2 * grid.row_stride + pixel % 2 * grid.column_stride;
+      prefetch<kGroupOutputs * sizeof(float)>(corner + offset * sizeof(float), Use::write);
+    }
+  }
+
+  void multiply_points(Range quads, int64_t channels, Range outputs, Prefetcher& next, int64_t share) {
     band_.depth = band_.block = channels;
     for (int point = 0; point < kPoints; ++point) {
       band_.left = {scratch_.inputs[quads.begin] + point * kBlockChannels, kQuadPitch, 1};
       band_.right = {scratch_.filters[point], kBlockChannels};
       for (int row = 0; row < kTileRows; ++row) band_.totals[row] = scratch_.sums[row][point];
+      if (point < quads.count) fetch_results(quads_[quads.begin + point], outputs.begin);
       band_.ahead.clear();
       band_.ahead.add(next, share);
-      multiply_band(band_, static_cast<int>(quads.count), 0, round_up(outputs, kWidth));
+      multiply_band(band_, static_cast<int>(quads.count), 0, round_up(outputs.count, kWidth));
     }
   }
 
