@@ -1,6 +1,7 @@
 // Elementary functions on vectors. float64 serves checks and rare graphs, so it goes lane by lane through libm.
 #pragma once
 
+#include <iterator>
 #include <limits>
 
 #include "kernels/simd.h"
@@ -122,18 +123,42 @@ HOLDALL_INLINE Vec<float> sigmoid(Vec<float> x) {
   return (x < 0.0f ? decay : splat(1.0f)) / (decay + 1.0f);
 }
 
-// Within 2 ulps.
+// Lane i of the result is choices[picks[i] & 3].
+HOLDALL_INLINE Vec<float> pick_of_four(const float (&choices)[4], Vec<int32_t> picks) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(choices)), (__m256i)picks);
+#else
+  Vec<float> repeated;
+  HOLDALL_UNROLL
+  for (int lane = 0; lane < kLanes<float>; ++lane) repeated[lane] = choices[lane % 4];
+  return permute(repeated, picks & 3);
+#endif
+}
+
+// Within 2 ulps. Each unit from 0 to 4 has its own polynomial, and from there on the result rounds to 1.
 HOLDALL_INLINE Vec<float> erf(Vec<float> x) {
-  const Vec<float> size = magnitude(x);
-  const Vec<float> series = polynomial(x * x, 7.920368e-05f, -0.00080307614f, 0.005190734f, -0.026855126f, 0.11283618f,
-                                       -0.3761263f, 0.12837917f);
-  // From 4 on, the result rounds to 1.
-  const Vec<float> beyond_one = (size > 4.0f ? splat(4.0f) : size) - 1.0f;
-  const Vec<float> log_rest = polynomial(beyond_one, 9.6969874e-05f, -0.0015061275f, 0.0094845295f, -0.041279294f,
-                                         -0.8431687f, -2.638963f, -1.8496056f);
-  // Scaled up, so that a product that is rounded on its own is not flushed to zero.
-  const Vec<float> near = fma(series, size * 8.0f, size * 8.0f) * 0.125f;
-  return with_sign_of(x, size < 1.0f ? near : 1.0f - exp_of_negative(log_rest));
+  alignas(16) static constexpr float kSeries[][4] = {
+      {0.009618133f, -0.0024861265f, 0.0003195866f, -3.787036e-05f},
+      {-0.034174204f, 0.006122401f, -0.0008771837f, 0.00021849286f},
+      {0.002186147f, 0.0153473f, -0.0019813394f, -0.0005763914f},
+      {0.1130513f, -0.075819805f, 0.014456217f, 0.000927615f},
+      {-0.0002908092f, 0.07148328f, -0.034891665f, -0.0010156196f},
+      {-0.37606484f, 0.1379367f, 0.04830391f, 0.00078391423f},
+      {-4.11862e-06f, -0.4150686f, -0.041341078f, -0.0004173052f},
+      {0.12837921f, 0.41510633f, 0.020667177f, 0.00013927776f},
+  };
+  // The series adds to the value at the unit's start, or in the first unit to x itself.
+  alignas(16) static constexpr float kStarts[] = {1.0f, 0.8427008f, 0.9953223f, 0.9999779f};
+  // Scaled up, a product that is rounded on its own is not flushed to zero.
+  constexpr float kLargest = 3.9999998f, kScale = kVectorBytes == 16 ? 8 : 1;
+  const Vec<float> size = kLargest < magnitude(x) ? splat(kLargest) : magnitude(x);
+  const Vec<int32_t> unit = __builtin_convertvector(size, Vec<int32_t>);
+  const Vec<float> rest = size - __builtin_convertvector(unit, Vec<float>), start = pick_of_four(kStarts, unit);
+  Vec<float> series = pick_of_four(kSeries[0], unit);
+  HOLDALL_UNROLL
+  for (size_t power = 1; power < std::size(kSeries); ++power)
+    series = fma(series, rest, pick_of_four(kSeries[power], unit));
+  return with_sign_of(x, fma(series, rest * kScale, (start < size ? start : size) * kScale) * (1 / kScale));
 }
 
 }  // namespace holdall::HOLDALL_ISA

@@ -121,6 +121,13 @@ def test_float32_functions_keep_their_error_bound(op, ulps):
     assert (abs(actual - exact) <= allowed)[finite].all()
 
 
+def test_erf_ends_at_exactly_one():
+    """One unit short, and GELU of a very negative number would be far from zero."""
+    rising, far = np.linspace(3, 4, 100001, dtype=np.float32), np.float32([4, 4.5, 1e4, 3e38, np.inf])
+    assert run_op("erf", "float32", rising).max() == 1
+    assert (run_op("erf", "float32", far) == 1).all() and (run_op("erf", "float32", -far) == -1).all()
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_library_functions(dtype):
     x, y = abs(random_array((2, 99), dtype))
