@@ -67,9 +67,9 @@ def conv(kernel: str, images: int, side: int, channels: int, outputs: int, taps:
     return Case(kernel, [source, filled(outputs, channels, taps, taps)], [result], attrs, flops, 1)
 
 
-def grouped(kernel: str, side: int, channels: int, taps: int, width: int) -> Case:
+def grouped(kernel: str, images: int, side: int, channels: int, taps: int, width: int) -> Case:
     """Each group has `width` channels, so 1 is depthwise."""
-    x, y = channels_last(1, channels, side), channels_last(1, channels, side)
+    x, y = channels_last(images, channels, side), channels_last(images, channels, side)
     weight = channels_last(channels, width, taps)
     attrs, flops = [1, 1, taps // 2, taps // 2, 1, 1, channels // width, 0], 2 * y.size * width * taps**2
     return Case(kernel, *(([x, weight], [y]) if kernel == "conv" else ([x, y], [weight])), attrs, flops)
@@ -100,7 +100,8 @@ def cases() -> Iterator[partial[Case]]:
     for kernel, images in [("conv", 1), ("conv", 8), ("conv_input_grad", 8), ("conv_weight_grad", 8)]:
         wanted = [layer for layer in layers if kernel != "conv_input_grad" or layer[1] > 3]
         yield from (partial(conv, kernel, images, *layer) for layer in wanted)
-    layers = [(56, 144, 3, 1), (14, 576, 3, 1), (28, 192, 7, 1), (56, 128, 3, 4), (28, 256, 3, 8)]
+    layers = [(1, 56, 144, 3, 1), (32, 56, 144, 3, 1), (1, 14, 576, 3, 1), (1, 28, 192, 7, 1)]
+    layers += [(1, 56, 128, 3, 4), (1, 28, 256, 3, 8)]
     for kernel in ("conv", "conv_weight_grad"):
         yield from (partial(grouped, kernel, *sizes) for sizes in layers)
     for kernel in ("attention", "attention_grad"):
