@@ -52,7 +52,7 @@ set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprfchw -mpre
 file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/runtime/*.cpp native/plan/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
 
-# On x86, GCC weaves independent chains of arithmetic together only if asked. It takes a quarter off erf and tanh.
+# On x86, GCC weaves independent chains of arithmetic together only if asked. It takes a quarter off tanh.
 set_source_files_properties(native/kernels/map_routines.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>;$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 
