@@ -2,16 +2,22 @@
 
 #include "kernels/product_division.h"
 #include "kernels/product_relief.h"
+#include "kernels/product_sheet.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
+
+constexpr int64_t kManyRows = 40 * kTileRows;
+
+// A shallower tile is done before the totals that it asks for have come.
+constexpr int64_t kLeastSheetDepth = 96;
 
 // The right factor is packed this many columns at a time, which stay in the second-level cache. Many rows take at least
 // four tiles, which share the cost of setting up a band. Few would wait longer for their first group than they saved.
 template <class T>
 constexpr int64_t group_columns(int64_t rows) {
   constexpr int64_t narrow = 2 * kSpanBytes / sizeof(T);
-  return rows < 40 * kTileRows ? narrow : std::max<int64_t>(narrow, 4 * kTileColumns<T>);
+  return rows < kManyRows ? narrow : std::max<int64_t>(narrow, 4 * kTileColumns<T>);
 }
 
 // Stored panels are shared out so many columns at a time: whole panels, and whole tiles.
@@ -19,8 +25,9 @@ template <class T>
 constexpr int64_t kStoredStep = std::max(kTileColumns<T>, kStoredColumns);
 
 // The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
-constexpr int64_t kMaxTaskRows = 96 * kTileRows;
-constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
+// A sheet fetches each band ahead of its use, so its rows need not stay in the second-level cache.
+constexpr int64_t kMaxTaskRows = (kHasSheets<float> ? 192 : 96) * kTileRows;
+constexpr int64_t kMaxCopiedRows = (kHasSheets<float> ? 128 : 64) * kTileRows;
 
 // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
 constexpr int64_t kWorkPerSpan = 128;
@@ -153,8 +160,27 @@ class BlockTask {
     ahead.fetch(INT64_MAX);
   }
 
+  // Returns how many rows it did, which is none if the group does not suit a sheet.
+  int64_t run_sheet(Matrix<T> left, Range columns) {
+    if constexpr (kHasSheets<T>) {
+      const bool large = rows_.count >= kManyRows && band_.depth >= kLeastSheetDepth;
+      const bool wide = columns.count >= kTileRows * kTileColumns<T> && columns.count % kTileColumns<T> == 0;
+      if (!large || !wide || left.column_stride != 1) return 0;
+      Sheet sheet{rows_in_whole_bands(rows_.count), columns.begin, columns.end(), {}, next_right_.spans};
+      for (int operand = 0; operand <= band_.addend_count; ++operand) {
+        if (places_[operand].column_stride != 1) return 0;
+        sheet.starts[operand] = places_[operand].starts;
+      }
+      band_.left = left;
+      multiply_sheet(band_, sheet);
+      next_left_ = next_right_ = {};
+      return sheet.rows;
+    }
+    return 0;
+  }
+
   void run_group(Matrix<T> left, Range columns) {
-    for (int64_t top = 0, height; top < rows_.count; top += height) {
+    for (int64_t top = run_sheet(left, columns), height; top < rows_.count; top += height) {
       height = next_band_rows(rows_.count - top);
       band_.left = left.from(top, 0);
       for (int row = 0; row < height; ++row) {

@@ -8,7 +8,7 @@ constexpr int64_t kMaxTaskColumns = 1536;
 
 // Work is counted in fused multiply-adds of whole vectors.
 constexpr int64_t kLeastTaskWork = 1 << 15;
-constexpr int64_t kMostTaskWork = 1 << 26;
+constexpr int64_t kMostTaskWork = 1 << 28;
 
 // Packing a panel takes about as long as multiplying this many rows by it; and likewise for the left factor.
 constexpr int64_t kPackingRows = 12;

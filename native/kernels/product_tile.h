@@ -92,6 +92,13 @@ constexpr int next_band_rows(int64_t rows_left) {
   return (rows + bands - 1) / bands;
 }
 
+// The rows that come before those few.
+constexpr int64_t rows_in_whole_bands(int64_t rows) {
+  int64_t done = std::max<int64_t>(rows / kTileRows - kTileRows, 0) * kTileRows;
+  while (done < rows && next_band_rows(rows - done) == kTileRows) done += kTileRows;
+  return done;
+}
+
 template <class V, class T>
 HOLDALL_INLINE V rectify(V x, T ceiling) {
   const V positive = x < 0 ? V{} : x;
