@@ -28,10 +28,28 @@ struct Chain {
   const int64_t* words(int instruction) const { return call.attrs.data() + 1 + instruction * kInstructionWords; }
   int output_value(int output) const { return words(instructions)[output]; }
   DType dtype(int value) const { return value < inputs ? call.inputs[value].dtype : DType(words(value - inputs)[1]); }
+  MapOp op(int value) const { return MapOp(words(value - inputs)[0]); }
+  bool is_made_from_floats(int value) const { return dtype(words(value - inputs)[2]) == DType::f32; }
   // Whether a value is `a < b` on float32.
   bool is_float_less(int value) const {
-    return value >= inputs && MapOp(words(value - inputs)[0]) == MapOp::less &&
-           dtype(words(value - inputs)[2]) == DType::f32;
+    return value >= inputs && op(value) == MapOp::less && is_made_from_floats(value);
+  }
+  // Whether a value is a sum, a difference or a product of float32 numbers.
+  bool is_float_arithmetic(int value) const {
+    return value >= inputs && is_pairable(op(value)) && dtype(value) == DType::f32 && is_made_from_floats(value);
+  }
+
+  // Those that just one operand of one instruction reads, and no output takes.
+  ValueSet read_once() const {
+    ValueSet once = 0, again = 0;
+    for (int index = 0; index < instructions; ++index) {
+      for (int position = 0; position < operand_count(MapOp(words(index)[0])); ++position) {
+        again |= once & only(words(index)[2 + position]);
+        once |= only(words(index)[2 + position]);
+      }
+    }
+    for (int output = 0; output < outputs; ++output) again |= only(output_value(output));
+    return once & ~again;
   }
 
   bool is_copy() const { return instructions == 0 && outputs == 1; }
@@ -125,7 +143,22 @@ class Program {
     steady_ |= uniform_;
   }
 
+  // Simple arithmetic is bound by loads and stores, so a step takes over one that only it reads. Returns whether it
+  // did.
+  bool pair_up(MapStep& step, ValueSet candidates) const {
+    for (int position = 0; position < 2 && chain_.is_float_arithmetic(step.result); ++position) {
+      const int inner = step.operands[position];
+      if (!(candidates & only(inner)) || !chain_.is_float_arithmetic(inner)) continue;
+      const uint8_t* taken = steps_[inner - chain_.inputs].operands;
+      step.routine = pair_routine(chain_.op(step.result), chain_.op(inner), position);
+      std::ranges::copy(std::array{taken[0], taken[1], step.operands[1 - position]}, step.operands);
+      return true;
+    }
+    return false;
+  }
+
   void decode() {
+    ValueSet alone = chain_.call.outputs[0].count() < kChunk ? 0 : chain_.read_once();
     for (int index = 0; index < chain_.instructions; ++index) {
       const int64_t* words = chain_.words(index);
       const MapOp op = MapOp(words[0]);
@@ -143,6 +176,9 @@ class Program {
         step.routine = select_less_routine();
         operands = kMaxStepOperands;
         std::ranges::copy(std::array{compared[0], compared[1], step.operands[1], step.operands[2]}, step.operands);
+      } else if (alone != 0 && pair_up(step, alone & ~steady_)) {
+        operands = 3;
+        alone &= ~only(result);
       }
       reads_[index] = 0;
       for (int position = 0; position < operands; ++position) {
@@ -294,7 +330,7 @@ class Program {
 
   ValueSet uniform_ = 0;  // The same throughout a chunk.
   ValueSet steady_ = 0;   // Often the same as in the chunk before, and then not computed again.
-  ValueSet unread_ = 0;   // Not computed, such as a comparison that its readers have absorbed.
+  ValueSet unread_ = 0;   // Not computed, because its readers have absorbed it.
   ValueSet direct_ = 0;   // Used where it lies in its operand, when the chunk is a whole number of groups.
   bool direct_outputs_[kMaxMapOperands];
   uint8_t items_[kMaxValues], slots_[kMaxValues];

@@ -1,6 +1,7 @@
 #include "kernels/map_routines.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <numbers>
 #include <utility>
@@ -57,8 +58,7 @@ __attribute__((flatten)) void apply(const MapStep& shared_step, std::byte* const
       apply_to_group<kPace, Function>(result + done, count - done, typed<Operands>(from[Index])...);
       ((from[Index] += step.advances[Index] * sizeof(Operands)), ...);
     }
-  }
-  (std::index_sequence_for<Operands...>{});
+  }(std::index_sequence_for<Operands...>{});
   // A value that is the same throughout the chunk is asked for once, and must fill its group.
   if (kPace == Pace::one_by_one && count == 1) std::fill_n(result + 1, kMapGroup - 1, Result{result[0]});
 }
@@ -322,7 +322,23 @@ MapRoutine defined_routine(MapOp op, DType result, DType operand) {
   return wrapping ? wrapping : with_number(operand, [op]<class T>(T) { return number_routine<T>(op); });
 }
 
+template <class Body>
+MapRoutine with_pairable(MapOp op, Body body) {
+  return op == MapOp::add ? body(std::plus{}) : op == MapOp::subtract ? body(std::minus{}) : body(std::multiplies{});
+}
+
 }  // namespace
+
+MapRoutine pair_routine(MapOp outer, MapOp inner, int position) {
+  using V = Vec<float>;
+  return with_pairable(outer, [=]<class Outer>(Outer) {
+    return with_pairable(inner, [=]<class Inner>(Inner) {
+      return position == 0
+                 ? on_vectors<float, float, float, float>([](V a, V b, V c) { return Outer{}(Inner{}(a, b), c); })
+                 : on_vectors<float, float, float, float>([](V a, V b, V c) { return Outer{}(c, Inner{}(a, b)); });
+    });
+  });
+}
 
 MapRoutine select_less_routine() {
   using V = Vec<float>;

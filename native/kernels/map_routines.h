@@ -35,4 +35,9 @@ MapRoutine find_map_routine(MapOp op, DType result, DType operand);
 // where(a < b, c, d) on float32 in one pass, as in clipping and in the gradient of a rectifier.
 MapRoutine select_less_routine();
 
+constexpr bool is_pairable(MapOp op) { return op == MapOp::add || op == MapOp::subtract || op == MapOp::multiply; }
+
+// outer(inner(a, b), c) on float32 in one pass, or outer(c, inner(a, b)) at position 1. Each is rounded as if alone.
+MapRoutine pair_routine(MapOp outer, MapOp inner, int position);
+
 }  // namespace holdall::HOLDALL_ISA

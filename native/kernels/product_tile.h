@@ -16,7 +16,7 @@ constexpr int kTileRows = 6;
 template <class T>
 constexpr int kTileVectors = sizeof(T) == 4 ? kVectorRegisters / 8 : 1;
 template <class T>
-constexpr int kTileColumns = kTileVectors<T>* kLanes<T>;
+constexpr int kTileColumns = kTileVectors<T> * kLanes<T>;
 
 // A right factor, packed as one panel of kTileColumns columns after another.
 template <class T>

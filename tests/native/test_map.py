@@ -218,6 +218,19 @@ def test_a_comparison_may_be_absorbed_by_its_choice(results):
         assert_same_bits(output, values[value])
 
 
+@pytest.mark.parametrize("inner", ["add", "subtract", "multiply"])
+@pytest.mark.parametrize("outer", ["add", "subtract", "multiply"])
+@pytest.mark.parametrize("operands", [(3, 2), (2, 3), (3, 3), (3, 4)])
+def test_paired_arithmetic_rounds_each_step(operands, outer, inner):
+    a, b, c = random_array((3, 3000), "float32")
+    values = [a, b, c, getattr(np, inner)(a, b), -a]
+    chain = [(inner, "float32", 0, 1), ("negative", "float32", 0), (outer, "float32", *operands)]
+    expected = getattr(np, outer)(*(values[operand] for operand in operands))
+    # The negation overwrites an input that the pair reads later than its first half would have.
+    actual = run_chain([a, b, c], chain, [4, 5], [a, b], aliases={0: 0, 1: 1})
+    assert_same_bits(np.array(actual), np.array([-a, expected]))
+
+
 def test_outputs_may_swap_the_inputs_they_overwrite():
     a, b = random_array((2, 2048), "float32")
     assert_same_bits(np.array(run_chain([a, b], [], [1, 0], [a, b], aliases={0: 0, 1: 1})), np.array([b, a]))

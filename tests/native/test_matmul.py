@@ -118,8 +118,21 @@ def test_many_rows_match_numpy(depth):
     assert_close(matmul(a, b), a.astype("f8") @ b.astype("f8"))
 
 
+@pytest.mark.parametrize("left", ["dense", "transposed", "reversed"])
+@pytest.mark.parametrize("rows", range(240, 246))
+def test_tall_products_have_the_bits_of_short_ones(rows, left):
+    a, b = LAYOUTS[left](normal(rows, 403)), normal(403, 240)
+    addends = [normal(240), normal(rows, 240), normal(rows, 1)][rows % 3 :][: 1 + rows % 2]
+    options = {"period": [49, 128, 300][rows % 3], "relu": rows > 242, "workers": 1}
+    expected = matmul(a[:0], b)
+    for top in range(0, rows, 100):
+        parts = (np.broadcast_to(addend, (rows, 240))[top : top + 100] for addend in addends)
+        expected = np.concatenate([expected, matmul(a[top : top + 100], b, *parts, **options)])
+    assert_same_bits(matmul(a, b, *addends, skew=rows % 4, **options), expected)
+
+
 def test_a_product_too_long_for_one_task_has_the_bits_of_its_pieces():
-    a, b, bias = normal(380, 4100), normal(4100, 750), normal(750)
+    a, b, bias = normal(380, 16400), normal(16400, 750), normal(750)
     whole = matmul(a, b, bias, period=1000, relu=True, workers=1)
     assert_same_bits(matmul(a, b, bias, period=1000, relu=True, workers=2), whole)
     for rows in (slice(0, 20), slice(365, 380)):
@@ -150,7 +163,7 @@ def in_sixteens(matrix):
 
 @pytest.mark.parametrize("left", ["dense", "transposed"])
 @pytest.mark.parametrize(("depth", "columns"), [(1, 16), (1030, 16), (531, 112), (19, 1648)])
-@pytest.mark.parametrize("rows", [0, 1, 2, 5, 6, 7, 17, 131])
+@pytest.mark.parametrize("rows", [0, 1, 2, 5, 6, 7, 17, 131, 243])
 def test_stored_panels_and_their_transpose_change_no_bit(rows, depth, columns, left):
     a, b, grad = LAYOUTS[left](normal(rows, depth)), normal(depth, columns), LAYOUTS[left](normal(rows, columns))
     attrs, options = [300, True], {"skew": rows % 4, "workers": 1 + rows % 3}
