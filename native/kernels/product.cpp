@@ -9,9 +9,6 @@ namespace {
 
 constexpr int64_t kManyRows = 40 * kTileRows;
 
-// A shallower tile is done before the totals that it asks for have come.
-constexpr int64_t kLeastSheetDepth = 96;
-
 // The right factor is packed this many columns at a time, which stay in the second-level cache. Many rows take at least
 // four tiles, which share the cost of setting up a band. Few would wait longer for their first group than they saved.
 template <class T>
@@ -26,8 +23,9 @@ constexpr int64_t kStoredStep = std::max(kTileColumns<T>, kStoredColumns);
 
 // The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
 // A sheet fetches each band ahead of its use, so its rows need not stay in the second-level cache.
-constexpr int64_t kMaxTaskRows = (kHasSheets<float> ? 192 : 96) * kTileRows;
-constexpr int64_t kMaxCopiedRows = (kHasSheets<float> ? 128 : 64) * kTileRows;
+constexpr int64_t most_task_rows(bool copies_left, bool in_sheets) {
+  return (copies_left ? 64 : 96) * (in_sheets ? 2 : 1) * kTileRows;
+}
 
 // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
 constexpr int64_t kWorkPerSpan = 128;
@@ -50,8 +48,9 @@ ScratchLayout lay_out_scratch(int64_t rows, int64_t depth, int64_t columns) {
   const int64_t right_elements = Panels<T>::elements(depth, columns) + depth * kLanes<T>;
   layout.left_pitch = round_up(depth + kLanes<T>, kLineBytes / sizeof(T));
   layout.left_offset = round_up(right_elements * sizeof(T), kAlignment);
-  layout.places_offset = layout.left_offset + std::min(rows, kMaxCopiedRows) * layout.left_pitch * sizeof(T);
-  layout.bytes = layout.places_offset + (1 + kMaxAddends) * std::min(rows, kMaxTaskRows) * sizeof(T*);
+  const auto task_rows = [&](bool copied) { return std::min(rows, most_task_rows(copied, suits_sheets<T>(depth))); };
+  layout.places_offset = layout.left_offset + task_rows(true) * layout.left_pitch * sizeof(T);
+  layout.bytes = layout.places_offset + (1 + kMaxAddends) * task_rows(false) * sizeof(T*);
   return layout;
 }
 
@@ -163,9 +162,8 @@ class BlockTask {
   // Returns how many rows it did, which is none if the group does not suit a sheet.
   int64_t run_sheet(Matrix<T> left, Range columns) {
     if constexpr (kHasSheets<T>) {
-      const bool large = rows_.count >= kManyRows && band_.depth >= kLeastSheetDepth;
-      const bool wide = columns.count >= kTileRows * kTileColumns<T> && columns.count % kTileColumns<T> == 0;
-      if (!large || !wide || left.column_stride != 1) return 0;
+      if (rows_.count < kManyRows || !suits_sheets<T>(band_.depth, columns.count)) return 0;
+      if (columns.count % kTileColumns<T> != 0 || left.column_stride != 1) return 0;
       Sheet sheet{rows_in_whole_bands(rows_.count), columns.begin, columns.end(), {}, next_right_.spans};
       for (int operand = 0; operand <= band_.addend_count; ++operand) {
         if (places_[operand].column_stride != 1) return 0;
@@ -233,7 +231,7 @@ template <class T>
 void multiply(const Product<T>& product, Team& team) {
   if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
   const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.stored ? 0 : product.columns);
-  const int64_t most_rows = product.copies_left ? kMaxCopiedRows : kMaxTaskRows;
+  const int64_t most_rows = most_task_rows(product.copies_left, suits_sheets<T>(product.depth, product.columns));
   const int64_t column_step = product.stored ? kStoredStep<T> : kTileColumns<T>;
   const Division division(product, most_rows, column_step, kLanes<T>, team.workers());
   const auto run = [&](const BlockWork& work, Worker worker, Progress* progress) {

@@ -10,6 +10,12 @@ namespace holdall::HOLDALL_ISA {
 template <class T>
 constexpr bool kHasSheets = std::is_same_v<T, float> && kVectorBytes == 32;
 
+// A shallower tile would be done before its totals have come, and a narrower band could not fetch all of the next.
+template <class T>
+constexpr bool suits_sheets(int64_t depth, int64_t columns = INT64_MAX) {
+  return kHasSheets<T> && depth >= 192 && columns >= kTileRows * kTileColumns<T>;
+}
+
 // Whole bands and whole panels, with dense rows on the left, in the totals and in the addends.
 struct Sheet {
   int64_t rows;
