@@ -143,8 +143,7 @@ class Program {
     steady_ |= uniform_;
   }
 
-  // Simple arithmetic is bound by loads and stores, so a step takes over one that only it reads. Returns whether it
-  // did.
+  // Simple arithmetic is bound by loads and stores, so a step takes over one that only it reads, if there is one.
   bool pair_up(MapStep& step, ValueSet candidates) const {
     for (int position = 0; position < 2 && chain_.is_float_arithmetic(step.result); ++position) {
       const int inner = step.operands[position];

@@ -22,10 +22,11 @@ template <class T>
 constexpr int64_t kStoredStep = std::max(kTileColumns<T>, kStoredColumns);
 
 // The rows of a task share the cost of packing the right factor. Fewer fit if the left factor is copied to scratch.
+// More of those would be a little faster, but every plan pays for the scratch, however small its pieces.
+constexpr int64_t kMaxTaskRows = 96 * kTileRows;
+constexpr int64_t kMaxCopiedRows = 64 * kTileRows;
 // A sheet fetches each band ahead of its use, so its rows need not stay in the second-level cache.
-constexpr int64_t most_task_rows(bool copies_left, bool in_sheets) {
-  return (copies_left ? 64 : 96) * (in_sheets ? 2 : 1) * kTileRows;
-}
+constexpr int64_t kMaxSheetRows = 192 * kTileRows;
 
 // Memory delivers about one span in the time that a tile takes for this many multiply-adds of vectors.
 constexpr int64_t kWorkPerSpan = 128;
@@ -41,16 +42,16 @@ struct ScratchLayout {
 };
 
 template <class T>
-ScratchLayout lay_out_scratch(int64_t rows, int64_t depth, int64_t columns) {
+ScratchLayout lay_out_scratch(int64_t rows, int64_t depth, int64_t columns, bool copies_left) {
   ScratchLayout layout;
   depth = std::min(depth, kMaxChunkDepth);
   columns = std::min(columns, group_columns<T>(rows));
   const int64_t right_elements = Panels<T>::elements(depth, columns) + depth * kLanes<T>;
   layout.left_pitch = round_up(depth + kLanes<T>, kLineBytes / sizeof(T));
   layout.left_offset = round_up(right_elements * sizeof(T), kAlignment);
-  const auto task_rows = [&](bool copied) { return std::min(rows, most_task_rows(copied, suits_sheets<T>(depth))); };
-  layout.places_offset = layout.left_offset + task_rows(true) * layout.left_pitch * sizeof(T);
-  layout.bytes = layout.places_offset + (1 + kMaxAddends) * task_rows(false) * sizeof(T*);
+  rows = std::min(rows, copies_left ? kMaxCopiedRows : kMaxSheetRows);
+  layout.places_offset = layout.left_offset + (copies_left ? rows * layout.left_pitch * sizeof(T) : 0);
+  layout.bytes = layout.places_offset + (1 + kMaxAddends) * rows * sizeof(T*);
   return layout;
 }
 
@@ -224,14 +225,17 @@ class BlockTask {
 }  // namespace
 
 size_t product_scratch_bytes(DType dtype, int64_t rows, int64_t depth, int64_t columns) {
-  return (dtype == DType::f32 ? lay_out_scratch<float> : lay_out_scratch<double>)(rows, depth, columns).bytes;
+  const auto lay_out = dtype == DType::f32 ? lay_out_scratch<float> : lay_out_scratch<double>;
+  return std::max(lay_out(rows, depth, columns, true).bytes, lay_out(rows, depth, columns, false).bytes);
 }
 
 template <class T>
 void multiply(const Product<T>& product, Team& team) {
   if (product.batch == 0 || product.rows == 0 || product.columns == 0) return;
-  const ScratchLayout layout = lay_out_scratch<T>(product.rows, product.depth, product.stored ? 0 : product.columns);
-  const int64_t most_rows = most_task_rows(product.copies_left, suits_sheets<T>(product.depth, product.columns));
+  const ScratchLayout layout =
+      lay_out_scratch<T>(product.rows, product.depth, product.stored ? 0 : product.columns, product.copies_left);
+  const int64_t most_in_place = suits_sheets<T>(product.depth, product.columns) ? kMaxSheetRows : kMaxTaskRows;
+  const int64_t most_rows = product.copies_left ? kMaxCopiedRows : most_in_place;
   const int64_t column_step = product.stored ? kStoredStep<T> : kTileColumns<T>;
   const Division division(product, most_rows, column_step, kLanes<T>, team.workers());
   const auto run = [&](const BlockWork& work, Worker worker, Progress* progress) {

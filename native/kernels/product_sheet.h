@@ -12,7 +12,7 @@ constexpr bool kHasSheets = std::is_same_v<T, float> && kVectorBytes == 32;
 
 // A shallower tile would be done before its totals have come, and a narrower band could not fetch all of the next.
 template <class T>
-constexpr bool suits_sheets(int64_t depth, int64_t columns = INT64_MAX) {
+constexpr bool suits_sheets(int64_t depth, int64_t columns) {
   return kHasSheets<T> && depth >= 192 && columns >= kTileRows * kTileColumns<T>;
 }
 
