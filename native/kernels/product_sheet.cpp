@@ -33,14 +33,9 @@ HOLDALL_INLINE void multiply_tile(const Band<float>& top, const Sheet& sheet, in
     for (int rest = terms % kTurnTerms; rest > 0; --rest) sums.add_terms<1>(left, right, 0);
 
     asm volatile("" : "+r"(row), "+r"(column));  // Or every address below is worked out early, and spilled.
-    if (top.resume || done > 0) sums.add_rows(sheet.starts[0] + row, column);
+    const auto addends = [&](int addend) { return sheet.starts[1 + addend] + row; };
+    sums.finish_block(top, done, terms, sheet.starts[0] + row, addends, column);
     done += terms;
-    if (done == top.depth) {
-      if (top.addend_count > 0) sums.add_rows(sheet.starts[1] + row, column);
-      if (top.addend_count > 1) sums.add_rows(sheet.starts[2] + row, column);
-      if (top.relu) sums.rectify_all(top.ceiling);
-    }
-    sums.store_rows(sheet.starts[0] + row, column);
   }
 }
 

@@ -109,8 +109,17 @@ struct Sums {
     for_each([&](Vec<T>& sum, int row, int column) { sum += load(rows[row] + first + column); });
   }
 
-  HOLDALL_INLINE void rectify_all(T ceiling) {
-    for_each([&](Vec<T>& sum, int, int) { sum = rectify(sum, ceiling); });
+  // Adds the block of `terms` terms from `done` on to the totals, and after the band's last block the addends too.
+  template <class Addends>
+  HOLDALL_INLINE void finish_block(const Band<T>& band, int64_t done, int64_t terms, const T* const* totals,
+                                   const Addends& addends, int64_t first) {
+    if (band.resume || done > 0) add_rows(totals, first);
+    if (done + terms == band.depth) {
+      if (band.addend_count > 0) add_rows(addends(0), first);
+      if (band.addend_count > 1) add_rows(addends(1), first);
+      if (band.relu) for_each([&](Vec<T>& sum, int, int) { sum = rectify(sum, band.ceiling); });
+    }
+    store_rows(totals, first);
   }
 
   HOLDALL_INLINE void store_rows(const T* const* rows, int64_t first) {

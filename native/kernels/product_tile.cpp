@@ -38,14 +38,8 @@ void multiply_in_registers(const Band<T>& band, int64_t begin, int64_t end, int 
       }
       for (int64_t rest = terms % Turn; rest > 0; --rest) sums.template add_terms<1>(left, right, band.stored.pitch);
 
-      if (band.resume || done > 0) sums.add_rows(band.totals, first);
+      sums.finish_block(band, done, terms, band.totals, [&](int addend) { return band.addends[addend]; }, first);
       done += terms;
-      if (done == band.depth) {
-        if (band.addend_count > 0) sums.add_rows(band.addends[0], first);
-        if (band.addend_count > 1) sums.add_rows(band.addends[1], first);
-        if (band.relu) sums.rectify_all(band.ceiling);
-      }
-      sums.store_rows(band.totals, first);
     } while (done < band.depth);
   }
 }
