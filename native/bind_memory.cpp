@@ -36,8 +36,6 @@ nb::capsule owner_of(void* start, size_t bytes) {
           }};
 }
 
-size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
-
 Bytes allocate(size_t bytes) {
   const size_t length = std::max<size_t>(bytes, 1);
   void* start = map_zeros(length);

@@ -1,8 +1,10 @@
 """What a process imports and does on its way to a first result."""
 
+import mmap
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,3 +103,17 @@ def test_calls_that_differ_only_in_which_inputs_share_memory_are_lowered_apart()
         {"x": x, "y": y}
     )
     np.testing.assert_allclose([*outputs.values()], products(x, y), atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [2 << 20, (2 << 20) + 1, (5 << 20) + 4097])
+def test_an_arena_starts_on_a_huge_page_and_leaves_nothing_mapped(size):
+    def mapped_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    before = mapped_bytes()
+    for _ in range(50):
+        arena = _native.allocate(size)
+        arena[[0, -1]] = 1
+        assert (arena.ctypes.data % (2 << 20), arena.sum(dtype=np.uint8)) == (0, 2)
+        del arena
+    assert mapped_bytes() - before < 4 << 20

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,6 +11,8 @@
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "runtime/pages.h"
 
 namespace holdall {
 
@@ -37,7 +38,7 @@ class Pager {
 
   void work() const {
 #if defined(MADV_POPULATE_READ)
-    const uintptr_t page = sysconf(_SC_PAGESIZE);
+    const uintptr_t page = page_bytes();
     for (const auto range : ranges_) {
       const uintptr_t start = reinterpret_cast<uintptr_t>(range.data()), end = start + range.size();
       for (uintptr_t at = start / page * page; at < end; at += kStepBytes) {

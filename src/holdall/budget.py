@@ -14,7 +14,7 @@ MIB = 1 << 20
 SMALLEST_MARGIN_BYTES = 16 * MIB
 MARGIN_SHARE = 20  # A twentieth of the room is left for page tables, dirty pages and neighbours.
 
-_SIZE = re.compile(r"(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGNORECASE)
+_SIZE = r"(?ai)(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?))?(b?)"
 
 
 def parse_size(size: str | int) -> int:
@@ -23,7 +23,7 @@ def parse_size(size: str | int) -> int:
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 0:
             raise InputError(f"a size is a whole number of bytes or a text such as '300MiB', but got {size!r}")
         return operator.index(size)
-    match = _SIZE.fullmatch(size.strip())
+    match = re.fullmatch(_SIZE, size.strip())
     if match is None:
         raise InputError(f"{size!r} is not a size; write it like 300MiB, 1.5GiB or 512MB")
     whole, fraction, prefix, binary, unit = match.groups("")

@@ -12,7 +12,7 @@ from holdall.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
 
 MODEL_SUFFIXES = (".hold", ".onnx")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
+_HUB_NAME = r"(?a)(\w[\w.-]*/\w[\w.-]*)(?::(.+))?"
 _FILE_SUFFIXES = (*MODEL_SUFFIXES, ".json", ".txt")
 _USUAL_FILES = (FOLDER_MODEL, "model.hold", "model.onnx", "onnx/model.onnx")
 _SHOWN_FILES = 6
@@ -25,7 +25,7 @@ class Location(NamedTuple):
 
 def hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None] | None:
     """The repository and perhaps a file in it, for `owner/name` or `owner/name:FILE` that is nothing on this disk."""
-    match = _HUB_NAME.fullmatch(name) if isinstance(name, str) and not os.path.lexists(name) else None
+    match = re.fullmatch(_HUB_NAME, name) if isinstance(name, str) and not os.path.lexists(name) else None
     return (match[1], match[2]) if match and not match[1].lower().endswith(_FILE_SUFFIXES) else None
 
 
