@@ -94,9 +94,9 @@ template <class To, class From>
 To saturate(From x) {
   using Limits = std::numeric_limits<To>;
   constexpr From kLowest = From(Limits::min()), kBeyond = From(Limits::max() / 2 + 1) * 2;
-  const To inside = To((x > kLowest) & (x < kBeyond) ? x : From{});
+  const To inside = To(((x > kLowest) & (x < kBeyond)) ? x : From{});
   const To limit = x > 0 ? Limits::max() : Limits::min();
-  return (x <= kLowest) | (x >= kBeyond) ? limit : inside;
+  return ((x <= kLowest) | (x >= kBeyond)) ? limit : inside;
 }
 
 MapRoutine cast_routine(DType to, DType from) {

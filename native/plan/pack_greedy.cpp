@@ -139,7 +139,7 @@ Layout pack_greedily(const Problem& problem, int64_t goal, StepClock& clock) {
 Layout fill_in(const Problem& problem, std::vector<int64_t> offsets, StepClock& clock) {
   Occupancy occupancy(problem.sections());
   std::vector<int32_t> order = highest_first(problem, by_size);
-  std::ranges::stable_partition(order, [&](int32_t index) { return offsets[index] >= 0; });
+  std::stable_partition(order.begin(), order.end(), [&](int32_t index) { return offsets[index] >= 0; });
   int64_t height = 0;
   for (const int32_t index : order) {
     offsets[index] = occupancy.place(problem.buffers[index], clock, offsets[index]);

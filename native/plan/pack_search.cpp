@@ -128,8 +128,8 @@ class Search {
     const int64_t floor = skyline_.floor(valley.begin);
     int64_t smallest_banned = kEndlessWall, least_waste = wall - floor;
     candidates_.clear();
-    clock_.advance(40 + 2 * std::ssize(skyline_.starting_in(valley)));
-    for (const int32_t index : skyline_.starting_in(valley)) {
+    clock_.advance(40 + 2 * skyline_.starting_in(valley).width());
+    for (auto [index, end] = skyline_.starting_in(valley); index < end; ++index) {
       const Buffer& buffer = buffers_[index];
       if (skyline_.is_placed(index) || buffer.end > valley.end) continue;
       const bool is_banned = skyline_.is_banned(index, floor);

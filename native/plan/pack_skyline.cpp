@@ -39,9 +39,9 @@ void Skyline::place(int32_t index) {
   stack(buffer, 1);
   record({Move::Kind::place, index, lifetime(buffer), lifetime(buffer), offset});
   // Two stacked buffers with one lifetime can swap, so a ban passes from beneath this buffer to above it.
-  const auto others = starting_in({buffer.begin, buffer.begin + 1});
-  clock_.advance(std::ssize(others));
-  for (const int32_t other : others) {
+  const Range others = starting_in({buffer.begin, buffer.begin + 1});
+  clock_.advance(others.width());
+  for (int32_t other = others.begin; other < others.end; ++other) {
     if (!is_placed(other) && is_banned(other, offset) && buffers_[other].end == buffer.end) {
       ban(other, offset + buffer.bytes, lifetime(buffer));
     }
@@ -53,8 +53,8 @@ void Skyline::fill(Range valley) {
   record({Move::Kind::fill, -1, valley, with_walls(valley), floors_[valley.begin]});
   set_floor(valley, wall);
   // A buffer resting on nothing but waste could sink to the offset that it is banned from.
-  clock_.advance(std::ssize(starting_in(valley)));
-  for (const int32_t index : starting_in(valley)) {
+  clock_.advance(starting_in(valley).width());
+  for (auto [index, end] = starting_in(valley); index < end; ++index) {
     if (!is_placed(index) && buffers_[index].end <= valley.end) ban(index, wall, with_walls(valley));
   }
 }
@@ -67,7 +67,7 @@ bool Skyline::backtrack(Range conflict) {
     conflict = conflict.hull(move.reason);
     if (move.kind != Move::Kind::place) continue;
     const Buffer& refuted = buffers_[move.buffer];
-    for (const int32_t twin : starting_in({refuted.begin, refuted.begin + 1})) {
+    for (auto [twin, end] = starting_in({refuted.begin, refuted.begin + 1}); twin < end; ++twin) {
       if (!is_placed(twin) && buffers_[twin] == refuted) ban(twin, move.before, conflict);
     }
     return true;
@@ -119,12 +119,8 @@ Skyline::Move Skyline::undo() {
       stack(buffers_[move.buffer], -1);
       offsets_[move.buffer] = kNowhere;
       break;
-    case Move::Kind::ban:
-      banned_offsets_[move.buffer] = move.before;
-      break;
-    case Move::Kind::fill:
-      set_floor(move.touched, move.before);
-      break;
+    case Move::Kind::ban: banned_offsets_[move.buffer] = move.before; break;
+    case Move::Kind::fill: set_floor(move.touched, move.before); break;
   }
   return move;
 }

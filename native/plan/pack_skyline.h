@@ -6,14 +6,13 @@
 
 #include <algorithm>
 #include <limits>
-#include <ranges>
 #include <utility>
 
 #include "plan/pack_problem.h"
 
 namespace holdall::packing {
 
-// Sections [begin, end).
+// Sections or buffers [begin, end). Clang before 16 cannot compile the views of GCC's library.
 struct Range {
   int32_t begin, end;
 
@@ -43,7 +42,7 @@ class Skyline {
     return {std::max(range.begin - 1, 0), std::min(range.end + 1, int32_t(floors_.size()))};
   }
 
-  auto starting_in(Range range) const { return std::views::iota(first_buffer_[range.begin], first_buffer_[range.end]); }
+  Range starting_in(Range range) const { return {first_buffer_[range.begin], first_buffer_[range.end]}; }
   bool is_placed(int32_t index) const { return offsets_[index] != kNowhere; }
   bool is_banned(int32_t index, int64_t offset) const { return banned_offsets_[index] == offset; }
   bool is_complete() const { return unplaced_ == 0; }
