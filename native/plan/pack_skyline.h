@@ -12,7 +12,7 @@
 
 namespace holdall::packing {
 
-// Sections or buffers [begin, end). Clang before 16 cannot compile the views of GCC's library.
+// Sections or buffers [begin, end). Not a view, since Clang 14 cannot compile those of GCC's library.
 struct Range {
   int32_t begin, end;
 

@@ -11,6 +11,8 @@
 #include <mutex>
 #include <thread>
 
+#include "runtime/pages.h"
+
 namespace holdall {
 
 // `rows` runs of `bytes` each, a pitch apart on either side.
@@ -38,7 +40,7 @@ class Disk {
  public:
   static constexpr int64_t kSectorBytes = 512;
   static constexpr int64_t kBlockBytes = 4096;
-  static constexpr int64_t kChunkBytes = (2 << 20) - 2 * kBlockBytes;  // With its margins, one huge page.
+  static constexpr int64_t kChunkBytes = kHugePageBytes - 2 * kBlockBytes;  // With its margins, one huge page.
 
   // With `direct`, descriptors are opened with O_DIRECT, and what is not aligned to sectors passes through one chunk.
   Disk(bool direct, int64_t dirty_limit);
