@@ -57,6 +57,12 @@ def test_a_shape_that_cannot_be_is_refused(run, size):
         run.plan({"x": (size, 3), "ids": (size,)})
 
 
+@pytest.mark.parametrize("feed", [np.ones((2, 3), "f"), np.ones((2, 3), int), np.ones((2, 1), int), np.ones(2)])
+def test_a_feed_given_in_place_of_its_shape_is_refused(run, feed):
+    with pytest.raises(ha.InputError, match=r"'x' .* got an array of the shape \[2.*; give its .shape"):
+        run.plan({"x": feed, "ids": (2,)})
+
+
 @pytest.mark.parametrize("options", [{"threads": 0}, {"threads": 1.5}, {"budget": "lots"}, {"budget": -1}])
 def test_bad_options_are_refused(options):
     with pytest.raises(ha.InputError):

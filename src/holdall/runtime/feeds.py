@@ -1,5 +1,6 @@
 """Checking what the caller feeds against a graph's inputs."""
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -51,11 +52,18 @@ def _convert(name: str, value: Any, wanted: ValueType) -> Array:
 def checked_shapes(shapes: Mapping[str, Any], types: Mapping[str, ValueType]) -> dict[str, tuple[int, ...]]:
     _require_names(shapes, types)
     for name, shape in shapes.items():
-        if not isinstance(shape, Collection) or not all(hasattr(size, "__index__") and size >= 0 for size in shape):
-            raise InputError(
-                f"the shape of {name!r} must be whole numbers from 0 on, such as (1, 128), but got {shape!r}"
-            )
+        if not _is_shape(shape):
+            is_array = getattr(shape, "ndim", 0) > 0 and hasattr(shape, "shape")
+            got = f"an array of the shape {show_shape(shape.shape)}; give its .shape" if is_array else repr(shape)
+            raise InputError(f"the shape of {name!r} must be whole numbers from 0 on, such as (1, 128), but got {got}")
     return {name: tuple(map(int, shapes[name])) for name in types}
+
+
+def _is_shape(shape: Any) -> bool:
+    try:
+        return isinstance(shape, Collection) and all(operator.index(size) >= 0 for size in shape)
+    except TypeError:
+        return False
 
 
 def bindings_of(shapes: Shapes, types: Mapping[str, ValueType]) -> dict[str, int]:
