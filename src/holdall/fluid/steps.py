@@ -69,7 +69,9 @@ class Step:
             apart = (
                 frozenset(x.name for x, name in self.owners().items() if name in skipped) if skipped else frozenset()
             )
-            options = Options(memory.budget, rewriter=_HEEDING_HINTS, apart=apart, pools_by_type=memory.level == 0)
+            options = Options(
+                memory.budget, rewriter=_HEEDING_HINTS, apart=apart, pools_by_type=memory.level == 0, gaps=False
+            )
         store = {name: ZeroWeight(each.value.type) for name, each in self.graph.parameters.items()}
         self.session = Session(self.graph, store, options, self._graph_for, arena=arena)
 

@@ -171,6 +171,11 @@ def is_measured(size: Dim) -> bool:
     return isinstance(size, Size) and any(name.startswith(MEASURED) for name in names_in(size))
 
 
+def is_multiple(size: Dim, unit: int) -> bool:
+    """Whether that shows in every term, and so holds at any sizes."""
+    return not any(factor % unit for factor in _terms(size).values())
+
+
 def typical(size: Dim) -> int:
     return evaluate(size, {})
 

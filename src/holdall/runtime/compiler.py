@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     rewriter: RewriterConfig | None
     apart: frozenset[str]
     pools_by_type: bool
+    gaps: bool
     growing: bool = False  # A plan is to serve smaller sizes too.
 
 
@@ -72,13 +73,17 @@ class Sized(NamedTuple):
     read_bytes: int
     written_bytes: int
     outline: Outline
+    has_gaps: bool = False
 
     @property
     def peak_bytes(self) -> int:
         return self.fixed_bytes + self.arena_bytes
 
+    def laid_out(self, bound: Bound) -> Bound:
+        return (self.has_gaps and bound.with_gaps) or bound
+
     def words(self, bound: Bound) -> Words:
-        return self.encoded.words(bound, self.rows, self.arena_bytes, self.spill_bytes)
+        return self.encoded.words(self.laid_out(bound), self.rows, self.arena_bytes, self.spill_bytes)
 
     def tenants(self) -> list[list[str]]:
         """For each of `buffers`, the values that are written to it, in order."""
@@ -170,11 +175,22 @@ class Compiler:
         keys = {slot.index: slot.type if self.settings.optimize else slot for slot in self.lowered.slots}
         return [*map(keys.get, self._size_index[self._free.arena_rows].tolist())]
 
-    def _plain_arena_bytes(self, bound: Bound) -> int:
-        return int(_aligned(bound.sizes[self._homes == Home.TEMPORARY.value]).sum() + bound.scratch.max(initial=0))
+    def _plain_bytes(self, bound: Bound) -> int:
+        arena_bytes = _aligned(bound.sizes[self._homes == Home.TEMPORARY.value]).sum() + bound.scratch.max(initial=0)
+        return self._pinned_weight_bytes + self._bytes_at(bound, Home.OUTPUT) + int(arena_bytes)
+
+    def _with_gaps(self, bound: Bound, budget: Budget) -> Sized | None:
+        """The unbudgeted plan with gaps, if it fits the budget and is still no larger than the plain plan."""
+        if budget == "min" or not self.settings.gaps or bound.with_gaps is None:
+            return None
+        sized = self._unbudgeted(bound.with_gaps, effort=0)._replace(has_gaps=True)
+        fits = budget is None or sized.peak_bytes <= budget
+        return sized if fits and sized.peak_bytes <= self._plain_bytes(bound) else None
 
     def sized(self, bound: Bound, budget: Budget) -> Sized:
         """The fastest plan within the budget, or else the smallest."""
+        if roomy := self._with_gaps(bound, budget):
+            return roomy
         free = self._unbudgeted(bound, effort=0)
         if budget is None or (budget != "min" and free.peak_bytes <= budget) or not self.settings.optimize:
             return free
@@ -207,7 +223,7 @@ class Compiler:
             peak_bytes=sized.peak_bytes,
             arena_bytes=sized.arena_bytes,
             max_live_bytes=sized.max_live_bytes,
-            plain_bytes=self._pinned_weight_bytes + self._bytes_at(bound, Home.OUTPUT) + self._plain_arena_bytes(bound),
+            plain_bytes=self._plain_bytes(bound),
             weight_bytes=self._bytes_at(bound, Home.HELD, Home.FILE, Home.STATE),
             shared_bytes=sum(bound.number(slot.nbytes) for slot in mapped),
             spill_bytes=sized.spill_bytes

@@ -49,6 +49,7 @@ class Contents:
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy, self._sized, self._slots = anatomy, anatomy.sized, anatomy.lowered.slots
         self._sizes = anatomy.bound.sizes.tolist()
+        self._held_sizes = anatomy.sized.laid_out(anatomy.bound).sizes.tolist()
         self._kinds: dict[Slot, Kind] = {}
         self._layers: dict[Slot, str] = {}
         self._classify()
@@ -125,7 +126,7 @@ class Contents:
         """One for each kind of value that is written to the buffer in place."""
         slot, writes = self._slots[self._sized.outline.slots[buffer]], self._writes.get(buffer, [])
         origin = self._origin(buffer, slot, lower)
-        pieces = "" if aligned(size) == aligned(self._sizes[slot.index]) else "a piece at a time: "
+        pieces = "" if aligned(size) == aligned(self._held_sizes[slot.index]) else "a piece at a time: "
         for position, tenant in writes:
             if self._kinds[tenant] != self._kinds.get(slot) and position > lower:
                 fate = f"{pieces}{origin}, then overwritten in place by {tenant.name}"

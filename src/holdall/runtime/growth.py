@@ -44,7 +44,7 @@ class GrowingSession(Session):
     def _planned(self, compiler: Compiler, bindings: dict[str, int]) -> tuple[Executable, Bound]:
         key = tuple(self._largest.values())
         if self._ceiling is None or self._executables.get(key) is not self._ceiling[0]:  # A new budget drops all plans.
-            growing = compiler.with_settings(compiler.settings._replace(spill=False, growing=True))
+            growing = compiler.with_settings(compiler.settings._replace(spill=False, gaps=False, growing=True))
             self._executables[key] = executable = growing.executable(bindings, self._budget)
             self._ceiling = executable, growing.bind(bindings)
         return self._ceiling

@@ -24,6 +24,7 @@ class Options:
     rewriter: RewriterConfig | None = None
     apart: frozenset[str] = frozenset()  # Values of the rewritten graph, by name, that share no memory.
     pools_by_type: bool = False  # With no budget, only values of one element type and shape share memory.
+    gaps: bool = True  # With memory to spare, wide rows are spaced out for speed.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewriter", None if self.rewriter is None else checked_config(self.rewriter))

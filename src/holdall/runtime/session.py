@@ -78,6 +78,7 @@ class Session(ForkAware):
             options.rewriter,
             options.apart,
             options.pools_by_type and self._budget is None,
+            options.gaps and options.optimize,
         )
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
