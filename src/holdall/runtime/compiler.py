@@ -138,7 +138,7 @@ class Compiler:
         self._smallest: tuple[Mapping[str, int], Sized] | None = None
 
     def with_settings(self, settings: Settings) -> Compiler:
-        """One that shares this one's first phase, and may be used by another thread. Only `workers` may differ."""
+        """One that shares this one's first phase, whatever the settings, and may be used by another thread."""
         other = copy.copy(self)
         other.settings, other._smallest = settings, None
         return other
