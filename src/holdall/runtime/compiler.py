@@ -138,7 +138,7 @@ class Compiler:
         self._smallest: tuple[Mapping[str, int], Sized] | None = None
 
     def with_settings(self, settings: Settings) -> Compiler:
-        """One that shares this one's first phase, whatever the settings, and may be used by another thread."""
+        """One that may be used by another thread. It shares this one's first phase, which `settings` do not change."""
         other = copy.copy(self)
         other.settings, other._smallest = settings, None
         return other
