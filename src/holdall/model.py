@@ -69,6 +69,7 @@ class Model:
         self._training = training
         self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
         self._metadata, self._loaded_from = Metadata(metadata or {}), tuple(loaded_from)
+        self._revision: str | None = None
 
     @property
     def graph(self) -> Graph:
@@ -249,7 +250,9 @@ def _loaded(source: Source, files: Iterable[OpenFile], location: Location, origi
     """`files` are never saved over. With an `original`, saving as ONNX keeps that file's own nodes."""
     metadata = with_companions(source.metadata, *location.folders)
     training = source.training_graph if source.training else None
-    return Model(source, source.weights, source.graph_for, original, metadata, files, training)
+    model = Model(source, source.weights, source.graph_for, original, metadata, files, training)
+    model._revision = location.revision
+    return model
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:

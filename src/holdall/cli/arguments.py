@@ -26,9 +26,24 @@ NEW_TOKENS = 128
 TASK_FLAGS = ("classes", "pool", "freeze", "train_only", "lora", "clip_norm", "weight_decay")  # They change the plan.
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a second, different value for a flag, where argparse would drop the first in silence."""
+
+    _given: list[object] | None = None
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if self._given not in (None, [value]):
+            parser.error(f"{flag} is given more than once, but takes one value; keep the one that you mean")
+        self._given = [value]
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)  # An abbreviation would break when a flag is added.
+        self.register("action", None, _StoreOnce)
 
     def format_help(self) -> str:
         from holdall.cli.examples import examples_of
@@ -135,6 +150,9 @@ def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text").add_argument
     add("--text-column", action="append", metavar="NAME", help="give it twice for pairs (default: the obvious one)")
     add("--label-column", metavar="NAME", help="default: the obvious one")
+    add("--encoding", metavar="NAME", help="of the file, such as cp1251 (default: told from its bytes)")
+    add("--no-header", dest="header", action="store_false", help="the first row is data, and the columns are 1, 2, ...")
+    add("--skip-bad-rows", action="store_true", help="leave out the rows that cannot be used, and count them")
     _add_tokenizer_flag(add)
     add("--max-length", type=_count, metavar="N", help="the most tokens in an example (default: up to 512)")
 

@@ -82,7 +82,7 @@ def open_examples(path: str, model: Model, arguments: Namespace, like: Examples 
     note_unused(arguments)
     loss = like.loss if like else arguments.loss
     arrays = open_feed(path, model, (LABELS, MASK), scratch_folder(arguments))
-    loss = loss or implied_loss(model.graph, arrays)
+    loss = loss or implied_loss(model, arrays)
     if loss != "causal_lm":
         if LABELS not in arrays:
             raise InputError(f"{path!r} has no array {LABELS!r}, which {loss} needs; add one for each example")

@@ -13,7 +13,8 @@ from holdall.cli import Result
 from holdall.cli.demo_gpt import CONTEXT, GPT, Corpus
 from holdall.cli.memory import fit_budget, peak_resident_bytes
 from holdall.cli.sessions import open_session, reserve_disk
-from holdall.cli.training import Progress, new_training, trained_parameters
+from holdall.cli.tasks import new_training
+from holdall.cli.training import Progress, trained_parameters
 from holdall.ir.types import INT64, TensorType
 from holdall.ir.weights import HeldWeight
 from holdall.model import capture

@@ -23,7 +23,8 @@ from holdall.cli.data import (
 from holdall.cli.files import model_files, require_output
 from holdall.cli.memory import DRIFT_BYTES, Feed, Fit, fit_budget
 from holdall.cli.sessions import open_session
-from holdall.cli.training import open_training, open_training_for, trained_parameters
+from holdall.cli.tasks import open_training, open_training_for
+from holdall.cli.training import trained_parameters
 from holdall.data.arrays import implied_loss
 from holdall.decoders import without_cache
 from holdall.errors import InputError
@@ -90,7 +91,7 @@ def _of_one_batch(loaded: Model, model: Model, arguments: Namespace) -> _Work:
     feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
     if not arguments.train:
         return _Work(None, [feed])
-    loss = arguments.loss or implied_loss(model.graph, arrays)
+    loss = arguments.loss or implied_loss(model, arrays)
     return _Work(open_training(loaded, loss, FINE_TUNING_RATE, arguments), [feed])
 
 

@@ -16,13 +16,14 @@ from holdall.cli.data import batches_of, open_examples, open_model
 from holdall.cli.files import model_files, require_output
 from holdall.cli.interrupts import act_on
 from holdall.cli.job import Job
-from holdall.cli.memory import Fit, fit_budget, nbytes, peak_resident_bytes
+from holdall.cli.memory import peak_resident_bytes
 from holdall.cli.profiling import Profile
 from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
-from holdall.cli.training import Progress, open_training_for, trained_parameters
+from holdall.cli.tasks import open_training_for
+from holdall.cli.train_memory import fit_training
+from holdall.cli.training import Progress, trained_parameters
 from holdall.data.batches import Batches
-from holdall.data.examples import BatchType
 from holdall.decoders import without_cache
 from holdall.errors import InputError
 from holdall.formats.locations import MODEL_SUFFIXES, model_stem
@@ -34,13 +35,8 @@ from holdall.report.text import figure_lines, grouped_names
 from holdall.rewrite import RewriterConfig
 from holdall.threads import default_threads
 from holdall.train.checkpoints import locked
-from holdall.train.head import class_count
 from holdall.train.names import known_names
 from holdall.train.training import Training
-
-RECORD_BYTES = 200  # For each step: its loss and time as Python floats, and then as JSON.
-EVALUATION_RECORD_BYTES = 1000
-EVALUATION_NODE_BYTES = 3000  # For each of the model's nodes: the forward pass as a graph, compiled and planned.
 
 
 def main(arguments: Namespace) -> Result:
@@ -86,7 +82,7 @@ def _train(arguments: Namespace, ranks: Ranks) -> Result | int:
             require_in_range(training.model, each, steps if each is batches else each.per_epoch)
         job = Job(training, batches, held_out, steps, arguments, ranks)
         job.resume()
-        fit = _fit(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1))
+        fit = fit_training(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1))
         profile.watch(fit.session)
         _describe_weights(training, arguments)
         say(f"settings: {_settings(arguments, training, job)}, output {outputs.model}")
@@ -144,31 +140,13 @@ def _batches(arguments: Namespace, model: Model, ranks: Ranks) -> tuple[Batches,
     return batches, replace(batches, examples=held_out, seed=None) if held_out else None
 
 
-def _fit(arguments: Namespace, training: Training, job: Job, other_bytes: int) -> Fit:
-    """An evaluation fits in the room of a step on the same batch, and is held to that."""
-    batches, held_out = job.batches, job.held_out
-    types, reading_bytes = batches.types(job.steps), batches.examples.reading_bytes
-    if held_out:
-        types += [each for each in held_out.types(1) if not any(_covers(known, each) for known in types)]
-        reading_bytes = max(reading_bytes, held_out.examples.reading_bytes)
-        other_bytes += EVALUATION_NODE_BYTES * len(training.model.graph.nodes)
-        other_bytes += EVALUATION_RECORD_BYTES * (job.steps // batches.per_epoch + 2)
-    fit = fit_budget(arguments.budget, training, types, other_bytes + reading_bytes + job.steps * RECORD_BYTES)
-    training.evaluation_bytes = fit.figures["peak_bytes"]
-    return fit
-
-
-def _covers(large: BatchType, small: BatchType) -> bool:
-    return all(name in large and nbytes(large[name]) >= nbytes(each) for name, each in small.items())
-
-
 def _describe_weights(training: Training, arguments: Namespace) -> None:
     task = training.task
     names = {name: known[0] for name, known in known_names(task.model).items()}
     adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair} if task.adapters else {}
     trained = dict.fromkeys(adapted.get(name, name) for name in training.trained)
     if task.model is not task.original:
-        say(f"a new head with {counted(class_count(task.model.graph) or 0, 'output')}: {' and '.join(task.head)}")
+        say(f"a new head with {counted(task.classes, 'output')}: {' and '.join(task.head)}")
     through = f" through adapters of rank {arguments.lora}" if adapted else ""
     say(f"training {counted(len(trained), 'weight')}{through}, with {trained_parameters(training):,} parameters:")
     for entry in grouped_names(names.get(name, name) for name in trained):

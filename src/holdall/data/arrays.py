@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from holdall.data.examples import BatchType, Examples, digest
 from holdall.errors import InputError
 from holdall.formats.arrays import ArraySource
-from holdall.ir.graph import Graph
 from holdall.ir.types import Array, TensorType
+from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.train.losses import LABELS, scores_its_vocabulary, tokens_name
 
@@ -46,8 +46,8 @@ class ArrayExamples(Examples):
         return digest(sorted(checksums.items()))
 
 
-def implied_loss(graph: Graph, arrays: Mapping[str, ArraySource]) -> str:
-    labels = arrays.get(LABELS)
+def implied_loss(model: Model, arrays: Mapping[str, ArraySource]) -> str:
+    graph, labels = model.graph, arrays.get(LABELS)
     if labels is not None and labels.dtype.kind == "f":
         return "mse"
     if scores_its_vocabulary(graph) and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):

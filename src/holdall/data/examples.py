@@ -33,6 +33,8 @@ class Examples(ABC):
     class_names: tuple[str, ...] | None = None
     # Whether those are other classes than the model's, so that it needs a new head.
     has_new_classes = False
+    # The columns of a table that the texts come from.
+    text_columns: Sequence[str] = ()
     # The token that fills a short text up.
     pad_token: int | None = None
     # The most that `read` holds while it works, beside the batch that it gives.
@@ -79,7 +81,7 @@ class _Part(Examples):
         self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
         self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
-        self.pad_token = whole.pad_token
+        self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
 
     def _rows(self, rows: Sequence[int]) -> list[int]:
         return [self._order[self._places[row]] for row in rows]

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from holdall.data.classes import class_names, score_count
 from holdall.data.request import Request
+from holdall.description import describe
 from holdall.errors import InputError, abridged
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType
-from holdall.train.losses import prediction_name
 
 MOST_CLASSES = 50_000
 MOST_LABEL_CHARACTERS = 200
@@ -82,8 +81,8 @@ class Labels:
 
     def settle(self) -> None:
         request, numbers = self._request, [_number(label) for label in self._counts]
-        model = request.model
-        scores = score_count(model) if len(model.outputs[prediction_name(model.graph)].shape) == 2 else None
+        model = describe(request.model)
+        scores = model.example_scores
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
         if self.loss == "causal_lm":
@@ -95,7 +94,7 @@ class Labels:
             raise InputError(f"{self._name!r} has over {MOST_CLASSES:,} different labels; for measures give --loss mse")
         elif request.like and request.like.class_names:
             self._take(request.like.class_names, are_new=request.like.has_new_classes)
-        elif (own := class_names(model) or tuple(map(str, range(scores or 0)))) and scores and self._suits(own):
+        elif (own := model.class_names or tuple(map(str, range(scores or 0)))) and scores and self._suits(own):
             self._take(own, are_new=False)
         else:
             self._take(self._found(), are_new=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from holdall.data.chats import rendered_chats
 from holdall.data.columns import Columns, key_of
 from holdall.data.corpus import END_OF_DOCUMENT, Corpus
 from holdall.data.examples import Examples
@@ -15,8 +16,8 @@ from holdall.data.suffixes import DELIMITERS, JSON_LINES, PLAIN_TEXT
 from holdall.data.tables import Delimited, JsonLines, Table
 from holdall.data.texts import TextExamples
 from holdall.data.tokens import TokenInputs
+from holdall.description import describe
 from holdall.errors import InputError
-from holdall.train.losses import scores_its_vocabulary
 
 MESSAGES = "messages"
 
@@ -42,7 +43,7 @@ def open_text(request: Request) -> Examples:
 
 
 def _may_continue(request: Request) -> bool:
-    return request.loss == "causal_lm" or (request.loss is None and scores_its_vocabulary(request.model.graph))
+    return request.loss == "causal_lm" or (request.loss is None and describe(request.model).is_language_model)
 
 
 def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[str]) -> Examples:
@@ -50,7 +51,7 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
     if isinstance(table, JsonLines) and chats and not request.text_columns:
         if not request.is_training or not _may_continue(request):
             raise InputError(f"{request.path!r} holds chats, which are for training a language model with causal_lm")
-        return TextExamples(request, inputs, _chats(table, chats[0], inputs))
+        return TextExamples(request, inputs, rendered_chats(table, chats[0], inputs))
     label = request.label_column if request.is_training else None
     columns = Columns(request.path, table.names, request.text_columns, label)
     source = f"{request.path}: text from {' and '.join(map(repr, columns.texts))}"
@@ -73,24 +74,3 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
             yield cells
 
     return TextExamples(request, inputs, labelled(), labels)
-
-
-def _chats(table: JsonLines, name: str, inputs: TokenInputs) -> Iterator[list[str]]:
-    inputs.tokenizer.require_chat_template()
-    for line, (messages,) in table.values([name]):
-        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
-            raise table.file.error(line, f'{name!r} must be a list such as [{{"role": "user", "content": "Hello"}}]')
-        try:
-            text = inputs.tokenizer.render_chat([{**each, "role": key_of(each["role"])} for each in messages])
-        except InputError as error:
-            raise table.file.error(line, str(error)) from None
-        yield ["", table.clean(line, text)]
-
-
-def _is_message(message: object) -> bool:
-    """One that calls a tool may have no content."""
-    return (
-        isinstance(message, dict)
-        and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str) or "tool_calls" in message)
-    )

@@ -18,12 +18,12 @@ from holdall.errors import ModelError
 CONFIG, GENERATION_CONFIG, PREPROCESSOR = "config.json", "generation_config.json", "preprocessor_config.json"
 TOKENIZER, WORD_LIST, VOCABULARY, MERGES = "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"
 TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
-CHAT_TEMPLATE = "chat_template.jinja"
+CHAT_TEMPLATE, PROCESSOR = "chat_template.jinja", "processor_config.json"
 
 _TOKENIZER_FORMS = ((TOKENIZER,), (WORD_LIST,), (VOCABULARY, MERGES))  # The best first.
 TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
 TOKENIZER_NAMES = (TOKENIZER, WORD_LIST, VOCABULARY, MERGES, *TOKENIZER_SETTINGS)
-NAMES = (CONFIG, GENERATION_CONFIG, PREPROCESSOR, *TOKENIZER_NAMES)
+NAMES = (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR, *TOKENIZER_NAMES)
 
 _CONFIG_MARKS = ("model_type", "architectures", "id2label")
 _MOST_CONFIG_BYTES = 8 << 20
@@ -79,6 +79,11 @@ class Metadata(Mapping[str, str]):
         return Metadata(kept | Metadata(entries)._entries)
 
 
+def is_companion(path: str) -> bool:
+    """Whether the file at this path, from a model's folder, says something about the model."""
+    return path in NAMES
+
+
 def has_tokenizer(entries: Iterable[str]) -> bool:
     return any(set(form) <= set(entries) for form in _TOKENIZER_FORMS)
 
@@ -96,7 +101,7 @@ def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) ->
     for folder in folders:
         if not has_tokenizer(entries):
             entries.update(tokenizer_in(folder))
-        for name in (CONFIG, GENERATION_CONFIG, PREPROCESSOR):
+        for name in (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR):
             path = Path(folder, name).absolute()
             if name not in entries and os.path.isfile(path) and (name != CONFIG or _describes_a_model(path)):
                 entries[name] = path

@@ -21,6 +21,7 @@ _SHOWN_FILES = 6
 class Location(NamedTuple):
     path: str
     folders: tuple[str, ...]  # Where its companions may be, the nearest first.
+    revision: str | None = None  # The commit, for a model from the hub.
 
 
 def hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None] | None:
