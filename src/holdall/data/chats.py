@@ -12,14 +12,17 @@ from holdall.errors import InputError
 
 def rendered_chats(table: JsonLines, name: str, inputs: TokenInputs) -> Iterator[list[str]]:
     inputs.tokenizer.require_chat_template()
-    for line, (messages,) in table.values([name]):
-        if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
-            raise table.file.error(line, f'{name!r} must be a list such as [{{"role": "user", "content": "Hello"}}]')
-        try:
-            text = inputs.tokenizer.render_chat([{**each, "role": key_of(each["role"])} for each in messages])
-        except InputError as error:
-            raise table.file.error(line, str(error)) from None
-        yield ["", table.clean(line, text)]
+    for line, row in table.objects():
+        with table.bad_rows:
+            messages = table.value(line, row, name)
+            if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+                example = '[{"role": "user", "content": "Hello"}]'
+                raise table.file.error(line, f"{name!r} must be a list such as {example}")
+            try:
+                text = inputs.tokenizer.render_chat([{**each, "role": key_of(each["role"])} for each in messages])
+            except InputError as error:
+                raise table.file.error(line, str(error)) from None
+            yield ["", table.clean(line, text)]
 
 
 def _is_message(message: object) -> bool:

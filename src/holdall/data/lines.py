@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from functools import partial
 
+from holdall.data.bad_rows import BadRows, LineError
 from holdall.errors import InputError
 
 MOST_LINE_CHARACTERS = 1 << 20
@@ -24,8 +25,8 @@ _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BO
 class TextFile:
     """Every kind of line ending is read as a line feed."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, skip_bad_rows: bool = False) -> None:
+        self.path, self.bad_rows = path, BadRows(skip_bad_rows)
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise InputError(f"{path!r} is a pipe or a device; name a file")
@@ -34,8 +35,8 @@ class TextFile:
             raise InputError(f"cannot open {path!r}: {error.strerror}") from None
         self.notes = [f"{path} is not UTF-8, so it is read as Windows-1252"] * (self._encoding == WINDOWS)
 
-    def error(self, line: int, problem: str) -> InputError:
-        return InputError(f"{self.path!r}, line {line}: {problem}")
+    def error(self, line: int, problem: str) -> LineError:
+        return LineError(self.path, line, problem)
 
     def pieces(self) -> Iterator[str]:
         """All the text, cut anywhere."""

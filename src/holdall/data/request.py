@@ -20,3 +20,6 @@ class Request:
     max_length: int | None = None
     scratch_dir: str | None = None
     like: Examples | None = None  # Other examples, whose classes these must have.
+    encoding: str | None = None
+    header: bool = True
+    skip_bad_rows: bool = False

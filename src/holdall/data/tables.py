@@ -22,7 +22,7 @@ class Table(ABC):
     names: list[str]
 
     def __init__(self, file: TextFile) -> None:
-        self.file = file
+        self.file, self.bad_rows = file, file.bad_rows
 
     @abstractmethod
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
@@ -118,12 +118,13 @@ class JsonLines(Table):
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)
-        first = next(self._objects(), None)
+        first = next(self.objects(), None)
         if first is None:
             raise self._empty()
         self.names = list(first[1])
 
-    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each line's number and its whole object. Work on one belongs in `with self.bad_rows`."""
         for line, text in self.file.lines():
             if text.isspace():
                 continue
@@ -138,19 +139,19 @@ class JsonLines(Table):
                 raise self.file.error(line, "this is no JSON object; write one {...} on each line")
             yield line, row
 
-    def values(self, names: Sequence[str]) -> Iterator[tuple[int, list[Any]]]:
-        for line, row in self._objects():
-            yield line, [row[name] if name in row else self._in_any_case(line, row, name) for name in names]
-
-    def _in_any_case(self, line: int, row: dict[str, Any], name: str) -> Any:
+    def value(self, line: int, row: dict[str, Any], name: str) -> Any:
+        """What an object holds under a name, in any letter case."""
+        if name in row:
+            return row[name]
         for key, value in row.items():
             if key_of(key) == key_of(name):
                 return value
         raise self.file.error(line, f"the object has no {name!r}; add it, or remove the line")
 
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-        for line, values in self.values(names):
-            yield line, [self._cell(line, name, value) for name, value in zip(names, values, strict=True)]
+        for line, row in self.objects():
+            with self.bad_rows:
+                yield line, [self._cell(line, name, self.value(line, row, name)) for name in names]
 
     def _cell(self, line: int, name: str, value: object) -> str:
         if isinstance(value, list | dict):

@@ -23,7 +23,7 @@ MESSAGES = "messages"
 
 
 def open_text(request: Request) -> Examples:
-    file, suffix = TextFile(request.path), os.path.splitext(request.path)[1].lower()
+    file, suffix = TextFile(request.path, request.skip_bad_rows), os.path.splitext(request.path)[1].lower()
     like = request.like
     inputs = TokenInputs(request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus) else None)
     given = [name for name in (*request.text_columns, request.label_column) if name is not None]
@@ -38,7 +38,7 @@ def open_text(request: Request) -> Examples:
     else:
         lines = ((str(line), text.strip()) for line, text in file.lines(cut=True) if not text.isspace())
         examples = TextExamples(request, inputs, lines)
-    examples.notes = [*notes, *examples.notes]
+    examples.notes = [*notes, *file.bad_rows.notes(), *examples.notes]
     return examples
 
 
