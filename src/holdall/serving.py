@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import IO, TypeAlias
 
 from holdall.errors import InputError, ModelError
+from holdall.formats.locations import hub_name
 from holdall.model import Model, load
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Model
@@ -16,7 +18,7 @@ def opened(source: ModelSource) -> Model:
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        return load(source)
+        return load(Path(source) if hub_name(source) else source)  # A `Path` is never looked for on the hub.
     import io
     import shutil
     import tempfile

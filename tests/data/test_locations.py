@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import onnxruntime
@@ -11,12 +10,12 @@ import small_models as small
 import holdall as ha
 from holdall.data.classes import class_names
 from holdall.data.tokenizer import Tokenizer, with_tokenizer
-from holdall.formats import hub
 
 
-@pytest.mark.parametrize("name", ["theirs", "theirs/onnx", "theirs/onnx/model.onnx"])
+@pytest.mark.parametrize("name", ["theirs", "theirs/onnx", "theirs/onnx/model.onnx", "theirs/ONNX-int8/model.onnx"])
 def test_companions_are_found_beside_or_above(name):
     small_data.text_model("theirs")
+    shutil.copytree("theirs/onnx", "theirs/ONNX-int8")
     model = ha.load(name)
     assert class_names(model) == ("neg", "pos")
     assert Tokenizer(model).encode("Good film") == [2, 5, 9, 3]
@@ -73,25 +72,10 @@ def test_a_missing_path_that_looks_like_a_hub_name_is_a_model_error_without_the_
         ha.load("models/typo")
 
 
-class MockHub:
-    def __init__(self, files):
-        self.files, self.downloaded = files, None
-
-    def list_repo_files(self, repository):
-        return self.files
-
-    def snapshot_download(self, repository, allow_patterns):
-        self.downloaded = allow_patterns
-        return "folder"
-
-
-def test_only_one_model_and_its_companions_are_downloaded(monkeypatch):
-    wanted = ["config.json", "tokenizer.json", "onnx/model.onnx", "onnx/model.onnx_data"]
-    mock = MockHub([*wanted, "README.md", "pytorch_model.bin", "onnx/model_int8.onnx"])
-    monkeypatch.setitem(sys.modules, "huggingface_hub", mock)
-    assert (hub._fetch("a/b", None, True), mock.downloaded) == (("folder", "onnx/model.onnx"), wanted)
-    hub._fetch("a/b", "onnx/model_int8.onnx", True)
-    assert mock.downloaded == [*wanted[:2], "onnx/model_int8.onnx"]
-    mock.files = wanted[:2]
-    with pytest.raises(ha.ModelError, match="holdall convert a/b"):
-        hub._fetch("a/b", None, True)
+@pytest.mark.parametrize("folder", ["models", "onnx_models", "out"])
+def test_the_files_above_any_other_folder_are_not_the_models(folder):
+    small_data.text_model("project")
+    Path("project", folder).mkdir()
+    small.classifier().save(f"project/{folder}/a.onnx")
+    ha.load(f"project/{folder}/a.onnx").save("saved.onnx")
+    assert dict(ha.load("saved.onnx").metadata) == {}

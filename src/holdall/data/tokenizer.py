@@ -34,7 +34,7 @@ def with_tokenizer(model: Model, name: str | None) -> Model:
     if on_hub := hub_name(name):
         from holdall.formats.hub import fetch_companions
 
-        files = companions.tokenizer_in(fetch_companions(on_hub[0]))
+        files = companions.tokenizer_in(fetch_companions(on_hub))
     elif is_file and path.name not in (companions.VOCABULARY, companions.MERGES):
         files = {key: path.with_name(key) for key in companions.TOKENIZER_SETTINGS if path.with_name(key).is_file()}
         files[companions.WORD_LIST if path.suffix.lower() == ".txt" else companions.TOKENIZER] = path

@@ -12,8 +12,10 @@ from holdall.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
 
 MODEL_SUFFIXES = (".hold", ".onnx")
-_HUB_NAME = r"(?a)(\w[\w.-]*/\w[\w.-]*)(?::(.+))?"
-_FILE_SUFFIXES = (*MODEL_SUFFIXES, ".json", ".txt")
+_HUB_NAME = r"(?a)(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w+-]*(?:[./][\w+-]+)*))?(?::(.+))?"
+_FILE_SUFFIXES = (*MODEL_SUFFIXES, ".safetensors", ".json", ".txt")
+_PRECISION = r"(fp|bf|u?int|q)\d+(f16)?|quantized|optimized"
+_EXPORT_FOLDER = rf"(?i)onnx([-_.]({_PRECISION}))*"
 _USUAL_FILES = (FOLDER_MODEL, "model.hold", "model.onnx", "onnx/model.onnx")
 _SHOWN_FILES = 6
 
@@ -24,25 +26,65 @@ class Location(NamedTuple):
     revision: str | None = None  # The commit, for a model from the hub.
 
 
-def hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None] | None:
-    """The repository and perhaps a file in it, for `owner/name` or `owner/name:FILE` that is nothing on this disk."""
-    match = re.fullmatch(_HUB_NAME, name) if isinstance(name, str) and not os.path.lexists(name) else None
-    return (match[1], match[2]) if match and not match[1].lower().endswith(_FILE_SUFFIXES) else None
+class HubName(NamedTuple):
+    """The parts of `owner/name@REVISION:FILE`, which `str` puts together again."""
+
+    repository: str
+    revision: str | None = None  # A branch, a tag or a commit.
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return self.repository + (f"@{self.revision}" if self.revision else "") + (f":{self.file}" if self.file else "")
+
+
+def hub_name(name: str | os.PathLike[str]) -> HubName | None:
+    """The parts of a name on the hub, or None for a path. A name whose first part is on this disk is a path."""
+    parts = _hub_parts(name)
+    return parts if parts and not os.path.lexists(parts.repository.partition("/")[0]) else None
+
+
+def _hub_parts(name: str | os.PathLike[str]) -> HubName | None:
+    match = re.fullmatch(_HUB_NAME, name) if isinstance(name, str) else None
+    if not match or match[0].partition(":")[0].lower().endswith(_FILE_SUFFIXES):
+        return None
+    return HubName(*match.groups())
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """The name of the same model at a commit of its repository. A path, or a name with no commit, stays as it is."""
+    on_hub = hub_name(name)
+    return str(on_hub._replace(revision=revision)) if on_hub and revision else name
 
 
 def locate_model(name: str | os.PathLike[str]) -> Location:
     if on_hub := hub_name(name):
         from holdall.formats.hub import fetch_model
 
-        root, inside = fetch_model(*on_hub)
-        path = os.path.join(root, inside)
-        return Location(path, (os.path.dirname(path), root))
+        root, inside, commit = fetch_model(on_hub)
+        folders = tuple(os.path.join(root, each) for each in companion_folders(inside))
+        return Location(os.path.join(root, inside), folders, commit)
     path = os.fspath(name)
+    if _hub_parts(name) and not os.path.lexists(path):
+        raise ModelError(
+            f"cannot open {path!r}: No such file or directory; it is a path, and no name on the hub, since this "
+            f"folder has {path.partition('/')[0]!r}"
+        )
     if os.path.isdir(path):
         files = [*_files_in(path), *(f"onnx/{each}" for each in _files_in(Path(path, "onnx")))]
         path = os.path.join(path, choose_model(path, files))
     folder = os.path.dirname(os.path.abspath(path))
-    return Location(path, (folder, os.path.dirname(folder)))
+    above, last = os.path.split(folder)
+    return Location(path, (folder, above) if re.fullmatch(_EXPORT_FOLDER, last) else (folder,))
+
+
+def companion_folders(model: str) -> list[str]:
+    """The folders of a repository whose small files describe the model at this path in it, the nearest first."""
+    folders = [os.path.dirname(model)]
+    if re.fullmatch(f"{_EXPORT_FOLDER}|{_PRECISION}", os.path.basename(folders[0])):
+        folders.append(os.path.dirname(folders[0]))
+    if re.fullmatch(_EXPORT_FOLDER, folders[0].partition("/")[0]):
+        folders.append("")
+    return list(dict.fromkeys(folders))
 
 
 def choose_model(place: str, files: Collection[str]) -> str:
@@ -64,7 +106,7 @@ def choose_model(place: str, files: Collection[str]) -> str:
 def model_stem(name: str) -> str:
     """What a model is called, to name another after it."""
     if on_hub := hub_name(name):
-        return on_hub[0].partition("/")[2]
+        return on_hub.repository.partition("/")[2]
     return Path(os.path.abspath(name)).name if os.path.isdir(name) else Path(name).stem
 
 

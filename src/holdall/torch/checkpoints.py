@@ -46,12 +46,12 @@ def find_checkpoint(name: str, task: str | None) -> Checkpoint | None:
     """None for a model file, or for a folder or repository that has no such weights."""
     if task not in (None, *TASKS):
         raise InputError(f"there is no task {task!r}; choose from {', '.join(TASKS)}")
-    repository, file = hub_name(name) or (None, None)
-    folder = hub.fetch_checkpoint(repository) if repository and not file else name
+    on_hub = hub_name(name)
+    folder = hub.fetch_checkpoint(on_hub) if on_hub and not on_hub.file else name
     patterns = hub.CHECKPOINT_FILES if os.path.isfile(Path(folder, CONFIG)) else ()
     files = [path for each in patterns for path in Path(folder).glob(each) if path.suffix == ".safetensors"]
     if not files:
-        if task or (patterns and not repository and not _has_model_file(folder)):
+        if task or (patterns and not on_hub and not _has_model_file(folder)):
             raise InputError(
                 f"{name!r} has no {CONFIG} with a model.safetensors beside it; write those with `save_pretrained` "
                 "(weights in a .bin file are pickled, and are never read)"
