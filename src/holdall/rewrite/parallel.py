@@ -10,14 +10,18 @@ from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import product, typical
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.collective import AllReduce
+from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import RequireFinite
 from holdall.ops.tensor import Tensor
+from holdall.ranks import launched_ranks, world
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE
 from holdall.rewrite.matching import Copier, rewritten
 
 SMALL_BYTES = 128 << 10  # Smaller gradients share a message,
 GROUP_BYTES = 1 << 20  # of about this size.
+RANK_KEY_STRIDE = 0x2F1B_9E37_79B9  # Between the ranks' random keys, of which each draw takes the next.
+_KEY = str(RANDOM_KEY.name)
 
 
 def replicated(graph: Graph, replicas: int) -> Graph:
@@ -52,7 +56,31 @@ def replicated(graph: Graph, replicas: int) -> Graph:
     def average_statistics() -> None:
         builder.updates.update({name: means.exchanged(builder.updates[name]) for name in statistics})
 
-    return rewritten(graph, rule, builder, average_statistics)
+    averaged = rewritten(graph, rule, builder, average_statistics)
+    return _with_own_draws(averaged, world().rank) if _may_draw_apart(graph, backward, updating) else averaged
+
+
+def _may_draw_apart(graph: Graph, backward: set[Node], updating: set[Node]) -> bool:
+    """Whether this is a rank whose step has random draws, and none that reaches a weight without being averaged."""
+    if _KEY not in graph.updates or launched_ranks() == 1:
+        return False
+    noise = _descendants(graph, [graph.parameters[_KEY].value]) - backward - updating
+    return not any(x.node in noise for node in updating for x in node.inputs)
+
+
+def _with_own_draws(graph: Graph, rank: int) -> Graph:
+    """Gives a rank its own dropout masks. The stored key stays the same on all ranks, so one checkpoint serves them."""
+    builder, key, offset = GraphBuilder(), graph.parameters[_KEY].value, rank * RANK_KEY_STRIDE
+
+    def rule(node: Node, copy: Copier) -> Sequence[Tensor] | None:
+        if key not in node.inputs:
+            return None
+        return apply_all(node.primitive, *[copy(x) + offset if x is key else copy(x) for x in node.inputs])
+
+    def shift_back() -> None:
+        builder.updates[_KEY] = builder.updates[_KEY] - offset
+
+    return rewritten(graph, rule, builder, shift_back)
 
 
 class _Means:
