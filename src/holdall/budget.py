@@ -50,6 +50,11 @@ def auto_budget(root: Path = cgroups.ROOT) -> int:
     return max(room - max(room // MARGIN_SHARE, SMALLEST_MARGIN_BYTES), 0)
 
 
+def free_memory(root: Path = cgroups.ROOT) -> int:
+    """The bytes that the machine and the container have left now, with no margin."""
+    return max(min([_machine_room(root), *_container_rooms(root)]), 0)
+
+
 def _machine_room(root: Path) -> int:
     kibibytes = cgroups.read_table(root / "proc/meminfo").get("MemAvailable")
     if kibibytes is None:  # The system does not say what it could reclaim, so half is left to it.

@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 
+from holdall.errors import InputError
 from holdall.formats.atomic import SyncedFile, atomic_write, refuse_replacing, require_room
 from holdall.formats.onnx import wire
 from holdall.formats.onnx.schema import as_dict, pb
@@ -34,6 +35,11 @@ class ModelWriter:
     def check(self, path: str) -> None:
         """Raises InputError if `write` would be refused."""
         nbytes = wire.total_bytes(wire.with_payloads(self.model, self._attached))
+        if nbytes > EMBEDDED_LIMIT and os.path.lexists(_data_path(path)) and not os.path.lexists(path):
+            raise InputError(
+                f"the weights of {path!r} would replace {_data_path(path)!r}, which may be another model's; "
+                "remove that file, or save under another name"
+            )
         for each in [path, _data_path(path)] if nbytes > EMBEDDED_LIMIT else [path]:
             refuse_replacing(each, self._protected)
             require_room(each, nbytes)
