@@ -15,6 +15,7 @@ import numpy as np
 from holdall.errors import InputError
 from holdall.formats.atomic import refuse_replacing
 from holdall.formats.companions import Metadata, with_companions
+from holdall.formats.finite import require_finite_weights
 from holdall.formats.locations import Location, locate_model
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Shape
@@ -70,6 +71,7 @@ class Model:
         self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
         self._metadata, self._loaded_from = Metadata(metadata or {}), tuple(loaded_from)
         self._revision: str | None = None
+        self._before_training: Weights = {}  # Of the weights that must be finite to be saved.
 
     @property
     def graph(self) -> Graph:
@@ -115,14 +117,20 @@ class Model:
         for name, parameter in graph.parameters.items():
             if name not in self._store or self._store[name].type != parameter.value.type:
                 raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
-        return Model(graph, self._store, metadata=self._metadata)
+        return Model(graph, self._store, metadata=self._metadata)._trained_from(self._before_training)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .hold file, or the weights alone as .safetensors, if the name ends so, and otherwise ONNX.
 
         The file is whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+
+        Raises:
+            DivergedError: Training has made a weight NaN or infinite.
         """
-        self._writer(path).write(os.fspath(path))
+        writer = self._writer(path)
+        trained = {name: weight for name, weight in self._store.items() if name in self._before_training}
+        require_finite_weights(trained, self._before_training)
+        writer.write(os.fspath(path))
 
     def _session(self, options: Options, like: Session | None = None, arena: Arena | None = None) -> Session:
         ready = self._optimized if options.rewriter is None else None
@@ -167,6 +175,12 @@ class Model:
         """The same model with other numbers. Keys that name no parameter are ignored."""
         model = copy.copy(self)
         model._store = store
+        return model
+
+    def _trained_from(self, before: Weights) -> Model:
+        """The same model, which `save` refuses if one of these weights has become NaN or infinite."""
+        model = copy.copy(self)
+        model._before_training = {**before, **self._before_training}
         return model
 
     def _for_training(self) -> Model:
@@ -268,7 +282,9 @@ def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model
     def rebuild(shapes: Mapping[str, Shape]) -> Graph:
         return _trace(fn, {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in types.items()})[0]
 
-    return Model(graph, {name: HeldWeight(arrays[name]) for name in graph.parameters}, rebuild)
+    store = {name: HeldWeight(arrays[name]) for name in graph.parameters}
+    trainable = {name: store[name] for name, each in graph.parameters.items() if each.trainable}
+    return Model(graph, store, rebuild)._trained_from(trainable)
 
 
 def _trace(fn: Callable[..., Any], types: Mapping[str, ValueType]) -> tuple[Graph, Mapping[str, Array]]:

@@ -91,10 +91,11 @@ def save_vars(
 ) -> None:
     """Writes `vars`, or else those that `predicate` picks: each to a file of its name, or all to `filename`."""
     from holdall.formats.arrays import save_arrays
+    from holdall.formats.finite import require_no_nan
 
     variables = _chosen(main_program, vars, predicate)
     for variable in variables:
-        global_scope()._value(variable.name)
+        require_no_nan({variable.name: _array(variable.name)})
     _make_folder(dirname)
     for path, group in _files(dirname, variables, filename).items():
         save_arrays(path, {variable.name: _array(variable.name) for variable in group})
@@ -158,6 +159,7 @@ def save_inference_model(
 
     The program is left as it is. Returns the names of the targets.
     """
+    from holdall.formats.finite import require_finite_weights
     from holdall.formats.hold.writer import hold_writer
 
     feeds, targets = ([*map(name_of, listed(each))] for each in (feeded_var_names, target_vars))
@@ -172,6 +174,7 @@ def save_inference_model(
             variable.initializer = None
     graph = traced(block, block.ops, {name: block.var(name)._symbolic_type for name in feeds}, targets).graph
     weights = {name: HeldWeight(_array(name, each.value.type)) for name, each in graph.parameters.items()}
+    require_finite_weights(weights, weights)
     notes = {_PROGRAM_KEY: program.serialize_to_string().decode(), _FETCHES_KEY: json.dumps(targets)}
     _make_folder(dirname)
     hold_writer(graph, weights, notes).write(os.path.join(dirname, model_filename or FOLDER_MODEL))

@@ -73,10 +73,13 @@ class Module:
     def save_weights(self, path: str | os.PathLike[str]) -> None:
         """Writes `state_dict()` to a .safetensors file."""
         from holdall.formats.arrays import save_arrays
+        from holdall.formats.finite import require_no_nan
 
         if not os.fspath(path).lower().endswith(".safetensors"):
             raise InputError(f"save_weights writes safetensors, so {os.fspath(path)!r} must end in .safetensors")
-        save_arrays(path, {name: tensor.array for name, tensor in self.state_dict().items()})
+        arrays = {name: tensor.array for name, tensor in self.state_dict().items()}
+        require_no_nan(arrays)
+        save_arrays(path, arrays)
 
     def load_weights(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Reads a .safetensors file, one weight at a time. With `strict` off, either side may have more names."""

@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from holdall.errors import InputError, ModelError
 from holdall.formats import safetensors
-from holdall.formats.atomic import atomic_write, require_room
+from holdall.formats.atomic import atomic_write, remove_abandoned, require_room
+from holdall.formats.finite import first_not_finite, require_finite_weights
+from holdall.formats.locks import try_lock
+from holdall.formats.payloads import elements
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.model import Model
+from holdall.train.step import STEP_COUNT
 
 Folder: TypeAlias = str | os.PathLike[str]
 
-FILE_NAME, LOCK_NAME = "checkpoint.safetensors", "lock"
+NAMES = FILE_NAME, LOCK_NAME = "checkpoint.safetensors", "lock"
 VERSION = 1
 _NOTES_KEY = "holdall.checkpoint"
 _CHECKSUM, _CHECKSUM_TYPE = "checkpoint/crc32", np.dtype("<u4")  # The last tensor. It covers all bytes before it.
 _START_AGAIN = "name another folder, or delete this one to start again"
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _IDENTITY = {"model": "another model", "data": "other data, or another batch size or order of it"}
 
 
 class Checkpoint(NamedTuple):
-    """`identity` must be the same for a run to go on from it. `notes` hold the rest that is no tensor."""
+    """The state of a training. `identity` must be the same for a run to go on from it, and `notes` hold the rest."""
 
     weights: Weights
     identity: Mapping[str, object]
     notes: Mapping[str, Any]
+    before_training: Weights = MappingProxyType({})  # The infinities that these had may be saved.
 
     def _writer(self) -> safetensors.WeightWriter:
         """With zeros in place of the checksum."""
@@ -43,12 +49,22 @@ class Checkpoint(NamedTuple):
         weights = {**safetensors.widest_first(self.weights), _CHECKSUM: ZeroWeight(ValueType(_CHECKSUM_TYPE, ()))}
         return safetensors.WeightWriter(weights, {_NOTES_KEY: described})
 
-    def require_room(self, folder: Folder, copies: int = 1) -> None:
-        require_room(Path(folder, FILE_NAME), copies * self._writer().nbytes)
+    @property
+    def nbytes(self) -> int:
+        return self._writer().nbytes
+
+    @property
+    def steps_done(self) -> int:
+        return int(elements(self.weights[STEP_COUNT], 0, 1)[0])
+
+    def first_not_finite(self) -> str | None:
+        """The name of a weight, or of a part of the optimizer's state, that training has made NaN or infinite."""
+        return first_not_finite(self.weights, self.before_training)
 
     def write(self, folder: Folder) -> None:
-        """The caller holds the folder's lock."""
-        self.require_room(folder)
+        """Replaces the folder's checkpoint, unless this one is not finite. The caller holds the folder's lock."""
+        require_finite_weights(self.weights, self.before_training)
+        require_room(Path(folder, FILE_NAME), self.nbytes)
         with atomic_write(Path(folder, FILE_NAME)) as file:
             checksum = before_last = 0
             for chunk in self._writer().chunks():
@@ -61,6 +77,8 @@ class Checkpoint(NamedTuple):
         for key, own in identity.items():
             if (saved := self.identity.get(key)) != own:
                 made_with = _IDENTITY.get(key, f"{key} {saved}, not {own}")
+                if key == "model" and (revision := self.notes.get("revision")):
+                    made_with += f", which came from the hub's revision {revision} (owner/name@{revision})"
                 raise InputError(f"the checkpoint in {os.fspath(folder)!r} was made with {made_with}; {_START_AGAIN}")
 
 
@@ -82,11 +100,25 @@ def read(folder: Folder) -> Checkpoint:
     """Checks every byte, and leaves the weights on disk."""
     if not exists(folder):
         raise InputError(f"there is no checkpoint in {os.fspath(folder)!r}")
-    file = open_model_file(str(Path(folder, FILE_NAME)))
+    file = _opened(folder)
     try:
         return _parsed(file)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except _DAMAGE as error:
         raise ModelError(f"{file.path!r} is damaged or no checkpoint ({error}); {_START_AGAIN}") from None
+
+
+def notes_in(folder: Folder) -> Mapping[str, Any]:
+    """The notes of a folder's checkpoint, from its header alone, or none if it has no checkpoint that can be read."""
+    try:
+        file = _opened(folder)
+        metadata = safetensors.read_header(file)[0] if safetensors.is_safetensors(file) else {}
+        return dict(json.loads(metadata[_NOTES_KEY])["notes"])
+    except (ModelError, *_DAMAGE):
+        return {}
+
+
+def _opened(folder: Folder) -> OpenFile:
+    return open_model_file(str(Path(folder, FILE_NAME)))
 
 
 def _parsed(file: OpenFile) -> Checkpoint:
@@ -112,17 +144,24 @@ def locked(folder: Folder) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             os.makedirs(folder, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(Path(folder, LOCK_NAME), "ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for cut_short in Path(folder).glob(f".{FILE_NAME}.*.partial"):
-                cut_short.unlink()
-        except BlockingIOError:
-            raise InputError(
-                f"another job is using the checkpoint folder {os.fspath(folder)!r}; let it end, or name another folder"
-            ) from None
+            lock = stack.enter_context(open(Path(folder, LOCK_NAME), "ab"))
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(f"cannot keep checkpoints in {os.fspath(folder)!r}: {reason}") from None
+        if not try_lock(lock.fileno()):
+            raise InputError(
+                f"another job is using the checkpoint folder {os.fspath(folder)!r}; let it end, or name another folder"
+            )
+        remove_abandoned(Path(folder, FILE_NAME))
         yield
+
+
+def is_locked(folder: Folder) -> bool:
+    try:
+        with open(Path(folder, LOCK_NAME), "r+b") as lock:
+            return not try_lock(lock.fileno())
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
 
 
 def model_fingerprint(model: Model) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from holdall import ops
@@ -15,7 +16,7 @@ from holdall.ir.types import FLOAT64, INT64, ValueType, show_shape
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
 from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.faults import GRADIENT_NORM
+from holdall.ops.faults import GRADIENT_NORM, OPERANDS
 from holdall.ops.normalization import require_finite
 from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor, as_tensor
@@ -25,6 +26,7 @@ from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime.feeds import Shapes
 from holdall.train.losses import LossFunction
+from holdall.train.operands import first_operands
 
 LOSS = "loss"
 RATE = "optimizer/lr"
@@ -86,21 +88,31 @@ def training_step(
     clip_norm: float | None = None,
     is_replica: bool = False,
 ) -> TrainingStep:
-    builder = GraphBuilder()
+    builder, operands = GraphBuilder(), first_operands(model)
+    watched = {f"{OPERANDS}/{index}": value for index, value in enumerate(operands)}
+
+    def loss_of(outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
+        return loss_function({name: outputs[name] for name in model.outputs}, batch)
+
     with builder.active():
         # Fused first, so that the backward pass is that of attention and whole activations, and keeps less.
-        *_, loss = forward(builder, optimized(model, rewriter, memory=False), targets, loss_function)
+        fused = optimized(replace(model, outputs={**model.outputs, **watched}), rewriter, memory=False)
+        outputs, _, loss = forward(builder, fused, targets, loss_of)
         if is_replica:
             loss = loss * builder.input(SHARE, ValueType(FLOAT64, ())).astype(loss.dtype)
-        checked = require_finite(loss)
+        checks = {LOSS: require_finite(loss)}
         weights = {name: Tensor(builder.parameters[name].value) for name, p in model.parameters.items() if p.trainable}
         grads = dict(zip(weights, gradients(builder, loss, list(weights.values())), strict=True))
         reached = {name: grad for name, grad in grads.items() if grad is not None}
         if not reached:
             raise InputError(f"there is nothing to train: none of {len(weights)} trainable weights affects the loss")
+        if used := [outputs[name] for name, value in watched.items() if reached.keys() & operands[value]]:
+            with ops.name_scope(OPERANDS):  # Times 0, a finite number is 0 and any other is NaN.
+                sums = [ops.sum(each * 0).astype(FLOAT64) for each in used]
+                checks[OPERANDS] = require_finite(functools.reduce(ops.add, sums))
         with ops.name_scope("optimizer"):
             _add_updates(builder, optimizer, reached if clip_norm is None else _clipped(reached, clip_norm))
-    graph = builder.finish({LOSS: checked})
+    graph = builder.finish(checks)
     state: dict[str, Weight] = {name: HeldWeight(array.copy()) for name, array in builder.initial_weights.items()}
     for name, parameter in graph.parameters.items():
         if name not in model.parameters:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from holdall.errors import HoldallError, InputError
+from holdall.errors import DivergedError, HoldallError, InputError
+from holdall.formats.finite import first_not_finite
 from holdall.formats.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
@@ -74,7 +75,10 @@ class Training:
 
     @property
     def tuned(self) -> Model:
-        return self.task.tuned(self.weights)
+        changing = self._changing or self._restored
+        adapted = self.task.adapters.of if self.task.adapters else ()
+        before = {name: each for name, each in self.task.model._store.items() if name in changing or name in adapted}
+        return self.task.tuned(self.weights)._trained_from(before)
 
     @property
     def graph(self) -> Graph:
@@ -95,11 +99,21 @@ class Training:
             had_stepped, self._has_stepped = self._has_stepped, True
             try:
                 loss = float(session.run({**feed, **settings})[LOSS])
-            except HoldallError:
+            except HoldallError as error:
                 self._has_stepped = had_stepped
+                if isinstance(error, DivergedError):
+                    self._require_finite_weights()
                 raise
         self._restored = {}
         return loss
+
+    def _require_finite_weights(self) -> None:
+        """A gradient can overflow under a finite loss. That shows only at a later step, which is not to blame."""
+        if name := first_not_finite({each: self.weights[each] for each in self._changing}, self.model._store):
+            raise DivergedError(
+                f"an earlier step has made {name!r} NaN or infinite; go back to a checkpoint, "
+                "and lower the learning rate, clip the gradients or check the data"
+            ) from None
 
     def evaluate(self, batches: Iterable[Mapping[str, ArrayLike]]) -> dict[str, float]:
         self._require_open()
@@ -158,14 +172,18 @@ class Training:
         weights, names = self.weights, self._changing or self._restored
         if not names:
             raise InputError("a trainer with a custom loss has no state to save until it has taken a step")
-        notes = {"lr": self.optimizer.lr}
-        return checkpoints.Checkpoint({name: weights[name] for name in names}, self._identity(data), notes)
+        notes = {"lr": self.optimizer.lr, "revision": self.task.original._revision}
+        changed = {name: weights[name] for name in names}
+        return checkpoints.Checkpoint(changed, self._identity(data), notes, self.model._store)
 
-    def restore(self, saved: checkpoints.Checkpoint, folder: checkpoints.Folder, data: str) -> None:
+    def require_resumable(self, saved: checkpoints.Checkpoint, folder: checkpoints.Folder, data: str) -> None:
         self._require_open()
         saved.require_identity(self._identity(data), folder)
         if self._opened:
             checkpoints.require_same_weights(saved.weights, self.checkpoint(data).weights)
+
+    def restore(self, saved: checkpoints.Checkpoint, folder: checkpoints.Folder, data: str) -> None:
+        self.require_resumable(saved, folder, data)
         self._end_evaluation()
         if self._opened:
             self._opened.weights.assign(saved.weights, spill=self._options.spill and self._opened.budget is not None)
