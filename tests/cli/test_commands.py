@@ -66,7 +66,7 @@ def test_train_says_what_it_does_and_shuffles_by_the_seed(command):
     outcome = command("train classifier.onnx --data labelled.npz")
     for words in ("3 weights", "  hidden", "cross_entropy", "adamw", "5e-05", "batch size 8", "no dropout", "step 6/6"):
         assert words in outcome.err
-    lines = (f"train classifier.onnx --data labelled.npz --seed {seed} --json" for seed in (1, 1, 2))
+    lines = (f"train classifier.onnx --data labelled.npz --seed {seed} --output out.onnx --json" for seed in (1, 1, 2))
     first, again, other = (command(line).figures["losses"] for line in lines)
     assert first == again != other
 
@@ -93,7 +93,7 @@ def test_a_model_with_a_fixed_batch_gets_whole_batches(command):
     assert len(outcome.figures["losses"]) == 3
     np.testing.assert_allclose(outcome.figures["losses"], free.figures["losses"], rtol=1e-6)
     np.savez("targets.npz", x=small.labelled(10)["x"], labels=np.zeros((10, small.CLASSES), np.float32))
-    assert "leaves out 2" in command("train fixed.onnx --data targets.npz --epochs 1").err
+    assert "leaves out 2" in command("train fixed.onnx --data targets.npz --epochs 1 --output out.onnx").err
 
 
 TRAIN = "train classifier.onnx --data"

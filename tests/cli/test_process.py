@@ -22,7 +22,10 @@ def assert_predicted(figures, measured_bytes):
     ("work", "plan"),
     [
         ("run wide.onnx --input tokens.npy --repeat 2 --output out.npz", "plan wide.onnx --input tokens.npy"),
-        ("train wide.onnx --data tokens.npy --batch-size 3 --steps 3", "plan wide.onnx --train --shape input_ids=3x40"),
+        (
+            "train wide.onnx --data tokens.npy --batch-size 3 --steps 3 --output out.onnx",
+            "plan wide.onnx --train --shape input_ids=3x40",
+        ),
     ],
 )
 def test_the_budget_that_a_refusal_names_holds_as_planned(process, work, plan):
@@ -40,7 +43,7 @@ def test_the_budget_that_a_refusal_names_holds_as_planned(process, work, plan):
 
 def test_spilling_is_announced_and_can_be_forbidden(process):
     small.language_model(vocabulary=30_000, width=192).save("wide.onnx")
-    line = "train wide.onnx --data tokens.npy --steps 1 --budget min --spill-dir spills --json"
+    line = "train wide.onnx --data tokens.npy --steps 1 --budget min --spill-dir spills --output out.onnx --json"
     spilled, kept = process(line), process(f"{line} --no-spill")
     assert spilled.err.index(f"spilling to {Path('spills').absolute()}") < spilled.err.index("step 1/1")
     assert spilled.figures["written_bytes"] > kept.figures["written_bytes"] == 0
@@ -48,10 +51,10 @@ def test_spilling_is_announced_and_can_be_forbidden(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_training_and_leaves_no_file(start, number):
+def test_a_signal_stops_training_without_a_checkpoint_and_leaves_no_file(start, number):
     files, before = set(os.listdir()), signal.signal(signal.SIGINT, signal.default_int_handler)
     running = start(
-        "train classifier.onnx --data labelled.npz --steps 1000000"
+        "train classifier.onnx --data labelled.npz --steps 1000000 --no-checkpoint"
     )  # An ignored signal would be inherited.
     signal.signal(signal.SIGINT, before)
     assert any(line.startswith("step ") for line in running.stderr)

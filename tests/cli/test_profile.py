@@ -60,7 +60,7 @@ def test_a_full_trace_ends_early_but_the_tables_do_not(command, monkeypatch):
 def test_a_tiled_and_spilled_step_is_traced_inside_its_budget(process):
     small.language_model(vocabulary=20_000, width=64).save("wide.onnx")
     np.save("tokens.npy", small.tokens(4, 40))
-    line = "train wide.onnx --data tokens.npy --steps 1 --json"
+    line = "train wide.onnx --data tokens.npy --steps 1 --output out.onnx --json"
     figures = process(f"{line} --budget min --profile").figures
     assert figures["measured_process_bytes"] <= figures["process_bytes"]
     assert figures["losses"] == process(line).figures["losses"]

@@ -80,7 +80,7 @@ def test_a_share_is_held_out_and_lora_is_merged(command):
 
 
 def test_a_run_goes_on_from_its_checkpoint_and_notices_changes(command):
-    line = f"{CLASSIFY} --checkpoint run"
+    line = f"{CLASSIFY} --checkpoint run --output classifier-tuned.onnx"
     whole = command(f"{CLASSIFY} --steps 7 --output whole.onnx").figures["losses"]
     assert command(f"{line} --steps 4").figures["losses"] == whole[:4]
     resumed = command(f"{line} --steps 7 --budget min")
@@ -96,8 +96,9 @@ def test_a_run_goes_on_from_its_checkpoint_and_notices_changes(command):
         (line.replace("classifier.onnx", "whole.onnx"), "another model"),
         (f"{line} --steps 3", "after step 7, but only 3"),
         (f"{CLASSIFY} --checkpoint labelled.npz", "it is a file"),
-        (f"{CLASSIFY} --checkpoint-every 2", "add --checkpoint"),
-        (f"{CLASSIFY} --log labelled.npz", "give --log another name"),
+        (f"{CLASSIFY} --checkpoint-every 2 --no-checkpoint", "contradicts --checkpoint-every"),
+        (f"{line} --no-checkpoint", "contradicts --checkpoint;"),
+        (f"{line} --log labelled.npz", "give --log another name"),
     ]:
         outcome = command(changed)
         assert (outcome.status, words in outcome.err) == (2, True), outcome.err
@@ -134,7 +135,7 @@ def test_twenty_kills_at_random_moments_change_no_bit(command):
     np.save("tokens.npy", small.tokens(40, 6))
     plain, moments, cut_saves = f"{WIDE} --eval 10%", random.Random(0), 0
     line, log = f"{plain} --checkpoint run --checkpoint-every 2 --log log.jsonl", Path("log.jsonl")
-    command(f"{plain} --steps 1")  # Now all is imported.
+    command(f"{plain} --steps 1 --output first.onnx")  # Now all is imported.
     log.touch()
 
     def unfinished_saves():
@@ -166,7 +167,9 @@ def test_sigterm_saves_a_checkpoint(start, command, ranks):
     *_, saved, stopped = running.stderr.read().splitlines()
     assert (running.wait(), stopped) == (143, "holdall: stopped by SIGTERM")
     done = int(saved.removeprefix("saved a checkpoint after step ").partition(";")[0])
-    resumed, whole = (command(f"{each} --steps {done + 1}").figures["losses"] for each in (line, CLASSIFY))
+    resumed, whole = (
+        command(f"{each} --steps {done + 1} --output out.onnx").figures["losses"] for each in (line, CLASSIFY)
+    )
     assert resumed == (whole[-1:] if ranks == 1 else pytest.approx(whole[-1:], abs=1e-3))
 
 

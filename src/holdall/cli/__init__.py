@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import gc
 import importlib
@@ -11,49 +12,43 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from holdall.cli.arguments import parse_arguments
+from holdall.cli.interrupts import Stopped, signal_name, unwinding_on_signals
 from holdall.errors import BudgetError, HoldallError, InputError, ModelError, printable
-from holdall.report.terminal import discard_output, say
+from holdall.report.terminal import discard_output, prepare_streams, say
 
 FAILED, BAD_INPUT, OVER_BUDGET, SIGNALLED = 1, 2, 3, 128
 
 
 class Result(NamedTuple):
-    """`figures` are shown with --json, and `lines` without it."""
+    """What a command prints: `figures` with --json, and `lines` without it."""
 
     figures: dict[str, Any]
     lines: list[str]
-
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM unwinds as Ctrl-C does, so that no partial file is left."""
-
-
-def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Terminated
+    is_summary: bool = False  # The work is in a file, so the command has succeeded even if nobody reads this.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    before = signal.signal(signal.SIGTERM, _terminate)
+    prepare_streams()
     try:
-        status, result = 0, _run(parse_arguments(argv))
+        with unwinding_on_signals():
+            status, result = 0, _run(parse_arguments(argv))
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         return _stop_printing(FAILED)
     except (HoldallError, OSError, MemoryError, KeyboardInterrupt) as error:
         status, result = _failure(error)
-    finally:
-        signal.signal(signal.SIGTERM, before)
     try:
         for line in [json.dumps(result.figures)] if "--json" in argv else map(printable, result.lines):
             print(line, flush=True)
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):
+        has_reader = error.errno not in (errno.EPIPE, errno.EIO)
+        if has_reader:
             say(f"holdall: cannot print the result: {error.strerror}")
-        return _stop_printing(status or FAILED)
+        is_needed = not result.is_summary or (has_reader and "--json" in argv)
+        return _stop_printing(status or FAILED * is_needed)
     return status
 
 
@@ -82,8 +77,8 @@ def _failure(error: BaseException) -> tuple[int, Result]:
     status, message, figures = FAILED, str(error), {}
     match error:
         case KeyboardInterrupt():
-            number = signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT
-            status, message = SIGNALLED + number, f"stopped by {number.name}"
+            number = error.number if isinstance(error, Stopped) else signal.SIGINT
+            status, message = SIGNALLED + number, f"stopped by {signal_name(number)}"
         case BudgetError():
             status, figures = OVER_BUDGET, {"minimum_bytes": error.minimum_bytes}
         case InputError() | ModelError():

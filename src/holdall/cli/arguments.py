@@ -94,9 +94,15 @@ def _capacity(text: str) -> int:
 
 def _number(text: str) -> float:
     """A share may be written as a percentage."""
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+|[0-9]{1,2}(\.[0-9]+)?%", text):
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+%?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor a share such as 0.1 or 10%")
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def _warmup(text: str) -> float | str:
+    """From 1 on, a number counts steps. So 100% stays a percentage."""
+    number = _number(text)
+    return text if text.endswith("%") and number >= 1 else number
 
 
 def _held_out(text: str) -> str | float:
@@ -188,7 +194,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     _add_text_flags(parser)
     _add_objective_flags(parser)
     add("--lr", type=float, default=FINE_TUNING_RATE, metavar="X", help="the learning rate (default: 5e-5)")
-    add("--warmup", type=_number, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
+    add("--warmup", type=_warmup, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
     add("--schedule", choices=SCHEDULES, default="constant", help="how it then falls to 0 (default: constant)")
     add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
     length = parser.add_mutually_exclusive_group().add_argument
@@ -198,12 +204,13 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling and new weights"
     )
-    add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder")
+    add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder, if it is new")
     add = parser.add_argument_group("evaluation and checkpoints").add_argument
     add("--eval", type=_held_out, metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
     add("--log", metavar="FILE", help="write a line of JSON for each step and each evaluation")
-    add("--checkpoint", metavar="DIR", help="save the training here now and then, and go on from there if it has one")
-    add("--checkpoint-every", type=_count, metavar="STEPS", help="default: every 5 minutes")
+    add("--checkpoint", metavar="DIR", help="save and resume here (default: beside the output, until the run succeeds)")
+    add("--checkpoint-every", type=_count, metavar="STEPS", help="default: as often as 5%% of the time allows")
+    add("--no-checkpoint", action="store_true", help="keep none, so that a run that is stopped starts again")
     _add_profile_flag(parser)
 
 

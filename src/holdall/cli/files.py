@@ -15,6 +15,12 @@ def require_output(path: str, nbytes: int, inputs: Iterable[str], flag: str = "-
     require_room(path, nbytes)
 
 
+def require_new(path: str, flag: str) -> None:
+    """Refuses a default name that is taken, since only a file that the user has named may be replaced."""
+    if os.path.lexists(path):
+        raise InputError(f"{path!r} exists already; give {flag} another name, or `{flag} {path}` to replace it")
+
+
 def require_single_array(path: str | None, arrays: int) -> None:
     if path is not None and path.lower().endswith(".npy") and arrays != 1:
         raise InputError(f"{path!r} can hold one array, but the model has {arrays}; name a .npz file")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,20 +13,24 @@ from holdall.cli.interrupts import Interrupts
 from holdall.cli.journal import Journal
 from holdall.cli.training import Progress
 from holdall.data.batches import Batches
-from holdall.errors import InputError
+from holdall.data.blame import bad_number, batch_name
+from holdall.errors import DivergedError, HoldallError, InputError
+from holdall.formats.room import Planned
 from holdall.ir.types import Array
 from holdall.ranks import Ranks
 from holdall.report.terminal import counted, say
 from holdall.train import checkpoints
+from holdall.train.checkpoints import Checkpoint
+from holdall.train.keeper import Keeper, default_folder, free_number, unfinished
 from holdall.train.training import Training
 
-CHECKPOINT_SECONDS = 300
-# These may change when a run is resumed. The others decide the checkpoint's identity, or change no result.
+# These may change when a named checkpoint is resumed. The others decide its identity, or change no result.
 _ADJUSTABLE = ("lr", "warmup", "schedule", "clip_norm", "weight_decay")
+_REMEDY = "lower --lr, add --clip-norm 1 or check the data"
 
 
 class Job:
-    """`batches` and `held_out` are this rank's shares."""
+    """One run of `holdall train`, from its first step or its checkpoint. `batches` and `held_out` are this rank's."""
 
     def __init__(
         self,
@@ -37,70 +40,162 @@ class Job:
         steps: int,
         arguments: Namespace,
         ranks: Ranks,
+        interrupts: Interrupts,
     ) -> None:
         self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, ranks
-        self._folder, self._every = arguments.checkpoint, arguments.checkpoint_every
+        self._every, self._source, self._interrupts = arguments.checkpoint_every, arguments.model, interrupts
         self._log_path = arguments.log if ranks.rank == 0 else None
-        self._settings = {name: getattr(arguments, name) for name in _ADJUSTABLE} | {
-            "steps": steps,
-            "ranks": ranks.size,
+        adjustable = {name: getattr(arguments, name) for name in _ADJUSTABLE}
+        self._settings = adjustable | {"steps": steps, "ranks": ranks.size}
+        # With the checkpoint's identity, all that decides the steps so far. A constant rate makes no use of the length.
+        self._recipe = adjustable | {
+            "warmup": training.schedule.warmup_steps,
+            "steps": None if arguments.schedule == "constant" else steps,
+            "seed": arguments.seed,
         }
-        self.steps, self.done, self._saved_at = steps, 0, time.monotonic()
+        self.steps, self.done = steps, 0
+        self.folder: str | None = None
+        self.keeper: Keeper | None = None  # Only the first rank has one.
         self._saved = 0, 0  # The steps and evaluations in the folder's checkpoint.
+        self._journal = Journal(None, None)
+        self._last: Checkpoint | None = None  # The final state, which outlives the training's session.
         self.evaluations: list[dict[str, Any]] = []
-        notice = "stopping after this step; signal again to stop now" if ranks.rank == 0 else ""
-        self._interrupts = Interrupts(notice)
 
     @cached_property
     def _data(self) -> str:
         return self.batches.fingerprint()
 
-    def resume(self) -> None:
-        """From the folder's checkpoint, if it has one."""
-        if self._folder is None:
-            return
-        if not self._ranks.agree_on(found := checkpoints.exists(self._folder)):
-            raise InputError(f"only some ranks see the checkpoint in {self._folder!r}; use a folder that they share")
+    @cached_property
+    def _held_out_data(self) -> str | None:
+        return self.held_out.examples.fingerprint() if self.held_out else None
+
+    def resume(self, folder: str, keeper: Keeper | None) -> None:
+        """Keeps checkpoints in a folder, and goes on from the one that it has, if any."""
+        self.folder, self.keeper = folder, keeper
+        if not self._ranks.agree_on(found := checkpoints.exists(folder)):
+            raise InputError(f"only some ranks see the checkpoint in {folder!r}; give --checkpoint a shared folder")
         if not found:
             return
-        saved, optimizer = checkpoints.read(self._folder), self._training.optimizer
-        self._training.restore(saved, self._folder, self._data)
+        saved, optimizer = checkpoints.read(folder), self._training.optimizer
+        self._training.restore(saved, folder, self._data)
         optimizer.lr, self.done = self._settings["lr"], self._training.steps_done
         if self.done > self.steps:
             raise InputError(
-                f"the checkpoint in {self._folder!r} is after step {self.done}, but only {self.steps} are asked for; "
+                f"the checkpoint in {folder!r} is after step {self.done}, but only {self.steps} are asked for; "
                 "ask for more, or name another folder"
             )
-        self.evaluations = saved.notes.get("evaluations", [])
+        is_same_held_out = saved.notes.get("held_out", self._held_out_data) == self._held_out_data
+        self.evaluations = saved.notes.get("evaluations", []) if is_same_held_out else []
         self._saved = self.done, len(self.evaluations)
-        say(f"resuming after step {self.done} of {self.steps}, from {self._folder}")
+        say(f"resuming after step {self.done} of {self.steps}, from {folder}")
         for name, old in saved.notes.get("settings", {}).items():
             if self._settings.get(name, old) != old:
                 say(f"  {name} was {old} and is now {self._settings[name]}")
 
-    def require_room(self) -> None:
-        """A new checkpoint is whole before the last one goes."""
-        if self._folder is not None and self._ranks.rank == 0:
-            self._training.checkpoint(self._data).require_room(self._folder, copies=1 if self.done else 2)
+    def default_folder(self, output: str) -> str:
+        """The folder beside the output that has this job's checkpoint, or else a free one. No other job's is used."""
+        number = 0
+        if self._ranks.rank == 0:
+            alike = (each for each, notes in unfinished(output) if notes.get("recipe") == self._recipe)
+            own = (each for each in alike if self._can_resume(default_folder(output, each)))
+            number = next(own, 0) or free_number(output)
+        return default_folder(output, int(self._ranks.gathered(number).max()))
+
+    def _can_resume(self, folder: str) -> bool:
+        try:
+            saved = checkpoints.read(folder)
+            self._training.require_resumable(saved, folder, self._data)
+        except InputError:
+            return False
+        except HoldallError:
+            say(f"the checkpoint in {folder} cannot be read, so it is left alone")
+            return False
+        return saved.steps_done <= self.steps and not checkpoints.is_locked(folder)
+
+    @property
+    def planned(self) -> list[Planned]:
+        """The checkpoints to come. A new one is whole before the last one goes."""
+        if self.keeper is None:
+            return []
+        copies = 2 if not self.done else int(self.done < self.steps)
+        return [Planned(self.keeper.path, self._checkpoint().nbytes, copies)]
+
+    def signals_deferred(self) -> AbstractContextManager[None]:
+        if self.folder is None and self._ranks.size == 1:
+            return nullcontext()
+        notice = "stopping after this step; Ctrl-C or SIGTERM again stops now"
+        return self._interrupts.deferred(notice * (self._ranks.rank == 0))
 
     def run(self, progress: Progress) -> int:
         """Returns the number of the signal that stopped it, or 0 if it came to the end."""
-        journal = Journal(self._log_path, self.done if any(self._saved) else None)
-        with self._interrupts if self._folder is not None or self._ranks.size > 1 else nullcontext():
-            self._evaluate_if_due(journal)
+        self._journal = Journal(self._log_path, self.done if any(self._saved) else None)
+        if self.keeper and self.done < self.steps:
+            self.keeper.start(self._checkpoint().nbytes)
+        with self._keeping_the_work():
+            self._evaluate_if_due()
             while not (stop := self._signal()) and self.done < self.steps:
                 rate = self._training.rate
                 loss, seconds = progress.step(self.done + 1, partial(self._step, self.done))
                 self.done += 1
-                journal.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
-                self._evaluate_if_due(journal)
+                self._journal.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
+                self._evaluate_if_due()
                 if self._is_due():
-                    self._save(journal)
-            self._save(journal)
-            stop = stop or self._signal()
-        if stop and self.done and self._folder is not None:
-            say(f"saved a checkpoint after step {self.done}; the same command goes on from there")
-        return stop
+                    self._save_if_possible()
+            if self.done < self.steps or self._lacks_evaluation():
+                self._save()
+                if self.keeper and self.done:
+                    say(f"saved a checkpoint after step {self.done}; the same command goes on from there")
+                return stop
+            if self.keeper and not self.keeper.is_default:
+                self._save_if_possible()
+        self._last = self._checkpoint() if self.keeper else None
+        return 0
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Surrounds the saving of the model. If that fails, the checkpoint stays, with all the steps if it can."""
+        with self._keeping_the_work():
+            try:
+                yield
+            except InputError as error:  # After training, a full disk is no fault of the input.
+                raise HoldallError(str(error)) from None
+        if self.keeper:
+            self.keeper.succeed()
+
+    @contextmanager
+    def _keeping_the_work(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            is_sound = self._ranks.rank == 0 and (not isinstance(error, DivergedError) or self._blame_data(error))
+            if is_sound and self.done:
+                with suppress(HoldallError, OSError, MemoryError):  # The first error is the one to report.
+                    self._save()
+            if self.keeper and self._saved[0]:
+                say(f"the checkpoint in {self.folder} keeps the work up to step {self._saved[0]}")
+            raise
+
+    def _blame_data(self, error: DivergedError) -> bool:
+        """Names the batch in the error. Returns whether that alone is at fault, so that the weights are worth saving.
+
+        Weights that are finite may still have blown up, and must not replace a checkpoint from before that.
+        """
+        is_data = False
+        if self.done and (name := (self._last or self._training.checkpoint("")).first_not_finite()):
+            batch, found = batch_name(self.batches, self.done - 1), bad_number(self.batches, self.done - 1)
+            message = f"step {self.done} ({batch}) or an earlier one made {name!r} NaN or infinite; "
+            message += f"{found}, so correct the data" if found else _REMEDY
+        elif self.done < self.steps and not self._lacks_evaluation():
+            found = bad_number(self.batches, self.done)
+            # Infinities that the step before came through are meant, as in a mask.
+            is_data = bool(found) and not (self.done and bad_number(self.batches, self.done - 1))
+            message = f"{str(error).partition(';')[0]}; "
+            batch = batch_name(self.batches, self.done)
+            message += f"{found}, so correct the data" if is_data else f"{_REMEDY} in {batch}"
+        else:
+            return False
+        error.args = (message,)  # The ranks know a shared error by its identity.
+        return is_data
 
     def _signal(self) -> int:
         """The number of one that any rank has had."""
@@ -113,30 +208,53 @@ class Job:
         return {"step": self.done, "epoch": self.done / self.batches.per_epoch}
 
     def _is_due(self) -> bool:
-        return self.done % self._every == 0 if self._every else time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+        has_hung_up, self._interrupts.has_hung_up = self._interrupts.has_hung_up, False
+        if self.keeper is None:
+            return False
+        return has_hung_up or (self.done % self._every == 0 if self._every else self.keeper.pace.is_due)
 
-    def _save(self, journal: Journal) -> None:
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = self._training.checkpoint(self._data)
+        notes = {"settings": self._settings, "recipe": self._recipe, "source": self._source}
+        notes |= {"evaluations": self.evaluations, "held_out": self._held_out_data}
+        return checkpoint._replace(notes={**checkpoint.notes, **notes})
+
+    def _save(self) -> None:
         state = self.done, len(self.evaluations)
-        if self._folder is not None and self._ranks.rank == 0 and self._saved != state:
-            journal.sync()
-            checkpoint = self._training.checkpoint(self._data)
-            notes = {**checkpoint.notes, "settings": self._settings, "evaluations": self.evaluations}
-            checkpoint._replace(notes=notes).write(self._folder)
+        if self.keeper and self._saved != state and (self.done or not self.keeper.is_default):
+            self._journal.sync()
+            self.keeper.save(self._last or self._checkpoint())
             self._saved = state
-        self._saved_at = time.monotonic()
 
-    def _evaluate_if_due(self, journal: Journal) -> None:
-        """Before the first step, after each epoch and at the end. One that a signal cuts short is made on resuming."""
+    def _save_if_possible(self) -> None:
+        """A disk that is full now may have room at the next save, and ending the run would lose more."""
+        try:
+            self._save()
+        except DivergedError:
+            raise
+        except HoldallError as error:
+            say(f"warning: no checkpoint after step {self.done}, but training goes on: {error}")
+
+    def _lacks_evaluation(self) -> bool:
+        """One comes before the first step, after each epoch and at the end."""
         is_due = self.done % self.batches.per_epoch == 0 or self.done == self.steps
-        if self.held_out is None or not is_due or (self.evaluations and self.evaluations[-1]["step"] == self.done):
+        return bool(self.held_out) and is_due and not (self.evaluations and self.evaluations[-1]["step"] == self.done)
+
+    def _evaluate_if_due(self) -> None:
+        """One that a signal cuts short is made on resuming."""
+        if self.held_out is None or not self._lacks_evaluation():
             return
         figures = self._training.evaluate(self._held_out_batches(self.held_out))
         if self._signal():
             return
+        when = f"after {counted(self.done, 'step')} (epochs: {self._position()['epoch']:.3g})"
+        if not math.isfinite(figures["loss"]):
+            bad = (bad_number(self.held_out, step) for step in range(0 if self.done else self.held_out.per_epoch))
+            remedy = f"{found}, so correct the data" if (found := next(filter(None, bad), None)) else _REMEDY
+            raise DivergedError(f"the held-out loss is {figures['loss']} {when}; {remedy}")
         finite = {name: number if math.isfinite(number) else None for name, number in figures.items()}
         self.evaluations.append({**self._position(), **finite})
-        journal.write({**self._position(), **{f"eval_{name}": number for name, number in finite.items()}})
-        when = f"after {counted(self.done, 'step')} (epochs: {self._position()['epoch']:.3g})"
+        self._journal.write({**self._position(), **{f"eval_{name}": number for name, number in finite.items()}})
         say(f"held out, {when}: {', '.join(f'{name} {number:.4f}' for name, number in figures.items())}")
 
     def _held_out_batches(self, batches: Batches) -> Iterator[dict[str, Array]]:

@@ -55,6 +55,10 @@ def peak_resident_bytes() -> int:
     return _status_bytes("VmHWM")
 
 
+def current_resident_bytes() -> int:
+    return _status_bytes("VmRSS")
+
+
 def _settled_bytes() -> int:
     """The resident size, once all that is free has gone back to the system."""
     gc.collect()

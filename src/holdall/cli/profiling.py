@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from holdall.budget import MIB
-from holdall.cli.files import require_output
+from holdall.cli.files import require_new, require_output
 from holdall.report.terminal import say
 from holdall.runtime import Session
 
 PROFILE_BYTES = 4 * MIB  # The events of one run, and the description of the plan's steps.
+
+
+def trace_path(arguments: Namespace) -> str | None:
+    return None if arguments.profile is None else arguments.profile or f"{Path(arguments.model).stem}-trace.json"
 
 
 class Profile:
@@ -20,12 +24,14 @@ class Profile:
 
     def __init__(self, arguments: Namespace, inputs: Iterable[str]) -> None:
         self.nbytes, self._profiler = 0, None
-        if arguments.profile is None:
+        if (path := trace_path(arguments)) is None:
             return
         from holdall.runtime.profiler import Profiler
 
         self.nbytes, self._profiler = PROFILE_BYTES, Profiler()
-        self._path = arguments.profile or f"{Path(arguments.model).stem}-trace.json"
+        self._path = path
+        if not arguments.profile:
+            require_new(path, "--profile")
         require_output(self._path, 0, inputs, "--profile")
 
     def watch(self, session: Session) -> None:

@@ -7,26 +7,28 @@ import sys
 from argparse import Namespace
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from holdall.budget import auto_budget, format_size
 from holdall.cli import Result
 from holdall.cli.arguments import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER
 from holdall.cli.data import batches_of, open_examples, open_model
-from holdall.cli.files import model_files, require_output
-from holdall.cli.interrupts import act_on
+from holdall.cli.interrupts import Interrupts, Stopped
 from holdall.cli.job import Job
-from holdall.cli.memory import peak_resident_bytes
+from holdall.cli.memory import Fit, current_resident_bytes, peak_resident_bytes
 from holdall.cli.profiling import Profile
 from holdall.cli.ranges import require_in_range
 from holdall.cli.sessions import reserve_disk
 from holdall.cli.tasks import open_training_for
+from holdall.cli.train_files import Outputs
 from holdall.cli.train_memory import fit_training
 from holdall.cli.training import Progress, trained_parameters
 from holdall.data.batches import Batches
 from holdall.decoders import without_cache
-from holdall.errors import InputError
-from holdall.formats.locations import MODEL_SUFFIXES, model_stem
+from holdall.errors import BudgetError, InputError, ModelError
+from holdall.formats.locations import at_revision
+from holdall.formats.room import Planned, bytes_in_memory, require_joint_room
 from holdall.model import Model
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ranks import EXCHANGE_BYTES, Ranks, launched_ranks, world
@@ -34,20 +36,33 @@ from holdall.report.terminal import counted, say
 from holdall.report.text import figure_lines, grouped_names
 from holdall.rewrite import RewriterConfig
 from holdall.threads import default_threads
-from holdall.train.checkpoints import locked
+from holdall.train.keeper import Keeper, recorded_revisions
 from holdall.train.names import known_names
 from holdall.train.training import Training
 
 
 def main(arguments: Namespace) -> Result:
-    if arguments.checkpoint_every and arguments.checkpoint is None:
-        raise InputError("--checkpoint-every needs a folder for the checkpoints; add --checkpoint DIR")
-    ranks = _joined(arguments) if launched_ranks() > 1 else Ranks()
-    with ranks.together(), ExitStack() as stack:
+    if arguments.no_checkpoint and (arguments.checkpoint is not None or arguments.checkpoint_every):
+        other = "--checkpoint" if arguments.checkpoint is not None else "--checkpoint-every"
+        raise InputError(f"--no-checkpoint contradicts {other}; leave one of them out")
+    ranks, interrupts = _joined(arguments) if launched_ranks() > 1 else Ranks(), Interrupts()
+    with interrupts.outliving_the_terminal(), ranks.together(), ExitStack() as stack:
+        outputs, keeper = Outputs(arguments, writes=ranks.rank == 0), None
+        outputs.require_apart(arguments.checkpoint)
         if arguments.checkpoint is not None and ranks.rank == 0:
-            stack.enter_context(locked(arguments.checkpoint))
-        result = _train(arguments, ranks)
-    return result if isinstance(result, Result) else act_on(result)
+            keeper = stack.enter_context(closing(Keeper(arguments.checkpoint, is_default=False)))
+        outputs.claim(stack)
+        train = partial(_train, arguments, ranks, interrupts, outputs, keeper)
+        result = next(filter(None, map(train, _revisions(arguments, outputs))))
+    if isinstance(result, Result):
+        return result
+    raise Stopped(result)
+
+
+def _revisions(arguments: Namespace, outputs: Outputs) -> list[str | None]:
+    """Those of a hub model to try: first each that a checkpoint was made from, since the hub may have moved on."""
+    recorded = recorded_revisions(arguments.model, outputs.model, arguments.checkpoint)
+    return [None] if arguments.no_checkpoint else [*recorded, None]
 
 
 def _joined(arguments: Namespace) -> Ranks:
@@ -65,67 +80,105 @@ def _joined(arguments: Namespace) -> Ranks:
     return ranks
 
 
-def _train(arguments: Namespace, ranks: Ranks) -> Result | int:
-    """The result, or the number of the signal that stopped the training."""
-    model = open_model(arguments)
-    outputs = _Outputs(arguments, model, ranks)
-    outputs.require_room()
+def _train(
+    arguments: Namespace,
+    ranks: Ranks,
+    interrupts: Interrupts,
+    outputs: Outputs,
+    keeper: Keeper | None,
+    revision: str | None,
+) -> Result | int | None:
+    """The result, or the number of the signal that stopped the training. None if `revision` is another job's."""
+    try:
+        model = open_model(Namespace(**{**vars(arguments), "model": at_revision(arguments.model, revision)}))
+    except ModelError as error:
+        if revision is None or arguments.checkpoint is not None:
+            raise
+        say(f"the checkpoint of revision {revision} cannot be resumed, so it is left alone: {error}")
+        return None
+    outputs.require_writable(model)
     profile = Profile(arguments, outputs.inputs)
     batches, held_out = _batches(arguments, without_cache(model), ranks)
     steps = arguments.steps or (arguments.epochs or DEFAULT_EPOCHS) * batches.per_epoch
     options = {name: getattr(arguments, name) for name in ("warmup", "schedule", "seed")}
     options.update(steps=steps, rewriter=RewriterConfig(auto_parallel={"enable": ranks.size > 1}))
 
-    with closing(open_training_for(batches.examples, model, arguments.lr, arguments, **options)) as training:
+    with ExitStack() as stack:
+        training = open_training_for(batches.examples, model, arguments.lr, arguments, **options)
+        stack.callback(training.close)
         outputs.require_format(training.task.model)
         for each in filter(None, (batches, held_out)):
             require_in_range(training.model, each, steps if each is batches else each.per_epoch)
-        job = Job(training, batches, held_out, steps, arguments, ranks)
-        job.resume()
-        fit = fit_training(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1))
+        job = Job(training, batches, held_out, steps, arguments, ranks, interrupts)
+        if arguments.checkpoint is not None:
+            job.resume(arguments.checkpoint, keeper)
+        elif not arguments.no_checkpoint:
+            folder = job.default_folder(outputs.model)
+            keeper = None if ranks.rank else stack.enter_context(closing(Keeper(folder, is_default=True)))
+            job.resume(folder, keeper)
+            if revision and not job.done:
+                return None
+        files = [*outputs.planned, *job.planned]
+        fit = _fit(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files)
         profile.watch(fit.session)
         _describe_weights(training, arguments)
-        say(f"settings: {_settings(arguments, training, job)}, output {outputs.model}")
+        kept = f"checkpoint {job.folder}" if job.folder else "no checkpoint"
+        say(f"settings: {_settings(arguments, training, job)}, output {outputs.model}, {kept}")
         each_rank = f", on each of {ranks.size} ranks" * (ranks.size > 1)
         needed, budget = format_size(fit.figures["process_bytes"]), format_size(fit.budget_bytes)
         say(f"memory: {needed} of a budget of {budget}{each_rank}")
         reserve_disk(fit, "step")
-        outputs.require_room()  # Again, now that the spill file has taken its room.
-        job.require_room()
+        _require_room(outputs, files)  # Now that the spill file has taken its own.
+        if job.folder is None:
+            outputs.reserve()
         progress, resumed = Progress(training, steps, fit, job.done), job.done
+        stack.enter_context(job.signals_deferred())
         if signal_number := job.run(progress):
             return signal_number
         tuned = training.tuned
-    if ranks.rank == 0:
-        tuned.save(outputs.model)  # In the room that the arena has left.
+        training.close()
+        with job.finishing():
+            outputs.save(tuned)  # In the room that the arena has left.
     figures = progress.figures | profile.finish()
     figures.update(resumed_steps=resumed, evaluations=job.evaluations)
     highest = ranks.gathered(figures["process_bytes"], peak_resident_bytes()).max(0)
     figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
     shown = {key: figure for key, figure in figures.items() if figure != []}
-    return Result(figures, [f"saved {outputs.model}{_outcome(figures)}", *figure_lines(shown)])
+    return Result(figures, [f"saved {outputs.model}{_outcome(figures)}", *figure_lines(shown)], is_summary=True)
 
 
-class _Outputs:
-    def __init__(self, arguments: Namespace, model: Model, ranks: Ranks) -> None:
-        suffix = next(filter(arguments.model.lower().endswith, MODEL_SUFFIXES), ".onnx")
-        self.model = f"{model_stem(arguments.model)}-tuned{suffix}" if arguments.output is None else arguments.output
-        self.inputs = [arguments.data, *model_files(model), *[arguments.eval] * isinstance(arguments.eval, str)]
-        self._bytes, self._log = sum(map(os.path.getsize, model_files(model))), arguments.log
-        self._writes = ranks.rank == 0
+def _fit(arguments: Namespace, training: Training, job: Job, other_bytes: int, files: list[Planned]) -> Fit:
+    """Files on tmpfs are memory that the budget does not cover. So `auto` leaves them room, and another size must."""
+    if not (file_bytes := bytes_in_memory(files)):
+        return fit_training(arguments, training, job, other_bytes)
+    paths = " and ".join(repr(each.path) for each in files if bytes_in_memory([each]))
+    problem = f"{paths} would take {format_size(file_bytes)} of memory, on tmpfs"
+    remedy = "give --output a name on a disk" + ", --checkpoint a folder on one, or --no-checkpoint" * bool(job.keeper)
+    room = current_resident_bytes() + auto_budget() - file_bytes
+    refusal = f"{problem}, which leaves the process {format_size(max(room, 0))}, and it needs"
+    is_auto = arguments.budget == "auto"
+    try:
+        flags = Namespace(**{**vars(arguments), "budget": max(room, 1)}) if is_auto else arguments
+        fit = fit_training(flags, training, job, other_bytes)
+    except BudgetError as error:
+        if not is_auto:
+            raise
+        raise BudgetError(f"{refusal} {format_size(error.minimum_bytes)}; {remedy}", error.minimum_bytes) from None
+    if (needed := fit.figures["process_bytes"]) > room:
+        raise BudgetError(f"{refusal} {format_size(needed)}; lower --budget, or {remedy}", needed)
+    say(f"{problem}, beside the budget")
+    return fit
 
-    def require_format(self, model: Model) -> None:
-        """Not every model can be written in every format."""
-        if self._writes:
-            model._check_save(self.model)
 
-    def require_room(self) -> None:
-        if self._writes:
-            require_output(self.model, self._bytes, self.inputs)
-        if self._writes and self._log is not None:
-            if os.path.realpath(self._log) == os.path.realpath(self.model):
-                raise InputError(f"--log and --output are both {self._log!r}; give one another name")
-            require_output(self._log, 0, self.inputs, "--log")
+def _require_room(outputs: Outputs, files: list[Planned]) -> None:
+    require_joint_room(outputs.planned)
+    try:
+        require_joint_room(files)
+    except InputError as error:
+        raise InputError(
+            f"there is no room for a checkpoint: {error}; "
+            "make room, give --checkpoint a folder on another disk, or add --no-checkpoint"
+        ) from None
 
 
 def _batches(arguments: Namespace, model: Model, ranks: Ranks) -> tuple[Batches, Batches | None]:

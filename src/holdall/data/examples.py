@@ -59,7 +59,7 @@ class Examples(ABC):
         return None
 
     def origin(self, row: int) -> Origin:
-        """Of an example that is to be run."""
+        """Where an example is in the data."""
         return Origin("row", row, "")
 
     def _adopt(self, labels: Labels) -> None:
@@ -94,6 +94,9 @@ class _Part(Examples):
 
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         return self._whole.unchecked(name, self._rows(rows))
+
+    def origin(self, row: int) -> Origin:
+        return self._whole.origin(*self._rows([row]))
 
     def fingerprint(self) -> str:
         return digest(self._whole.fingerprint(), self._places)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import sys
 import time
+from typing import TextIO
 
 from holdall.budget import format_size
 from holdall.errors import printable
@@ -17,12 +19,46 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 def say(message: str) -> None:
-    print((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message), file=sys.stderr, flush=True)
+    """Prints a line on standard error, if anything still reads that."""
+    _show((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message) + "\n")
+
+
+def _show(text: str) -> None:
+    """A lost terminal, a closed pipe or a full disk ends the messages, and not the work."""
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
 
 
 def discard_output() -> None:
-    """Once standard output has failed. Python would otherwise try it again as it exits."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    """Sends standard output nowhere, once it has failed. Python would otherwise try it again as it exits."""
+    _discard(sys.stdout)
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def prepare_streams() -> None:
+    """Makes printing safe where a standard stream is closed, or cannot encode every character."""
+    # The first files to be opened would take the numbers of closed streams, and get what libraries print there.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _columns() -> int:
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    except OSError:  # The terminal has just gone.
+        return 80
 
 
 def counted(count: int, noun: str) -> str:
@@ -71,8 +107,8 @@ class ProgressBar:
         if not redraws:
             say(f"{count}  {facts}")
             return
-        columns = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1  # A line that wraps cannot be redrawn.
+        columns = _columns() - 1  # A line that wraps cannot be redrawn.
         cells = max(0, min(BAR_CELLS, columns - len(count) - len(facts) - 6))
         bar = ("#" * (cells * step // self._steps)).ljust(cells, ".")
         line = f"{count}  [{bar}]  {facts}"[:columns]
-        print(_CLEAR_LINE + line, end="\n" if last else "", file=sys.stderr, flush=True)
+        _show(_CLEAR_LINE + line + "\n" * last)

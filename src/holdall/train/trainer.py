@@ -35,7 +35,7 @@ class Trainer:
         pool: What that head reads of a vector for each position: their "mean", or "cls" for the first.
         freeze, train_only: Patterns for the names of weights, such as "embeddings" or "layer.[0-3]".
         lora: The rank of adapters, which train in place of the layers' own weights and are merged in `model`.
-        warmup: The steps over which the rate rises from 0, or below 1 their share of `steps`.
+        warmup: The steps over which the rate rises from 0, or their share of `steps`, such as 0.1 or "10%".
         schedule: "constant", or "linear" or "cosine", which bring the rate down to 0 after `steps`.
         clip_norm: The most that the norm of all gradients together may be.
         weight_decay: In place of the optimizer's own.
@@ -56,7 +56,7 @@ class Trainer:
         freeze: Patterns = None,
         train_only: Patterns = None,
         lora: int | None = None,
-        warmup: float = 0,
+        warmup: float | str = 0,
         schedule: str = "constant",
         steps: int | None = None,
         clip_norm: float | None = None,
@@ -99,7 +99,8 @@ class Trainer:
         """Updates the weights once, and returns the loss from before the update.
 
         Raises:
-            InputError, BudgetError, DivergedError: No weight has changed, and the trainer can go on.
+            InputError, BudgetError, DivergedError: This step has changed no weight. The trainer can go on, unless the
+                message says that an earlier step overflowed.
         """
         return self._training.step(batch)
 
@@ -109,7 +110,11 @@ class Trainer:
         return self._training.evaluate(several)
 
     def save_checkpoint(self, folder: str | os.PathLike[str], *, data: str = "") -> None:
-        """Saves all that changes in training. `data` is any text that stands for the data set, such as a checksum."""
+        """Saves all that changes in training. `data` is any text that stands for the data set, such as a checksum.
+
+        Raises:
+            DivergedError: A weight or the optimizer's state is not finite. The folder keeps its last checkpoint.
+        """
         with self._training.ranks.together():
             checkpoint = self._training.checkpoint(data)
             if self._training.ranks.rank == 0:
