@@ -45,6 +45,24 @@ def after_errors(rank):
     return messages, is_unchanged, trainer.step(small.labelled(2, rank))
 
 
+def dropped_out():
+    """The share of ranks that kept each entry, in two steps and in the second again from a checkpoint; and the key."""
+    weight = ha.Variable(np.zeros(400, np.float32), name="w")
+    model = ha.capture(lambda x: ha.dropout(x * weight, 0.5), ha.TensorType(np.float32, ("batch", 400)))
+    trainer = ha.Trainer(model, lambda outputs, _: -ha.sum(outputs["output"]), ha.optim.SGD(lr=0.5), rewriter=PARALLEL)
+
+    def kept():
+        before = trainer.model.weights["w"]
+        trainer.step({"x": np.ones((1, 400), np.float32)})
+        return (trainer.model.weights["w"] - before).round(2).tolist()
+
+    first = kept()
+    trainer.save_checkpoint("run")
+    second = kept()
+    trainer.load_checkpoint("run")
+    return first, second, kept(), int(trainer.model.weights["random_key"])
+
+
 def with_a_tape(rank):
     w, mean, optimizer = ha.Variable(1.0), ha.Variable(0.0, trainable=False), ha.optim.SGD(lr=0.5)
 
@@ -67,6 +85,7 @@ if __name__ == "__main__":
         "clipped": trained(own, clip_norm=0.1),
         "clipped and small": trained(own, clip_norm=0.1, budget="min", spill=own > 0),
         "errors": after_errors(own),
+        "dropout": dropped_out(),
         "tape": with_a_tape(own),
     }
     with open(f"{own}.json", "w") as file:

@@ -50,3 +50,14 @@ def test_places_that_cannot_take_the_file_are_refused(tmp_path):
             require_room(path, nbytes)
     require_room(tmp_path / "out", 1)
     assert os.listdir(tmp_path) == ["pipe"]
+
+
+def test_a_write_removes_abandoned_copies_and_not_those_in_progress(tmp_path):
+    path, others = tmp_path / "out", [".out.notes.partial", ".other.0123456789ab.partial"]
+    for name in (".out.0123456789ab.partial", *others):
+        (tmp_path / name).touch()
+    with atomic_write(path) as slow:
+        slow.write(b"slow")
+        with atomic_write(path) as quick:
+            quick.write(b"quick")
+    assert (path.read_bytes(), set(os.listdir(tmp_path))) == (b"slow", {"out", *others})

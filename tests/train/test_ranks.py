@@ -50,6 +50,14 @@ def test_one_ranks_error_is_raised_on_all_and_changes_no_weight(found):
     assert (diverged.startswith("DivergedError"), is_unchanged) == (True, True)
 
 
+def test_each_rank_has_its_own_dropout_masks_which_a_checkpoint_brings_back(found):
+    assert all(each["dropout"] == found[0]["dropout"] for each in found)
+    first, second, again, _ = found[0]["dropout"]
+    shares = np.bincount(np.rint(np.array(first + second) * RANKS).astype(int)) / 800
+    assert shares == pytest.approx([1 / 8, 3 / 8, 3 / 8, 1 / 8], abs=0.06)  # Three fair coins.
+    assert first != second == again
+
+
 def test_a_step_written_with_a_tape_averages_its_gradient_and_its_statistics(found):
     assert [each["tape"] for each in found] == [[0, 1]] * RANKS
 
