@@ -1,108 +1,69 @@
-"""How a model wants its pictures: their size, their crop and their scale, as its preprocessor_config.json says."""
+"""The steps from a picture to a model's input: its size, its crop, and the scale and order of its colours."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import TypeAlias
 
 import numpy as np
 
-from holdall.errors import ModelError
-from holdall.formats.companions import PREPROCESSOR
 from holdall.ir.types import FLOAT32, Array
-from holdall.model import Model
 
-Size = tuple[int, int]  # Width and height, as Pillow has them.
-
-_BILINEAR, _FILTERS = 2, range(6)  # Pillow's numbers.
-_IMAGENET = {
-    "size": 224,
-    "crop_pct": 0.875,
-    "image_mean": [0.485, 0.456, 0.406],
-    "image_std": [0.229, 0.224, 0.225],
-}
-_CROPPED_BELOW = 384  # From this size on, a preprocessor with a `crop_pct` stretches the picture instead.
-_MOST_PIXELS_ACROSS = 1 << 14
+Size: TypeAlias = tuple[int, int]  # Width and height, as Pillow has them.
 
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """Resizes, takes the middle, and scales each channel."""
+    """Resizes a picture, takes its middle, scales each channel, and pads the result."""
 
-    resized: Size | int  # A number is the shorter side, and keeps the proportions.
-    cropped: Size
+    resized: Size | int | None  # A number is the shorter side, and keeps the proportions.
+    cropped: Size | None
     resample: int
     scale: tuple[float, ...]
     shift: tuple[float, ...]
+    # Checkpoints hold a digest of the `repr`, so the rarer steps stay out of it, and are in `rare_steps`.
+    longest_side: int | None = field(default=None, repr=False)  # Limits a shorter side that is a number.
+    is_bound: bool = field(default=False, repr=False)  # `resized` is a box to fit into, and keeps the proportions.
+    padded: Size | None = field(default=None, repr=False)
+    is_bgr: bool = field(default=False, repr=False)
+    resizes_floats: bool = field(default=False, repr=False)  # Resized levels are not rounded to bytes.
+
+    @property
+    def rare_steps(self) -> list[tuple[str, object]]:
+        """Those in use, by name."""
+        return [(each.name, value) for each in fields(self) if not each.repr and (value := getattr(self, each.name))]
+
+    @property
+    def size(self) -> Size | None:
+        """The size of every result, or None if it depends on the picture."""
+        return self.padded or self.cropped
 
     def resized_size(self, size: Size) -> Size:
+        """Rounds as Transformers does."""
+        if isinstance(self.resized, tuple) and self.is_bound:
+            factor = min(self.resized[0] / size[0], self.resized[1] / size[1])
+            return int(size[0] * factor), int(size[1] * factor)
         if not isinstance(self.resized, int):
-            return self.resized
-        return size[0] * self.resized // min(size), size[1] * self.resized // min(size)
+            return self.resized or size
+        short, long = sorted(size)
+        side: float = self.resized
+        if self.longest_side and long / short * side > self.longest_side:
+            side = self.longest_side * short / long
+        if round(side) == short:
+            return size
+        sides = round(side), int(side * long / short)
+        return sides if size[0] < size[1] else sides[::-1]
 
     def crop_box(self, size: Size) -> tuple[int, int, int, int]:
-        left, top = ((whole - part) // 2 for whole, part in zip(size, self.cropped, strict=True))
-        return left, top, left + self.cropped[0], top + self.cropped[1]
+        """The middle of a resized picture. Where it reaches past the picture, it is black."""
+        width, height = self.cropped or size
+        left, top = (size[0] - width) // 2, (size[1] - height) // 2
+        return left, top, left + width, top + height
 
-    def scaled(self, pixels: Array) -> Array:
-        """Of [height, width, channels]."""
-        scaled: Array = pixels * np.array(self.scale, FLOAT32)
+    def finished(self, levels: Array) -> Array:
+        """The model's numbers for a cropped picture's levels, both as [height, width, channels]."""
+        scaled: Array = levels * np.array(self.scale, FLOAT32)
         scaled += np.array(self.shift, FLOAT32)
-        return scaled
-
-
-def preprocessor_of(model: Model, channels: int, fixed: Size | None) -> tuple[Preprocessor, str]:
-    """Also says where it came from. A size that the model's input is fixed to wins over the file's."""
-    files = model._metadata
-    if PREPROCESSOR not in files:
-        colour = _IMAGENET if channels == 3 else {"size": 224, "do_normalize": False}
-        usual = "ImageNet's crop and colours are" if channels == 3 else "grey from 0 to 1 is"
-        return _described(colour, channels, fixed), f"the model has no {PREPROCESSOR}, so {usual} assumed"
-    try:
-        return _described(files.settings(PREPROCESSOR), channels, fixed), f"preprocessor: {files.where(PREPROCESSOR)}"
-    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
-        raise ModelError(f"{files.where(PREPROCESSOR)} does not describe this model's pictures ({error})") from None
-
-
-def _described(settings: dict[str, Any], channels: int, fixed: Size | None) -> Preprocessor:
-    resized, cropped = picture_sizes(settings)
-    if fixed and fixed != cropped:
-        across, down = (new / old for new, old in zip(fixed, cropped, strict=True))
-        if isinstance(resized, int):
-            resized = round(resized * max(across, down))
-        else:
-            resized = round(resized[0] * across), round(resized[1] * down)
-        cropped = fixed
-    resample = settings.get("resample", _BILINEAR)
-    sides = (*cropped, *(resized if isinstance(resized, tuple) else [resized]))
-    if resample not in _FILTERS or not all(0 < side <= _MOST_PIXELS_ACROSS for side in sides):
-        raise ValueError(f"the filter {resample!r}, or a size of {sides}")
-    factor = float(settings.get("rescale_factor", 1 / 255)) if settings.get("do_rescale", True) else 1.0
-    is_normalized = settings.get("do_normalize", True)
-    mean, deviation = (
-        np.broadcast_to(np.array(settings.get(key, 0.5) if is_normalized else plain, float), channels).tolist()
-        for key, plain in (("image_mean", 0), ("image_std", 1))
-    )
-    scale, shift = [factor / each for each in deviation], [-a / b for a, b in zip(mean, deviation, strict=True)]
-    return Preprocessor(resized, cropped, int(resample), tuple(scale), tuple(shift))
-
-
-def picture_sizes(settings: dict[str, Any]) -> tuple[Size | int, Size]:
-    """After resizing, and after cropping."""
-    size, crop = settings.get("size", 224), settings.get("do_center_crop", True) and settings.get("crop_size")
-    if isinstance(size, dict) and "shortest_edge" in size:
-        side = int(size["shortest_edge"])
-    elif isinstance(size, int) and (crop or settings.get("crop_pct")):
-        side = size
-    else:
-        return _pair(size), _pair(crop or size)
-    if share := settings.get("crop_pct"):
-        return (int(side / share) if side < _CROPPED_BELOW else (side, side)), (side, side)
-    return side, _pair(crop or side)
-
-
-def _pair(size: Any) -> Size:
-    if isinstance(size, dict):
-        return int(size["width"]), int(size["height"])
-    height, width = size if isinstance(size, list) else (size, size)
-    return int(width), int(height)
+        if self.padded:
+            scaled = np.pad(scaled, [(0, self.padded[1] - len(levels)), (0, self.padded[0] - levels.shape[1]), (0, 0)])
+        return scaled[..., ::-1] if self.is_bgr else scaled

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from holdall.data.preprocessor import picture_sizes
+from holdall.data.preprocessor_config import declared_size
 from holdall.decoders import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.errors import InputError, ModelError, abridged
-from holdall.formats.companions import PREPROCESSOR
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.torch.assembling import onnx_file
 from holdall.torch.calls import BATCH, SEQUENCE, Call, named_tensors
@@ -84,11 +83,9 @@ def _calls(model: Any, checkpoint: Checkpoint) -> Iterator[tuple[Call, str]]:
 def _example(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     config = model.config
     if model.main_input_name == _PIXELS:
-        settings = {"size": getattr(config, "image_size", _USUAL_SIDE)} | checkpoint.metadata.settings(PREPROCESSOR)
-        try:
-            width, height = picture_sizes(settings)[1]
-        except (TypeError, ValueError, LookupError, ArithmeticError):
-            raise ModelError(f"{PREPROCESSOR} gives no size for the pictures; give ha.from_torch an example") from None
+        sides = getattr(config, "image_size", None) or _USUAL_SIDE
+        usual = sides[::-1] if isinstance(sides, list | tuple) else (sides, sides)
+        width, height = declared_size(checkpoint.metadata) or usual
         return {_PIXELS: torch.zeros(_EXAMPLES, getattr(config, "num_channels", 3), height, width)}
     names = [TOKENS, MASK] + [SEGMENTS] * (getattr(config, "type_vocab_size", 0) > 1)
     return {name: torch.ones(_EXAMPLES, _LENGTH, dtype=torch.int64) for name in names if _takes(model, name)}
