@@ -103,6 +103,8 @@ def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) ->
             entries.update(tokenizer_in(folder))
         for name in (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR):
             path = Path(folder, name).absolute()
+            if name == PROCESSOR and PREPROCESSOR in own:  # Its settings for pictures would win over the model's own.
+                continue
             if name not in entries and os.path.isfile(path) and (name != CONFIG or _describes_a_model(path)):
                 entries[name] = path
     return Metadata(entries)
