@@ -101,7 +101,7 @@ def test_columns_can_be_named(labelled):
         ("a.csv", b'text,label\na,0.5\nb,2\nc,"1,250.5"\n', "line 4: the label is '1,250.5', but most labels"),
         ("a.csv", b"text,label\n,pos\n,neg\n", "has no examples with any text"),
         ("a.csv", "text,label\né,pos\n".encode() + b"\xe9,neg\n", "line 3: there are bytes that are no text"),
-        ("a.csv", "text,label\n".encode("utf-16-le"), "line 1: there are bytes that are no text"),
+        ("a.csv", b"text,label\ngood,pos\nb\0d,neg\n", "line 3: there are bytes that are no text"),
         ("a.csv", b"text,label\n" + b"a" * (2 << 20), "line 2: the line has over 1,048,576 characters"),
         ("a.csv", b"good film,pos\nbad film,neg\n", "name one with --text-column"),
         ("a.csv", b"text,rating,topic\na,1,b\n", "name one with --label-column"),

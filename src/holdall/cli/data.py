@@ -51,11 +51,13 @@ def open_feed(
     return {name: source for name, source in arrays.items() if name not in spare}
 
 
-def note_unused(arguments: Namespace, *also: str) -> None:
-    """Of the flags that arrays have no use for."""
-    flags = [name for name in ("text_column", "label_column", "max_length", *also) if getattr(arguments, name)]
-    for name in flags:
-        say(f"ignoring --{name.replace('_', '-')}, which does not apply to arrays")
+def refuse_text_flags(arguments: Namespace, model: Model) -> None:
+    """Refuses the flags that a run or a plan on arrays has no use for."""
+    _request("", model, arguments, is_training=False).refuse("arrays")
+    if arguments.batch_size:
+        raise InputError("--batch-size does not apply to arrays, which are run as one batch; leave it out")
+    if arguments.tokenizer is not None:
+        raise InputError("--tokenizer does not apply to arrays, which hold tokens already; leave it out")
 
 
 def types_of(arrays: Mapping[str, ArraySource]) -> dict[str, TensorType]:
@@ -79,7 +81,9 @@ def open_examples(path: str, model: Model, arguments: Namespace, like: Examples 
     """Data to train on. Data to evaluate on is opened `like` that, to get the same loss and class numbers."""
     if is_raw(path):
         return open_raw(path, model, arguments, like=like)
-    note_unused(arguments)
+    held_out = getattr(arguments, "eval", None)
+    if like is None and not (isinstance(held_out, str) and is_raw(held_out)):  # The flags may be for the other file.
+        _request(path, model, arguments, is_training=True).refuse("arrays")
     loss = like.loss if like else arguments.loss
     arrays = open_feed(path, model, (LABELS, MASK), scratch_folder(arguments))
     loss = loss or implied_loss(model, arrays)
@@ -101,13 +105,14 @@ def is_raw(path: str) -> bool:
 def open_raw(
     path: str, model: Model, arguments: Namespace, *, is_training: bool = True, like: Examples | None = None
 ) -> Examples:
-    loss = like.loss if like else arguments.loss if is_training else None
-    columns = arguments.text_column or (), arguments.label_column
-    request = Request(path, model, is_training, loss, *columns, arguments.max_length, scratch_folder(arguments), like)
+    request = _request(path, model, arguments, is_training, like)
     examples: Examples
     if os.path.isdir(path) or path.lower().endswith(suffixes.IMAGES):
         from holdall.data.images import ImageExamples
 
+        request.refuse("pictures")
+        if arguments.tokenizer is not None:
+            raise InputError("--tokenizer does not apply to pictures; leave it out")
         examples = ImageExamples(request)
     else:
         from holdall.data.text_files import open_text
@@ -118,6 +123,23 @@ def open_raw(
     for note in examples.notes:
         say(note)
     return examples
+
+
+def _request(path: str, model: Model, arguments: Namespace, is_training: bool, like: Examples | None = None) -> Request:
+    return Request(
+        path,
+        model,
+        is_training,
+        loss=like.loss if like else arguments.loss if is_training else None,
+        text_columns=arguments.text_column or (),
+        label_column=arguments.label_column,
+        max_length=arguments.max_length,
+        scratch_dir=scratch_folder(arguments),
+        like=like,
+        encoding=arguments.encoding,
+        header=arguments.header,
+        skip_bad_rows=arguments.skip_bad_rows,
+    )
 
 
 def scratch_folder(arguments: Namespace) -> str | None:

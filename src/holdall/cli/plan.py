@@ -13,11 +13,11 @@ from holdall.cli.data import (
     as_fed,
     batches_of,
     is_raw,
-    note_unused,
     open_examples,
     open_feed,
     open_model,
     open_raw,
+    refuse_text_flags,
     types_of,
 )
 from holdall.cli.files import model_files, require_output
@@ -44,7 +44,10 @@ def main(arguments: Namespace) -> Result:
         raise InputError(f"--{given[0].replace('_', '-')} describes a training step; add --train")
     if arguments.batch_size and arguments.input is None:
         raise InputError("--batch-size is for the examples of --input; with --shape, the batch is the first size")
-    loaded, shapes = open_model(arguments), dict(arguments.shape or ())
+    shapes = dict(arguments.shape or ())
+    if twice := [name for name, shape in arguments.shape or () if shapes[name] != shape]:
+        raise InputError(f"--shape gives {twice[0]!r} two shapes; keep the one that you mean")
+    loaded = open_model(arguments)
     model = without_cache(loaded) if arguments.train else as_fed(loaded, arguments.input, shapes)
     if arguments.html is not None:
         require_output(arguments.html, 0, [*model_files(model), *filter(None, [arguments.input])], "--html")
@@ -86,7 +89,7 @@ def _of_examples(loaded: Model, model: Model, arguments: Namespace) -> _Work:
 
 
 def _of_one_batch(loaded: Model, model: Model, arguments: Namespace) -> _Work:
-    note_unused(arguments, "batch_size")
+    refuse_text_flags(arguments, model)
     arrays = {} if arguments.input is None else open_feed(arguments.input, model, (LABELS, MASK) * arguments.train)
     feed = types_of(arrays) if arrays else _feed_of_shapes(model, dict(arguments.shape or ()))
     if not arguments.train:

@@ -7,7 +7,7 @@ import itertools
 from argparse import Namespace
 
 from holdall.cli import Result
-from holdall.cli.data import as_fed, is_raw, note_unused, open_feed, open_model, types_of
+from holdall.cli.data import as_fed, is_raw, open_feed, open_model, refuse_text_flags, types_of
 from holdall.cli.files import model_files, require_output, require_single_array
 from holdall.cli.memory import fit_budget, nbytes, peak_resident_bytes, shapes_of
 from holdall.cli.predictions import SHOWN_NUMBERS, first_numbers, is_table, table_file
@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> Result:
         from holdall.cli.run_examples import run_examples
 
         return run_examples(model, arguments)
-    note_unused(arguments, "batch_size")
+    refuse_text_flags(arguments, model)
     arrays = open_feed(arguments.input, model)
     embed = Embedder(model, arguments.pool, arguments.normalize) if arguments.pool or arguments.normalize else None
     describe = Describer(model, embed is not None) if is_table(output) else None

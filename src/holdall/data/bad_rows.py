@@ -5,6 +5,7 @@ from __future__ import annotations
 from holdall.errors import InputError, abridged
 
 _SHOWN_LINES = 10
+_SKIPPED = "left out {} bad row(s)"
 
 
 class LineError(InputError):
@@ -19,8 +20,13 @@ class BadRows:
     """The tally of a file's bad rows. As a context around the work on one row, it takes that row's `LineError`."""
 
     def __init__(self, skip: bool) -> None:
-        self._skips, self.count = skip, 0
-        self._first: list[LineError] = []
+        self._skips = skip
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets all rows, so that the file can be read again."""
+        self._first_problem = ""
+        self._tallies: dict[str, tuple[int, list[int]]] = {}
 
     def __enter__(self) -> None:
         pass
@@ -34,13 +40,21 @@ class BadRows:
     def add(self, error: LineError) -> None:
         if not self._skips:
             raise InputError(f"{error} (--skip-bad-rows leaves such rows out)") from None
-        self.count += 1
-        if len(self._first) <= _SHOWN_LINES:
-            self._first.append(error.with_traceback(None))
+        self._first_problem = self._first_problem or f"at line {error.line}, {error.problem.rsplit('; ', 1)[0]}"
+        self.remark(error.line, _SKIPPED)
+
+    def remark(self, line: int, what: str) -> None:
+        """Counts a row that stops nothing, but that the user should hear of. `what` has {} for the count."""
+        count, lines = self._tallies.get(what, (0, []))
+        self._tallies[what] = count + 1, lines if count > _SHOWN_LINES else [*lines, line]
+
+    def skipped(self) -> str | None:
+        """The note on the bad rows, if there were any."""
+        return f"{self._note(_SKIPPED)}: {self._first_problem}" if _SKIPPED in self._tallies else None
 
     def notes(self) -> list[str]:
-        if not self.count:
-            return []
-        lines, first = abridged([str(each.line) for each in self._first], _SHOWN_LINES), self._first[0]
-        reason = first.problem.partition("; ")[0]
-        return [f"left out {self.count:,} bad row(s), at line(s) {lines}; at line {first.line}, {reason}"]
+        return [*filter(None, [self.skipped()]), *(self._note(what) for what in self._tallies if what != _SKIPPED)]
+
+    def _note(self, what: str) -> str:
+        count, lines = self._tallies[what]
+        return f"{what.format(f'{count:,}')} (line{'s' * (count > 1)} {abridged(list(map(str, lines)), _SHOWN_LINES)})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from holdall.data.columns import key_of
+from holdall.data.column_names import key_of
 from holdall.data.tables import JsonLines
 from holdall.data.tokens import TokenInputs
 from holdall.errors import InputError

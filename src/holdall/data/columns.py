@@ -2,90 +2,139 @@
 
 from __future__ import annotations
 
-import re
+import shlex
 from collections.abc import Sequence
 
-from holdall.errors import InputError
+from holdall.data.column_names import (
+    HALF_WORDS,
+    LABEL_WORDS,
+    MOST_NAME_WORDS,
+    PAIRS,
+    TEXT_WORDS,
+    TITLE_WORDS,
+    ends_in,
+    is_index,
+    key_of,
+    named,
+    words_of,
+)
+from holdall.data.samples import are_classes, has_words, is_prose
+from holdall.data.tables import Table
+from holdall.errors import InputError, abridged
 
-# The first of each wins over the rest. Between any others the user has to choose.
-_TEXT_WORDS = ("text", "sentence", "review", "content", "body", "comment", "message", "tweet", "document", "sms")
-_LABEL_WORDS = ("label", "labels", "class", "category", "sentiment", "target", "intent", "topic", "rating", "score")
-_PAIRS = (("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2"))
-_INDEX_WORDS = ("id", "idx", "index")
-_MOST_NAME_WORDS = 3
 _SHOWN_COLUMNS = 12
 
 
-def key_of(name: str) -> str:
-    return name.strip().casefold()
+def listed(names: Sequence[str]) -> str:
+    return abridged([repr(name[:30]) for name in names if name], _SHOWN_COLUMNS) or "none"
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-
-
-def _ending_in(columns: Sequence[str], words: Sequence[str]) -> list[str]:
-    """Such as "Review", "review_text" and "reviewText"."""
-    ends = {name: found[-1] for name in columns if 0 < len(found := _words(name)) <= _MOST_NAME_WORDS}
-    return (
-        [name for name in ends if key_of(name) == words[0]]
-        or [name for name in ends if ends[name] == words[0]]
-        or [name for name in ends if ends[name] in words]
-    )
-
-
-def _named(columns: Sequence[str], wanted: str) -> list[str]:
-    """The exact spelling wins, where two columns differ only in case."""
-    return [name for name in columns if name == wanted] or [name for name in columns if key_of(name) == key_of(wanted)]
-
-
-def could_be_header(cells: Sequence[str], given: Sequence[str]) -> bool:
-    """`given` are the names that the user has given to any columns."""
-    known = (*given, *(first for first, _ in _PAIRS))
-    return any(_named(cells, name) for name in known) or bool(_ending_in(cells, _TEXT_WORDS + _LABEL_WORDS))
+def _best(names: Sequence[str], words: Sequence[str]) -> list[str]:
+    """The column that the first word names, or else all that end in any of them."""
+    return [name for name in names if key_of(name) == words[0]] or [name for name in names if ends_in(name, words)]
 
 
 class Columns:
-    """Names as the file spells them."""
+    """The choice of a table's columns, by the names that the file gives them.
 
-    def __init__(self, path: str, names: Sequence[str], texts: Sequence[str], label: str | None) -> None:
-        self._path, self._names = path, [name for name in names if name]
-        self._given_label = None if label is None else self._one(_named(self._names, label), "label", label)
-        self.texts = [self._one(_named(self._names, name), "text", name) for name in texts] or self._obvious_texts()
-        if len(self.texts) > 2:
+    Args:
+        texts: The names that the user has given to the text's columns, if any.
+        label: The same for the label's.
+        expected: The text's columns in the table that the model learnt from. They hold where the user names none.
+        insists: Whether a table that lacks those must have an evident stand-in for each.
+    """
+
+    def __init__(
+        self, table: Table, texts: Sequence[str], label: str | None, expected: Sequence[str], insists: bool
+    ) -> None:
+        self._table, self._path, self._names = table, table.file.path, [name for name in table.names if name]
+        if len(texts) > 2:
             raise InputError(f"--text-column is given {len(texts)} times, but an example has one text or two")
+        self._given_label = None if label is None else self._one(named(self._names, label), "label", label)
+        self.texts = [self._one(named(self._names, name), "text", name) for name in texts]
+        if self._given_label in self.texts or len(set(self.texts)) < len(self.texts):
+            raise InputError(f"the column {self._given_label or self.texts[0]!r} is named twice; name it once")
+        self.texts = self.texts or self._expected_texts(expected, insists) or self._obvious_texts()
 
     @property
     def has_label(self) -> bool:
         """Whether one is named, or has a name that says so."""
-        return bool(self._given_label or _ending_in(self._others(self.texts), _LABEL_WORDS))
+        return bool(self._given_label or _best(self._others(self.texts), LABEL_WORDS))
 
     def label(self) -> str:
         others = self._others(self.texts)
-        return self._given_label or self._one(_ending_in(others, _LABEL_WORDS) or others, "label")
+        return self._given_label or self._one(_best(others, LABEL_WORDS) or others, "label")
+
+    def _expected_texts(self, expected: Sequence[str], insists: bool) -> list[str]:
+        free = [name for name in self._names if name != self._given_label]
+        found = [named(free, name) for name in expected]
+        if all(found) and (self._table.has_header or all(has_words(self._table.sample(x[0])) for x in found)):
+            return [self._one(each, "text") for each in found]
+        if not insists:
+            return []
+        worded = [name for name in self._unlabelled() if has_words(self._table.sample(name))]
+        if len(worded) == len(expected) == 1 or (len(expected) == 1 and not self._table.has_header):
+            return []
+        if len(expected) == 2 and (pair := self._pair()):
+            return pair
+        raise InputError(
+            f"the model learnt from the column(s) {listed(expected)}, but {self._path!r} has {listed(self._names)}; "
+            f"name {'each of the two' if len(expected) == 2 else 'the text'} with --text-column"
+        )
+
+    def _pair(self) -> list[str]:
+        pairs = ([named(self._others([self._given_label]), name) for name in pair] for pair in PAIRS)
+        return next(([self._one(each, "text") for each in pair] for pair in pairs if all(pair)), [])
+
+    def _unlabelled(self) -> list[str]:
+        """The columns that may hold a text. One such as "label_text" spells the label out."""
+        free = [name for name in self._others([self._given_label]) if words_of(name)[0] != LABEL_WORDS[0]]
+        return [name for name in free if self._given_label or not ends_in(name, LABEL_WORDS)]
 
     def _obvious_texts(self) -> list[str]:
-        for pair in _PAIRS:
-            if all(len(_named(self._names, name)) == 1 for name in pair):
-                return [_named(self._names, name)[0] for name in pair]
-        free = self._others([self._given_label])
-        labels = [] if self._given_label else _ending_in(free, _LABEL_WORDS)
-        rest = [name for name in free if name not in labels and len(_words(name)) <= _MOST_NAME_WORDS]
-        return [self._one(_ending_in(free, _TEXT_WORDS) or rest, "text")]
+        if pair := self._pair():
+            return pair
+        free = self._unlabelled()
+        if not self._table.has_header:
+            return [self._one(self._by_content(free), "text")]
+        by_name = _best(free, TEXT_WORDS)
+        left = [name for name in free if len(words_of(name)) <= MOST_NAME_WORDS]
+        is_numeric = len(left) == 1 and (cells := self._table.sample(left[0])) and not has_words(cells)
+        text = self._one(by_name or ([] if is_numeric else left), "text")
+        if rival := next((name for name in free if name != text and self._may_go_with(name, text)), None):
+            first, second = (f"--text-column {shlex.quote(name)}" for name in sorted((text, rival), key=free.index))
+            raise InputError(
+                f"{self._path!r} has text in both {text!r} and {rival!r}; "
+                f"give {first} {second} for the pair, or one of those for one text"
+            )
+        return [text]
+
+    def _may_go_with(self, name: str, text: str) -> bool:
+        """Whether a column may be the other half of each example. Beside "text" itself, only its name can say so."""
+        cells, is_plain = self._table.sample(name), key_of(text) == TEXT_WORDS[0]
+        if not has_words(cells):
+            return False
+        return ends_in(name, HALF_WORDS) or (not is_plain and (ends_in(name, TITLE_WORDS) or is_prose(cells)))
+
+    def _by_content(self, names: Sequence[str]) -> list[str]:
+        """The columns beside which all others hold numbers or classes."""
+        samples = {name: cells for name in names[:_SHOWN_COLUMNS] if has_words(cells := self._table.sample(name))}
+        if len(names) == 1 or len(names) > _SHOWN_COLUMNS:
+            return list(names)
+        return [x for x in samples if all(are_classes(samples[y], samples[x]) for y in samples if y != x)]
 
     def _others(self, taken: Sequence[str | None]) -> list[str]:
-        indices = [name for name in self._names if set(_words(name)[-1:]) <= set(_INDEX_WORDS)]
-        return [name for name in self._names if name not in taken and name not in indices]
+        return [name for name in self._names if name not in taken and not is_index(name)]
 
     def _one(self, candidates: Sequence[str], role: str, wanted: str | None = None) -> str:
         if len(candidates) == 1 and self._names.count(candidates[0]) == 1:
             return candidates[0]
-        listed = ", ".join(repr(name[:30]) for name in self._names[:_SHOWN_COLUMNS]) or "none"
         if candidates and len(set(map(key_of, candidates))) == 1:
             raise InputError(f"{self._path!r} has two columns called {candidates[0]!r}; remove or rename one")
+        columns = f"its columns are {listed(self._names)}"
         if wanted is not None:
-            raise InputError(f"{self._path!r} has no column {wanted!r}: its columns are {listed}")
+            hint = "; if that is a row of data, give --no-header" * self._table.may_lack_header
+            raise InputError(f"{self._path!r} has no column {wanted!r}: {columns}{hint}")
         raise InputError(
-            f"cannot tell which column of {self._path!r} holds the {role}: its columns are {listed}; "
-            f"name one with --{role}-column, and see that the file begins with their names"
+            f"cannot tell which column of {self._path!r} holds the {role}: {columns}; name one with --{role}-column"
         )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from holdall.data.request import Request
+from holdall.data.samples import is_number, is_prose
 from holdall.description import describe
 from holdall.errors import InputError, abridged
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType
@@ -19,6 +20,15 @@ MOST_CLASSES = 50_000
 MOST_LABEL_CHARACTERS = 200
 _SHOWN_CLASSES = 10
 _STRAY_SHARE = 0.1
+_AS_CLASSES = "--loss cross_entropy"
+_MOSTLY_NUMBERS = f"most labels are numbers (if they are classes, give {_AS_CLASSES})"
+_FEW_CLASSES, _FEW_NUMBERS = 10, 4  # So few different labels are classes, however few examples each has.
+
+# How programs write that there is no value. "None" and "unknown" are as often classes, so they are only pointed out.
+_MISSING = re.compile(r"#?n/?a|n\.a\.|<na>|-?nan|\(?null\)?|nil|\\n|#[a-z/0]+[!?]|undefined|-{2,}|[?\u2013\u2014]+")
+_DOUBTFUL = ("none", "unknown", "missing", "-", ".")
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+_CODE = re.compile(r"[+-]?0[0-9].*|[0-9]+e[0-9]+")  # Such as "007" and "2E5", whose spelling tells them apart.
 
 # A comma before three digits may group thousands, so that is no number here.
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+|[0-9]+,(?![0-9]{3}$)[0-9]+|0,[0-9]+)([eE][+-]?[0-9]+)?")
@@ -35,22 +45,36 @@ def _number(label: str) -> float | None:
     return number if abs(number) < 1e38 else None
 
 
+def _whole(label: str) -> int | None:
+    number = _number(label)
+    if number is None or not number.is_integer() or abs(number) >= 2**53 or _CODE.fullmatch(_plain(label)):
+        return None
+    return int(number)
+
+
 def _key(label: str) -> str:
     """Spreadsheets turn "true" into "TRUE" and "1" into "1.00"."""
-    number = _number(label)
-    return str(int(number)) if number is not None and number.is_integer() and abs(number) < 2**53 else _plain(label)
+    return _plain(label) if (whole := _whole(label)) is None else str(whole)
 
 
 class Labels:
-    """Is shown every label, then `settle`s on a loss and on classes.
+    """A data set's labels. It is shown each of them, and then `settle`s on a loss and on classes.
 
     Args:
         name: What the one output of a regression is called.
         error: Makes the error for a problem at a place, which is a line or a folder's number.
+        are_cells: Whether they come from a table, where a word such as "NULL" stands for no label.
     """
 
-    def __init__(self, request: Request, name: str, error: Callable[[int, str], InputError]) -> None:
-        self._request, self._name, self._error = request, name, error
+    def __init__(
+        self, request: Request, name: str, error: Callable[[int, str], InputError], are_cells: bool = False
+    ) -> None:
+        self._request, self._name, self._error, self._are_cells = request, name, error, are_cells
+        self._model = describe(request.model)
+        self._needs_numbers = "mse needs numbers" if request.loss == "mse" else None
+        like = request.like if request.loss != "mse" else None
+        self._trained = (like.class_names if like else None) or ()  # Those that data to evaluate on must keep to.
+        self._known = _numbering(self._trained or self._model.class_names or (), not (like and like.has_new_classes))
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, int] = {}
         self._has_overflowed = False
@@ -58,37 +82,70 @@ class Labels:
         self.names: tuple[str, ...] = ()
 
     def add(self, label: str, place: int) -> None:
+        """Counts a label, unless it is refused."""
         if label in self._counts:
             self._counts[label] += 1
-        elif not label or len(label) > MOST_LABEL_CHARACTERS:
-            problem = f"is {len(label):,} characters long" if label else "is empty"
-            raise self._error(place, f"the label in {self._name!r} {problem}; correct it, or remove the row")
+        elif problem := self._problem(label):
+            raise self._error(place, problem)
         elif len(self._counts) < MOST_CLASSES:
             self._counts[label], self._first_places[label] = 1, place
         elif _number(label) is None:
-            raise self._error(place, f"{self._name!r} has over {MOST_CLASSES:,} classes; is it the label column?")
+            raise InputError(f"{self._name!r} has over {MOST_CLASSES:,} classes; {self._other_use()}")
         else:
             self._has_overflowed = True
 
-    def refuse_stray_words(self) -> None:
-        """Among numbers, "n/a" or a shifted cell is a mistake, and not one more class."""
+    def _problem(self, label: str) -> str | None:
+        request, way_out = self._request, "correct it, or remove the row"
+        if not label:
+            return f"the label in {self._name!r} is empty; {way_out}"
+        if len(label) > MOST_LABEL_CHARACTERS:
+            way_out = self._other_use() if self._model.is_language_model else way_out
+            return f"the label in {self._name!r} is {len(label):,} characters long; {way_out}"
+        if self._needs_numbers and _number(label) is None:
+            return f"the label is {label!r}, but {self._needs_numbers}; {way_out}"
+        if self._trained and _key(label) not in self._known:
+            return f"{label!r} is none of the classes being trained ({_listed(self._trained)}); {way_out}"
+        is_doubted = self._are_cells and (request.skip_bad_rows or not request.loss) and _key(label) not in self._known
+        if is_doubted and _MISSING.fullmatch(_plain(label)):
+            if not request.skip_bad_rows and self._are_mostly_numbers():
+                return f"the label is {label!r}, but {_MOSTLY_NUMBERS}; {way_out}"
+            return f"the label is {label!r}, which often means none; correct it, or if it is a class give {_AS_CLASSES}"
+        return None
+
+    def _other_use(self) -> str:
+        if self._model.is_language_model:
+            return "to learn to write them, give --loss causal_lm"
+        return "if the labels are in another column, name it with --label-column"
+
+    def _are_mostly_numbers(self) -> bool:
+        """Among numbers, a word or a shifted cell is a mistake, and not one more class."""
+        if self._request.loss or not self._counts:
+            return False
         numbers = {label: _number(label) for label in self._counts}
         words = [count for label, count in self._counts.items() if numbers[label] is None]
         share = sum(words) / self._counts.total()
         are_measures = any(each and not each.is_integer() for each in numbers.values())
-        if not self._request.loss and (share <= _STRAY_SHARE or (share < 0.5 and (1 in words or are_measures))):
-            self._require_numbers("most labels are numbers (if they are classes, give --loss cross_entropy)")
+        return share <= _STRAY_SHARE or (share < 0.5 and (1 in words or are_measures))
+
+    def start_again(self) -> None:
+        """Forgets the labels but for their kind, so that `add` itself refuses a stray word among numbers."""
+        self._needs_numbers = _MOSTLY_NUMBERS if self._are_mostly_numbers() else self._needs_numbers
+        self._counts, self._first_places, self._has_overflowed = Counter(), {}, False
+
+    def refuse_stray_words(self) -> None:
+        for label, place in self._first_places.items() if self._are_mostly_numbers() else ():
+            if _number(label) is None:
+                way_out = "correct it, or leave such rows out with --skip-bad-rows"
+                raise self._error(place, f"the label is {label!r}, but {_MOSTLY_NUMBERS}; {way_out}")
 
     def settle(self) -> None:
         request, numbers = self._request, [_number(label) for label in self._counts]
-        model = describe(request.model)
-        scores = model.example_scores
+        model, scores = self._model, self._model.example_scores
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
         if self.loss == "causal_lm":
             raise InputError(f"causal_lm continues text, and cannot learn the labels of {request.path!r}")
         if self.loss == "mse":
-            self._require_numbers("mse needs numbers")
             self.names, self.are_new = (self._name,), scores != 1
         elif self._has_overflowed:
             raise InputError(f"{self._name!r} has over {MOST_CLASSES:,} different labels; for measures give --loss mse")
@@ -98,11 +155,36 @@ class Labels:
             self._take(own, are_new=False)
         else:
             self._take(self._found(), are_new=True)
+            if self._are_cells and not request.loss:
+                self._refuse_unlikely_classes()
+                self._refuse_twins()
 
-    def _require_numbers(self, reason: str) -> None:
+    def _refuse_unlikely_classes(self) -> None:
+        """Prices, dates and texts would each be a class too, but nothing could be learnt from that."""
+        count, total = len(self.names), self._counts.total()
+        wholes = [whole for whole in map(_whole, self.names) if whole is not None]
+        are_rare = 2 * count > total
+        problem = f"{self._name!r} has {count:,} different labels in {total:,} rows ({_listed(self.names)})"
+        if len(wholes) == count:
+            is_numbering = wholes[0] >= -1 and wholes[-1] <= 1.25 * count
+            if (count > _FEW_CLASSES and (are_rare or not is_numbering)) or (
+                count > _FEW_NUMBERS and are_rare and not is_numbering
+            ):
+                raise InputError(f"{problem}; give --loss mse if they are measures, or {_AS_CLASSES} if classes")
+        elif all(map(is_number, self.names)):
+            if count > _FEW_CLASSES or are_rare:
+                raise InputError(f"{problem}; write measures as plainly as 1250.5, or for classes give {_AS_CLASSES}")
+        elif are_rare and (count > _FEW_CLASSES or is_prose(self.names)):
+            raise InputError(f"{problem}; {self._other_use()}; if they are classes, give {_AS_CLASSES}")
+
+    def _refuse_twins(self) -> None:
+        """Two labels that differ only in such as a full stop are likelier one class than two."""
+        firsts: dict[str, str] = {}
         for label, place in self._first_places.items():
-            if _number(label) is None:
-                raise self._error(place, f"the label is {label!r}, but {reason}; correct it, or remove the row")
+            first = firsts.setdefault(_BETWEEN_LETTERS.sub(" ", _key(label).strip("'\"").rstrip(".,;")), label)
+            if _key(first) != _key(label):
+                way_out = f"spell them alike, or if they are two classes give {_AS_CLASSES}"
+                raise self._error(place, f"the label is {label!r}, and elsewhere {first!r}; {way_out}")
 
     def _suits(self, names: Sequence[str]) -> bool:
         """Whether the labels are a model's own classes: half of its names or more, or its numbers up to the last."""
@@ -120,14 +202,11 @@ class Labels:
             raise InputError(f"every example of {self._request.path!r} is {only!r}; learning takes two classes or more")
         numbers = {key: _number(key) for key in spellings}
         keys = sorted(spellings, key=lambda key: (numbers[key] is None, numbers[key] or 0, key))
-        return tuple(spellings[key] if numbers[key] is None else key for key in keys)
+        return tuple(spellings[key] if _whole(key) is None else key for key in keys)
 
     def _take(self, names: tuple[str, ...], are_new: bool) -> None:
         self.names, self.are_new, numbering = names, are_new, _numbering(names, by_place=not are_new)
-        for label, place in self._first_places.items():
-            if _key(label) not in numbering:
-                raise self._error(place, f"{label!r} is none of the classes being trained ({_listed(names)})")
-            self._numbers[label] = numbering[_key(label)]
+        self._numbers = {label: numbering[_key(label)] for label in self._counts}
 
     def notes(self) -> Iterator[str]:
         if self.loss == "mse":
@@ -139,7 +218,16 @@ class Labels:
         listed = _listed([f"{self.names[number]} ({counts[number]:,})" for number in sorted(counts)])
         whose = "" if self._request.like else ", new to the model" if self.are_new else ", which the model has"
         yield f"{len(counts):,} classes{whose}: {listed}"
-        if self.are_new and not self._request.like and (lone := [x for x in sorted(counts) if counts[x] == 1]):
+        spellings: dict[int, list[str]] = {}
+        for label in sorted(self._counts):
+            spellings.setdefault(self._numbers[label], []).append(repr(label))
+        if merged := [" = ".join(each) for each in spellings.values() if len(each) > 1]:
+            yield f"these spellings are one class: {_listed(merged)}"
+        if not self.are_new or self._request.like:
+            return
+        if void := [repr(x) for x in self.names if _key(x) in _DOUBTFUL or _MISSING.fullmatch(_key(x))]:
+            yield f"warning: {_listed(void)} is trained as a class; if it means no label, remove those examples"
+        if lone := [x for x in sorted(counts) if counts[x] == 1]:
             yield f"warning: only one example has {_listed([repr(self.names[x]) for x in lone])}; is that a slip?"
 
     def type(self, size: int) -> TensorType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import stat
@@ -10,77 +9,82 @@ from collections.abc import Iterator
 from functools import partial
 
 from holdall.data.bad_rows import BadRows, LineError
+from holdall.data.encodings import encoding_of
 from holdall.errors import InputError
 
 MOST_LINE_CHARACTERS = 1 << 20
 PIECE_CHARACTERS = 1 << 16
-WINDOWS = "cp1252"  # What Excel's plain CSV has in Western Europe and the Americas.
+_SHOWN_CHARACTERS = 60
+_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"  # The byte-order mark, which files that were joined have again further down.
+_END_OF_FILE = "\x1a"  # DOS's, which `copy` still appends.
 
 # What a byte that cannot be decoded becomes, and what only a file that is no text holds.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_NOT_ASCII = re.compile(rb"[\x80-\xff]")
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_NOT_ASCII = re.compile("[^\0-\x7f]")
 
 
 class TextFile:
-    """Every kind of line ending is read as a line feed."""
+    """A file of text in any encoding. Every kind of line ending is read as a line feed."""
 
-    def __init__(self, path: str, skip_bad_rows: bool = False) -> None:
+    def __init__(self, path: str, encoding: str | None = None, skip_bad_rows: bool = False) -> None:
         self.path, self.bad_rows = path, BadRows(skip_bad_rows)
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise InputError(f"{path!r} is a pipe or a device; name a file")
-            self._encoding = _encoding_of(path)
+            self._encoding = encoding_of(path, encoding)
         except OSError as error:
             raise InputError(f"cannot open {path!r}: {error.strerror}") from None
-        self.notes = [f"{path} is not UTF-8, so it is read as Windows-1252"] * (self._encoding == WINDOWS)
+        self.notes = [] if self._encoding.startswith("utf") else [self._decoded_line()]
+
+    def _decoded_line(self) -> str:
+        """Only a reader of the language can tell whether the encoding is right."""
+        for line, text in self._read(PIECE_CHARACTERS, by_line=True):
+            if not text.isascii() and (found := _NOT_ASCII.search(text)):
+                shown = text[max(found.start() - _SHOWN_CHARACTERS // 3, 0) :][:_SHOWN_CHARACTERS].strip()
+                way_out = "if that is garbled, give --encoding"
+                return f"{self.path} is read as {self._encoding}, so line {line} has {shown!r}; {way_out}"
+        return f"{self.path} is read as {self._encoding}"
 
     def error(self, line: int, problem: str) -> LineError:
         return LineError(self.path, line, problem)
 
     def pieces(self) -> Iterator[str]:
         """All the text, cut anywhere."""
-        return (piece for _, piece in self._read(PIECE_CHARACTERS, by_line=False))
+        for number, (line, piece) in enumerate(self._read(PIECE_CHARACTERS, by_line=False)):
+            self.require_text(line, piece)
+            yield piece if number else piece.removeprefix(_MARK)
 
-    def lines(self, *, cut: bool = False) -> Iterator[tuple[int, str]]:
-        """Each line after its number. One that is too long is an error, or with `cut` loses its end."""
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line after its number, unchecked: see `require_row`. One that is too long loses its end."""
         last = 0
-        for line, text in self._read(MOST_LINE_CHARACTERS, by_line=True):
-            if line > last:
-                if len(text) == MOST_LINE_CHARACTERS and not cut:
-                    raise self.error(
-                        line, f"the line has over {MOST_LINE_CHARACTERS:,} characters; put each example on its own"
-                    )
-                yield line, text
+        for line, text in self._read(MOST_LINE_CHARACTERS + 2, by_line=True):
+            if line > last and text != _END_OF_FILE:
+                yield line, text.removeprefix(_MARK)
             last = line
 
-    def _require_text(self, line: int, text: str) -> None:
-        """`line` is where the text begins."""
+    def require_row(self, line: int, text: str) -> None:
+        """Refuses one of `lines` that was too long, or is no text."""
+        if len(text) - text.endswith("\n") > MOST_LINE_CHARACTERS:
+            limit = f"{MOST_LINE_CHARACTERS:,} characters"
+            raise self.error(line, f"the line has over {limit}; put each example on its own")
+        self.require_text(line, text)
+
+    def require_text(self, line: int, text: str) -> None:
+        """Refuses bytes that the encoding does not have. `line` is where the text begins."""
         if (not text.isascii() or "\0" in text) and (found := _NOT_TEXT.search(text)):
-            line += text.count("\n", 0, found.start())
-            raise self.error(line, "there are bytes that are no text; save the file as UTF-8 (in Excel: CSV UTF-8)")
+            raise self.error(
+                line + text.count("\n", 0, found.start()),
+                f"there are bytes that are no text in {self._encoding} (0x{ord(found[0]) & 0xFF:02X}); "
+                "correct the line, or give the file's --encoding",
+            )
 
     def _read(self, most: int, by_line: bool) -> Iterator[tuple[int, str]]:
         line = 1
         with open(self.path, encoding=self._encoding, errors="surrogateescape") as file:
             try:
                 for text in iter(partial(file.readline if by_line else file.read, most), ""):
-                    self._require_text(line, text)
                     yield line, text
                     line += text.count("\n")
             except UnicodeError:
-                raise self.error(line, "here or soon after, the UTF-16 is damaged; save the file as UTF-8") from None
-
-
-def _encoding_of(path: str) -> str:
-    """What the byte-order mark says. With none, the first character beyond ASCII tells UTF-8 from Windows-1252."""
-    with open(path, "rb") as file:
-        head = file.read(3)
-        if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-            return marked
-        file.seek(0)
-        for chunk in iter(partial(file.read, PIECE_CHARACTERS), b""):
-            if not chunk.isascii() and (found := _NOT_ASCII.search(chunk)):
-                first = (chunk[found.start() :] + file.read(3))[:4].decode("utf-8", "surrogateescape")[0]
-                return WINDOWS if _NOT_TEXT.match(first) else "utf-8"
-    return "utf-8"
+                problem = f"here or soon after, the {self._encoding} is damaged"
+                raise self.error(line, f"{problem}; save the file as UTF-8, or give its --encoding") from None

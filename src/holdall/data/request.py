@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from holdall.data.examples import Examples
+from holdall.errors import InputError
 from holdall.model import Model
 
 
@@ -23,3 +24,16 @@ class Request:
     encoding: str | None = None
     header: bool = True
     skip_bad_rows: bool = False
+
+    def refuse(self, what: str, *but: str) -> None:
+        """Refuses any flag for text that was given, but for these. `what` is the data that has no use for it."""
+        given = {
+            "--text-column": bool(self.text_columns),
+            "--label-column": self.label_column is not None,
+            "--max-length": self.max_length is not None,
+            "--encoding": self.encoding is not None,
+            "--no-header": not self.header,
+            "--skip-bad-rows": self.skip_bad_rows,
+        }
+        if flag := next((flag for flag, is_given in given.items() if is_given and flag not in but), None):
+            raise InputError(f"{flag} does not apply to {what}; leave it out")

@@ -3,41 +3,44 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from holdall.data.chats import rendered_chats
-from holdall.data.columns import Columns, key_of
+from holdall.data.column_names import key_of
+from holdall.data.columns import Columns, listed
 from holdall.data.corpus import END_OF_DOCUMENT, Corpus
+from holdall.data.delimited import Delimited
 from holdall.data.examples import Examples
 from holdall.data.labels import Labels
+from holdall.data.layout import begins_as_table, find_layout
 from holdall.data.lines import TextFile
 from holdall.data.request import Request
 from holdall.data.suffixes import DELIMITERS, JSON_LINES, PLAIN_TEXT
-from holdall.data.tables import Delimited, JsonLines, Table
+from holdall.data.tables import JsonLines, Table
 from holdall.data.texts import TextExamples
 from holdall.data.tokens import TokenInputs
 from holdall.description import describe
 from holdall.errors import InputError
 
 MESSAGES = "messages"
+_FOR_ANY_TEXT = ("--max-length", "--encoding")
 
 
 def open_text(request: Request) -> Examples:
-    file, suffix = TextFile(request.path, request.skip_bad_rows), os.path.splitext(request.path)[1].lower()
-    like = request.like
+    if request.label_column is not None and not request.is_training:
+        raise InputError("--label-column is for training, and a run reads no labels; leave it out")
+    # Any process that tells the encoding has ended before this one grows by the tokenizer.
+    file, like = TextFile(request.path, request.encoding, request.skip_bad_rows), request.like
     inputs = TokenInputs(request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus) else None)
-    given = [name for name in (*request.text_columns, request.label_column) if name is not None]
     notes = [*file.notes, *([] if like else [f"tokenizer: {inputs.tokenizer.where}"])]
-    examples: Examples
-    if suffix in JSON_LINES:
-        examples = _of_table(request, inputs, JsonLines(file), notes)
-    elif suffix not in PLAIN_TEXT or given or (request.is_training and not _may_continue(request)):
-        examples = _of_table(request, inputs, Delimited(file, DELIMITERS.get(suffix, "\t"), given), notes)
-    elif request.is_training:
-        examples = Corpus(request, inputs, (piece.encode() for piece in file.pieces()))
-    else:
-        lines = ((str(line), text.strip()) for line, text in file.lines(cut=True) if not text.isspace())
-        examples = TextExamples(request, inputs, lines)
+    try:
+        table = _table(request, file)
+        examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
+    except InputError as error:
+        if left_out := file.bad_rows.skipped():  # Which may be why too little is left.
+            raise InputError(f"{error} [{left_out}]") from None
+        raise
     examples.notes = [*notes, *file.bad_rows.notes(), *examples.notes]
     return examples
 
@@ -46,31 +49,99 @@ def _may_continue(request: Request) -> bool:
     return request.loss == "causal_lm" or (request.loss is None and describe(request.model).is_language_model)
 
 
+def _expected_columns(request: Request) -> Sequence[str]:
+    """The columns that the text came from in training."""
+    return request.like.text_columns if request.like else describe(request.model).text_columns
+
+
+def _table(request: Request, file: TextFile) -> Table | None:
+    """None for plain text."""
+    suffix = os.path.splitext(request.path)[1].lower()
+    if suffix in JSON_LINES:
+        if not request.header and not request.like:
+            raise InputError("--no-header does not apply to JSON Lines, where each value has its name; leave it out")
+        return JsonLines(file)
+    given = [name for name in (*request.text_columns, request.label_column) if name is not None]
+    expected = _expected_columns(request)
+    may_be_plain = suffix in PLAIN_TEXT and not given and (not request.is_training or _may_continue(request))
+    if may_be_plain and (request.is_training or not begins_as_table(file, request.header, expected)):
+        return None
+    layout = find_layout(file, DELIMITERS.get(suffix, "\t"), request.header, given, expected)
+    if request.header and not layout.is_sure and not request.text_columns:
+        raise InputError(
+            f"cannot tell whether line {layout.header.line} of {request.path!r} is a header "
+            f"({listed(layout.header.cells)}); if it names the columns, name one with --text-column, "
+            "and if it is a row of data, give --no-header"
+        )
+    return Delimited(file, layout)
+
+
+def _of_plain_text(request: Request, inputs: TokenInputs, file: TextFile) -> Examples:
+    if request.is_training:
+        if not request.like:
+            request.refuse("running text, which has no rows", *_FOR_ANY_TEXT)
+        return Corpus(request, inputs, (piece.encode() for piece in file.pieces()))
+    if len(expected := _expected_columns(request)) > 1 and not describe(request.model).is_language_model:
+        raise InputError(f"the model learnt from pairs of texts; give it a table with the columns {listed(expected)}")
+
+    def lines() -> Iterator[tuple[str, str]]:
+        for line, text in file.lines():
+            with file.bad_rows:
+                file.require_text(line, text)
+                if text := text.strip():
+                    yield str(line), text
+
+    return TextExamples(request, inputs, lines())
+
+
 def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[str]) -> Examples:
     chats = [name for name in table.names if key_of(name) == MESSAGES]
     if isinstance(table, JsonLines) and chats and not request.text_columns:
         if not request.is_training or not _may_continue(request):
             raise InputError(f"{request.path!r} holds chats, which are for training a language model with causal_lm")
+        if not request.like:
+            request.refuse("chats", *_FOR_ANY_TEXT, "--skip-bad-rows")
         return TextExamples(request, inputs, rendered_chats(table, chats[0], inputs))
-    label = request.label_column if request.is_training else None
-    columns = Columns(request.path, table.names, request.text_columns, label)
-    source = f"{request.path}: text from {' and '.join(map(repr, columns.texts))}"
+    expected = _expected_columns(request)
+    # Further training may be for another task, but a run or an evaluation is of this one.
+    insists = bool(expected) and (not request.is_training or (bool(request.like) and request.loss != "causal_lm"))
+    columns = Columns(table, request.text_columns, request.label_column, expected, insists)
+    texts, label = columns.texts, None
+    examples: Examples
     if not request.is_training:
-        notes.append(source)
-        return TextExamples(request, inputs, ([str(line), *texts] for line, texts in table.rows(columns.texts)))
-    if request.loss == "causal_lm" or (_may_continue(request) and not columns.has_label):
-        notes.append(source)
-        documents = (
-            "\n".join(texts).encode() + END_OF_DOCUMENT for _, texts in table.rows(columns.texts) if any(texts)
-        )
-        return Corpus(request, inputs, documents)
-    label = columns.label()
-    labels = Labels(request, label, table.file.error)
-    notes.append(f"{source}, labels from {label!r}")
+        examples = TextExamples(request, inputs, ([str(line), *cells] for line, cells in table.rows(texts)))
+    elif request.loss == "causal_lm" or (_may_continue(request) and not columns.has_label):
+        if request.label_column is not None:
+            texts = [*texts, columns.label()]  # Such as a prompt's completion, which is to be learnt with it.
+        examples = Corpus(request, inputs, _documents(table, texts))
+    else:
+        label = columns.label()
+        labels = Labels(request, label, table.file.error, are_cells=True)
+        if request.skip_bad_rows and not request.loss:  # Only all the labels together show which are stray.
+            deque(_labelled(table, texts, label, labels), maxlen=0)
+            labels.start_again()
+            table.bad_rows.clear()
+        examples = TextExamples(request, inputs, _labelled(table, texts, label, labels), labels)
+    unused = [name for name in table.names if name and name not in (*texts, label)]
+    notes.append(
+        f"{request.path}: text from {' and '.join(map(repr, texts))}"
+        + f", labels from {label!r}" * (label is not None)
+        + f"; not used: {listed(unused)}" * bool(unused)
+    )
+    examples.text_columns = tuple(texts)
+    return examples
 
-    def labelled() -> Iterator[list[str]]:
-        for line, cells in table.rows([label, *columns.texts]):
+
+def _documents(table: Table, texts: Sequence[str]) -> Iterator[bytes]:
+    for line, cells in table.rows(texts):
+        if any(cells):
+            yield "\n".join(cells).encode() + END_OF_DOCUMENT
+        else:
+            table.bad_rows.remark(line, "left out {} row(s) with no text")
+
+
+def _labelled(table: Table, texts: Sequence[str], label: str, labels: Labels) -> Iterator[list[str]]:
+    for line, cells in table.rows([label, *texts]):
+        with table.bad_rows:
             labels.add(cells[0], line)
             yield cells
-
-    return TextExamples(request, inputs, labelled(), labels)
