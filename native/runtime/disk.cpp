@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "runtime/pages.h"
 
@@ -20,6 +21,7 @@ namespace holdall {
 namespace {
 
 constexpr int64_t kMaxRuns = 1024;  // What one vectored call takes.
+constexpr int64_t kSendsPerSync = 8;
 constexpr int64_t kLongestCallBytes = 32 << 20;
 constexpr int64_t kShortestDirectRunBytes = 32 << 10;  // A device pays for each run of memory, and a copy is cheaper.
 
@@ -126,18 +128,23 @@ int Disk::move_staged(const Transfer& part) {
   return part.writes ? move_blocks(true, 0, length, length) : 0;
 }
 
-// At each half of the limit, waits for the half before to reach the disk and sends this one after it.
+// Only a sync is sure to clean pages: on overlayfs, sync_file_range succeeds and does nothing. So that one merely
+// starts the writing early, which leaves the sync little to wait for.
 int Disk::flush_behind(int descriptor, int64_t bytes) {
-  unflushed_bytes_ += bytes;
-  if (unflushed_bytes_ < dirty_limit_ / 2) return 0;
-  unflushed_bytes_ = 0;
+  unsent_bytes_ += bytes;
+  if (unsent_bytes_ < dirty_limit_ / kSendsPerSync) return 0;
+  unsynced_bytes_ += std::exchange(unsent_bytes_, 0);
   struct stat status;
   if (fstat(descriptor, &status) == 0 && status.st_size <= dirty_limit_) return 0;  // All of it may be dirty.
+  const bool has_room = unsynced_bytes_ + dirty_limit_ / kSendsPerSync + kChunkBytes <= dirty_limit_;
+  if (!has_room) unsynced_bytes_ = 0;
 #if defined(__linux__)
-  if (sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) == 0) return 0;
-  if (errno == EIO || errno == ENOSPC) return errno;  // It is reported once only. Other errors mean no support.
+  if (!has_room) return fdatasync(descriptor) == 0 ? 0 : errno;
+  sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);  // The sync reports any error.
+  return 0;
+#else
+  return has_room || fsync(descriptor) == 0 ? 0 : errno;
 #endif
-  return fsync(descriptor) == 0 ? 0 : errno;
 }
 
 TransferQueue::~TransferQueue() {
