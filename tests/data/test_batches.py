@@ -18,6 +18,18 @@ def test_a_permutation_has_each_place_once(count):
     assert sorted(Permutation(count, "seed")) == list(range(count))
 
 
+def test_the_order_is_the_one_that_checkpoints_were_written_with():
+    assert list(Permutation(200_000, "0 0").take(range(150_000))[::30_000]) == [165658, 157511, 121847, 6285, 52278]
+
+
+@pytest.mark.parametrize("count", [1, 13, 64, 65, 5000, 2**40 + 1])
+def test_many_places_at_once_give_what_each_gives_alone(count):
+    order, places = Permutation(count, "seed"), range(0, count, max(count // 4500, 1))
+    assert list(order.take(places)) == [order[place] for place in places]
+    with pytest.raises(IndexError):
+        order.take([count - 1], 1)
+
+
 def test_each_example_is_as_likely_in_each_place():
     counts = np.zeros((5, 5))
     for seed in range(500):

@@ -182,3 +182,15 @@ def test_saving_makes_no_second_copy(tmp_path, name):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < large.nbytes / 5
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(("dtype", "shape"), [("<f4", (40_000, 3)), (">i2", (700, 50, 7)), ("u1", (9, 70_000))])
+def test_rows_in_any_order_and_number_are_numpys(tmp_path, dtype, shape, order):
+    rng = np.random.default_rng(0)
+    array = np.asarray(rng.integers(200, size=shape), dtype, order=order)
+    np.save(tmp_path / "x.npy", array)
+    source = open_arrays(tmp_path / "x.npy", tmp_path)[""]
+    for count in (0, 1, 5, 2 * len(array)):
+        rows = rng.integers(len(array), size=count)
+        np.testing.assert_array_equal(source.rows(rows.tolist()), array[rows])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,8 @@ from holdall.data.order import Permutation
 from holdall.ir.types import Array
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.train.losses import LABELS
+
+ROW_BYTES = 32  # For each row of a batch: its number, in each of the lists that lead to the examples.
 
 
 @dataclass(frozen=True)
@@ -47,30 +50,46 @@ class Batches:
     def per_epoch(self) -> int:
         return -(-self.used // self.size)
 
+    @property
+    def reading_bytes(self) -> int:
+        """The most that `read` holds while it works, beside the batch that it gives."""
+        return self.examples.reading_bytes + self.size * ROW_BYTES
+
     def rows(self, step: int) -> Sequence[int]:
         """The examples that this rank has in a step."""
-        return self.all_rows(step)[self.rank :: self.ranks]
+        return self._rows_at(step, self._own_places(step))
 
     def all_rows(self, step: int) -> Sequence[int]:
         """The examples that the ranks have between them."""
-        epoch, batch = divmod(step, self.per_epoch)
-        places = range(batch * self.size, min((batch + 1) * self.size, self.used))
+        return self._rows_at(step, self._places(step))
+
+    def _places(self, step: int) -> range:
+        batch = step % self.per_epoch
+        return range(batch * self.size, min((batch + 1) * self.size, self.used))
+
+    def _own_places(self, step: int) -> range:
+        return self._places(step)[self.rank :: self.ranks]
+
+    def _rows_at(self, step: int, places: range) -> Sequence[int]:
         if self.seed is None:
             return places
-        order = Permutation(self.examples.count, f"{self.seed} {epoch}")
-        return [order[place] for place in places]
+        return Permutation(self.examples.count, f"{self.seed} {step // self.per_epoch}").take(places)
 
     def read(self, step: int) -> dict[str, Array]:
         """At least one example. If `rows` is empty and labels cannot be ignored, give the batch no weight."""
-        rows, filler = self.rows(step), self.all_rows(step)[0]
-        batch = self.examples.read([*rows, *[filler] * (self._read_size(len(rows)) - len(rows))])
+        rows = self.rows(step)
+        count = len(rows)
+        if missing := self._read_size(count) - count:
+            rows = array("q", rows) + array("q", self._rows_at(step, self._places(step)[:1])) * missing
+        batch = self.examples.read(rows)
         if self._can_ignore and LABELS in batch:
-            batch[LABELS][len(rows) :] = IGNORED_LABEL
+            batch[LABELS][count:] = IGNORED_LABEL
         return batch
 
     def types(self, steps: int) -> list[BatchType]:
         """Each type of batch that the steps below `steps` can meet, the largest first."""
-        met = dict.fromkeys(self._read_size(len(self.rows(step))) for step in (0, min(steps, self.per_epoch) - 1))
+        ends = (0, min(steps, self.per_epoch) - 1)
+        met = dict.fromkeys(self._read_size(len(self._own_places(step))) for step in ends)
         return [each for size in met for each in self.examples.types(size)]
 
     def fingerprint(self) -> str:

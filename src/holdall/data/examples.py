@@ -83,8 +83,8 @@ class _Part(Examples):
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
 
-    def _rows(self, rows: Sequence[int]) -> list[int]:
-        return [self._order[self._places[row]] for row in rows]
+    def _rows(self, rows: Sequence[int]) -> Sequence[int]:
+        return self._order.take(rows, self._places.start)
 
     def types(self, size: int) -> list[BatchType]:
         return self._whole.types(size)

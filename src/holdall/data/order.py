@@ -1,9 +1,19 @@
 """A shuffled order that takes no memory, and can be entered at any place."""
 
 import random
+from array import array
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 _ROUNDS = 8
 _WORD = (1 << 64) - 1
+_BLOCK = 4096  # So many places are shuffled at a time, so that the temporaries stay small.
+_FEWEST_FOR_NUMPY = 12  # Its calls cost more than fewer places take in Python.
+
+_Words = TypeVar("_Words", int, NDArray[np.uint64])
 
 
 class Permutation:
@@ -17,16 +27,38 @@ class Permutation:
     def __getitem__(self, place: int) -> int:
         if not 0 <= place < self._count:
             raise IndexError(place)
-        while True:
-            left, right = divmod(place, 1 << self._half_bits)
-            for key in self._keys:
-                left, right = right, left ^ _mixed(right ^ key) >> 64 - self._half_bits
-            place = left << self._half_bits | right
-            if place < self._count:
-                return place
+        return self._in_range(self._enciphered(place))
+
+    def take(self, places: Sequence[int], offset: int = 0) -> Sequence[int]:
+        """What lies at each of the places, counted from `offset`. The result takes 8 bytes for each."""
+        rows = array("q", [0]) * len(places)
+        for start in range(0, len(places), _BLOCK):
+            words = np.frombuffer(rows, np.uint64)[start : start + _BLOCK]
+            words[:] = places[start : start + _BLOCK]
+            words += offset
+            if words.max() >= self._count:
+                raise IndexError(int(words.max()))
+            pending = np.arange(len(words))
+            while len(pending) >= _FEWEST_FOR_NUMPY:
+                words[pending] = self._enciphered(words[pending])
+                pending = pending[words[pending] >= self._count]
+            for index in pending.tolist():
+                words[index] = self._in_range(self._enciphered(int(words[index])))
+        return rows
+
+    def _in_range(self, word: int) -> int:
+        while word >= self._count:
+            word = self._enciphered(word)
+        return word
+
+    def _enciphered(self, words: _Words) -> _Words:
+        left, right = words >> self._half_bits, words & (1 << self._half_bits) - 1
+        for key in self._keys:
+            left, right = right, left ^ _mixed(right ^ key) >> 64 - self._half_bits
+        return left << self._half_bits | right
 
 
-def _mixed(word: int) -> int:
+def _mixed(word: _Words) -> _Words:
     """The multiplications of SplitMix64, whose upper bits depend on every bit of the word."""
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     return (word ^ word >> 27) * 0x94D049BB133111EB & _WORD

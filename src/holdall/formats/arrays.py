@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import math
 import os
 import stat
@@ -27,6 +28,10 @@ from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile
 _NPY_MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 10_000  # The limit of NumPy.
 _MOST_DEFLATION = 1032  # The limit of that method.
+MOST_ARRAYS = 10_000  # In one file. Opening each takes time, and memory that no budget has planned.
+_MOST_INDEX_BYTES = 2 << 20  # Of an archive's list of members: room for so many names of 130 characters.
+_BLOCK_ROWS = 1 << 14  # So many rows are gathered at a time, so that their bookkeeping stays small.
+_WINDOW_BYTES = 64 << 10  # The rows that lie in one such stretch of a file are fetched by one read.
 # What the standard readers raise for bytes that they cannot parse.
 _PARSE_ERRORS = (
     *(ValueError, TypeError, LookupError, EOFError, OSError, RuntimeError, SyntaxError, OverflowError),
@@ -108,20 +113,49 @@ class ArraySource:
 
     def rows(self, indices: Sequence[int] | Array) -> Array:
         """The examples at these positions of the first axis. Nothing else becomes resident."""
-        positions = [int(index) for index in indices]
-        if not self.shape or not all(0 <= position < self.shape[0] for position in positions):
+        if not self.shape or (len(indices) and not 0 <= np.min(indices) <= np.max(indices) < self.shape[0]):
             raise InputError(f"{self._where} has shape {show_shape(self.shape)}, which lacks the rows asked for")
+        rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
+        if rows.size:
+            is_as_stored = self.dtype == self._stored.dtype and not self._stored.fortran
+            step = _BLOCK_ROWS if is_as_stored else min(max(CHUNK_BYTES // rows[:1].nbytes, 1), _BLOCK_ROWS)
+            for start in range(0, len(rows), step):
+                block, positions = rows[start : start + step], np.asarray(indices[start : start + step], np.int64)
+                if is_as_stored:
+                    self._gather(positions, block.reshape(len(block), -1).view(np.uint8))
+                else:
+                    block[:] = self._converted_rows(positions)
+        return rows
+
+    def _converted_rows(self, positions: Array) -> Array:
         example = self.shape[1:]
         raw = np.empty((len(positions), math.prod(example) * self._stored.dtype.itemsize), np.uint8)
-        if raw.size:
-            file, start = self._by_example = self._by_example or self._laid_out()
-            with _reading(self._where):
-                for target, position in zip(raw, positions, strict=True):
-                    file.read_into(target, start + position * len(target))
+        self._gather(positions, raw)
         if not self._stored.fortran:
             return self._converted(np.ndarray((len(positions), *example), self._stored.dtype, raw))
         columns = np.ndarray((*example, len(positions)), self._stored.dtype, raw, order="F")
         return self._converted(np.moveaxis(columns, -1, 0))
+
+    def _gather(self, positions: Array, raw: Array) -> None:
+        """Fills each row of a uint8 matrix with the example at its position."""
+        file, start = self._by_example = self._by_example or self._laid_out()
+        row_bytes, order = raw.shape[1], positions.argsort(kind="stable")
+        ascending = positions[order]
+        windows = ascending // max(_WINDOW_BYTES // row_bytes, 1)
+        ends = [*(np.flatnonzero(windows[1:] != windows[:-1]) + 1).tolist(), len(order)]
+        with _reading(self._where):
+            for begin, end in itertools.pairwise([0, *ends]):
+                first, last = int(ascending[begin]), int(ascending[end - 1])
+                if first == last:
+                    file.read_into(row := raw[order[begin]], start + first * row_bytes)
+                    for index in order[begin + 1 : end]:
+                        raw[index] = row
+                else:
+                    window = np.empty((last + 1 - first, row_bytes), np.uint8)
+                    file.read_into(window.reshape(-1), start + first * row_bytes)
+                    for part in range(begin, end, len(window)):  # A row may be asked for many times.
+                        chosen = slice(part, min(part + len(window), end))
+                        raw[order[chosen]] = window[ascending[chosen] - first]
 
     def _converted(self, array: Array) -> Array:
         if array.dtype == safetensors.BFLOAT16:
@@ -160,17 +194,36 @@ def open_arrays(
     if not stat.S_ISREG(file.watch().st_mode):
         raise InputError(f"{where} is a folder, a pipe or a device; name a .npz, .npy or .safetensors file")
     with _reading(where):
-        stream = open(file.descriptor, "rb", closefd=False)  # noqa: SIM115
         head = os.pread(file.descriptor, 9, 0)
         if head.startswith(_NPY_MAGIC):
-            stored = _npy_header(stream, file.size)
-            return {"": ArraySource(where, stored, (file, stream.tell()), scratch_dir=scratch_dir)}
+            with open(file.descriptor, "rb", closefd=False) as stream:
+                stored = _npy_header(stream, file.size)
+                return {"": ArraySource(where, stored, (file, stream.tell()), scratch_dir=scratch_dir)}
         if safetensors.is_safetensors(file):
             return _safetensors(file, where)
-        if head.startswith(b"PK") and (sources := _npz(file, zipfile.ZipFile(stream), where, scratch_dir)):
+        if head.startswith(b"PK") and (sources := _npz(file, _archive(file, where), where, scratch_dir)):
             return sources
     verdict = "an archive with no NumPy arrays" if head.startswith(b"PK") else "no .npz, .npy or .safetensors file"
     raise InputError(f"{where} {mistaken.what_it_is(file, verdict, 'write the arrays with np.savez')}")
+
+
+def _too_many(where: str, found: str) -> InputError:
+    return InputError(
+        f"{where} has {found}, and a file may hold at most {MOST_ARRAYS:,} arrays; "
+        "stack the examples along the first axis of one array for each input (np.stack)"
+    )
+
+
+def _archive(file: OpenFile, where: str) -> zipfile.ZipFile:
+    class Bounded(io.BufferedReader):
+        """`zipfile` reads the whole list of members in one call, and then makes an object for each."""
+
+        def read(self, size: int | None = -1, /) -> bytes:
+            if size is not None and size > _MOST_INDEX_BYTES:
+                raise _too_many(where, f"a list of members of {size:,} bytes (the limit is {_MOST_INDEX_BYTES:,})")
+            return super().read(size)
+
+    return zipfile.ZipFile(Bounded(io.FileIO(file.descriptor, closefd=False)))
 
 
 def _npy_header(stream: IO[bytes], total_bytes: int) -> _Stored:
@@ -219,10 +272,14 @@ def _npz(
         for member in archive.infolist()
         if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
     }
+    if len(members) > MOST_ARRAYS:
+        raise _too_many(where, f"{len(members):,} arrays")
     return {name: source(name, member) for name, member in members.items()}
 
 
 def _safetensors(file: OpenFile, where: str) -> dict[str, ArraySource]:
+    if (count := safetensors.tensor_count(file)) > MOST_ARRAYS:
+        raise _too_many(where, f"{count:,} arrays")
     sources = {}
     for name, (code, dtype, shape, offset) in safetensors.read_header(file)[1].items():
         if dtype is None:

@@ -13,7 +13,7 @@ import numpy as np
 from holdall.formats.atomic import atomic_write, require_room
 from holdall.ir.sizes import typical
 from holdall.ir.types import DType
-from holdall.ir.weights import OpenFile, Weights
+from holdall.ir.weights import CHUNK_BYTES, OpenFile, Weights
 
 METADATA = "__metadata__"
 BFLOAT16 = np.dtype([("upper_half", "<u2")])
@@ -40,6 +40,15 @@ class Entry(NamedTuple):
 def is_safetensors(file: OpenFile) -> bool:
     head = os.pread(file.descriptor, 9, 0)
     return head[8:] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
+
+
+def tensor_count(file: OpenFile) -> int:
+    """How many tensors the header lists, found without parsing it, which takes ten times its size in memory."""
+    key, end = b'"data_offsets"', min(8 + int.from_bytes(os.pread(file.descriptor, 8, 0), "little"), file.size)
+    return sum(
+        os.pread(file.descriptor, min(CHUNK_BYTES + len(key) - 1, end - start), start).count(key)
+        for start in range(8, end, CHUNK_BYTES)
+    )
 
 
 def read_header(file: OpenFile) -> tuple[Any, dict[str, Entry]]:
