@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import threading
 import weakref
 
+from holdall.runtime import imports
+
 _living: weakref.WeakValueDictionary[int, ForkAware] = weakref.WeakValueDictionary()
+_had_threads = False  # At the last fork.
 
 
 class ForkAware:
@@ -46,12 +51,27 @@ def _each_living() -> list[ForkAware]:
     return [each for reference in _living.valuerefs() if (each := reference()) is not None]
 
 
+def _free_cached_properties() -> None:
+    """Python 3.11 computes each `cached_property` under one lock for all instances, which a lost thread may hold."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("holdall.") and module]
+    for kind in {each for module in modules for each in vars(module).values() if isinstance(each, type)}:
+        for member in vars(kind).values():
+            if type(member) is functools.cached_property:
+                vars(member)["lock"] = threading.RLock()
+
+
 def _before() -> None:
+    global _had_threads
+    imports.await_others()
+    _had_threads = len(sys._current_frames()) > 1
     for each in _each_living():
         each.before_fork()
 
 
 def _after_in_child() -> None:
+    imports.forget_others()
+    if _had_threads and sys.version_info < (3, 12):
+        _free_cached_properties()
     for each in _each_living():
         each.after_fork_in_child()
 
