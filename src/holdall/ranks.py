@@ -24,15 +24,35 @@ from holdall.extras import require
 BUCKET_BYTES = 4 << 20  # MPI may take a hidden buffer in proportion to a message.
 EXCHANGE_BYTES = 2 * BUCKET_BYTES  # What MPI adds to a process once messages flow.
 SPIN_SECONDS, NAP_SECONDS = 0.02, 0.001
+_RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_SLURM_SIZE_VARIABLE = "SLURM_STEP_NUM_TASKS"  # Tasks are ranks only if srun has also given them a way to meet.
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 _COUNTING, _FAILING = -1, -2  # The topics of roll calls outside a graph. Those inside are numbered from 0.
 
 
-def launched_ranks() -> int:
-    """How many processes `mpiexec` says it started. MPI is not loaded to find out."""
-    sizes = (os.environ.get(name, "") for name in _SIZE_VARIABLES)
-    return next((int(size) for size in sizes if size.isdecimal()), 1)
+def _number(*variables: str) -> int | None:
+    values = (os.environ.get(name, "") for name in variables)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def _launched_size() -> int | None:
+    """How many ranks the launcher says that it started, or None if it gives only this one's number, as PMIx does."""
+    if _number(*_RANK_VARIABLES) is None:
+        return _number(*_SIZE_VARIABLES) or 1
+    return _number(*_SIZE_VARIABLES, _SLURM_SIZE_VARIABLE)
+
+
+def may_have_peers() -> bool:
+    """Whether a launcher may have started this process as one of several ranks. MPI is not loaded to find out."""
+    return _launched_size() != 1 or bool(_number(*_RANK_VARIABLES))
+
+
+def joining_note() -> str:
+    """What the first rank should say before it joins a PMIx job, since an MPI that cannot ends the process itself."""
+    if _number("PMIX_RANK") != 0 or _number(*_SIZE_VARIABLES) is not None:
+        return ""
+    return "joining the launcher's other ranks, which needs an MPI built for PMIx; to train alone, unset PMIX_RANK"
 
 
 class Ranks:
@@ -60,9 +80,11 @@ class World(Ranks):
         self.rank, self.size = self._all.Get_rank(), self._all.Get_size()
         self.local_size = self._all.Split_type(self._mpi.COMM_TYPE_SHARED).Get_size()
         self._shared_error: BaseException | None = None
-        if self.size == 1 and launched_ranks() > 1:
+        launched = max(_launched_size() or 1, (_number(*_RANK_VARIABLES) or 0) + 1)
+        if self.size == 1 and launched > 1:
             raise HoldallError(
-                f"mpiexec started {launched_ranks()} ranks, but mpi4py sees only one; use the mpiexec of its own MPI"
+                f"the launcher started at least {launched} ranks, but mpi4py sees only one; use the mpiexec of its "
+                "own MPI, or an MPI that was built for this launcher"
             )
 
     def gathered(self, *numbers: float) -> NDArray[np.float64]:

@@ -31,7 +31,7 @@ from holdall.formats.locations import at_revision
 from holdall.formats.room import Planned, bytes_in_memory, require_joint_room
 from holdall.model import Model
 from holdall.ops.functional import RANDOM_KEY
-from holdall.ranks import EXCHANGE_BYTES, Ranks, launched_ranks, world
+from holdall.ranks import EXCHANGE_BYTES, Ranks, joining_note, may_have_peers, world
 from holdall.report.terminal import counted, say
 from holdall.report.text import figure_lines, grouped_names
 from holdall.rewrite import RewriterConfig
@@ -45,7 +45,7 @@ def main(arguments: Namespace) -> Result:
     if arguments.no_checkpoint and (arguments.checkpoint is not None or arguments.checkpoint_every):
         other = "--checkpoint" if arguments.checkpoint is not None else "--checkpoint-every"
         raise InputError(f"--no-checkpoint contradicts {other}; leave one of them out")
-    ranks, interrupts = _joined(arguments) if launched_ranks() > 1 else Ranks(), Interrupts()
+    ranks, interrupts = _joined(arguments) if may_have_peers() else Ranks(), Interrupts()
     with interrupts.outliving_the_terminal(), ranks.together(), ExitStack() as stack:
         outputs, keeper = Outputs(arguments, writes=ranks.rank == 0), None
         outputs.require_apart(arguments.checkpoint)
@@ -67,6 +67,8 @@ def _revisions(arguments: Namespace, outputs: Outputs) -> list[str | None]:
 
 def _joined(arguments: Namespace) -> Ranks:
     """The ranks of one machine share out its cores and memory. Only the first speaks, also for the others' errors."""
+    if note := joining_note():
+        say(note)
     ranks = world()
     arguments.threads = arguments.threads or max(default_threads() // ranks.local_size, 1)
     if arguments.budget == "auto":
