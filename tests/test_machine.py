@@ -38,11 +38,15 @@ LIMITED_1 = VERSION_1 | {
     "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {200 * MIB}",
     "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "250000",
 }
+INHERITED_1 = LIMITED_1 | {
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": VERSION_1["sys/fs/cgroup/memory/memory.limit_in_bytes"],
+    "sys/fs/cgroup/memory/memory.stat": f"hierarchical_memory_limit {500 * MIB}\ntotal_inactive_file {200 * MIB}",
+}
 
 
 @pytest.mark.parametrize(
     ("files", "budget_mib", "threads"),
-    [(VERSION_2, 7782, 8), (VERSION_1, 7782, 8), (LIMITED_2, 380, 3), (LIMITED_1, 380, 3)],
+    [(VERSION_2, 7782, 8), (VERSION_1, 7782, 8), (LIMITED_2, 380, 3), (LIMITED_1, 380, 3), (INHERITED_1, 380, 3)],
 )
 def test_reads_the_limits_of_a_container(files, budget_mib, threads, tmp_path, monkeypatch):
     for name, text in files.items():

@@ -1,9 +1,9 @@
 """Sizes as people write them, and the budget that this machine can spare."""
 
-import functools
 import operator
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from holdall.errors import InputError
 MIB = 1 << 20
 SMALLEST_MARGIN_BYTES = 16 * MIB
 MARGIN_SHARE = 20  # A twentieth of the room is left for page tables, dirty pages and neighbours.
+HEAP_SPACE_BYTES = 64 * MIB  # The addresses that glibc reserves for the heap of a thread that allocates.
+DEFAULT_STACK_BYTES = 8 * MIB
 
 _SIZE = r"(?ai)(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?))?(b?)"
 
@@ -43,16 +45,34 @@ def format_size(count: int) -> str:
     return f"{count} B"
 
 
-@functools.cache
-def auto_budget(root: Path = cgroups.ROOT) -> int:
-    """The bytes that this process can take on top of what it holds at the first call."""
-    room = min([_machine_room(root), *_container_rooms(root)])
+def auto_budget(root: Path = cgroups.ROOT, *, threads: int = 1, own_bytes: int = 0, mapped_bytes: int = 0) -> int:
+    """The bytes that this process can take now, on top of what it holds.
+
+    Args:
+        threads: How many are yet to start. `ulimit` counts each one's whole stack.
+        own_bytes: Memory that the caller holds, and that the budget is to include.
+        mapped_bytes: The same for mappings of files, which only `ulimit -v` counts as taken.
+    """
+    rooms = [room + own_bytes for room in (_machine_room(root), *_container_rooms(root))]
+    for limit, key, held_bytes in (
+        (resource.RLIMIT_DATA, "VmData", own_bytes),
+        (resource.RLIMIT_AS, "VmSize", own_bytes + mapped_bytes - HEAP_SPACE_BYTES),
+    ):
+        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            taken_bytes = cgroups.read_table(root / "proc/self/status").get(key, 0) * 1024
+            rooms.append(most - taken_bytes + held_bytes - threads * _stack_bytes())
+    room = min(rooms)
     return max(room - max(room // MARGIN_SHARE, SMALLEST_MARGIN_BYTES), 0)
 
 
 def free_memory(root: Path = cgroups.ROOT) -> int:
     """The bytes that the machine and the container have left now, with no margin."""
     return max(min([_machine_room(root), *_container_rooms(root)]), 0)
+
+
+def _stack_bytes() -> int:
+    size = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return DEFAULT_STACK_BYTES if size == resource.RLIM_INFINITY else size
 
 
 def _machine_room(root: Path) -> int:
@@ -70,6 +90,8 @@ def _container_rooms(root: Path) -> Iterator[int]:
         used = sum(_numbers(folder, "memory.current", "memory.usage_in_bytes"))
         held = max(used - cache - stats.get("slab_reclaimable", 0), 0)
         yield from (limit - held for limit in _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes"))
+        if (inherited := stats.get("hierarchical_memory_limit")) is not None:  # A container cannot see those above it.
+            yield inherited - held
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:

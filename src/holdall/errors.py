@@ -30,6 +30,7 @@ class BudgetError(HoldallError):
     def __init__(self, message: str, minimum_bytes: int = 0) -> None:
         super().__init__(message)
         self.minimum_bytes = minimum_bytes
+        self._thread_bytes = 0  # How much of that is the scratch of the threads after the first.
 
 
 class ModelError(HoldallError):

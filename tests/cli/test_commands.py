@@ -115,7 +115,7 @@ TRAIN = "train classifier.onnx --data"
         ("plan words.onnx", 2, "--shape input_ids=1x128"),
         ("plan words.onnx --shape ids=1x2", 2, "--shape names 'ids'"),
         ("plan words.onnx --shape input_ids=1x2 --loss mse", 2, "add --train"),
-        ("plan words.onnx --shape input_ids=1x2 --budget 1MiB", 3, "the smallest budget that works"),
+        ("plan words.onnx --shape input_ids=1x2 --budget 1MiB", 3, "1 MiB is too little; --budget"),
         (f"{TRAIN} labelled.npz --output ./classifier.onnx", 2, "would replace the input"),
         (f"{TRAIN} labelled.npz --output nowhere/tuned.onnx", 2, "cannot write"),
         (f"{TRAIN} labelled.npz --batch_size 2", 2, "did you mean --batch-size? (see `holdall train --help`)"),

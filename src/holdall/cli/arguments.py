@@ -122,7 +122,10 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _add_memory_flags(parser: argparse.ArgumentParser, budget: str = "auto") -> None:
     add = parser.add_argument_group("memory and threads").add_argument
-    meaning = "the most that the whole process may hold: a size such as 300MiB, min or auto"
+    meaning = (
+        "the most that the whole process may hold: a size such as 300MiB; auto, the memory that is free; "
+        "or min, as little as works without getting much slower"
+    )
     add("--budget", type=_budget, default=budget, metavar="SIZE", help=f"{meaning} (default: {budget})")
     add("--threads", type=_count, metavar="N", help="default: the cores that the process may use")
     add("--spill-dir", metavar="DIR", help="where values wait on disk (default: the user's cache folder)")

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from holdall.budget import format_size
 from holdall.cli import Result
 from holdall.cli.data import open_model
-from holdall.cli.memory import fit_budget, peak_resident_bytes
+from holdall.cli.memory import Inputs, fit_budget, peak_resident_bytes
 from holdall.cli.sessions import Stopwatch, reserve_disk, session_options
 from holdall.data.tokenizer import Tokenizer
 from holdall.errors import InputError, printable
 from holdall.generation import SAMPLING_BYTES, continuation, sampler, vocabulary_size
 from holdall.report.terminal import counted, discard_output, format_seconds, say
 from holdall.runtime import Options
+from holdall.runtime.uses import Use
 
 RECORD_BYTES = 200  # For each token: its number, its time and its text, as Python objects and then as JSON.
 CONTEXT_TOKENS = 4  # How a token is spelt may depend on those before it, as a word's leading space does.
@@ -30,7 +31,10 @@ def main(arguments: Namespace) -> Result:
     most = _new_token_count(arguments.max_new_tokens, len(prompt), tokenizer.max_length)
     text = continuation(model, prompt, most, Options(**session_options(arguments)))
     with contextlib.closing(text.session) as session:
-        fit = fit_budget(arguments.budget, session, text.feeds, words * SAMPLING_BYTES + most * RECORD_BYTES)
+        remedy = "lower --max-new-tokens" if most >= len(prompt) else "shorten the prompt"
+        inputs = Inputs(f"keeping {len(prompt) + most:,} tokens", remedy)
+        uses = [Use(most * RECORD_BYTES, *inputs)]
+        fit = fit_budget(arguments.budget, session, text.feeds, words * SAMPLING_BYTES, uses=uses, inputs=inputs)
         reserve_disk(fit, "reading of the prompt")
         stream, stopwatch = _Stream(tokenizer, prompt, prints=not arguments.json), Stopwatch(session)
         tokens: list[int] = []

@@ -7,10 +7,10 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from holdall import _native, cgroups
 from holdall.budget import MIB, auto_budget, format_size
@@ -18,7 +18,11 @@ from holdall.errors import BudgetError
 from holdall.ir.types import TensorType
 from holdall.runtime import Plan, Session
 from holdall.runtime.feeds import Shapes, checked_shapes
+from holdall.runtime.uses import Use, largest_uses
 from holdall.train.training import Training
+
+if TYPE_CHECKING:
+    from holdall.data.batches import Batches
 
 Feed: TypeAlias = Mapping[str, TensorType]
 
@@ -28,6 +32,22 @@ STACK_BYTES = 64 << 10  # The part of its stack that a thread touches.
 STAGING_BYTES = 24 * MIB  # For compiling the stages that only a run reaches.
 PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
 DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
+
+
+class Inputs(NamedTuple):
+    """What a refusal calls the feeds, and how the user makes them smaller."""
+
+    what: str = "the inputs"
+    remedy: str = "give smaller inputs"
+
+
+def batch_inputs(batches: Batches) -> Inputs:
+    examples = batches.examples
+    is_cut = examples.pad_token is not None or (examples.loss == "causal_lm" and examples.reading_bytes > 0)
+    flags = " or ".join(
+        ["--batch-size"] * (batches.size > batches.ranks and not batches.is_fixed) + ["--max-length"] * is_cut
+    )
+    return Inputs(f"a batch of {batches.size:,}", flags and f"lower {flags}")
 
 
 class Fit(NamedTuple):
@@ -86,42 +106,53 @@ def shapes_of(feed: Feed) -> Shapes:
 
 
 def fit_budget(
-    budget: int | Literal["auto", "min"], job: Session | Training, feeds: Sequence[Feed], other_bytes: int = 0
+    budget: int | Literal["auto", "min"],
+    job: Session | Training,
+    feeds: Sequence[Feed],
+    other_bytes: int = 0,
+    *,
+    uses: Sequence[Use] = (),
+    inputs: Inputs = Inputs(),  # noqa: B008
+    widened: Callable[[int], int] | None = None,
 ) -> Fit:
     """Gives the session its share of the process's budget, and plans every feed that it will meet.
 
     Args:
         feeds: The usual one first.
         other_bytes: What the command will hold later, beside one feed.
+        uses: More of that, which a refusal may name. One with the remedy of `inputs` is counted with those.
+        widened: Raises the plans' peak to what other work needs that runs in their place.
 
     Raises:
-        BudgetError: With the smallest budget for the process.
+        BudgetError: With a budget for the process that works.
     """
     session, shapes = job.session if isinstance(job, Training) else job, list(map(shapes_of, feeds))
     if isinstance(job, Training):
         shapes = list(map(job.feed_shapes, shapes))
     shapes = [checked_shapes(each, session.inputs) for each in shapes]
+    feed_bytes = max(map(partial(_feed_bytes, session=session), feeds, shapes))
     later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + STAGING_BYTES * session.is_staged + other_bytes
-    later_bytes += max(map(partial(_feed_bytes, session=session), feeds, shapes))
+    later_bytes += feed_bytes + sum(each.nbytes for each in uses)
     session.counts_plans = False
     resident_bytes = _settled_bytes()
-    limit = resident_bytes + auto_budget() if budget == "auto" else budget
+    limit = resident_bytes + auto_budget(threads=session.threads) if budget == "auto" else budget
     overhead = _whole_mebibytes(resident_bytes * (1 + PLANNING_GROWTH) + later_bytes)
+    account = _Account(budget == "auto", session.threads, session.spills, Use(feed_bytes, *inputs), uses)
     started = time.perf_counter()
     while True:
         session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit
-        plans, peak_bytes = _plan_all(session, shapes)
+        plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
+        peak_bytes = widened(peak_bytes) if widened else peak_bytes
         overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
         process_bytes = max(overhead + peak_bytes, _whole_mebibytes(peak_resident_bytes() + DRIFT_BYTES))
         if not isinstance(limit, int) or (plans and process_bytes <= limit):
             break
-        if (
-            not plans or overhead + peak_bytes <= limit
-        ):  # Either the plan cannot shrink, or it is not what is too large.
-            raise _refusal(limit, budget == "auto", process_bytes, overhead)
+        is_plan_at_fault = overhead + peak_bytes > limit
+        if not plans or not is_plan_at_fault or session.budget == max(limit - overhead, 0):
+            raise account.refusal(limit, process_bytes, peak_bytes, thread_bytes)
     if isinstance(limit, int):
-        session.reworded = lambda error: _refusal(
-            limit, budget == "auto", overhead + error.minimum_bytes, overhead, True
+        session.reworded = lambda error: account.refusal(
+            limit, overhead + error.minimum_bytes, error.minimum_bytes, 0, " up to this stage of the run"
         )
     figures = {**plans[0].to_dict(), "peak_bytes": peak_bytes}
     figures.update(process_bytes=process_bytes, spill_bytes=max(each.spill_bytes for each in plans))
@@ -129,23 +160,44 @@ def fit_budget(
     return Fit(limit if isinstance(limit, int) else process_bytes, figures, session, shapes)
 
 
-def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], int]:
-    """The plans and their highest peak. If one does not fit: none, and the budget that would do for all."""
+def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], int, int]:
+    """The plans and their highest peak. If one does not fit: none, a budget for all, and the threads' part of that."""
     plans, minimums = [], []
     for each in shapes:
         try:
             plans.append(session.plan(each))
         except BudgetError as error:
-            minimums.append(error.minimum_bytes)
-    return ([], max(minimums)) if minimums else (plans, max(each.peak_bytes for each in plans))
+            minimums.append((error.minimum_bytes, error._thread_bytes))
+    return ([], *max(minimums)) if minimums else (plans, max(each.peak_bytes for each in plans), 0)
 
 
-def _refusal(limit: int, is_auto: bool, process_bytes: int, overhead: int, is_stage: bool = False) -> BudgetError:
-    minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
-    problem = f"only {format_size(limit)} of memory is free" if is_auto else f"{format_size(limit)} is too little"
-    extent = " up to this stage of the run" * is_stage
-    return BudgetError(
-        f"{problem}: the smallest budget that works{extent} is --budget {minimum // MIB}MiB, "
-        f"of which {format_size(overhead)} is for Python, the graphs and the data; a smaller batch may need less",
-        minimum,
-    )
+class _Account(NamedTuple):
+    """What a refusal needs in order to say where the memory goes."""
+
+    is_auto: bool
+    threads: int
+    spills: bool
+    feed: Use
+    others: Sequence[Use]
+
+    def refusal(
+        self, limit: int, process_bytes: int, plan_bytes: int, scratch_bytes: int, extent: str = ""
+    ) -> BudgetError:
+        minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
+        with_feed = [each for each in self.others if each.remedy and each.remedy == self.feed.remedy]
+        plan_remedy = self.feed.remedy if self.spills else "leave out --no-spill"
+        uses = [
+            self.feed._replace(nbytes=sum(each.nbytes for each in (self.feed, *with_feed))),
+            Use(STACK_BYTES * (self.threads - 1) + scratch_bytes, f"{self.threads} threads", "lower --threads"),
+            Use(plan_bytes - scratch_bytes, "the plan", plan_remedy),
+            *(each for each in self.others if each not in with_feed),
+        ]
+        uses.append(Use(_whole_mebibytes(process_bytes - sum(each.nbytes for each in uses)), "Python and the graphs"))
+        problem = f"{format_size(limit)} is too little"
+        if self.is_auto:
+            problem = f"only {format_size(limit)} of memory is free"
+            if auto_budget() - auto_budget(threads=self.threads) >= minimum - limit + DRIFT_BYTES:
+                problem += f" once ulimit has counted the stacks of {self.threads} threads (lower --threads)"
+        return BudgetError(
+            f"{problem}; --budget {minimum // MIB}MiB works{extent}, with {largest_uses(uses, minimum)}", minimum
+        )

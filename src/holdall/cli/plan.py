@@ -85,7 +85,7 @@ def _of_examples(loaded: Model, model: Model, arguments: Namespace) -> _Work:
     else:
         examples = open_raw(path, model, arguments, is_training=False)
     batches = batches_of(examples, model, arguments.batch_size, None)
-    return _Work(training, batches.types(batches.per_epoch), examples.reading_bytes)
+    return _Work(training, batches.types(batches.per_epoch), batches.reading_bytes)
 
 
 def _of_one_batch(loaded: Model, model: Model, arguments: Namespace) -> _Work:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from holdall.cli import Result
 from holdall.cli.data import batches_of, open_raw, scratch_folder
 from holdall.cli.files import model_files, require_output, require_single_array
-from holdall.cli.memory import fit_budget, peak_resident_bytes, shapes_of
+from holdall.cli.memory import batch_inputs, fit_budget, peak_resident_bytes, shapes_of
 from holdall.cli.predictions import Listed, Printed, Sink, array_file, is_table, table_file
 from holdall.cli.profiling import Profile
 from holdall.cli.sessions import Stopwatch, open_session, reserve_disk
@@ -24,6 +24,7 @@ from holdall.model import Model
 from holdall.report.terminal import Tally, counted, say
 from holdall.report.text import figure_lines
 from holdall.runtime.feeds import Shapes
+from holdall.runtime.uses import Use
 from holdall.train.losses import prediction_name, scores_its_vocabulary
 from holdall.train.objectives import output_shapes
 from holdall.train.padding import with_pad_token
@@ -50,12 +51,13 @@ def run_examples(model: Model, arguments: Namespace) -> Result:
         require_output(output, examples.count * sum(numbers.values()) * FLOAT32.itemsize, inputs)
     listed = Listed(describe) if describe and output is None and arguments.json else None
 
-    other_bytes = examples.reading_bytes + profile.nbytes
+    other_bytes = batches.reading_bytes + profile.nbytes
     other_bytes += batches.per_epoch * arguments.repeat * (_JSON_LAP_BYTES if arguments.json else _LAP_BYTES)
     other_bytes += embed.nbytes(shapes_of(types[0])) if embed else 0
-    other_bytes += examples.count * Listed.bytes_for_each(numbers.get(EMBEDDINGS, 0)) if listed else 0
+    listed_bytes = examples.count * Listed.bytes_for_each(numbers.get(EMBEDDINGS, 0)) if listed else 0
+    uses = [Use(listed_bytes, "the predictions that --json lists", "write them to a file with --output")]
     with contextlib.closing(open_session(model, arguments)) as session:
-        fit = fit_budget(arguments.budget, session, types, other_bytes)
+        fit = fit_budget(arguments.budget, session, types, other_bytes, uses=uses, inputs=batch_inputs(batches))
         profile.watch(session)
         reserve_disk(fit, "run")
         stopwatch, tally = Stopwatch(session), Tally(examples.count, "example")

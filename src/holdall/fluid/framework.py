@@ -20,7 +20,7 @@ class MemorySettings(NamedTuple):
     """What `memory_optimize` asked for."""
 
     skipped: Sequence[str] = ()
-    budget: Budget = None
+    budget: Budget | str = None
     level: int = 1
 
 

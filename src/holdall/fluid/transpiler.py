@@ -47,7 +47,8 @@ def memory_optimize(
         skipped.update(
             name for op in block.ops if op.role == "optimize" for name in op.input_arg_names if name in grads
         )
-    memory = MemorySettings(sorted(skipped), Options(budget).budget_bytes(), int(level))
+    options = Options(budget)  # What `auto` comes to is found where and when the program runs.
+    memory = MemorySettings(sorted(skipped), "auto" if options.is_auto else options.budget_bytes(), int(level))
     if print_log:
         print("\n".join(_log_lines(block, memory)))
     program._memory = memory

@@ -5,16 +5,36 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
+from holdall.budget import auto_budget, format_size
 from holdall.errors import SpillError
 from holdall.formats.atomic import SyncedFile
 from holdall.ir.types import Array
 from holdall.ir.weights import OpenFile
+from holdall.runtime.spill import MEMORY_FILE_SYSTEMS, default_folder, file_system
 
 _BUFFER_BYTES = 64 << 10
+_MEMORY_SHARE = 40  # On tmpfs a spool may take this part of the free memory, which is half of what `auto` leaves.
+
+
+def _is_memory(folder: str | os.PathLike[str]) -> bool:
+    return file_system(Path(folder)) in MEMORY_FILE_SYSTEMS
+
+
+def _temporary_folder() -> str | Path:
+    """The system's, unless that is memory and the user's cache folder can be made."""
+    import tempfile
+
+    if _is_memory(folder := tempfile.gettempdir()):
+        with suppress(OSError):
+            default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(default_folder(), os.W_OK):
+                return default_folder()
+    return folder
 
 
 class Spool:
@@ -26,6 +46,8 @@ class Spool:
         self._what, self._folder = what, folder
         self._buffer, self.nbytes, self._checksum = bytearray(), 0, 0
         with self._writing():
+            self._folder = folder = folder or _temporary_folder()
+            self._most_bytes = auto_budget() // _MEMORY_SHARE if _is_memory(folder) else None
             descriptor, path = tempfile.mkstemp(prefix="holdall-", dir=folder)
             try:
                 self._file = OpenFile(path)
@@ -43,6 +65,18 @@ class Spool:
             place = repr(os.fspath(self._folder)) if self._folder else "the temporary folder"
             raise SpillError(f"cannot unpack {self._what} into {place}: {error.strerror}") from error
 
+    def _require_room(self, nbytes: int) -> None:
+        if self._most_bytes is not None and nbytes > self._most_bytes:
+            raise SpillError(
+                f"{self._what} unpacks to more than {format_size(self._most_bytes)}, and {str(self._folder)!r} is "
+                "memory and not a disk; name another folder (--spill-dir)"
+            )
+
+    def _checked(self, runs: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, Array]]:
+        for offset, run in runs:
+            self._require_room(offset + run.nbytes)
+            yield offset, run
+
     def append(self, data: bytes) -> None:
         self._buffer += data
         self.nbytes += len(data)
@@ -57,11 +91,12 @@ class Spool:
     def write_runs(self, runs: Iterable[tuple[int, Array]]) -> OpenFile:
         """Fills the file, instead of `append`, with stretches of bytes at their offsets."""
         with self._writing():
-            self._writer.write_runs(runs)
+            self._writer.write_runs(self._checked(runs))
         return self._file
 
     def _flush(self) -> None:
         if self._buffer:
+            self._require_room(self.nbytes)
             with self._writing():
                 self._writer.write(self._buffer)
             self._buffer, self._checksum = bytearray(), zlib.crc32(self._buffer, self._checksum)

@@ -20,11 +20,16 @@ class Arena(ForkAware):
         self._recent: deque[int] = deque(maxlen=REMEMBERED_RUNS)
         super().__init__()
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._memory)
+
     def take(self, needed: int, most: int | None) -> Array:
         """From `needed` to `most` bytes. It shrinks once no recent run has needed half of it."""
         self._recent.append(needed)
         useful = 2 * max(self._recent)
         if not needed <= len(self._memory) <= (useful if most is None else min(useful, most)):
+            self._memory = _native.allocate(0)  # Under `ulimit -v` there may be no room for both.
             self._memory = _native.allocate(needed)
         return self._memory
 

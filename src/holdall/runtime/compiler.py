@@ -29,6 +29,7 @@ from holdall.runtime.lowering import Lowered, lower
 from holdall.runtime.options import Budget
 from holdall.runtime.outline import Outline
 from holdall.runtime.summary import Plan, PlannedBuffer, Source
+from holdall.runtime.uses import NOTABLE_SHARE
 
 CACHED_PLANS = 16
 # The direct path's one chunk of memory, with its margins.
@@ -188,7 +189,7 @@ class Compiler:
         return sized if fits and sized.peak_bytes <= self._plain_bytes(bound) else None
 
     def sized(self, bound: Bound, budget: Budget) -> Sized:
-        """The fastest plan within the budget, or else the smallest."""
+        """The fastest plan within the budget, or else that of `min`."""
         if roomy := self._with_gaps(bound, budget):
             return roomy
         free = self._unbudgeted(bound, effort=0)
@@ -213,7 +214,7 @@ class Compiler:
         bound = self.bind(bindings)
         sized = self.sized(bound, budget)
         if isinstance(budget, int) and sized.peak_bytes > budget:
-            raise BudgetError(self._refusal(budget, sized.peak_bytes), sized.peak_bytes)
+            raise self._refusal(budget, sized)
         program = _native.Program(*sized.words(bound))
         externals = sized.encoded.externals
         mapped = [slot for slot, in_file in externals if slot.home == Home.FILE and not in_file]
@@ -239,15 +240,21 @@ class Compiler:
         shapes = {name: tuple(map(bound.number, each.shape)) for name, each in self.lowered.outputs.items()}
         return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes)
 
-    def _refusal(self, budget: int, minimum: int) -> str:
-        ways = ["raise the budget to that", "use a smaller batch"]
-        ways += ["allow spilling"] * (not self.settings.spill) + ["leave out optimize=False"] * (
-            not self.settings.optimize
+    def _refusal(self, budget: int, least: Sized) -> BudgetError:
+        minimum, workers = least.peak_bytes, self.settings.workers
+        scratch_bytes = max((each.size for each in least.buffers() if each.name == "scratch"), default=0)
+        thread_bytes = scratch_bytes - scratch_bytes // workers
+        ways = ["raise the budget to that", "use smaller inputs"]
+        ways += [f"use fewer than {workers} threads"] * (thread_bytes >= NOTABLE_SHARE * minimum)
+        ways += ["allow spilling"] * (not self.settings.spill)
+        ways += ["leave out optimize=False"] * (not self.settings.optimize)
+        error = BudgetError(
+            f"the budget is {format_size(budget)}, and no plan was found that fits; that of budget='min' takes "
+            f"{format_size(minimum)} ({minimum} bytes); {', or '.join(ways)}",
+            minimum,
         )
-        return (
-            f"the budget is {format_size(budget)}, but the smallest plan found takes {format_size(minimum)} "
-            f"({minimum} bytes); {', or '.join(ways)}"
-        )
+        error._thread_bytes = thread_bytes
+        return error
 
 
 def _aligned(sizes: Array) -> Array:

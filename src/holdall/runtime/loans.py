@@ -78,7 +78,7 @@ def run_on(
     """Runs with the variables as the weights of those names."""
     state, loans = session.weights, {name: _loan_of(variable) for name, variable in changed.items()}
     weights = {name: _weight_of(variable) for name, variable in read.items()}
-    with state.lock, ExitStack() as stack:
+    with session.turn(feed), ExitStack() as stack:
         for loan in sorted(loans.values(), key=id):
             stack.enter_context(loan.lock)
         vacant, lent = dict(state.current), {}

@@ -29,11 +29,18 @@ class Options:
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewriter", None if self.rewriter is None else checked_config(self.rewriter))
 
+    @property
+    def is_auto(self) -> bool:
+        return self._word == "auto"
+
+    @property
+    def _word(self) -> str | None:
+        return self.budget.strip().lower() if isinstance(self.budget, str) else None
+
     def budget_bytes(self) -> Budget:
-        word = self.budget.strip().lower() if isinstance(self.budget, str) else None
-        if word == "min":
+        if self._word == "min":
             return "min"
-        if word == "auto":
+        if self.is_auto:
             return auto_budget()
         return None if self.budget is None else parse_size(self.budget)
 

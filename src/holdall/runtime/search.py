@@ -22,7 +22,7 @@ from holdall.tile.region import Rules
 FINALISTS = 2  # The best may prove impossible to pack.
 PACKING_SLACK = 0.01
 PACKING_ATTEMPTS = 8
-SLOWEST_RATIO = 2  # The smallest plan may take this many times as long as the smallest without loops,
+SLOWEST_RATIO = 2  # The plan of `min` may take this many times as long as the leanest without loops,
 SLOWEST_SECONDS = 0.25  # or this much longer.
 
 
@@ -162,7 +162,10 @@ class Search:
         return None
 
     def smallest(self) -> Found:
-        """Halves the limit until that gains nothing or costs too much. No budget is looked at, so its size works."""
+        """The plan of `min`, found by halving the limit until that gains nothing or costs too much time.
+
+        No budget is looked at, so its size always works. `fastest` may still fit a slower plan into less.
+        """
         best = min(self._lowest_rungs(self.tasks), key=lambda each: each.floor_bytes)
         untiled = best.residency(0).seconds
         slowest = max(SLOWEST_RATIO * untiled, untiled + SLOWEST_SECONDS)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,7 @@ from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Setting
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
 from holdall.runtime.forks import ForkAware
 from holdall.runtime.options import Budget, Options
+from holdall.runtime.sharing import Share
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
 from holdall.runtime.state import Place, State
 from holdall.runtime.summary import Plan
@@ -103,6 +104,7 @@ class Session(ForkAware):
             self._compiler = first_phase()
         self._executables: Recent[tuple[tuple[int, ...], ...], Executable | StagedRuns] = Recent(CACHED_PLANS)
         self._arena = arena or Arena()
+        self._share = Share(self._state, self._arena, self.threads, self.spills) if options.is_auto else None
         super().__init__()
 
     def _compiled(self, graph: Graph, store: Weights, is_optimized: bool = False) -> Compiler | Staged:
@@ -127,6 +129,10 @@ class Session(ForkAware):
         return self._settings.workers
 
     @property
+    def spills(self) -> bool:
+        return self._settings.spill
+
+    @property
     def is_staged(self) -> bool:
         return not isinstance(self._compiler, Compiler)
 
@@ -140,13 +146,51 @@ class Session(ForkAware):
 
     @budget.setter
     def budget(self, budget: Budget) -> None:
+        self._stop_sharing()
         with self._lock:
             self._budget, self._planning_bytes = budget, 0
             self._executables.clear()
 
+    def lend_budget(self) -> Budget:
+        """Frees the arena and the mapped weights, for another session to run inside the budget that this returns."""
+        self._arena.free()
+        self.weights.release()
+        if self._share:
+            self._share.admit(partial(self._plans_inside, None))
+        return self._budget
+
     def plan(self, shapes: Mapping[str, Any]) -> Plan:
-        with self._lock:
-            return self._executable(checked_shapes(shapes, self._compiler.inputs)).plan
+        checked = checked_shapes(shapes, self._compiler.inputs)
+        with self._turn(checked):
+            return self._executable(checked).plan
+
+    def turn(self, feed: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """Keeps other threads out, for a caller that changes the weights around a run on this feed."""
+        if self._share is None:
+            return self._lock
+        return self._turn({name: array.shape for name, array in converted(feed, self._compiler.inputs).items()})
+
+    def _turn(self, shapes: Shapes) -> contextlib.AbstractContextManager[None]:
+        if self._share is None:
+            return self._lock
+        return self._share.turn(tuple(shapes.values()), partial(self._plans_inside, shapes))
+
+    def _plans_inside(self, shapes: Shapes | None, budget: int) -> dict[Hashable, Plan | None]:
+        """Takes a new share of the process's memory, and plans these shapes. With none, it claims the whole share."""
+        if budget != self._budget:
+            self._budget, self._planning_bytes = budget, 0
+            for key, each in list(self._executables.items()):
+                if not isinstance(each, Executable) or each.plan.peak_bytes > budget:
+                    del self._executables[key]
+        if shapes is None:
+            return {None: None}
+        self._executable(shapes)
+        return {key: each.plan if isinstance(each, Executable) else None for key, each in self._executables.items()}
+
+    def _stop_sharing(self) -> None:
+        if self._share:
+            self._share.leave()
+        self._share = None
 
     def output_shapes(self, shapes: Mapping[str, Any]) -> Shapes:
         """Those that are known before a run: all, or for a run in stages none."""
@@ -159,13 +203,14 @@ class Session(ForkAware):
 
     def reserve(self, shapes: Mapping[str, Any]) -> None:
         """Takes the disk space that runs at these shapes need, or raises SpillError. A stage takes its own."""
-        with self._lock:
-            if executable := self._straight(shapes):
+        if executable := self._straight(shapes):
+            with self._lock:
                 self.weights.reserve(executable.externals, executable.temporary_spill_bytes)
 
     def _straight(self, shapes: Mapping[str, Any]) -> Executable | None:
-        with self._lock:
-            executable = self._executable(checked_shapes(shapes, self._compiler.inputs))
+        checked = checked_shapes(shapes, self._compiler.inputs)
+        with self._turn(checked):
+            executable = self._executable(checked)
             return executable if isinstance(executable, Executable) else None
 
     def _executable(self, shapes: Shapes) -> Executable | StagedRuns:
@@ -216,10 +261,11 @@ class Session(ForkAware):
         An output is written straight to its array in `into`, if that fits it and overlaps no other.
         """
         arrays = converted(feed, self._compiler.inputs)
-        with self._lock, self._arena.lock:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        with self._turn(shapes), self._arena.lock:
             state = self.weights
             state.intact()
-            executable = self._executable({name: array.shape for name, array in arrays.items()})
+            executable = self._executable(shapes)
             self.disk_wait_seconds = 0.0
             if not isinstance(executable, Executable):
                 try:
@@ -288,6 +334,7 @@ class Session(ForkAware):
 
     def close(self) -> None:
         """Frees the arena and the spill file. Weights that were looked up stay readable."""
+        self._stop_sharing()
         with self._lock:
             if self._state is not None:
                 self._state.release()

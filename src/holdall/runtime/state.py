@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,10 @@ class InMemory(Weight):
         self.type, self.raw = source.type, _native.allocate(source.nbytes)
         if not isinstance(source, ZeroWeight):
             source.read_into(self.raw)
+
+    @property
+    def resident_bytes(self) -> int:
+        return aligned(self.nbytes, mmap.PAGESIZE)
 
     def array(self) -> Array:
         return self.shaped(self.raw)
@@ -184,6 +188,29 @@ class State(Mapping[str, Weight], ForkAware):
         self._reserve(idle, 0)
         for name in idle:
             self._in_file(name)
+
+    def spill_all(self) -> None:
+        """Moves to the spill file each changing weight that is in no file yet."""
+        with self.lock:
+            names = [x for x in sorted(self._changing) if not isinstance(self.current[x], FileWeight | Spilled)]
+            self._reserve(names, 0)
+            for name in names:
+                self._in_file(name)
+
+    @property
+    def changing(self) -> Collection[str]:
+        return self._changing
+
+    @property
+    def own_bytes(self) -> int:
+        """Of the changing weights that are in memory. It may be asked during a run."""
+        return sum(each.resident_bytes for each in list(self.current.values()) if isinstance(each, InMemory))
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Of the weights that are mapped from their files. It may be asked during a run."""
+        weights = self.current
+        return sum(weights[name].nbytes for name in list(self._arrays) if isinstance(weights[name], FileWeight))
 
     def arrange(self, externals: Sequence[External], *, resident: bool) -> dict[int, Place]:
         """Moves the weights to where a plan wants them, and returns their places by their number among `externals`.

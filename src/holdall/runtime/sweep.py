@@ -70,7 +70,7 @@ class Sweep:
         self.unbudgeted = self._compiler.sized(self._bound, None)
 
     def points(self) -> list[Point]:
-        """From the smallest plan to the one that needs no budget, with round budgets at even ratios between."""
+        """From the plan of `min` to the one that needs no budget, with round budgets at even ratios between."""
         allowance, smallest, free = self._allowance, self._compiler.sized(self._bound, "min"), self.unbudgeted
         least, most = allowance.budget_for(smallest.peak_bytes), allowance.budget_for(free.peak_bytes)
         current = min(allowance.budget_bytes or most, most)

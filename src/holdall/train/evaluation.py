@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import mmap
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -15,15 +18,17 @@ from holdall.budget import format_size
 from holdall.errors import BudgetError, InputError
 from holdall.ir.graph import Graph, Node
 from holdall.ir.types import Array
-from holdall.ir.weights import Weights
+from holdall.ir.weights import FileWeight, OpenFile, Weights, ZeroWeight
 from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.pointwise import LESS_EQUAL, MULTIPLY, UNIFORM, WHERE
 from holdall.ops.tensor import Tensor
+from holdall.plan.problem import aligned
 from holdall.ranks import Ranks
 from holdall.rewrite.matching import Copier, operands, rewritten, viewed
 from holdall.runtime import Options, Session
-from holdall.runtime.state import InMemory
+from holdall.runtime.feeds import Shapes
+from holdall.runtime.state import InMemory, State
 from holdall.train.losses import LABELS
 from holdall.train.objectives import NamedObjective, Objective
 from holdall.train.step import LOSS, Target, forward, graph_for
@@ -32,18 +37,17 @@ CORRECT = "correct"
 
 
 class Evaluator:
-    """It is only good until the weights next change or move."""
+    """Computes a loss and an accuracy. It is only good until the weights next change or move.
+
+    Args:
+        weights: A session's are read where they lie, and are moved to its spill file if that leaves too little room.
+    """
 
     def __init__(self, model: Model, objective: Objective, weights: Weights, options: Options) -> None:
-        self._model, self._objective, self._weights = model, objective, weights
-        self._build = partial(_judging_graph, objective=objective)
-        idle = (weight for name, weight in weights.items() if name not in model.graph.parameters)
-        self._idle_bytes = sum(weight.nbytes for weight in idle if isinstance(weight, InMemory))
-        budget = options.budget
-        self._options = (
-            replace(options, budget=max(budget - self._idle_bytes, 1)) if isinstance(budget, int) else options
-        )
+        self._model, self._objective, self._weights, self._options = model, objective, weights, options
+        self._may_spill = options.spill
         self._session: Session | None = None
+        self._idle_bytes = 0
         self._targets: Mapping[str, Target] = {}
 
     def figures(self, batches: Iterable[Mapping[str, Array]], ranks: Ranks) -> dict[str, float]:
@@ -52,6 +56,7 @@ class Evaluator:
         with ranks.together():
             for batch in batches:
                 sums += self._sums(self._objective.completed(batch))
+                del batch  # The budget has room for one.
             terms, loss, correct = map(math.fsum, ranks.gathered(*sums).T)
         if not terms:
             raise InputError("there is nothing to evaluate on: no batch has a label that counts")
@@ -63,33 +68,83 @@ class Evaluator:
         return figures
 
     def _sums(self, feed: Mapping[str, Array]) -> tuple[int, float, int]:
-        try:
-            results = self._session_for(feed).run(feed)
-        except BudgetError as error:
-            minimum = error.minimum_bytes + self._idle_bytes
-            raise BudgetError(
-                f"evaluating this batch takes {format_size(minimum)} ({minimum} bytes) with the optimizer's state; "
-                "raise the budget to that, or use a smaller batch",
-                minimum,
-            ) from None
+        results = self._results(feed)
         terms = self._objective.terms(feed)
         return terms, float(results[LOSS]) * terms, int(results.get(CORRECT, 0))
+
+    def _results(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            return self._session_for(feed).run(feed)
+        except BudgetError as error:
+            minimum = error.minimum_bytes + self._idle_bytes
+        if self._may_spill and isinstance(self._weights, State):
+            self._may_spill = False
+            self.close()
+            self._weights.spill_all()
+            return self._results(feed)
+        raise BudgetError(
+            f"evaluating this batch takes {format_size(minimum)} ({minimum} bytes) with the optimizer's state; "
+            "raise the budget to that, or use a smaller batch",
+            minimum,
+        )
 
     def _session_for(self, feed: Mapping[str, Array]) -> Session:
         targets = self._objective.targets(feed)
         if self._session is None or targets != self._targets:
             self.close()
-            graph, rebuild = (
-                self._build(self._model.graph, targets),
-                partial(graph_for, self._model, targets, self._build),
+            weights = self._weights.in_place() if isinstance(self._weights, State) else self._weights
+            in_memory = [name for name, weight in weights.items() if isinstance(weight, InMemory)]
+            self._idle_bytes = _idle_bytes(self._model, weights, in_memory)
+            self._session = _open_session(
+                self._model, self._objective, targets, weights, self._options, self._idle_bytes
             )
-            self._session, self._targets = Session(graph, self._weights, self._options, rebuild), targets
+            self._targets = targets
         return self._session
 
     def close(self) -> None:
         if self._session:
             self._session.close()
         self._session = None
+
+
+def evaluation_budget(
+    model: Model, objective: Objective, state: State, options: Options, batches: Sequence[Shapes], wanted_bytes: int
+) -> int:
+    """A budget in which every evaluation of these batches will work: `wanted_bytes`, or else more. It runs nothing."""
+    nowhere = OpenFile(os.devnull)
+    weights, types = dict(state.current), {name: state.current[name].type for name in state.changing}
+    weights.update({name: FileWeight(nowhere, 0, x) if options.spill else ZeroWeight(x) for name, x in types.items()})
+    idle_bytes = _idle_bytes(model, weights, () if options.spill else types)
+    with closing(_open_session(model, objective, objective.targets({}), weights, options, 0)) as session:
+        while True:
+            session.budget = max(wanted_bytes - idle_bytes, 1)
+            try:
+                for shapes in batches:
+                    session.plan(objective.completed_shapes(shapes))
+            except BudgetError as error:
+                wanted_bytes = error.minimum_bytes + idle_bytes
+            else:
+                return wanted_bytes
+
+
+def _idle_bytes(model: Model, weights: Weights, in_memory: Iterable[str]) -> int:
+    """What the trainer has in memory and the plan does not count: the optimizer's state, and the ends of pages."""
+    sizes = ((weights[name].nbytes, name in model.graph.parameters) for name in in_memory)
+    return sum(aligned(nbytes, mmap.PAGESIZE) - nbytes * is_read for nbytes, is_read in sizes)
+
+
+def _open_session(
+    model: Model,
+    objective: Objective,
+    targets: Mapping[str, Target],
+    weights: Weights,
+    options: Options,
+    idle_bytes: int,
+) -> Session:
+    build = partial(_judging_graph, objective=objective)
+    if isinstance(options.budget, int):
+        options = replace(options, budget=max(options.budget - idle_bytes, 1))
+    return Session(build(model.graph, targets), weights, options, partial(graph_for, model, targets, build))
 
 
 def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objective) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -120,14 +120,19 @@ class Training:
         if self._evaluator is None:
             from holdall.train.evaluation import Evaluator
 
-            weights, options = self.weights, self._options
+            options = self._options
             if self._opened:
-                self._opened.free_arena()
-                self._opened.weights.release()
-                weights = self._opened.weights.in_place()
-                options = replace(options, budget=self.evaluation_bytes or self._opened.budget)
-            self._evaluator = Evaluator(self.task.judged, self.objective, weights, options)
+                budget = self._opened.lend_budget()
+                options = replace(options, budget=self.evaluation_bytes or budget)
+            self._evaluator = Evaluator(self.task.judged, self.objective, self.weights, options)
         return self._evaluator.figures(map(_as_arrays, batches), self.ranks)
+
+    def evaluation_budget(self, batches: Sequence[Shapes], wanted_bytes: int) -> int:
+        """A budget in which batches of these shapes can be evaluated: `wanted_bytes`, or else more."""
+        from holdall.train.evaluation import evaluation_budget
+
+        state = self.session.weights
+        return evaluation_budget(self.task.judged, self.objective, state, self._options, batches, wanted_bytes)
 
     def close(self) -> None:
         self._end_evaluation()

@@ -55,12 +55,12 @@ function verdict() {
   const [smallest] = plan.points;
   if (plan.points.length === 1) return "No smaller plan was found.";
   if (smallest.is_current) {
-    return `This is the smallest plan found. Full speed takes ${formatSize(freePoint.budget_bytes)}.`;
+    return `This is the plan of --budget min. Full speed takes ${formatSize(freePoint.budget_bytes)}.`;
   }
   const offer = (point) => `${formatSize(point.budget_bytes)} ${timeCost(point, currentPoint)}`;
   const bargain = plan.points.find((point) => slowdown(point) <= BARGAIN * slowdown(currentPoint));
   const offers = [smallest, currentPoint].includes(bargain) ? [smallest] : [bargain, smallest];
-  return `Compared with this plan: ${offers.map(offer).join(", or ")}. That is the smallest plan found.`;
+  return `Compared with this plan: ${offers.map(offer).join(", or ")}. That is the plan of --budget min.`;
 }
 
 function pointCells(point) {

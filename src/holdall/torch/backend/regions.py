@@ -173,7 +173,7 @@ class Pending:
 
     def refusal(self, budget: int, own_bytes: int, earlier_bytes: int) -> BudgetError:
         minimum = own_bytes + earlier_bytes
-        message = f"the budget is {format_size(budget)}, but the smallest plan found takes {format_size(minimum)}"
+        message = f"the budget is {format_size(budget)}, but the plan of budget='min' takes {format_size(minimum)}"
         ways_out = "raise the budget or use a smaller batch"
         if earlier_bytes:
             message += f", of which {format_size(earlier_bytes)} are outputs that wait for a backward pass"
