@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+
+from holdall.ir.types import Array
 
 _ROUNDS = 8
 _WORD = (1 << 64) - 1
 _BLOCK = 4096  # So many places are shuffled at a time, so that the temporaries stay small.
 _FEWEST_FOR_NUMPY = 12  # Its calls cost more than fewer places take in Python.
 
-_Words = TypeVar("_Words", int, NDArray[np.uint64])
+_Words = TypeVar("_Words", int, Array)  # Arrays are of uint64.
 
 
 class Permutation:

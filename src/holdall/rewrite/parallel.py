@@ -14,7 +14,7 @@ from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import RequireFinite
 from holdall.ops.tensor import Tensor
-from holdall.ranks import launched_ranks, world
+from holdall.ranks import may_have_peers, world
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE
 from holdall.rewrite.matching import Copier, rewritten
 
@@ -62,7 +62,7 @@ def replicated(graph: Graph, replicas: int) -> Graph:
 
 def _may_draw_apart(graph: Graph, backward: set[Node], updating: set[Node]) -> bool:
     """Whether this is a rank whose step has random draws, and none that reaches a weight without being averaged."""
-    if _KEY not in graph.updates or launched_ranks() == 1:
+    if _KEY not in graph.updates or not may_have_peers():
         return False
     noise = _descendants(graph, [graph.parameters[_KEY].value]) - backward - updating
     return not any(x.node in noise for node in updating for x in node.inputs)
