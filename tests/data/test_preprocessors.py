@@ -128,6 +128,11 @@ def test_a_file_without_a_class_has_that_of_the_model(name, kind, settings):
         assert_same(ours(echo(*sides, preprocessor_config=settings, config={"model_type": kind}), "a.png"), expected)
 
 
+@pytest.mark.parametrize("size", [32.0, [32.0, 32], {"height": 32.0, "width": 32.0}])
+def test_a_size_may_be_written_with_a_point(size):
+    assert_same(ours(echo(preprocessor_config={"size": size}), picture()), theirs("ViT", {"size": 32}, "a.png"))
+
+
 def test_dinov3_resizes_without_rounding():
     import torch
 

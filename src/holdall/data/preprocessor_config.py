@@ -123,6 +123,7 @@ def _completed(declared: Settings, files: Metadata, is_strict: bool = True) -> t
         name, defaults = None, PLAIN | {"do_center_crop": bool(declared.get("crop_size"))}
     renamed = {new: declared[old] for old, new in _OLD_KEYS.items() if old in declared}
     settings = {key: declared.get(key, renamed.get(key, usual)) for key, usual in defaults.items()}
+    settings |= {key: _whole(value) for key, value in settings.items() if key.endswith("size")}
     if "max_size" in settings and settings["size"] is None:
         settings["size"] = defaults["size"]
     is_cropped = settings.get("do_center_crop") and settings["do_resize"]
@@ -139,6 +140,17 @@ def _completed(declared: Settings, files: Metadata, is_strict: bool = True) -> t
             f'{{"height": {side}, "width": {side}}}; write one of those'
         )
     return name, settings
+
+
+def _whole(size: object) -> object:
+    """A size with 224 for 224.0, which JSON does not tell apart."""
+
+    def whole(side: object) -> object:
+        return int(side) if isinstance(side, float) and side.is_integer() else side
+
+    if isinstance(size, dict):
+        return {key: whole(side) for key, side in size.items()}
+    return [*map(whole, size)] if isinstance(size, list) else whole(size)
 
 
 def _class_of(declared: Settings, config: Settings) -> tuple[str, str | None]:
