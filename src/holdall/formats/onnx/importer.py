@@ -18,6 +18,7 @@ from holdall.errors import HoldallError, InputError
 from holdall.formats.onnx.compressed import NIBBLES, decoded
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.folding import SMALL, Folder, is_known, known, with_numbers
+from holdall.formats.onnx.halves import declared_as, half_code, read_by, typed_results
 from holdall.formats.onnx.operators import OPERATORS
 from holdall.formats.onnx.operators.repeats import repeated
 from holdall.formats.onnx.operators.table import ABSENT, Operator, Several, Subgraph
@@ -132,6 +133,7 @@ class Importer:
                 scope.values[name] = tensor = self.builder.input(name, bound(value_type, numbers))
                 if name in assumed and all(map(must_equal, tensor.shape, shape := bound(assumed[name], numbers))):
                     scope.values[name] = ops.reshape(tensor, shape)
+            _declare_inputs(scope.values, self.model.graph)
             first = len(self.builder.nodes)
             self._add_parameters(scope.values)
             self._decoding.update(self.builder.nodes[first:])
@@ -204,7 +206,7 @@ class Importer:
             result = decoded(stored, tensor)
         if tensor.data_type in NIBBLES:
             self._nibbles[id(result)] = result
-        return result
+        return declared_as(result, tensor.data_type)
 
     def _run_graph(self, graph: pb.GraphProto, scope: _Scope) -> list[Tensor | None]:
         if graph.sparse_initializer:
@@ -249,7 +251,7 @@ class Importer:
 
     def _run_node(self, node: pb.NodeProto, name: str, scope: _Scope) -> Sequence[Tensor | None] | None:
         given = {key: self._lookup(key, scope) for key in node.input if key and scope.values.get(key) is not _OMITTED}
-        inputs = [given.get(key) for key in node.input]
+        inputs = read_by(node, [given.get(key) for key in node.input])
         attributes = {
             each.name: scope.attributes[each.ref_attr_name] if each.ref_attr_name else each
             for each in node.attribute
@@ -259,6 +261,7 @@ class Importer:
         inside = scope._replace(prefix=f"{name}/", path=f"{path}/")
         kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
         function = self.functions.get((node.domain, node.op_type, node.overload))
+        is_local = function is not None
         if function is None and kind not in OPERATORS:
             if not has_body(node, scope.opset):
                 raise Unsupported(_printable(kind))
@@ -267,10 +270,11 @@ class Importer:
             function = function_body(node, attributes, inputs, scope.opset)
         if function is not None:
             arguments = [given.get(key, _OMITTED) for key in node.input]
-            return self.folder.tally.called(
+            results = self.folder.tally.called(
                 partial(self._call, function, arguments, attributes, inside),
                 lambda: (self.builder, kind, node.overload, len(node.output), *_signature(arguments, attributes)),
             )
+            return results if is_local else typed_results(node, inputs, results)
         require_recent(node, scope.opset)
         if not kind.endswith("DequantizeLinear") and any(id(tensor) in self._nibbles for tensor in inputs):
             raise Unsupported(f"{kind} on 4-bit integers")
@@ -304,7 +308,7 @@ class Importer:
                 settings[key] = self._constant(setting, self.builder.unique(f"{scope.prefix}{node.output[0]}"))
                 if settings[key] is None:
                     return None
-        return operator(inputs, settings, opset=scope.opset, outputs=len(node.output))
+        return typed_results(node, inputs, operator(inputs, settings, opset=scope.opset, outputs=len(node.output)))
 
     def _call(
         self,
@@ -353,6 +357,7 @@ class _Subgraph(Subgraph):
             for tensor in graph.initializer:
                 scope.values[tensor.name] = importer._constant(tensor, builder.unique(scope.prefix + tensor.name))
             scope.values.update(zip((each.name for each in graph.input), inputs, strict=True))
+            _declare_inputs(scope.values, graph)
             results = importer._run_graph(graph, scope)
         if importer._misfit and not importer.unsupported:
             raise importer._misfit
@@ -390,7 +395,7 @@ class _Subgraph(Subgraph):
             moved = inner.taken(value)
         if id(value) in importer._nibbles:
             importer._nibbles[id(moved)] = moved
-        return moved
+        return declared_as(moved, half_code(value))
 
     def input_rank(self, index: int) -> int:
         return len(self._graph.input[index].type.tensor_type.shape.dim)
@@ -415,13 +420,19 @@ def _rebuilt(
     return Importer(file, model, trained, {**numbers, **more}).build(inputs, assumed)
 
 
+def _declare_inputs(values: Values, graph: pb.GraphProto) -> None:
+    for port in graph.input:
+        if isinstance(tensor := values.get(port.name), Tensor) and (code := port.type.tensor_type.elem_type):
+            values[port.name] = declared_as(tensor, code)
+
+
 def _signature(arguments: Sequence[Any], attributes: Mapping[str, pb.AttributeProto]) -> list[Hashable]:
     """All that decides what a call of a function becomes."""
 
     def of_argument(x: Any) -> Hashable:
         if not isinstance(x, Tensor) or x is _OMITTED or (is_known(x) and x.array.size > SMALL):
             return cast("Hashable", x)
-        return x.type, tuple(x.array.flat) if is_known(x) else None
+        return x.type, half_code(x), tuple(x.array.flat) if is_known(x) else None
 
     return [*map(of_argument, arguments), *((name, each.SerializeToString()) for name, each in attributes.items())]
 

@@ -6,9 +6,10 @@ import functools
 import math
 
 from holdall import ops
+from holdall.formats.onnx import halves
 from holdall.formats.onnx.folding import is_known
 from holdall.formats.onnx.operators.table import numbers, operator, plain
-from holdall.formats.onnx.schema import dtype_of
+from holdall.formats.onnx.schema import TYPE_CODES
 from holdall.formats.onnx.training import DOMAIN, STOP_GRADIENT
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, FMOD
@@ -61,12 +62,12 @@ plain(
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """The last two attributes are for 8-bit floats only."""
-    return x.astype(dtype_of(to))
+    return halves.cast(x, to)
 
 
 @operator("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype)
+    return halves.cast(x, halves.half_code(like) or TYPE_CODES[like.dtype])
 
 
 @operator("Pow")
