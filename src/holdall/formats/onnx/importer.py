@@ -236,6 +236,8 @@ class Importer:
         except InputError as error:
             if not self._misfit:
                 has_guessed = isinstance(error, Undecided) or any(x.relation != "==" for x in self.builder.assumptions)
+                # Named sizes are taken to be at least 1, so they never fit an empty tensor.
+                has_guessed |= any(isinstance(x, Tensor) and 0 in x.shape for x in map(scope.values.get, node.input))
                 self._misfit = (Undecided if has_guessed else InputError)(f"node {name!r} ({node.op_type}): {error}")
                 self._may_fit_later |= any(each.primitive.measures for each in self.builder.nodes)
         return None

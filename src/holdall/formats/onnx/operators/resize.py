@@ -15,10 +15,12 @@ from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, op
 from holdall.ir.sizes import Dim, at_least
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, DType
 from holdall.ops.tensor import Tensor, checked_axes
+from holdall.ops.views import slice_axis
 
 Taps: TypeAlias = Sequence[tuple[Tensor, Tensor]]  # Along one axis: the neighbours of each point, and their weights.
 
 _CROP = "tf_crop_and_resize"
+_TIE = 1e-6  # A position so near a half is a tie, which the rounding of the scale has moved.
 # From the output's positions, the scale, and the sizes before and after: the positions in the input.
 _SOURCES: dict[str, Callable[[Tensor, Tensor, Dim, Dim], Tensor]] = {
     "asymmetric": lambda x, scale, old, new: x / scale,
@@ -30,8 +32,8 @@ _SOURCES: dict[str, Callable[[Tensor, Tensor, Dim, Dim], Tensor]] = {
     _CROP: lambda x, scale, old, new: x * (old - 1) / (new - 1) if at_least(new, 2) else (x + (old - 1)) * 0.5,
 }
 _NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: ops.floor(x + 0.5),
+    "round_prefer_floor": lambda x: ops.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: ops.floor(x + 0.5 + _TIE),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
@@ -87,6 +89,11 @@ def _targets(
     return [(int(scale * old + 0.5), ops.scalar(scale, dtype)) for old in numbers(olds)]
 
 
+def _keeps_sizes(x: Tensor, axes: Sequence[int], targets: Sequence[tuple[Dim, Tensor]]) -> bool:
+    """Such a tensor is copied, whatever the scales, as in ONNX Runtime and PyTorch."""
+    return all(new == x.shape[axis] for axis, (new, _) in zip(axes, targets, strict=True))
+
+
 def _entries_at(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     return ops.take(x, ops.clip(positions.astype(INT64), 0, x.shape[axis] - 1), axis)
 
@@ -136,9 +143,14 @@ def resize(
     chosen, y, real = checked_axes(axes, x.ndim), x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32
     crops = coordinate_transformation_mode == _CROP and roi is not None and 0 not in roi.shape
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy, real)
+    if not crops and _keeps_sizes(x, chosen, targets):
+        return x
     for index, (axis, (new, scale)) in reversed([*enumerate(zip(chosen, targets, strict=True))]):
         old, stretched = x.shape[axis], sizes is not None and keep_aspect_ratio_policy == "stretch" and dims(sizes)
-        if new == old and not crops and (stretched or numbers(scale) == [1]):
+        if new == 0:
+            y = slice_axis(y, axis, 0, 0)
+            continue
+        if new == old and not crops and (stretched or antialias or numbers(scale) == [1]):
             continue
         source = _SOURCES[coordinate_transformation_mode](ops.arange(new, dtype=real), scale, old, new)
         if crops and roi is not None:
@@ -157,14 +169,18 @@ def resize(
 
 @operator("Upsample")
 def upsample(x: Tensor, scales: Tensor | Floats, *, mode: str = "nearest") -> Tensor:
-    for axis, scale in reversed([*zip(range(x.ndim), numbers(scales), strict=True)]):
-        x = resize(
-            x,
-            scales=(scale,),
-            axes=(axis,),
-            coordinate_transformation_mode="asymmetric",
-            mode=mode,
-            nearest_mode="floor" if scale >= 1 else "ceil",
-            opset=11,
-        )
-    return x
+    require_among(mode, ("nearest", "linear", "cubic"), "Resize with mode")
+    real, y = FLOAT64 if x.dtype == FLOAT64 else FLOAT32, x
+    targets = _targets(x.shape, scales, None, "stretch", real)
+    if _keeps_sizes(x, range(x.ndim), targets):
+        return x
+    for axis, (new, scale) in reversed([*enumerate(targets)]):
+        (factor,) = numbers(scale)
+        if factor == 1:
+            continue
+        source = ops.arange(new, dtype=real) / scale
+        if mode == "nearest":
+            y = _entries_at(y, axis, ops.floor(source) if factor > 1 else ops.ceil(source))
+        else:
+            y = _filtered(y, axis, (LINEAR if mode == "linear" else cubic(-0.75)).taps(source), 0, 0)
+    return y.astype(x.dtype)

@@ -11,10 +11,10 @@ from holdall.errors import InputError
 from holdall.formats.onnx.folding import depends_on_data, known
 from holdall.formats.onnx.operators.selecting import measured_range, measured_slice
 from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
-from holdall.formats.onnx.schema import dtype_of
+from holdall.formats.onnx.schema import Undecided, dtype_of
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.layout import replaced
-from holdall.ir.sizes import Dim, Size, at_least, larger, product, typical
+from holdall.ir.sizes import Dim, Size, at_least, is_equal, is_measured, larger, names_in, product, typical
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import FMOD
@@ -23,6 +23,8 @@ from holdall.ops.tensor import Tensor, as_tensor, checked_axis
 from holdall.ops.views import Slice, slice_axis, split_sizes
 
 _FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
+_OPEN = (_FAR, 2**63 - 1)  # ONNX Runtime reads these as open in a slice that runs backward too.
+_HUGE = 2**40  # A step that passes the end of any axis, and whose strides still fit in 64 bits.
 
 plain(
     {
@@ -78,7 +80,18 @@ def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return ops.reshape(x, [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(dims(shape))])
+    own = names_in(*x.shape)
+    # A 0 has a meaning of its own, so a size that only the data decides is assumed not to be one.
+    sizes = [
+        0 if is_measured(size) and not names_in(size) <= own and is_equal(size, 0) else size for size in dims(shape)
+    ]
+    sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)]
+    if 0 in sizes and 0 not in x.shape and own:
+        raise Undecided(f"needs an empty tensor, but got {x.type}")
+    if 0 in sizes and sizes.count(-1) == 1:  # Any size would fit. ONNX Runtime works it out from those that are not 0.
+        given, wanted = (product(size for size in each if size not in (0, -1)) for each in (x.shape, sizes))
+        sizes[sizes.index(-1)] = given // wanted
+    return ops.reshape(x, sizes)
 
 
 @operator("Flatten")
@@ -90,7 +103,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(x: Tensor, axes: Listed = None) -> Tensor:
     if axes is None or not numbers(axes):
         return ops.reshape(x, [size for size in x.shape if size == 0 or at_least(size, 2)])
-    return ops.squeeze(x, numbers(axes))
+    return ops.squeeze(x, sorted({checked_axis(axis, x.ndim) for axis in numbers(axes)}))
 
 
 @operator("Unsqueeze")
@@ -124,17 +137,22 @@ def slice_of(
     count = len(starts)
     _require_axes(count, x)
     chosen = range(count) if axes is None else numbers(axes)
-    strides = [1] * count if steps is None else numbers(steps)
+    strides = [1] * count if steps is None else [max(-_HUGE, min(step, _HUGE)) for step in numbers(steps)]
     if isinstance(starts, Tensor) and isinstance(ends, Tensor) and any(map(depends_on_data, (starts, ends))):
         for axis, first, last, step in zip(chosen, starts, ends, strides, strict=True):
-            x = measured_slice(x, checked_axis(axis, x.ndim), first, last, step)
+            x = measured_slice(x, checked_axis(axis, x.ndim), first, _opened(last) if step < 0 else last, step)
         return x
     for axis, start, end, step in zip(chosen, dims(starts), dims(ends), strides, strict=True):
         axis = checked_axis(axis, x.ndim)
         if step < 0 and not at_least(start, -x.shape[axis]):
             start = 0  # Where Python would give nothing, ONNX starts at the first entry.
-        x = slice_axis(x, axis, _unless_open(start, -step), _unless_open(end, step), step)
+        x = slice_axis(x, axis, _unless_open(start, -step), None if end in _OPEN else _unless_open(end, step), step)
     return x
+
+
+def _opened(end: Tensor) -> Tensor:
+    end = end.astype(INT64)
+    return ops.where(ops.equal(end, _OPEN[0]) | ops.equal(end, _OPEN[1]), -_HUGE, end)
 
 
 def _require_axes(count: int, x: Tensor) -> None:
