@@ -26,25 +26,44 @@ from holdall.torch.translating import OPSET, translated
 _IR_VERSION = 10
 
 
+class FixedSize(InputError):
+    """A size that has to vary does not. With `in_training`, it does in eval mode."""
+
+    def __init__(self, message: str, in_training: bool) -> None:
+        super().__init__(message)
+        self.in_training = in_training
+
+
 class _Mode(NamedTuple):
     trace: Trace
     graph: ir.Graph
 
 
-def onnx_file(call: Call, metadata: Mapping[str, str] | None = None, *, or_fixed: bool = True) -> ModelWriter:
-    """Tries each of the call's attempts, and then, with `or_fixed`, the sizes of its inputs."""
+class Exported(NamedTuple):
+    """A file to write. `bounds` has the axes of its inputs that take only some sizes."""
+
+    writer: ModelWriter
+    bounds: Mapping[str, Mapping[int, Extent]]
+
+
+def onnx_file(call: Call, metadata: Mapping[str, str] | None = None, *, or_fixed: bool = True) -> Exported:
+    """Tries each of the call's attempts, and then the sizes of its inputs.
+
+    Without `or_fixed`, every axis of the first attempt has to vary, or it raises FixedSize.
+    """
     _require_plain_numbers(call)
-    attempts = [(call.batched(), axes) for axes in call.attempts] + [(call, {})] * or_fixed
-    for attempt, axes in attempts:
+    attempts = [*((call.batched(), axes) for axes in call.attempts), (call, {})]
+    for attempt, axes in attempts if or_fixed else attempts[:1]:
         try:
             with quietly():
-                modes = _modes(attempt, axes)
+                modes = _modes(attempt, axes, {} if or_fixed else axes)
         except InputError:
             raise
         except Exception as error:  # The module's own code runs here, and may raise anything.
             failure = error
         else:
-            return _Assembly(attempt, metadata or {}).of(modes, axes)
+            assembly = _Assembly(attempt, metadata or {})
+            return Exported(assembly.of(modes, axes), assembly.bounds)
     raise refusal(failure) from failure
 
 
@@ -56,14 +75,24 @@ def _require_plain_numbers(call: Call) -> None:
             raise InputError(f"{name!r} is {tensor.dtype}; call .float() on the module and its inputs first")
 
 
-def _modes(call: Call, axes: Axes) -> list[_Mode]:
+def _modes(call: Call, axes: Axes, required: Axes) -> list[_Mode]:
     """For inference, and for training. The second is translated on its own only if it differs."""
     with evaluating(call.module):
         inference = traced(call, axes)
+    _require_varying(call, inference, required, in_training=False)
     as_given = traced(call, axes) if any(each.training for each in call.module.modules()) else inference
+    _require_varying(call, as_given, required, in_training=True)
     differs = as_given.program.graph_module.code != inference.program.graph_module.code
     graph = translated(inference.program).graph
     return [_Mode(inference, graph), _Mode(as_given, translated(as_given.program).graph if differs else graph.clone())]
+
+
+def _require_varying(call: Call, trace: Trace, axes: Axes, in_training: bool) -> None:
+    for name, labels in axes.items():
+        for axis, label in labels.items():
+            if (name, axis) not in trace.extents:
+                size = call.inputs[name].shape[axis]
+                raise FixedSize(f"PyTorch can trace it only with the {label} of {name!r} fixed at {size}", in_training)
 
 
 def _narrowest(extents: Sequence[Extent | None]) -> Extent | None:

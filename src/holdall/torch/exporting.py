@@ -27,7 +27,7 @@ def from_torch(module: Any, example_inputs: Any) -> Model:
     from holdall.torch.assembling import onnx_file
     from holdall.torch.calls import Call
 
-    return reopened(onnx_file(Call.of(module, example_inputs)), "the module")
+    return reopened(onnx_file(Call.of(module, example_inputs)).writer, "the module")
 
 
 def require_exporter(purpose: str, *others: str) -> None:

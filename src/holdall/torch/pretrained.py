@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from holdall.data.preprocessor_config import declared_size
 from holdall.decoders import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.errors import InputError, ModelError, abridged
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.torch.assembling import onnx_file
+from holdall.torch.assembling import Exported, FixedSize, onnx_file
 from holdall.torch.calls import BATCH, SEQUENCE, Call, named_tensors
 from holdall.torch.checkpoints import GENERATION, TASKS, Checkpoint
 from holdall.torch.tracing import quietly, summary
@@ -21,6 +22,7 @@ from holdall.torch.tracing import quietly, summary
 _PIXELS = "pixel_values"
 _EXAMPLES, _PAST_LENGTH, _LENGTH, _USUAL_SIDE = 2, 3, 11, 224
 _SHOWN_NAMES = 4
+_OFFSET = 2  # Some models count their positions from there.
 
 
 def exported(checkpoint: Checkpoint, tell: Callable[[str], None]) -> ModelWriter:
@@ -30,16 +32,45 @@ def exported(checkpoint: Checkpoint, tell: Callable[[str], None]) -> ModelWriter
     if fresh:
         listed = abridged(fresh, _SHOWN_NAMES)
         tell(f"{len(fresh)} weights are new and random ({listed}), so train the model before you use it")
-    for call, loss in _calls(model, checkpoint):
+    try:
+        writer, bounds = _best_file(model, checkpoint, tell)
+    except FixedSize as error:
+        raise ModelError(
+            f"this {type(model).__name__} cannot be converted: {error}, and it would take no other; "
+            "if one size is enough, give ha.from_torch an example of it"
+        ) from None
+    length = bounds.get(TOKENS, {}).get(1)
+    if length and length.most and length.most + _OFFSET < getattr(model.config, "max_position_embeddings", math.inf):
+        tell(f"the converted model takes at most {length.most} tokens, because PyTorch's trace holds for no more")
+    return writer
+
+
+def _best_file(model: Any, checkpoint: Checkpoint, tell: Callable[[str], None]) -> Exported:
+    inputs, losses = _example(model, checkpoint), []
+    result = None
+    if checkpoint.task == GENERATION:
         try:
-            writer = onnx_file(call, checkpoint.metadata, or_fixed=False)
+            result = _exported_call(_with_cache(model, inputs), checkpoint, losses)
         except InputError as error:
-            failure = error
-        else:
-            if loss:
-                tell(f"converted without {loss}, because {failure}")
-            return writer
-    raise failure
+            losses.append(f"a cache, so generating reads the whole text again for each token, because {error}")
+    result = result or _exported_call(Call.of(model, inputs), checkpoint, losses)
+    for loss in losses:
+        tell(f"converted without {loss}")
+    return result
+
+
+def _exported_call(call: Call, checkpoint: Checkpoint, losses: list[str]) -> Exported:
+    """With dropout, or else without it, which is added to `losses`."""
+    call.module.train()
+    try:
+        return onnx_file(call, checkpoint.metadata, or_fixed=False)
+    except InputError as error:
+        if isinstance(error, FixedSize) and not error.in_training:
+            raise
+        call.module.eval()
+        result = onnx_file(call, checkpoint.metadata, or_fixed=False)
+        losses.append(f"dropout, because {error}")
+        return result
 
 
 def _loaded(checkpoint: Checkpoint) -> tuple[Any, list[str]]:
@@ -69,17 +100,6 @@ def _has_a_head(model: Any) -> bool:
     return model.base_model is not model
 
 
-def _calls(model: Any, checkpoint: Checkpoint) -> Iterator[tuple[Call, str]]:
-    """The best first, each with what it lacks."""
-    inputs = _example(model, checkpoint)
-    cached = _with_cache(model, inputs) if checkpoint.task == GENERATION else None
-    plain = Call.of(model, inputs)
-    for call, lost in [(cached, []), (plain, ["a cache"])] if cached else [(plain, [])]:
-        for training in (True, False):
-            model.train(training)
-            yield call, " or ".join(lost + ["dropout"] * (not training))
-
-
 def _example(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     config = model.config
     if model.main_input_name == _PIXELS:
@@ -99,18 +119,18 @@ def _layers(cache: Any) -> list[dict[str, torch.Tensor]]:
     return [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
 
 
-def _with_cache(model: Any, plain: Mapping[str, torch.Tensor]) -> Call | None:
-    """None for a model that remembers something else than keys and values."""
+def _with_cache(model: Any, plain: Mapping[str, torch.Tensor]) -> Call:
+    """Raises InputError for a model that remembers something else than keys and values."""
     tokens = plain[TOKENS]
     try:
         with torch.no_grad(), quietly():
             cache = transformers.DynamicCache()
             model(input_ids=tokens[:, :_PAST_LENGTH], past_key_values=cache, use_cache=True)
             layers = _layers(cache)
-    except Exception:
-        return None
-    if not layers:
-        return None
+    except Exception:  # Each family fails in its own way on a cache that it did not make.
+        layers = []
+    if not layers or not all(torch.is_tensor(x) for layer in layers for x in layer.values()):
+        raise InputError("the model remembers something else than keys and values")
     given = {TOKENS: tokens, MASK: torch.ones(_EXAMPLES, _PAST_LENGTH + _LENGTH, dtype=torch.int64)}
     if _takes(model, POSITIONS):
         given[POSITIONS] = tokens.cumsum(1) + _PAST_LENGTH - 1

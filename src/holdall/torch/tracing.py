@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import logging
 import warnings
@@ -104,10 +105,21 @@ def _extent(size: Any, sizes: Any) -> Extent | None:
     def holds(number: int) -> bool:
         return all(each.subs(size, number) for each in conditions)
 
+    def is_beyond(number: int) -> bool:
+        """PyTorch also notes single sizes at which only the layout of a tensor would differ."""
+        return not holds(number) and not holds(number + 1)
+
     if least <= SMALLEST_TRACED or holds(least - 1):  # The second is so for a sum of two sizes.
         least = 0
-    probed = range(max(int(bounds.lower), SMALLEST_TRACED), (most or _LARGEST_BOUND) + 1)[:_PROBED_SIZES]
-    return Extent(str(size), least, most) if all(map(holds, probed)) else None
+    traced = range(max(int(bounds.lower), SMALLEST_TRACED), (most or _LARGEST_BOUND) + 1)
+    if not all(map(holds, traced[:_PROBED_SIZES])):
+        return None
+    # A module that works in chunks or windows keeps its course up to some number that its conditions name.
+    marks = {abs(int(x)) for each in conditions for x in each.atoms() if x.is_Integer} | {2**k for k in range(21)}
+    suspects = sorted(near for mark in marks for near in (mark - 1, mark, mark + 1) if near in traced)
+    if (failing := next(filter(is_beyond, suspects), None)) is not None:
+        most = traced[bisect.bisect(range(traced.start, failing), False, key=is_beyond) - 1]
+    return Extent(str(size), least, most)
 
 
 def refusal(error: BaseException) -> InputError:
