@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall.ir.sizes import typical
+from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, Weight
 
@@ -62,6 +63,9 @@ class Payload(NamedTuple):
 
     def runs(self) -> Iterator[tuple[int, Array]]:
         """Every byte once, as stretches and their offsets. Each is valid until the next is asked for."""
+        if self.transposed and isinstance(self.weight, TransposedWeight):
+            yield from Payload(self.weight.stored).runs()
+            return
         if not self.transposed:
             for index, chunk in enumerate(self.weight.chunks()):
                 yield index * CHUNK_BYTES, np.frombuffer(chunk, np.uint8)

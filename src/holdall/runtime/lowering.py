@@ -14,6 +14,7 @@ from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.sizes import Dim
+from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
 from holdall.ops.creation import Constant
@@ -152,6 +153,10 @@ class _Lowering:
             self.located[parameter.value] = located = self._new(name, Layout.dense(parameter.value.type), home)
             if home == Home.FILE and isinstance(weight := weights[name], PanelWeight):
                 located.slot.panels = weight.panels
+            elif home == Home.FILE and isinstance(weight, TransposedWeight):
+                self.located[parameter.value] = Located(
+                    located.slot, Layout.dense(weight.stored.type).transpose((1, 0))
+                )
         with sizes.recording(self.lowered.assumptions):
             for node in graph.nodes:
                 self.located.update(zip(node.outputs, self._lower(node), strict=True))

@@ -15,6 +15,7 @@ from holdall.control.primitives import Cond, Loop, Measure
 from holdall.control.recurrence import Recur
 from holdall.errors import InputError
 from holdall.formats.lowering import lowered
+from holdall.formats.onnx.factors import fold_transposes
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb, subgraphs
 from holdall.formats.onnx.writer import ModelWriter
@@ -72,7 +73,7 @@ def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> Mod
         model.metadata_props.add(key=key, value=value)
     _Exporter(writer).add_graph(lowered(replace(graph, updates={})), weights)
     _drop_unread(model.graph)
-    return writer
+    return fold_transposes(writer)
 
 
 class _Exporter:

@@ -13,8 +13,9 @@ from holdall.errors import ModelError
 from holdall.formats import mistaken
 from holdall.formats.onnx import structure, wire
 from holdall.formats.onnx.compressed import stored_type
-from holdall.formats.onnx.schema import as_dict, pb, subgraphs
+from holdall.formats.onnx.schema import TRANSPOSE_KEY, as_dict, pb, subgraphs
 from holdall.ir.sizes import typical
+from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import MOST_ELEMENTS
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_model_file
 
@@ -61,6 +62,15 @@ class OnnxFile:
         raise self.error(mistaken.what_it_is(file, "not an ONNX model", "give a model that was exported to ONNX"))
 
     def weight(self, tensor: pb.TensorProto) -> Weight:
+        """The numbers of a tensor. One that `unfold_transposes` has renamed holds them column by column."""
+        if len(tensor.dims) != 2 or as_dict(tensor.metadata_props).get(TRANSPOSE_KEY) != tensor.name:
+            return self._weight(tensor)
+        flipped = pb.TensorProto.FromString(tensor.SerializeToString())
+        flipped.dims.reverse()
+        stored = self._weight(flipped)
+        return TransposedWeight(stored) if isinstance(stored, FileWeight) else HeldWeight(stored.array().T)
+
+    def _weight(self, tensor: pb.TensorProto) -> Weight:
         sizes = tuple(tensor.dims)
         if (
             len(sizes) > _MOST_DIMENSIONS

@@ -38,6 +38,7 @@ else:
 __all__ = ["pb"]
 
 MAX_NESTING = 32  # Of functions, branches and loop bodies.
+TRANSPOSE_KEY = "holdall.transpose_of"  # On an initializer: the name of the weight whose transpose it holds.
 _TYPE_NAMES = {"FLOAT": "float32", "DOUBLE": "float64", "BOOL": "bool"} | {
     f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }

@@ -13,12 +13,13 @@ import numpy as np
 
 from holdall import _native
 from holdall.errors import InputError
+from holdall.formats.onnx.factors import fold_transposes, unfold_transposes, unmark
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.hoisting import hoist_weights
 from holdall.formats.onnx.importer import Importer
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters, tied_names
-from holdall.formats.onnx.schema import Undecided, Unsupported, as_dict, dtype_of, pb, tensors
-from holdall.formats.onnx.training import in_training_mode, training_info, with_updates
+from holdall.formats.onnx.schema import TRANSPOSE_KEY, Undecided, Unsupported, as_dict, dtype_of, pb, tensors
+from holdall.formats.onnx.training import drop_stale_training, in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.payloads import Payload
 from holdall.ir.graph import Graph
@@ -42,6 +43,8 @@ class OnnxSource:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = OnnxFile(path)
         self._model = self.file.parse()
+        unfold_transposes(self._model)
+        drop_stale_training(self._model)
         hoist_weights(self._model.graph)
         self.trained = find_parameters(self.file, self._model)
         self.metadata = as_dict(self._model.metadata_props)
@@ -101,13 +104,14 @@ class OnnxSource:
             model.metadata_props.add(key=key, value=value)
         writer = ModelWriter(model, self.file.files.values())
         for tensor in tensors(model):
-            if tensor.data_location == pb.TensorProto.EXTERNAL:
+            if tensor.data_location == pb.TensorProto.EXTERNAL or TRANSPOSE_KEY in as_dict(tensor.metadata_props):
                 writer.attach(tensor, Payload(self.file.weight(tensor)))
         for tensor in model.graph.initializer:
             holds = self.trained.get(tensor.name) or Trained(tensor.name, tensor.name)
             if holds.parameter in self.weights:
                 writer.attach(tensor, Payload(store[holds.parameter], holds.transposed))
-        return writer
+            unmark(tensor)
+        return fold_transposes(writer)
 
     def _import(self, assumed: Mapping[str, Dim], defer: bool = False) -> Graph:
         """The graph for inputs whose named sizes are what `assumed` says."""

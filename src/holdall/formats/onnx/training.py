@@ -20,6 +20,15 @@ def training_info(model: pb.ModelProto) -> pb.TrainingInfoProto | None:
     return next((each for each in model.training_info if each.algorithm.name == GRAPH_NAME), None)
 
 
+def drop_stale_training(model: pb.ModelProto) -> None:
+    """Removes a training graph whose weights are gone. A quantiser replaces them, and knows only the other graph."""
+    if info := training_info(model):
+        known = {"", *(each.name for each in (*model.graph.input, *model.graph.initializer))}
+        known.update(name for node in info.algorithm.node for name in node.output)
+        if not known.issuperset(name for node in info.algorithm.node for name in node.input):
+            model.training_info.remove(info)
+
+
 def in_training_mode(model: pb.ModelProto, info: pb.TrainingInfoProto) -> pb.ModelProto:
     """A model whose outputs include the new values of buffers."""
     graph = pb.GraphProto(

@@ -34,7 +34,7 @@ class ModelWriter:
 
     def check(self, path: str) -> None:
         """Raises InputError if `write` would be refused."""
-        nbytes = wire.total_bytes(wire.with_payloads(self.model, self._attached))
+        nbytes = wire.total_bytes(wire.with_payloads(self.model, self.attached))
         if nbytes > EMBEDDED_LIMIT and os.path.lexists(_data_path(path)) and not os.path.lexists(path):
             raise InputError(
                 f"the weights of {path!r} would replace {_data_path(path)!r}, which may be another model's; "
@@ -46,14 +46,14 @@ class ModelWriter:
 
     def write(self, path: str) -> None:
         self.check(path)
-        pieces = wire.with_payloads(self.model, self._attached)
+        pieces = wire.with_payloads(self.model, self.attached)
         if wire.total_bytes(pieces) > EMBEDDED_LIMIT:
             self._write_apart(path)
         else:
             with atomic_write(path) as file:
                 _write_pieces(file, pieces)
 
-    def _attached(self, tensor: pb.TensorProto) -> Payload | None:
+    def attached(self, tensor: pb.TensorProto) -> Payload | None:
         if tensor.data_location != pb.TensorProto.EXTERNAL:
             return None
         return self._payloads[int(as_dict(tensor.external_data)["offset"])]
@@ -63,7 +63,7 @@ class ModelWriter:
         with atomic_write(path) as file, atomic_write(data_path) as data:
 
             def move_out(tensor: pb.TensorProto) -> Payload | None:
-                payload = self._attached(tensor)
+                payload = self.attached(tensor)
                 if payload is None or payload.nbytes < wire.LIFTED_BYTES:
                     return payload
                 data.write(bytes(-data.tell() % _DATA_ALIGNMENT))
