@@ -14,7 +14,8 @@ from holdall.ir.types import Array
 from holdall.model import Model
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime import Options, Plan
+from holdall.runtime import Options, Plan, Session
+from holdall.runtime.forks import Lock
 
 _NARROWED_AT_ONCE = 1 << 14
 
@@ -27,20 +28,32 @@ class Compiled:
             raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
         self._session = model._session(options)
         self._halves = [name for name, each in model.outputs.items() if each.dtype == np.float16]
-        self._model, self._rewriter = model, options.rewriter
+        self._model, self._options = model, options
+        self._fed, self._switching = frozenset[str](), Lock()
 
     @property
     def graph(self) -> Graph:
         """The graph that runs. It is rewritten again when asked for, so as to take no room."""
-        return optimized(self._model.graph, self._rewriter)
+        return optimized(self._model.graph, self._options.rewriter)
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        outputs = self._session.run(feed)
+        with self._switching:
+            outputs = self._session_for(feed).run(feed)
         return outputs | {name: _narrowed(outputs[name]) for name in self._halves}
 
     def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
         """What a call with inputs of these shapes will hold and do. It runs nothing."""
-        return self._session.plan(shapes)
+        with self._switching:
+            return self._session_for(shapes).plan(shapes)
+
+    def _session_for(self, given: Mapping[str, Any]) -> Session:
+        """A fed initializer makes another graph. Only one is compiled at a time, so that the budget holds."""
+        defaults = self._model._defaults
+        if defaults and isinstance(given, Mapping) and (fed := frozenset(defaults.keys() & given)) != self._fed:
+            model = self._model._feeding(fed)
+            before, self._session, self._fed = self._session, model._session(self._options), fed
+            before.close()
+        return self._session
 
 
 def _narrowed(output: Array) -> Array:

@@ -107,6 +107,10 @@ class Model:
         """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
         from holdall.eager.models import call_graph, checked_feed
 
+        given = {**args[0], **named} if len(args) == 1 and isinstance(args[0], Mapping) else named
+        if fed := self._defaults.keys() & given.keys():
+            in_order = {} if given is not named else dict(zip(self.inputs, args, strict=False))
+            return self._feeding(fed)({**in_order, **given})
         outputs = call_graph(self.graph, self._store, checked_feed(self.graph, args, named), self._graph_for)
         for file in self._files():
             file.require_unchanged()
@@ -136,6 +140,18 @@ class Model:
         ready = self._optimized if options.rewriter is None else None
         graph = ready or self.graph
         return Session(graph, self._store, options, self._graph_for, is_optimized=bool(ready), like=like, arena=arena)
+
+    @property
+    def _defaults(self) -> Mapping[str, TensorType]:
+        """The inputs that may be left out, since the model's ONNX file has an initializer for each."""
+        return self._source.defaults if self._source and self._graph is self._source else {}
+
+    def _feeding(self, names: Iterable[str]) -> Model:
+        """The same model, with those of the names that are among its `_defaults` as inputs."""
+        if not (self._source and (fed := self._defaults.keys() & names)):
+            return self
+        source = self._source.feeding(fed)
+        return Model(source, {**source.weights, **self._store}, source.graph_for, source, self._metadata, self._files())
 
     def _check_save(self, path: str | os.PathLike[str]) -> None:
         """Raises what `save` would before it starts to write: for the name, the permission or the room."""

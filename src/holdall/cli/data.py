@@ -70,11 +70,12 @@ def open_model(arguments: Namespace) -> Model:
 
 
 def as_fed(model: Model, path: str | None, names: Collection[str] = ()) -> Model:
-    """A decoder runs with an empty past, unless the file or the names hold one."""
-    if cache := Decoder(model).cache:
-        given = names if path is None or is_raw(path) else open_arrays(path)
-        return model if any(name in given for name in cache) else without_cache(model)
-    return model
+    """The model with the inputs that the file or the names hold: initializers to override, and a past or none."""
+    if not (cache := Decoder(model).cache) and not model._defaults:
+        return model
+    given = names if path is None or is_raw(path) else open_arrays(path)
+    model = model._feeding(given)
+    return model if any(name in given for name in cache) else without_cache(model)
 
 
 def open_examples(path: str, model: Model, arguments: Namespace, like: Examples | None = None) -> Examples:

@@ -171,8 +171,8 @@ class InferenceSession:
         return _arguments(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """Empty, since a weight cannot be fed."""
-        return []
+        """The inputs that have an initializer, which `run` uses unless they are fed."""
+        return _arguments(self._model._defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
         """A .hold file keeps only the custom metadata."""

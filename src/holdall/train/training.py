@@ -185,16 +185,27 @@ class Training:
         self._require_open()
         saved.require_identity(self._identity(data), folder)
         if self._opened:
-            checkpoints.require_same_weights(saved.weights, self.checkpoint(data).weights)
+            checkpoints.require_same_weights(self._resumed(saved), self.checkpoint(data).weights)
 
     def restore(self, saved: checkpoints.Checkpoint, folder: checkpoints.Folder, data: str) -> None:
         self.require_resumable(saved, folder, data)
         self._end_evaluation()
+        weights = self._resumed(saved)
         if self._opened:
-            self._opened.weights.assign(saved.weights, spill=self._options.spill and self._opened.budget is not None)
-        self._restored, self.optimizer.lr = saved.weights, saved.notes.get("lr", self.optimizer.lr)
+            self._opened.weights.assign(weights, spill=self._options.spill and self._opened.budget is not None)
+        self._restored, self.optimizer.lr = weights, saved.notes.get("lr", self.optimizer.lr)
         if not self.ranks.agree_on(self.steps_done):
             raise InputError(f"the ranks see different checkpoints in {os.fspath(folder)!r}; use a shared folder")
+
+    def _resumed(self, saved: checkpoints.Checkpoint) -> Weights:
+        """A checkpoint's weights, less any buffers that it took for parameters. Those go back to the file's numbers."""
+        source = self.task.original._source
+        buffers = source.buffers if source else set()
+        return {
+            name: weight
+            for name, weight in saved.weights.items()
+            if (name.split("/", 2)[-1] if name.startswith("optimizer/") else name) not in buffers
+        }
 
     def _end_evaluation(self) -> None:
         if self._evaluator:

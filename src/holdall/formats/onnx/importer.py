@@ -42,7 +42,7 @@ from holdall.ops.tensor import Tensor
 # None stands for a value that a node failed to make. Its readers are checked, but not built.
 # An Unsupported stands for an optional output that is a problem only if something reads it.
 Values: TypeAlias = MutableMapping[str, Tensor | Several | Unsupported | None]
-Inputs: TypeAlias = Mapping[str, ValueType | Array | Unsupported]
+Inputs: TypeAlias = Mapping[str, ValueType | Array | Unsupported | str]  # A text names an earlier input to repeat.
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _NODES_PER_TRACE = 20  # What tracing a branch or body counts for. Each may be tried in several ways.
@@ -127,6 +127,9 @@ class Importer:
                     self.unsupported.add(str(value_type))
                     scope.values[name] = None
                     continue
+                if isinstance(value_type, str):
+                    scope.values[name] = scope.values[value_type]
+                    continue
                 if not isinstance(value_type, ValueType):
                     scope.values[name] = known(value_type, value_type.dtype)
                     continue
@@ -134,8 +137,9 @@ class Importer:
                 if name in assumed and all(map(must_equal, tensor.shape, shape := bound(assumed[name], numbers))):
                     scope.values[name] = ops.reshape(tensor, shape)
             _declare_inputs(scope.values, self.model.graph)
-            first = len(self.builder.nodes)
-            self._add_parameters(scope.values)
+            first, stored = len(self.builder.nodes), dict[str, Tensor | Several | Unsupported | None]()
+            self._add_parameters(stored)
+            scope.values.update({name: value for name, value in stored.items() if name not in inputs})
             self._decoding.update(self.builder.nodes[first:])
             results = self._run_graph(self.model.graph, scope)
             for port in (*(each for each in self.model.graph.input if each.name in inputs), *self.model.graph.output):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from holdall.formats.onnx.buffers import Buffers
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, as_dict, pb, subgraphs
 from holdall.formats.payloads import Payload, diagonal_sample, elements, is_filled_with
@@ -46,6 +48,20 @@ class Trained:
     parameter: str
     owner: str
     transposed: bool = False
+
+
+class Found(NamedTuple):
+    """What became of a file's initializers.
+
+    Attributes:
+        trained: Those that train, by name.
+        copies: For each that was added to take a merged weight apart, the one that the file has.
+        buffers: Those that a gradient reaches, but that were judged to be no parameters.
+    """
+
+    trained: dict[str, Trained]
+    copies: dict[str, str]
+    buffers: set[str]
 
 
 class _Reach:
@@ -124,6 +140,9 @@ class _Parameters:
         self.weights: dict[str, Weight] = {}
         self.settled: set[str] = set()  # Those that are neither to be split nor tied.
         self.separated: set[str] = set()
+        self.copies: dict[str, str] = {}
+        self.buffers: set[str] = set()
+        self._recorded = verdicts.keys()
         for name, tensor in self.tensors.items():
             if not _is_float(tensor.data_type):
                 continue
@@ -147,6 +166,7 @@ class _Parameters:
         tensor.name = name
         self.tensors[name], self.weights[name] = tensor, self.weights[original]
         self.taken.add(name)
+        self.copies[name] = self.copies.get(original, original)
         self.separated.update((original, name))
 
     def split_identities(self) -> None:
@@ -172,6 +192,15 @@ class _Parameters:
                     dropped.append(index)
         for index in reversed(dropped):
             del self.graph.node[index]
+
+    def set_buffers_aside(self, buffers: Buffers) -> None:
+        """They are marked, so that they stay among the model's weights and a saved file says what they are."""
+        for name in [x for x in self.weights if x not in self.settled and x not in self._recorded]:
+            if buffers.has(name, self.weights[name]):
+                self.tensors[name].metadata_props.add(key=TRAINABLE_KEY, value="false")
+                self.buffers.add(name)
+                self.separated.discard(name)
+                del self.weights[name]
 
     def split_fresh(self) -> None:
         """Weights that start as all 0 or all 1 arrive merged, so each use gets its own."""
@@ -234,13 +263,14 @@ def _looks_learned(name: str, weight: Weight) -> bool:
     return weight.type.rank > 0 and not is_mask and not _CONSTANT_NAME.search(str(name))
 
 
-def find_parameters(file: OnnxFile, model: pb.ModelProto) -> dict[str, Trained]:
-    """The trainable initializers, by name. Edits `model` so that weights which the exporter merged come apart."""
+def find_parameters(file: OnnxFile, model: pb.ModelProto) -> Found:
+    """Finds the initializers that train. Edits `model` so that weights which the exporter merged come apart."""
     parameters = _Parameters(file, model)
     parameters.split_identities()
+    parameters.set_buffers_aside(Buffers(model))
     parameters.split_fresh()
     parameters.settle()
-    return parameters.tied()
+    return Found(parameters.tied(), parameters.copies, parameters.buffers)
 
 
 def tied_names(graph: pb.GraphProto, trained: Mapping[str, Trained]) -> dict[str, list[str]]:

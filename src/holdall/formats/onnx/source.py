@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from holdall.errors import InputError
 from holdall.formats.onnx.factors import fold_transposes, unfold_transposes, unmark
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.hoisting import hoist_weights
-from holdall.formats.onnx.importer import Importer
+from holdall.formats.onnx.importer import Importer, Inputs
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_parameters, tied_names
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, Undecided, Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import drop_stale_training, in_training_mode, training_info, with_updates
@@ -28,6 +29,7 @@ from holdall.ir.types import Array, TensorType, ValueType
 from holdall.ir.weights import Weight, Weights
 
 _TRIAL_SIZES = (TYPICAL_SIZE, 224, 256, 384, 512, 1024, 32, 8, 2, 1)
+_FIRST_WITH_DEFAULTS = 4  # In older versions of the format, every initializer had to be listed as an input.
 _MOST_SPENT_NODES = 30_000  # After imports that expand by so many, no other sizes are tried.
 
 
@@ -46,12 +48,24 @@ class OnnxSource:
         unfold_transposes(self._model)
         drop_stale_training(self._model)
         hoist_weights(self._model.graph)
-        self.trained = find_parameters(self.file, self._model)
+        self.trained, self._copies, self.buffers = find_parameters(self.file, self._model)
         self.metadata = as_dict(self._model.metadata_props)
-        self.weights: dict[str, Weight] = {}
         self.training = training_info(self._model)
-        stored = {tensor.name for tensor in self._model.graph.initializer}
-        self._declared = {each.name: _input_type(each) for each in self._model.graph.input if each.name not in stored}
+        self._open(fed=())
+
+    def _open(self, fed: Collection[str]) -> None:
+        """Imports the graph. The initializers in `fed` are inputs of it."""
+        stored = {tensor.name: tensor for tensor in self._model.graph.initializer}
+        self.weights: dict[str, Weight] = {}
+        self._declared: dict[str, ValueType | Unsupported] = {}
+        self.defaults: dict[str, TensorType] = {}  # The inputs that an initializer stands in for unless they are fed.
+        for port in self._model.graph.input:
+            declared = _input_type(port, stored.get(port.name))
+            if port.name not in stored or port.name in fed:
+                self._declared[port.name] = declared
+            elif self._model.ir_version >= _FIRST_WITH_DEFAULTS and isinstance(declared, ValueType):
+                self.defaults[port.name] = _as_declared(declared.public(), port)
+        self._aliases = {name: original for name, original in self._copies.items() if original in fed}
         self._types = {name: each for name, each in self._declared.items() if isinstance(each, ValueType)}
         self._required: dict[str, int] = {}  # The named sizes that an import has found to allow only one number.
         self._spent_nodes = 0  # By all imports, beyond what the length of the file accounts for.
@@ -69,6 +83,12 @@ class OnnxSource:
             for value in self._model.graph.output
         }
 
+    def feeding(self, names: Collection[str]) -> OnnxSource:
+        """The same file, with these of its `defaults` as inputs."""
+        source = copy.copy(self)
+        source._open(fed={*names, *self._declared})
+        return source
+
     def header(self) -> tuple[str, str, str, str, str, int]:
         """The producer, the graph's name, the domain, the model's and the graph's descriptions, and the version."""
         model, graph = self._model, self._model.graph
@@ -79,7 +99,7 @@ class OnnxSource:
 
     def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
         """The inputs in `fixed` become constants, so that a branch on one is taken now."""
-        inputs: dict[str, ValueType | Array] = {**self._typed(shapes), **(fixed or {})}
+        inputs: Inputs = {**self._typed(shapes), **(fixed or {}), **self._aliases}
         return Importer(self.file, self._model, self.trained, numbers={}).build(inputs, {})
 
     def training_graph(self, shapes: Mapping[str, Shape] | None = None) -> Graph:
@@ -118,12 +138,13 @@ class OnnxSource:
         importer = Importer(self.file, self._model, self.trained)
         self._assumed = {name: _with_sizes(x, assumed) for name, x in self._types.items()}
         try:
-            graph = importer.build(self._declared, self._assumed, defer)
+            graph = importer.build({**self._declared, **self._aliases}, self._assumed, defer)
         finally:
             self._required = dict(filter(None, map(_solved, importer.builder.assumptions))) | self._required
             self._spent_nodes += max(importer.folder.tally.excess, 0)
         # What is marked as a weight stays one, though only training reads it, or nothing does.
         marked = {x.name for x in self._model.graph.initializer if TRAINABLE_KEY in as_dict(x.metadata_props)}
+        marked -= self._declared.keys()
         kept = {
             name: x for name, x in importer.builder.parameters.items() if name in marked or name in graph.parameters
         }
@@ -205,8 +226,11 @@ def _solved(assumption: Assumption) -> tuple[str, int] | None:
     return None
 
 
-def _input_type(value: pb.ValueInfoProto) -> ValueType | Unsupported:
+def _input_type(value: pb.ValueInfoProto, default: pb.TensorProto | None) -> ValueType | Unsupported:
     declared = value.type.tensor_type
+    if default is not None and not declared.HasField("shape"):
+        shape_of_rank = pb.TensorShapeProto(dim=[pb.TensorShapeProto.Dimension() for _ in default.dims])
+        declared = pb.TypeProto.Tensor(elem_type=default.data_type, shape=shape_of_rank)
     if not declared.HasField("shape") or len(declared.shape.dim) > _native.MAX_RANK:
         return Unsupported(f"input {value.name!r}, which is no tensor of a stated rank up to {_native.MAX_RANK}")
     shape = [_declared_size(size, f"{value.name}_{axis}") for axis, size in enumerate(declared.shape.dim)]
