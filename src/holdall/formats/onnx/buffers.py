@@ -85,7 +85,7 @@ def _is_sinusoidal(weight: Weight) -> bool:
 
 
 def _is_binary_mask(weight: Weight) -> bool:
-    """Whether it is a triangle of ones. Other patterns of 0 and 1, such as the identity, may be where training starts."""
+    """Whether it is a triangle of ones. Training may start from other such patterns, as from the identity."""
     *_, rows, columns = 1, 1, *map(typical, weight.type.shape)
     if rows != columns or not 2 < rows <= _SAMPLED_ELEMENTS:
         return False
