@@ -123,6 +123,18 @@ def test_a_model_learns_from_folders_of_pictures(command):
     assert command("run colours-tuned.onnx --input photos/red/a.jpg").out.startswith("red\t")
 
 
+@pytest.mark.parametrize("line", ["train colours --steps 1 --data photos", "run colours --input photos"])
+def test_a_damaged_picture_stops_the_command_or_is_counted(command, line):
+    small_data.image_model("colours")
+    for name in ("red/a.jpg", "red/b.jpg", "blue/a.jpg"):
+        write_picture(f"photos/{name}")
+    os.truncate("photos/red/b.jpg", 700)
+    refused, skipped = command(line), command(f"{line} --skip-bad-rows")
+    assert (refused.status, skipped.status) == (2, 0)
+    assert "cannot read 'photos/red/b.jpg'" in refused.err
+    assert "left out 1 bad picture(s), such as red/b.jpg" in skipped.err
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

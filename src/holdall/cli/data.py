@@ -111,7 +111,7 @@ def open_raw(
     if os.path.isdir(path) or path.lower().endswith(suffixes.IMAGES):
         from holdall.data.images import ImageExamples
 
-        request.refuse("pictures")
+        request.refuse("pictures", "--skip-bad-rows")
         if arguments.tokenizer is not None:
             raise InputError("--tokenizer does not apply to pictures; leave it out")
         examples = ImageExamples(request)
