@@ -12,6 +12,7 @@ import numpy as np
 
 from holdall import ops
 from holdall.decoders import Cached, Decoder
+from holdall.description import Kind, describe
 from holdall.errors import DivergedError, InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Dim, Shape, must_equal, symbol, typical
@@ -56,6 +57,7 @@ def continuation(model: Model, prompt: Sequence[int], new_tokens: int, options: 
     if decoder.unknown or decoder.tokens not in model.inputs:
         taken = ", ".join(f"{name!r} {model.inputs[name]}" for name in decoder.unknown or model.inputs)
         raise InputError(f"generate needs a language model that takes tokens, but this one takes {taken or 'nothing'}")
+    describe(model).require_causal(options, "generate", "name a model such as GPT-2 or Llama")
     kind = _Remembering if decoder.cache else _Rereading
     return kind(decoder, prompt, len(prompt) + new_tokens - 1, options)
 
@@ -67,6 +69,12 @@ def vocabulary_size(model: Model) -> int:
         raise InputError(
             f"generate needs scores of [batch, positions, words], but {name!r} is {model.outputs[name]}; "
             "name a causal language model"
+        )
+    described = describe(model)
+    if described.kind != Kind.LANGUAGE and (described.vocabulary_size or described.class_names):
+        raise InputError(
+            f"generate needs logits over the model's vocabulary, but {name!r} is {model.outputs[name]}, which holds "
+            f"{described.kind}; name a causal language model"
         )
     return shape[2]
 

@@ -11,8 +11,8 @@ import small_models as small
 
 import holdall as ha
 from holdall import lite, ort
-from holdall.data.classes import class_names
 from holdall.data.tokenizer import with_tokenizer
+from holdall.description import describe
 
 
 @pytest.fixture
@@ -35,7 +35,11 @@ def test_a_revision_is_the_same_model_after_a_push(hub, monkeypatch):
     hub.push("someone/tiny", "first", branch="refs/pr/1")
     for name, commit, count in [("", second, 3), (f"@{first}:onnx/model.onnx", first, 2), ("@refs/pr/1", first, 2)]:
         model = ha.load(f"someone/tiny{name}")
-        assert (model._revision, len(class_names(model)), model.outputs["logits"].shape[1]) == (commit, count, count)
+        assert (model._revision, len(describe(model).class_names), model.outputs["logits"].shape[1]) == (
+            commit,
+            count,
+            count,
+        )
     with pytest.raises(ha.ModelError, match="has no revision 'v9'"):
         ha.load("someone/tiny@v9")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -79,7 +83,7 @@ def test_a_closed_repository_says_how_to_get_in(hub, monkeypatch, access, token,
     with pytest.raises(ha.ModelError, match=advice):
         ha.load("someone/tiny")
     monkeypatch.setenv("HF_TOKEN", mock_hub.TOKEN)
-    assert class_names(ha.load("someone/tiny")) == ("neg", "pos")
+    assert describe(ha.load("someone/tiny")).class_names == ("neg", "pos")
 
 
 def with_external_data(location):

@@ -41,11 +41,12 @@ def test_text_without_spaces_is_cut_between_characters(continued, oracle):
     )
 
 
-def test_a_long_text_is_read_in_windows_all_along_it(continued, oracle, monkeypatch):
+def test_a_run_that_reads_little_of_a_long_text_gets_samples_from_all_along_it(continued, oracle, monkeypatch):
     monkeypatch.setattr("holdall.data.corpus.TOKENIZED_BYTES", 1000)
     text = " ".join(f"fox{number}" for number in range(10_000, 14_000))
     Path("a.txt").write_text(text)
-    blocks = labels_of(continued("a.txt"))
+    assert [token for block in labels_of(continued("a.txt")) for token in block] == oracle.encode(text)
+    blocks = labels_of(continued("a.txt", most_examples=8))
     assert len(blocks) == pytest.approx(len(oracle.encode(text)) / 64, rel=0.02)
     places = [text.index(oracle.decode(block)) for block in blocks]
     np.testing.assert_allclose(places, np.linspace(0, len(text), len(blocks), endpoint=False), atol=12)
@@ -94,7 +95,7 @@ def test_texts_are_cut_as_the_library_cuts_them(labelled, continued, folder):
         texts = [" ".join(letters) for letters in ("abcdefgh"[:first], "stuvwxyz"[:second]) if letters]
         library.enable_truncation(length)
         expected = library.encode(*texts)
-        assert tokenizer.encode_example(texts, length) == (expected.ids, expected.type_ids)
+        assert tokenizer.encode_example(texts, length)[:2] == (expected.ids, expected.type_ids)
 
 
 def test_the_padding_and_truncation_of_a_tokenizer_file_are_not_used(oracle):

@@ -8,8 +8,8 @@ import small_data
 import small_models as small
 
 import holdall as ha
-from holdall.data.classes import class_names
 from holdall.data.tokenizer import Tokenizer, with_tokenizer
+from holdall.description import describe
 
 
 @pytest.mark.parametrize("name", ["theirs", "theirs/onnx", "theirs/onnx/model.onnx", "theirs/ONNX-int8/model.onnx"])
@@ -17,7 +17,7 @@ def test_companions_are_found_beside_or_above(name):
     small_data.text_model("theirs")
     shutil.copytree("theirs/onnx", "theirs/ONNX-int8")
     model = ha.load(name)
-    assert class_names(model) == ("neg", "pos")
+    assert describe(model).class_names == ("neg", "pos")
     assert Tokenizer(model).encode("Good film") == [2, 5, 9, 3]
 
 
@@ -28,11 +28,11 @@ def test_a_saved_model_carries_them_along(suffix):
     small_data.byte_tokenizer().save("tokenizer.json")  # Another model's.
     ha.load(f"saved.{suffix}").save("again.onnx")
     model = ha.load("again.onnx")
-    assert (class_names(model), Tokenizer(model).encode("Good film")) == (("no", "sí"), [2, 5, 9, 3])
+    assert (describe(model).class_names, Tokenizer(model).encode("Good film")) == (("no", "sí"), [2, 5, 9, 3])
     served = onnxruntime.InferenceSession("again.onnx").get_modelmeta().custom_metadata_map
     assert served["vocab.txt"].split() == small_data.WORDS
     assert json.loads(served["config.json"])["id2label"] == {"0": "no", "1": "sí"}
-    assert set(with_tokenizer(model, "tokenizer.json").metadata) == {"config.json", "tokenizer.json"}
+    assert set(with_tokenizer(model, "tokenizer.json").metadata) == {"config.json", "tokenizer.json", "holdall.tuning"}
 
 
 @pytest.mark.parametrize("content", ['{"password": "hunter2"}', "not JSON"])
@@ -60,7 +60,7 @@ def test_a_hub_name_is_found_in_the_cache_without_a_connection(monkeypatch):
     (repository / "refs/main").write_text(commit)
     monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert class_names(ha.load("someone/tiny")) == ("neg", "pos")
+    assert describe(ha.load("someone/tiny")).class_names == ("neg", "pos")
     with pytest.raises(ha.ModelError, match="'someone/absent' is no file or folder here, and the hub did not"):
         ha.load("someone/absent")
 

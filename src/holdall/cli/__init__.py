@@ -28,6 +28,7 @@ class Result(NamedTuple):
     figures: dict[str, Any]
     lines: list[str]
     is_summary: bool = False  # The work is in a file, so the command has succeeded even if nobody reads this.
+    failure: str | None = None  # Part of the work has failed, though there is a result for the rest.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     prepare_streams()
     try:
         with unwinding_on_signals():
-            status, result = 0, _run(parse_arguments(argv))
+            result = _run(parse_arguments(argv))
+        status = FAILED if result.failure else 0
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         return _stop_printing(FAILED)
     except (HoldallError, OSError, MemoryError, KeyboardInterrupt) as error:
@@ -49,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             say(f"holdall: cannot print the result: {error.strerror}")
         is_needed = not result.is_summary or (has_reader and "--json" in argv)
         return _stop_printing(status or FAILED * is_needed)
+    if result.failure:
+        say(f"holdall: {result.failure}")
     return status
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from holdall.budget import format_size
 from holdall.cli import Result
+from holdall.cli.files import embedded_lines
 from holdall.errors import InputError
 from holdall.formats.atomic import require_room
 from holdall.formats.locations import MODEL_SUFFIXES
@@ -25,6 +26,8 @@ def main(arguments: Namespace) -> Result:
     model = _from_transformers(checkpoint, output) if checkpoint else load(arguments.model)
     model.save(output)
     lines = [f"saved {output} ({format_size(os.path.getsize(output))})"]
+    if suffix != ".safetensors":
+        lines += embedded_lines(checkpoint.metadata if checkpoint else model._metadata)
     if suffix == ".hold":
         lines += [f"it runs at sizes where {condition}" for condition in model.graph.assumptions]
     return Result({"weight_bytes": sum(model._store[name].nbytes for name in model.weights)}, lines)

@@ -137,10 +137,17 @@ def _request(path: str, model: Model, arguments: Namespace, is_training: bool, l
         max_length=arguments.max_length,
         scratch_dir=scratch_folder(arguments),
         like=like,
+        most_examples=None if like else _most_examples(arguments),
         encoding=arguments.encoding,
         header=arguments.header,
         skip_bad_rows=arguments.skip_bad_rows,
     )
+
+
+def _most_examples(arguments: Namespace) -> int | None:
+    """How many examples the command reads, where the flags tell."""
+    steps = 1 if arguments.command == "plan" else getattr(arguments, "steps", None)
+    return steps * (arguments.batch_size or DEFAULT_BATCH_SIZE) if steps else None
 
 
 def scratch_folder(arguments: Namespace) -> str | None:
@@ -152,6 +159,8 @@ def scratch_folder(arguments: Namespace) -> str | None:
 def batches_of(examples: Examples, model: Model, size: int | None, seed: int | None, ranks: int = 1) -> Batches:
     """Of `size` examples over all ranks, or else the default or what the model's first axis is fixed to."""
     fixed = _fixed_batch_size(model)
+    if examples.is_unpadded:
+        return Batches(examples, 1, seed)
     if fixed is None:
         return Batches(examples, min(size or DEFAULT_BATCH_SIZE, examples.count), seed)
     batches = Batches(examples, fixed * ranks, seed, is_fixed=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from holdall.errors import InputError
 from holdall.formats.atomic import require_room
+from holdall.formats.companions import Metadata
 from holdall.model import Model
 
 
@@ -29,3 +30,11 @@ def require_single_array(path: str | None, arrays: int) -> None:
 def model_files(model: Model) -> list[str]:
     """The file that a model was loaded from, and those that hold its weights."""
     return [file.path for file in model._files()]
+
+
+def embedded_lines(metadata: Metadata) -> list[str]:
+    """Names the files that saving a model copies into it, if there are any."""
+    if not (paths := metadata.paths):
+        return []
+    folder = os.path.commonpath([path.parent for path in paths])
+    return [f"embedded from {folder}: {', '.join(os.path.relpath(path, folder) for path in paths)}"]

@@ -12,23 +12,24 @@ from holdall.cli import Result
 from holdall.cli.data import open_model
 from holdall.cli.memory import Inputs, fit_budget, peak_resident_bytes
 from holdall.cli.sessions import Stopwatch, reserve_disk, session_options
+from holdall.data.detokenizer import Detokenizer
 from holdall.data.tokenizer import Tokenizer
+from holdall.description import describe
 from holdall.errors import InputError, printable
 from holdall.generation import SAMPLING_BYTES, continuation, sampler, vocabulary_size
+from holdall.model import Model
 from holdall.report.terminal import counted, discard_output, format_seconds, say
 from holdall.runtime import Options
 from holdall.runtime.uses import Use
 
 RECORD_BYTES = 200  # For each token: its number, its time and its text, as Python objects and then as JSON.
-CONTEXT_TOKENS = 4  # How a token is spelt may depend on those before it, as a word's leading space does.
-INCOMPLETE = "\ufffd"  # What the first bytes of a character are decoded as.
 
 
 def main(arguments: Namespace) -> Result:
     model = open_model(arguments)
     words, tokenizer = vocabulary_size(model), Tokenizer(model)
     prompt = _prompt_tokens(arguments.prompt, arguments.chat, tokenizer, words)
-    most = _new_token_count(arguments.max_new_tokens, len(prompt), tokenizer.max_length)
+    most = _new_token_count(arguments.max_new_tokens, len(prompt), _longest_text(model))
     text = continuation(model, prompt, most, Options(**session_options(arguments)))
     with contextlib.closing(text.session) as session:
         remedy = "lower --max-new-tokens" if most >= len(prompt) else "shorten the prompt"
@@ -68,6 +69,13 @@ def _prompt_tokens(prompt: str, is_chat: bool, tokenizer: Tokenizer, words: int)
     return tokens or [tokenizer.begin_id or 0]
 
 
+def _longest_text(model: Model) -> int | None:
+    described = describe(model)
+    # The last token is written but never read, so a text may be one longer than an input.
+    by_graph = described.longest_input and described.longest_input + 1
+    return min(filter(None, (described.declared_length, by_graph)), default=None)
+
+
 def _new_token_count(wanted: int, prompt_length: int, limit: int | None) -> int:
     if limit is None or prompt_length + wanted <= limit:
         return wanted
@@ -83,22 +91,15 @@ class _Stream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], prints: bool) -> None:
         self.text, self.is_cut = "", False
         self._tokenizer, self._prints = tokenizer, prints
-        self._context, self._pending = list(prompt[-CONTEXT_TOKENS:]), list[int]()
+        self._detokenizer = Detokenizer(tokenizer, prompt)
 
     def add(self, token: int) -> None:
         if token not in self._tokenizer.end_ids:
-            self._pending.append(token)
-        if (piece := self._piece()) and not piece.endswith(INCOMPLETE):
-            self._emit(piece)
-            self._context, self._pending = (self._context + self._pending)[-CONTEXT_TOKENS:], []
+            self._emit(self._detokenizer.add(token))
 
     def close(self) -> None:
-        self._emit(self._piece())
+        self._emit(self._detokenizer.rest())
         self._print("\n")
-
-    def _piece(self) -> str:
-        before, after = (self._tokenizer.decode(each) for each in (self._context, self._context + self._pending))
-        return after.removeprefix(before) if after.startswith(before) else self._tokenizer.decode(self._pending)
 
     def _emit(self, piece: str) -> None:
         self.text += piece

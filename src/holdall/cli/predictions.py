@@ -12,21 +12,27 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from holdall.data.examples import Origin
-from holdall.data.results import Describer
+from holdall.data.results import ERROR, Describer
 from holdall.data.suffixes import DELIMITERS
-from holdall.errors import printable
+from holdall.errors import abridged, printable
 from holdall.formats.arrays import ArraySource, save_arrays
 from holdall.formats.atomic import atomic_write
 from holdall.formats.spool import Spool
 from holdall.ir.types import Array, TensorType
+from holdall.report.terminal import counted
 
 SHOWN_NUMBERS = 4
-_SHOWN_CHARACTERS = 80
+_SHOWN_CHARACTERS, _SHOWN_FAILURES = 80, 5
 _JSON_LINES = (".jsonl", ".ndjson")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Sink(ABC):
+    @property
+    def failure(self) -> str | None:
+        """What went wrong with some examples, though the others have their results."""
+        return None
+
     @abstractmethod
     def add(self, origins: Iterable[Origin], results: Mapping[str, Array]) -> None:
         """`origins` says where each row of the results comes from."""
@@ -42,11 +48,23 @@ def first_numbers(numbers: Sequence[float], count: int) -> str:
 
 class _Rows(Sink):
     def __init__(self, describe: Describer) -> None:
-        self._describe = describe
+        self.describer, self._failed_count, self._failed = describe, 0, list[str]()
 
     def add(self, origins: Iterable[Origin], results: Mapping[str, Array]) -> None:
-        for fields, origin in zip(self._describe(results), origins, strict=False):
+        for origin, fields in self.describer(results, origins):
+            if ERROR in fields:
+                self._failed_count += 1
+                self._failed = [*self._failed, f"{origin.kind} {origin.place}"][: _SHOWN_FAILURES + 1]
             self._add_row(origin, fields)
+
+    @property
+    def failure(self) -> str | None:
+        if not self._failed:
+            return None
+        return (
+            f"the model's output is not finite for {counted(self._failed_count, 'example')} "
+            f"({abridged(self._failed, _SHOWN_FAILURES)}); look for NaN or huge numbers in the input"
+        )
 
     @abstractmethod
     def _add_row(self, origin: Origin, fields: dict[str, Any]) -> None: ...
@@ -54,6 +72,12 @@ class _Rows(Sink):
 
 class Printed(_Rows):
     def _add_row(self, origin: Origin, fields: dict[str, Any]) -> None:
+        if ERROR in fields:
+            fields = {ERROR: f"error: {fields[ERROR]}"}
+        elif "tokens" in fields:
+            tagged = (f"{token}/{label}" for token, label in zip(fields["tokens"], fields["labels"], strict=True))
+            print(printable(" ".join(tagged)), flush=True)
+            return
         cells = [
             first_numbers(each, len(each)) if isinstance(each, list) else f"{each:.4f}" if key == "score" else str(each)
             for key, each in fields.items()
@@ -92,7 +116,10 @@ class _Table(_Rows):
             return
         cells: dict[str, object] = {}
         for key, each in row.items():
-            cells |= {f"{key}_{at}": x for at, x in enumerate(each)} if isinstance(each, list) else {key: _inert(each)}
+            if key == "embedding":
+                cells |= {f"{key}_{at}": x for at, x in enumerate(each)}
+            elif key != ERROR:  # Its row has empty cells.
+                cells[key] = _inert(" ".join(map(str, each)) if isinstance(each, list) else each)
         if not self._has_header:
             self._has_header = True
             self._writer.writerow(cells)

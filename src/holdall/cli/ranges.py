@@ -1,19 +1,18 @@
 """Checks labels and token numbers before step 1, so that a bad one does not end a run hours later."""
 
 from holdall.data.batches import Batches
-from holdall.data.classes import score_count
-from holdall.data.tokens import table_rows
+from holdall.description import describe
+from holdall.description.lookups import index_limits
 from holdall.errors import InputError
 from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS, class_axis
+from holdall.train.losses import LABELS, MASK
 
 
 def _allowed(model: Model, loss: str | None) -> dict[str, range]:
     """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
-    allowed = {name: range(-rows, rows) for name, rows in table_rows(model.graph).items()}
-    axis = class_axis(model.graph) if loss == "cross_entropy" else -1
-    if loss != "mse" and (classes := score_count(model, axis)) is not None:
+    allowed = {name: range(-rows, rows) for name, rows in index_limits(model.graph).items()}
+    if loss != "mse" and (classes := describe(model).score_count) is not None:
         allowed[LABELS] = range(classes)
     return allowed
 
@@ -35,5 +34,22 @@ def require_in_range(model: Model, batches: Batches, steps: int) -> None:
                     f"{kind} {numbers[first]} is out of range in example {rows[first[0]]} of {name!r}: "
                     f"there are {allowed.stop} {counted}, numbered from 0; correct the data"
                     + ", or give --classes for a new head"
-                    * (name == LABELS and loss == "cross_entropy" and class_axis(model.graph) == -1)
+                    * (name == LABELS and loss == "cross_entropy" and describe(model).class_axis == -1)
                 )
+    _require_a_label(batches)
+
+
+def _require_a_label(batches: Batches) -> None:
+    """Refuses data in which no label counts, so that every loss would be 0."""
+    examples, is_continued = batches.examples, batches.examples.loss == "causal_lm"
+    has_labels = LABELS in examples.types(1)[0]
+    name, ignored = (LABELS, IGNORED_LABEL) if has_labels else (MASK, 0)
+    for step in range(batches.per_epoch):
+        if examples.loss == "mse" or (found := examples.unchecked(name, batches.all_rows(step))) is None:
+            return
+        if ((found[1][..., 1:] if is_continued else found[1]) != ignored).any():
+            return
+    raise InputError(
+        f"there is nothing to learn from: in all {examples.count:,} examples, {name!r} is {ignored}"
+        f"{' after the first position' * is_continued}, which means ignored; correct the data"
+    )

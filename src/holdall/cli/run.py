@@ -47,17 +47,19 @@ def main(arguments: Namespace) -> Result:
         outputs = stopwatch.run(feed, arguments.repeat)
     outputs = embed(outputs, feed) if embed else outputs
     lines = [_summary(name, array) for name, array in outputs.items()]
+    failure = None
     if output is not None:
         if describe is None:
             save_arrays(output, outputs)
         else:
             with table_file(output, describe) as table:
                 table.add((Origin("row", row, "") for row in itertools.count()), outputs)
+            failure = table.failure
         is_named_so = describe or output.lower().endswith((".npz", ".npy", ".safetensors"))
         lines.append(f"saved {output}" + " (as a .npz file)" * (not is_named_so))
     figures = {**fit.figures_after_run(), **profile.finish(), "step_seconds": stopwatch.seconds}
     figures["measured_process_bytes"] = peak_resident_bytes()
-    return Result(figures, [*lines, *figure_lines(figures)])
+    return Result(figures, [*lines, *figure_lines(figures)], failure=failure)
 
 
 def _summary(name: str, array: Array) -> str:

@@ -8,9 +8,11 @@ from typing import Any
 from holdall.cli.arguments import DEFAULT_OPTIMIZER, OPTIMIZERS, TASK_FLAGS
 from holdall.cli.sessions import session_options
 from holdall.data.examples import Examples
+from holdall.description import Kind, describe
 from holdall.errors import InputError
 from holdall.model import Model
 from holdall.optim import Optimizer
+from holdall.train.head import NO_POOL
 from holdall.train.losses import LABELS
 from holdall.train.padding import with_pad_token
 from holdall.train.trainer import Trainer
@@ -37,6 +39,9 @@ def open_training_for(examples: Examples, model: Model, rate: float, arguments: 
         classes = names
     labels = examples.types(1)[0].get(LABELS)
     is_per_example = labels is not None and len(labels.shape) <= 1 + (examples.loss == "mse")
-    pool = arguments.pool or ("mean" if classes and is_per_example else None)
+    pool = arguments.pool
+    if classes and not pool and labels is not None:
+        pool = "mean" if is_per_example else None if describe(model).kind == Kind.TAGS else NO_POOL
+    model = examples.recorded_in(model)
     model = with_pad_token(model, examples.pad_token) if classes else model
     return open_training(model, str(examples.loss), rate, arguments, classes=classes, pool=pool, **more)

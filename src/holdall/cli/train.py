@@ -14,6 +14,7 @@ from holdall.budget import auto_budget, format_size
 from holdall.cli import Result
 from holdall.cli.arguments import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER
 from holdall.cli.data import batches_of, open_examples, open_model
+from holdall.cli.files import embedded_lines
 from holdall.cli.interrupts import Interrupts, Stopped
 from holdall.cli.job import Job
 from holdall.cli.memory import Fit, current_resident_bytes, peak_resident_bytes
@@ -124,6 +125,8 @@ def _train(
         fit = _fit(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files)
         profile.watch(fit.session)
         _describe_weights(training, arguments)
+        for line in embedded_lines(model._metadata):
+            say(line)
         kept = f"checkpoint {job.folder}" if job.folder else "no checkpoint"
         say(f"settings: {_settings(arguments, training, job)}, output {outputs.model}, {kept}")
         each_rank = f", on each of {ranks.size} ranks" * (ranks.size > 1)

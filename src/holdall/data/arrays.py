@@ -6,12 +6,13 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from holdall.data.examples import BatchType, Examples, digest
+from holdall.description import describe
 from holdall.errors import InputError
 from holdall.formats.arrays import ArraySource
 from holdall.ir.types import Array, TensorType
 from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS, scores_its_vocabulary, tokens_name
+from holdall.train.losses import LABELS, tokens_name
 
 SAMPLED_EXAMPLES = 32
 
@@ -50,7 +51,7 @@ def implied_loss(model: Model, arrays: Mapping[str, ArraySource]) -> str:
     graph, labels = model.graph, arrays.get(LABELS)
     if labels is not None and labels.dtype.kind == "f":
         return "mse"
-    if scores_its_vocabulary(graph) and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):
+    if describe(model).is_language_model and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):
         return "causal_lm"
     return "cross_entropy"
 

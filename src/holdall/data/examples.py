@@ -13,6 +13,7 @@ from holdall.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
     from holdall.data.labels import Labels
+    from holdall.model import Model
 
 BatchType: TypeAlias = dict[str, TensorType]
 
@@ -23,6 +24,7 @@ class Origin(NamedTuple):
     kind: str
     place: int | str
     caption: str
+    tokens: Sequence[str | None] = ()  # For a model that tags them. None is one that is no part of the text.
 
 
 class Examples(ABC):
@@ -39,6 +41,8 @@ class Examples(ABC):
     pad_token: int | None = None
     # The most that `read` holds while it works, beside the batch that it gives.
     reading_bytes = 0
+    # Whether they are run one at a time, each at its own length, of which `types` gives only the longest.
+    is_unpadded = False
     # What the user should be told about how the data was understood.
     notes: Sequence[str] = ()
 
@@ -61,6 +65,10 @@ class Examples(ABC):
     def origin(self, row: int) -> Origin:
         """Where an example is in the data."""
         return Origin("row", row, "")
+
+    def recorded_in(self, model: Model) -> Model:
+        """A model that is to be tuned on these, with what its users need to make the same inputs."""
+        return model
 
     def _adopt(self, labels: Labels) -> None:
         """Once they have all been seen."""
@@ -97,6 +105,9 @@ class _Part(Examples):
 
     def origin(self, row: int) -> Origin:
         return self._whole.origin(*self._rows([row]))
+
+    def recorded_in(self, model: Model) -> Model:
+        return self._whole.recorded_in(model)
 
     def fingerprint(self) -> str:
         return digest(self._whole.fingerprint(), self._places)

@@ -1,86 +1,138 @@
-"""A model's outputs as people want them: a class with its probability, a number, or an embedding."""
+"""A model's outputs as people want them: a class with its probability, a tag for each token, a number, an embedding."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from holdall.data.classes import class_names
+from holdall.data.examples import Origin
+from holdall.description import Kind, describe
+from holdall.description.pipeline import SENTENCE_EMBEDDING, Dense, Pipeline, declared_pipeline, normalized
+from holdall.description.signature import prediction_name
 from holdall.errors import InputError
-from holdall.formats.companions import CONFIG
 from holdall.ir.types import FLOAT32, Array
 from holdall.model import Model
 from holdall.runtime.feeds import Shapes
-from holdall.train.losses import prediction_name
 from holdall.train.objectives import output_shapes
 from holdall.train.padding import paddings
 
-EMBEDDINGS = "embeddings"
+EMBEDDINGS, ERROR = "embeddings", "error"
 _COPIES = 4
-_LEAST_NORM = 1e-12
 
 
 class Embedder:
-    """Pools a vector for each token into one for each example, and perhaps gives that a length of 1."""
+    """Gives each example one vector: as the model declares, or by `pool` from a vector for each token."""
 
     def __init__(self, model: Model, pool: str | None, normalize: bool) -> None:
-        self._model, self._output, self._normalize = model, prediction_name(model.graph), normalize
-        declared = model.outputs[self._output]
-        if len(declared.shape) != 3 and (pool or len(declared.shape) != 2):
-            way_out = "leave out --pool" if len(declared.shape) == 2 else "leave out --pool and --normalize"
-            raise InputError(f"{self._output!r} is {declared}, which is no vector for each token; {way_out}")
-        self._pool = (pool or "mean") if len(declared.shape) == 3 else None
-        self._paddings = paddings(model)
+        has_own = not pool and SENTENCE_EMBEDDING in model.outputs
+        self._model, self._output = model, SENTENCE_EMBEDDING if has_own else prediction_name(model.graph)
+        output = model.outputs[self._output]
+        if len(output.shape) != 3 and (pool or len(output.shape) != 2):
+            way_out = "leave out --pool" if len(output.shape) == 2 else "leave out --pool and --normalize"
+            raise InputError(f"{self._output!r} is {output}, which is no vector for each token; {way_out}")
+        if len(output.shape) == 2:
+            pipeline = Pipeline(())
+        elif pool or not describe(model).gives_embeddings:
+            pipeline = Pipeline((pool or "mean",))
+        else:
+            pipeline = declared_pipeline(model._metadata) or Pipeline()
+        if normalize and pipeline.steps[-1:] != (normalized,):
+            pipeline = pipeline._replace(steps=(*pipeline.steps, normalized))
+        self._pipeline, self._paddings = pipeline, paddings(model)
+
+    def __str__(self) -> str:
+        poolings, steps = self._pipeline
+        first = f"{' and '.join(poolings)} pooling (--pool)" if poolings else f"the output {self._output!r}"
+        return ", ".join([first, *("a dense layer" if isinstance(each, Dense) else "normalized" for each in steps)])
+
+    def width(self, shapes: Shapes) -> int:
+        """The length of each vector, for inputs of these shapes."""
+        return self._pipeline.width(output_shapes(self._model, shapes)[self._output][-1])
 
     def nbytes(self, shapes: Shapes) -> int:
         """What it holds for inputs of these shapes, beside the outputs."""
         shape = output_shapes(self._model, shapes)[self._output]
-        return _COPIES * shape[0] * (shape[1] + shape[-1]) * FLOAT32.itemsize
+        widest = shape[-1] * len(self._pipeline.poolings) + self.width(shapes)
+        return _COPIES * shape[0] * (shape[1] + widest) * FLOAT32.itemsize
 
     def __call__(self, outputs: Mapping[str, Array], feed: Mapping[str, Array]) -> dict[str, Array]:
         vectors = outputs[self._output]
-        if self._pool == "cls":
-            vectors = vectors[:, 0]
-        elif self._pool == "mean":
+        if self._pipeline.poolings:
             masks = (feed[name] != number for name, number in self._paddings if feed[name].shape == vectors.shape[:2])
-            mask = next(masks, np.ones(vectors.shape[:2], bool))[:, :, None]
-            vectors = vectors.sum(1, FLOAT32, where=mask) / np.maximum(mask.sum(1, FLOAT32), 1)
-        if self._normalize:
-            vectors = vectors / np.maximum(np.sqrt(np.square(vectors).sum(1, keepdims=True)), _LEAST_NORM)
+            mask = next(masks, np.ones(vectors.shape[:2], bool))
+            vectors = np.concatenate([_pooled(vectors, mask, mode) for mode in self._pipeline.poolings], 1)
+        with np.errstate(all="ignore"):  # A row that is not finite is reported by whoever shows it.
+            for step in self._pipeline.steps:
+                vectors = step(vectors)
         return {EMBEDDINGS: vectors}
+
+
+def _pooled(vectors: Array, mask: Array, mode: str) -> Array:
+    if mode in ("cls", "lasttoken"):
+        places = mask.argmax(1) if mode == "cls" else -1 - mask[:, ::-1].argmax(1)
+        return np.asarray(vectors[np.arange(len(vectors)), places])
+    if mode == "max":
+        return np.asarray(vectors.max(1, where=mask[:, :, None], initial=-np.inf))
+    if mode == "weightedmean":
+        weights = (mask.cumsum(1) * mask).astype(FLOAT32)
+        return np.asarray(np.einsum("bp,bpw->bw", weights, vectors) / np.maximum(weights.sum(1, keepdims=True), 1))
+    counts = np.maximum(mask.sum(1, FLOAT32, keepdims=True), 1)
+    return np.asarray(vectors.sum(1, FLOAT32, where=mask[:, :, None]) / (counts if mode == "mean" else np.sqrt(counts)))
 
 
 class Describer:
     """Gives the fields of each example's row in a table of results."""
 
     def __init__(self, model: Model, embeds: bool) -> None:
-        self._output, self._embeds = EMBEDDINGS if embeds else prediction_name(model.graph), embeds
-        if not embeds and len((declared := model.outputs[self._output]).shape) not in (1, 2):
+        self._model, self._embeds, described = model, embeds, describe(model)
+        self._output = EMBEDDINGS if embeds else prediction_name(model.graph)
+        rank = 2 if embeds else len(model.outputs[self._output].shape)
+        self._tags = rank == 3 and described.kind == Kind.TAGS
+        if rank not in (1, 2) and not self._tags:
             raise InputError(
-                f"{self._output!r} is {declared}, which is no score for each class; "
+                f"{self._output!r} is {model.outputs[self._output]}, which is no score for each class; "
                 "give --pool for embeddings, or save the numbers with --output FILE.npz"
             )
-        self._names = None if embeds else class_names(model)
-        self._problem = model._metadata.settings(CONFIG).get("problem_type")
+        self._names, self._is_multi_label = described.class_names, described.is_multi_label
+        self._has_probabilities = described.activation is not None
 
-    def __call__(self, results: Mapping[str, Array]) -> Iterator[dict[str, Any]]:
-        for numbers in map(np.atleast_1d, results[self._output]):
-            if self._embeds:
-                yield {"embedding": _exact(numbers)}
-            elif len(numbers) == 1:
-                yield {"value": _exact(numbers)[0]}
+    def cells(self, shapes: Shapes, embedding_width: int | None) -> int:
+        """About how many numbers and words a row has, for inputs of these shapes."""
+        return 3 * output_shapes(self._model, shapes)[self._output][1] if self._tags else embedding_width or 0
+
+    def __call__(
+        self, results: Mapping[str, Array], origins: Iterable[Origin]
+    ) -> Iterator[tuple[Origin, dict[str, Any]]]:
+        """Where the output is not finite, the fields are empty and there is an `error` among them."""
+        for numbers, origin in zip(map(np.atleast_1d, results[self._output]), origins, strict=False):
+            are_scores = not self._embeds and numbers.shape[-1] > 1  # A class may be ruled out by a score of -inf.
+            if np.isfinite(numbers.max(-1) if are_scores else numbers).all():
+                yield origin, self._fields(numbers, origin)
             else:
-                best = int(numbers.argmax())
-                yield {"label": self._names[best] if self._names else best, "score": self._probability(numbers, best)}
+                keys = self._fields(np.zeros_like(numbers), origin)
+                empty = {key: [None] * len(numbers) if self._embeds else None for key in keys}
+                yield origin, empty | {ERROR: "the model's output is not finite"}
 
-    def _probability(self, scores: Array, best: int) -> float:
-        wide = scores.astype(float)
-        if wide.min() >= 0 and abs(wide.sum() - 1) < 1e-5:  # The model ends in a softmax of its own.
-            return round(float(wide[best]), 6)
-        rivals = np.array([0, wide[best]]) if self._problem == "multi_label_classification" else wide
-        return round(float(np.exp(wide[best] - np.logaddexp.reduce(rivals))), 6)
+    def _fields(self, numbers: Array, origin: Origin) -> dict[str, Any]:
+        if self._embeds:
+            return {"embedding": _exact(numbers)}
+        if not self._tags:
+            return {"value": _exact(numbers)[0]} if len(numbers) == 1 else self._best(numbers)
+        places = [at for at, token in enumerate(origin.tokens) if token is not None] if origin.tokens else None
+        best = [self._best(each) for each in (numbers if places is None else numbers[places])]
+        tags = {"labels": [each["label"] for each in best], "scores": [each["score"] for each in best]}
+        return tags if places is None else {"tokens": [origin.tokens[at] for at in places], **tags}
+
+    def _best(self, scores: Array) -> dict[str, Any]:
+        best, wide = int(scores.argmax()), scores.astype(float)
+        if self._has_probabilities or (wide.min() >= 0 and abs(wide.sum() - 1) < 1e-5):  # A softmax may be spelt out.
+            probability = wide[best]
+        else:
+            rivals = np.array([0, wide[best]]) if self._is_multi_label else wide
+            probability = np.exp(wide[best] - np.logaddexp.reduce(rivals))
+        return {"label": self._names[best] if self._names else best, "score": round(float(probability), 6)}
 
 
 def _exact(numbers: Array) -> list[float]:

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from holdall.data.chats import rendered_chats
+from holdall.data.chats import ChatExamples
 from holdall.data.column_names import key_of
 from holdall.data.columns import Columns, listed
 from holdall.data.corpus import END_OF_DOCUMENT, Corpus
@@ -101,7 +101,7 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
             raise InputError(f"{request.path!r} holds chats, which are for training a language model with causal_lm")
         if not request.like:
             request.refuse("chats", *_FOR_ANY_TEXT, "--skip-bad-rows")
-        return TextExamples(request, inputs, rendered_chats(table, chats[0], inputs))
+        return ChatExamples(request, inputs, table, chats[0])
     expected = _expected_columns(request)
     # Further training may be for another task, but a run or an evaluation is of this one.
     insists = bool(expected) and (not request.is_training or (bool(request.like) and request.loss != "causal_lm"))

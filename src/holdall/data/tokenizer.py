@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from holdall.errors import InputError, ModelError
-from holdall.extras import require
+from holdall.data.tokenizer_files import built_tokenizer, declared_settings, special_tokens
+from holdall.errors import InputError
 from holdall.formats import companions
-from holdall.formats.companions import Metadata
 from holdall.formats.locations import hub_name
 from holdall.model import Model
 
 if TYPE_CHECKING:
-    from holdall.data.templates import ChatTemplate
+    from holdall.data.templates import ChatTemplates
 
-_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
-_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "sep", "cls", "mask")}
-_LENGTH_KEYS = ("model_max_length", "max_position_embeddings", "n_positions")
 _CACHE_BYTES = 4 << 20
-_NO_LIMIT = 1 << 30  # Transformers writes 1e30 where it knows none.
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+# The files that a checkpoint's fingerprint of its data covers. Another one here would disown every checkpoint.
+_FINGERPRINTED = [x for x in companions.TOKENIZER_NAMES if x not in (companions.ADDED_TOKENS, companions.TOOL_TEMPLATE)]
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    types: Sequence[int] = ()
+    is_cut: bool = False
 
 
 def with_tokenizer(model: Model, name: str | None) -> Model:
@@ -36,7 +41,7 @@ def with_tokenizer(model: Model, name: str | None) -> Model:
 
         files = companions.tokenizer_in(fetch_companions(on_hub))
     elif is_file and path.name not in (companions.VOCABULARY, companions.MERGES):
-        files = {key: path.with_name(key) for key in companions.TOKENIZER_SETTINGS if path.with_name(key).is_file()}
+        files = {key: path.parent / key for key in companions.TOKENIZER_SETTINGS if (path.parent / key).is_file()}
         files[companions.WORD_LIST if path.suffix.lower() == ".txt" else companions.TOKENIZER] = path
     else:
         files = companions.tokenizer_in(path.parent if is_file else name)
@@ -50,54 +55,35 @@ class Tokenizer:
 
     def __init__(self, model: Model) -> None:
         self._files = files = model._metadata
-        self._template: ChatTemplate | None = None
         if not companions.has_tokenizer(files):
             raise InputError(
-                "text needs a tokenizer, and there is no tokenizer.json or vocab.txt in, beside or above the model; "
+                "text needs a tokenizer, and there is no tokenizer.json or vocab.txt in the model or its folder; "
                 "name one with --tokenizer"
             )
         key = next(each for each in companions.TOKENIZER_NAMES if each in files)
         self.where = files.where(key)
-        self.checksums = [zlib.crc32(files.encoded(each)) for each in companions.TOKENIZER_NAMES if each in files]
-        self._settings = files.settings(companions.SPECIAL_TOKENS) | files.settings(companions.TOKENIZER_CONFIG)
-        self._special = {
-            f"{role}_token": token for role in _ROLES if (token := _content(self._settings.get(f"{role}_token")))
-        }
-        library = require("tokenizers", "text", "reading text")
-        try:
-            self._backend = self._built(library, key)
-        except ModelError:
-            raise
-        except Exception as error:  # The library raises nothing more particular.
-            raise ModelError(f"{self.where} is no tokenizer ({str(error)[:200]}); make or copy it again") from None
-        self._file_padding = self._backend.padding or {}
+        self.checksums = [zlib.crc32(files.encoded(each)) for each in _FINGERPRINTED if each in files]
+        self._settings = declared_settings(files)
+        self._special = special_tokens(self._settings, key)
+        self._backend = built_tokenizer(files, key, self._settings)
+        self._file_padding, file_truncation = self._backend.padding or {}, self._backend.truncation or {}
+        self.is_preset = bool(self._file_padding or file_truncation)  # Its file pads or cuts of its own accord.
+        self.cuts_left = self._settings.get("truncation_side", file_truncation.get("direction")) == "left"
         self._backend.no_padding()
         self._backend.no_truncation()
 
-    def _built(self, library: Any, key: str) -> Any:
-        files, settings = self._files, self._settings
-        if key == companions.TOKENIZER:
-            return library.Tokenizer.from_buffer(files.encoded(key))
-        if key == companions.WORD_LIST:
-            words = {word: number for number, word in enumerate(files[key].removesuffix("\n").split("\n"))}
-            self._special = _BERT_TOKENS | self._special
-            is_cased = any(word.istitle() and word.isalpha() and word.isascii() for word in words)
-            return library.BertWordPieceTokenizer(
-                words,
-                **{name: self._special[name] for name in _BERT_TOKENS},
-                lowercase=settings.get("do_lower_case", not is_cased),
-                strip_accents=settings.get("strip_accents"),
-                handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-            )
-        merges = [tuple(line.split(" ")) for line in files[companions.MERGES].split("\n") if line]
-        merges = merges[bool(merges) and merges[0][0].startswith("#version") :]
-        words = files.settings(key)
-        backend = library.ByteLevelBPETokenizer(words, merges, settings.get("add_prefix_space", False))
-        marked = [word for word in words if word.startswith("<|") and word.endswith("|>")]
-        backend.add_special_tokens([*self._special.values(), *marked])
-        if "<s>" in words and "</s>" in words:  # As RoBERTa and BART have them.
-            backend.post_processor = library.processors.RobertaProcessing(*((x, words[x]) for x in ("</s>", "<s>")))
-        return backend
+    def as_json(self, max_length: int | None, padded_length: int | None, pads_left: bool) -> str:
+        """A tokenizer.json that makes batches as Holdall does. Without a `max_length` it neither cuts nor pads."""
+        backend = self._backend
+        if max_length:
+            backend.enable_truncation(max_length, direction="left" if self.cuts_left else "right")
+            side, token = "left" if pads_left else "right", backend.id_to_token(self.pad_id)
+            backend.enable_padding(direction=side, pad_id=self.pad_id, pad_token=token, length=padded_length)
+        try:
+            return str(backend.to_str())
+        finally:
+            backend.no_padding()
+            backend.no_truncation()
 
     @cached_property
     def size(self) -> int:
@@ -108,27 +94,57 @@ class Tokenizer:
         """What it may grow by: most kinds remember ten thousand words."""
         return 0 if type(self._backend.model).__name__ in ("WordPiece", "WordLevel") else _CACHE_BYTES
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """`special` adds what the model expects around a text. This takes about 200 bytes for each byte of text."""
-        return self.encode_example([text], None, special=special)[0]
-
-    def encode_example(
-        self, texts: Sequence[str], max_length: int | None, *, special: bool = True
-    ) -> tuple[list[int], list[int]]:
-        """The tokens and the token types of a text or a pair of texts, of which the longer is cut first."""
+    def _encoding(self, texts: Sequence[str], special: bool) -> Any:
         try:
-            encoding = self._backend.encode(*texts, add_special_tokens=special)
+            return self._backend.encode(*texts, add_special_tokens=special)
         except Exception as error:
             raise InputError(f"{self.where} cannot encode {texts[0][:40]!r}: {error}") from None
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """`special` adds what the model expects around a text. This takes about 200 bytes for each byte of text."""
+        return self.encode_example([text], None, special=special).tokens
+
+    def encode_example(self, texts: Sequence[str], max_length: int | None, *, special: bool = True) -> Encoded:
+        """The tokens and the token types of a text or a pair of texts, of which the longer is cut first."""
+        encoding = self._encoding(texts, special)
         tokens, types = encoding.ids, encoding.type_ids
         if max_length is None or len(tokens) <= max_length:
-            return tokens, types
+            return Encoded(tokens, types)
         # The library's own truncation keeps every pairing of the pieces that it cuts off, which can take gigabytes.
-        kept = _kept_places(encoding.sequence_ids, max_length)
-        return [tokens[place] for place in kept], [types[place] for place in kept]
+        kept = _kept_places(encoding.sequence_ids, max_length, self.cuts_left)
+        return Encoded([tokens[place] for place in kept], [types[place] for place in kept], is_cut=True)
+
+    def spell_example(self, texts: Sequence[str], max_length: int) -> list[str | None]:
+        """How each token of `encode_example` is spelt, with None for those that were added around the texts."""
+        encoding = self._encoding(texts, special=True)
+        spellings, owners = encoding.tokens, encoding.sequence_ids
+        places = _kept_places(owners, max_length, self.cuts_left) if len(owners) > max_length else range(len(owners))
+        return [None if owners[place] is None else spellings[place] for place in places]
+
+    def locate(self, text: str, from_end: int) -> tuple[list[int], int]:
+        """A text's own tokens, and the character at which the last `from_end` of them begin."""
+        encoding = self._encoding([text], special=False)
+        tokens = encoding.ids
+        return tokens, encoding.token_to_chars(len(tokens) - from_end)[0] if len(tokens) > from_end else 0
+
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        """The tokens that it puts before every text, such as BOS."""
+        encoding = self._encoding(["a"], special=True)
+        owners = encoding.sequence_ids
+        return list(encoding.ids[: owners.index(0) if 0 in owners else 0])
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=not special))
+
+    def may_join_bytes(self, token: int) -> bool:
+        """Whether a run of byte tokens, which is decoded as one, goes on past this: it is a byte, or is left out."""
+        spelling = self._backend.id_to_token(token)
+        return spelling is None or token in self._special_ids or bool(_BYTE_TOKEN.fullmatch(spelling))
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {number for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
 
     def _numbers(self, role: str) -> list[int]:
         """What the tokenizer and then the configurations give for a role."""
@@ -151,50 +167,28 @@ class Tokenizer:
 
     @cached_property
     def pad_id(self) -> int:
+        """The model's own comes first, since its graph may look for that one."""
+        own = self._files.settings(companions.CONFIG).get("pad_token_id")
         usual = [self._file_padding.get("pad_id"), *map(self._backend.token_to_id, ("[PAD]", "<pad>"))]
-        return next(each for each in (*self._numbers("pad"), *usual, *self.end_ids, 0) if each is not None)
+        found = (own, *self._numbers("pad"), *usual, *self.end_ids, 0)
+        return next(each for each in found if isinstance(each, int) and 0 <= each < self.size)
 
-    @cached_property
-    def max_length(self) -> int | None:
-        """The most tokens that the model was made for, if its files say."""
-        settings = self._files.settings(companions.CONFIG) | self._settings
-        stated = (settings.get(key) for key in _LENGTH_KEYS)
-        return min((each for each in stated if isinstance(each, int) and 0 < each < _NO_LIMIT), default=None)
+    def chat_templates(self) -> ChatTemplates:
+        """Its chat templates, to be used in a `with` block."""
+        from holdall.data.templates import ChatTemplates
 
-    def require_chat_template(self) -> ChatTemplate:
-        if self._template is None:
-            from holdall.data.templates import ChatTemplate
+        return ChatTemplates(self._files, self._settings, self._special)
 
-            self._template = ChatTemplate(_template_text(self._files, self._settings))
-        return self._template
-
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = False) -> str:
-        """The text holds its own special tokens, so encode it with `special=False`."""
-        template = self.require_chat_template()
-        return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **self._special)
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """One chat as text. That holds its own special tokens, so encode it with `special=False`."""
+        with self.chat_templates() as templates:
+            return templates.render(messages, **variables)
 
 
-def _kept_places(owners: list[int | None], max_length: int) -> list[int]:
+def _kept_places(owners: list[int | None], max_length: int, cuts_left: bool) -> list[int]:
     """`owners` says which text each token is of: 0, 1, or None for one that was added around them."""
     added, *texts = ([place for place, each in enumerate(owners) if each == owner] for owner in (None, 0, 1))
-    shorter, longer = sorted(texts, key=len)
+    shorter, longer = (each[::-1] if cuts_left else each for each in sorted(texts, key=len))
     room = max_length - len(added)
     shorter = shorter[: room // 2]
     return sorted([*added, *shorter, *longer[: room - len(shorter)]])
-
-
-def _content(token: object) -> str | None:
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
-
-
-def _template_text(files: Metadata, settings: Mapping[str, Any]) -> str:
-    text = files.get(companions.CHAT_TEMPLATE) or settings.get("chat_template")
-    if isinstance(text, list):
-        text = next((x.get("template") for x in text if isinstance(x, dict) and x.get("name") == "default"), None)
-    if not isinstance(text, str):
-        raise InputError(
-            "the model's tokenizer has no chat template; use plain text, or a model that was made for chat, "
-            f"or put a {companions.CHAT_TEMPLATE} beside the tokenizer"
-        )
-    return text

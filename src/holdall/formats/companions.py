@@ -1,17 +1,19 @@
 """The small files that go with a model: its tokenizer, its preprocessor and its configuration.
 
-They are found beside a model or one folder above it, and a saved model holds them in its metadata. Either way they
-are looked up in `Model.metadata`, under the names that Transformers gives them.
+They are found in a model's folder, and a saved model holds them in its metadata. Either way they are looked up in
+`Model.metadata`, under the names that Transformers and sentence-transformers give them.
 """
 
 from __future__ import annotations
 
+import binascii
 import codecs
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from holdall.errors import ModelError
 
@@ -19,11 +21,19 @@ CONFIG, GENERATION_CONFIG, PREPROCESSOR = "config.json", "generation_config.json
 TOKENIZER, WORD_LIST, VOCABULARY, MERGES = "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"
 TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 CHAT_TEMPLATE, PROCESSOR = "chat_template.jinja", "processor_config.json"
+ADDED_TOKENS, TOOL_TEMPLATE = "added_tokens.json", "additional_chat_templates/tool_use.jinja"
+MODULES, MODULE_WEIGHTS = "modules.json", "model.safetensors"
+ENCODER_CONFIG, PIPELINE_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
+
+# A text, a file, or a function that makes the text when it is needed.
+Entry: TypeAlias = str | Path | Callable[[], str]
 
 _TOKENIZER_FORMS = ((TOKENIZER,), (WORD_LIST,), (VOCABULARY, MERGES))  # The best first.
-TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, ADDED_TOKENS, TOOL_TEMPLATE)
 TOKENIZER_NAMES = (TOKENIZER, WORD_LIST, VOCABULARY, MERGES, *TOKENIZER_SETTINGS)
-NAMES = (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR, *TOKENIZER_NAMES)
+_PIPELINE_NAMES = (MODULES, ENCODER_CONFIG, PIPELINE_CONFIG)
+NAMES = (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR, *TOKENIZER_NAMES, *_PIPELINE_NAMES)
+_MODULE_FILE = r"[0-9]+_(?:(?:Pooling|Dense|Normalize)/config\.json|Dense/model\.safetensors)"
 
 _CONFIG_MARKS = ("model_type", "architectures", "id2label")
 _MOST_CONFIG_BYTES = 8 << 20
@@ -32,24 +42,38 @@ _MOST_CONFIG_BYTES = 8 << 20
 class Metadata(Mapping[str, str]):
     """Texts, and files that are read only when they are asked for, since a tokenizer's takes megabytes."""
 
-    def __init__(self, entries: Mapping[str, str | Path]) -> None:
-        self._entries: dict[str, str | Path] = dict(entries._entries if isinstance(entries, Metadata) else entries)
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._entries: dict[str, Entry] = dict(entries._entries if isinstance(entries, Metadata) else entries)
 
     def __getitem__(self, key: str) -> str:
         entry = self._entries[key]
         try:
-            return entry if isinstance(entry, str) else self.encoded(key).decode()
+            if not isinstance(entry, Path):
+                return entry if isinstance(entry, str) else entry()
+            if key.endswith(MODULE_WEIGHTS):  # Metadata is text.
+                return binascii.b2a_base64(self.binary(key), newline=False).decode()
+            return self.encoded(key).decode()
         except UnicodeError:
             raise ModelError(f"{self.where(key)} is not UTF-8 text; make or copy it again") from None
 
     def encoded(self, key: str) -> bytes:
         """As UTF-8, which may take a quarter of the memory of the text."""
         entry = self._entries[key]
+        raw = self.binary(key) if isinstance(entry, Path) else self[key].encode()
+        return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+    def binary(self, key: str) -> bytes:
+        """The bytes of a file that is no text, which a saved model holds in Base64."""
+        entry = self._entries[key]
         try:
-            raw = entry.encode() if isinstance(entry, str) else entry.read_bytes()
+            return entry.read_bytes() if isinstance(entry, Path) else binascii.a2b_base64(self[key])
         except OSError as error:
             raise ModelError(f"cannot read {self.where(key)}: {error.strerror}") from None
-        return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that lie outside the model, and that saving it copies in."""
+        return [entry for entry in self._entries.values() if isinstance(entry, Path)]
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries
@@ -62,7 +86,7 @@ class Metadata(Mapping[str, str]):
 
     def where(self, key: str) -> str:
         entry = self._entries[key]
-        return f"the model's own {key}" if isinstance(entry, str) else repr(str(entry))
+        return repr(str(entry)) if isinstance(entry, Path) else f"the model's own {key}"
 
     def settings(self, key: str) -> dict[str, Any]:
         """The JSON object under a key, which is empty if there is no such key."""
@@ -74,14 +98,27 @@ class Metadata(Mapping[str, str]):
             raise ModelError(f"{self.where(key)} holds no JSON object; make or copy it again")
         return found
 
-    def changed(self, entries: Mapping[str, str | Path], dropped: Iterable[str] = ()) -> Metadata:
+    def changed(self, entries: Mapping[str, Entry], dropped: Iterable[str] = ()) -> Metadata:
         kept = {key: self._entries[key] for key in self._entries if key not in dropped}
         return Metadata(kept | Metadata(entries)._entries)
 
 
 def is_companion(path: str) -> bool:
     """Whether the file at this path, from a model's folder, says something about the model."""
-    return path in NAMES
+    return path in NAMES or is_of_pipeline(path)
+
+
+def is_of_pipeline(path: str) -> bool:
+    """Whether it is one of the files with which sentence-transformers makes an encoder's vectors into a text's."""
+    return path in _PIPELINE_NAMES or bool(re.fullmatch(_MODULE_FILE, path))
+
+
+def _pipeline_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
+    root = Path(folder).absolute()
+    if not _holds(root / MODULES, lambda found: "sentence_transformers" in json.dumps(found)):
+        return {}
+    paths = (*(root / name for name in _PIPELINE_NAMES), *sorted(root.glob("[0-9]*_*/*")))
+    return {key: path for path in paths if is_of_pipeline(key := path.relative_to(root).as_posix()) and path.is_file()}
 
 
 def has_tokenizer(entries: Iterable[str]) -> bool:
@@ -97,10 +134,12 @@ def tokenizer_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
 
 def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) -> Metadata:
     """A model's own metadata, and what it lacks from the first of the folders that has it."""
-    entries: dict[str, str | Path] = dict(own)
+    entries: dict[str, Entry] = dict(own)
     for folder in folders:
         if not has_tokenizer(entries):
             entries.update(tokenizer_in(folder))
+        if MODULES not in entries:
+            entries.update(_pipeline_in(folder))
         for name in (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR):
             path = Path(folder, name).absolute()
             if name == PROCESSOR and PREPROCESSOR in own:  # Its settings for pictures would win over the model's own.
@@ -111,9 +150,12 @@ def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) ->
 
 
 def _describes_a_model(path: Path) -> bool:
-    """Any program may have a config.json, and one with its passwords must not be copied into a model."""
+    return _holds(path, lambda found: isinstance(found, dict) and any(mark in found for mark in _CONFIG_MARKS))
+
+
+def _holds(path: Path, is_expected: Callable[[Any], bool]) -> bool:
+    """Whether a JSON file is a model's. Any program may have a config.json, and its passwords must not be copied."""
     try:
-        found = path.stat().st_size <= _MOST_CONFIG_BYTES and Metadata({CONFIG: path}).settings(CONFIG)
-    except ModelError:
+        return path.stat().st_size <= _MOST_CONFIG_BYTES and is_expected(json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError):
         return False
-    return any(mark in (found or ()) for mark in _CONFIG_MARKS)

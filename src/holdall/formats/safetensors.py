@@ -12,7 +12,7 @@ import numpy as np
 
 from holdall.formats.atomic import atomic_write, require_room
 from holdall.ir.sizes import typical
-from holdall.ir.types import DType
+from holdall.ir.types import Array, DType
 from holdall.ir.weights import CHUNK_BYTES, OpenFile, Weights
 
 METADATA = "__metadata__"
@@ -69,6 +69,20 @@ def read_header(file: OpenFile) -> tuple[Any, dict[str, Entry]]:
         file.require(start + end)
         entries[name] = Entry(entry["dtype"], dtype, shape, start + begin)
     return metadata, entries
+
+
+def floats_in(raw: bytes) -> dict[str, Array]:
+    """The tensors of a small file, as float32. A damaged file raises ValueError, TypeError or LookupError."""
+    start = 8 + int.from_bytes(raw[:8], "little")
+    arrays = {}
+    for name, entry in json.loads(raw[8:start]).items():
+        if name != METADATA:
+            begin, end = entry["data_offsets"]
+            stored = np.frombuffer(memoryview(raw)[start + begin : start + end], DTYPES[entry["dtype"]])
+            if stored.dtype == BFLOAT16:
+                stored = (stored.view("<u2").astype("<u4") << 16).view("<f4")
+            arrays[name] = stored.astype(np.float32, copy=False).reshape(entry["shape"])
+    return arrays
 
 
 def header_bytes(

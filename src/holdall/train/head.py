@@ -7,6 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from holdall import ops
+from holdall.description import Kind, describe
+from holdall.description.signature import LOGITS, prediction_name
 from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import ValueType
@@ -20,10 +22,9 @@ from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
 from holdall.train.fresh import fresh_weight
-from holdall.train.losses import LOGITS, prediction_name, scores_its_vocabulary
 from holdall.train.padding import Padding, paddings
 
-POOLS = ("mean", "cls")
+POOLS, NO_POOL = ("mean", "cls"), "none"
 
 
 class OutputLayer(NamedTuple):
@@ -33,12 +34,10 @@ class OutputLayer(NamedTuple):
     weights: list[str]
 
 
-def output_layer(graph: Graph) -> OutputLayer | None:
-    if all(each.type.dtype.kind != "f" for each in graph.outputs.values()):
+def output_layer(graph: Graph, kind: Kind) -> OutputLayer | None:
+    if kind == Kind.FEATURES:  # Its last layer is part of the encoder.
         return None
-    prediction = value = graph.outputs[name := prediction_name(graph)]
-    if prediction.type.rank > 2 and name != LOGITS and not scores_its_vocabulary(graph):
-        return None  # It is an encoder's last layer.
+    prediction = value = graph.outputs[prediction_name(graph)]
     while value.node and isinstance(value.node.primitive, Reshape | Cast | Copy | Softmax):
         value = value.node.inputs[0]
     biases = []
@@ -53,29 +52,29 @@ def output_layer(graph: Graph) -> OutputLayer | None:
     return None
 
 
-def class_count(graph: Graph) -> int | None:
-    """How many classes a model scores. A language model and one that ends in features have none."""
-    shape = graph.outputs[prediction_name(graph)].type.shape
-    has_head = not scores_its_vocabulary(graph) and (len(shape) == 2 or output_layer(graph))
-    return shape[-1] if has_head and isinstance(shape[-1], int) else None
+def head_weights(model: Model) -> list[str]:
+    """The weights of the layer that scores a model's classes. A language model has none."""
+    kind = describe(model).kind
+    layer = output_layer(model.graph, kind)
+    return layer.weights if layer and kind != Kind.LANGUAGE else []
 
 
 def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     """The model with a fresh linear layer in place of its last one, or after its output if it ends in none.
 
-    Features of positions or pixels are pooled first. Without a `pool`, a model that scored classes at each position
-    still does, and any other takes the mean.
+    Features of positions or pixels are pooled first, unless `pool` is "none". Without a `pool`, a model that scored
+    classes at each position still does, and any other takes the mean.
     """
-    graph, output = model.graph, prediction_name(model.graph)
-    layer, features = output_layer(graph), _features(graph).type
-    replaces = layer is not None and class_count(graph) is not None
-    pool = None if features.rank <= 2 else pool or (None if replaces else "mean")
+    graph, output, kind = model.graph, prediction_name(model.graph), describe(model).kind
+    layer, features = output_layer(graph, kind), _features(graph, kind).type
+    replaces = layer is not None and kind != Kind.LANGUAGE
+    pool = None if features.rank <= 2 or pool == NO_POOL else pool or (None if replaces else "mean")
     has_pixels = pool is not None and features.rank == 4
     width = features.shape[1 if has_pixels else -1] if features.rank else None
     if not 2 <= features.rank <= 4 or not isinstance(width, int) or (has_pixels and (layer or pool == "cls")):
         wanted = "[batch, positions, 768]" if pool == "cls" else "[batch, 768]"
         raise InputError(f"a new head needs features such as {wanted}, but {output!r} gives {features}")
-    prefix = _free_prefix(_trunk(graph), layer.weights[0] if layer and replaces else "")
+    prefix = _free_prefix(_trunk(graph, kind), layer.weights[0] if layer and replaces else "")
     added = {
         f"{prefix}.weight": fresh_weight((classes, width), features.dtype, width, key),
         f"{prefix}.bias": ZeroWeight(ValueType(features.dtype, (classes,))),
@@ -83,7 +82,8 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     name = output if replaces else LOGITS
     signs = paddings(model) if pool == "mean" and not has_pixels else []
     padding = next((each for each in signs if graph.inputs[each.input].type.shape == features.shape[:-1]), None)
-    headed = model._transformed(partial(_headed, weights=added, name=name, pool=pool, padding=padding), added)
+    change = partial(_headed, kind=kind, weights=added, name=name, pool=pool, padding=padding)
+    headed = model._transformed(change, added)
     if headed._training:  # What only training reads is still one of the model's weights.
         kept = {name: each for name, each in headed._training(None).parameters.items() if name in graph.parameters}
         headed._graph = replace(headed.graph, parameters=kept | dict(headed.graph.parameters))
@@ -95,13 +95,13 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     return headed
 
 
-def _features(graph: Graph) -> Value:
-    layer = output_layer(graph)
+def _features(graph: Graph, kind: Kind) -> Value:
+    layer = output_layer(graph, kind)
     return layer.features if layer else graph.outputs[prediction_name(graph)]
 
 
-def _trunk(graph: Graph) -> Graph:
-    return replace(graph, outputs={"features": _features(graph)}).pruned()
+def _trunk(graph: Graph, kind: Kind) -> Graph:
+    return replace(graph, outputs={"features": _features(graph, kind)}).pruned()
 
 
 def _free_prefix(trunk: Graph, old_weight: str) -> str:
@@ -112,10 +112,10 @@ def _free_prefix(trunk: Graph, old_weight: str) -> str:
     return prefix
 
 
-def _headed(graph: Graph, weights: Weights, name: str, pool: str | None, padding: Padding | None) -> Graph:
+def _headed(graph: Graph, kind: Kind, weights: Weights, name: str, pool: str | None, padding: Padding | None) -> Graph:
     builder = GraphBuilder()
     with builder.active():
-        features = builder.include(_trunk(graph))["features"]
+        features = builder.include(_trunk(graph, kind))["features"]
         with ops.name_scope("head"):
             if pool == "cls":
                 features = features[:, 0]

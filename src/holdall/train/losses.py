@@ -9,57 +9,25 @@ import numpy as np
 
 from holdall import ops
 from holdall.decoders import MASK as MASK
+from holdall.description.signature import prediction_name, token_input
 from holdall.errors import InputError
 from holdall.ir.graph import Graph
-from holdall.ir.sizes import typical
 from holdall.ir.types import INT64, Array, ValueType
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.ops.indexing import Take
 from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 
 LossFunction: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 T = TypeVar("T")
 
-LABELS, LOGITS = "labels", "logits"
-
-
-def _preferred(name: str, candidates: Mapping[str, T], missing: str) -> str:
-    if not candidates:
-        raise InputError(missing)
-    return name if name in candidates else next(iter(candidates))
-
-
-def prediction_name(graph: Graph) -> str:
-    """The output that a named loss judges: `logits`, or else the first that holds floats."""
-    floats = {name: y for name, y in graph.outputs.items() if y.type.dtype.kind == "f"}
-    return _preferred(LOGITS, floats, "the model has no float output to put a loss on")
+LABELS = "labels"
 
 
 def tokens_name(graph: Graph) -> str:
-    """The input that a language model continues: `input_ids`, or else the first that holds integers."""
-    integers = {name: x for name, x in graph.inputs.items() if x.type.dtype.kind in "iu" and name != MASK}
-    return _preferred(
-        "input_ids", integers, "causal_lm needs a model with an input of token numbers; pick another loss"
-    )
-
-
-def scores_its_vocabulary(graph: Graph) -> bool:
-    """Whether the prediction has a number for each row of an embedding, at each position."""
-    shape = graph.outputs[prediction_name(graph)].type.shape
-    tables = (node.inputs[0].type for node in graph.nodes if isinstance(node.primitive, Take))
-    return len(shape) == 3 and any(table.rank == 2 and table.shape[0] == shape[2] for table in tables)
-
-
-def class_axis(graph: Graph) -> int:
-    """The last, unless the prediction is a picture or a volume whose channels come first, as in segmentation."""
-    shape = graph.outputs[prediction_name(graph)].type.shape
-    if len(shape) < 4 or not isinstance(shape[1], int):
-        return -1
-    if not isinstance(shape[-1], int):
-        return 1
-    pictures = (x.type.shape for x in graph.inputs.values() if x.type.rank == len(shape))
-    return 1 if any(typical(x[1]) < typical(x[-1]) and x[-1] * shape[-2] == x[-2] * shape[-1] for x in pictures) else -1
+    """The input that a language model continues."""
+    if name := token_input(graph):
+        return name
+    raise InputError("causal_lm needs a model with an input of token numbers; pick another loss")
 
 
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -81,13 +49,13 @@ NAMED_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def labels_shape(loss: str, graph: Graph, prediction: tuple[T, ...]) -> tuple[T, ...]:
+def labels_shape(loss: str, class_axis: int, prediction: tuple[T, ...]) -> tuple[T, ...]:
     if loss == "mse":
         return prediction
-    return prediction[:1] + prediction[2:] if loss == "cross_entropy" and class_axis(graph) == 1 else prediction[:-1]
+    return prediction[:1] + prediction[2:] if class_axis == 1 else prediction[:-1]
 
 
-def labels_type(loss: str, graph: Graph) -> ValueType:
+def labels_type(loss: str, graph: Graph, class_axis: int) -> ValueType:
     name = prediction_name(graph)
     prediction = graph.outputs[name].type
     if loss == "mse":
@@ -95,7 +63,7 @@ def labels_type(loss: str, graph: Graph) -> ValueType:
     if prediction.rank < (3 if loss == "causal_lm" else 1):
         axes = "batch, positions, classes" if loss == "causal_lm" else "..., classes"
         raise InputError(f"{loss} needs an output of [{axes}], but {name!r} is {prediction}; pick another loss")
-    return ValueType(INT64, labels_shape(loss, graph, prediction.shape))
+    return ValueType(INT64, labels_shape(loss, class_axis, prediction.shape))
 
 
 def labels_from_tokens(tokens: Array, mask: Array | None) -> Array:
@@ -105,3 +73,17 @@ def labels_from_tokens(tokens: Array, mask: Array | None) -> Array:
     if mask.shape != tokens.shape:
         raise InputError(f"{MASK} has the shape {mask.shape} but the tokens have {tokens.shape}; give {LABELS} too")
     return np.where(mask == 0, np.int64(IGNORED_LABEL), tokens)
+
+
+def padded_on_the_right(feed: Mapping[str, Array], mask: Array) -> dict[str, Array]:
+    """A language model's batch with any padding moved from before each text to after it.
+
+    Otherwise a text's first token would be predicted from padding, and its positions would not count from 0.
+    """
+    if mask.ndim != 2 or not mask.size or not (starts := (mask != 0).argmax(1)).any():
+        return dict(feed)
+    order = (np.arange(mask.shape[1]) + starts[:, None]) % mask.shape[1]
+    moved = {name: np.take_along_axis(x, order, 1) if x.shape == mask.shape else x for name, x in feed.items()}
+    if moved[LABELS].shape == mask.shape:
+        moved[LABELS] = np.where(np.take_along_axis(mask, order, 1) == 0, np.int64(IGNORED_LABEL), moved[LABELS])
+    return moved

@@ -8,6 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall import ops
+from holdall.description import describe
+from holdall.description.signature import prediction_name
 from holdall.errors import InputError
 from holdall.ir.sizes import Dim, evaluate, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
@@ -20,11 +22,10 @@ from holdall.train.losses import (
     MASK,
     NAMED_LOSSES,
     LossFunction,
-    class_axis,
     labels_from_tokens,
     labels_shape,
     labels_type,
-    prediction_name,
+    padded_on_the_right,
     tokens_name,
 )
 from holdall.train.step import Target
@@ -36,14 +37,19 @@ class NamedObjective:
             known = ", ".join(map(repr, NAMED_LOSSES))
             raise InputError(f"loss is {known} or a function of (outputs, batch), but got {name!r}")
         self._model, self.name = model, name
-        self._labels = labels_type(name, model.graph)
+        described = describe(model)
+        self._class_axis = described.class_axis if name == "cross_entropy" else -1
+        self._has_probabilities = name != "mse" and described.activation == "softmax"
+        self._labels = labels_type(name, model.graph, self._class_axis)
         self._prediction = prediction_name(model.graph)
         self._tokens = tokens_name(model.graph) if name == "causal_lm" else None
-        self._has_classes_first = name == "cross_entropy" and class_axis(model.graph) == 1
 
     def judged(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """The prediction, with any classes last."""
-        return ops.moveaxis(outputs[self._prediction], 1, -1) if self._has_classes_first else outputs[self._prediction]
+        """The prediction, with any classes last, and as logits: the loss would take a softmax of a softmax."""
+        prediction = outputs[self._prediction]
+        if self._has_probabilities:
+            prediction = ops.log(ops.maximum(prediction, float(np.finfo(FLOAT32).tiny)))
+        return ops.moveaxis(prediction, 1, -1) if self._class_axis == 1 else prediction
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
         return NAMED_LOSSES[self.name](self.judged(outputs), batch[LABELS])
@@ -57,10 +63,8 @@ class NamedObjective:
         labels = batch.get(LABELS)
         if labels is None:
             labels = labels_from_tokens(batch[str(self._tokens)], batch.get(MASK))
-        return {
-            **{name: batch[name] for name in self._model.inputs},
-            LABELS: labels.reshape(self._fitted(labels.shape)),
-        }
+        feed = {name: batch[name] for name in self._model.inputs} | {LABELS: labels.reshape(self._fitted(labels.shape))}
+        return padded_on_the_right(feed, batch[MASK]) if self._tokens and MASK in batch else feed
 
     def completed_shapes(self, shapes: Shapes) -> Shapes:
         self._require_names(shapes, needs_labels=False)
@@ -68,7 +72,7 @@ class NamedObjective:
         if LABELS in shapes:
             return {**inputs, LABELS: self._fitted(tuple(shapes[LABELS]))}
         prediction = tuple(output_shapes(self._model, inputs)[self._prediction])
-        return {**inputs, LABELS: labels_shape(self.name, self._model.graph, prediction)}
+        return {**inputs, LABELS: labels_shape(self.name, self._class_axis, prediction)}
 
     def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
         return {}

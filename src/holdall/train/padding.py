@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
+from holdall.description import describe
+from holdall.description.signature import MASKS, token_input
 from holdall.formats.companions import CONFIG
 from holdall.model import Model
-from holdall.train.losses import MASK, tokens_name
 
-MASKS = (MASK, "input_mask")
 _PAD_TOKEN = "pad_token_id"  # Where Transformers' classifiers look for it.
 
 
@@ -23,9 +23,8 @@ class Padding(NamedTuple):
 def paddings(model: Model) -> list[Padding]:
     """By the masks, or else by the padding token. One serves if its input has the shape of the positions."""
     found = [Padding(name, 0) for name in MASKS if name in model.inputs]
-    has_tokens = not found and any(each.dtype.kind in "iu" for each in model.inputs.values())
-    number = model._metadata.settings(CONFIG).get(_PAD_TOKEN) if has_tokens else None
-    return [Padding(tokens_name(model.graph), number)] if isinstance(number, int) and 0 <= number < 1 << 31 else found
+    tokens = None if found else token_input(model.graph)
+    return [Padding(tokens, number)] if tokens and (number := describe(model).pad_token) is not None else found
 
 
 def with_pad_token(model: Model, number: int | None) -> Model:

@@ -10,18 +10,22 @@ from functools import partial
 import numpy as np
 
 from holdall.decoders import as_trained, without_cache
+from holdall.description import Kind, describe
+from holdall.description.tuning import Tuning, tuning_of, with_tuning
 from holdall.errors import InputError
-from holdall.formats.companions import CONFIG
+from holdall.formats.companions import CONFIG, is_of_pipeline
 from holdall.ir.graph import Graph, Parameter
 from holdall.ir.weights import HeldWeight, Weights
 from holdall.model import Model
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.optim.base import checked_count
-from holdall.train.head import POOLS, class_count, output_layer, with_head
+from holdall.runtime import Options
+from holdall.train.head import NO_POOL, POOLS, head_weights, output_layer, with_head
 from holdall.train.lora import Adapters, adaptable, matrix_shape
 from holdall.train.names import Patterns, known_names, matching
 
 MOST_OUTPUTS = 1_000_000
+_PROBLEM_TYPES = {"cross_entropy": "single_label_classification", "mse": "regression"}  # In Transformers' words.
 FRESH_KEYS = 1 << 40  # How far the keys of new weights lie from those of dropout.
 
 
@@ -39,15 +43,15 @@ class Task:
         lora: int | None,
         seed: int | None,
     ) -> None:
-        if pool not in (None, *POOLS):
-            raise InputError(f"pool is {' or '.join(map(repr, POOLS))}, but got {pool!r}")
+        if pool not in (None, *POOLS, NO_POOL):
+            raise InputError(f"pool is {' or '.join(map(repr, (*POOLS, NO_POOL)))}, but got {pool!r}")
         if pool and classes is None:
             raise InputError("pool is for a new head, and this model keeps its own; leave it out, or give classes")
         key = key_of_seed(seed or 0) + FRESH_KEYS
         self.original, self._seed, self._pool, self._lora = model, seed, pool, lora
         self.model = model if classes is None else _for_classes(model, classes, pool, key)
-        self.classes = class_count(self.model.graph) or 0
-        self.working, self.head = as_trained(self.model), _head_weights(self.model)
+        self.classes = describe(self.model).score_count or 0
+        self.working, self.head = as_trained(self.model), head_weights(self.model)
         self.adapters: Adapters | None = None
         if freeze is None and train_only is None and lora is None:
             return
@@ -81,10 +85,23 @@ class Task:
         key = HeldWeight(np.array(key_of_seed(self._seed), np.int64))
         return {name: key for name in self.working.weights if name == RANDOM_KEY.name}
 
-    def tuned(self, weights: Weights) -> Model:
-        """`model` with the numbers that `working` has come to."""
+    def require_loss(self, loss: str, options: Options) -> None:
+        """Refuses a loss that this model would satisfy without learning anything."""
+        if loss == "causal_lm":
+            way_out = "train it on labels, or name a model such as GPT-2 or Llama"
+            describe(self.model).require_causal(options, "causal_lm", way_out)
+
+    def tuned(self, weights: Weights, loss: str) -> Model:
+        """`model` with the numbers that `working` has come to, and declaring what the loss has made of it."""
         store = {name: weights[name] for name in self.model._store}
-        return self.model._with_store(store | self.adapters.merged(weights) if self.adapters else store)
+        model = self.model._with_store(store | self.adapters.merged(weights) if self.adapters else store)
+        if loss == "causal_lm":
+            return with_tuning(model, tuning_of(model)._replace(is_causal=True))
+        config = model._metadata.settings(CONFIG)
+        if loss not in _PROBLEM_TYPES or config.get("problem_type") in (None, _PROBLEM_TYPES[loss]):
+            return model
+        config["problem_type"] = _PROBLEM_TYPES[loss]
+        return model._with_metadata(model._metadata.changed({CONFIG: json.dumps(config)}))
 
 
 def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, key: int) -> Model:
@@ -98,9 +115,12 @@ def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, k
         raise InputError(f"classes is a number or a list of different names, but got {classes!r}")
     config = model._metadata.settings(CONFIG)
     config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
-    return with_head(without_cache(model), len(names), pool, key)._with_metadata(
-        model._metadata.changed({CONFIG: json.dumps(config)})
-    )
+    files = model._metadata.changed({CONFIG: json.dumps(config)}, dropped=[*filter(is_of_pipeline, model._metadata)])
+    headed = with_head(without_cache(model), len(names), pool, key)._with_metadata(files)
+    [logits] = headed.graph.outputs.values()
+    before = tuning_of(model)
+    kind = Kind.CLASSES if logits.type.rank == 2 else Kind.TAGS
+    return with_tuning(headed, Tuning(kind, None, before.text_columns, before.max_length))
 
 
 def _training_only(names: set[str], graph: Graph) -> Graph:
@@ -108,13 +128,8 @@ def _training_only(names: set[str], graph: Graph) -> Graph:
     return replace(graph, parameters=parameters)
 
 
-def _head_weights(model: Model) -> list[str]:
-    layer = output_layer(model.graph)
-    return layer.weights if layer and class_count(model.graph) else []
-
-
 def _adapters(model: Model, chosen: set[str], rank: int, key: int) -> Adapters:
-    layer = output_layer(model.graph)
+    layer = output_layer(model.graph, describe(model).kind)
     inner = chosen - set(layer.weights if layer else ())
     targets = {name: rows_are_outputs for name, rows_are_outputs in adaptable(model.graph).items() if name in inner}
     if not targets:

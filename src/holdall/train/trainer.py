@@ -32,7 +32,7 @@ class Trainer:
         loss: "cross_entropy", "causal_lm", "mse", or a function of (outputs, batch) written in ops.
         optimizer: By default, AdamW at 5e-5. Its `lr` may be changed between steps.
         classes: Their number or their names. The model gets a new head for them.
-        pool: What that head reads of a vector for each position: their "mean", or "cls" for the first.
+        pool: What that head reads of a vector for each position: their "mean", "cls" for the first, or "none" for each.
         freeze, train_only: Patterns for the names of weights, such as "embeddings" or "layer.[0-3]".
         lora: The rank of adapters, which train in place of the layers' own weights and are merged in `model`.
         warmup: The steps over which the rate rises from 0, or their share of `steps`, such as 0.1 or "10%".

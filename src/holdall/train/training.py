@@ -54,6 +54,7 @@ class Training:
         self.model = model = task.working
         self._replicas = options.rewriter._replicas() if options.rewriter else 1
         self.objective: Objective = CustomObjective(model, loss) if callable(loss) else NamedObjective(model, loss)
+        task.require_loss(self.objective.name, options)
         self.build_step: StepBuilder = partial(
             training_step,
             loss_function=self.objective.loss,
@@ -78,7 +79,7 @@ class Training:
         changing = self._changing or self._restored
         adapted = self.task.adapters.of if self.task.adapters else ()
         before = {name: each for name, each in self.task.model._store.items() if name in changing or name in adapted}
-        return self.task.tuned(self.weights)._trained_from(before)
+        return self.task.tuned(self.weights, self.objective.name)._trained_from(before)
 
     @property
     def graph(self) -> Graph:

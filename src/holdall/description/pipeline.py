@@ -1,0 +1,153 @@
+"""The modules that sentence-transformers runs after an encoder, as its `modules.json` lists them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from holdall.errors import ModelError
+from holdall.formats import safetensors
+from holdall.formats.companions import CONFIG, ENCODER_CONFIG, MODULE_WEIGHTS, MODULES, PIPELINE_CONFIG, Metadata
+from holdall.ir.types import FLOAT32, Array
+
+# Under the flag that older files have for each, in the order in which their vectors are joined.
+POOLINGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+SENTENCE_EMBEDDING = "sentence_embedding"
+_LEAST_NORM = 1e-12
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "Identity": np.asarray,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "GELU": lambda x: x * (1 + np.vectorize(math.erf, [FLOAT32])(x / math.sqrt(2))) / 2,
+}
+_WAY_OUT = "give --pool to use the encoder alone"
+
+
+def normalized(vectors: Array) -> Array:
+    return np.asarray(vectors / np.maximum(np.sqrt(np.square(vectors).sum(1, keepdims=True)), _LEAST_NORM))
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    weight: Array
+    bias: Array | float
+    activation: str
+
+    def __call__(self, vectors: Array) -> Array:
+        # Not a matrix product, whose library would take threads and memory of its own.
+        return _ACTIVATIONS[self.activation](np.einsum("bi,oi->bo", vectors, self.weight) + self.bias)
+
+
+class Pipeline(NamedTuple):
+    """How a vector for each token becomes one for the text: poolings, which are joined, and then some steps."""
+
+    poolings: tuple[str, ...] = ("mean",)
+    steps: tuple[Callable[[Array], Array], ...] = ()
+
+    def width(self, token_width: int) -> int:
+        """The length of a text's vector."""
+        width = token_width * max(len(self.poolings), 1)
+        for step in (each for each in self.steps if isinstance(each, Dense)):
+            if step.weight.shape[1] != width:
+                raise ModelError(f"a Dense module takes {step.weight.shape[1]} numbers, but gets {width}; {_WAY_OUT}")
+            width = len(step.weight)
+        return width
+
+
+class TextSettings(NamedTuple):
+    """What sentence-transformers does to a text before it is tokenized."""
+
+    prompt: str = ""
+    is_lowered: bool = False
+    max_length: int | None = None
+
+
+def text_settings(files: Metadata) -> TextSettings:
+    encoder, whole = files.settings(ENCODER_CONFIG), files.settings(PIPELINE_CONFIG)
+    name, prompts, length = whole.get("default_prompt_name"), whole.get("prompts"), encoder.get("max_seq_length")
+    prompt = "" if name is None else prompts.get(str(name)) if isinstance(prompts, dict) else None
+    if not isinstance(prompt, str):
+        raise ModelError(f"{files.where(PIPELINE_CONFIG)} has no text for its default_prompt_name, {name!r}; add one")
+    is_length = isinstance(length, int) and length > 0
+    return TextSettings(prompt, bool(encoder.get("do_lower_case")), length if is_length else None)
+
+
+def declared_pipeline(files: Metadata) -> Pipeline | None:
+    if MODULES not in files:
+        return None
+    try:
+        modules = [(each["type"].rpartition(".")[2], each["path"]) for each in json.loads(files[MODULES])]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise ModelError(f"{files.where(MODULES)} is no list of modules; make or copy it again") from None
+    kinds = [kind for kind, _ in modules if kind != "Dropout"]
+    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
+        raise ModelError(
+            f"{files.where(MODULES)} lists {', '.join(kinds) or 'nothing'}, but Holdall runs a Transformer and a "
+            f"Pooling, and then only Dense and Normalize; {_WAY_OUT}"
+        )
+    steps: list[Callable[[Array], Array]] = [
+        _dense(files, path) if kind == "Dense" else _normalize(files, path)
+        for kind, path in modules
+        if kind in ("Dense", "Normalize")
+    ]
+    return Pipeline(_poolings(files, dict(modules)["Pooling"]), tuple(steps))
+
+
+def _module_file(files: Metadata, folder: str, name: str) -> str:
+    if (key := f"{folder}/{name}") not in files:
+        raise ModelError(f"{files.where(MODULES)} needs {key}, which is not there; fetch that too, or {_WAY_OUT}")
+    return key
+
+
+def _require(files: Metadata, key: str, supported: Mapping[str, Any]) -> None:
+    """Refuses settings that differ from the one supported value of each."""
+    for name, given in files.settings(key).items():
+        if name in supported and given not in (None, supported[name]):
+            raise ModelError(f"{files.where(key)} sets {name} to {given!r}, which Holdall does not run; {_WAY_OUT}")
+
+
+def _poolings(files: Metadata, folder: str) -> tuple[str, ...]:
+    settings = files.settings(key := _module_file(files, folder, CONFIG))
+    _require(files, key, {"include_prompt": True} if text_settings(files).prompt else {})
+    given = settings.get("pooling_mode") or [mode for flag, mode in POOLINGS.items() if settings.get(flag)] or "mean"
+    modes = tuple(given) if isinstance(given, list) else (given,)
+    if any(mode not in POOLINGS.values() for mode in modes):
+        raise ModelError(f"{files.where(key)} sets pooling_mode to {given!r}, which Holdall does not run; {_WAY_OUT}")
+    return modes
+
+
+_ON_THE_TEXT = dict.fromkeys(("module_input_name", "module_output_name"), SENTENCE_EMBEDDING)
+
+
+def _normalize(files: Metadata, folder: str) -> Callable[[Array], Array]:
+    _require(files, f"{folder}/{CONFIG}", _ON_THE_TEXT)
+    return normalized
+
+
+def _dense(files: Metadata, folder: str) -> Dense:
+    key = _module_file(files, folder, CONFIG)
+    _require(files, key, _ON_THE_TEXT | {"use_residual": False})
+    activation = str(files.settings(key).get("activation_function", "Tanh")).rpartition(".")[2]
+    if activation not in _ACTIVATIONS:
+        raise ModelError(f"{files.where(key)} has the activation_function {activation}, which is unknown; {_WAY_OUT}")
+    key = _module_file(files, folder, MODULE_WEIGHTS)
+    try:
+        arrays = safetensors.floats_in(files.binary(key))
+        weight = arrays["linear.weight"]
+        rows, _ = weight.shape
+        return Dense(weight, arrays["linear.bias"].reshape(rows) if "linear.bias" in arrays else 0.0, activation)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise ModelError(f"{files.where(key)} holds no linear layer; fetch or copy it again") from None
