@@ -8,11 +8,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import mock_hub
 import numpy as np
 import pytest
+import small_data
 import small_models as small
 from loopback import MPIEXEC
 from safetensors.numpy import load_file
@@ -151,6 +153,16 @@ def test_sigterm_from_outside_is_resumed_by_default_also_if_it_comes_twice_at_on
     assert command(f"{TRAIN} --steps {(done := saved_step()) + 1}").figures["resumed_steps"] == done
 
 
+def test_a_second_sigterm_stops_at_once(command, during_step):
+    def insist():
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.6)
+        signal.raise_signal(signal.SIGTERM)
+
+    during_step(4, insist)
+    assert (command(f"{TRAIN} --checkpoint-every 2").status, saved_step()) == (143, 2)
+
+
 def test_a_hang_up_saves_and_the_run_goes_on(stopped, during_step):
     seen = []
     during_step(5, lambda: seen.append(saved_step()))
@@ -271,6 +283,14 @@ def test_a_closed_or_ascii_stream_gives_no_traceback(shell):
     line = "train classifier.onnx --data labelled.npz --output größer.onnx"
     done = subprocess.run(["sh", "-c", shell, "sh", *HOLDALL, *line.split()], capture_output=True)
     assert (done.returncode, b"Traceback" in done.stderr, os.path.exists("größer.onnx")) == (0, False, True)
+
+
+@pytest.mark.parametrize("shell", ['exec "$@" >&-', 'PYTHONIOENCODING=ascii:strict exec "$@"'])
+@pytest.mark.parametrize("line", ["run reader --input reviews.csv", "generate writer --prompt fox --max-new-tokens 9"])
+def test_run_and_generate_survive_a_closed_or_ascii_output(shell, line):
+    small_data.text_model("reader"), small_data.write_table("reviews.csv"), small_data.language_model("writer")
+    done = subprocess.run(["sh", "-c", shell, "sh", *HOLDALL, *line.split()], capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (0, False)
 
 
 def limited(line, nbytes):

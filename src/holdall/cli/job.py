@@ -98,7 +98,10 @@ class Job:
         if self._ranks.rank == 0:
             alike = (each for each, notes in unfinished(output) if notes.get("recipe") == self._recipe)
             own = (each for each in alike if self._can_resume(default_folder(output, each)))
-            number = next(own, 0) or free_number(output)
+            if not (number := next(own, 0)):
+                number = free_number(output)
+                for other, _ in unfinished(output):
+                    say(f"starting anew; {default_folder(output, other)} is another job's, and is left alone")
         return default_folder(output, int(self._ranks.gathered(number).max()))
 
     def _can_resume(self, folder: str) -> bool:

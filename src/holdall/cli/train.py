@@ -67,13 +67,11 @@ def _revisions(arguments: Namespace, outputs: Outputs) -> list[str | None]:
 
 
 def _joined(arguments: Namespace) -> Ranks:
-    """The ranks of one machine share out its cores and memory. Only the first speaks, also for the others' errors."""
+    """The ranks of one machine share out its cores. Only the first speaks, also for the others' errors."""
     if note := joining_note():
         say(note)
     ranks = world()
     arguments.threads = arguments.threads or max(default_threads() // ranks.local_size, 1)
-    if arguments.budget == "auto":
-        arguments.budget = peak_resident_bytes() + auto_budget() // ranks.local_size
     if ranks.rank:
         import traceback
 
@@ -122,7 +120,7 @@ def _train(
             if revision and not job.done:
                 return None
         files = [*outputs.planned, *job.planned]
-        fit = _fit(arguments, training, job, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files)
+        fit = _fit(arguments, training, job, ranks, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files)
         profile.watch(fit.session)
         _describe_weights(training, arguments)
         for line in embedded_lines(model._metadata):
@@ -152,19 +150,22 @@ def _train(
     return Result(figures, [f"saved {outputs.model}{_outcome(figures)}", *figure_lines(shown)], is_summary=True)
 
 
-def _fit(arguments: Namespace, training: Training, job: Job, other_bytes: int, files: list[Planned]) -> Fit:
-    """Files on tmpfs are memory that the budget does not cover. So `auto` leaves them room, and another size must."""
-    if not (file_bytes := bytes_in_memory(files)):
+def _fit(
+    arguments: Namespace, training: Training, job: Job, ranks: Ranks, other_bytes: int, files: list[Planned]
+) -> Fit:
+    """Fits the budget in the memory that the machine's other ranks leave, and the files that will lie on tmpfs."""
+    file_bytes, is_auto = int(ranks.gathered(bytes_in_memory(files)).max()), arguments.budget == "auto"
+    room = max(current_resident_bytes() + (auto_budget() - file_bytes) // ranks.local_size, 1)
+    if is_auto and (file_bytes or ranks.size > 1):
+        arguments = Namespace(**{**vars(arguments), "budget": room})
+    if not file_bytes:
         return fit_training(arguments, training, job, other_bytes)
-    paths = " and ".join(repr(each.path) for each in files if bytes_in_memory([each]))
+    paths = " and ".join(repr(each.path) for each in files if bytes_in_memory([each])) or "the first rank's files"
     problem = f"{paths} would take {format_size(file_bytes)} of memory, on tmpfs"
-    remedy = "give --output a name on a disk" + ", --checkpoint a folder on one, or --no-checkpoint" * bool(job.keeper)
-    room = current_resident_bytes() + auto_budget() - file_bytes
-    refusal = f"{problem}, which leaves the process {format_size(max(room, 0))}, and it needs"
-    is_auto = arguments.budget == "auto"
+    remedy = "give --output a name on a disk" + ", --checkpoint a folder on one, or --no-checkpoint" * bool(job.folder)
+    refusal = f"{problem}, which leaves the process {format_size(room)}, and it needs"
     try:
-        flags = Namespace(**{**vars(arguments), "budget": max(room, 1)}) if is_auto else arguments
-        fit = fit_training(flags, training, job, other_bytes)
+        fit = fit_training(arguments, training, job, other_bytes)
     except BudgetError as error:
         if not is_auto:
             raise

@@ -165,6 +165,9 @@ def test_a_model_too_large_for_one_file_gets_two(tmp_path, monkeypatch):
         assert_saves(model, tmp_path, {"ids": np.array([3, 0])})
     assert sorted(os.listdir(tmp_path)) == ["model.onnx", "tuned.onnx", "tuned.onnx.data"]
     assert (tmp_path / "tuned.onnx").stat().st_size < 1000
+    (tmp_path / "tuned.onnx").rename(tmp_path / "kept.onnx")  # It still reads tuned.onnx.data.
+    with pytest.raises(ha.InputError, match="may be another model's"):
+        model.save(tmp_path / "tuned.onnx")
 
 
 def test_the_input_files_are_never_replaced(tmp_path):
