@@ -7,13 +7,14 @@
 #include <unistd.h>
 
 #if defined(__linux__)
+#include <linux/magic.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #endif
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <utility>
 
 #include "runtime/pages.h"
 
@@ -21,7 +22,6 @@ namespace holdall {
 namespace {
 
 constexpr int64_t kMaxRuns = 1024;  // What one vectored call takes.
-constexpr int64_t kSendsPerSync = 8;
 constexpr int64_t kLongestCallBytes = 32 << 20;
 constexpr int64_t kShortestDirectRunBytes = 32 << 10;  // A device pays for each run of memory, and a copy is cheaper.
 
@@ -57,6 +57,17 @@ int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, i
   }
   return 0;
 }
+
+#if defined(__linux__)
+// On a file system that is stacked on another, such as overlayfs, sync_file_range succeeds and does nothing. Where it
+// is known to work it is several times as fast as a sync, which also empties the device's own cache.
+bool writes_ranges(int descriptor) {
+  struct statfs status;
+  if (fstatfs(descriptor, &status) != 0) return false;
+  const auto kind = static_cast<uint32_t>(status.f_type);
+  return kind == EXT4_SUPER_MAGIC || kind == XFS_SUPER_MAGIC || kind == BTRFS_SUPER_MAGIC || kind == F2FS_SUPER_MAGIC;
+}
+#endif
 
 }  // namespace
 
@@ -128,22 +139,21 @@ int Disk::move_staged(const Transfer& part) {
   return part.writes ? move_blocks(true, 0, length, length) : 0;
 }
 
-// Only a sync is sure to clean pages: on overlayfs, sync_file_range succeeds and does nothing. So that one merely
-// starts the writing early, which leaves the sync little to wait for.
+// At each half of the limit, waits for the half before to reach the disk and sends this one after it, or else syncs.
 int Disk::flush_behind(int descriptor, int64_t bytes) {
-  unsent_bytes_ += bytes;
-  if (unsent_bytes_ < dirty_limit_ / kSendsPerSync) return 0;
-  unsynced_bytes_ += std::exchange(unsent_bytes_, 0);
+  unflushed_bytes_ += bytes;
+  if (unflushed_bytes_ < dirty_limit_ / 2) return 0;
+  unflushed_bytes_ = 0;
   struct stat status;
   if (fstat(descriptor, &status) == 0 && status.st_size <= dirty_limit_) return 0;  // All of it may be dirty.
-  const bool has_room = unsynced_bytes_ + dirty_limit_ / kSendsPerSync + kChunkBytes <= dirty_limit_;
-  if (!has_room) unsynced_bytes_ = 0;
 #if defined(__linux__)
-  if (!has_room) return fdatasync(descriptor) == 0 ? 0 : errno;
-  sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);  // The sync reports any error.
-  return 0;
+  if (writes_ranges(descriptor)) {
+    if (sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) == 0) return 0;
+    if (errno == EIO || errno == ENOSPC) return errno;  // It is reported once only. Other errors mean no support.
+  }
+  return fdatasync(descriptor) == 0 ? 0 : errno;
 #else
-  return has_room || fsync(descriptor) == 0 ? 0 : errno;
+  return fsync(descriptor) == 0 ? 0 : errno;
 #endif
 }
 

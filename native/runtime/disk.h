@@ -62,7 +62,7 @@ class Disk {
   std::unique_ptr<Chunk> chunk_;
   bool in_place_ = true;
   const int64_t dirty_limit_;
-  int64_t unsent_bytes_ = 0, unsynced_bytes_ = 0;
+  int64_t unflushed_bytes_ = 0;
 };
 
 // One run's transfers, done in the order of their tickets. After an error, the rest are skipped.
