@@ -77,6 +77,11 @@ def test_one_column_with_no_header_keeps_its_first_row(labelled):
     assert texts_of(labelled("a.csv", is_training=False, header=False)) == ["Great", "Broke; at once", "comment"]
 
 
+def test_a_text_that_lists_names_is_no_header(labelled):
+    texts = ["good film", "review;rating", "dull", "fine", "bad"]
+    assert texts_of(labelled(written("\n".join(["text", *texts])), is_training=False)) == texts
+
+
 def test_two_delimiters_that_both_fit_are_asked_about(labelled):
     with refused("sep=;"):
         labelled(written("good;0,5\nbad;1,5\n"), header=False)

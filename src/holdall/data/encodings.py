@@ -13,7 +13,6 @@ import sys
 from typing import BinaryIO
 
 from holdall.errors import HoldallError, InputError
-from holdall.extras import require
 
 _SAMPLE_BYTES = 1 << 16
 # The mark of UTF-32 begins with that of UTF-16, so it comes first.
@@ -25,7 +24,14 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _BETWEEN_PHRASES = re.compile(rb'[\t\n\r,;"]+')  # No encoding has one of these bytes inside a longer character.
-_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from holdall.data.encodings import _answer; _answer()"
+# It imports nothing of Holdall's, since a container counts the child's memory too, and NumPy would nearly double that.
+_CHILD = """
+import sys
+sys.path[:] = sys.argv[1:]
+from chardet import EncodingEra, detect
+sample = sys.stdin.buffer.read()
+print(detect(sample, encoding_era=EncodingEra.MODERN_WEB, max_bytes=len(sample), compat_names=False)["encoding"] or "")
+"""
 
 
 def encoding_of(path: str, given: str | None) -> str:
@@ -78,17 +84,10 @@ def _detected(path: str, sample: bytes) -> str:
     done = subprocess.run([sys.executable, "-c", _CHILD, *sys.path], input=sample, capture_output=True)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise HoldallError(f"{path!r} is not UTF-8: {reason}; or name its encoding with --encoding")
+        raise HoldallError(
+            f"{path!r} is not UTF-8, and telling its encoding needs chardet, which failed ({reason[:200]}); "
+            'run `pip install ".[text]"` in Holdall\'s source folder, or give --encoding'
+        )
     if not (name := done.stdout.decode().strip()):
         raise InputError(f"{path!r} is no text in any usual encoding; save it as UTF-8, or give --encoding")
-    return name
-
-
-def _answer() -> None:
-    try:
-        chardet = require("chardet", "text", "telling its encoding")
-    except HoldallError as error:
-        sys.exit(str(error))
-    sample, era = sys.stdin.buffer.read(), chardet.EncodingEra.MODERN_WEB
-    name = chardet.detect(sample, encoding_era=era, max_bytes=len(sample), compat_names=False)["encoding"]
-    print(codecs.lookup(name).name if name else "")
+    return codecs.lookup(name).name

@@ -96,7 +96,7 @@ def _with_header(delimiter: str, rows: list[Row], given: Sequence[str], expected
 
     top, has_columns = rows[:_HEADER_ROWS], _usual_width(rows[len(rows) // 2 :]) > 1
     certain = [place for place, row in enumerate(top) if _is_certain(row, given)]
-    if certain:  # A title may be the very name that was given.
+    if certain and (has_columns or given or certain[0] == 0):  # A title may be the very name that was given.
         return at(next((place for place in certain if has_columns and top[place].width > 1), certain[0]), True)
     for place, row in enumerate(top):
         is_likely = _is_likely(row, rows[place + 1 :], expected)

@@ -50,8 +50,9 @@ def _may_continue(request: Request) -> bool:
 
 
 def _expected_columns(request: Request) -> Sequence[str]:
-    """The columns that the text came from in training."""
-    return request.like.text_columns if request.like else describe(request.model).text_columns
+    """The columns that the text came from in training. Only a language model's documents can join over two."""
+    columns = request.like.text_columns if request.like else describe(request.model).text_columns
+    return columns if len(columns) <= 2 or (request.is_training and _may_continue(request)) else ()
 
 
 def _table(request: Request, file: TextFile) -> Table | None:
