@@ -60,6 +60,8 @@ def _repeats(labels: ArraySource, tokens: ArraySource) -> bool:
     """Labels that differ from the tokens are shifted already, or those of masked words."""
     if labels.shape != tokens.shape or not labels.shape:
         return False
-    rows = range(min(labels.shape[0], SAMPLED_EXAMPLES))
-    sample = labels.rows(rows)
-    return bool(((sample == tokens.rows(rows)) | (sample == IGNORED_LABEL)).all())
+    for start in range(0, min(labels.shape[0], tokens.shape[0]), SAMPLED_EXAMPLES):
+        rows = range(start, min(start + SAMPLED_EXAMPLES, labels.shape[0], tokens.shape[0]))
+        if (counted := (sample := labels.rows(rows)) != IGNORED_LABEL).any():
+            return bool((sample == tokens.rows(rows))[counted].all())
+    return True
