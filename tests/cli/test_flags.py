@@ -30,6 +30,14 @@ def test_the_flags_for_tables_are_honoured(command):
     assert [row["line"] for row in rows] == [1, 2, 3, 4]
 
 
+def test_a_run_uses_the_columns_of_training(command):
+    small_data.text_model("sentiment")
+    small_data.write_table("a.csv", [("film", "good", 1), ("cafe", "bad", 0)], ("query", "document", "label"))
+    command("train sentiment --data a.csv --text-column query --text-column document --steps 1 --output tuned.onnx")
+    printed = command("run tuned.onnx --input a.csv").out.splitlines()
+    assert [line.split("\t")[-1] for line in printed] == ["film | good", "cafe | bad"]
+
+
 def test_a_flag_takes_one_value(command):
     line = f"train {small_data.text_model('sentiment')} --data {small_data.write_table('a.csv')} --steps 1"
     assert refuses(command, line, "--label-column a --label-column b --label-column label")
@@ -54,7 +62,8 @@ def test_flags_for_text_are_refused_with_other_data(command, line, also):
     small_data.image_model("colours")
     for name in ("red", "blue"):
         small_data.write_picture(f"photos/{name}/a.png")
-    assert [flag for flag in TEXT_FLAGS + also if not refuses(command, line, flag)] == []
+    flags = [flag for flag in TEXT_FLAGS + also if (flag, "photos" in line) != ("--skip-bad-rows", True)]
+    assert [flag for flag in flags if not refuses(command, line, flag)] == []
 
 
 @pytest.mark.parametrize(

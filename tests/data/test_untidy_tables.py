@@ -11,9 +11,9 @@ import pytest
 import small_data
 from small_data import END, write_lines, write_table
 
+import holdall as ha
 from holdall import InputError
-from holdall.data import text_files
-from holdall.description import describe
+from holdall.description.tuning import Tuning, with_tuning
 
 TABLES = Path(__file__).parent / "tables"
 PETS = [("good film", "cat"), ("bad film", "dog"), ("fine film", "cat"), ("dull film", "dog")]
@@ -209,9 +209,12 @@ def test_a_label_that_is_spelt_out_is_not_the_text(labelled):
 
 
 @pytest.fixture
-def tuned_on(monkeypatch):
+def tuned_on(labelled):
+    """Records columns in the model that `labelled` opens."""
+
     def tuned_on(*columns):
-        monkeypatch.setattr(text_files, "describe", lambda model: describe(model)._replace(text_columns=columns))
+        with_tuning(ha.load("text_model"), Tuning(text_columns=columns)).save("tuned.onnx")
+        Path("tuned.onnx").replace("text_model/onnx/model.onnx")
 
     return tuned_on
 
