@@ -243,6 +243,11 @@ def test_two_names_for_one_file_are_refused(command, flags):
     assert (outcome.status, "another name" in outcome.err, saved_step("run")) == (2, True, 2)
 
 
+def test_a_pipe_is_no_log(command):
+    os.mkfifo("pipe")
+    assert "it is a folder or a device" in command(f"{TRAIN} --log pipe").err
+
+
 def test_a_second_job_with_the_same_output_or_log_is_refused_and_a_killed_one_blocks_nothing(start, command):
     files = set(os.listdir())
     running = start(f"{TRAIN} --steps 1000000 --log log.jsonl")

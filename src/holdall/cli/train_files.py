@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from holdall.cli.files import model_files, require_new, require_output
 from holdall.cli.profiling import trace_path
 from holdall.errors import InputError
-from holdall.formats.atomic import Reservation, folder_of
+from holdall.formats.atomic import Reservation, folder_of, require_file_name
 from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.formats.locks import claimed
 from holdall.formats.room import Planned
@@ -44,6 +44,7 @@ class Outputs:
     def claim(self, stack: ExitStack) -> None:
         """Keeps other jobs from these files until the stack closes."""
         for flag, path in self._paths.items():
+            require_file_name(path)
             stack.enter_context(claimed(path, flag))
         stack.callback(lambda: self._room.release())
         self._require_new()

@@ -54,12 +54,16 @@ class SyncedFile(io.FileIO):
         self._dirty_bytes = 0
 
 
+def require_file_name(path: str) -> None:
+    if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        raise InputError(f"cannot write {path!r}: it is a folder or a device; name a file")
+
+
 def _temporary_beside(path: str) -> SyncedFile:
     """It is locked while it is open, which tells it from one that a killed process left."""
     folder, name = os.path.split(path)
     try:
-        if not name or (os.path.exists(path) and not os.path.isfile(path)):
-            raise InputError(f"cannot write {path!r}: it is a folder or a device; name a file")
+        require_file_name(path)
         remove_abandoned(path)
         while True:
             temporary = f".{name[:SHORT_NAME_CHARACTERS]}.{os.urandom(6).hex()}.partial"
