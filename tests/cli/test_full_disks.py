@@ -82,8 +82,9 @@ def mount():
 
 
 def wide_model(vocabulary=2000, width=32):
+    """Returns the bytes of its weights. The file holds the tied table once for each use."""
     small.language_model(vocabulary=vocabulary, width=width).save("wide.onnx")
-    return os.path.getsize("wide.onnx")
+    return 4 * vocabulary * width
 
 
 def test_no_room_for_the_checkpoints_and_the_output_together_is_said_before_step_1(mount):
@@ -96,7 +97,7 @@ def test_no_room_for_the_checkpoints_and_the_output_together_is_said_before_step
 
 @pytest.mark.parametrize("flags", ["", "--checkpoint run"])
 def test_a_disk_that_fills_under_the_output_leaves_the_finished_training(mount, flags):
-    disk, line = mount(wide_model() * 8), f"{TRAIN} --steps 400 --output small/out.onnx {flags}"
+    disk, line = mount(wide_model() * 9), f"{TRAIN} --steps 400 --output small/out.onnx {flags}"
     status, err = disk.run_while_filling(line)
     assert (status, "keeps the work up to step 400" in err) == (1, True), err
     os.remove(disk.path / "filler")
@@ -109,7 +110,7 @@ def test_a_disk_that_fills_under_the_output_leaves_the_finished_training(mount, 
     ["--log small/log.jsonl", "--checkpoint small/run --checkpoint-every 50", "--no-checkpoint --output small/o"],
 )
 def test_a_disk_that_fills_does_not_end_a_run_that_can_save_its_model(mount, flags):
-    status, err = mount(wide_model() * 8).run_while_filling(f"{TRAIN} --steps 400 {flags}")
+    status, err = mount(wide_model() * 9).run_while_filling(f"{TRAIN} --steps 400 {flags}")
     assert status == 0, err
 
 

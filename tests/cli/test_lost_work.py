@@ -308,11 +308,11 @@ def limited(line, nbytes):
 def test_a_limit_on_file_size_is_met_before_step_1():
     small.language_model(vocabulary=2000, width=32).save("wide.onnx")
     line, nbytes = "train wide.onnx --data tokens.npy", os.path.getsize("wide.onnx")
-    for most, words in [(nbytes // 2, "cannot write 'wide-tuned.onnx'"), (nbytes * 2, "no room for a checkpoint")]:
+    for most, words in [(nbytes // 2, "cannot write 'wide-tuned.onnx'"), (nbytes + 9999, "no room for a checkpoint")]:
         done = limited(line, most)
         assert (done.returncode, "step 1" in done.stderr) == (2, False)
         assert words in done.stderr and "ulimit -f" in done.stderr
-    assert limited(f"{line} --no-checkpoint", nbytes * 2).returncode == 0
+    assert limited(f"{line} --no-checkpoint", nbytes + 9999).returncode == 0
 
 
 def test_a_log_that_can_grow_no_more_keeps_whole_lines_and_the_run_goes_on():
