@@ -19,6 +19,7 @@ from holdall.errors import InputError, StateError
 from holdall.ops.builder import capturing
 from holdall.ops.storage import guard, numbers
 from holdall.ops.tensor import Operators, Tensor, Variable, as_tensor
+from holdall.settings import plain_settings
 
 Source = Tensor | Variable
 _PLAINLY = nullcontext()
@@ -33,6 +34,7 @@ class GradientTape:
 
     _log: Log | None = None  # None once a tape that is not persistent has answered.
 
+    @plain_settings
     def __init__(
         self, persistent: bool = False, budget: int | str | None = None, *, watch_accessed_variables: bool = True
     ) -> None:
@@ -95,6 +97,7 @@ class GradientTape:
             guard.set(evictor)
         self._start()
 
+    @plain_settings
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
     ) -> Any:
@@ -114,6 +117,7 @@ class GradientTape:
                 results = [_zeros(x) if grad is None else grad for grad, x in zip(results, flat, strict=True)]
         return results[0] if isinstance(sources, Operators) else nests.refilled(sources, results)
 
+    @plain_settings
     def jacobian(self, target: Source, sources: Any, unconnected_gradients: str = "none") -> Any:
         """The gradient of each element of `target`, in the shape `target.shape + source.shape`."""
         log, flat = self._open_log(), _checked_sources(sources, unconnected_gradients)
@@ -159,7 +163,7 @@ class GradientTape:
             self._warned = True
             warnings.warn(
                 "a persistent tape that is asked inside its block records its own gradient, which costs memory",
-                stacklevel=3,
+                stacklevel=4,
             )
         return steps, records
 

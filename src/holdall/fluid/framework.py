@@ -14,6 +14,7 @@ from holdall.fluid.operator import EMPTY, Operator, Role
 from holdall.fluid.rules import inferred
 from holdall.fluid.variable import Parameter, Variable, listed, name_of
 from holdall.runtime.options import Budget
+from holdall.settings import plain_settings
 
 
 class MemorySettings(NamedTuple):
@@ -162,6 +163,7 @@ class Program:
         return self._seed
 
     @random_seed.setter
+    @plain_settings
     def random_seed(self, seed: int) -> None:
         if not hasattr(seed, "__index__"):
             raise InputError(f"random_seed must be an integer, but got {seed!r}")

@@ -12,6 +12,7 @@ from holdall.errors import InputError
 from holdall.ir.sizes import symbol
 from holdall.ir.types import FLOAT32, DType, ValueType, show_shape
 from holdall.ops.tensor import checked_dtype
+from holdall.settings import plain_settings
 
 if TYPE_CHECKING:
     from holdall.fluid.framework import Block
@@ -21,6 +22,7 @@ LOD_TENSOR = "LOD_TENSOR"
 _SEVERAL = (list, tuple, set, frozenset)
 
 
+@plain_settings
 def lod_error(what: str) -> InputError:
     return InputError(f"{what}: LoD tensors are not supported; pad the sequences to one length, and feed a mask")
 

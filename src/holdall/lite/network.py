@@ -21,6 +21,7 @@ from holdall.model import Model
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
 from holdall.serving import ModelSource, opened
+from holdall.settings import plain_settings
 
 
 class Port(NamedTuple):
@@ -265,6 +266,7 @@ def _input_shape(tensor: Tensor) -> tuple[int, ...]:
     return tensor._layout.shapes
 
 
+@plain_settings
 def _name_at(names: Sequence[str], index: int, kind: str) -> str:
     if not hasattr(index, "__index__") or not 0 <= index < len(names):
         raise InputError(f"there is no {kind} {index!r}; the {len(names)} {kind}s are {_listed(names)}, from 0 on")

@@ -8,10 +8,12 @@ from holdall.errors import InputError
 from holdall.ir.types import FLOAT32
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.ops.tensor import Variable
+from holdall.settings import plain_settings
 
 _generator: np.random.Generator | None = None  # Made late, because importing numpy.random takes memory.
 
 
+@plain_settings
 def manual_seed(seed: int) -> None:
     """Restarts the random numbers of new layers' weights and of dropout. A process begins with seed 0."""
     global _generator

@@ -15,11 +15,13 @@ from holdall.ops.normalization import batch_normalized
 from holdall.ops.storage import numbers
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor, checked_number
 from holdall.ops.windows import Pair, pair
+from holdall.settings import plain_settings
 
 
 class Linear(Module):
     """x @ weight.T + bias."""
 
+    @plain_settings
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         checked_sizes("Linear", in_features=in_features, out_features=out_features)
         self.weight = uniform((out_features, in_features), in_features**-0.5)
@@ -32,6 +34,7 @@ class Linear(Module):
 class Conv2d(Module):
     """A convolution of [batch, channels, height, width]."""
 
+    @plain_settings
     def __init__(
         self,
         in_channels: int,
@@ -60,6 +63,7 @@ class Conv2d(Module):
 class Embedding(Module):
     """A table with a row for each index."""
 
+    @plain_settings
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         checked_sizes("Embedding", num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         self.weight = normal((num_embeddings, embedding_dim))
@@ -71,6 +75,7 @@ class Embedding(Module):
 class LayerNorm(Module):
     """Zero mean and unit variance over the trailing `normalized_shape`, then a scale and a shift."""
 
+    @plain_settings
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -90,6 +95,7 @@ class LayerNorm(Module):
 class BatchNorm2d(Module):
     """Each channel at zero mean and unit variance: by the batch in training, else by the running statistics."""
 
+    @plain_settings
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
         checked_sizes("BatchNorm2d", num_features=num_features)
         self.eps, self.momentum = eps, checked_number("BatchNorm2d: momentum", momentum)
@@ -122,6 +128,7 @@ class BatchNorm2d(Module):
 class Dropout(Module):
     """In training, zeroes each entry with probability `p` and scales the others to keep the mean."""
 
+    @plain_settings
     def __init__(self, p: float = 0.5) -> None:
         self.p = checked_probability(p)
 
@@ -135,6 +142,7 @@ class MultiheadAttention(Module):
     It returns the result alone, and its mask is that of `scaled_dot_product_attention`: true where a query may look.
     """
 
+    @plain_settings
     def __init__(self, embed_dim: int, num_heads: int, *, bias: bool = True) -> None:
         checked_sizes("MultiheadAttention", embed_dim=embed_dim, num_heads=num_heads)
         if embed_dim % num_heads:

@@ -13,6 +13,7 @@ from holdall.ir.types import show_shape
 from holdall.ops.builder import capturing
 from holdall.ops.interpreter import name_scope
 from holdall.ops.tensor import Tensor, Variable, as_tensor, constant
+from holdall.settings import plain_settings
 
 
 class Module:
@@ -35,6 +36,7 @@ class Module:
         with name_scope(_own_name(builder.paths[id(self)])):
             return self.forward(*args, **kwargs)
 
+    @plain_settings
     def train(self, mode: bool = True) -> Self:
         """Switches dropout and the updating of batch statistics on, here and in every module inside."""
         for _, member in _members(self):
@@ -64,6 +66,7 @@ class Module:
         """The present value of every variable, trainable or not. A shared one appears under each of its names."""
         return {name: as_tensor(variable) for name, variable in self._variables().items()}
 
+    @plain_settings
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Assigns the variables by name, or none of them if something does not fit."""
         matched = self._matched(state, strict, "the state")
@@ -81,6 +84,7 @@ class Module:
         require_no_nan(arrays)
         save_arrays(path, arrays)
 
+    @plain_settings
     def load_weights(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Reads a .safetensors file, one weight at a time. With `strict` off, either side may have more names."""
         from holdall.formats.arrays import open_arrays

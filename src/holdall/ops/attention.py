@@ -18,6 +18,7 @@ from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primit
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_number, promoted
 from holdall.ops.views import broadcast_to, reshape, transposed
 from holdall.records import frozen
+from holdall.settings import plain_settings
 
 HEADS_INSIDE = (0, 2, 1, 3)  # So that joining the heads afterwards moves no data.
 
@@ -116,6 +117,7 @@ def attend(primitive: Attention, query: Tensor, key: Tensor, value: Tensor, mask
     return reshape(apply(primitive, *stacked), (*leading, query.shape[-2], value.shape[-1]))
 
 
+@plain_settings
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,

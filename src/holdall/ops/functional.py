@@ -13,6 +13,7 @@ from holdall.ops.normalization import class_losses
 from holdall.ops.pointwise import UNIFORM, as_float, erf, maximum, not_equal, sigmoid, square, tanh, where
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor, checked_number
 from holdall.ops.views import reshape
+from holdall.settings import plain_settings
 
 IGNORED_LABEL = -100
 KEY_STRIDE = 0x2545F4914F6CDD1D  # Odd and large, so that the row keys of different draws do not meet.
@@ -28,6 +29,7 @@ def key_of_seed(seed: int) -> int:
     return int(seed) * 0x9E3779B97F4A7C15 % 2**62
 
 
+@plain_settings
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     """x times the normal distribution function of x; `approximate="tanh"` is GPT-2's form."""
     x = as_float(x)
@@ -44,6 +46,7 @@ def silu(x: TensorLike) -> Tensor:
     return x * sigmoid(x)
 
 
+@plain_settings
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """x where it is positive, else x * negative_slope."""
     x = as_float(x)
@@ -74,6 +77,7 @@ def checked_probability(p: float) -> float:
     return float(p)
 
 
+@plain_settings
 def dropout(x: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zeroes each entry with probability `p`, and scales the others to keep the mean."""
     x, p = as_float(x), checked_probability(p)
@@ -92,6 +96,7 @@ def _checked_reduction(reduction: str) -> str:
     return reduction
 
 
+@plain_settings
 def cross_entropy(
     logits: TensorLike, labels: TensorLike, *, ignore_index: int = IGNORED_LABEL, reduction: str = "mean"
 ) -> Tensor:
@@ -103,6 +108,7 @@ def cross_entropy(
     return losses if reduction == "none" else reductions.sum(losses)
 
 
+@plain_settings
 def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared difference."""
     losses = square(as_float(x) - target)

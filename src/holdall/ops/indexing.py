@@ -18,6 +18,7 @@ from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, promoted
 from holdall.ops.views import Slice, expand_dims, reshape, slice_axis, split_sizes, squeeze, transpose
 from holdall.records import frozen
+from holdall.settings import plain_settings
 
 
 def _all_but(axis: int, rank: int) -> list[int | None]:
@@ -136,6 +137,7 @@ def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return apply(ScatterAdd(), table, indices, updates, row_numbers(table))
 
 
+@plain_settings
 def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """The tensors joined along an axis."""
     if not (parts := [*arrays]):
@@ -145,6 +147,7 @@ def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else apply(Concatenate(axis), *tensors)
 
 
+@plain_settings
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """The tensors joined along a new axis."""
     return concatenate([expand_dims(array, axis) for array in arrays], axis)
@@ -154,6 +157,7 @@ def embed(x: Tensor, axis: int, start: Dim, step: int, size: Dim) -> Tensor:
     return apply(Embed(axis, start, step, size), x)
 
 
+@plain_settings
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     """The entries at `indices` along an axis, or of the flattened tensor."""
     x, indices = reshape(x, -1) if axis is None else as_tensor(x), as_tensor(indices)
@@ -180,6 +184,7 @@ def take_points(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     return take(reshape(x, (product(sizes), *x.shape[len(sizes) :])), flat_positions(sizes, coordinates), 0)
 
 
+@plain_settings
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
     """For each position of `indices`, the entry of `x` that it names along an axis."""
     x, indices = as_tensor(x), as_tensor(indices)

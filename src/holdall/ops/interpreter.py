@@ -11,6 +11,7 @@ from holdall import _native
 from holdall.errors import InputError
 from holdall.ir.graph import NO_HINTS, RECOMPUTE, SWAP, Hints
 from holdall.ir.types import ValueType
+from holdall.settings import plain_settings
 
 if TYPE_CHECKING:
     from holdall.ops.primitive import Primitive
@@ -97,6 +98,7 @@ def scope() -> str:
 
 
 @contextmanager
+@plain_settings
 def name_scope(name: str) -> Iterator[None]:
     """Prefixes the names of the nodes made inside with `name/`."""
     token = _scope.set(f"{_scope.get()}{name.strip('/')}/" if name else _scope.get())

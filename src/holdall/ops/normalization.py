@@ -18,6 +18,7 @@ from holdall.ops.reductions import Axes, along_rows, mean
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axis, checked_number
 from holdall.ops.views import moveaxis, reshape, squeeze, stop_gradient
 from holdall.records import frozen
+from holdall.settings import plain_settings
 
 RMS_EPS = 2.0**-23  # PyTorch's default for float32.
 
@@ -131,6 +132,7 @@ def _norm(x: TensorLike, normalized_shape: Dim | Sequence[Dim], eps: float, cent
     return normalize(x, len(shape), checked_number("eps", eps), centered)[0]
 
 
+@plain_settings
 def layer_norm(
     x: TensorLike,
     normalized_shape: Dim | Sequence[Dim],
@@ -144,6 +146,7 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
+@plain_settings
 def rms_norm(
     x: TensorLike, normalized_shape: Dim | Sequence[Dim], weight: TensorLike | None = None, eps: float | None = RMS_EPS
 ) -> Tensor:
@@ -174,6 +177,7 @@ def batch_normalized(
     return scaled if bias is None else scaled + by_channel(bias), average, variance
 
 
+@plain_settings
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """exp(x), scaled to sum to 1 along an axis."""
     return moveaxis(apply(Softmax(), moveaxis(as_float(x), axis, -1)), -1, axis)
@@ -189,6 +193,7 @@ def _shift(x: Tensor, axis: Axes) -> Tensor:
     return where(isinf(largest), 0, largest)
 
 
+@plain_settings
 def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     x = as_float(x)
@@ -197,6 +202,7 @@ def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tenso
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
 
+@plain_settings
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """The logarithm of softmax, without overflow."""
     x = as_float(x)

@@ -17,6 +17,7 @@ from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axes, checked_axis
 from holdall.ops.views import Reshape, broadcast_to, expand_dims, moveaxis, reshape
 from holdall.records import frozen
+from holdall.settings import plain_settings
 
 Axes: TypeAlias = int | Sequence[int] | None
 Kind: TypeAlias = Literal["sum", "max", "min"]
@@ -122,11 +123,13 @@ def _countable(x: TensorLike) -> Tensor:
     return astype(x, INT64) if x.dtype.itemsize < 4 else x
 
 
+@plain_settings
 def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes, or over all."""
     return reduce("sum", _countable(x), axis, keepdims)
 
 
+@plain_settings
 def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean over the given axes, or over all."""
     x = as_float(x)
@@ -139,11 +142,13 @@ def _extreme(kind: Kind, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return reduce(kind, x, axis, keepdims)
 
 
+@plain_settings
 def max(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest entry over the given axes, or over all."""
     return _extreme("max", as_tensor(x), axis, keepdims)
 
 
+@plain_settings
 def min(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest entry over the given axes, or over all."""
     return _extreme("min", as_tensor(x), axis, keepdims)
@@ -155,16 +160,19 @@ def arg_extreme(primitive: ArgExtreme, x: TensorLike, axis: int | None, keepdims
     return expand_dims(positions, checked_axes(axis, x.ndim)) if keepdims else positions
 
 
+@plain_settings
 def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first largest entry."""
     return arg_extreme(ArgExtreme(smallest=False, last=False), x, axis, keepdims)
 
 
+@plain_settings
 def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first smallest entry."""
     return arg_extreme(ArgExtreme(smallest=True, last=False), x, axis, keepdims)
 
 
+@plain_settings
 def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     """The running sum along an axis, or of the flattened tensor."""
     x = _countable(reshape(x, -1) if axis is None else x)

@@ -17,6 +17,7 @@ from holdall.ir.sizes import Dim, Shape, Size
 from holdall.ir.types import BOOL, FLOAT32, INT64, Array, DType, ValueType
 from holdall.ops.interpreter import current
 from holdall.ops.storage import Form, borrowed
+from holdall.settings import plain_settings
 
 TensorLike: TypeAlias = "Operators | Array | np.generic | float | Size | Sequence[Any]"
 DTYPES = tuple(map(np.dtype, _native.DTYPES))
@@ -271,6 +272,7 @@ class Variable(Operators):
 
     __slots__ = ("__weakref__", "held", "mark", "name", "trainable", "type")
 
+    @plain_settings
     def __init__(
         self, value: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None, trainable: bool = True
     ) -> None:

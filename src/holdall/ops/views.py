@@ -17,6 +17,7 @@ from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.primitive import Backward, Gradients, View
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axes, checked_axis
 from holdall.records import frozen
+from holdall.settings import plain_settings
 
 
 @frozen
@@ -134,6 +135,7 @@ def reshape(x: TensorLike, shape: Dim | Sequence[Dim]) -> Tensor:
     return x if shape == x.shape else apply(Reshape(shape), x)
 
 
+@plain_settings
 def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     """x with its axes in the given order, or reversed."""
     x = as_tensor(x)
@@ -141,6 +143,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     return x if order == tuple(range(x.ndim)) else apply(Transpose(order), x)
 
 
+@plain_settings
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
     """x with two axes exchanged."""
     x = as_tensor(x)
@@ -172,6 +175,7 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
     return reshape(ops.sum(grad, axes), shape)
 
 
+@plain_settings
 def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
     """x with new axes of size 1, counted in the result."""
     x = as_tensor(x)
@@ -180,6 +184,7 @@ def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
     return reshape(x, [1 if index in axes else next(old) for index in range(rank)])
 
 
+@plain_settings
 def squeeze(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
     """x without the given axes of size 1, or without all of them."""
     x = as_tensor(x)
@@ -210,6 +215,7 @@ def split_sizes(x: Tensor, counts: Sequence[Dim], axis: int) -> list[Tensor]:
     return apply_all(Split(checked_axis(axis, x.ndim), tuple(counts)), x)
 
 
+@plain_settings
 def split(x: TensorLike, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
     """So many equal parts, or the parts between the given positions."""
     x = as_tensor(x)

@@ -17,6 +17,7 @@ from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
 from holdall.ops.views import Slice
 from holdall.records import frozen
+from holdall.settings import plain_settings
 
 Pair: TypeAlias = int | Sequence[int]
 MAX_EXTENT = 2**24  # For strides, dilations and padding, so that no position overflows.
@@ -256,6 +257,7 @@ def convolve(x: Tensor, weight: Tensor, bias: TensorLike | None, window: Window,
     return result if bias is None else result + ops.reshape(bias, (weight.shape[0], 1, 1))
 
 
+@plain_settings
 def conv2d(
     x: TensorLike,
     weight: TensorLike,
@@ -270,6 +272,7 @@ def conv2d(
     return convolve(x, weight, bias, _window(stride, padding, dilation), groups)
 
 
+@plain_settings
 def max_pool2d(
     x: TensorLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
 ) -> Tensor:
@@ -277,6 +280,7 @@ def max_pool2d(
     return apply(Pool("max", pair(kernel_size), _window(stride or kernel_size, padding, dilation)), as_tensor(x))
 
 
+@plain_settings
 def avg_pool2d(x: TensorLike, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Tensor:
     """The mean of each window. Padding counts as zeros."""
     kernel = pair(kernel_size)

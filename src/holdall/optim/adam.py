@@ -7,6 +7,7 @@ from holdall import ops
 from holdall.errors import InputError
 from holdall.ops.tensor import Tensor
 from holdall.optim.base import Coefficients, Optimizer, checked_setting
+from holdall.settings import plain_settings
 
 
 class Adam(Optimizer):
@@ -14,6 +15,7 @@ class Adam(Optimizer):
 
     _decoupled: ClassVar[bool] = False
 
+    @plain_settings
     def __init__(
         self,
         lr: float = 1e-3,

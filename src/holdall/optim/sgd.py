@@ -6,11 +6,13 @@ from holdall import ops
 from holdall.errors import InputError
 from holdall.ops.tensor import Tensor
 from holdall.optim.base import Coefficients, Optimizer, checked_setting
+from holdall.settings import plain_settings
 
 
 class SGD(Optimizer):
     """Gradient descent, with optional momentum."""
 
+    @plain_settings
     def __init__(
         self,
         lr: float = 1e-3,

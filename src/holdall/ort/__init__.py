@@ -14,6 +14,7 @@ from holdall.errors import InputError, StateError
 from holdall.ir.types import Array, TensorType
 from holdall.runtime import Options
 from holdall.serving import ModelSource, opened
+from holdall.settings import single
 
 __all__ = [
     "ExecutionMode",
@@ -140,7 +141,8 @@ class InferenceSession:
         self._model = model = opened(path_or_bytes)
         # Callers that import ONNX Runtime too may pass its options, which have no budget.
         ours = options if isinstance(options, SessionOptions) else SessionOptions()
-        settings = Options(ours.budget, options.intra_op_num_threads or None, ours.spill, ours.spill_dir)
+        threads = single("intra_op_num_threads", options.intra_op_num_threads) or None
+        settings = Options(ours.budget, threads, ours.spill, ours.spill_dir)
         self._compiled = Compiled(model, settings)
         self._keeps_arena = options.enable_cpu_mem_arena
         self._inputs, self._outputs = model.inputs, model.outputs

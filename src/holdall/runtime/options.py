@@ -8,6 +8,7 @@ from holdall.budget import auto_budget, parse_size
 from holdall.errors import InputError
 from holdall.records import frozen
 from holdall.rewrite.config import RewriterConfig, checked_config
+from holdall.settings import single
 from holdall.threads import default_threads
 
 MAX_THREADS = 1024
@@ -27,6 +28,8 @@ class Options:
     gaps: bool = True  # With memory to spare, wide rows are spaced out for speed.
 
     def __post_init__(self) -> None:
+        for name in ("budget", "threads", "spill", "spill_dir", "optimize"):
+            object.__setattr__(self, name, single(name, getattr(self, name)))
         object.__setattr__(self, "rewriter", None if self.rewriter is None else checked_config(self.rewriter))
 
     @property

@@ -16,6 +16,7 @@ from holdall.optim.schedule import Schedule
 from holdall.rewrite.config import RewriterConfig
 from holdall.runtime import Options, Plan
 from holdall.runtime.feeds import Shapes
+from holdall.settings import plain_settings
 from holdall.train import checkpoints
 from holdall.train.losses import LossFunction
 from holdall.train.names import Patterns
@@ -45,6 +46,7 @@ class Trainer:
     calls, each with its own part of the batch.
     """
 
+    @plain_settings
     def __init__(
         self,
         model: Model,

@@ -13,6 +13,7 @@ from holdall.fluid.layer_helper import LayerHelper
 from holdall.fluid.layers.tensor import assign
 from holdall.fluid.variable import Variable
 from holdall.ir.types import BOOL
+from holdall.settings import plain_settings
 
 __all__ = [
     "While",
@@ -35,6 +36,7 @@ def _compared(op_type: str, x: Variable, y: Variable, out: Variable | None) -> V
     return LayerHelper(op_type).op_into(out, op_type, {"X": x, "Y": y})
 
 
+@plain_settings
 def less_than(x: Variable, y: Variable, force_cpu: bool | None = None, cond: Variable | None = None) -> Variable:
     """x < y, in a new variable or in `cond`."""
     return _compared("less_than", x, y, cond)
@@ -65,21 +67,25 @@ def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variabl
     return _compared("not_equal", x, y, cond)
 
 
+@plain_settings
 def logical_and(x: Variable, y: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
     """Where both hold."""
     return LayerHelper("logical_and", name).op_into(out, "logical_and", {"X": x, "Y": y})
 
 
+@plain_settings
 def logical_or(x: Variable, y: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
     """Where either holds."""
     return LayerHelper("logical_or", name).op_into(out, "logical_or", {"X": x, "Y": y})
 
 
+@plain_settings
 def logical_not(x: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
     """Where x does not hold."""
     return LayerHelper("logical_not", name).op_into(out, "logical_not", {"X": x})
 
 
+@plain_settings
 def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variable:
     """x + value, in x's own element type."""
     return LayerHelper("increment").op_into(x if in_place else None, "increment", {"X": x}, step=float(value))
@@ -99,6 +105,7 @@ def _outer_names(blocks: Sequence[Block], results: Sequence[str] = ()) -> tuple[
     return [*dict.fromkeys(read + written)], [*dict.fromkeys(written)]
 
 
+@plain_settings
 def cond(
     pred: Variable,
     true_fn: Callable[[], Any] | None = None,
@@ -148,6 +155,7 @@ class While:
         program.current_block().append_op("while", inputs, {"Written": written}, {"sub_blocks": [body.idx]})
 
 
+@plain_settings
 def while_loop(
     cond: Callable[..., Variable],
     body: Callable[..., Any],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from holdall.fluid.layer_helper import LayerHelper
 from holdall.fluid.variable import Variable
 from holdall.ops.functional import IGNORED_LABEL
+from holdall.settings import plain_settings
 
 __all__ = ["accuracy", "cross_entropy", "softmax_with_cross_entropy", "square_error_cost"]
 
@@ -15,6 +16,7 @@ def square_error_cost(input: Variable, label: Variable) -> Variable:
     return helper.op("square", {"X": helper.op("elementwise_sub", {"X": input, "Y": label})})
 
 
+@plain_settings
 def cross_entropy(
     input: Variable, label: Variable, soft_label: bool = False, ignore_index: int = IGNORED_LABEL
 ) -> Variable:
@@ -23,6 +25,7 @@ def cross_entropy(
     return LayerHelper("cross_entropy").op("cross_entropy", {"X": input, "Label": label}, "Y", **attrs)
 
 
+@plain_settings
 def softmax_with_cross_entropy(
     logits: Variable,
     label: Variable,
@@ -44,6 +47,7 @@ def softmax_with_cross_entropy(
     return (loss, softmax) if return_softmax else loss
 
 
+@plain_settings
 def accuracy(input: Variable, label: Variable, k: int = 1) -> Variable:
     """The share of rows whose label is among their k highest scores, in the shape [1]."""
     result = LayerHelper("accuracy").op("accuracy", {"X": input, "Label": label}, "Accuracy", k=k)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from holdall.fluid.layer_helper import LayerHelper
 from holdall.fluid.variable import Variable, listed
+from holdall.settings import plain_settings
 
 __all__ = [
     "abs",
@@ -79,11 +80,13 @@ reduce_sum, reduce_mean = _reduction("reduce_sum"), _reduction("reduce_mean")
 reduce_max, reduce_min = _reduction("reduce_max"), _reduction("reduce_min")
 
 
+@plain_settings
 def mean(x: Variable, name: str | None = None) -> Variable:
     """The mean of all elements, in the shape [1]."""
     return LayerHelper("mean", name).op("mean", {"X": x})
 
 
+@plain_settings
 def scale(
     x: Variable,
     scale: float = 1.0,
@@ -98,16 +101,19 @@ def scale(
     return helper.activated(helper.op("scale", {"X": x}, **attrs), act)
 
 
+@plain_settings
 def clip(x: Variable, min: float, max: float, name: str | None = None) -> Variable:
     """x held between two bounds."""
     return LayerHelper("clip", name).op("clip", {"X": x}, min=float(min), max=float(max))
 
 
+@plain_settings
 def softmax(input: Variable, axis: int = -1, name: str | None = None, *, use_cudnn: bool = False) -> Variable:
     """exp(input), scaled to sum to 1 along an axis."""
     return LayerHelper("softmax", name).op("softmax", {"X": input}, axis=axis)
 
 
+@plain_settings
 def matmul(
     x: Variable,
     y: Variable,
@@ -121,6 +127,7 @@ def matmul(
     return LayerHelper("matmul", name).op("matmul", {"X": x, "Y": y}, **attrs)
 
 
+@plain_settings
 def mul(
     x: Variable, y: Variable, x_num_col_dims: int = 1, y_num_col_dims: int = 1, name: str | None = None
 ) -> Variable:

@@ -16,6 +16,7 @@ from holdall.fluid.steps import STEP_SUFFIX
 from holdall.fluid.variable import Variable, listed
 from holdall.nn.initial import checked_sizes, shared_generator
 from holdall.ops.windows import Pair, pair
+from holdall.settings import plain_settings
 
 __all__ = ["batch_norm", "conv2d", "dropout", "embedding", "fc", "pool2d"]
 
@@ -28,6 +29,7 @@ def _known_sizes(layer: str, x: Variable, axes: slice) -> tuple[int, ...]:
     return x._shape[axes]
 
 
+@plain_settings
 def fc(
     input: Variable | Sequence[Variable],
     size: int,
@@ -51,6 +53,7 @@ def fc(
     return helper.activated(helper.with_bias(total, bias_attr, -1), act)
 
 
+@plain_settings
 def embedding(
     input: Variable,
     size: Sequence[int],
@@ -72,6 +75,7 @@ def _padding(given: Pair | str) -> list[int] | str:
     return given if isinstance(given, str) else [*(given if isinstance(given, Sequence) else pair(given))]
 
 
+@plain_settings
 def conv2d(
     input: Variable,
     num_filters: int,
@@ -101,6 +105,7 @@ def conv2d(
     return helper.activated(helper.with_bias(result, bias_attr, 1), act)
 
 
+@plain_settings
 def pool2d(
     input: Variable,
     pool_size: Pair = -1,
@@ -127,6 +132,7 @@ def pool2d(
     )
 
 
+@plain_settings
 def batch_norm(
     input: Variable,
     act: str | None = None,
@@ -169,6 +175,7 @@ def batch_norm(
     return helper.activated(result, act)
 
 
+@plain_settings
 def dropout(
     x: Variable,
     dropout_prob: float,

@@ -16,6 +16,7 @@ from holdall.fluid.param_attr import as_attr
 from holdall.fluid.variable import LOD_TENSOR, Parameter, Variable
 from holdall.ir.types import Array
 from holdall.ops.tensor import checked_dtype
+from holdall.settings import plain_settings
 
 __all__ = [
     "assign",
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 
+@plain_settings
 def data(
     name: str,
     shape: Sequence[int | None],
@@ -56,6 +58,7 @@ def checked_data(name: str, shape: Sequence[int | None], dtype: DTypeLike = "flo
     return variable
 
 
+@plain_settings
 def create_parameter(
     shape: Sequence[int],
     dtype: DTypeLike,
@@ -70,6 +73,7 @@ def create_parameter(
     return LayerHelper("create_parameter", name).parameter(named, shape, dtype, default_initializer, is_bias)
 
 
+@plain_settings
 def create_global_var(
     shape: Sequence[int],
     value: float,
@@ -85,6 +89,7 @@ def create_global_var(
     return fill_constant(shape, dtype, value, out=default_main_program().global_block().create_var(name))
 
 
+@plain_settings
 def fill_constant(
     shape: Sequence[int], dtype: DTypeLike, value: float, force_cpu: bool = False, out: Variable | None = None
 ) -> Variable:
@@ -112,6 +117,7 @@ def sums(input: Sequence[Variable], out: Variable | None = None) -> Variable:
     return LayerHelper("sum").op_into(out, "sum", {"X": input})
 
 
+@plain_settings
 def reshape(
     x: Variable,
     shape: Sequence[int],
@@ -127,16 +133,19 @@ def reshape(
     return helper.activated(helper.op("reshape2", {"X": x}, shape=list(shape)), act)
 
 
+@plain_settings
 def transpose(x: Variable, perm: Sequence[int], name: str | None = None) -> Variable:
     """x with its axes in the given order."""
     return LayerHelper("transpose", name).op("transpose2", {"X": x}, axis=list(perm))
 
 
+@plain_settings
 def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
     """The tensors joined along an axis."""
     return LayerHelper("concat", name).op("concat", {"X": input}, axis=axis)
 
 
+@plain_settings
 def split(
     input: Variable, num_or_sections: int | Sequence[int], dim: int = -1, name: str | None = None
 ) -> list[Variable]:
