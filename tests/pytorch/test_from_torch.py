@@ -131,6 +131,16 @@ def test_sizes_that_would_take_another_branch_are_refused():
         run({"x": np.ones((3, 9, 5), np.float32)})
 
 
+def test_a_loop_over_long_chunks_bounds_the_length():
+    def forward(_, x):
+        return sum(x[:, 200 * chunk] for chunk in range((x.shape[1] + 199) // 200))
+
+    run = ha.compile(ha.from_torch(Calling(forward).eval(), torch.ones(2, 4)))
+    np.testing.assert_array_equal(run({"x": np.ones((3, 200), np.float32)})["output"], 1)
+    with pytest.raises(ha.InputError, match="traced for 1 to 200 on axis 1"):
+        run({"x": np.ones((3, 201), np.float32)})
+
+
 @pytest.mark.parametrize(
     ("module", "examples", "message"),
     [

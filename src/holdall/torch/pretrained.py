@@ -22,6 +22,7 @@ from holdall.torch.tracing import quietly, summary
 _PIXELS = "pixel_values"
 _EXAMPLES, _PAST_LENGTH, _LENGTH, _USUAL_SIDE = 2, 3, 11, 224
 _SHOWN_NAMES = 4
+_CACHE_ERROR = 1e-3  # Of the largest logit.
 _OFFSET = 2  # Some models count their positions from there.
 
 
@@ -46,7 +47,7 @@ def exported(checkpoint: Checkpoint, tell: Callable[[str], None]) -> ModelWriter
 
 
 def _best_file(model: Any, checkpoint: Checkpoint, tell: Callable[[str], None]) -> Exported:
-    inputs, losses = _example(model, checkpoint), []
+    inputs, losses = _example(model, checkpoint), list[str]()
     result = None
     if checkpoint.task == GENERATION:
         try:
@@ -149,4 +150,22 @@ def _with_cache(model: Any, plain: Mapping[str, torch.Tensor]) -> Call:
         return {"logits": logits, PRESENT: _layers(cache)}
 
     axes = {name: {0: BATCH, 1: f"total_{SEQUENCE}" if name == MASK else SEQUENCE} for name in given}
+    _require_same_continuation(model, run, given)
     return Call(model, given | past, run, [axes | {name: {0: BATCH, 2: f"past_{SEQUENCE}"} for name in past}])
+
+
+def _require_same_continuation(
+    model: Any, run: Callable[[Mapping[str, torch.Tensor]], Any], given: Mapping[str, torch.Tensor]
+) -> None:
+    """A model with another state beside its keys and values may take a cache of those alone, and forget the rest."""
+    tokens = torch.randint(model.get_input_embeddings().weight.shape[0], (_EXAMPLES, _PAST_LENGTH + _LENGTH))
+    try:
+        with torch.no_grad(), quietly():
+            cache = transformers.DynamicCache()
+            model(input_ids=tokens[:, :_PAST_LENGTH], past_key_values=cache, use_cache=True)
+            continued = run({**given, TOKENS: tokens[:, _PAST_LENGTH:], **named_tensors(_layers(cache), PAST)})
+            whole = model(input_ids=tokens, attention_mask=given[MASK]).logits[:, _PAST_LENGTH:]
+    except Exception as error:  # The model's own code runs here.
+        raise InputError(f"the model cannot go on from keys and values alone: {summary(error)}") from None
+    if (continued["logits"] - whole).abs().max() > _CACHE_ERROR * whole.abs().max():
+        raise InputError("the model gives other logits from keys and values than from the whole text")

@@ -1,0 +1,37 @@
+"""Language models that remember something else than keys and values: converted for any length, or refused."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import holdall as ha
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def test_a_model_whose_length_would_be_fixed_is_refused(command):
+    heads = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    heads |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    config = transformers.Qwen3_5TextConfig(**SIZES, **heads, layer_types=["linear_attention", "full_attention"])
+    transformers.Qwen3_5ForCausalLM(config).save_pretrained("qwen")
+    outcome = command("convert qwen qwen.onnx")
+    assert outcome.status == 2
+    assert "the sequence of 'input_ids' fixed at 11" in outcome.err.splitlines()[-1]
+    assert not Path("qwen.onnx").exists()
+
+
+def test_a_lost_cache_is_named_and_any_length_runs(command):
+    module = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"]))
+    module.save_pretrained("lfm")
+    outcome = command("convert lfm lfm.onnx")
+    assert outcome.status == 0
+    assert "converted without a cache" in outcome.err
+    run = ha.compile(ha.load("lfm.onnx"))
+    for shape in ((1, 1), (3, 70)):
+        tokens = np.random.default_rng(0).integers(64, size=shape)
+        expected = module.eval()(torch.from_numpy(tokens)).logits.detach()
+        logits = run({"input_ids": tokens, "attention_mask": np.ones_like(tokens)})["logits"]
+        np.testing.assert_allclose(logits, expected, atol=1e-5)
