@@ -141,6 +141,33 @@ def test_a_loop_over_long_chunks_bounds_the_length():
         run({"x": np.ones((3, 201), np.float32)})
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, slope):
+        context.slope = slope
+        return 2 * x
+
+    @staticmethod
+    def backward(context, grad):
+        return context.slope * grad, None
+
+
+def test_a_backward_pass_that_the_trace_would_lose_is_refused():
+    def module_with(slope):
+        return Calling(lambda self, x: Doubled.apply(self.layer(x), slope), layer=nn.Linear(2, 2))
+
+    x, hooked, reversing = torch.ones(3, 2), module_with(2), module_with(-2)
+    ha.from_torch(hooked, x)
+    hooked.layer.bias.register_hook(torch.zeros_like)
+    for module, name in ((reversing, "layer.weight"), (hooked, "layer.bias")):
+        with pytest.raises(ha.InputError, match=f"'{name}' would get another gradient"):
+            ha.from_torch(module, x)
+    hooked(x).sum().backward()
+    assert not hooked.layer.bias.grad.any()
+    model = ha.from_torch(reversing.requires_grad_(False), x)
+    np.testing.assert_allclose(ha.compile(model)({"x": x.numpy()})["output"], reversing(x), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("module", "examples", "message"),
     [

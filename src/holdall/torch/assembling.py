@@ -20,6 +20,7 @@ from holdall.formats.payloads import Payload
 from holdall.ir.weights import HeldWeight
 from holdall.ops.builder import GraphBuilder
 from holdall.torch.calls import SEQUENCE, Axes, Call
+from holdall.torch.gradients import require_same_gradients
 from holdall.torch.tracing import Extent, Trace, evaluating, quietly, refusal, traced
 from holdall.torch.translating import OPSET, translated
 
@@ -83,6 +84,8 @@ def _modes(call: Call, axes: Axes, required: Axes) -> list[_Mode]:
     as_given = traced(call, axes) if any(each.training for each in call.module.modules()) else inference
     _require_varying(call, as_given, required, in_training=True)
     differs = as_given.program.graph_module.code != inference.program.graph_module.code
+    if not required:  # It is a module of the user's own, whose backward pass may be anything.
+        require_same_gradients(call, inference)
     graph = translated(inference.program).graph
     return [_Mode(inference, graph), _Mode(as_given, translated(as_given.program).graph if differs else graph.clone())]
 

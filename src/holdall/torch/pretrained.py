@@ -92,6 +92,12 @@ def _loaded(checkpoint: Checkpoint) -> tuple[Any, list[str]]:
         raise ModelError(f"Transformers cannot load the model for {checkpoint.task}: {summary(error)}") from None
     if model.main_input_name not in (TOKENS, _PIXELS) or (model.config.is_encoder_decoder and not _has_a_head(model)):
         raise ModelError(f"convert knows no inputs for a {type(model).__name__}; give ha.from_torch an example of them")
+    trunk = f"{model.base_model_prefix}." if _has_a_head(model) else ""
+    if lost := sorted(name for name in report["missing_keys"] if name.startswith(trunk) and "pooler" not in name):
+        raise ModelError(
+            f"the checkpoint lacks {len(lost)} of the weights of a {type(model).__name__} that are no head "
+            f"({abridged(lost, _SHOWN_NAMES)}), so they would be random; fetch it again, or check its config.json"
+        )
     model.config.use_cache = False
     return model, sorted(report["missing_keys"])
 

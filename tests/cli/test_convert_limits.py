@@ -1,4 +1,4 @@
-"""Language models that remember something else than keys and values: converted for any length, or refused."""
+"""Checkpoints that cannot be converted whole: what is given up is named, or the conversion is refused."""
 
 from pathlib import Path
 
@@ -35,3 +35,11 @@ def test_a_lost_cache_is_named_and_any_length_runs(command):
         expected = module.eval()(torch.from_numpy(tokens)).logits.detach()
         logits = run({"input_ids": tokens, "attention_mask": np.ones_like(tokens)})["logits"]
         np.testing.assert_allclose(logits, expected, atol=1e-5)
+
+
+def test_a_checkpoint_that_lacks_a_layer_is_refused(command):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).save_pretrained("llama")
+    transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 3}).save_pretrained("llama")
+    outcome = command("convert llama llama.onnx --task text-generation")
+    assert outcome.status == 2
+    assert "lacks 9 of the weights" in outcome.err
