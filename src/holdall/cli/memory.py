@@ -141,6 +141,7 @@ def fit_budget(
     started = time.perf_counter()
     while True:
         session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit
+        plans: list[Plan] = []  # Those of the last round go first.
         plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
         peak_bytes = widened(peak_bytes) if widened else peak_bytes
         overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
@@ -162,13 +163,18 @@ def fit_budget(
 
 def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], int, int]:
     """The plans and their highest peak. If one does not fit: none, a budget for all, and the threads' part of that."""
-    plans, minimums = [], []
+    plans = []
     for each in shapes:
         try:
             plans.append(session.plan(each))
         except BudgetError as error:
-            minimums.append((error.minimum_bytes, error._thread_bytes))
-    return ([], *max(minimums)) if minimums else (plans, max(each.peak_bytes for each in plans), 0)
+            minimum, thread_bytes = error.minimum_bytes, error._thread_bytes
+            break
+    else:
+        return plans, max(each.peak_bytes for each in plans), 0
+    # The plans of `min` are made in full, since they too take memory, which the budget to be named must have.
+    session.budget = "min"
+    return [], max(minimum, *(session.plan(x).peak_bytes for x in (each, *shapes))), thread_bytes
 
 
 class _Account(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from functools import partial
+from functools import cache, partial
 
 from holdall.cli.job import Job
 from holdall.cli.memory import Fit, batch_inputs, fit_budget, nbytes, shapes_of
@@ -26,7 +26,7 @@ def fit_training(arguments: Namespace, training: Training, job: Job, other_bytes
         reading_bytes = max(reading_bytes, held_out.reading_bytes)
         other_bytes += EVALUATION_NODE_BYTES * len(training.model.graph.nodes)
         record_bytes += EVALUATION_RECORD_BYTES * (job.steps // batches.per_epoch + 2)
-        widened = partial(training.evaluation_budget, [*map(shapes_of, held_out.types(held_out.per_epoch))])
+        widened = cache(partial(training.evaluation_budget, [*map(shapes_of, held_out.types(held_out.per_epoch))]))
     inputs = batch_inputs(batches)
     uses = [
         Use(reading_bytes - batches.examples.reading_bytes, *inputs),
