@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <system_error>
 
 #include "runtime/pages.h"
 
@@ -168,7 +169,14 @@ TransferQueue::~TransferQueue() {
 }
 
 int64_t TransferQueue::start(const Transfer& transfer) {
-  if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+  try {
+    if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+  } catch (const std::system_error&) {
+    // The system allows no more threads, so the caller waits for the disk.
+    if (error_.code == 0) error_ = {disk_.move(transfer, cancelled_), transfer.descriptor};
+    ++finished_;
+    return started_++;
+  }
   {
     const std::lock_guard lock(mutex_);
     queue_.push_back(transfer);

@@ -70,6 +70,11 @@ def free_memory(root: Path = cgroups.ROOT) -> int:
     return max(min([_machine_room(root), *_container_rooms(root)]), 0)
 
 
+def has_ulimit() -> bool:
+    """Whether `ulimit -v` or `-d` bounds this process's memory."""
+    return any(resource.getrlimit(x)[0] != resource.RLIM_INFINITY for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+
+
 def _stack_bytes() -> int:
     size = resource.getrlimit(resource.RLIMIT_STACK)[0]
     return DEFAULT_STACK_BYTES if size == resource.RLIM_INFINITY else size

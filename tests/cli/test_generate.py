@@ -110,6 +110,16 @@ def test_a_chat_is_streamed_inside_the_budget_that_a_refusal_names(made, process
     assert figures["tokens"] == greedy(modules["cached.onnx"], figures["prompt_tokens"], 20)
 
 
+def test_a_refusal_names_the_cache_of_a_long_text(process, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 256}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, max_position_embeddings=8192, **sizes)
+    for each in (transformers.LlamaForCausalLM(config), byte_tokenizer()):
+        each.save_pretrained(tmp_path / "long")
+    assert main(["convert", "long", "long.onnx"]) == 0
+    refusal = process("generate long.onnx --prompt hello --max-new-tokens 4096 --budget 80MiB")
+    assert (refusal.status, "for keeping 4,101 tokens (lower --max-new-tokens)" in refusal.err) == (3, True)
+
+
 def test_a_text_stops_at_its_end_token_or_at_the_length_of_the_model(made, command, tmp_path):
     shutil.copytree(made[0] / "llama", tmp_path, dirs_exist_ok=True)
     line = f"generate plain.onnx --prompt {PROMPT} --max-new-tokens"

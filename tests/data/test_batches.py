@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import small_data
@@ -68,6 +70,19 @@ def test_a_fingerprint_follows_the_content_and_not_the_file(labelled):
     assert labelled(small_data.write_table("b.tsv", delimiter="\t", encoding="utf-16")).fingerprint() == first
     assert labelled("a.csv", max_length=8).fingerprint() != first
     assert labelled(small_data.write_table("a.csv", [*small_data.REVIEWS[:4], ("x", "pos")])).fingerprint() != first
+
+
+def test_reading_holds_no_more_than_was_announced(labelled):
+    rows = [("good film " * 30, ("neg", "pos")[row % 2]) for row in range(2000)]
+    for examples in (labelled(small_data.write_table("long.csv", rows)), numbered(100_000).split(0.1)[0]):
+        batches = Batches(examples, examples.count, seed=0)
+        batches.read(0)
+        tracemalloc.start()
+        batch = batches.read(1)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        announced = batches.reading_bytes - examples.reading_bytes + sum(each.nbytes for each in batch.values())
+        assert peak_bytes <= announced + (2 << 20)  # The blocks of rows are among a run's fixed buffers.
 
 
 def test_texts_come_in_a_few_announced_shapes(labelled):

@@ -95,6 +95,18 @@ def test_auto_stays_inside_ulimit(files, flag, threads):
     assert figures["measured_process_bytes"] < 500 * MIB
 
 
+def test_a_training_spills_where_no_thread_can_start(spill_dir):
+    code = (
+        "import sys, holdall as ha, small_models as small\n"
+        "model, batch = small.language_model(vocabulary=3000, width=64), {'input_ids': small.tokens(2, 5)}\n"
+        "trainer = ha.Trainer(model, 'causal_lm', budget='min', threads=2, spill_dir=sys.argv[1])\n"
+        "assert trainer.plan({'input_ids': (2, 5)}).written_bytes\n"
+        "print(trainer.step(batch), trainer.step(batch))"
+    )
+    no_stack_fits = after(f"ulimit -s {1 << 20}", f"ulimit -v {800 << 10}")
+    assert python(no_stack_fits, "-c", code, spill_dir) == python([], "-c", code, spill_dir)
+
+
 def test_auto_sees_the_limit_of_a_parent_that_the_container_hides(files, tmp_path):
     with memory_group(256 * MIB) as parent, memory_group(None, parent) as group:
         top = next(each for each in group.parents if each.is_mount())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from holdall import _native, cgroups
-from holdall.budget import MIB, auto_budget, format_size
+from holdall.budget import MIB, auto_budget, format_size, has_ulimit
 from holdall.errors import BudgetError
 from holdall.ir.types import TensorType
 from holdall.runtime import Plan, Session
@@ -42,8 +42,7 @@ class Inputs(NamedTuple):
 
 
 def batch_inputs(batches: Batches) -> Inputs:
-    examples = batches.examples
-    is_cut = examples.pad_token is not None or (examples.loss == "causal_lm" and examples.reading_bytes > 0)
+    is_cut = batches.examples.row_bytes > 0  # Only texts have those.
     flags = " or ".join(
         ["--batch-size"] * (batches.size > batches.ranks and not batches.is_fixed) + ["--max-length"] * is_cut
     )
@@ -201,9 +200,9 @@ class _Account(NamedTuple):
         uses.append(Use(_whole_mebibytes(process_bytes - sum(each.nbytes for each in uses)), "Python and the graphs"))
         problem = f"{format_size(limit)} is too little"
         if self.is_auto:
-            problem = f"only {format_size(limit)} of memory is free"
+            problem = f"only {format_size(limit)} of memory is free" + " under ulimit" * has_ulimit()
             if auto_budget() - auto_budget(threads=self.threads) >= minimum - limit + DRIFT_BYTES:
-                problem += f" once ulimit has counted the stacks of {self.threads} threads (lower --threads)"
+                problem += f", which counts the stacks of {self.threads} threads (lower --threads)"
         return BudgetError(
             f"{problem}; --budget {minimum // MIB}MiB works{extent}, with {largest_uses(uses, minimum)}", minimum
         )

@@ -13,7 +13,7 @@ from holdall.ir.types import Array
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.train.losses import LABELS
 
-ROW_BYTES = 32  # For each row of a batch: its number, in each of the lists that lead to the examples.
+ROW_BYTES = 16  # For each row of a batch: its number among the examples, and among those that they were split from.
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Batches:
     @property
     def reading_bytes(self) -> int:
         """The most that `read` holds while it works, beside the batch that it gives."""
-        return self.examples.reading_bytes + self.size * ROW_BYTES
+        return self.examples.reading_bytes + -(-self.size // self.ranks) * (ROW_BYTES + self.examples.row_bytes)
 
     def rows(self, step: int) -> Sequence[int]:
         """The examples that this rank has in a step."""

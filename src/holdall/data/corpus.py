@@ -60,6 +60,7 @@ class Corpus(Examples):
         self._length = min(self._length, total)
         self.count = (total + self._length - 2) // self._length  # A last block of one token would predict nothing.
         self.reading_bytes = inputs.reading_bytes(0 if self._tokens else 2 * _PIECE_BYTES)
+        self.row_bytes = inputs.row_bytes(self._length)
         blocks = f"in blocks of {self._length} (--max-length)"
         self.notes = [f"{total:,} tokens, {blocks}" if self._tokens else f"about {total:,} tokens, sampled {blocks}"]
 

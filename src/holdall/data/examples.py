@@ -41,6 +41,8 @@ class Examples(ABC):
     pad_token: int | None = None
     # The most that `read` holds while it works, beside the batch that it gives.
     reading_bytes = 0
+    # What it holds on top of that for each row of the batch, where rows are lists of tokens first.
+    row_bytes = 0
     # Whether they are run one at a time, each at its own length, of which `types` gives only the longest.
     is_unpadded = False
     # What the user should be told about how the data was understood.
@@ -88,6 +90,7 @@ class _Part(Examples):
     def __init__(self, whole: Examples, places: range) -> None:
         self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
         self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
+        self.row_bytes = whole.row_bytes
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
 

@@ -54,6 +54,7 @@ class TextExamples(Examples):
             labels.refuse_stray_words()
             self._adopt(labels)
         self._lengths = self._chosen_lengths()
+        self.row_bytes = inputs.row_bytes(self._lengths[-1], self._records.longest_bytes)
         self.notes = [*self.notes, *self._cut_notes()]
 
     def _shortened(self, text: str) -> str:

@@ -22,6 +22,7 @@ from holdall.train.losses import LABELS
 
 DEFAULT_LENGTH = 512
 _BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
+_BYTES_FOR_EACH_ROW = 500  # Its lists and strings, when they are empty.
 _BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
 
 
@@ -83,6 +84,10 @@ class TokenInputs:
     def reading_bytes(self, text_bytes: int) -> int:
         """The memory that encoding a text of up to this size takes."""
         return self.tokenizer.cache_bytes + _BYTES_FOR_EACH_BYTE * text_bytes + _BYTES_FOR_EACH_TOKEN * self.max_length
+
+    def row_bytes(self, length: int, text_bytes: int = 0) -> int:
+        """The memory that an example of so many tokens takes, with its text, until its batch is whole."""
+        return _BYTES_FOR_EACH_ROW + _BYTES_FOR_EACH_TOKEN * length + text_bytes
 
     def type(self, size: int, length: int, *, continued: bool = False) -> BatchType:
         shape = (size, self._width(length))

@@ -152,9 +152,11 @@ class Session(ForkAware):
             self._executables.clear()
 
     def lend_budget(self) -> Budget:
-        """Frees the arena and the mapped weights, for another session to run inside the budget that this returns."""
-        self._arena.free()
-        self.weights.release()
+        """Gives up the arena, mapped weights and threads, so that another session can run in the budget returned."""
+        with self._lock:
+            self._arena.free()
+            self.weights.release()
+            self._team = new_team(self._settings.workers)
         if self._share:
             self._share.admit(partial(self._plans_inside, None))
         return self._budget
@@ -338,7 +340,7 @@ class Session(ForkAware):
         with self._lock:
             if self._state is not None:
                 self._state.release()
-            self._state = None
+            self._state, self._team = None, new_team(1)
             self._arena.free()
             self._executables.clear()
 
