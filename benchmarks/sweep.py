@@ -1,4 +1,4 @@
-"""Memory against step time, from the smallest budget to none, beside PyTorch's ways to save memory. Linux only.
+"""Memory against step time, from `min` to no budget, beside PyTorch's ways to save memory. Linux only.
 
 Prints a Markdown table, and draws it.
 """

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from confinement import after, joining, memory_group, mounting, overlay, python
+from loopback import MPIEXEC, mpiexec
 
 import holdall as ha
 from holdall.budget import MIB
@@ -137,3 +138,22 @@ def test_two_models_of_one_process_share_auto(files):
         alone, together = map(int, python(after(joining(group)), "-c", TWO_MODELS, *files, 1600).split())
     assert alone > 200 * MIB
     assert together < 280 * MIB
+
+
+RANK = """
+import sys
+import holdall as ha
+from holdall.rewrite import RewriterConfig
+
+config = RewriterConfig(auto_parallel={"enable": True})
+trainer = ha.Trainer(ha.load(sys.argv[1]), budget="auto", threads=1, rewriter=config)
+sys.stdout.write(f"{trainer.plan(dict(x=(1600, 4))).peak_bytes} ")
+"""
+
+
+@pytest.mark.skipif(MPIEXEC is None, reason="needs the mpi extra")
+def test_the_ranks_of_one_machine_share_auto(files):
+    with memory_group(700 * MIB) as group:
+        peaks = python([*after(joining(group)), *mpiexec(2)], "-c", RANK, files[0]).split()
+    assert len(peaks) == 2
+    assert sum(map(int, peaks)) < 700 * MIB

@@ -104,7 +104,9 @@ class Session(ForkAware):
             self._compiler = first_phase()
         self._executables: Recent[tuple[tuple[int, ...], ...], Executable | StagedRuns] = Recent(CACHED_PLANS)
         self._arena = arena or Arena()
-        self._share = Share(self._state, self._arena, self.threads, self.spills) if options.is_auto else None
+        self._share: Share | None = None
+        if options.is_auto:
+            self._share = Share(self._state, self._arena, self.threads, self.spills, options.rewriter)
         super().__init__()
 
     def _compiled(self, graph: Graph, store: Weights, is_optimized: bool = False) -> Compiler | Staged:

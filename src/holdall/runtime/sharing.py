@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from holdall.budget import auto_budget, format_size
 from holdall.errors import BudgetError
+from holdall.rewrite.config import RewriterConfig
 from holdall.runtime.arena import Arena
 from holdall.runtime.forks import Lock
 from holdall.runtime.state import State
@@ -42,11 +43,14 @@ class _Pool:
     def total_bytes(self) -> int:
         """The memory that is free, with what the sessions hold of it already."""
         shares = list(self.shares)
+        ranks = max(each.local_ranks for each in shares)
+        own_bytes = sum(x.state.own_bytes for x in shares) + sum(x.nbytes for x in {x.arena for x in shares})
         found = auto_budget(
             threads=sum(1 if each.arena.nbytes else each.threads for each in shares),  # The disk's starts at each run.
-            own_bytes=sum(x.state.own_bytes for x in shares) + sum(x.nbytes for x in {x.arena for x in shares}),
+            own_bytes=own_bytes * ranks,
             mapped_bytes=sum(each.state.mapped_bytes for each in shares),
         )
+        found //= ranks
         if abs(found - self._total_bytes) > NOTICED_CHANGE * found:
             self._total_bytes = found
         return self._total_bytes
@@ -58,8 +62,9 @@ _pool = _Pool()
 class Share:
     """One session's part of the process's memory."""
 
-    def __init__(self, state: State, arena: Arena, threads: int, spill: bool) -> None:
+    def __init__(self, state: State, arena: Arena, threads: int, spill: bool, rewriter: RewriterConfig | None) -> None:
         self.state, self.arena, self.threads, self._spill = state, arena, threads, spill
+        self.local_ranks = _local_ranks(rewriter)
         self._claim = Claim()
         self._least_bytes = 0  # The `minimum_bytes` of the last plan that did not fit an even share.
         self._admitted: set[Hashable] = set()  # The shapes whose plans the claim covers.
@@ -129,6 +134,15 @@ class Share:
         for each in (self, *others):
             arenas[each.arena] = max(arenas.get(each.arena, 0), each._claim.arena_bytes)
         return sum(arenas.values()) + sum(each._claim.fixed_bytes for each in (self, *others))
+
+
+def _local_ranks(rewriter: RewriterConfig | None) -> int:
+    """How many ranks of this session's job share the machine's memory."""
+    if rewriter is None or rewriter._replicas() == 1:
+        return 1
+    from holdall.ranks import may_have_peers, world
+
+    return world().local_size if may_have_peers() else 1
 
 
 def _claim_of(plans: Iterable[Plan | None], budget: int) -> Claim:
