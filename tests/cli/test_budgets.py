@@ -93,3 +93,9 @@ class TestLaunchersThatGiveNoSize:
         monkeypatch.setenv("PMIX_RANK", "0")
         monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
         assert process(self.LINE).status == 0
+
+
+def test_a_refusal_lists_only_a_few_of_many_arrays(command):
+    np.savez("many.npz", *np.ones((300, 8), np.float32))
+    refused = command("train classifier.onnx --data many.npz")
+    assert (refused.status, "'arr_7', ...," in refused.err, len(refused.err) < 300) == (2, True, True)

@@ -16,7 +16,7 @@ from holdall.data.examples import Examples
 from holdall.data.request import Request
 from holdall.data.tokenizer import with_tokenizer
 from holdall.decoders import Decoder, without_cache
-from holdall.errors import InputError
+from holdall.errors import InputError, abridged
 from holdall.formats.arrays import ArraySource, open_arrays
 from holdall.ir.types import TensorType, show_types
 from holdall.model import Model, load
@@ -41,7 +41,7 @@ def open_feed(
             raise InputError(f"{path!r} holds one array, but the model takes {expected}; name each in a .npz file")
         return dict(zip(inputs, arrays.values(), strict=True))
     if missing := [name for name in inputs if name not in arrays]:
-        held = ", ".join(map(repr, arrays))
+        held = abridged([*map(repr, arrays)], 8)
         raise InputError(f"{path!r} has no array {missing[0]!r}: it holds {held}, and the model takes {expected}")
     spare = [name for name in arrays if name not in inputs and name not in also]
     if strays := [name for name in spare if name not in _OFTEN_SPARE]:

@@ -62,5 +62,5 @@ class Permutation:
 def _mixed(word: _Words) -> _Words:
     """The multiplications of SplitMix64, whose upper bits depend on every bit of the word."""
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-    word = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
-    return word
+    mixed: _Words = (word ^ word >> 27) * 0x94D049BB133111EB & _WORD
+    return mixed
