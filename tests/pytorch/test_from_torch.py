@@ -133,7 +133,8 @@ def test_sizes_that_would_take_another_branch_are_refused():
 
 def test_a_loop_over_long_chunks_bounds_the_length():
     def forward(_, x):
-        return sum(x[:, 200 * chunk] for chunk in range((x.shape[1] + 199) // 200))
+        padded = x.shape[1] + (200 - x.shape[1] % 200) % 200
+        return sum(x[:, 200 * chunk] for chunk in range(padded // 200))
 
     run = ha.compile(ha.from_torch(Calling(forward).eval(), torch.ones(2, 4)))
     np.testing.assert_array_equal(run({"x": np.ones((3, 200), np.float32)})["output"], 1)

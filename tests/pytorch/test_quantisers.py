@@ -100,3 +100,15 @@ def test_layers_on_rows_and_a_new_head_are_found_too(tmp_path, monkeypatch):
         blockwise(tmp_path / name, tmp_path / "small.onnx")
         assert count(tmp_path / "small.onnx", "MatMulNBits") == 3
         assert_agrees(ha.load(tmp_path / "small.onnx"), tmp_path / "small.onnx", {"input": floats(3, 32)}, 1e-4)
+
+
+def test_a_wide_weight_with_an_adapter_is_saved_in_few_reads(tmp_path, monkeypatch):
+    weight = ha.Variable(floats(900, 800), name="weight")
+    ha.capture(lambda x: ha.tanh(x @ weight.T), floats(1, 800)).save(tmp_path / "model.onnx")
+    trainer = ha.Trainer(ha.load(tmp_path / "model.onnx"), "mse", lora=2)
+    trainer.step({"x": floats(1, 800), "labels": floats(1, 900)})
+    reads, read_into = [], transposed.TransposedWeight.read_into
+    monkeypatch.setattr(transposed.TransposedWeight, "read_into", lambda *args: reads.append(read_into(*args)))
+    trainer.model.save(tmp_path / "tuned.onnx")
+    assert len(reads) < 50
+    np.testing.assert_array_equal(ha.load(tmp_path / "tuned.onnx").weights["weight"], trainer.model.weights["weight"])

@@ -10,7 +10,7 @@ import numpy as np
 from holdall.ir.sizes import typical
 from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import Array
-from holdall.ir.weights import CHUNK_BYTES, Weight
+from holdall.ir.weights import CHUNK_BYTES, FileWeight, HeldWeight, Weight
 
 _TILE_SIDE = 768
 _STRIP_COLUMNS = 16  # So many columns of a tile fit in the cache, where transposing them is quick.
@@ -71,8 +71,9 @@ class Payload(NamedTuple):
                 yield index * CHUNK_BYTES, np.frombuffer(chunk, np.uint8)
             return
         rows, columns = map(typical, self.weight.type.shape)
-        width = min(columns, _TILE_SIDE)
-        height = _TILE_SIDE**2 // width
+        # Other weights work out whole rows, or gather them from all over a file, for each piece that is read.
+        width = min(columns, _TILE_SIDE) if type(self.weight) in (FileWeight, HeldWeight) else columns
+        height = max(_TILE_SIDE**2 // width, 1)
         for left in range(0, columns, width):
             for top in range(0, rows, height):
                 for column, run in enumerate(_columns(_tile(self.weight, top, left, height, width)), left):
