@@ -24,7 +24,7 @@ def imported_packages(folder):
 
 
 def names(requirements):
-    return {re.match(r"[\w-]+", requirement)[0].lower() for requirement in requirements}
+    return {re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-") for requirement in requirements}
 
 
 def test_the_declared_dependencies_are_what_the_source_imports():

@@ -138,4 +138,4 @@ def test_the_revision_has_been_weighed_since_the_passes_last_changed():
     """Files keep what the passes made, so mending a pass reaches those files only through a new revision."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(passes.__file__).parent.glob("*.py")))
     advice = "raise REVISION if some graph may now come out differently, and then put the new numbers here"
-    assert (pipeline.REVISION, binascii.crc32(sources)) == (1, 603134865), advice
+    assert (pipeline.REVISION, binascii.crc32(sources)) == (1, 2927014736), advice
