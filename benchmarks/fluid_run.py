@@ -5,7 +5,7 @@ import timeit
 import numpy as np
 
 import holdall.fluid as fluid
-from holdall.budget import format_size
+from holdall.base.units import format_size
 
 BATCH = 32
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from holdall import _native
 from holdall.ir.panels import WIDTH
+from holdall.ir.primitive import real
 from holdall.ir.types import Array
-from holdall.ops.primitive import real
 
 COLD_BYTES = 96 << 20  # Well over a last-level cache.
 

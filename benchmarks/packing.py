@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from holdall.formats.buffer_csv import read_buffers
+from holdall.io.buffer_csv import read_buffers
 from holdall.plan.pack import FULL_EFFORT, pack
 
 Buffers = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]

@@ -100,7 +100,7 @@ def infer(engine, path, model, sizes, repeat, threads):
 
 def _holdall_decoder(path, threads, prompt, count):
     import holdall as ha
-    from holdall.generation import continuation
+    from holdall.generate.continuation import continuation
     from holdall.runtime import Options
 
     text = continuation(ha.load(path), prompt, count, Options(threads=threads))

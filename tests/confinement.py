@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import holdall
-from holdall import cgroups
+from holdall.system import cgroups
 
 
 @contextlib.contextmanager

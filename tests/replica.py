@@ -8,8 +8,8 @@ import numpy as np
 import small_models as small
 
 import holdall as ha
-from holdall.ranks import world
 from holdall.rewrite import RewriterConfig
+from holdall.system.ranks import world
 
 PARALLEL = RewriterConfig(auto_parallel={"enable": True})
 

@@ -4,11 +4,11 @@ import numpy as np
 
 import holdall as ha
 from holdall.autodiff import gradients
+from holdall.ir.primitive import View
 from holdall.ir.types import TensorType, ValueType
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar
 from holdall.ops.interpreter import apply_all
-from holdall.ops.primitive import View
 from holdall.rewrite import RewriterConfig
 
 TOGGLES = ("layout_optimizer", "constant_folding", "arithmetic_optimization", "dependency_optimization", "remapping")

@@ -7,8 +7,9 @@ import pytest
 
 import holdall as ha
 from holdall import _native
-from holdall.budget import MIB, auto_budget, format_size, parse_size
-from holdall.threads import default_threads
+from holdall.base.units import MIB, format_size, parse_size
+from holdall.system.limits import auto_budget
+from holdall.system.threads import default_threads
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/job",

@@ -18,8 +18,9 @@ import tokenizers
 import torch
 
 import holdall as ha
-from holdall import fluid, ranks
+from holdall import fluid
 from holdall.cli.arguments import parse_arguments
+from holdall.system import ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -183,5 +184,5 @@ def test_every_public_method_has_a_docstring():
         for name, member in inspect.getmembers(kind, lambda x: inspect.isfunction(x) or isinstance(x, property))
         if not name.startswith("_")
     }
-    assert "holdall.model.Model.save" in methods
+    assert "holdall.api.model.Model.save" in methods
     assert [name for name, member in methods.items() if not inspect.getdoc(member)] == []

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from holdall import HoldallError, _native
-from holdall.extras import require
+from holdall.base.extras import require
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -14,9 +14,10 @@ from holdall import _native
 from holdall.rewrite import RewriterConfig, optimize_graph
 
 NEEDLESS = (
-    *(f"holdall.{name}" for name in ("cli", "data", "deferred", "nn", "optim", "ranks", "report", "torch", "train")),
+    *(f"holdall.{name}" for name in ("cli", "data", "jobs", "nn", "optim", "report", "torch", "train")),
+    "holdall.system.ranks",
     "holdall.eager.tape",
-    "holdall.runtime.search",
+    "holdall.compiler.search",
     "holdall.runtime.staging",
     "onnx",
     "ml_dtypes",
@@ -48,7 +49,7 @@ def test_running_a_model_imports_nothing_for_other_work(tmp_path, suffix, others
     assert [name for name in modules if any(f"{name}.".startswith(f"{each}.") for each in NEEDLESS + others)] == []
 
 
-@pytest.mark.parametrize("first", ["holdall", "holdall.functions", "holdall.train.trainer", "holdall.fluid"])
+@pytest.mark.parametrize("first", ["holdall", "holdall.api.functions", "holdall.train.trainer", "holdall.fluid"])
 def test_threads_that_ask_at_once_find_every_public_name(first):
     missing = printed_by(
         f"import {first}, holdall as ha\n"

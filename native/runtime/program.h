@@ -1,4 +1,4 @@
-// A plan as the step loop and the verifier read it. `holdall/runtime/encoding.py` writes the words.
+// A plan as the step loop and the verifier read it. `holdall/compiler/encoding.py` writes the words.
 #pragma once
 
 #include <algorithm>

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from holdall import eager as eager  # It sets the interpreter that runs ops at once.
 from holdall import ops
-from holdall.compiled import compile
+from holdall.api.compiled import compile
+from holdall.api.model import Model, capture, load
+from holdall.base.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.eager.memory import memory_stats
-from holdall.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.ir.types import TensorType
-from holdall.model import Model, capture, load
 from holdall.ops import *  # noqa: F403
-from holdall.threads import choose_isa as _choose_isa
+from holdall.system.threads import choose_isa as _choose_isa
 
 _choose_isa()
 
@@ -41,7 +41,7 @@ __all__ = [
 __all__ += ops.__all__
 
 if _TYPE_CHECKING:
-    from holdall.deferred import (
+    from holdall.api.deferred import (
         GradientTape,
         Trainer,
         cond,
@@ -58,7 +58,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'holdall' has no attribute {name!r}")
-        from holdall import deferred
+        from holdall.api import deferred
 
         globals()[name] = getattr(deferred, name)
         return globals()[name]

@@ -11,7 +11,7 @@ import pytest
 import small_models as small
 
 import holdall as ha
-from holdall.errors import printable
+from holdall.base.errors import printable
 from holdall.report.text import grouped_names
 
 PLAN_KEYS = {"peak_bytes", "process_bytes", "arena_bytes", "max_live_bytes", "plain_bytes", "weight_bytes"}

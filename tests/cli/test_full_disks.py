@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import small_models as small
 
-from holdall import cgroups
+from holdall.system import cgroups
 
 MIB = 1 << 20
 TRAIN = "train wide.onnx --data tokens.npy --threads 1 --json"

@@ -13,10 +13,10 @@ import torch
 import transformers
 
 import holdall as ha
-from holdall.budget import MIB
+from holdall.base.units import MIB
 from holdall.cli import main
-from holdall.generation import sampler
-from holdall.runtime.compiler import Compiler
+from holdall.compiler.compiler import Compiler
+from holdall.generate.continuation import sampler
 
 PROMPT = "añadió"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"

@@ -2,7 +2,7 @@ import pytest
 import small_data
 
 import holdall as ha
-from holdall.data.images import ImageExamples
+from holdall.data.images.folders import ImageExamples
 from holdall.data.request import Request
 from holdall.data.text_files import open_text
 

@@ -7,7 +7,7 @@ import small_data
 from holdall.data.arrays import ArrayExamples
 from holdall.data.batches import Batches
 from holdall.data.order import Permutation
-from holdall.formats.arrays import open_arrays
+from holdall.io.arrays import open_arrays
 
 
 def numbered(count, name="numbers.npz", save=np.savez):

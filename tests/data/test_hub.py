@@ -11,7 +11,7 @@ import small_models as small
 
 import holdall as ha
 from holdall import lite, ort
-from holdall.data.tokenizer import with_tokenizer
+from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
 
 

@@ -7,7 +7,7 @@ import small_models as small
 from small_data import END, PROSE, write_lines, write_table
 
 import holdall as ha
-from holdall.data.tokenizer import Tokenizer, with_tokenizer
+from holdall.data.text.tokenizer import Tokenizer, with_tokenizer
 
 CHAT = [{"role": "user", "content": " The fox? "}, {"role": "assistant", "content": "It rests."}]
 
@@ -42,7 +42,7 @@ def test_text_without_spaces_is_cut_between_characters(continued, oracle):
 
 
 def test_a_run_that_reads_little_of_a_long_text_gets_samples_from_all_along_it(continued, oracle, monkeypatch):
-    monkeypatch.setattr("holdall.data.corpus.TOKENIZED_BYTES", 1000)
+    monkeypatch.setattr("holdall.data.text.corpus.TOKENIZED_BYTES", 1000)
     text = " ".join(f"fox{number}" for number in range(10_000, 14_000))
     Path("a.txt").write_text(text)
     assert [token for block in labels_of(continued("a.txt")) for token in block] == oracle.encode(text)

@@ -8,7 +8,7 @@ import small_data
 import small_models as small
 
 import holdall as ha
-from holdall.data.tokenizer import Tokenizer, with_tokenizer
+from holdall.data.text.tokenizer import Tokenizer, with_tokenizer
 from holdall.description import describe
 
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 import holdall as ha
 from holdall.data.examples import digest
-from holdall.data.images import ImageExamples
-from holdall.data.preprocessor_config import declared_size, read_preprocessor
-from holdall.data.processor_classes import CLASSES, MODEL_TYPES
+from holdall.data.images.folders import ImageExamples
+from holdall.data.images.preprocessor_config import declared_size, read_preprocessor
+from holdall.data.images.processor_classes import CLASSES, MODEL_TYPES
 from holdall.data.request import Request
 from holdall.formats.companions import Metadata
 

@@ -13,9 +13,9 @@ import transformers
 from small_data import PROSE, WORDS, write_lines, write_table
 
 import holdall as ha
-from holdall.data.detokenizer import Detokenizer
-from holdall.data.token_stream import TokenStream
-from holdall.data.tokenizer import Tokenizer
+from holdall.data.text.token_stream import TokenStream
+from holdall.data.text.tokenizer import Tokenizer
+from holdall.generate.detokenizer import Detokenizer
 
 PIECES = [
     *PROSE.split(" "),
@@ -186,7 +186,7 @@ def test_long_texts_keep_the_tokens_that_transformers_keeps(labelled, side):
 
 
 def test_every_text_that_is_cut_is_counted(labelled, monkeypatch):
-    monkeypatch.setattr("holdall.data.texts.MEASURED_BYTES", 1000)
+    monkeypatch.setattr("holdall.data.text.texts.MEASURED_BYTES", 1000)
     rows = [("good " * (40 if number % 500 == 7 else 30 if number == 1 else 2), "pos") for number in range(10_000)]
     notes = labelled(write_table("a.csv", rows), max_length=32).notes
     assert "20 of 10,000 texts have over 32 tokens and are cut (--max-length)" in notes

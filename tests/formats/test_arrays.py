@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from holdall import HoldallError, InputError, SpillError
-from holdall.formats.arrays import open_arrays, save_arrays
+from holdall.io.arrays import open_arrays, save_arrays
 
 RNG = np.random.default_rng(0)
 ARRAYS = {

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from holdall import HoldallError, InputError
-from holdall.formats.atomic import DIRTY_BYTES, atomic_write, require_room
+from holdall.io.atomic import DIRTY_BYTES, atomic_write, require_room
 
 
 def test_the_file_appears_only_when_whole_and_keeps_its_permissions(tmp_path):

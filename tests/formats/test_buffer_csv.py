@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from holdall.errors import InputError
-from holdall.formats.buffer_csv import format_buffers, read_buffers
+from holdall.base.errors import InputError
+from holdall.io.buffer_csv import format_buffers, read_buffers
 
 HEADER = b"id,lower,upper,size\n"
 

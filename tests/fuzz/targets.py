@@ -31,10 +31,10 @@ from random_programs import random_program
 import holdall as ha
 from fuzz.graphs import RandomGraph
 from fuzz.mutations import EDGES, FLOATS, TEXTS, integer, mutate_json, mutate_message, mutated_bytes, repeats
-from holdall.budget import format_size, parse_size
-from holdall.formats.arrays import open_arrays
-from holdall.formats.buffer_csv import format_buffers, read_buffers
+from holdall.base.units import format_size, parse_size
 from holdall.formats.hold.vocabulary import BUILDERS
+from holdall.io.arrays import open_arrays
+from holdall.io.buffer_csv import format_buffers, read_buffers
 from holdall.plan.pack import pack
 
 MOST_BYTES, MOST_FLOPS = 1 << 24, 1e8  # A model that asks for more is planned, but not run.

@@ -9,7 +9,7 @@ import torch
 import transformers
 import zoo
 
-from holdall.budget import MIB
+from holdall.base.units import MIB
 
 pytestmark = pytest.mark.models
 

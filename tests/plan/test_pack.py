@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from holdall.formats.buffer_csv import read_buffers
+from holdall.io.buffer_csv import read_buffers
 from holdall.plan.pack import FULL_EFFORT, QUICK_EFFORT, pack
 
 PUBLIC_INSTANCES = Path(__file__).resolve().parents[3] / "shared" / "data" / "packing"

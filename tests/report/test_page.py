@@ -5,7 +5,7 @@ import pytest
 from stacked_model import WIDTH, stack, step_plan
 
 import holdall as ha
-from holdall.budget import format_size
+from holdall.base.units import format_size
 from holdall.report.page import page_data, render
 from holdall.report.plan import PlanReport
 

@@ -8,8 +8,8 @@ from stacked_model import DEPTH, WEIGHT_BYTES, WIDTH, stack, step_plan
 
 import holdall as ha
 from holdall import fluid
+from holdall.report.contents import OUTSIDE
 from holdall.report.plan import PlanReport
-from holdall.runtime.contents import OUTSIDE
 
 PAGES = (DEPTH + 2) * mmap.PAGESIZE  # Each trained weight is rounded up to whole pages.
 

@@ -7,9 +7,9 @@ import pytest
 from random_programs import program_of, random_program
 
 import holdall as ha
-from holdall.runtime import gaps
-from holdall.runtime.anatomy import Anatomy
-from holdall.runtime.contents import Contents
+from holdall.compiler import gaps
+from holdall.report.contents import Contents
+from holdall.report.steps import Anatomy
 
 ROWS, WIDE = 96, 1024
 DENSE_BYTES, GAPPED_BYTES = ROWS * WIDE * 4, ROWS * (WIDE * 4 + gaps.GAP_BYTES)

@@ -10,7 +10,7 @@ from confinement import after, joining, memory_group, mounting, overlay, python
 from loopback import MPIEXEC, mpiexec
 
 import holdall as ha
-from holdall.budget import MIB
+from holdall.base.units import MIB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's limits")
 
@@ -18,9 +18,10 @@ WRITING = """
 import sys
 from pathlib import Path
 import numpy as np
-from holdall import _native, cgroups
-from holdall.formats.atomic import atomic_write
-from holdall.formats.spool import Spool
+from holdall.system import cgroups
+from holdall import _native
+from holdall.io.atomic import atomic_write
+from holdall.io.spool import Spool
 from holdall.runtime.spill import SpillFile
 
 kind, folder, stat = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
@@ -60,7 +61,7 @@ def test_few_pages_are_dirty_on_overlayfs(kind, spill_dir):
 
 def test_data_is_not_unpacked_into_memory_beyond_a_stated_size(tmp_path):
     code = (
-        "import sys, holdall as ha\nfrom holdall.formats.spool import Spool\n"
+        "import sys, holdall as ha\nfrom holdall.io.spool import Spool\n"
         "spool = Spool('the data', sys.argv[1])\n"
         "try:\n    for _ in range(200): spool.append(bytes(1 << 20))\n"
         "except ha.SpillError as error:\n    print(error)"

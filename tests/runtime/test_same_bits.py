@@ -7,8 +7,8 @@ import pytest
 from random_programs import random_program
 
 import holdall as ha
+from holdall.compiler import search
 from holdall.plan.problem import Loop
-from holdall.runtime import search
 
 SEEDS = range(int(os.environ.get("HOLDALL_TEST_SEEDS", "30")))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import holdall as ha
-from holdall.budget import MIB
+from holdall.base.units import MIB
 
 TOTAL = 8 * MIB
 X = np.random.default_rng(0).standard_normal((384, 4), np.float32)

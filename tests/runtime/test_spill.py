@@ -11,7 +11,7 @@ import pytest
 from random_programs import program_of
 
 import holdall as ha
-from holdall.budget import MIB
+from holdall.base.units import MIB
 from holdall.runtime.spill import MEMORY_FILE_SYSTEMS, file_system
 
 

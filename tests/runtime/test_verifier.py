@@ -8,12 +8,12 @@ from random_programs import program_of, random_program
 
 import holdall as ha
 from holdall import _native
+from holdall.compiler.compiler import _sized
+from holdall.compiler.search import Search
 from holdall.plan.costs import CACHED_DISK
 from holdall.plan.problem import Cut
 from holdall.plan.schedule import CallStep, CommitStep, LoopStep, Place, TransferStep, WaitStep
-from holdall.runtime.compiler import _sized
 from holdall.runtime.feeds import bindings_of
-from holdall.runtime.search import Search
 
 
 def language_model(network):

@@ -5,7 +5,7 @@ import pytest
 from random_programs import program_of
 
 import holdall as ha
-from holdall.budget import MIB
+from holdall.base.units import MIB
 
 
 def within(program, budget, **options):

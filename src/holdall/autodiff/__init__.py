@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 from holdall import ops
 from holdall.ir.graph import Node, Value
+from holdall.ir.primitive import Backward, Gradients
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.primitive import Backward, Gradients
 from holdall.ops.tensor import Tensor
 
 GradientRule = Callable[[Gradients, tuple[bool, ...]], Gradients]  # From the outputs' gradients and the wanted inputs.

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.ir.primitive import Backward, Gradients, Primitive
 from holdall.ir.types import ValueType
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.primitive import Backward, Gradients, Primitive
 from holdall.ops.replay import Replay
 from holdall.ops.tensor import Tensor
 

@@ -14,9 +14,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from holdall.base.errors import BudgetError, HoldallError, InputError, ModelError, printable
 from holdall.cli.arguments import parse_arguments
-from holdall.cli.interrupts import Stopped, signal_name, unwinding_on_signals
-from holdall.errors import BudgetError, HoldallError, InputError, ModelError, printable
+from holdall.jobs.interrupts import Stopped, signal_name, unwinding_on_signals
 from holdall.report.terminal import discard_output, prepare_streams, say
 
 FAILED, BAD_INPUT, OVER_BUDGET, SIGNALLED = 1, 2, 3, 128

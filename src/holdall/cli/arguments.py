@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from holdall.budget import parse_size
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.units import parse_size
 from holdall.optim import SGD, Adam, AdamW
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.head import POOLS

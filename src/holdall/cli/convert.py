@@ -4,13 +4,13 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from holdall.budget import format_size
+from holdall.api.model import Model, load
+from holdall.base.errors import InputError
+from holdall.base.units import format_size
 from holdall.cli import Result
-from holdall.cli.files import embedded_lines
-from holdall.errors import InputError
-from holdall.formats.atomic import require_room
 from holdall.formats.locations import MODEL_SUFFIXES
-from holdall.model import Model, load
+from holdall.io.atomic import require_room
+from holdall.jobs.files import embedded_lines
 from holdall.report.terminal import say
 from holdall.torch.checkpoints import Checkpoint, find_checkpoint
 from holdall.torch.exporting import reopened, require_exporter

@@ -8,16 +8,16 @@ from contextlib import closing
 
 import numpy as np
 
-from holdall.budget import format_size
+from holdall.api.model import capture
+from holdall.base.units import format_size
 from holdall.cli import Result
 from holdall.cli.demo_gpt import CONTEXT, GPT, Corpus
-from holdall.cli.memory import fit_budget, peak_resident_bytes
-from holdall.cli.sessions import open_session, reserve_disk
-from holdall.cli.tasks import new_training
-from holdall.cli.training import Progress, trained_parameters
 from holdall.ir.types import INT64, TensorType
 from holdall.ir.weights import HeldWeight
-from holdall.model import capture
+from holdall.jobs.memory import fit_budget, peak_resident_bytes
+from holdall.jobs.progress import Progress, trained_parameters
+from holdall.jobs.sessions import open_session, reserve_disk
+from holdall.jobs.tasks import new_training
 from holdall.optim import AdamW
 from holdall.report.terminal import say
 from holdall.report.text import bar_lines

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from holdall import nn, ops
-from holdall.errors import HoldallError
+from holdall.base.errors import HoldallError
 from holdall.ir.types import Array
 from holdall.ops.tensor import Tensor
 

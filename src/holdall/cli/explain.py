@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from holdall.budget import format_size
+from holdall.api.model import Model
+from holdall.base.units import format_size
 from holdall.cli import Result
 from holdall.ir.graph import Graph
-from holdall.model import Model
 from holdall.rewrite.explanation import Effect, effects
 from holdall.runtime.feeds import Shapes, bindings_of
 from holdall.train.training import Training

@@ -7,17 +7,17 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from holdall.budget import format_size
+from holdall.api.model import Model
+from holdall.base.errors import InputError, printable
+from holdall.base.units import format_size
 from holdall.cli import Result
-from holdall.cli.data import open_model
-from holdall.cli.memory import Inputs, fit_budget, peak_resident_bytes
-from holdall.cli.sessions import Stopwatch, reserve_disk, session_options
-from holdall.data.detokenizer import Detokenizer
-from holdall.data.tokenizer import Tokenizer
+from holdall.data.text.tokenizer import Tokenizer
 from holdall.description import describe
-from holdall.errors import InputError, printable
-from holdall.generation import SAMPLING_BYTES, continuation, sampler, vocabulary_size
-from holdall.model import Model
+from holdall.generate.continuation import SAMPLING_BYTES, continuation, sampler, vocabulary_size
+from holdall.generate.detokenizer import Detokenizer
+from holdall.jobs.data import open_model
+from holdall.jobs.memory import Inputs, fit_budget, peak_resident_bytes
+from holdall.jobs.sessions import Stopwatch, reserve_disk, session_options
 from holdall.report.terminal import counted, discard_output, format_seconds, say
 from holdall.runtime import Options
 from holdall.runtime.uses import Use

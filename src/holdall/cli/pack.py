@@ -3,11 +3,11 @@
 import time
 from argparse import Namespace
 
+from holdall.base.errors import BudgetError
 from holdall.cli import Result
-from holdall.cli.files import require_output
-from holdall.errors import BudgetError
-from holdall.formats.atomic import atomic_write
-from holdall.formats.buffer_csv import format_buffers, read_buffers
+from holdall.io.atomic import atomic_write
+from holdall.io.buffer_csv import format_buffers, read_buffers
+from holdall.jobs.files import require_output
 from holdall.plan.pack import FULL_EFFORT, pack
 from holdall.report.terminal import counted, format_seconds
 

@@ -7,9 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.cli import Result
 from holdall.cli.arguments import TASK_FLAGS
-from holdall.cli.data import (
+from holdall.data.arrays import implied_loss
+from holdall.description.decoder import without_cache
+from holdall.ir.sizes import Dim
+from holdall.ir.types import INT64, TensorType, show_types
+from holdall.jobs.data import (
     as_fed,
     batches_of,
     is_raw,
@@ -20,17 +26,11 @@ from holdall.cli.data import (
     refuse_text_flags,
     types_of,
 )
-from holdall.cli.files import model_files, require_output
-from holdall.cli.memory import DRIFT_BYTES, Feed, Fit, fit_budget
-from holdall.cli.sessions import open_session
-from holdall.cli.tasks import open_training, open_training_for
-from holdall.cli.training import trained_parameters
-from holdall.data.arrays import implied_loss
-from holdall.decoders import without_cache
-from holdall.errors import InputError
-from holdall.ir.sizes import Dim
-from holdall.ir.types import INT64, TensorType, show_types
-from holdall.model import Model
+from holdall.jobs.files import model_files, require_output
+from holdall.jobs.memory import DRIFT_BYTES, Feed, Fit, fit_budget
+from holdall.jobs.progress import trained_parameters
+from holdall.jobs.sessions import open_session
+from holdall.jobs.tasks import open_training, open_training_for
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
 from holdall.train.losses import LABELS, MASK
@@ -102,7 +102,7 @@ def _reported(fit: Fit, heading: list[str], arguments: Namespace) -> Result:
     # Imported only now, so that the prediction is of a process like that of `run` or `train`.
     from holdall.report.page import save_page
     from holdall.report.plan import PlanReport
-    from holdall.runtime.sweep import Allowance
+    from holdall.report.sweep import Allowance
 
     figures = dict(fit.figures)
     allowance = Allowance(fit.budget_bytes, figures["process_bytes"] - figures["peak_bytes"], 2 * DRIFT_BYTES)

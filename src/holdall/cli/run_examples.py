@@ -8,19 +8,19 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.cli import Result
-from holdall.cli.data import batches_of, open_raw, scratch_folder
-from holdall.cli.files import model_files, require_output, require_single_array
-from holdall.cli.memory import batch_inputs, fit_budget, peak_resident_bytes, shapes_of
-from holdall.cli.predictions import Listed, Printed, Sink, array_file, is_table, table_file
-from holdall.cli.profiling import Profile
-from holdall.cli.sessions import Stopwatch, open_session, reserve_disk
 from holdall.data.examples import BatchType, Examples
 from holdall.data.results import EMBEDDINGS, Describer, Embedder
 from holdall.description import describe
-from holdall.errors import InputError
 from holdall.ir.types import FLOAT32
-from holdall.model import Model
+from holdall.jobs.data import batches_of, open_raw, scratch_folder
+from holdall.jobs.files import model_files, require_output, require_single_array
+from holdall.jobs.memory import batch_inputs, fit_budget, peak_resident_bytes, shapes_of
+from holdall.jobs.predictions import Listed, Printed, Sink, array_file, is_table, table_file
+from holdall.jobs.profiling import Profile
+from holdall.jobs.sessions import Stopwatch, open_session, reserve_disk
 from holdall.report.terminal import Tally, counted, say
 from holdall.report.text import figure_lines
 from holdall.runtime.feeds import Shapes

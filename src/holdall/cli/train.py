@@ -10,33 +10,34 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from holdall.budget import auto_budget, format_size
+from holdall.api.model import Model
+from holdall.base.errors import BudgetError, InputError, ModelError
+from holdall.base.units import format_size
 from holdall.cli import Result
 from holdall.cli.arguments import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER
-from holdall.cli.data import batches_of, open_examples, open_model
-from holdall.cli.files import embedded_lines
-from holdall.cli.interrupts import Interrupts, Stopped
-from holdall.cli.job import Job
-from holdall.cli.memory import Fit, current_resident_bytes, peak_resident_bytes
-from holdall.cli.profiling import Profile
-from holdall.cli.ranges import require_in_range
-from holdall.cli.sessions import reserve_disk
-from holdall.cli.tasks import open_training_for
-from holdall.cli.train_files import Outputs
-from holdall.cli.train_memory import fit_training
-from holdall.cli.training import Progress, trained_parameters
 from holdall.data.batches import Batches
-from holdall.decoders import without_cache
-from holdall.errors import BudgetError, InputError, ModelError
+from holdall.description.decoder import without_cache
 from holdall.formats.locations import at_revision
-from holdall.formats.room import Planned, bytes_in_memory, require_joint_room
-from holdall.model import Model
+from holdall.io.room import Planned, bytes_in_memory, require_joint_room
+from holdall.jobs.data import batches_of, open_examples, open_model
+from holdall.jobs.files import embedded_lines
+from holdall.jobs.interrupts import Interrupts, Stopped
+from holdall.jobs.memory import Fit, current_resident_bytes, peak_resident_bytes
+from holdall.jobs.profiling import Profile
+from holdall.jobs.progress import Progress, trained_parameters
+from holdall.jobs.ranges import require_in_range
+from holdall.jobs.sessions import reserve_disk
+from holdall.jobs.tasks import open_training_for
+from holdall.jobs.train_files import Outputs
+from holdall.jobs.train_memory import fit_training
+from holdall.jobs.training_loop import Job
 from holdall.ops.functional import RANDOM_KEY
-from holdall.ranks import EXCHANGE_BYTES, Ranks, joining_note, may_have_peers, world
 from holdall.report.terminal import counted, say
 from holdall.report.text import figure_lines, grouped_names
 from holdall.rewrite import RewriterConfig
-from holdall.threads import default_threads
+from holdall.system.limits import auto_budget
+from holdall.system.ranks import EXCHANGE_BYTES, Ranks, joining_note, may_have_peers, world
+from holdall.system.threads import default_threads
 from holdall.train.keeper import Keeper, recorded_revisions
 from holdall.train.names import known_names
 from holdall.train.training import Training

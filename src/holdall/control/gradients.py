@@ -11,10 +11,10 @@ from holdall.autodiff import pulled_back
 from holdall.control.primitives import Cond, Control, Loop
 from holdall.control.tracing import Inner, branched, looped
 from holdall.ir.graph import Graph
+from holdall.ir.primitive import Backward, Gradients
 from holdall.ir.types import INT64
-from holdall.ops.binding import replayed
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import Backward, Gradients
+from holdall.ops.substitution import replayed
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 

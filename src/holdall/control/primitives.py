@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
+from holdall.ir.primitive import Backward, Gradients, Primitive
 from holdall.ir.sizes import Shape
 from holdall.ir.types import ValueType
-from holdall.ops.primitive import Backward, Gradients, Primitive
-from holdall.records import frozen_by_identity
 
 
-@frozen_by_identity
+@dataclass(frozen=True, eq=False)
 class Control(Primitive):
     """Its graphs have no parameters. They may use the named sizes of the graph around them."""
 
@@ -42,7 +41,7 @@ class Cond(Control):
     """From a condition and operands: the results of the first graph on them if it holds, and else of the second."""
 
 
-@frozen_by_identity
+@dataclass(frozen=True, eq=False)
 class Loop(Control):
     """From whether to start, the `carried` values and other operands: their last values, and stacked pieces.
 
@@ -52,7 +51,7 @@ class Loop(Control):
     carried: int = 0
 
 
-@frozen_by_identity
+@dataclass(frozen=True, eq=False)
 class Unbuilt(Control):
     """Stands for the rest of a graph, which can be built only with numbers for what has been measured.
 

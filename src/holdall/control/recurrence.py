@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from holdall import ops
 from holdall.autodiff import pulled_back
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ir.sizes import must_equal, product, typical
 from holdall.ir.types import FLOAT32, ValueType
-from holdall.ops.binding import replayed
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import apply, apply_all
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ops.products import Matmul
+from holdall.ops.substitution import replayed
 from holdall.ops.tensor import Tensor
-from holdall.records import frozen
 
 # From a step and its hidden state's gradient: the gradients of the input's and the state's shares of its gates, and
 # what reaches the hidden state before it without passing a gate.
@@ -27,7 +27,7 @@ GATES = {"lstm": 4, "gru": 3}
 MAX_UNROLLED_STEPS = 4096  # Each is some twenty nodes of a graph.
 
 
-@frozen
+@dataclass(frozen=True)
 class Recur(Primitive):
     """From the input's share of the gates [steps, batch, gates * units], the state's weight [gates * units, units] and
     bias, and the first states: the hidden state after each step, room for the kernel, and an LSTM's last memory.
@@ -73,7 +73,7 @@ class Recur(Primitive):
         return KernelCall("recur", operands, outputs, (), axes, flops=2 * product(projected.shape) * weight.shape[1])
 
 
-@frozen
+@dataclass(frozen=True)
 class RecurGrad(Primitive):
     """From the state's weight, the input's and the state's shares of the gates, the hidden states' gradient, and then
     an LSTM's first memory and the gradient of its last, or a GRU's hidden state before each step.

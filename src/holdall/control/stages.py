@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.recent import Recent
 from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.primitive import View
 from holdall.ir.sizes import Assumption, names_in
-from holdall.ops.primitive import View
 from holdall.ops.views import Reshape
-from holdall.recent import Recent
 
 CACHED_REBUILDS = 16
 MAX_REMADE_NODES = 100_000  # A long chain of views that many stages read would else be a square number of nodes.

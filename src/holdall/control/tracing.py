@@ -8,15 +8,15 @@ from typing import TypeAlias
 
 from holdall import ops
 from holdall.autodiff import has_overrides
+from holdall.base.errors import InputError
 from holdall.control.primitives import Cond, Control, Loop
-from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import Dim, Shape, assume, is_measured, names_in, product, symbol
 from holdall.ir.types import BOOL, ValueType
-from holdall.ops.binding import bound, new_name
 from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.interpreter import apply_all, current, using
+from holdall.ops.substitution import bound, new_name
 from holdall.ops.tensor import Tensor, Variable
 
 # Is called with the builder, which is active, and the carried values.

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from holdall.base.errors import InputError
 from holdall.control.primitives import Cond, Loop, Measure, Unbuilt
 from holdall.control.stages import Course, Stage
-from holdall.errors import InputError
 from holdall.ir.graph import Node, Value
 from holdall.ir.sizes import Shape, evaluate, names_in, symbol_name, typical
 from holdall.ir.types import FLOAT64, INT64, Array, ValueType

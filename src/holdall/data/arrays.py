@@ -5,12 +5,12 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping, Sequence
 
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, digest
 from holdall.description import describe
-from holdall.errors import InputError
-from holdall.formats.arrays import ArraySource
+from holdall.io.arrays import ArraySource
 from holdall.ir.types import Array, TensorType
-from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.train.losses import LABELS, tokens_name
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from holdall.errors import InputError, abridged
+from holdall.base.errors import InputError, abridged
 
 _SHOWN_LINES = 10
 _SKIPPED = "left out {} bad row(s)"

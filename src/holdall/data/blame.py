@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from holdall.base.errors import abridged
 from holdall.data.batches import Batches
-from holdall.errors import abridged
 
 _SHOWN_EXAMPLES = 8
 

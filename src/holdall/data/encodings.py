@@ -12,7 +12,7 @@ import subprocess
 import sys
 from typing import BinaryIO
 
-from holdall.errors import HoldallError, InputError
+from holdall.base.errors import HoldallError, InputError
 
 _SAMPLE_BYTES = 1 << 16
 # The mark of UTF-32 begins with that of UTF-16, so it comes first.

@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from holdall.base.errors import InputError
 from holdall.data.order import Permutation
-from holdall.errors import InputError
 from holdall.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
+    from holdall.api.model import Model
     from holdall.data.labels import Labels
-    from holdall.model import Model
 
 BatchType: TypeAlias = dict[str, TensorType]
 

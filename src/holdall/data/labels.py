@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from holdall.base.errors import InputError, abridged
 from holdall.data.request import Request
-from holdall.data.samples import is_number, is_prose
+from holdall.data.tables.samples import is_number, is_prose
 from holdall.description import describe
-from holdall.errors import InputError, abridged
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType
 
 MOST_CLASSES = 50_000

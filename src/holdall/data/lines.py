@@ -8,9 +8,9 @@ import stat
 from collections.abc import Iterator
 from functools import partial
 
+from holdall.base.errors import InputError
 from holdall.data.bad_rows import BadRows, LineError
 from holdall.data.encodings import encoding_of
-from holdall.errors import InputError
 
 MOST_LINE_CHARACTERS = 1 << 20
 PIECE_CHARACTERS = 1 << 16

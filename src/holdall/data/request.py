@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.data.examples import Examples
-from holdall.errors import InputError
-from holdall.model import Model
 
 
 @dataclass(frozen=True)

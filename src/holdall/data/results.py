@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.data.examples import Origin
 from holdall.description import Kind, describe
 from holdall.description.pipeline import SENTENCE_EMBEDDING, Dense, Pipeline, declared_pipeline, normalized
 from holdall.description.signature import prediction_name
-from holdall.errors import InputError
 from holdall.ir.types import FLOAT32, Array
-from holdall.model import Model
 from holdall.runtime.feeds import Shapes
 from holdall.train.objectives import output_shapes
 from holdall.train.padding import paddings

@@ -6,22 +6,22 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from holdall.data.chats import ChatExamples
-from holdall.data.column_names import key_of
-from holdall.data.columns import Columns, listed
-from holdall.data.corpus import END_OF_DOCUMENT, Corpus
-from holdall.data.delimited import Delimited
+from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.data.labels import Labels
-from holdall.data.layout import begins_as_table, find_layout
 from holdall.data.lines import TextFile
 from holdall.data.request import Request
 from holdall.data.suffixes import DELIMITERS, JSON_LINES, PLAIN_TEXT
-from holdall.data.tables import JsonLines, Table
-from holdall.data.texts import TextExamples
-from holdall.data.tokens import TokenInputs
+from holdall.data.tables.column_names import key_of
+from holdall.data.tables.columns import Columns, listed
+from holdall.data.tables.delimited import Delimited
+from holdall.data.tables.layout import begins_as_table, find_layout
+from holdall.data.tables.table import JsonLines, Table
+from holdall.data.text.chats import ChatExamples
+from holdall.data.text.corpus import END_OF_DOCUMENT, Corpus
+from holdall.data.text.texts import TextExamples
+from holdall.data.text.tokens import TokenInputs
 from holdall.description import describe
-from holdall.errors import InputError
 
 MESSAGES = "messages"
 _FOR_ANY_TEXT = ("--max-length", "--encoding")

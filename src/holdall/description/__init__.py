@@ -10,15 +10,15 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from holdall.decoders import Decoder, without_cache
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.description import lookups
+from holdall.description.decoder import Decoder, without_cache
 from holdall.description.pipeline import SENTENCE_EMBEDDING, TextSettings, text_settings
 from holdall.description.signature import LOGITS, prediction_name, takes_text, token_input
 from holdall.description.tuning import tuning_of
-from holdall.errors import InputError
 from holdall.formats.companions import CONFIG, MODULES, TOKENIZER_CONFIG
 from holdall.ir.sizes import Shape, typical
-from holdall.model import Model
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import SIGMOID, Cast, Copy
 from holdall.ops.views import Reshape, Transpose

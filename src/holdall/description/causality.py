@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
+from holdall.api.model import Model
 from holdall.description.signature import prediction_name, text_feed
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
-from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.runtime import Options
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.description.signature import text_feed
-from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
+from holdall.ir.primitive import View
 from holdall.ir.sizes import TYPICAL_SIZE, symbol_name
-from holdall.model import Model
 from holdall.ops.indexing import Take
 from holdall.ops.pointwise import Cast, Copy, Pointwise
-from holdall.ops.primitive import View
 from holdall.ops.views import Reshape
 
 _BEYOND_ANY_LENGTH = 1 << 24

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from holdall.errors import ModelError
-from holdall.formats import safetensors
+from holdall.base.errors import ModelError
 from holdall.formats.companions import CONFIG, ENCODER_CONFIG, MODULE_WEIGHTS, MODULES, PIPELINE_CONFIG, Metadata
+from holdall.io import safetensors
 from holdall.ir.types import FLOAT32, Array
 
 # Under the flag that older files have for each, in the order in which their vectors are joined.

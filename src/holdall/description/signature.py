@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from holdall.decoders import MASK, POSITIONS, SEGMENTS, TOKENS
-from holdall.errors import InputError
+from holdall.api.model import Model
+from holdall.base.errors import InputError
+from holdall.description.decoder import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
-from holdall.model import Model
 
 LOGITS = "logits"
 MASKS = (MASK, "input_mask")

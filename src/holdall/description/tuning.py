@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
-from holdall.errors import ModelError
-from holdall.model import Model
+from holdall.api.model import Model
+from holdall.base.errors import ModelError
 
 KEY, VERSION = "holdall.tuning", 1
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from holdall.base.errors import InputError
 from holdall.control.tracing import Inner, as_condition, branched, looped
 from holdall.eager import nests
-from holdall.errors import InputError
 from holdall.ir.graph import Value
 from holdall.ops.builder import capturing
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from holdall import autodiff, ops
+from holdall.base.errors import InputError
 from holdall.eager import nests
 from holdall.eager.recording import record, recording, with_tapes
 from holdall.eager.tape import GradientTape
-from holdall.errors import InputError
+from holdall.ir.primitive import Gradients, Primitive
 from holdall.ir.sizes import must_equal
 from holdall.ir.types import ValueType
 from holdall.ops.builder import capturing
 from holdall.ops.interpreter import Interpreter, Layer, apply, using
-from holdall.ops.primitive import Gradients, Primitive
 from holdall.ops.tensor import FIELDS, Tensor, Variable, as_tensor
 from holdall.ops.views import Reshape
 

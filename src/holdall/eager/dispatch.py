@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from holdall import _native
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Primitive, View
 from holdall.ir.sizes import product, typical
 from holdall.ir.types import ValueType
 from holdall.ops.faults import fault_error
 from holdall.ops.interpreter import result_types
 from holdall.ops.pointwise import Copy
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.storage import Form, borrowed, form_of, guard, numbers, strided
 from holdall.ops.tensor import FIELDS, Tensor
-from holdall.threads import default_threads, new_team
+from holdall.system.threads import default_threads, new_team
 
 Routine = Callable[[Sequence[Tensor]], list[Tensor]]
 

@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Sequence
 
 from holdall import _native
-from holdall.budget import format_size
-from holdall.errors import BudgetError
+from holdall.base.errors import BudgetError
+from holdall.base.units import format_size
 from holdall.ops.storage import guard
 
 RECENT_OPS = 12

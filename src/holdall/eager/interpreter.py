@@ -7,9 +7,9 @@ import numpy as np
 from holdall import _native
 from holdall.eager.dispatch import Routine, routine
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Primitive
 from holdall.ir.types import DType
 from holdall.ops.creation import Constant, Scalar
-from holdall.ops.primitive import Primitive
 from holdall.ops.storage import Form, borrowed, form_of, guard
 from holdall.ops.tensor import FIELDS, Tensor, Variable
 

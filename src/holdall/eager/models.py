@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from holdall import ops
+from holdall.base.errors import InputError
 from holdall.control.stages import Course, Stage
 from holdall.control.walk import Sizes, Walk
-from holdall.errors import InputError
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import Weights
-from holdall.ops.binding import bound, replayed
 from holdall.ops.builder import capturing
 from holdall.ops.storage import borrowed
+from holdall.ops.substitution import bound, replayed
 from holdall.ops.tensor import Tensor, as_tensor
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 
 
 def leaves(nest: Any) -> list[Any]:

@@ -14,9 +14,9 @@ from typing import Protocol, TypeAlias
 from holdall.autodiff.pullback import pullback
 from holdall.eager.eviction import Evictor
 from holdall.ir.graph import Value
+from holdall.ir.primitive import Gradients, Primitive
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import Interpreter, Layer, current, switch_to
-from holdall.ops.primitive import Gradients, Primitive
 from holdall.ops.tensor import FIELDS, Tensor, Variable
 
 _marking = threading.Lock()

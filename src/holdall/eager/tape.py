@@ -10,16 +10,17 @@ from typing import Any
 
 from holdall import ops
 from holdall.autodiff import Record, backpropagate
-from holdall.budget import auto_budget, parse_size
+from holdall.base.errors import InputError, StateError
+from holdall.base.settings import plain_settings
+from holdall.base.units import parse_size
 from holdall.eager import nests, recording
 from holdall.eager.eviction import Evictor
 from holdall.eager.memory import memory_stats
 from holdall.eager.recording import Log, Step, key_of
-from holdall.errors import InputError, StateError
 from holdall.ops.builder import capturing
 from holdall.ops.storage import guard, numbers
 from holdall.ops.tensor import Operators, Tensor, Variable, as_tensor
-from holdall.settings import plain_settings
+from holdall.system.limits import auto_budget
 
 Source = Tensor | Variable
 _PLAINLY = nullcontext()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count, pairwise
 from typing import Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.framework import Block, MemorySettings
 from holdall.fluid.operator import EMPTY, FORWARD_OP, RECOMPUTED, Operator
 from holdall.fluid.variable import Parameter, Variable, listed, name_of

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.framework import Program, checked_program
 from holdall.fluid.layers import math, tensor
 from holdall.fluid.variable import Parameter, Setting, Variable, listed, name_of

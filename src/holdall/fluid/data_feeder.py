@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.framework import Program, checked_program
 from holdall.fluid.scope import CPUPlace
 from holdall.fluid.variable import Variable, listed

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from holdall.errors import InputError, StateError
+from holdall.base.errors import InputError, StateError
+from holdall.base.recent import Recent
 from holdall.fluid.framework import Block, Program, checked_program
 from holdall.fluid.operator import needed_for
 from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, global_scope, scope_guard
 from holdall.fluid.steps import Step, bound_types, feed_types
 from holdall.fluid.variable import listed, name_of
 from holdall.ir.types import Array, ValueType, show_shape
-from holdall.recent import Recent
 from holdall.runtime import Plan
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes, checked_shapes
-from holdall.runtime.forks import Lock
+from holdall.system.forks import Lock
 
 __all__ = ["Executor", "global_scope", "scope_guard"]
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.fluid import unique_name
 from holdall.fluid.operator import EMPTY, Operator, Role
 from holdall.fluid.rules import inferred
 from holdall.fluid.variable import Parameter, Variable, listed, name_of
 from holdall.runtime.options import Budget
-from holdall.settings import plain_settings
 
 
 class MemorySettings(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.framework import Block
 from holdall.fluid.operator import Operator
 from holdall.fluid.variable import Setting, Variable

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
-from holdall.errors import InputError, ModelError
+from holdall.api.model import load
+from holdall.base.errors import InputError, ModelError
 from holdall.fluid.executor import Executor
 from holdall.fluid.framework import Program, checked_program
 from holdall.fluid.initializer import NumpyArrayInitializer
@@ -21,7 +22,6 @@ from holdall.fluid.variable import Parameter, Variable, listed, name_of
 from holdall.formats.hold import FOLDER_MODEL
 from holdall.ir.types import Array, ValueType, show_shape
 from holdall.ir.weights import HeldWeight
-from holdall.model import load
 from holdall.nn.initial import checked_sizes
 
 __all__ = [
@@ -90,8 +90,8 @@ def save_vars(
     filename: str | None = None,
 ) -> None:
     """Writes `vars`, or else those that `predicate` picks: each to a file of its name, or all to `filename`."""
-    from holdall.formats.arrays import save_arrays
-    from holdall.formats.finite import require_no_nan
+    from holdall.io.arrays import save_arrays
+    from holdall.io.finite import require_no_nan
 
     variables = _chosen(main_program, vars, predicate)
     for variable in variables:
@@ -110,7 +110,7 @@ def load_vars(
     filename: str | None = None,
 ) -> None:
     """Reads what `save_vars` wrote. If any variable is missing or does not fit, none changes."""
-    from holdall.formats.arrays import open_arrays
+    from holdall.io.arrays import open_arrays
 
     arrays = {}
     for path, group in _files(dirname, _chosen(main_program, vars, predicate), filename).items():
@@ -159,8 +159,8 @@ def save_inference_model(
 
     The program is left as it is. Returns the names of the targets.
     """
-    from holdall.formats.finite import require_finite_weights
     from holdall.formats.hold.writer import hold_writer
+    from holdall.io.finite import require_finite_weights
 
     feeds, targets = ([*map(name_of, listed(each))] for each in (feeded_var_names, target_vars))
     if not targets:

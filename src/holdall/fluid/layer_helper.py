@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid import unique_name
 from holdall.fluid.framework import declared_in, default_main_program, default_startup_program
 from holdall.fluid.initializer import Constant, Xavier

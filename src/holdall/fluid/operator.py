@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 
 if TYPE_CHECKING:
     from holdall.fluid.framework import Block

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.backward import append_backward
 from holdall.fluid.clip import GradientClip, checked_clip
 from holdall.fluid.framework import Program, default_main_program, program_guard

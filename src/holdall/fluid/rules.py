@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid import sub_blocks
 from holdall.fluid.operator import Operator
 from holdall.ir.sizes import Shape, product

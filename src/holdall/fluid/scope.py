@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.variable import lod_error
 from holdall.ir.types import Array, ValueType
 from holdall.ops.storage import borrowed

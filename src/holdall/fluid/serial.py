@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall.errors import ModelError
+from holdall.base.errors import ModelError
 from holdall.fluid import clip, initializer, regularizer
 from holdall.fluid.framework import Block, MemorySettings, Program
 from holdall.fluid.operator import Operator

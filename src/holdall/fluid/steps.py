@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.framework import Block, MemorySettings
 from holdall.fluid.initializer import initial_value
 from holdall.fluid.operator import Operator
@@ -21,7 +21,7 @@ from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
-from holdall.runtime.loans import run_on
+from holdall.runtime.variables import run_on
 
 STEP_SUFFIX = "@STEP"  # Of a dropout's count of runs, which starts at 0 even with no startup program.
 _HEEDING_HINTS = RewriterConfig(memory_optimization=RewriterConfig.MANUAL)

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from holdall import ops
+from holdall.base.errors import InputError
 from holdall.control.tracing import Inner, branched, looped
-from holdall.errors import InputError
 from holdall.fluid.operator import Operator
 from holdall.ops.tensor import Tensor
 

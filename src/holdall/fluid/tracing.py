@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from holdall import ops
 from holdall.autodiff import pulled_back
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.fluid.framework import Block
 from holdall.fluid.operator import EMPTY, FORWARD_OP, RECOMPUTED, Operator
 from holdall.fluid.rules import applied
 from holdall.fluid.variable import Parameter
 from holdall.ir.graph import RECOMPUTE, Graph, Node, Value
+from holdall.ir.primitive import same_shape
 from holdall.ir.types import ValueType
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from holdall.budget import format_size
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.units import format_size
 from holdall.fluid.framework import Block, MemorySettings, Program, checked_program
 from holdall.fluid.operator import EMPTY
 from holdall.fluid.steps import Step, bound_types

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.sizes import symbol
 from holdall.ir.types import FLOAT32, DType, ValueType, show_shape
 from holdall.ops.tensor import checked_dtype
-from holdall.settings import plain_settings
 
 if TYPE_CHECKING:
     from holdall.fluid.framework import Block

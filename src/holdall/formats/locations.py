@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from holdall.errors import ModelError, abridged
+from holdall.base.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
 
 MODEL_SUFFIXES = (".hold", ".onnx")
@@ -58,7 +58,7 @@ def at_revision(name: str, revision: str | None) -> str:
 
 def locate_model(name: str | os.PathLike[str]) -> Location:
     if on_hub := hub_name(name):
-        from holdall.formats.hub import fetch_model
+        from holdall.io.hub import fetch_model
 
         root, inside, commit = fetch_model(on_hub)
         folders = tuple(os.path.join(root, each) for each in companion_folders(inside))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from holdall.errors import ModelError
-from holdall.formats.safetensors import WeightWriter, widest_first
+from holdall.base.errors import ModelError
+from holdall.io.safetensors import WeightWriter, widest_first
 from holdall.ir.weights import Weights
 
 TIES_KEY = "holdall.ties"  # In a model's metadata: a JSON object from each further name of a weight to its first.

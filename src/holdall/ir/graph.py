@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.sizes import Assumption
 from holdall.ir.types import ValueType
-from holdall.records import frozen
 
 if TYPE_CHECKING:
-    from holdall.ops.primitive import Primitive
+    from holdall.ir.primitive import Primitive
 
 Hints: TypeAlias = frozenset[str]
 NO_HINTS: Hints = frozenset()
@@ -84,7 +83,7 @@ class Node:
         return f"{', '.join(map(repr, self.outputs))} = {' '.join(words)}" + "".join(f" @{hint}" for hint in hints)
 
 
-@frozen
+@dataclass(frozen=True)
 class Parameter:
     """The description of a weight. Its numbers live in a `Weights` store, under the value's name."""
 

@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from holdall.errors import InputError
-from holdall.records import frozen
+from holdall.base.errors import InputError
 
 TYPICAL_SIZE = 64
 MEASURED = "#"
@@ -24,7 +24,7 @@ MEASURED = "#"
 MOST_SYMBOLS, MOST_DEPTH, MOST_BITS = 20_000, 64, 4096
 
 
-@frozen
+@dataclass(frozen=True)
 class Quotient:
     numerator: Dim
     denominator: Dim
@@ -242,7 +242,7 @@ def _lower_bound(size: Dim) -> float:
     return total
 
 
-@frozen
+@dataclass(frozen=True)
 class Assumption:
     """That `difference` compares with zero as `relation` says."""
 

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall import _native
-from holdall.errors import ModelError
+from holdall.base.errors import ModelError
 from holdall.ir.sizes import typical
 from holdall.ir.types import Array, ValueType
 

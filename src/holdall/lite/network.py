@@ -12,16 +12,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from holdall import runtime
-from holdall.errors import InputError, StateError
+from holdall.api.model import Model
+from holdall.api.serving import ModelSource, opened
+from holdall.base.errors import InputError, StateError
+from holdall.base.settings import plain_settings
 from holdall.ir.types import TensorType, show_shape
 from holdall.lite.config import IO, Config, LiteIOType, LiteTensorPhase, NetworkIO
 from holdall.lite.tensor import Layout, Tensor
 from holdall.lite.worker import Worker
-from holdall.model import Model
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
-from holdall.serving import ModelSource, opened
-from holdall.settings import plain_settings
 
 
 class Port(NamedTuple):

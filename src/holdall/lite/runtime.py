@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from holdall.errors import InputError, StateError
+from holdall.base.errors import InputError, StateError
 from holdall.lite.network import Network
 from holdall.runtime import Options
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from holdall.errors import InputError, StateError
+from holdall.base.errors import InputError, StateError
 from holdall.ir.types import FLOAT32, Array, DType, show_shape
 
 

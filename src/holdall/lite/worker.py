@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from holdall.errors import HoldallError, StateError
-from holdall.runtime.forks import ForkAware
+from holdall.base.errors import HoldallError, StateError
+from holdall.system.forks import ForkAware
 
 _here = threading.local()  # `worker` is the one whose job this thread is in.
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.types import FLOAT32
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.ops.tensor import Variable
-from holdall.settings import plain_settings
 
 _generator: np.random.Generator | None = None  # Made late, because importing numpy.random takes memory.
 

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.sizes import product
 from holdall.nn.initial import checked_sizes, filled, normal, uniform
 from holdall.nn.module import Module
@@ -15,7 +16,6 @@ from holdall.ops.normalization import batch_normalized
 from holdall.ops.storage import numbers
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor, checked_number
 from holdall.ops.windows import Pair, pair
-from holdall.settings import plain_settings
 
 
 class Linear(Module):

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.types import show_shape
 from holdall.ops.builder import capturing
 from holdall.ops.interpreter import name_scope
 from holdall.ops.tensor import Tensor, Variable, as_tensor, constant
-from holdall.settings import plain_settings
 
 
 class Module:
@@ -75,8 +75,8 @@ class Module:
 
     def save_weights(self, path: str | os.PathLike[str]) -> None:
         """Writes `state_dict()` to a .safetensors file."""
-        from holdall.formats.arrays import save_arrays
-        from holdall.formats.finite import require_no_nan
+        from holdall.io.arrays import save_arrays
+        from holdall.io.finite import require_no_nan
 
         if not os.fspath(path).lower().endswith(".safetensors"):
             raise InputError(f"save_weights writes safetensors, so {os.fspath(path)!r} must end in .safetensors")
@@ -87,7 +87,7 @@ class Module:
     @plain_settings
     def load_weights(self, path: str | os.PathLike[str], strict: bool = True) -> None:
         """Reads a .safetensors file, one weight at a time. With `strict` off, either side may have more names."""
-        from holdall.formats.arrays import open_arrays
+        from holdall.io.arrays import open_arrays
 
         sources = open_arrays(path)
         for variable, name in self._matched(sources, strict, repr(os.fspath(path))).items():

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, broadcast_shapes, real, same_shape
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import ValueType
 from holdall.ops import reductions
@@ -14,16 +17,13 @@ from holdall.ops.creation import arange, scalar
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import softmax, softmax_gradient
 from holdall.ops.pointwise import isnan, where
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, broadcast_shapes, real, same_shape
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_number, promoted
 from holdall.ops.views import broadcast_to, reshape, transposed
-from holdall.records import frozen
-from holdall.settings import plain_settings
 
 HEADS_INSIDE = (0, 2, 1, 3)  # So that joining the heads afterwards moves no data.
 
 
-@frozen
+@dataclass(frozen=True)
 class _Attending(Primitive):
     """With `zero_empty_rows`, a query whose mask is all -inf gives zeros instead of NaN."""
 
@@ -42,7 +42,7 @@ class _Attending(Primitive):
         return KernelCall(self.name, inputs, outputs, [real(self.scale), int(self.zero_empty_rows)], axes, flops=flops)
 
 
-@frozen
+@dataclass(frozen=True)
 class Attention(_Attending):
     """From query, key, value and perhaps an additive mask: the result, and each row's softmax statistics."""
 
@@ -70,7 +70,7 @@ class Attention(_Attending):
         return self._call(inputs, outputs, 2 * (inputs[0].shape[3] + inputs[2].shape[3]))
 
 
-@frozen
+@dataclass(frozen=True)
 class AttentionGrad(_Attending):
     """From query, key, value, result, statistics, the result's gradient and perhaps a mask: three gradients."""
 

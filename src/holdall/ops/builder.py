@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir import sizes
 from holdall.ir.graph import NO_HINTS, Graph, Hints, Node, Parameter, Value
+from holdall.ir.primitive import Primitive, View
 from holdall.ir.types import Array, ValueType
 from holdall.ops.creation import literal
 from holdall.ops.interpreter import Layer, current, hints, result_types, scope, using
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.tensor import Tensor, Variable
 
 # Given a node of the graph being copied and the copy of any earlier value, returns its results, or None to keep it.

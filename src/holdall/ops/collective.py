@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from holdall import _native, ranks
+from holdall import _native
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import WHOLE, KernelCall, Labels, Primitive
 from holdall.ir.types import ValueType
-from holdall.ops.primitive import WHOLE, KernelCall, Labels, Primitive
-from holdall.records import frozen
+from holdall.system import ranks
 
 _native.set_exchange(ranks.average_bytes)
 
 
-@frozen
+@dataclass(frozen=True)
 class AllReduce(Primitive):
     """The mean of the first input over all replicas.
 

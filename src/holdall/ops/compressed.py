@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from holdall import ops
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ir.sizes import Dim, must_equal, product, typical
 from holdall.ir.types import FLOAT32, INT32, INT64, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, Pointwise
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ops.tensor import Tensor
-from holdall.records import frozen
 
 CODINGS = ("float16", "bfloat16", "int8", "uint8", "uint4")  # In the order of native/kernels/coded_matmul.cpp.
 BYTES = (np.dtype("int8"), np.dtype("uint8"))
 _CODE_TYPES = dict(zip(CODINGS, map(np.dtype, ("uint16", "uint16", "int8", "uint8", "uint8")), strict=True))
 
 
-@frozen
+@dataclass(frozen=True)
 class Widen(Pointwise):
     """The float32 for the bits of a float16 or a bfloat16, given as an int32."""
 
@@ -72,7 +72,7 @@ class _RowsByMatrix(Primitive):
         return KernelCall(kernel, [a, *inputs[1:]], [result], attrs, axes, flops=2 * product(result.shape) * a.shape[1])
 
 
-@frozen
+@dataclass(frozen=True)
 class IntegerMatmul(_RowsByMatrix):
     """From 8-bit factors, the first's one zero point and the second's for each column: their exact product."""
 
@@ -93,7 +93,7 @@ def wide_integer_product(a: Tensor, b: Tensor, a_zeros: Tensor, b_zeros: Tensor)
     return (left @ right).astype(INT32)
 
 
-@frozen
+@dataclass(frozen=True)
 class CodedMatmul(_RowsByMatrix):
     """A float32 product with the matrix that `decoded` gives, to the bit, though that is never made.
 

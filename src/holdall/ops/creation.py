@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from holdall import _native, ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import KernelCall, Primitive, real
 from holdall.ir.sizes import Dim, Size, larger
 from holdall.ir.types import FLOAT32, INT64, Array, DType, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Pointwise
-from holdall.ops.primitive import KernelCall, Primitive, real
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_dtype
-from holdall.records import frozen, frozen_by_identity
 
 
-@frozen
+@dataclass(frozen=True)
 class Scalar(Pointwise):
     number: float | Size = field(compare=False)
     dtype: DType = field(repr=False)
@@ -34,7 +33,7 @@ class Scalar(Pointwise):
         return [_native.MAP_OPS.index("constant"), _native.DTYPES.index(dtype.name), self.word, 0, 0]
 
 
-@frozen_by_identity
+@dataclass(frozen=True, eq=False)
 class Constant(Primitive):
     """Runs no kernel: its readers use the array where it is."""
 
@@ -44,7 +43,7 @@ class Constant(Primitive):
         return [ValueType(self.array.dtype, self.array.shape)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Iota(Primitive):
     count: Dim
     dtype: DType

@@ -1,7 +1,7 @@
 """The errors for data that a kernel refuses."""
 
 from holdall import _native
-from holdall.errors import DivergedError, HoldallError, InputError
+from holdall.base.errors import DivergedError, HoldallError, InputError
 
 GRADIENT_NORM = "gradient_norm"  # The scope of a check that is not on the loss.
 OPERANDS = "first_operands"  # And of one on what the first layers take from the batch.

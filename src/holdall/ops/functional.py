@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.sizes import Shape, product
 from holdall.ops import reductions
 from holdall.ops.creation import arange
@@ -13,7 +14,6 @@ from holdall.ops.normalization import class_losses
 from holdall.ops.pointwise import UNIFORM, as_float, erf, maximum, not_equal, sigmoid, square, tanh, where
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor, checked_number
 from holdall.ops.views import reshape
-from holdall.settings import plain_settings
 
 IGNORED_LABEL = -100
 KEY_STRIDE = 0x2545F4914F6CDD1D  # Odd and large, so that the row keys of different draws do not meet.

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall.ir.graph import Origin
+from holdall.ir.primitive import Backward, Gradients, broadcast_shapes
 from holdall.ir.sizes import Dim
 from holdall.ir.types import DType, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Mapped, Pointwise
-from holdall.ops.primitive import Backward, Gradients, broadcast_shapes
 from holdall.ops.tensor import Tensor
-from holdall.records import frozen
 
 
 class Step(NamedTuple):
@@ -22,7 +21,7 @@ class Step(NamedTuple):
     arguments: tuple[int, ...]
 
 
-@frozen
+@dataclass(frozen=True)
 class Fused(Mapped):
     """Values are numbered: first the inputs, then one for each step. `results` says which are the outputs."""
 

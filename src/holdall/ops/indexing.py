@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout, replaced
+from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, like_widest, same_shape
 from holdall.ir.sizes import Dim, Size, at_least, product
 from holdall.ir.types import BOOL, INT32, INT64, ValueType
 from holdall.ops.creation import Iota
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, like_widest, same_shape
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, promoted
 from holdall.ops.views import Slice, expand_dims, reshape, slice_axis, split_sizes, squeeze, transpose
-from holdall.records import frozen
-from holdall.settings import plain_settings
 
 
 def _all_but(axis: int, rank: int) -> list[int | None]:
     return [WHOLE if index == axis else index for index in range(rank)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Concatenate(Primitive):
     axis: int
 
@@ -47,7 +47,7 @@ class Concatenate(Primitive):
         return KernelCall("concat", inputs, outputs, [self.axis], axes)
 
 
-@frozen
+@dataclass(frozen=True)
 class Embed(Primitive):
     """Spreads its input along an axis of `size` zeros: the transpose of a slice."""
 
@@ -83,7 +83,7 @@ def _table_labels(table: Layout) -> Labels:
     return ["rows" if table.rank > 1 else WHOLE, *range(1, table.rank)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Take(Primitive):
     """From a table, indices and the row numbers: the rows picked. Negative indices count from the end."""
 
@@ -110,7 +110,7 @@ class Take(Primitive):
         return KernelCall("take", inputs, outputs, [inputs[0].shape[0]], axes)
 
 
-@frozen
+@dataclass(frozen=True)
 class ScatterAdd(Primitive):
     """From a table, indices, updates and the row numbers: the table with the updates added, one at a time."""
 

@@ -8,13 +8,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 from holdall import _native
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.graph import NO_HINTS, RECOMPUTE, SWAP, Hints
 from holdall.ir.types import ValueType
-from holdall.settings import plain_settings
 
 if TYPE_CHECKING:
-    from holdall.ops.primitive import Primitive
+    from holdall.ir.primitive import Primitive
     from holdall.ops.tensor import Tensor, Variable
 
 

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from holdall import _native
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Backward, Gradients, KernelCall, Primitive, real, same_shape
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import INT32, INT64, ValueType, show_shape
 from holdall.ops import reductions
 from holdall.ops.creation import Iota
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.pointwise import add_n, as_float, equal, exp, isinf, log, sqrt, where
-from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, real, same_shape
 from holdall.ops.reductions import Axes, along_rows, mean
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axis, checked_number
 from holdall.ops.views import moveaxis, reshape, squeeze, stop_gradient
-from holdall.records import frozen
-from holdall.settings import plain_settings
 
 RMS_EPS = 2.0**-23  # PyTorch's default for float32.
 
 
-@frozen
+@dataclass(frozen=True)
 class Normalize(Primitive):
     """Rows of the last axis at unit variance (unit mean square, if not `centered`), and the factor applied to each."""
 
@@ -51,7 +51,7 @@ class Normalize(Primitive):
         return along_rows("normalize", inputs, outputs, real(self.eps), self.centered, work=5)
 
 
-@frozen
+@dataclass(frozen=True)
 class Softmax(Primitive):
     """Along the last axis."""
 
@@ -69,7 +69,7 @@ class Softmax(Primitive):
         return along_rows("softmax", inputs, outputs, work=5)
 
 
-@frozen
+@dataclass(frozen=True)
 class SoftmaxStats(Primitive):
     """From logits, labels and the class numbers: each row's maximum, sum of exp(logit - maximum) and label's logit.
 
@@ -100,7 +100,7 @@ class SoftmaxStats(Primitive):
         return KernelCall("softmax_stats", inputs, outputs, attrs, axes, _native.SUM_BLOCK, product(shape) * 4)
 
 
-@frozen
+@dataclass(frozen=True)
 class RequireFinite(Primitive):
     """Passes its input on, or stops the run before any weight changes."""
 

@@ -5,20 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
 from holdall import _native, ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import BOOL, FLOAT32, DType, ValueType
 from holdall.ops.interpreter import apply, current
-from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, promoted, promoted_pair
-from holdall.records import frozen, frozen_by_identity
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
@@ -50,7 +49,7 @@ class Mapped(Primitive):
         return KernelCall("map", operands, outputs, attrs, axes, flops=product(shape) * attrs[0])
 
 
-@frozen
+@dataclass(frozen=True)
 class Copy(Mapped):
     """Gives a value a storage of its own."""
 
@@ -64,12 +63,12 @@ class Copy(Mapped):
         return back.grads
 
 
-@frozen
+@dataclass(frozen=True)
 class SwapOut(Copy):
     """Its result waits in the spill file."""
 
 
-@frozen
+@dataclass(frozen=True)
 class SwapIn(Copy):
     """Brings the result of a `SwapOut` back, no earlier than where it stands."""
 
@@ -82,7 +81,7 @@ class Pointwise(Mapped):
         return [1, *self.instruction(outputs[0], range(inputs)), inputs]
 
 
-@frozen_by_identity
+@dataclass(frozen=True, eq=False)
 class Function(Pointwise):
     """`kinds` are the NumPy kinds that it takes. Each of `rules` maps (gradient, *inputs, output) to one input's.
 
@@ -121,7 +120,7 @@ class Function(Pointwise):
         return current().apply(self, tensors)[0]
 
 
-@frozen
+@dataclass(frozen=True)
 class Cast(Pointwise):
     dtype: DType
 
@@ -132,7 +131,7 @@ class Cast(Pointwise):
         return [astype(back.grad, back.inputs[0].dtype)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Bitcast(Pointwise):
     """The same bits as another type."""
 
@@ -146,7 +145,7 @@ class Bitcast(Pointwise):
         return []
 
 
-@frozen
+@dataclass(frozen=True)
 class AddN(Mapped):
     """The sum of inputs of one type, added in order."""
 

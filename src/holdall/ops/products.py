@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.graph import Origin
 from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, split_in_panels
-from holdall.ir.sizes import product
-from holdall.ir.types import ValueType
-from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import where
-from holdall.ops.primitive import (
+from holdall.ir.primitive import (
     WHOLE,
     Backward,
     Gradients,
@@ -26,12 +22,15 @@ from holdall.ops.primitive import (
     same_shape,
     sum_period,
 )
+from holdall.ir.sizes import product
+from holdall.ir.types import ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import where
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted_pair
 from holdall.ops.views import broadcast_to, squeeze, transpose, unbroadcast
-from holdall.records import frozen
 
 
-@frozen
+@dataclass(frozen=True)
 class Bilinear(Primitive):
     """A product of the first two inputs. Further inputs are added to it in order, and then `relu` is applied."""
 
@@ -53,7 +52,7 @@ class Bilinear(Primitive):
         return [of_input(index) if wanted else None for index, wanted in enumerate(back.wanted)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Matmul(Bilinear):
     """[batch, rows, terms] times [batch, terms, columns]. The fields count the axes in each group.
 
@@ -98,7 +97,7 @@ class Matmul(Bilinear):
         return KernelCall("matmul", operands, [result], [period, int(self.relu)], axes, period, flops)
 
 
-@frozen
+@dataclass(frozen=True)
 class PanelMatmul(Matmul):
     """Only ever lowered: a product whose right factor is a view of a plain weight, which in truth lies in `panels`."""
 

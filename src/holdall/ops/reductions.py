@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, sum_period
 from holdall.ir.sizes import Shape, at_least, product
 from holdall.ir.types import INT64, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import as_float, astype, equal, where
-from holdall.ops.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, sum_period
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axes, checked_axis
 from holdall.ops.views import Reshape, broadcast_to, expand_dims, moveaxis, reshape
-from holdall.records import frozen
-from holdall.settings import plain_settings
 
 Axes: TypeAlias = int | Sequence[int] | None
 Kind: TypeAlias = Literal["sum", "max", "min"]
 
 
-@frozen
+@dataclass(frozen=True)
 class Reduce(Primitive):
     """Leaves each reduced axis with size 1. Its arithmetic follows the shape alone, so a pass may change any layout."""
 
@@ -72,7 +71,7 @@ def along_rows(kernel: str, inputs: Sequence[Layout], outputs: Sequence[Layout],
     return KernelCall(kernel, inputs, outputs, attrs, axes, flops=product(inputs[0].shape) * work)
 
 
-@frozen
+@dataclass(frozen=True)
 class ArgExtreme(Primitive):
     """Along the last axis."""
 
@@ -87,7 +86,7 @@ class ArgExtreme(Primitive):
         return along_rows("arg_extreme", inputs, outputs, self.smallest, self.last, work=1)
 
 
-@frozen
+@dataclass(frozen=True)
 class Cumsum(Primitive):
     """Along the last axis."""
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from holdall import _native
 from holdall.ir import sizes
 from holdall.ir.graph import Graph, Value
+from holdall.ir.primitive import Primitive
 from holdall.ops.interpreter import Interpreter, current
-from holdall.ops.primitive import Primitive
 from holdall.ops.tensor import Tensor
 
 

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 from holdall import ops
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Backward, Gradients, KernelCall, Primitive
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import BOOL, INT64, ValueType
 from holdall.ops.indexing import ScatterAdd, row_numbers, scatter_add, take_rows
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import Backward, Gradients, KernelCall, Primitive
 from holdall.ops.reductions import along_rows
 from holdall.ops.tensor import Tensor
-from holdall.records import frozen
 
 Update: TypeAlias = Literal["replace", "multiply", "maximum", "minimum"]
 UPDATES: tuple[Update, ...] = get_args(Update)
 
 
-@frozen
+@dataclass(frozen=True)
 class TopK(Primitive):
     """The positions of the most extreme entries along the last axis, in order. Ties go to the earlier."""
 
@@ -37,7 +37,7 @@ class TopK(Primitive):
         return along_rows("top_k", inputs, outputs, self.smallest, work=8)
 
 
-@frozen
+@dataclass(frozen=True)
 class Scatter(Primitive):
     """As `ScatterAdd`. Updates come in row-major order, so of two that replace one row the later stays."""
 

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from holdall import _native, ops
-from holdall.errors import InputError, StateError
+from holdall.base.errors import InputError, StateError
+from holdall.base.settings import plain_settings
 from holdall.ir.graph import Value
 from holdall.ir.sizes import Dim, Shape, Size
 from holdall.ir.types import BOOL, FLOAT32, INT64, Array, DType, ValueType
 from holdall.ops.interpreter import current
 from holdall.ops.storage import Form, borrowed
-from holdall.settings import plain_settings
 
 TensorLike: TypeAlias = "Operators | Array | np.generic | float | Size | Sequence[Any]"
 DTYPES = tuple(map(np.dtype, _native.DTYPES))

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Sized
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout, replaced
+from holdall.ir.primitive import Backward, Gradients, View
 from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product, smaller
 from holdall.ir.types import ValueType, show_shape
 from holdall.ops.creation import count_steps
 from holdall.ops.interpreter import apply, apply_all
-from holdall.ops.primitive import Backward, Gradients, View
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axes, checked_axis
-from holdall.records import frozen
-from holdall.settings import plain_settings
 
 
-@frozen
+@dataclass(frozen=True)
 class Reshape(View):
     shape: Shape
 
@@ -42,7 +42,7 @@ class Reshape(View):
         return [layout.reshape(self.shape) or Layout.dense(ValueType(layout.dtype, self.shape))]
 
 
-@frozen
+@dataclass(frozen=True)
 class Transpose(View):
     axes: tuple[int, ...]
 
@@ -58,7 +58,7 @@ class Transpose(View):
         return [layout.transpose(self.axes)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Broadcast(View):
     shape: Shape
 
@@ -76,7 +76,7 @@ class Broadcast(View):
         return [layout.broadcast_to(self.shape)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Slice(View):
     axis: int
     start: Dim
@@ -93,7 +93,7 @@ class Slice(View):
         return [layout.slice(self.axis, self.start, self.count, self.step)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Split(View):
     axis: int
     counts: Shape
@@ -112,7 +112,7 @@ class Split(View):
         return [layout.slice(self.axis, start, count) for start, count in zip(starts, self.counts, strict=False)]
 
 
-@frozen
+@dataclass(frozen=True)
 class StopGradient(View):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return list(inputs)

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, TypeAlias
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, real
 from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, real
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
 from holdall.ops.views import Slice
-from holdall.records import frozen
-from holdall.settings import plain_settings
 
 Pair: TypeAlias = int | Sequence[int]
 MAX_EXTENT = 2**24  # For strides, dilations and padding, so that no position overflows.
 
 
-@frozen
+@dataclass(frozen=True)
 class Window:
     """How a kernel slides. Each field has an entry for height and for width."""
 
@@ -77,7 +76,7 @@ def _image(channels: str | None) -> Labels:
     return ["batch", channels, WHOLE, WHOLE]
 
 
-@frozen
+@dataclass(frozen=True)
 class _Convolution(Bilinear):
     window: Window
     groups: int
@@ -107,7 +106,7 @@ class _Convolution(Bilinear):
         return apply(ConvWeightGrad(self.window, self.groups, weight_shape), x, grad)
 
 
-@frozen
+@dataclass(frozen=True)
 class Conv(_Convolution):
     """With a `ceiling`, `relu` stands for `clip(x, 0, ceiling)`."""
 
@@ -142,7 +141,7 @@ class Conv(_Convolution):
         return call if self.ceiling is None else call._replace(attrs=[*call.attrs, real(self.ceiling)])
 
 
-@frozen
+@dataclass(frozen=True)
 class ConvInputGrad(_Convolution):
     shape: Shape
 
@@ -157,7 +156,7 @@ class ConvInputGrad(_Convolution):
         return self._call(inputs, outputs, axes, inputs[0], inputs[1])
 
 
-@frozen
+@dataclass(frozen=True)
 class ConvWeightGrad(_Convolution):
     max_addends: ClassVar[int] = 0
     shape: Shape
@@ -173,7 +172,7 @@ class ConvWeightGrad(_Convolution):
         return self._call(inputs, outputs, axes, inputs[1], outputs[0])
 
 
-@frozen
+@dataclass(frozen=True)
 class _Pooling(Primitive):
     """Taps outside the image are left out."""
 
@@ -190,7 +189,7 @@ class _Pooling(Primitive):
         return KernelCall(self.name, inputs, outputs, attrs, [_image("channels")] * (len(inputs) + 1), flops=flops)
 
 
-@frozen
+@dataclass(frozen=True)
 class Pool(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
@@ -208,7 +207,7 @@ class Pool(_Pooling):
         return [apply(PoolGrad(self.kind, self.kernel, self.window), x if self.kind == "max" else unread, back.grad)]
 
 
-@frozen
+@dataclass(frozen=True)
 class PoolGrad(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [inputs[0]]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.types import FLOAT64, DType
 from holdall.ops.interpreter import at_once
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.optim.base import checked_count, checked_setting
 
 # The share of the rate, from the share of the steps after the warm-up that are done.

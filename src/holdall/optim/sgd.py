@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ops.tensor import Tensor
 from holdall.optim.base import Coefficients, Optimizer, checked_setting
-from holdall.settings import plain_settings
 
 
 class SGD(Optimizer):

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from holdall.compiled import Compiled
-from holdall.errors import InputError, StateError
+from holdall.api.compiled import Compiled
+from holdall.api.serving import ModelSource, opened
+from holdall.base.errors import InputError, StateError
+from holdall.base.settings import single
 from holdall.ir.types import Array, TensorType
 from holdall.runtime import Options
-from holdall.serving import ModelSource, opened
-from holdall.settings import single
 
 __all__ = [
     "ExecutionMode",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.types import Array
 from holdall.ort import InferenceSession, SessionOptions
 

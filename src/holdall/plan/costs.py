@@ -4,8 +4,9 @@ Its figures are those of a nominal machine and are never measured, so that one p
 Only their ratios matter.
 """
 
+from dataclasses import dataclass
+
 from holdall import _native
-from holdall.records import frozen
 
 CALL_SECONDS = 5e-6
 HANDOVER_SECONDS = 20e-6  # Of one piece, to the I/O thread and back.
@@ -18,7 +19,7 @@ def task_seconds(flops: int, touched_bytes: int) -> float:
     return CALL_SECONDS + flops * FLOP_SECONDS + touched_bytes * MEMORY_BYTE_SECONDS
 
 
-@frozen
+@dataclass(frozen=True)
 class DiskCosts:
     """Seconds for a byte read, a byte written, and each separate run of bytes."""
 

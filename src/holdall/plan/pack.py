@@ -1,12 +1,12 @@
 """Offsets in one arena for buffers whose lifetimes are known."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from holdall import _native
-from holdall.records import frozen
 
 QUICK_EFFORT = 300_000_000
 """A few tenths of a second: enough for the plans that the compiler makes."""
@@ -17,7 +17,7 @@ FULL_EFFORT = 18_000_000_000
 _INT64_MAX = 2**63 - 1
 
 
-@frozen
+@dataclass(frozen=True)
 class Packing:
     """Where each buffer starts. No packing has an arena smaller than `max_live_bytes`."""
 

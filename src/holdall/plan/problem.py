@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, TypeAlias
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from holdall import _native
 from holdall.ir.types import Array
-from holdall.records import slotted
 
 
 class Home(IntEnum):
@@ -25,7 +24,7 @@ class Home(IntEnum):
     STATE = 5  # A weight that the run changes. It stays in memory or in the spill file.
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Storage:
     """Bytes that are written once. A recomputed copy or a tile has the `value` of the original."""
 
@@ -47,7 +46,7 @@ class Cut(NamedTuple):
     span: int
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Task:
     """One kernel call. `overwrites` pairs a write with a read that it may replace in memory."""
 
@@ -76,7 +75,7 @@ class Stream(NamedTuple):
     stores: bool
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Loop:
     """Runs `body` on `piece` of an axis's `units` at a time.
 

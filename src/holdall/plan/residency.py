@@ -9,7 +9,7 @@ import math
 import mmap
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,14 +20,13 @@ from holdall.plan.alias import Roots
 from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned, live_bytes
 from holdall.plan.traffic import Move, panel_widths, simulate
-from holdall.records import slotted
 
 TRANSFER_SHARES = (0.15, 0.08, 0.04)  # Of the room: what may be kept free for transfers in flight,
 TRANSFER_BYTES = 96 << 20  # up to this much.
 LEADS = (1, 3, 8)  # Every transfer gets its own duration to hide in, and then more, since it waits behind others.
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Stay:
     """A stretch of blocks during which a storage has bytes in the arena. It is used from `first` to `last`.
 
@@ -51,7 +50,7 @@ class Stay:
             yield Move(write + 1, self.end + 1 if rewrite is None else rewrite, self.root.size, writes=True)
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Usage:
     """The positions of the blocks that use a root and its successors."""
 
@@ -68,7 +67,7 @@ class Gap(NamedTuple):
     before: int
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Residency:
     pinned: list[Storage]  # In memory for the whole run, outside the arena.
     stays: list[Stay]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +12,6 @@ import numpy as np
 from holdall import _native
 from holdall.ir.types import Array
 from holdall.plan.problem import Loop, Storage, Task, aligned
-from holdall.records import slotted
 
 
 class Place(Enum):
@@ -22,7 +21,7 @@ class Place(Enum):
     FILE = "file"  # A weight's own place on disk.
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Buffer:
     """In use during the calls `[lower, upper)`, counted through loop bodies. Scratch has a task for its owner."""
 
@@ -40,7 +39,7 @@ class CallStep(NamedTuple):
     buffers: list[int]  # The operands, then the scratch.
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class StreamStep:
     tile: int
     span_bytes: int
@@ -73,7 +72,7 @@ class CommitStep(NamedTuple):
 Step: TypeAlias = CallStep | LoopStep | TransferStep | WaitStep | CommitStep
 
 
-@slotted
+@dataclass(eq=False, slots=True)
 class Schedule:
     buffers: list[Buffer] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

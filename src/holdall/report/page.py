@@ -10,12 +10,12 @@ from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
 
-from holdall.errors import printable
-from holdall.formats.atomic import atomic_write
+from holdall.base.errors import printable
+from holdall.io.atomic import atomic_write
 from holdall.ir.types import show_shape
+from holdall.report.contents import Holding
 from holdall.report.plan import PlanReport
-from holdall.runtime.anatomy import Work
-from holdall.runtime.contents import Holding
+from holdall.report.steps import Work
 
 SCRIPTS = ("basics.js", "overview.js", "view.js", "timeline.js", "arena.js", "alive.js", "main.js")
 DEFAULT_TITLE = "Memory plan"

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from holdall.budget import format_size
+from holdall.base.units import format_size
+from holdall.report.attribution import Phase
+from holdall.report.contents import Contents, Kind
+from holdall.report.steps import Anatomy
+from holdall.report.sweep import Allowance, Batches, Point, Sweep
 from holdall.report.terminal import counted, format_seconds
-from holdall.runtime.anatomy import Anatomy
-from holdall.runtime.attribution import Phase
-from holdall.runtime.contents import Contents, Kind
 from holdall.runtime.summary import Plan
-from holdall.runtime.sweep import Allowance, Batches, Point, Sweep
 
 TEXT_COLUMNS = 100
 BAR_CELLS = 48

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from holdall.formats.atomic import atomic_write
-from holdall.runtime.anatomy import Anatomy, Work
+from holdall.io.atomic import atomic_write
+from holdall.report.steps import Anatomy, Work
 from holdall.runtime.profiler import Profiler
 
 EVENTS_IN_A_WRITE = 256

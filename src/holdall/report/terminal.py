@@ -9,8 +9,8 @@ import sys
 import time
 from typing import TextIO
 
-from holdall.budget import format_size
-from holdall.errors import printable
+from holdall.base.errors import printable
+from holdall.base.units import format_size
 
 BAR_CELLS = 20
 REDRAW_SECONDS = 0.1

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from holdall.budget import format_size
+from holdall.base.units import format_size
 from holdall.report.terminal import counted, format_seconds
 
 MOST_NAME_GROUPS = 24

@@ -6,11 +6,11 @@ import math
 
 from holdall import ops
 from holdall.ir.graph import Value
+from holdall.ir.primitive import Primitive, broadcast_shapes
 from holdall.ir.sizes import Shape, product
 from holdall.ops.indexing import Take
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import ADD, DIVIDE, EXP, LOG, LOGICAL_NOT, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, Pointwise
-from holdall.ops.primitive import Primitive, broadcast_shapes
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Broadcast
 from holdall.rewrite.matching import either_order, number, operands, origin, viewed

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from holdall import ops
 from holdall.ir.graph import Node, Value
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import View
 from holdall.ops.attention import Attention, attend
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import ADD, ISNAN, WHERE
-from holdall.ops.primitive import View
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Broadcast, Reshape, Transpose, transposed

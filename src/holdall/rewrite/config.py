@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 
 PASS_NAMES = ("pruning", "layout", "constfold", "arithmetic", "dependency", "remap", "memory", "autoparallel")
 DEFAULT_TARGET_SCOPE = "gradients/"
@@ -105,7 +105,7 @@ class RewriterConfig:
     def _replicas(self) -> int:
         if not ("autoparallel" in self.optimizers if self.optimizers else self.auto_parallel.enable):
             return 1
-        from holdall.ranks import world
+        from holdall.system.ranks import world
 
         return self.auto_parallel.num_replicas or world().size
 

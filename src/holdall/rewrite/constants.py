@@ -5,11 +5,11 @@ from __future__ import annotations
 from holdall import ops
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Primitive, View
 from holdall.ir.types import ValueType
 from holdall.ops.creation import Constant, Scalar, literal
 from holdall.ops.interpreter import apply, apply_all, at_once
 from holdall.ops.pointwise import Pointwise, SwapIn, SwapOut
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.matching import number, origin, viewed
 

@@ -9,11 +9,11 @@ from typing import Any
 from holdall import ops
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import real
 from holdall.ops.creation import Scalar
 from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply_all
 from holdall.ops.pointwise import ADD, LESS, RELU, WHERE
-from holdall.ops.primitive import real
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv

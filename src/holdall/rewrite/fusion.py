@@ -12,10 +12,10 @@ from itertools import accumulate
 
 from holdall import _native
 from holdall.ir.graph import ACCUMULATE, NO_HINTS, Graph, Node, Value
+from holdall.ir.primitive import Primitive, View
 from holdall.ops.creation import Scalar
 from holdall.ops.fused import Fused, Step
 from holdall.ops.pointwise import Mapped, Pointwise
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.products import Bilinear
 from holdall.rewrite.epilogues import fuse_epilogues
 from holdall.rewrite.matching import is_recomputed, origins

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from holdall.ir.graph import Graph, Value
+from holdall.ir.primitive import View
 from holdall.ir.sizes import evaluate
 from holdall.ir.types import Array
 from holdall.ops.creation import Constant
-from holdall.ops.primitive import View
 from holdall.rewrite.matching import update_chains
 
 

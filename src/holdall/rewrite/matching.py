@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Origin, Value
+from holdall.ir.primitive import Primitive, View
 from holdall.ops.builder import GraphBuilder, Rule
 from holdall.ops.creation import Scalar
 from holdall.ops.pointwise import DIVIDE, MULTIPLY, Copy, Mapped
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.tensor import Tensor
 
 Copier: TypeAlias = Callable[[Value], Tensor]

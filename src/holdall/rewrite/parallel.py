@@ -14,9 +14,9 @@ from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import RequireFinite
 from holdall.ops.tensor import Tensor
-from holdall.ranks import may_have_peers, world
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE
 from holdall.rewrite.matching import Copier, rewritten
+from holdall.system.ranks import may_have_peers, world
 
 SMALL_BYTES = 128 << 10  # Smaller gradients share a message,
 GROUP_BYTES = 1 << 20  # of about this size.

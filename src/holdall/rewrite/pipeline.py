@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.rewrite.config import RewriterConfig, checked_config
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from holdall.ir.graph import RECOMPUTE, RECOMPUTED, Graph, Node, Value
+from holdall.ir.primitive import View
 from holdall.ir.sizes import product
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant
 from holdall.ops.interpreter import apply_all
 from holdall.ops.pointwise import SwapIn, SwapOut
-from holdall.ops.primitive import View
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.matching import Copier, is_recomputed, missing_ancestors, rewritten
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from holdall import ops
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
+from holdall.ir.primitive import Primitive
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import result_types
 from holdall.ops.pointwise import Cast, Copy
-from holdall.ops.primitive import Primitive
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Broadcast, Reshape, Split, Transpose
 from holdall.rewrite.arithmetic import approximated, identical

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall.ir.graph import SWAP, Graph, Node, Value
+from holdall.ir.primitive import Primitive, View
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.pointwise import SwapIn, SwapOut
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.liveness import Liveness
 from holdall.rewrite.matching import Copier, missing_ancestors, origin, rewritten

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from holdall.ir.graph import Graph, Origin
+from holdall.ir.primitive import Primitive
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import ADD, RELU, clip
-from holdall.ops.primitive import Primitive
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv

@@ -6,7 +6,7 @@ from collections import deque
 
 from holdall import _native
 from holdall.ir.types import Array
-from holdall.runtime.forks import ForkAware, Lock
+from holdall.system.forks import ForkAware, Lock
 
 REMEMBERED_RUNS = 32
 

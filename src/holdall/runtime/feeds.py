@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.sizes import symbol_name
 from holdall.ir.types import Array, ValueType, show_shape, show_types
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from holdall import _native
+from holdall.compiler.binding import Bound
+from holdall.compiler.compiler import Compiler, Executable
+from holdall.compiler.encoding import SPILL
 from holdall.ir.graph import Graph
 from holdall.ir.weights import Weights
-from holdall.runtime.binding import Bound
-from holdall.runtime.compiler import Compiler, Executable
-from holdall.runtime.encoding import SPILL
 from holdall.runtime.feeds import Shapes, bindings_of
 from holdall.runtime.options import Options
 from holdall.runtime.session import Session

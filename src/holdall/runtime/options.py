@@ -2,20 +2,21 @@
 
 import operator
 import os
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from holdall.budget import auto_budget, parse_size
-from holdall.errors import InputError
-from holdall.records import frozen
+from holdall.base.errors import InputError
+from holdall.base.settings import single
+from holdall.base.units import parse_size
 from holdall.rewrite.config import RewriterConfig, checked_config
-from holdall.settings import single
-from holdall.threads import default_threads
+from holdall.system.limits import auto_budget
+from holdall.system.threads import default_threads
 
 MAX_THREADS = 1024
 Budget: TypeAlias = int | Literal["min"] | None
 
 
-@frozen
+@dataclass(frozen=True)
 class Options:
     budget: int | str | None = None
     threads: int | None = None

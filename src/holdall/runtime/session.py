@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from holdall import _native
-from holdall.budget import MIB
-from holdall.errors import BudgetError, InputError
+from holdall.base.errors import BudgetError, InputError
+from holdall.base.recent import Recent
+from holdall.base.units import MIB
+from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType, show_shapes
 from holdall.ir.weights import Weights
@@ -23,18 +25,16 @@ from holdall.ops.faults import fault_error
 from holdall.ops.products import Bilinear
 from holdall.ops.views import Transpose
 from holdall.plan.problem import Home
-from holdall.recent import Recent
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime.arena import Arena
-from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
-from holdall.runtime.forks import ForkAware
 from holdall.runtime.options import Budget, Options
 from holdall.runtime.sharing import Share
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
 from holdall.runtime.state import Place, State
 from holdall.runtime.summary import Plan
-from holdall.threads import new_team
+from holdall.system.forks import ForkAware
+from holdall.system.threads import new_team
 
 if TYPE_CHECKING:
     from holdall.runtime.profiler import Profiler

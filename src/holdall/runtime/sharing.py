@@ -12,13 +12,14 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from holdall.budget import auto_budget, format_size
-from holdall.errors import BudgetError
+from holdall.base.errors import BudgetError
+from holdall.base.units import format_size
 from holdall.rewrite.config import RewriterConfig
 from holdall.runtime.arena import Arena
-from holdall.runtime.forks import Lock
 from holdall.runtime.state import State
 from holdall.runtime.summary import Plan
+from holdall.system.forks import Lock
+from holdall.system.limits import auto_budget
 
 NOTICED_CHANGE = 1 / 32  # Of the free memory. Following every small change would cost a search each time.
 
@@ -140,7 +141,7 @@ def _local_ranks(rewriter: RewriterConfig | None) -> int:
     """How many ranks of this session's job share the machine's memory."""
     if rewriter is None or rewriter._replicas() == 1:
         return 1
-    from holdall.ranks import may_have_peers, world
+    from holdall.system.ranks import may_have_peers, world
 
     return world().local_size if may_have_peers() else 1
 

@@ -10,10 +10,11 @@ import re
 from pathlib import Path
 
 from holdall import _native
-from holdall.budget import MIB, auto_budget, format_size
-from holdall.errors import SpillError
+from holdall.base.errors import SpillError
+from holdall.base.units import MIB, format_size
 from holdall.ir.types import Array
 from holdall.plan.problem import aligned
+from holdall.system.limits import auto_budget
 
 MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 SMALLEST_DIRTY_LIMIT = 16 * MIB

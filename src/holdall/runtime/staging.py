@@ -12,23 +12,23 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from holdall.budget import format_size
+from holdall.base.errors import BudgetError, InputError
+from holdall.base.recent import Recent
+from holdall.base.units import format_size
+from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.control.primitives import Cond, Loop
 from holdall.control.stages import Course, Stage
 from holdall.control.walk import Sizes, Walk
-from holdall.errors import BudgetError, InputError
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import evaluate, is_measured, typical
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weights
-from holdall.ops.binding import bound, replayed
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.storage import numbers
+from holdall.ops.substitution import bound, replayed
 from holdall.ops.tensor import Tensor
 from holdall.plan.problem import Home, aligned
-from holdall.recent import Recent
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime.compiler import CACHED_PLANS, Compiler, Executable, Settings
 from holdall.runtime.options import Budget
 from holdall.runtime.summary import Plan
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from holdall import _native
-from holdall.errors import HoldallError, ModelError
+from holdall.base.errors import HoldallError, ModelError
+from holdall.compiler.encoding import External
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.plan.problem import Home, aligned
-from holdall.runtime.encoding import External
-from holdall.runtime.forks import ForkAware, Lock
 from holdall.runtime.spill import SpillFile, bypass_cache
+from holdall.system.forks import ForkAware, Lock
 
 Place = Array | tuple[int, int]
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, NamedTuple
 
-from holdall.records import frozen
-
 if TYPE_CHECKING:
-    from holdall.runtime.compiler import Compiler, Sized
+    from holdall.compiler.compiler import Compiler, Sized
     from holdall.runtime.options import Budget
 
 
@@ -33,7 +31,7 @@ class Source(NamedTuple):
     sized: Sized
 
 
-@frozen
+@dataclass(frozen=True)
 class Plan:
     """The figures of one run or training step at one set of shapes. A notebook shows it as a page."""
 

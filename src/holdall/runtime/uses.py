@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from holdall.budget import format_size
+from holdall.base.units import format_size
 
 NOTABLE_SHARE = 1 / 20
 MOST_NAMED = 3

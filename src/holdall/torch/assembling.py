@@ -10,13 +10,13 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats import state
 from holdall.formats.onnx import training
 from holdall.formats.onnx.parameters import KIND_KEY, TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.formats.payloads import Payload
+from holdall.io.payloads import Payload
 from holdall.ir.weights import HeldWeight
 from holdall.ops.builder import GraphBuilder
 from holdall.torch.calls import SEQUENCE, Axes, Call

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 
 Axes: TypeAlias = Mapping[str, Mapping[int, str]]  # For each input, the axes that may vary, and what to call them.
 

@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from holdall.budget import MIB
-from holdall.errors import InputError, ModelError
-from holdall.formats import hub, safetensors
+from holdall.base.errors import InputError, ModelError
+from holdall.base.units import MIB
 from holdall.formats.companions import CONFIG, Metadata, with_companions
 from holdall.formats.locations import MODEL_SUFFIXES, hub_name
+from holdall.io import hub, safetensors
 from holdall.ir.weights import open_model_file
 
 GENERATION, FEATURES = "text-generation", "feature-extraction"

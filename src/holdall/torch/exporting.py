@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from holdall.errors import InputError, ModelError
-from holdall.extras import require
-from holdall.model import Model, load
+from holdall.api.model import Model, load
+from holdall.base.errors import InputError, ModelError
+from holdall.base.extras import require
 from holdall.runtime.spill import default_folder
 
 if TYPE_CHECKING:

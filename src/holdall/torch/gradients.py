@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.torch.calls import Call, named_outputs
 from holdall.torch.tracing import Trace, evaluating
 

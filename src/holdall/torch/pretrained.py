@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from holdall.data.preprocessor_config import declared_size
-from holdall.decoders import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
-from holdall.errors import InputError, ModelError, abridged
+from holdall.base.errors import InputError, ModelError, abridged
+from holdall.data.images.preprocessor_config import declared_size
+from holdall.description.decoder import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.torch.assembling import Exported, FixedSize, onnx_file
 from holdall.torch.calls import BATCH, SEQUENCE, Call, named_tensors

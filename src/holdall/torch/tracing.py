@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from holdall.errors import InputError, first_line
+from holdall.base.errors import InputError, first_line
 from holdall.torch.calls import Axes, Call, named_outputs
 
 SMALLEST_TRACED = 2  # PyTorch traces for sizes from 2 on, and such a trace serves 0 and 1 too.

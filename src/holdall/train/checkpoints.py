@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from holdall.errors import InputError, ModelError
-from holdall.formats import safetensors
-from holdall.formats.atomic import atomic_write, remove_abandoned, require_room
-from holdall.formats.finite import first_not_finite, require_finite_weights
-from holdall.formats.locks import try_lock
-from holdall.formats.payloads import elements
+from holdall.api.model import Model
+from holdall.base.errors import InputError, ModelError
+from holdall.io import safetensors
+from holdall.io.atomic import atomic_write, remove_abandoned, require_room
+from holdall.io.finite import first_not_finite, require_finite_weights
+from holdall.io.locks import try_lock
+from holdall.io.payloads import elements
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
-from holdall.model import Model
 from holdall.train.step import STEP_COUNT
 
 Folder: TypeAlias = str | os.PathLike[str]

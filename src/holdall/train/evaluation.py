@@ -14,21 +14,21 @@ from functools import partial
 import numpy as np
 
 from holdall import ops
-from holdall.budget import format_size
-from holdall.errors import BudgetError, InputError
+from holdall.api.model import Model
+from holdall.base.errors import BudgetError, InputError
+from holdall.base.units import format_size
 from holdall.ir.graph import Graph, Node
 from holdall.ir.types import Array
 from holdall.ir.weights import FileWeight, OpenFile, Weights, ZeroWeight
-from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.pointwise import LESS_EQUAL, MULTIPLY, UNIFORM, WHERE
 from holdall.ops.tensor import Tensor
 from holdall.plan.problem import aligned
-from holdall.ranks import Ranks
 from holdall.rewrite.matching import Copier, operands, rewritten, viewed
 from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.state import InMemory, State
+from holdall.system.ranks import Ranks
 from holdall.train.losses import LABELS
 from holdall.train.objectives import NamedObjective, Objective
 from holdall.train.step import LOSS, Target, forward, graph_for

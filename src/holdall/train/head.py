@@ -7,13 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from holdall import ops
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.signature import LOGITS, prediction_name
-from holdall.errors import InputError
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import ValueType
 from holdall.ir.weights import Weights, ZeroWeight
-from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import ADD, Cast, Copy

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from holdall.formats.atomic import Reservation
+from holdall.io.atomic import Reservation
 from holdall.train import checkpoints
 from holdall.train.checkpoints import FILE_NAME, LOCK_NAME, Checkpoint
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import ops
+from holdall.api.model import Model
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import typical
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import CHUNK_BYTES, Weight, Weights, ZeroWeight
-from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import apply, at_once
 from holdall.ops.products import Matmul

@@ -8,13 +8,13 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from holdall import ops
-from holdall.decoders import MASK as MASK
+from holdall.base.errors import InputError
+from holdall.description.decoder import MASK as MASK
 from holdall.description.signature import prediction_name, token_input
-from holdall.errors import InputError
 from holdall.ir.graph import Graph
+from holdall.ir.primitive import same_shape
 from holdall.ir.types import INT64, Array, ValueType
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 
 LossFunction: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]

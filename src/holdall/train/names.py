@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import TypeAlias
 
-from holdall.errors import InputError
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.ir.graph import Graph, Node
-from holdall.model import Model
 from holdall.ops.pointwise import ADD
 from holdall.rewrite.matching import either_order, viewed
 

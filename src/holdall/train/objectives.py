@@ -8,12 +8,12 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall import ops
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.description import describe
 from holdall.description.signature import prediction_name
-from holdall.errors import InputError
 from holdall.ir.sizes import Dim, evaluate, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
-from holdall.model import Model
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes

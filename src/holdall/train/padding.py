@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
+from holdall.api.model import Model
 from holdall.description import describe
 from holdall.description.signature import MASKS, token_input
 from holdall.formats.companions import CONFIG
-from holdall.model import Model
 
 _PAD_TOKEN = "pad_token_id"  # Where Transformers' classifiers look for it.
 

@@ -8,17 +8,17 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from holdall import ops
+from holdall.api.model import Model
 from holdall.autodiff import gradients
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
+from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Shape, product, symbol
 from holdall.ir.types import FLOAT64, INT64, ValueType, show_shape
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
-from holdall.model import Model
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.faults import GRADIENT_NORM, OPERANDS
 from holdall.ops.normalization import require_finite
-from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor, as_tensor
 from holdall.optim import Optimizer
 from holdall.optim.base import Coefficients

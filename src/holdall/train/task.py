@@ -9,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from holdall.decoders import as_trained, without_cache
+from holdall.api.model import Model
+from holdall.base.errors import InputError
 from holdall.description import Kind, describe
+from holdall.description.decoder import as_trained, without_cache
 from holdall.description.tuning import Tuning, tuning_of, with_tuning
-from holdall.errors import InputError
 from holdall.formats.companions import CONFIG, is_of_pipeline
 from holdall.ir.graph import Graph, Parameter
 from holdall.ir.weights import HeldWeight, Weights
-from holdall.model import Model
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.optim.base import checked_count
 from holdall.runtime import Options

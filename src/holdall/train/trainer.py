@@ -7,16 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from holdall.errors import InputError
+from holdall.api.model import Model
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.ir.graph import Graph
-from holdall.model import Model
 from holdall.optim import AdamW, Optimizer
 from holdall.optim.base import checked_setting
 from holdall.optim.schedule import Schedule
 from holdall.rewrite.config import RewriterConfig
 from holdall.runtime import Options, Plan
 from holdall.runtime.feeds import Shapes
-from holdall.settings import plain_settings
 from holdall.train import checkpoints
 from holdall.train.losses import LossFunction
 from holdall.train.names import Patterns

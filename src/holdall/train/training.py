@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from holdall.errors import DivergedError, HoldallError, InputError
-from holdall.formats.finite import first_not_finite
-from holdall.formats.payloads import elements
+from holdall.api.model import Model
+from holdall.base.errors import DivergedError, HoldallError, InputError
+from holdall.io.finite import first_not_finite
+from holdall.io.payloads import elements
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.ir.weights import Weights
-from holdall.model import Model
 from holdall.optim import Optimizer
 from holdall.optim.schedule import Schedule
-from holdall.ranks import Ranks, world
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime import Options, Plan, Session
 from holdall.runtime.feeds import Shapes
+from holdall.system.ranks import Ranks, world
 from holdall.train import checkpoints
 from holdall.train.losses import LossFunction
 from holdall.train.objectives import CustomObjective, NamedObjective, Objective

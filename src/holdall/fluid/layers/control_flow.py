@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.eager import nests
-from holdall.errors import InputError
 from holdall.fluid.framework import Block, default_main_program
 from holdall.fluid.layer_helper import LayerHelper
 from holdall.fluid.layers.tensor import assign
 from holdall.fluid.variable import Variable
 from holdall.ir.types import BOOL
-from holdall.settings import plain_settings
 
 __all__ = [
     "While",

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from holdall.base.settings import plain_settings
 from holdall.fluid.layer_helper import LayerHelper
 from holdall.fluid.variable import Variable
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.settings import plain_settings
 
 __all__ = ["accuracy", "cross_entropy", "softmax_with_cross_entropy", "square_error_cost"]
 

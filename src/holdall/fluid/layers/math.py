@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from holdall.base.settings import plain_settings
 from holdall.fluid.layer_helper import LayerHelper
 from holdall.fluid.variable import Variable, listed
-from holdall.settings import plain_settings
 
 __all__ = [
     "abs",

@@ -8,7 +8,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
+from holdall.base.settings import plain_settings
 from holdall.fluid.initializer import Constant, Normal
 from holdall.fluid.layer_helper import LayerHelper, filled_variable
 from holdall.fluid.param_attr import ParamAttr
@@ -16,7 +17,6 @@ from holdall.fluid.steps import STEP_SUFFIX
 from holdall.fluid.variable import Variable, listed
 from holdall.nn.initial import checked_sizes, shared_generator
 from holdall.ops.windows import Pair, pair
-from holdall.settings import plain_settings
 
 __all__ = ["batch_norm", "conv2d", "dropout", "embedding", "fc", "pool2d"]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from holdall.base.settings import plain_settings
 from holdall.fluid import unique_name
 from holdall.fluid.framework import default_main_program
 from holdall.fluid.layer_helper import LayerHelper, filled_variable
@@ -16,7 +17,6 @@ from holdall.fluid.param_attr import as_attr
 from holdall.fluid.variable import LOD_TENSOR, Parameter, Variable
 from holdall.ir.types import Array
 from holdall.ops.tensor import checked_dtype
-from holdall.settings import plain_settings
 
 __all__ = [
     "assign",

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
+from holdall.base.errors import InputError
 from holdall.control.primitives import Cond, Loop, Measure, Unbuilt
 from holdall.control.tracing import Inner, Site, branched, looped
-from holdall.errors import InputError
 from holdall.formats.hold.descriptions import Stored
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import Attributes
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Dim, Shape, is_measured, names_in, product, symbol, symbol_name
-from holdall.ops.binding import new_name
 from holdall.ops.interpreter import apply
+from holdall.ops.substitution import new_name
 from holdall.ops.tensor import Tensor
 
 # Builds a stored graph from the values that it starts with, and gives its outputs.

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from holdall.base.errors import InputError
 from holdall.control.recurrence import Recur
-from holdall.errors import InputError
 from holdall.formats.hold.optimized import CHAIN, EPILOGUE
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import BUILDERS
 from holdall.ir.graph import Node, Value
+from holdall.ir.primitive import Primitive
 from holdall.ir.sizes import Shape, Size
 from holdall.ops.attention import Attention
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
@@ -21,7 +22,6 @@ from holdall.ops.fused import Fused
 from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
-from holdall.ops.primitive import Primitive
 from holdall.ops.products import Bilinear, Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import Scatter, TopK

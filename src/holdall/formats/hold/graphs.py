@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from holdall import _native
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats import hold
 from holdall.formats.hold.sizes import decoded_size
 from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, Attributes, Builder

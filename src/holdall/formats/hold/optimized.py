@@ -15,11 +15,11 @@ from holdall import _native
 from holdall.formats.hold.graphs import DAMAGE, GraphReader
 from holdall.formats.hold.vocabulary import BUILDERS, Attributes, Builder, require
 from holdall.ir.graph import Graph, Value
+from holdall.ir.primitive import Primitive, same_shape
 from holdall.ir.types import ValueType
 from holdall.ops.fused import Fused, Step
 from holdall.ops.interpreter import Layer, apply, apply_all, current, result_types, using
 from holdall.ops.pointwise import Pointwise
-from holdall.ops.primitive import Primitive, same_shape
 from holdall.ops.products import Bilinear
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv

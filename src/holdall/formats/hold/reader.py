@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from holdall.errors import InputError, ModelError
-from holdall.formats import hold, safetensors
+from holdall.base.errors import InputError, ModelError
+from holdall.formats import hold
 from holdall.formats.hold.graphs import DAMAGE, GraphReader, checked, conditions, text
 from holdall.formats.hold.optimized import interface, read_optimized
 from holdall.formats.hold.vocabulary import VOCABULARY_VERSION
+from holdall.io import safetensors
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.panels import Panels, PanelWeight

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.hold.sizes import decoded_size
+from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least
 from holdall.ir.types import BOOL, INT32, INT64, DType, ValueType
 from holdall.ops import pointwise
@@ -22,7 +23,6 @@ from holdall.ops.indexing import Concatenate, Embed, Take, scatter_add, take_row
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, label_statistics
 from holdall.ops.pointwise import Bitcast, Cast
-from holdall.ops.primitive import same_shape
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import UPDATES, TopK, scatter

@@ -9,17 +9,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from holdall.errors import InputError
-from holdall.formats import hold, safetensors
-from holdall.formats.atomic import atomic_write, require_room
+from holdall.base.errors import InputError
+from holdall.formats import hold
+from holdall.formats.decomposition import lowered
 from holdall.formats.hold import control
 from holdall.formats.hold.descriptions import Stored, described_as, stored
 from holdall.formats.hold.graphs import GraphReader
 from holdall.formats.hold.optimized import interface, read_optimized, stamp
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import CONSTANT, oldest_vocabulary
-from holdall.formats.lowering import lowered
-from holdall.formats.payloads import Payload
+from holdall.io import safetensors
+from holdall.io.atomic import atomic_write, require_room
+from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.panels import Panels
 from holdall.ir.sizes import is_measured, typical

@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from holdall.formats.onnx.schema import pb
-from holdall.formats.payloads import elements, is_filled_with
+from holdall.io.payloads import elements, is_filled_with
 from holdall.ir.sizes import typical
 from holdall.ir.weights import Weight
 

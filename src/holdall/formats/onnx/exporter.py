@@ -11,15 +11,15 @@ from typing import TypeAlias
 
 import numpy as np
 
+from holdall.base.errors import InputError
 from holdall.control.primitives import Cond, Loop, Measure
 from holdall.control.recurrence import Recur
-from holdall.errors import InputError
-from holdall.formats.lowering import lowered
+from holdall.formats.decomposition import lowered
 from holdall.formats.onnx.factors import fold_transposes
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb, subgraphs
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.formats.payloads import Payload
+from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import Atom, Dim, Size, symbol_name, typical
 from holdall.ir.types import BOOL, INT64, Array, DType, ValueType

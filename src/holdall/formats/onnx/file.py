@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from holdall.errors import ModelError
-from holdall.formats import mistaken
+from holdall.base.errors import ModelError
 from holdall.formats.onnx import structure, wire
 from holdall.formats.onnx.compressed import stored_type
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, as_dict, pb, subgraphs
+from holdall.io import file_signatures as mistaken
 from holdall.ir.sizes import typical
 from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import MOST_ELEMENTS

@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 
 from holdall import ops
+from holdall.base.errors import InputError
 from holdall.control.tracing import Inner
-from holdall.errors import InputError
 from holdall.formats.onnx.measuring import Measurer, needs_run
 from holdall.formats.onnx.tally import Tally
 from holdall.ir import sizes
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
+from holdall.ir.primitive import Primitive, View
 from holdall.ir.sizes import Dim, Size, at_least, is_measured, typical
 from holdall.ir.types import INT64, Array, DType, ValueType
-from holdall.ops.binding import bound
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar, literal
 from holdall.ops.indexing import Concatenate, Take
 from holdall.ops.interpreter import apply_all, at_once, current, result_types, using
 from holdall.ops.pointwise import Cast, Function
-from holdall.ops.primitive import Primitive, View
 from holdall.ops.reductions import Reduce
+from holdall.ops.substitution import bound
 from holdall.ops.tensor import Tensor, Variable
 
 SMALL = 1024  # The most elements in a tensor that is worked out, or kept as a literal.

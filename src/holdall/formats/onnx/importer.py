@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from holdall import _native, ops
+from holdall.base.errors import HoldallError, InputError
 from holdall.control.primitives import Unbuilt
 from holdall.control.tracing import Inner, Site, Tracer
-from holdall.errors import HoldallError, InputError
 from holdall.formats.onnx.compressed import NIBBLES, decoded
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.folding import SMALL, Folder, is_known, known, with_numbers
@@ -27,16 +27,16 @@ from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Undecided, Unsuppor
 from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body, require_recent
 from holdall.formats.onnx.structure import count_nodes, inputs_behind, names_read_in
 from holdall.formats.onnx.tally import Tally, TooManyNodes
-from holdall.formats.payloads import elements
+from holdall.io.payloads import elements
 from holdall.ir.graph import Graph, Node
 from holdall.ir.sizes import MEASURED, Dim, Shape, must_equal, typical
 from holdall.ir.types import FLOAT32, Array, ValueType
 from holdall.ir.weights import HeldWeight, Weight
-from holdall.ops.binding import bound
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import literal
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.interpreter import using
+from holdall.ops.substitution import bound
 from holdall.ops.tensor import Tensor
 
 # None stands for a value that a node failed to make. Its readers are checked, but not built.

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from holdall.base.errors import InputError
 from holdall.control.primitives import Measure
 from holdall.control.tracing import Site
-from holdall.errors import InputError
 from holdall.ir.graph import Value
 from holdall.ir.sizes import MEASURED, Dim, Size, is_measured, names_in, substituted
 from holdall.ir.types import FLOAT64, INT64

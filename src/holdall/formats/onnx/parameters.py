@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from holdall.formats.onnx.buffers import Buffers
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, as_dict, pb, subgraphs
-from holdall.formats.payloads import Payload, diagonal_sample, elements, is_filled_with
+from holdall.io.payloads import Payload, diagonal_sample, elements, is_filled_with
 from holdall.ir.weights import Weight
-from holdall.records import frozen
 
 TRAINABLE_KEY = "holdall.trainable"  # On an initializer that Holdall wrote: "true" or "false", and nothing to guess.
 KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -41,7 +41,7 @@ _LEARNED_INPUTS = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Trained:
     """The parameter that an initializer holds, perhaps transposed. `owner` is the initializer that it is read from."""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from holdall.errors import InputError, ModelError
+from holdall.base.errors import InputError, ModelError
 from holdall.ir.types import FLOAT32, DType
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from holdall import _native
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.factors import fold_transposes, unfold_transposes, unmark
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.hoisting import hoist_weights
@@ -22,7 +22,7 @@ from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_paramet
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, Undecided, Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import drop_stale_training, in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.formats.payloads import Payload
+from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import TYPICAL_SIZE, Assumption, Dim, Shape, Size, symbol, symbol_name
 from holdall.ir.types import Array, TensorType, ValueType

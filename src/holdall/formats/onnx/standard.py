@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.schema import TYPE_CODES, Unsupported, pb
 from holdall.ops.tensor import Tensor
 

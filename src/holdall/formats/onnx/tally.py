@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from holdall.errors import ModelError
+from holdall.base.errors import ModelError
 
 Item = TypeVar("Item")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from holdall.formats.onnx.schema import pb
-from holdall.formats.payloads import Payload
+from holdall.io.payloads import Payload
 from holdall.ir.weights import OpenFile
 
 Piece: TypeAlias = bytes | Payload

@@ -6,11 +6,11 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 
-from holdall.errors import InputError
-from holdall.formats.atomic import SyncedFile, atomic_write, refuse_replacing, require_room
+from holdall.base.errors import InputError
 from holdall.formats.onnx import wire
 from holdall.formats.onnx.schema import as_dict, pb
-from holdall.formats.payloads import Payload
+from holdall.io.atomic import SyncedFile, atomic_write, refuse_replacing, require_room
+from holdall.io.payloads import Payload
 from holdall.ir.weights import FileWeight, OpenFile
 
 EMBEDDED_LIMIT = 2_000_000_000

@@ -1,6 +1,6 @@
 """Holdall's errors under the names by which callers of ONNX Runtime catch them."""
 
-from holdall.errors import HoldallError, InputError, ModelError
+from holdall.base.errors import HoldallError, InputError, ModelError
 
 InvalidArgument = InputError
 InvalidGraph = InvalidProtobuf = NoSuchFile = ModelError

@@ -17,7 +17,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 
-from holdall.errors import StateError
+from holdall.base.errors import StateError
 from holdall.torch.backend.joint import Joint
 from holdall.torch.backend.regions import Ledger, Pending, Region
 

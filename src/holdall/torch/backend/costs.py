@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from holdall.budget import MIB
+from holdall.base.units import MIB
 from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import aligned
 from holdall.torch.backend.joint import Layout, layouts_of

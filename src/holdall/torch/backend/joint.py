@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import _native
+from holdall.compiler.binding import DTYPE_NUMBERS
+from holdall.compiler.encoding import step_words
+from holdall.compiler.search import Search
 from holdall.ir.types import Array
 from holdall.plan.problem import Storage, Task
 from holdall.plan.schedule import CallStep, Place, Schedule, Step, TransferStep
 from holdall.plan.scheduler import Found
 from holdall.plan.unbudgeted import unbudgeted
-from holdall.runtime.binding import DTYPE_NUMBERS
-from holdall.runtime.encoding import step_words
-from holdall.runtime.search import Search
 from holdall.torch.backend.costs import HOST_LINK
 from holdall.torch.backend.problem import Problem
 

@@ -17,10 +17,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from holdall.budget import auto_budget, format_size
-from holdall.errors import BudgetError, InputError, StateError
-from holdall.recent import Recent
+from holdall.base.errors import BudgetError, InputError, StateError
+from holdall.base.recent import Recent
+from holdall.base.units import format_size
 from holdall.runtime.options import Budget, Options
+from holdall.system.limits import auto_budget
 from holdall.torch.backend import passes
 from holdall.torch.backend.costs import Device, device_for
 from holdall.torch.backend.joint import Joint, layouts_of

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import repeated, stacked
 from holdall.formats.onnx.operators.table import numbers, operator, require_among
 from holdall.formats.padding import pad_constant

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from holdall import ops
+from holdall.base.errors import InputError
 from holdall.control.tracing import branched, looped
-from holdall.errors import InputError
 from holdall.formats.onnx.folding import folder, is_known
 from holdall.formats.onnx.operators.repeats import repeated, spelt_out, stacked
 from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require

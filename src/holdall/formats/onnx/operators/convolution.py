@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import repeated, turns
-from holdall.formats.onnx.operators.slides import Slide, as_image, like, slides_over, stated_slides, window_of
 from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator
+from holdall.formats.onnx.operators.windows import Slide, as_image, like, slides_over, stated_slides, window_of
 from holdall.formats.padding import pad_constant
+from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least, larger, product, smaller
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv, ConvInputGrad
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from holdall import ops
 from holdall.formats.onnx.operators.table import operator, require
+from holdall.ir.primitive import broadcast_shapes
 from holdall.ir.sizes import Dim
 from holdall.ops.indexing import take_points
 from holdall.ops.interpreter import apply
-from holdall.ops.primitive import broadcast_shapes
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor, promoted
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.folding import is_known
 from holdall.formats.onnx.operators.arithmetic import mod
 from holdall.formats.onnx.operators.table import dims, operator, require, require_among
+from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import BOOL, INT32, INT64, show_shape
 from holdall.ops.indexing import flat_positions, pick, scatter_add, take_points
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, FMOD
-from holdall.ops.primitive import same_shape
 from holdall.ops.selection import TopK, Update, scatter
 from holdall.ops.tensor import Tensor, checked_axis
 

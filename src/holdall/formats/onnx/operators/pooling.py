@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Literal
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.indexing import scattered
 from holdall.formats.onnx.operators.repeats import repeated, turns
-from holdall.formats.onnx.operators.slides import (
+from holdall.formats.onnx.operators.table import Ints, dims, operator, require
+from holdall.formats.onnx.operators.windows import (
     MAX_TAPS,
     Slide,
     as_image,
@@ -20,12 +21,11 @@ from holdall.formats.onnx.operators.slides import (
     stated_slides,
     window_of,
 )
-from holdall.formats.onnx.operators.table import Ints, dims, operator, require
+from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Shape, product
 from holdall.ir.types import INT64
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import as_float
-from holdall.ops.primitive import same_shape
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Pool
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.convolution import conv
 from holdall.formats.onnx.operators.shapes import pad_axis
 from holdall.formats.onnx.operators.table import operator, require

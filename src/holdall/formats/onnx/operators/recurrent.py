@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from holdall import ops
+from holdall.base.errors import InputError
 from holdall.control.recurrence import MAX_UNROLLED_STEPS, Recur
-from holdall.errors import InputError
 from holdall.formats.onnx.operators import arithmetic
 from holdall.formats.onnx.operators.indexing import reverse_sequence
 from holdall.formats.onnx.operators.repeats import filled, stacked, turns

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from holdall import ops
 from holdall.formats.onnx.operators.repeats import filled, repeated, turns
-from holdall.formats.onnx.operators.slides import MAX_TAPS
 from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, operator, require, require_among
+from holdall.formats.onnx.operators.windows import MAX_TAPS
 from holdall.ir.sizes import Dim, at_least
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, DType
 from holdall.ops.tensor import Tensor, checked_axes

@@ -12,8 +12,8 @@ from holdall.formats.onnx.operators.convolution import kernel_of, with_bias
 from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.repeats import turns
 from holdall.formats.onnx.operators.resize import LINEAR, Taps, cubic, zero_outside
-from holdall.formats.onnx.operators.slides import MAX_TAPS, slides_over
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require, require_among
+from holdall.formats.onnx.operators.windows import MAX_TAPS, slides_over
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import INT64
 from holdall.ops.interpreter import apply

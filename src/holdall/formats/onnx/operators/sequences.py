@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.folding import known
 from holdall.formats.onnx.operators.repeats import filled, repeated, spelt_out, stacked, turns
 from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator

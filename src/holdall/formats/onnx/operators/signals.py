@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from holdall import ops
-from holdall.errors import InputError
+from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.table import dims, numbers, operator
 from holdall.formats.onnx.schema import dtype_of
 from holdall.formats.padding import pad_constant

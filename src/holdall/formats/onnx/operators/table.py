@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from holdall.control.tracing import Tracer
@@ -16,7 +17,6 @@ from holdall.formats.onnx.schema import Undecided, Unsupported
 from holdall.ir.sizes import Dim, Size
 from holdall.ir.types import INT64
 from holdall.ops.tensor import Tensor
-from holdall.records import frozen, frozen_by_identity
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
@@ -29,7 +29,7 @@ _SCALAR_TYPES = {"int": int, "float": float, "str": str, "Tensor": Tensor}
 _ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
 
 
-@frozen_by_identity
+@dataclass(frozen=True, eq=False)
 class Several:
     """A sequence of tensors."""
 
@@ -66,7 +66,7 @@ class Subgraph(ABC):
         """For each of so many last outputs, as it is declared, a stack of none."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Operator:
     build: Callable[..., Tensor | Several | Sequence[Any]]
     attributes: Mapping[str, str]  # The annotation of each parameter.

@@ -1,0 +1,1 @@
+"""The objects that users hold: models, compiled models, functions and plans."""

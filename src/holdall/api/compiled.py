@@ -1,0 +1,89 @@
+"""`compile`: a model that runs inside a budget."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from holdall.api.model import Model
+from holdall.base.errors import InputError
+from holdall.ir.graph import Graph
+from holdall.ir.types import Array
+from holdall.rewrite.config import RewriterConfig
+from holdall.rewrite.pipeline import optimized
+from holdall.runtime import Options, Plan, Session
+from holdall.system.forks import Lock
+
+_NARROWED_AT_ONCE = 1 << 14
+
+
+class Compiled:
+    """Call it with arrays by input name, and get arrays by output name. Calls from several threads take turns."""
+
+    def __init__(self, model: Model, options: Options) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
+        self._session = model._session(options)
+        self._halves = [name for name, each in model.outputs.items() if each.dtype == np.float16]
+        self._model, self._options = model, options
+        self._fed, self._switching = frozenset[str](), Lock()
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that runs. It is rewritten again when asked for, so as to take no room."""
+        return optimized(self._model.graph, self._options.rewriter)
+
+    def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        with self._switching:
+            outputs = self._session_for(feed).run(feed)
+        return outputs | {name: _narrowed(outputs[name]) for name in self._halves}
+
+    def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
+        """What a call with inputs of these shapes will hold and do. It runs nothing."""
+        with self._switching:
+            return self._session_for(shapes).plan(shapes)
+
+    def _session_for(self, given: Mapping[str, Any]) -> Session:
+        """A fed initializer makes another graph. Only one is compiled at a time, so that the budget holds."""
+        defaults = self._model._defaults
+        if defaults and isinstance(given, Mapping) and (fed := frozenset(defaults.keys() & given)) != self._fed:
+            model = self._model._feeding(fed)
+            before, self._session, self._fed = self._session, model._session(self._options), fed
+            before.close()
+        return self._session
+
+
+def _narrowed(output: Array) -> Array:
+    """As float16, in the same memory, so that the budget holds."""
+    wide = output.reshape(-1)
+    narrow = wide.view(np.float16)[: wide.size]
+    with np.errstate(over="ignore"):
+        for start in range(0, wide.size, _NARROWED_AT_ONCE):
+            narrow[start : start + _NARROWED_AT_ONCE] = wide[start : start + _NARROWED_AT_ONCE].astype(np.float16)
+    return narrow.reshape(output.shape)
+
+
+def compile(
+    model: Model,
+    *,
+    budget: int | str | None = None,
+    threads: int | None = None,
+    spill: bool = True,
+    spill_dir: str | os.PathLike[str] | None = None,
+    rewriter: RewriterConfig | None = None,
+    optimize: bool = True,
+) -> Compiled:
+    """Prepares a model to run. No option but `rewriter` changes any bit of its outputs.
+
+    Args:
+        budget: The most that Holdall holds for this model: bytes, a size such as "256MiB", "min" or "auto".
+            None gives the fastest plan. A budget that cannot be met raises BudgetError, before any work.
+        threads: By default, the cores that the process may use.
+        spill: Whether values may be written to a file in `spill_dir`, which is by default the user's cache folder.
+        rewriter: The passes that rewrite the graph before it is planned. None is `RewriterConfig()`.
+        optimize: False gives the plain plan, with a buffer for each value.
+    """
+    return Compiled(model, Options(budget, threads, spill, spill_dir, optimize, rewriter))

@@ -1,0 +1,1 @@
+"""Makes a graph into a verified program: lowering, binding sizes, and encoding."""

@@ -1,0 +1,261 @@
+"""From a graph to kernel calls on storages, once for all shapes. Views become strides, and run nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from holdall.ir import sizes
+from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
+from holdall.ir.layout import Layout
+from holdall.ir.panels import Panels, PanelWeight
+from holdall.ir.primitive import WHOLE, Primitive, View
+from holdall.ir.sizes import Dim
+from holdall.ir.transposed import TransposedWeight
+from holdall.ir.types import Array, ValueType
+from holdall.ir.weights import FileWeight, Weights
+from holdall.ops.creation import Constant
+from holdall.ops.pointwise import Copy, SwapIn, SwapOut
+from holdall.ops.products import PanelMatmul
+from holdall.plan.problem import Home
+from holdall.plan.tile.geometry import NO_LABEL
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A storage of symbolic size. One that is not a temporary has the `name` by which the caller knows it."""
+
+    index: int
+    name: str
+    type: ValueType
+    nbytes: Dim
+    home: Home
+    replaces: Slot | None = None
+    constant: Array | None = None
+    swapped: bool = False
+    panels: Panels | None = None  # Its views are still those of a plain matrix, until a call reads one.
+
+
+class Signature(NamedTuple):
+    """All of a call but its storages. The layers of a model repeat a few of these."""
+
+    kernel: str
+    attrs: tuple[Dim, ...]
+    layouts: tuple[Layout, ...]
+    labels: tuple[tuple[int, ...], ...]
+    input_count: int
+    period: Dim
+    flops: Dim
+    overwrites: tuple[tuple[int, int], ...]
+    checks_data: bool
+    repeatable: bool
+
+
+class Call(NamedTuple):
+    name: str
+    signature: int
+    slots: tuple[Slot, ...]
+    is_recomputed: bool
+
+
+class Located(NamedTuple):
+    slot: Slot
+    layout: Layout
+
+
+@dataclass(eq=False, slots=True)
+class Lowered:
+    inputs: dict[str, ValueType]
+    outputs: dict[str, ValueType]
+    assumptions: dict[sizes.Assumption, None]
+    slots: list[Slot] = field(default_factory=list)
+    signatures: list[Signature] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+    def set_apart(self, names: Collection[str]) -> None:
+        """Makes the named temporaries outputs, as raw bytes, so that nothing shares their memory."""
+        for slot in self.slots if names else ():
+            if slot.home == Home.TEMPORARY and slot.name in names:
+                slot.name, slot.home = f"{slot.name}@{slot.index}", Home.OUTPUT
+                self.outputs[slot.name] = ValueType(np.dtype("uint8"), (slot.nbytes,))
+
+
+def lower(graph: Graph, weights: Weights, swaps: bool, changing: Collection[str] = ()) -> Lowered:
+    """Without `swaps`, the nodes that swap a value out and in do nothing. A later stage updates `changing`."""
+    return _Lowering(graph, weights, swaps, changing).lowered
+
+
+def _row_major_results(graph: Graph) -> set[Value]:
+    """An output that other work reads keeps the layout that suits that work, and is copied."""
+    unread = set(graph.outputs.values()).difference(*(node.inputs for node in graph.nodes))
+    return unread | set(graph.updates.values())
+
+
+def _placed(
+    primitive: Primitive, given: Sequence[Layout], delivered: Sequence[bool], types: Sequence[ValueType]
+) -> tuple[list[int], list[Layout]]:
+    """The inputs that need a dense copy, and the layouts of the results."""
+    copied = [index for index, layout in enumerate(given) if not primitive.accepts(index, layout)]
+    read = [Layout.dense(layout.type) if index in copied else layout for index, layout in enumerate(given)]
+    if isinstance(primitive, View):
+        return copied, primitive.view(read[0])
+    return copied, primitive.place_results(read, types, delivered)
+
+
+def _signature(
+    primitive: Primitive, given: Sequence[Layout], nbytes: Sequence[Dim], storages: Sequence[int], checks_data: bool
+) -> Signature:
+    """`given` and `nbytes` go by operand, inputs first. Inputs that share a slot have one number in `storages`."""
+    count = len(storages)
+    call = primitive.call([*given[:count]], [*given[count:]])
+    layouts = (*call.inputs, *call.outputs)
+
+    def replaces(write: int, read: int) -> bool:
+        old, new = call.inputs[read], call.outputs[write]
+        alike = old[1:] == new[1:] and old.dtype.itemsize == new.dtype.itemsize
+        return alike and nbytes[read] == nbytes[count + write] and primitive.overwrites(write, read)
+
+    overwrites = tuple(
+        (write, read)
+        for write in range(len(given) - count)
+        for read in range(count)
+        if all(replaces(write, other) for other in range(count) if storages[other] == storages[read])
+    )
+    numbers: dict[Hashable, int] = {WHOLE: NO_LABEL}
+    axes = call.axes or [[WHOLE] * layout.rank for layout in layouts]
+    labels = tuple(tuple(numbers.setdefault(label, len(numbers)) for label in each) for each in axes)
+    traits = call.period, call.flops, overwrites, checks_data, primitive.repeatable
+    return Signature(call.kernel, tuple(call.attrs), layouts, labels, count, *traits)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, weights: Weights, swaps: bool, changing: Collection[str]) -> None:
+        inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
+        self.lowered = Lowered(inputs, outputs, dict.fromkeys(graph.assumptions))
+        self.swaps = swaps
+        self.results = _row_major_results(graph)
+        self.located: dict[Value, Located] = {}
+        self.dense_copies: dict[Located, Located] = {}
+        self.checked: set[str] = set()  # The names of the calls that check data. Their copies need not.
+        self.numbers: dict[Signature, int] = {}
+        self.seen: dict[Hashable, int] = {}  # By the arguments of `_signature`, which the layers of a model repeat.
+        self.placed: dict[Hashable, tuple[list[int], list[Layout]]] = {}  # Likewise for `_placed`.
+        for name, value in graph.inputs.items():
+            self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
+        for name, parameter in graph.parameters.items():
+            unchanged = Home.FILE if isinstance(weights[name], FileWeight) else Home.HELD
+            home = Home.STATE if name in graph.updates or name in changing else unchanged
+            self.located[parameter.value] = located = self._new(name, Layout.dense(parameter.value.type), home)
+            if home == Home.FILE and isinstance(weight := weights[name], PanelWeight):
+                located.slot.panels = weight.panels
+            elif home == Home.FILE and isinstance(weight, TransposedWeight):
+                self.located[parameter.value] = Located(
+                    located.slot, Layout.dense(weight.stored.type).transpose((1, 0))
+                )
+        with sizes.recording(self.lowered.assumptions):
+            for node in graph.nodes:
+                self.located.update(zip(node.outputs, self._lower(node), strict=True))
+            self._deliver(graph)
+        self.lowered.signatures += self.numbers
+
+    def _new(self, name: str, layout: Layout, home: Home = Home.TEMPORARY) -> Located:
+        slots, value_type = self.lowered.slots, layout.type
+        slots.append(Slot(len(slots), name, value_type, value_type.nbytes, home))
+        return Located(slots[-1], layout)
+
+    def _lower(self, node: Node) -> list[Located]:
+        primitive, types = node.primitive, [value.type for value in node.outputs]
+        if isinstance(primitive, Constant):
+            result = self._new(node.name, Layout.dense(types[0]), Home.FEED)
+            result.slot.constant = primitive.array
+            return [result]
+        inputs = [self.located[value] for value in node.inputs]
+        if isinstance(primitive, SwapOut | SwapIn) and not self.swaps:
+            return inputs
+        delivered = tuple([value in self.results for value in node.outputs])
+        use = primitive, tuple([each.layout for each in inputs]), delivered
+        if (placed := self.placed.get(use)) is None:
+            placed = self.placed[use] = _placed(*use, types)
+        copied, layouts = placed
+        for index in copied:
+            if (each := inputs[index]) not in self.dense_copies:
+                self.dense_copies[each] = self._copy(f"{node.name}/dense", each)
+            inputs[index] = self.dense_copies[each]
+        if isinstance(primitive, View):
+            return [Located(inputs[0].slot, layout) for layout in layouts]
+        outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
+        outputs[0].slot.swapped = isinstance(primitive, SwapOut)
+        self._emit(node.name, primitive, inputs, outputs)
+        return outputs
+
+    def _copy(self, name: str, source: Located) -> Located:
+        target = self._new(name, Layout.dense(source.layout.type))
+        self._emit(name, Copy(), [source], [target])
+        return target
+
+    def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
+        """A product reads a weight's panels in place. Any other reader gets a copy of its own, which soon dies."""
+        reads = list(inputs)
+        for index, (slot, layout) in enumerate(inputs):
+            if slot.panels and index == 1 and (product := PanelMatmul.of(primitive, layout, slot.panels)):
+                primitive = product
+            elif slot.panels:
+                stored = Layout.dense(slot.panels.stored_type).transpose(slot.panels.weight_axes)
+                plain = self._new(f"{name}/plain", Layout.dense(stored.type))
+                self._append(plain.slot.name, Copy(), [Located(slot, stored)], [plain])
+                reads[index] = Located(plain.slot, layout)
+        self._append(name, primitive, reads, outputs)
+
+    def _append(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
+        is_copy = name.startswith(RECOMPUTED)
+        checks_data = primitive.checks_data and not (is_copy and name.removeprefix(RECOMPUTED) in self.checked)
+        if checks_data:
+            self.checked.add(name)
+        slots, layouts = zip(*inputs, *outputs, strict=True)
+        nbytes, storages = tuple([slot.nbytes for slot in slots]), tuple(map(slots.index, slots[: len(inputs)]))
+        use = primitive, layouts, nbytes, storages, checks_data
+        if (number := self.seen.get(use)) is None:
+            number = self.seen[use] = self.numbers.setdefault(_signature(*use), len(self.numbers))
+        self.lowered.calls.append(Call(name, number, slots, is_copy and not checks_data))
+
+    def _fills_slot(self, located: Located) -> bool:
+        slot, layout = located
+        return slot.home == Home.TEMPORARY and layout == Layout.dense(layout.type) and layout.type.nbytes == slot.nbytes
+
+    def _deliver(self, graph: Graph) -> None:
+        """Has each result written straight to its place where that is safe, and copied there otherwise."""
+        for name, value in graph.outputs.items():
+            located = self.located[value]
+            slot = (located if self._fills_slot(located) else self._copy(name, located)).slot
+            slot.name, slot.home = name, Home.OUTPUT
+
+        changes = [
+            (self.located[graph.parameters[name].value].slot, self.located[new]) for name, new in graph.updates.items()
+        ]
+        direct = self._direct_changes(changes)
+        for old, new in changes:
+            if new.slot not in direct:
+                # A weight that is read while others change is first copied, so that they all change at once.
+                new = self._copy(old.name, self._copy(f"{old.name}/next", new) if new.slot.home == Home.STATE else new)
+            new.slot.name, new.slot.home, new.slot.replaces = old.name, Home.STATE, old
+
+    def _direct_changes(self, changes: Sequence[tuple[Slot, Located]]) -> set[Slot]:
+        """The new values whose calls write nothing else, and read no changing weight but in place."""
+        signatures = list(self.numbers)
+        uses = Counter(slot for call in self.lowered.calls for slot in call.slots)
+        uses.update(new.slot for _, new in changes)
+        old_of = {new.slot: old for old, new in changes if self._fills_slot(new) and uses[new.slot] == 2}
+        direct: set[Slot] = set()
+        for call in self.lowered.calls:
+            signature = signatures[call.signature]
+            reads, writes = call.slots[: signature.input_count], call.slots[signature.input_count :]
+            if signature.checks_data or not all(slot in old_of for slot in writes):
+                continue
+            in_place = {reads[read] for write, read in signature.overwrites if old_of[writes[write]] is reads[read]}
+            if all(slot in in_place for slot in reads if slot.home == Home.STATE):
+                direct.update(writes)
+        return direct

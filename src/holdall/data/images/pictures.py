@@ -1,0 +1,178 @@
+"""Decoding one picture, and the memory that takes."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from holdall.base.errors import InputError, first_line
+from holdall.base.extras import require
+from holdall.data.images.picture_modes import flattened, has_no_declared_white, is_flat, white_level
+from holdall.data.images.preprocessor import Preprocessor, Size
+from holdall.ir.types import Array
+
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Some of Pillow's others start programs.
+_JPEG = ("JPEG", "MPO")  # The second is what Pillow calls a camera's JPEG with a preview in it.
+_JPEG_END = b"\xff\xd9"
+_TAIL_BYTES = 4096
+_MOST_EXACT_PIXELS = 1 << 22  # A larger JPEG is decoded at a half, a quarter or an eighth of its size.
+_DRAFT_MARGIN = 2  # It then keeps at least this many times the size that it is resized to.
+_SAMPLING_FILTERS = (0, 4)  # Nearest and box, whose results depend on just where each pixel lies.
+_MOST_RESIZED_PIXELS = 1 << 28
+_MOST_TRIAL_BYTES = 16 << 20  # A survey comes before the budget is checked, so it decodes no more unasked.
+_PIXEL_BYTES = 4
+_DECODER_BYTES = 3 << 20
+_WHOLE_COPIES = {"WEBP": 4, "TIFF": 2}  # What these decoders hold at once. The others fill the picture row by row.
+_ORIENTATION = 0x0112
+_TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # From EXIF's orientation to Pillow's transposition.
+_SIDEWAYS = (2, 4, 5, 6)
+
+
+class BadPicture(InputError):
+    """A file that cannot be used as a picture."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(f"cannot read {path!r}: {reason}; replace or remove it")
+        self.path, self.reason = path, reason
+
+
+class Survey(NamedTuple):
+    size: Size  # After resizing and cropping.
+    decoding_bytes: int
+    checksum: int  # Of the file's size and its last bytes.
+
+
+class _Decoding(NamedTuple):
+    resized: Size  # Upright.
+    turn: int | None  # What sets the picture upright.
+    box: tuple[float, ...] | None  # Where the picture lies in a JPEG that is decoded smaller.
+
+
+class Pictures:
+    """Checks and decodes picture files for one preprocessor."""
+
+    def __init__(self, preprocessor: Preprocessor, channels: int) -> None:
+        self._library = require("PIL.Image", "images", "reading images")
+        self._preprocessor, self._mode = preprocessor, "RGB" if channels == 3 else "L"
+
+    @contextmanager
+    def _opened(self, path: str) -> Iterator[Any]:
+        if os.path.exists(path) and not os.path.isfile(path):  # Opening a pipe would wait for ever.
+            raise BadPicture(path, "it is no regular file")
+        try:
+            with warnings.catch_warnings(action="ignore"), self._library.open(path, formats=_FORMATS) as picture:
+                yield picture
+        except MemoryError:
+            raise
+        except self._library.UnidentifiedImageError:
+            raise BadPicture(path, "it is damaged, or no JPEG, PNG, BMP, GIF, TIFF, WebP or PNM picture") from None
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            raise BadPicture(path, getattr(error, "strerror", None) or first_line(error)) from None
+
+    def is_picture(self, path: str) -> bool:
+        """Whether a file begins as a picture, whatever its name."""
+        try:
+            with self._opened(path):
+                return True
+        except BadPicture:
+            return False
+
+    def _prepare(self, picture: Any) -> _Decoding:
+        """Decides how to decode a picture, and tells a large JPEG to decode smaller."""
+        # A PNG's own method would decode all of it, to look for EXIF data at the end. Pillow turns a TIFF itself.
+        turn = None if picture.format == "TIFF" else _TURNS.get(self._library.Image.getexif(picture).get(_ORIENTATION))
+        resized = self._preprocessor.resized_size(_turned(picture.size, turn))
+        if not 0 < math.prod(resized) <= _MOST_RESIZED_PIXELS:
+            raise ValueError(
+                f"it is {picture.width}x{picture.height}, and would be resized to {resized[0]}x{resized[1]}"
+            )
+        (width, height), least, divisor = picture.size, _turned(resized, turn), 1
+        while (
+            picture.format in _JPEG
+            and self._preprocessor.resample not in _SAMPLING_FILTERS
+            and width * height > _MOST_EXACT_PIXELS * divisor**2
+            and min(width / least[0], height / least[1]) >= 2 * divisor * _DRAFT_MARGIN
+        ):
+            divisor *= 2
+        drafted = picture.draft(None, (width // divisor, height // divisor)) if divisor > 1 else None
+        return _Decoding(resized, turn, drafted and drafted[1])
+
+    def survey(self, path: str, is_thorough: bool = False) -> Survey:
+        """Measures a picture, and looks for damage where that takes little memory, or everywhere if it is thorough."""
+        with self._opened(path) as picture, open(path, "rb") as file:
+            nbytes = file.seek(0, os.SEEK_END)
+            tail = os.pread(file.fileno(), _TAIL_BYTES, max(nbytes - _TAIL_BYTES, 0))
+            if picture.format == "PNG" and b"eXIf" in tail and "exif" not in picture.info:
+                picture.load()
+            kind, whole, coefficients = picture.format, math.prod(picture.size), _coefficient_bytes(picture)
+            decoding = self._prepare(picture)
+            held = coefficients + (nbytes * 2 if kind in _WHOLE_COPIES else 0)
+            decoding_bytes = _DECODER_BYTES + held + _PIXEL_BYTES * self._most_pixels(picture, decoding)
+            size = self._preprocessor.cropped or decoding.resized
+            if has_no_declared_white(picture):
+                white_level(picture)
+        with self._opened(path) as picture:
+            if kind in _JPEG:
+                picture.draft(None, (1, 1))
+                if is_thorough or _JPEG_END not in tail or coefficients + whole // 16 <= _MOST_TRIAL_BYTES:
+                    picture.load()
+            elif is_thorough or (kind != "PNG" and decoding_bytes <= _MOST_TRIAL_BYTES):
+                picture.load()
+        if kind == "PNG":  # Its checksums cover every byte, and the decoder does not look at them.
+            with self._opened(path) as picture:
+                picture.verify()
+        return Survey(size, decoding_bytes, zlib.crc32(tail, nbytes))
+
+    def _most_pixels(self, picture: Any, decoding: _Decoding) -> int:
+        """How many `read` holds at once, in all its copies."""
+        is_turned_whole = decoding.turn is not None and not decoding.box
+        copies = _WHOLE_COPIES.get(picture.format, 1) + (not is_flat(picture, self._mode)) + is_turned_whole
+        copies += 2 * self._preprocessor.resizes_floats
+        narrowed = _turned(decoding.resized, decoding.turn if decoding.box else None)[0]
+        rows = picture.width if is_turned_whole and decoding.turn in _SIDEWAYS else picture.height
+        cropped = self._preprocessor.cropped or decoding.resized
+        # The result is in floats, three to a pixel.
+        finished = 5 * math.prod(cropped) + 3 * math.prod(self._preprocessor.padded or (0,))
+        return int(copies * math.prod(picture.size) + narrowed * rows + 2 * math.prod(decoding.resized) + finished)
+
+    def read(self, path: str) -> Array:
+        """The model's input for a picture, as [height, width, channels]."""
+        with self._opened(path) as opened:
+            if opened.format == "PNG":
+                opened.load()  # For EXIF data at its end.
+            decoding = self._prepare(opened)
+            opened.load()
+            picture = flattened(opened, self._mode)
+            if self._preprocessor.resizes_floats:
+                bands = (picture.getchannel(band).convert("F") for band in picture.getbands())
+                levels = np.dstack([self._resized_and_cropped(band, decoding) for band in bands])
+            else:
+                levels = np.atleast_3d(self._resized_and_cropped(picture, decoding))
+        return self._preprocessor.finished(levels)
+
+    def _resized_and_cropped(self, picture: Any, decoding: _Decoding) -> Array:
+        (size, turn, box), resample = decoding, self._preprocessor.resample
+        if box:  # Turning last saves a copy, but rounds differently, so it is only for what is inexact already.
+            picture = picture.resize(_turned(size, turn), resample, box)
+        picture = picture if turn is None else picture.transpose(turn)
+        picture = picture if picture.size == size else picture.resize(size, resample)
+        return np.asarray(picture.crop(self._preprocessor.crop_box(size)))
+
+
+def _turned(size: Size, turn: int | None) -> Size:
+    return size[::-1] if turn in _SIDEWAYS else size
+
+
+def _coefficient_bytes(picture: Any) -> int:
+    """A progressive JPEG keeps two bytes for each sample of the full picture, however small it is decoded."""
+    if not picture.info.get("progressive"):
+        return 0
+    samples = [across * down for _, across, down, _ in picture.layer]
+    return int(2 * (picture.width + 32) * (picture.height + 32) * sum(samples) // max(samples))

@@ -1,0 +1,1 @@
+"""Reading CSV, TSV and JSON Lines, and finding their texts and labels."""

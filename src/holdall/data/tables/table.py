@@ -1,0 +1,108 @@
+"""What every table offers, and JSON Lines as one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from holdall.base.errors import InputError
+from holdall.data.bad_rows import LineError
+from holdall.data.lines import TextFile
+from holdall.data.tables.column_names import key_of
+from holdall.data.tables.samples import first_of
+
+
+class Table(ABC):
+    names: list[str]
+    has_header = True  # Or else the names are numbers.
+    may_lack_header = False  # The names may be a row of data.
+
+    def __init__(self, file: TextFile) -> None:
+        self.file, self.bad_rows = file, file.bad_rows
+
+    @abstractmethod
+    def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+        """These columns of each row that is not empty, after its line. No cell has space around it."""
+
+    @abstractmethod
+    def sample(self, name: str) -> list[str]:
+        """The cells that a column has filled in the first rows."""
+
+
+class JsonLines(Table):
+    """A table with an object on each line. The keys of the first ones are its columns."""
+
+    def __init__(self, file: TextFile) -> None:
+        super().__init__(file)
+        lines = first_of(self._lines(), lambda numbered: len(numbered[1]))
+        if not lines:
+            raise InputError(f"{file.path!r} is empty")
+        self._samples: dict[str, list[str]] = {}
+        spellings: dict[str, str] = {}
+        for line, text in lines:
+            with contextlib.suppress(LineError):  # It is reported when the rows are read.
+                row = self._parsed(line, text)
+                for key, value in row.items():
+                    usual = spellings.setdefault(key_of(key), key)
+                    cells = self._samples.setdefault(key if usual in row else usual, [])
+                    if value not in (None, "") and not isinstance(value, list | dict):
+                        cells.append(str(value))
+        if not self._samples or lines[0][1].strip() in ("[", "{"):  # One value over many lines has no rows to skip.
+            self._parsed(*lines[0])
+        self.names = list(self._samples)
+
+    def sample(self, name: str) -> list[str]:
+        return self._samples[name]
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        return ((line, text) for line, text in self.file.lines() if text.strip())
+
+    def _parsed(self, line: int, text: str) -> dict[str, Any]:
+        if text.lstrip().startswith("["):
+            raise self.file.error(line, "this is no JSON object but a list; write one {...} on each line")
+        self.file.require_row(line, text)
+        try:
+            row = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise self.file.error(line, f"this is not JSON ({reason}); write one object on each line") from None
+        if not isinstance(row, dict):
+            raise self.file.error(line, "this is no JSON object; write one {...} on each line")
+        return row
+
+    def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each line's number and its whole object. Work on one belongs in `with self.bad_rows`."""
+        for line, text in self._lines():
+            with self.bad_rows:
+                yield line, self._parsed(line, text)
+
+    def value(self, line: int, row: dict[str, Any], name: str) -> Any:
+        """What an object holds under a name, in any letter case."""
+        if name in row:
+            return row[name]
+        for key, value in row.items():
+            if key_of(key) == key_of(name):
+                return value
+        raise self.file.error(line, f"the object has no {name!r}; add it, or remove the line")
+
+    def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+        for line, row in self.objects():
+            with self.bad_rows:
+                yield line, [self._cell(line, name, self.value(line, row, name)) for name in names]
+
+    def _cell(self, line: int, name: str, value: object) -> str:
+        if isinstance(value, list | dict):
+            raise self.file.error(line, f"{name!r} holds a list or an object; give one text or number")
+        text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
+        return self.clean(line, text).strip()
+
+    def clean(self, line: int, text: str) -> str:
+        """JSON can spell what no text file holds: other line endings, and half of a character."""
+        try:
+            text.encode()
+        except UnicodeError:
+            raise self.file.error(line, "a \\u escape is only half of a character; correct or remove it") from None
+        return text.replace("\r\n", "\n")

@@ -1,0 +1,1 @@
+"""From texts, corpora and chats to tokens."""

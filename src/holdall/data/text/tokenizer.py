@@ -1,0 +1,194 @@
+"""A model's tokenizer, with its special tokens and its chat template."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from holdall.api.model import Model
+from holdall.base.errors import InputError
+from holdall.data.text.tokenizer_files import built_tokenizer, declared_settings, special_tokens
+from holdall.formats import companions
+from holdall.formats.locations import hub_name
+
+if TYPE_CHECKING:
+    from holdall.data.text.templates import ChatTemplates
+
+_CACHE_BYTES = 4 << 20
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+# The files that a checkpoint's fingerprint of its data covers. Another one here would disown every checkpoint.
+_FINGERPRINTED = [x for x in companions.TOKENIZER_NAMES if x not in (companions.ADDED_TOKENS, companions.TOOL_TEMPLATE)]
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    types: Sequence[int] = ()
+    is_cut: bool = False
+
+
+def with_tokenizer(model: Model, name: str | None) -> Model:
+    """The same model with the tokenizer of a file, a folder or a hub name. It will be saved with that one."""
+    if name is None:
+        return model
+    path, is_file = Path(name).absolute(), os.path.isfile(name)
+    if on_hub := hub_name(name):
+        from holdall.io.hub import fetch_companions
+
+        files = companions.tokenizer_in(fetch_companions(on_hub))
+    elif is_file and path.name not in (companions.VOCABULARY, companions.MERGES):
+        files = {key: path.parent / key for key in companions.TOKENIZER_SETTINGS if (path.parent / key).is_file()}
+        files[companions.WORD_LIST if path.suffix.lower() == ".txt" else companions.TOKENIZER] = path
+    else:
+        files = companions.tokenizer_in(path.parent if is_file else name)
+    if not files:
+        raise InputError(f"there is no tokenizer at {name!r}; name a tokenizer.json or a vocab.txt, or its folder")
+    return model._with_metadata(model._metadata.changed(files, dropped=companions.TOKENIZER_NAMES))
+
+
+class Tokenizer:
+    """Takes 20 MiB or much more, so make it before the process is measured. It pads and truncates nothing unasked."""
+
+    def __init__(self, model: Model) -> None:
+        self._files = files = model._metadata
+        if not companions.has_tokenizer(files):
+            raise InputError(
+                "text needs a tokenizer, and there is no tokenizer.json or vocab.txt in the model or its folder; "
+                "name one with --tokenizer"
+            )
+        key = next(each for each in companions.TOKENIZER_NAMES if each in files)
+        self.where = files.where(key)
+        self.checksums = [zlib.crc32(files.encoded(each)) for each in _FINGERPRINTED if each in files]
+        self._settings = declared_settings(files)
+        self._special = special_tokens(self._settings, key)
+        self._backend = built_tokenizer(files, key, self._settings)
+        self._file_padding, file_truncation = self._backend.padding or {}, self._backend.truncation or {}
+        self.is_preset = bool(self._file_padding or file_truncation)  # Its file pads or cuts of its own accord.
+        self.cuts_left = self._settings.get("truncation_side", file_truncation.get("direction")) == "left"
+        self._backend.no_padding()
+        self._backend.no_truncation()
+
+    def as_json(self, max_length: int | None, padded_length: int | None, pads_left: bool) -> str:
+        """A tokenizer.json that makes batches as Holdall does. Without a `max_length` it neither cuts nor pads."""
+        backend = self._backend
+        if max_length:
+            backend.enable_truncation(max_length, direction="left" if self.cuts_left else "right")
+            side, token = "left" if pads_left else "right", backend.id_to_token(self.pad_id)
+            backend.enable_padding(direction=side, pad_id=self.pad_id, pad_token=token, length=padded_length)
+        try:
+            return str(backend.to_str())
+        finally:
+            backend.no_padding()
+            backend.no_truncation()
+
+    @cached_property
+    def size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    @property
+    def cache_bytes(self) -> int:
+        """What it may grow by: most kinds remember ten thousand words."""
+        return 0 if type(self._backend.model).__name__ in ("WordPiece", "WordLevel") else _CACHE_BYTES
+
+    def _encoding(self, texts: Sequence[str], special: bool) -> Any:
+        try:
+            return self._backend.encode(*texts, add_special_tokens=special)
+        except Exception as error:
+            raise InputError(f"{self.where} cannot encode {texts[0][:40]!r}: {error}") from None
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """`special` adds what the model expects around a text. This takes about 200 bytes for each byte of text."""
+        return self.encode_example([text], None, special=special).tokens
+
+    def encode_example(self, texts: Sequence[str], max_length: int | None, *, special: bool = True) -> Encoded:
+        """The tokens and the token types of a text or a pair of texts, of which the longer is cut first."""
+        encoding = self._encoding(texts, special)
+        tokens, types = encoding.ids, encoding.type_ids
+        if max_length is None or len(tokens) <= max_length:
+            return Encoded(tokens, types)
+        # The library's own truncation keeps every pairing of the pieces that it cuts off, which can take gigabytes.
+        kept = _kept_places(encoding.sequence_ids, max_length, self.cuts_left)
+        return Encoded([tokens[place] for place in kept], [types[place] for place in kept], is_cut=True)
+
+    def spell_example(self, texts: Sequence[str], max_length: int) -> list[str | None]:
+        """How each token of `encode_example` is spelt, with None for those that were added around the texts."""
+        encoding = self._encoding(texts, special=True)
+        spellings, owners = encoding.tokens, encoding.sequence_ids
+        places = _kept_places(owners, max_length, self.cuts_left) if len(owners) > max_length else range(len(owners))
+        return [None if owners[place] is None else spellings[place] for place in places]
+
+    def locate(self, text: str, from_end: int) -> tuple[list[int], int]:
+        """A text's own tokens, and the character at which the last `from_end` of them begin."""
+        encoding = self._encoding([text], special=False)
+        tokens = encoding.ids
+        return tokens, encoding.token_to_chars(len(tokens) - from_end)[0] if len(tokens) > from_end else 0
+
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        """The tokens that it puts before every text, such as BOS."""
+        encoding = self._encoding(["a"], special=True)
+        owners = encoding.sequence_ids
+        return list(encoding.ids[: owners.index(0) if 0 in owners else 0])
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=not special))
+
+    def may_join_bytes(self, token: int) -> bool:
+        """Whether a run of byte tokens, which is decoded as one, goes on past this: it is a byte, or is left out."""
+        spelling = self._backend.id_to_token(token)
+        return spelling is None or token in self._special_ids or bool(_BYTE_TOKEN.fullmatch(spelling))
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {number for number, token in self._backend.get_added_tokens_decoder().items() if token.special}
+
+    def _numbers(self, role: str) -> list[int]:
+        """What the tokenizer and then the configurations give for a role."""
+        token = self._special.get(f"{role}_token")
+        found = [token and self._backend.token_to_id(token)]
+        for key in (companions.GENERATION_CONFIG, companions.CONFIG):
+            given = self._files.settings(key).get(f"{role}_token_id")
+            found += given if isinstance(given, list) else [given]
+        return list(dict.fromkeys(each for each in found if isinstance(each, int) and 0 <= each < self.size))
+
+    @cached_property
+    def end_ids(self) -> tuple[int, ...]:
+        """The tokens that end a text or a turn. There may be none."""
+        usual = (self._backend.token_to_id(token) for token in ("<|endoftext|>", "</s>"))
+        return tuple(self._numbers("eos") or [each for each in usual if each is not None])
+
+    @cached_property
+    def begin_id(self) -> int | None:
+        return next(iter(self._numbers("bos")), None)
+
+    @cached_property
+    def pad_id(self) -> int:
+        """The model's own comes first, since its graph may look for that one."""
+        own = self._files.settings(companions.CONFIG).get("pad_token_id")
+        usual = [self._file_padding.get("pad_id"), *map(self._backend.token_to_id, ("[PAD]", "<pad>"))]
+        found = (own, *self._numbers("pad"), *usual, *self.end_ids, 0)
+        return next(each for each in found if isinstance(each, int) and 0 <= each < self.size)
+
+    def chat_templates(self) -> ChatTemplates:
+        """Its chat templates, to be used in a `with` block."""
+        from holdall.data.text.templates import ChatTemplates
+
+        return ChatTemplates(self._files, self._settings, self._special)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """One chat as text. That holds its own special tokens, so encode it with `special=False`."""
+        with self.chat_templates() as templates:
+            return templates.render(messages, **variables)
+
+
+def _kept_places(owners: list[int | None], max_length: int, cuts_left: bool) -> list[int]:
+    """`owners` says which text each token is of: 0, 1, or None for one that was added around them."""
+    added, *texts = ([place for place, each in enumerate(owners) if each == owner] for owner in (None, 0, 1))
+    shorter, longer = (each[::-1] if cuts_left else each for each in sorted(texts, key=len))
+    room = max_length - len(added)
+    shorter = shorter[: room // 2]
+    return sorted([*added, *shorter, *longer[: room - len(shorter)]])

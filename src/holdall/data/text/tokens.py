@@ -1,0 +1,110 @@
+"""The one path from texts to a model's inputs, for training and for use alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from holdall.api.model import Model
+from holdall.base.errors import InputError
+from holdall.data.examples import BatchType
+from holdall.data.request import Request
+from holdall.data.text.tokenizer import Encoded, Tokenizer
+from holdall.description import describe
+from holdall.description.signature import MASKS, takes_text, text_feed, token_input
+from holdall.description.tuning import tuning_of, with_tuning
+from holdall.formats import companions
+from holdall.ir.types import INT64, Array, TensorType, show_types
+from holdall.ops.functional import IGNORED_LABEL
+from holdall.train.losses import LABELS
+
+DEFAULT_LENGTH = 512
+_BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
+_BYTES_FOR_EACH_ROW = 500  # Its lists and strings, when they are empty.
+_BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
+
+
+class TokenInputs:
+    """Makes a model's inputs from texts and tokens."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None = None) -> None:
+        self._model = model = request.model
+        if not takes_text(model):
+            expected = show_types(model.inputs)
+            raise InputError(f"{request.path!r} is text, but the model takes {expected}; give it arrays in a .npz file")
+        described, self.tokenizer = describe(model), tokenizer or Tokenizer(model)
+        if self.tokenizer.size > (rows := described.vocabulary_size or self.tokenizer.size):
+            raise InputError(
+                f"{self.tokenizer.where} has {self.tokenizer.size:,} tokens, but the model has only {rows:,}; "
+                "name the model's own with --tokenizer"
+            )
+        (batch, fixed), asked = model.inputs[str(token_input(model.graph))].shape, request.max_length
+        self.fixed_length = fixed if isinstance(fixed, int) else None
+        self.has_mask, self._pads_left = any(name in model.inputs for name in MASKS), described.pads_left
+        limit, declared = described.longest_input, described.declared_length
+        if asked and asked > (most := limit or declared or asked):
+            raise InputError(f"--max-length is {asked}, but the model takes at most {most} tokens")
+        if asked and asked < (least := len(self.tokenizer.encode_example(["", ""], None).tokens) + 2):
+            raise InputError(f"--max-length is {asked}, but an example needs at least {least} tokens")
+        self._embedding = None if request.is_training else described.embedding_settings
+        tuned = described.tuning.max_length
+        usual = min(DEFAULT_LENGTH, declared or DEFAULT_LENGTH)
+        if self._embedding:
+            usual = self._embedding.max_length or declared or usual
+        self.max_length = asked or self.fixed_length or min(tuned or usual, limit or tuned or usual)
+        # Padding changes what such a model computes, so it gets none unless it was tuned with some or is told to.
+        sees_padding = self._pads_left if self.has_mask else not (asked or tuned)
+        takes_any_text = not self.fixed_length and (batch == 1 or isinstance(batch, str))
+        self.is_unpadded = sees_padding and takes_any_text and not request.is_training
+
+    def prepared(self, texts: Sequence[str]) -> list[str]:
+        """The texts with the prompt and in the letter case that an embedding model declares."""
+        if not self._embedding:
+            return list(texts)
+        prompted = [self._embedding.prompt + texts[0], *texts[1:]]
+        return [text.lower() for text in prompted] if self._embedding.is_lowered else prompted
+
+    def recorded_in(self, model: Model, columns: Sequence[str], *, continued: bool) -> Model:
+        """A model that is to be tuned on these inputs, with what its users need to make the same ones."""
+        if continued and not self.tokenizer.is_preset:
+            return model
+        # A language model goes on to read prompts of any length.
+        length, padded = None if continued else self.max_length, self.fixed_length if self.has_mask else self.max_length
+        tokenizer = partial(self.tokenizer.as_json, length, padded, self._pads_left)
+        model = model._with_metadata(model._metadata.changed({companions.TOKENIZER: tokenizer}))
+        record = tuning_of(model)._replace(text_columns=tuple(columns), max_length=length)
+        return model if continued else with_tuning(model, record)
+
+    def _width(self, length: int) -> int:
+        """The width of a batch whose longest example may have this length."""
+        return self.fixed_length or length
+
+    def reading_bytes(self, text_bytes: int) -> int:
+        """The memory that encoding a text of up to this size takes."""
+        return self.tokenizer.cache_bytes + _BYTES_FOR_EACH_BYTE * text_bytes + _BYTES_FOR_EACH_TOKEN * self.max_length
+
+    def row_bytes(self, length: int, text_bytes: int = 0) -> int:
+        """The memory that an example of so many tokens takes, with its text, until its batch is whole."""
+        return _BYTES_FOR_EACH_ROW + _BYTES_FOR_EACH_TOKEN * length + text_bytes
+
+    def type(self, size: int, length: int, *, continued: bool = False) -> BatchType:
+        shape = (size, self._width(length))
+        types = {name: TensorType(each.dtype, shape) for name, each in self._model.inputs.items()}
+        return types | ({LABELS: TensorType(INT64, shape)} if continued else {})
+
+    def batch(self, examples: Sequence[Encoded], length: int, *, continued: bool = False) -> dict[str, Array]:
+        """The examples, padded to one length. With `continued`, each token is also its own label."""
+        shape = (len(examples), self._width(length))
+        tokens, types, mask = (
+            np.full(shape, self.tokenizer.pad_id, INT64),
+            np.zeros(shape, INT64),
+            np.zeros(shape, bool),
+        )
+        for row, each in enumerate(examples):
+            start = shape[1] - len(each.tokens) if self._pads_left else 0
+            span = row, slice(start, start + len(each.tokens))
+            tokens[span], types[span], mask[span] = each.tokens, each.types or 0, True
+        batch = text_feed(self._model, tokens, mask, types)
+        return batch | ({LABELS: np.where(mask, tokens, IGNORED_LABEL)} if continued else {})

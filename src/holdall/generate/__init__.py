@@ -1,0 +1,1 @@
+"""Continuing a text with a language model: its cache, sampling and detokenizing."""

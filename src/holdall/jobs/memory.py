@@ -1,0 +1,210 @@
+"""The budget of the whole process. The plan gets what Python, the graphs and the data leave of it."""
+
+from __future__ import annotations
+
+import gc
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from holdall import _native
+from holdall.base.errors import BudgetError
+from holdall.base.units import MIB, format_size
+from holdall.ir.types import TensorType
+from holdall.runtime import Plan, Session
+from holdall.runtime.feeds import Shapes, checked_shapes
+from holdall.runtime.uses import Use, largest_uses
+from holdall.system import cgroups
+from holdall.system.limits import auto_budget, has_ulimit
+from holdall.train.training import Training
+
+if TYPE_CHECKING:
+    from holdall.data.batches import Batches
+
+Feed: TypeAlias = Mapping[str, TensorType]
+
+# What becomes resident only as the run goes: the kernels' code, and the buffers for reading and writing files.
+RUNNING_BYTES = 6 * MIB
+STACK_BYTES = 64 << 10  # The part of its stack that a thread touches.
+STAGING_BYTES = 24 * MIB  # For compiling the stages that only a run reaches.
+PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
+DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
+
+
+class Inputs(NamedTuple):
+    """What a refusal calls the feeds, and how the user makes them smaller."""
+
+    what: str = "the inputs"
+    remedy: str = "give smaller inputs"
+
+
+def batch_inputs(batches: Batches) -> Inputs:
+    is_cut = batches.examples.row_bytes > 0  # Only texts have those.
+    flags = " or ".join(
+        ["--batch-size"] * (batches.size > batches.ranks and not batches.is_fixed) + ["--max-length"] * is_cut
+    )
+    return Inputs(f"a batch of {batches.size:,}", flags and f"lower {flags}")
+
+
+class Fit(NamedTuple):
+    budget_bytes: int
+    figures: dict[str, Any]
+    session: Session
+    shapes: Sequence[Shapes]
+
+    def figures_after_run(self) -> dict[str, Any]:
+        """A run in stages has by then planned those whose sizes depend on data."""
+        if self.session.last_plan is None:
+            return self.figures
+        ran = self.session.last_plan().to_dict() | {"plan_seconds": self.figures["plan_seconds"]}
+        growth = max(ran["peak_bytes"] - self.figures["peak_bytes"], 0)
+        return {**self.figures, **ran, "process_bytes": self.figures["process_bytes"] + growth}
+
+
+def _status_bytes(key: str) -> int:
+    if kibibytes := cgroups.read_table(Path("/proc/self/status")).get(key):
+        return kibibytes * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_resident_bytes() -> int:
+    return _status_bytes("VmHWM")
+
+
+def current_resident_bytes() -> int:
+    return _status_bytes("VmRSS")
+
+
+def _settled_bytes() -> int:
+    """The resident size, once all that is free has gone back to the system."""
+    gc.collect()
+    _native.trim_heap()
+    return _status_bytes("VmRSS")
+
+
+def _whole_mebibytes(count: float) -> int:
+    return math.ceil(count / MIB) * MIB
+
+
+def _feed_bytes(given: Feed, shapes: Shapes, session: Session) -> int:
+    """The session's inputs, and the arrays as they are read, where those must be converted."""
+    wanted = {name: each.dtype for name, each in session.inputs.items()}
+    others = [each for name, each in given.items() if name not in wanted or each.dtype != wanted[name]]
+    return sum(map(nbytes, [*others, *(TensorType(wanted[name], shape) for name, shape in shapes.items())]))
+
+
+def nbytes(array: TensorType) -> int:
+    return math.prod(map(int, array.shape)) * array.dtype.itemsize
+
+
+def shapes_of(feed: Feed) -> Shapes:
+    return {name: tuple(map(int, each.shape)) for name, each in feed.items()}
+
+
+def fit_budget(
+    budget: int | Literal["auto", "min"],
+    job: Session | Training,
+    feeds: Sequence[Feed],
+    other_bytes: int = 0,
+    *,
+    uses: Sequence[Use] = (),
+    inputs: Inputs = Inputs(),  # noqa: B008
+    widened: Callable[[int], int] | None = None,
+) -> Fit:
+    """Gives the session its share of the process's budget, and plans every feed that it will meet.
+
+    Args:
+        feeds: The usual one first.
+        other_bytes: What the command will hold later, beside one feed.
+        uses: More of that, which a refusal may name. One with the remedy of `inputs` is counted with those.
+        widened: Raises the plans' peak to what other work needs that runs in their place.
+
+    Raises:
+        BudgetError: With a budget for the process that works.
+    """
+    session, shapes = job.session if isinstance(job, Training) else job, list(map(shapes_of, feeds))
+    if isinstance(job, Training):
+        shapes = list(map(job.feed_shapes, shapes))
+    shapes = [checked_shapes(each, session.inputs) for each in shapes]
+    feed_bytes = max(map(partial(_feed_bytes, session=session), feeds, shapes))
+    later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + STAGING_BYTES * session.is_staged + other_bytes
+    later_bytes += feed_bytes + sum(each.nbytes for each in uses)
+    session.counts_plans = False
+    resident_bytes = _settled_bytes()
+    limit = resident_bytes + auto_budget(threads=session.threads) if budget == "auto" else budget
+    overhead = _whole_mebibytes(resident_bytes * (1 + PLANNING_GROWTH) + later_bytes)
+    account = _Account(budget == "auto", session.threads, session.spills, Use(feed_bytes, *inputs), uses)
+    started = time.perf_counter()
+    while True:
+        session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit
+        plans: list[Plan] = []  # Those of the last round go first.
+        plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
+        peak_bytes = widened(peak_bytes) if widened else peak_bytes
+        overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
+        process_bytes = max(overhead + peak_bytes, _whole_mebibytes(peak_resident_bytes() + DRIFT_BYTES))
+        if not isinstance(limit, int) or (plans and process_bytes <= limit):
+            break
+        is_plan_at_fault = overhead + peak_bytes > limit
+        if not plans or not is_plan_at_fault or session.budget == max(limit - overhead, 0):
+            raise account.refusal(limit, process_bytes, peak_bytes, thread_bytes)
+    if isinstance(limit, int):
+        session.reworded = lambda error: account.refusal(
+            limit, overhead + error.minimum_bytes, error.minimum_bytes, 0, " up to this stage of the run"
+        )
+    figures = {**plans[0].to_dict(), "peak_bytes": peak_bytes}
+    figures.update(process_bytes=process_bytes, spill_bytes=max(each.spill_bytes for each in plans))
+    figures.update(plan_seconds=time.perf_counter() - started)
+    return Fit(limit if isinstance(limit, int) else process_bytes, figures, session, shapes)
+
+
+def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], int, int]:
+    """The plans and their highest peak. If one does not fit: none, a budget for all, and the threads' part of that."""
+    plans = []
+    for each in shapes:
+        try:
+            plans.append(session.plan(each))
+        except BudgetError as error:
+            minimum, thread_bytes = error.minimum_bytes, error._thread_bytes
+            break
+    else:
+        return plans, max(each.peak_bytes for each in plans), 0
+    # The plans of `min` are made in full, since they too take memory, which the budget to be named must have.
+    session.budget = "min"
+    return [], max(minimum, *(session.plan(x).peak_bytes for x in (each, *shapes))), thread_bytes
+
+
+class _Account(NamedTuple):
+    """What a refusal needs in order to say where the memory goes."""
+
+    is_auto: bool
+    threads: int
+    spills: bool
+    feed: Use
+    others: Sequence[Use]
+
+    def refusal(
+        self, limit: int, process_bytes: int, plan_bytes: int, scratch_bytes: int, extent: str = ""
+    ) -> BudgetError:
+        minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
+        with_feed = [each for each in self.others if each.remedy and each.remedy == self.feed.remedy]
+        plan_remedy = self.feed.remedy if self.spills else "leave out --no-spill"
+        uses = [
+            self.feed._replace(nbytes=sum(each.nbytes for each in (self.feed, *with_feed))),
+            Use(STACK_BYTES * (self.threads - 1) + scratch_bytes, f"{self.threads} threads", "lower --threads"),
+            Use(plan_bytes - scratch_bytes, "the plan", plan_remedy),
+            *(each for each in self.others if each not in with_feed),
+        ]
+        uses.append(Use(_whole_mebibytes(process_bytes - sum(each.nbytes for each in uses)), "Python and the graphs"))
+        problem = f"{format_size(limit)} is too little"
+        if self.is_auto:
+            problem = f"only {format_size(limit)} of memory is free" + " under ulimit" * has_ulimit()
+            if auto_budget() - auto_budget(threads=self.threads) >= minimum - limit + DRIFT_BYTES:
+                problem += f", which counts the stacks of {self.threads} threads (lower --threads)"
+        return BudgetError(
+            f"{problem}; --budget {minimum // MIB}MiB works{extent}, with {largest_uses(uses, minimum)}", minimum
+        )

@@ -1,0 +1,68 @@
+"""A session as the flags describe it, and what the user is told about its disk."""
+
+from __future__ import annotations
+
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from holdall.api.model import Model
+from holdall.base.units import format_size
+from holdall.ir.types import Array
+from holdall.jobs.memory import Fit
+from holdall.report.terminal import say
+from holdall.runtime import Options, Session
+
+WARNING_SHARE = 0.2  # Of the time so far,
+WARNING_SECONDS = 1.0  # and no less than this.
+
+
+def session_options(arguments: Namespace) -> dict[str, Any]:
+    """The budget is still that of the whole process here. `fit_budget` lowers it before anything is planned."""
+    return {name: getattr(arguments, name) for name in ("budget", "threads", "spill", "spill_dir")}
+
+
+def open_session(model: Model, arguments: Namespace) -> Session:
+    return model._session(Options(**session_options(arguments)))
+
+
+def reserve_disk(fit: Fit, unit: str) -> None:
+    """Takes the room that the spill file needs, and says what will be written and where."""
+    for shapes in fit.shapes:
+        fit.session.reserve(shapes)
+    if spill_bytes := fit.figures["spill_bytes"]:
+        size, written = format_size(spill_bytes), format_size(fit.figures["written_bytes"])
+        say(f"spilling to {fit.session.spill_folder}: a file of {size}; each {unit} writes {written} to it")
+
+
+class Stopwatch:
+    """Times each run, and warns once if the disk cannot keep up."""
+
+    def __init__(self, session: Session) -> None:
+        self.seconds: list[float] = []
+        self._session, self._total, self._waited, self._has_warned = session, 0.0, 0.0, False
+
+    def run(self, feed: Mapping[str, Array], times: int) -> dict[str, Array]:
+        """The outputs of the last time."""
+        outputs: dict[str, Array] = {}
+        for _ in range(times):
+            outputs.clear()  # The budget has room for one run's outputs.
+            with self.lap():
+                outputs.update(self._session.run(feed))
+        return outputs
+
+    @contextmanager
+    def lap(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds.append(time.perf_counter() - started)
+        self._total += self.seconds[-1]
+        self._waited += self._session.disk_wait_seconds
+        if self._waited > max(WARNING_SHARE * self._total, WARNING_SECONDS) and not self._has_warned:
+            self._has_warned = True
+            say(
+                f"warning: {self._waited / self._total:.0%} of the time goes in waiting for the disk; "
+                "a larger --budget or a faster disk would help"
+            )

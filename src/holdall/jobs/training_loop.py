@@ -1,0 +1,268 @@
+"""The steps of `holdall train`, with the evaluations and checkpoints between them."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
+from typing import Any
+
+from holdall.base.errors import DivergedError, HoldallError, InputError
+from holdall.data.batches import Batches
+from holdall.data.blame import bad_number, batch_name
+from holdall.io.room import Planned
+from holdall.ir.types import Array
+from holdall.jobs.interrupts import Interrupts
+from holdall.jobs.journal import Journal
+from holdall.jobs.progress import Progress
+from holdall.report.terminal import counted, say
+from holdall.system.ranks import Ranks
+from holdall.train import checkpoints
+from holdall.train.checkpoints import Checkpoint
+from holdall.train.keeper import Keeper, default_folder, free_number, unfinished
+from holdall.train.training import Training
+
+# These may change when a named checkpoint is resumed. The others decide its identity, or change no result.
+_ADJUSTABLE = ("lr", "warmup", "schedule", "clip_norm", "weight_decay")
+_REMEDY = "lower --lr, add --clip-norm 1 or check the data"
+
+
+class Job:
+    """One run of `holdall train`, from its first step or its checkpoint. `batches` and `held_out` are this rank's."""
+
+    def __init__(
+        self,
+        training: Training,
+        batches: Batches,
+        held_out: Batches | None,
+        steps: int,
+        arguments: Namespace,
+        ranks: Ranks,
+        interrupts: Interrupts,
+    ) -> None:
+        self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, ranks
+        self._every, self._source, self._interrupts = arguments.checkpoint_every, arguments.model, interrupts
+        self._log_path = arguments.log if ranks.rank == 0 else None
+        adjustable = {name: getattr(arguments, name) for name in _ADJUSTABLE}
+        self._settings = adjustable | {"steps": steps, "ranks": ranks.size}
+        # With the checkpoint's identity, all that decides the steps so far. A constant rate makes no use of the length.
+        self._recipe = adjustable | {
+            "warmup": training.schedule.warmup_steps,
+            "steps": None if arguments.schedule == "constant" else steps,
+            "seed": arguments.seed,
+        }
+        self.steps, self.done = steps, 0
+        self.folder: str | None = None
+        self.keeper: Keeper | None = None  # Only the first rank has one.
+        self._saved = 0, 0  # The steps and evaluations in the folder's checkpoint.
+        self._journal = Journal(None, None)
+        self._last: Checkpoint | None = None  # The final state, which outlives the training's session.
+        self.evaluations: list[dict[str, Any]] = []
+
+    @cached_property
+    def _data(self) -> str:
+        return self.batches.fingerprint()
+
+    @cached_property
+    def _held_out_data(self) -> str | None:
+        return self.held_out.examples.fingerprint() if self.held_out else None
+
+    def resume(self, folder: str, keeper: Keeper | None) -> None:
+        """Keeps checkpoints in a folder, and goes on from the one that it has, if any."""
+        self.folder, self.keeper = folder, keeper
+        if not self._ranks.agree_on(found := checkpoints.exists(folder)):
+            raise InputError(f"only some ranks see the checkpoint in {folder!r}; give --checkpoint a shared folder")
+        if not found:
+            return
+        saved, optimizer = checkpoints.read(folder), self._training.optimizer
+        self._training.restore(saved, folder, self._data)
+        optimizer.lr, self.done = self._settings["lr"], self._training.steps_done
+        if self.done > self.steps:
+            raise InputError(
+                f"the checkpoint in {folder!r} is after step {self.done}, but only {self.steps} are asked for; "
+                "ask for more, or name another folder"
+            )
+        is_same_held_out = saved.notes.get("held_out", self._held_out_data) == self._held_out_data
+        self.evaluations = saved.notes.get("evaluations", []) if is_same_held_out else []
+        self._saved = self.done, len(self.evaluations)
+        say(f"resuming after step {self.done} of {self.steps}, from {folder}")
+        for name, old in saved.notes.get("settings", {}).items():
+            if self._settings.get(name, old) != old:
+                say(f"  {name} was {old} and is now {self._settings[name]}")
+
+    def default_folder(self, output: str) -> str:
+        """The folder beside the output that has this job's checkpoint, or else a free one. No other job's is used."""
+        number = 0
+        if self._ranks.rank == 0:
+            alike = (each for each, notes in unfinished(output) if notes.get("recipe") == self._recipe)
+            own = (each for each in alike if self._can_resume(default_folder(output, each)))
+            if not (number := next(own, 0)):
+                number = free_number(output)
+                for other, _ in unfinished(output):
+                    say(f"starting anew; {default_folder(output, other)} is another job's, and is left alone")
+        return default_folder(output, int(self._ranks.gathered(number).max()))
+
+    def _can_resume(self, folder: str) -> bool:
+        try:
+            saved = checkpoints.read(folder)
+            self._training.require_resumable(saved, folder, self._data)
+        except InputError:
+            return False
+        except HoldallError:
+            say(f"the checkpoint in {folder} cannot be read, so it is left alone")
+            return False
+        return saved.steps_done <= self.steps and not checkpoints.is_locked(folder)
+
+    @property
+    def planned(self) -> list[Planned]:
+        """The checkpoints to come. A new one is whole before the last one goes."""
+        if self.keeper is None:
+            return []
+        copies = 2 if not self.done else int(self.done < self.steps)
+        return [Planned(self.keeper.path, self._checkpoint().nbytes, copies)]
+
+    def signals_deferred(self) -> AbstractContextManager[None]:
+        if self.folder is None and self._ranks.size == 1:
+            return nullcontext()
+        notice = "stopping after this step; Ctrl-C or SIGTERM again stops now"
+        return self._interrupts.deferred(notice * (self._ranks.rank == 0))
+
+    def run(self, progress: Progress) -> int:
+        """Returns the number of the signal that stopped it, or 0 if it came to the end."""
+        self._journal = Journal(self._log_path, self.done if any(self._saved) else None)
+        if self.keeper and self.done < self.steps:
+            self.keeper.start(self._checkpoint().nbytes)
+        with self._keeping_the_work():
+            self._evaluate_if_due()
+            while not (stop := self._signal()) and self.done < self.steps:
+                rate = self._training.rate
+                loss, seconds = progress.step(self.done + 1, partial(self._step, self.done))
+                self.done += 1
+                self._journal.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
+                self._evaluate_if_due()
+                if self._is_due():
+                    self._save_if_possible()
+            if self.done < self.steps or self._lacks_evaluation():
+                self._save()
+                if self.keeper and self.done:
+                    say(f"saved a checkpoint after step {self.done}; the same command goes on from there")
+                return stop
+            if self.keeper and not self.keeper.is_default:
+                self._save_if_possible()
+        self._last = self._checkpoint() if self.keeper else None
+        return 0
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Surrounds the saving of the model. If that fails, the checkpoint stays, with all the steps if it can."""
+        with self._keeping_the_work():
+            try:
+                yield
+            except InputError as error:  # After training, a full disk is no fault of the input.
+                raise HoldallError(str(error)) from None
+        if self.keeper:
+            self.keeper.succeed()
+
+    @contextmanager
+    def _keeping_the_work(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            is_sound = self._ranks.rank == 0 and (not isinstance(error, DivergedError) or self._blame_data(error))
+            if is_sound and self.done:
+                with suppress(HoldallError, OSError, MemoryError):  # The first error is the one to report.
+                    self._save()
+            if self.keeper and self._saved[0]:
+                say(f"the checkpoint in {self.folder} keeps the work up to step {self._saved[0]}")
+            raise
+
+    def _blame_data(self, error: DivergedError) -> bool:
+        """Names the batch in the error. Returns whether that alone is at fault, so that the weights are worth saving.
+
+        Weights that are finite may still have blown up, and must not replace a checkpoint from before that.
+        """
+        is_data = False
+        if self.done and (name := (self._last or self._training.checkpoint("")).first_not_finite()):
+            batch, found = batch_name(self.batches, self.done - 1), bad_number(self.batches, self.done - 1)
+            message = f"step {self.done} ({batch}) or an earlier one made {name!r} NaN or infinite; "
+            message += f"{found}, so correct the data" if found else _REMEDY
+        elif self.done < self.steps and not self._lacks_evaluation():
+            found = bad_number(self.batches, self.done)
+            # Infinities that the step before came through are meant, as in a mask.
+            is_data = bool(found) and not (self.done and bad_number(self.batches, self.done - 1))
+            message = f"{str(error).partition(';')[0]}; "
+            batch = batch_name(self.batches, self.done)
+            message += f"{found}, so correct the data" if is_data else f"{_REMEDY} in {batch}"
+        else:
+            return False
+        error.args = (message,)  # The ranks know a shared error by its identity.
+        return is_data
+
+    def _signal(self) -> int:
+        """The number of one that any rank has had."""
+        return int(self._ranks.gathered(self._interrupts.number).max())
+
+    def _step(self, step: int) -> float:
+        return self._training.step(self.batches.read(step), counts=bool(self.batches.rows(step)))
+
+    def _position(self) -> dict[str, float]:
+        return {"step": self.done, "epoch": self.done / self.batches.per_epoch}
+
+    def _is_due(self) -> bool:
+        has_hung_up, self._interrupts.has_hung_up = self._interrupts.has_hung_up, False
+        if self.keeper is None:
+            return False
+        return has_hung_up or (self.done % self._every == 0 if self._every else self.keeper.pace.is_due)
+
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = self._training.checkpoint(self._data)
+        notes = {"settings": self._settings, "recipe": self._recipe, "source": self._source}
+        notes |= {"evaluations": self.evaluations, "held_out": self._held_out_data}
+        return checkpoint._replace(notes={**checkpoint.notes, **notes})
+
+    def _save(self) -> None:
+        state = self.done, len(self.evaluations)
+        if self.keeper and self._saved != state and (self.done or not self.keeper.is_default):
+            self._journal.sync()
+            self.keeper.save(self._last or self._checkpoint())
+            self._saved = state
+
+    def _save_if_possible(self) -> None:
+        """A disk that is full now may have room at the next save, and ending the run would lose more."""
+        try:
+            self._save()
+        except DivergedError:
+            raise
+        except HoldallError as error:
+            say(f"warning: no checkpoint after step {self.done}, but training goes on: {error}")
+
+    def _lacks_evaluation(self) -> bool:
+        """One comes before the first step, after each epoch and at the end."""
+        is_due = self.done % self.batches.per_epoch == 0 or self.done == self.steps
+        return bool(self.held_out) and is_due and not (self.evaluations and self.evaluations[-1]["step"] == self.done)
+
+    def _evaluate_if_due(self) -> None:
+        """One that a signal cuts short is made on resuming."""
+        if self.held_out is None or not self._lacks_evaluation():
+            return
+        figures = self._training.evaluate(self._held_out_batches(self.held_out))
+        if self._signal():
+            return
+        when = f"after {counted(self.done, 'step')} (epochs: {self._position()['epoch']:.3g})"
+        if not math.isfinite(figures["loss"]):
+            bad = (bad_number(self.held_out, step) for step in range(0 if self.done else self.held_out.per_epoch))
+            remedy = f"{found}, so correct the data" if (found := next(filter(None, bad), None)) else _REMEDY
+            raise DivergedError(f"the held-out loss is {figures['loss']} {when}; {remedy}")
+        finite = {name: number if math.isfinite(number) else None for name, number in figures.items()}
+        self.evaluations.append({**self._position(), **finite})
+        self._journal.write({**self._position(), **{f"eval_{name}": number for name, number in finite.items()}})
+        say(f"held out, {when}: {', '.join(f'{name} {number:.4f}' for name, number in figures.items())}")
+
+    def _held_out_batches(self, batches: Batches) -> Iterator[dict[str, Array]]:
+        for step in range(batches.per_epoch):
+            if step and self._interrupts.number:
+                return
+            if batches.rows(step):
+                yield batches.read(step)

@@ -1,0 +1,166 @@
+"""The tiling pass: loops wherever a task is too large, or a large temporary need never be whole."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from holdall import _native
+from holdall.plan.costs import HANDOVER_SECONDS
+from holdall.plan.problem import Block, Cut, Home, Loop, Storage, Stream, Task, replaced_by
+from holdall.plan.tile.geometry import Geometry
+from holdall.plan.tile.region import Proposal, Region, Rules, is_better
+
+
+def count_readers(tasks: Iterable[Task]) -> Counter[Storage]:
+    return Counter(storage for task in tasks for storage in task.reads)
+
+
+def tiled(tasks: Sequence[Task], rules: Rules, depth: int = 0) -> list[Block]:
+    waiting: deque[Block] = deque(tasks)
+    done: list[Block] = []
+    while waiting:
+        block = waiting[0]
+        choice = None if isinstance(block, Loop) else _choose(block, waiting, rules, depth)
+        if choice is None:
+            done.append(waiting.popleft())
+            continue
+        before, after = _take_out(waiting, [task for task, _ in choice[0].members])
+        waiting.extendleft(reversed([*before, _loop(*choice, depth), *after]))
+    return done
+
+
+def _choose(seed: Task, waiting: deque[Block], rules: Rules, depth: int) -> tuple[Proposal, Rules] | None:
+    """The best loop that starts at `seed`, if one is called for."""
+    sizes = {each.replaces or each: each.size for each in seed.reads + seed.writes if rules.counts(each)}
+    need = seed.scratch + sum(sizes.values())
+    if need <= rules.limit and not any(each.home == Home.TEMPORARY and each.size > rules.large for each in seed.writes):
+        return None
+    best: tuple[Proposal, Rules] | None = None
+    for each in (rules, replace(rules, nests=True))[: 1 + (depth + 1 < _native.MAX_LOOP_DEPTH)]:
+        for axis in rules.geometry(seed).axes:
+            if axis.summed and replaced_by(seed):
+                continue
+            proposal = Region(each, seed, axis).best(islice(waiting, 1, None))
+            if proposal and (best is None or is_better(proposal, best[0], rules.limit)):
+                best = proposal, each
+        if need <= rules.limit or (best and best[0].need <= rules.limit):
+            break
+    if best is None or best[0].need > max(need, rules.limit) or (need <= rules.limit and best[0].saving <= 0):
+        return None
+    return best
+
+
+def _take_out(waiting: deque[Block], members: Sequence[Task]) -> tuple[list[Block], list[Block]]:
+    """Removes all up to the last member, and returns the others: those that the members need, and the rest."""
+    missing, others = set[Block](members), []
+    while missing:
+        block = waiting.popleft()
+        if block not in missing:
+            others.append(block)
+        missing.discard(block)
+    needed = {storage for task in members for storage in task.reads}
+    changed = {old for task in members for old in replaced_by(task)}
+    before, after = [], []
+    for block in reversed(others):
+        if (
+            not needed.isdisjoint(block.writes)
+            or not changed.isdisjoint(block.reads)
+            or (changed and block.checks_data)
+        ):
+            before.append(block)
+            needed.update(block.reads)
+        else:
+            after.append(block)
+    return before[::-1], after[::-1]
+
+
+def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
+    members, units, piece = proposal.members, proposal.units, proposal.piece
+    spans: dict[Storage, int] = {}  # 0 unless every use cuts the storage alike.
+    uncut: dict[Storage, bool] = {}
+    for task, axis in members:
+        for storage, dim, span in zip(task.reads + task.writes, axis.dims, axis.span_bytes, strict=True):
+            spans[storage] = span if span and storage.size % span == 0 and spans.get(storage, span) == span else 0
+            uncut[storage] = dim < 0 and uncut.get(storage, True)
+    written = {storage for task, _ in members for storage in task.writes}
+    read_here = count_readers(task for task, _ in members)
+
+    tiles: dict[Storage, Storage] = {}
+    streams = []
+    for storage, span in spans.items():
+        vanishes = (
+            storage in written
+            and storage.home == Home.TEMPORARY
+            and read_here[storage] == rules.readers.get(storage, 0)
+        )
+        if span and (vanishes or rules.streams(storage)):
+            tiles[storage] = storage.copy(storage.size // units * piece)
+            if not vanishes:
+                # Inside another loop, what a stream writes is a sum that the outer turns add to.
+                streams.append(
+                    Stream(tiles[storage], storage, span, storage not in written or depth > 0, storage in written)
+                )
+
+    turns = -(-units // piece)
+    geometries: dict[Task, Geometry] = {}
+    for task, axis in members:
+        geometry, in_tile = rules.geometry(task), [each in tiles for each in task.reads + task.writes]
+        parts = list(zip(geometry.operands, axis.dims, axis.span_bytes, in_tile, strict=True))
+        inner = replace(
+            task,
+            reads=tuple(tiles.get(each, each) for each in task.reads),
+            writes=tuple(tiles.get(each, each) for each in task.writes),
+            seconds=(task.seconds + (turns - 1) * geometry.turn_seconds(axis)) / turns,
+            cuts=(*task.cuts, tuple(Cut(dim, span // operand.item_bytes * tile) for operand, dim, span, tile in parts)),
+        )
+        geometries[inner] = geometry.inside_loop(axis, in_tile, units, piece) if rules.nests else geometry
+    body: list[Block] = list(geometries)
+    if rules.nests:
+        body = tiled(list(geometries), _inner_rules(rules, geometries, tiles, streams, uncut), depth + 1)
+
+    own = set(tiles.values())
+
+    def outer(part: Callable[[Block], Iterable[Storage]]) -> tuple[Storage, ...]:
+        return tuple(dict.fromkeys(storage for block in body for storage in part(block) if storage not in own))
+
+    return Loop(
+        units,
+        piece,
+        proposal.slots,
+        body,
+        streams,
+        reads=tuple(storage for storage in outer(lambda block: block.reads) if storage not in written),
+        writes=outer(lambda block: block.writes),
+        loads=outer(lambda block: block.loads) + tuple(stream.whole for stream in streams if not stream.stores),
+        stores=outer(lambda block: block.stores) + tuple(stream.whole for stream in streams if stream.stores),
+        steady=frozenset(storage for storage, span in spans.items() if span),
+        seconds=turns * (sum(block.seconds for block in body) + len(streams) * HANDOVER_SECONDS),
+    )
+
+
+def _inner_rules(
+    rules: Rules,
+    geometries: dict[Task, Geometry],
+    tiles: dict[Storage, Storage],
+    streams: list[Stream],
+    uncut: dict[Storage, bool],
+) -> Rules:
+    """An inner loop may stream only what the outer one leaves whole, and shrink only the outer one's own tiles."""
+    readers = count_readers(geometries)
+    readers.update([*(stream.tile for stream in streams), *(storage for storage in uncut if storage not in tiles)])
+
+    def streamable(storage: Storage) -> bool:
+        return uncut.get(storage, False) and rules.streams(storage)
+
+    return replace(
+        rules,
+        limit=rules.limit // 2,
+        counts=streamable,
+        streams=streamable,
+        geometry=geometries.__getitem__,
+        readers=readers,
+        nests=False,
+    )

@@ -1,0 +1,245 @@
+"""Growing one loop: which later tasks can follow an axis, and where it pays best to stop."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from holdall.plan.costs import HANDOVER_SECONDS, DiskCosts
+from holdall.plan.problem import Block, Home, Loop, Storage, Task, replaced_by
+from holdall.plan.tile.geometry import Axis, Geometry
+
+PATIENCE = 48  # The search ends after this many tasks in a row that cannot join.
+ROUND_PIECE = 64  # Kernels run best on pieces that are a multiple of this.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a loop may do. `counts` and `streams` say if a storage takes memory when whole, and if it may be on disk."""
+
+    limit: int
+    large: int  # A temporary above this size is worth never holding whole.
+    counts: Callable[[Storage], bool]
+    streams: Callable[[Storage], bool]
+    geometry: Callable[[Task], Geometry]
+    readers: Mapping[Storage, int]
+    disk: DiskCosts
+    thrifty: bool  # Memory is short elsewhere too, so pieces are no larger than pays.
+    nests: bool = False  # Inner loops will stream what this one cannot cut.
+
+
+class Proposal(NamedTuple):
+    members: list[tuple[Task, Axis]]
+    units: int
+    piece: int
+    slots: int
+    need: int
+    saving: float
+
+
+def joined(units: int, quantum: int, axis: Axis) -> tuple[int, int]:
+    """The units of a loop once it also runs along `axis`, and the multiple of them that a piece must be."""
+    common = math.gcd(units, axis.extent)
+    parts = [
+        each // math.gcd(each, extent // common) for extent, each in ((units, quantum), (axis.extent, axis.quantum))
+    ]
+    return common, math.lcm(*parts)
+
+
+class Region:
+    """The members so far, with running totals from which a loop of just those is priced."""
+
+    def __init__(self, rules: Rules, seed: Task, axis: Axis) -> None:
+        self.rules = rules
+        self.units, self.quantum = axis.extent, axis.quantum
+        self.members: list[tuple[Task, Axis]] = []
+        self.made: dict[Storage, int] = {}  # Written piece by piece, with this span.
+        self.given: dict[Storage, int] = {}  # Read from outside, always with this span, or else 0.
+        self.unread: Counter[Storage] = Counter()
+        self.late: set[Storage] = set()  # Not whole until the loop has ended, or read by a task that waits for that.
+        self.passed: dict[Storage, Task] = {}  # Written by a task that does not depend on the loop.
+        self.read_by_passed: set[Storage] = set()
+        self.rent_free: set[Storage] = set()  # Without a loop, it would take over an input's memory.
+        self.commits = self.checks_pending = False
+        self.given_bytes = self.kept_bytes = self.streamed_bytes = self.tile_bytes = self.tile_peak = self.scratch = 0
+        self.panelled_streams = 0
+        self.saving = self.turn_seconds = self.stream_seconds = 0.0
+        self.handover_seconds = 0.0  # A task pays this in whichever loop it is, so it bears only on the piece.
+        self._add(seed, axis)
+
+    def best(self, following: Iterable[Block]) -> Proposal | None:
+        """Grows over `following`. A proposal that fits the limit beats any that does not, and of those the smallest."""
+        best, count, idle = self._proposal(), len(self.members), 0
+        for task in following:
+            if isinstance(task, Loop) or idle == PATIENCE:
+                break
+            if not self._offer(task):
+                idle += 1
+                continue
+            if self.given_bytes + self.tile_peak * self.quantum // self.units > self.rules.limit:
+                break
+            proposal, idle = self._proposal(), 0
+            if best is None or (proposal and is_better(proposal, best, self.rules.limit)):
+                best, count = proposal, len(self.members)
+        return best and best._replace(members=self.members[:count])
+
+    def _offer(self, task: Task) -> bool:
+        olds = replaced_by(task)
+        dependent = any(each in self.made for each in task.reads)
+        blocked = any(each in self.late and each.home != Home.STATE for each in task.reads) or bool(
+            olds and (self.checks_pending or not self.late.isdisjoint(olds))
+        )
+        if not blocked:
+            for axis in self.rules.geometry(task).axes:
+                if (dependent or self._shares_stream(task, axis)) and self._agrees(task, axis):
+                    self._pull(task, axis)
+                    self._add(task, axis)
+                    return True
+        if blocked or dependent or olds:
+            self.late.update(task.writes, (each for each in task.reads if each.home == Home.STATE))
+            self.checks_pending |= task.checks_data
+        else:
+            self.passed.update(dict.fromkeys(task.writes, task))
+            self.read_by_passed.update(task.reads)
+        return False
+
+    def _shares_stream(self, task: Task, axis: Axis) -> bool:
+        pairs = zip(task.reads, axis.span_bytes, strict=False)
+        return any(span and self.given.get(each) == span and self.rules.streams(each) for each, span in pairs)
+
+    def _agrees(self, task: Task, axis: Axis) -> bool:
+        units, quantum = joined(self.units, self.quantum, axis)
+        reads = zip(task.reads, axis.span_bytes, strict=False)
+        if quantum >= units or any(self.made.get(each, span) != span for each, span in reads):
+            return False
+        writes = zip(task.writes, axis.span_bytes[len(task.reads) :], strict=True)
+        return all(not new.replaces or (span and self.given.get(new.replaces, span) == span) for new, span in writes)
+
+    def _pull(self, task: Task, axis: Axis) -> None:
+        """Takes in the passed tasks that make a large input, so that it too is made piece by piece."""
+        for storage, span in zip(task.reads, axis.span_bytes, strict=False):
+            maker = self.passed.get(storage)
+            if maker is None or not span or storage.size <= self.rules.large or not self._may_precede(maker, task):
+                continue
+            for own in self.rules.geometry(maker).axes:
+                units, quantum = joined(*joined(self.units, self.quantum, axis), own)
+                if own.span_bytes[len(maker.reads) + maker.writes.index(storage)] == span and quantum < units:
+                    for each in maker.writes:
+                        del self.passed[each]
+                    self._add(maker, own)
+                    break
+
+    def _may_precede(self, maker: Task, task: Task) -> bool:
+        """Whether a passed task can move into the loop: nothing has used its results whole, and no weight changes."""
+        used = any(each in self.read_by_passed or each in self.given for each in maker.writes)
+        return not (used or self.commits or replaced_by(task)) and sum(map(task.reads.count, maker.writes)) == 1
+
+    def _add(self, task: Task, axis: Axis) -> None:
+        rules = self.rules
+        self.members.append((task, axis))
+        self.units, self.quantum = joined(self.units, self.quantum, axis)
+        self.scratch = max(self.scratch, task.scratch)
+        self.checks_pending |= task.checks_data
+        self.commits |= bool(replaced_by(task))
+        self.turn_seconds += rules.geometry(task).turn_seconds(axis)
+        for write, read in task.overwrites:
+            old = task.reads[read]
+            if (
+                old.home == Home.TEMPORARY
+                and old not in self.made
+                and rules.readers[old] == 1
+                and not rules.streams(old)
+            ):
+                self.rent_free.add(task.writes[write])
+
+        for storage, span in zip(task.reads, axis.span_bytes, strict=False):
+            if storage not in self.made:
+                self._read_from_outside(storage, span if span and storage.size % span == 0 else 0)
+            elif rules.streams(storage):
+                self.saving += rules.disk.of(storage.size, writes=False)
+        before = self.tile_bytes
+        for storage, span in zip(task.writes, axis.span_bytes[len(task.reads) :], strict=True):
+            if axis.summed:
+                self.late.add(storage)
+                self._account(storage, 0, writes=True, sign=1)
+            else:
+                self.made[storage], self.unread[storage] = span, rules.readers.get(storage, 0)
+                self._account(storage, span, writes=True, sign=1)
+                self.tile_bytes += storage.size * (storage.home == Home.TEMPORARY)
+        peak = self.tile_bytes
+        for storage in (*task.reads, *task.writes):
+            if storage in self.made and storage.home == Home.TEMPORARY:
+                self.unread[storage] -= storage in task.reads
+                if self.unread[storage] == 0:
+                    self._vanish(storage)
+        self.tile_peak = max(self.tile_peak, max(before, self.tile_bytes) if task.overwrites else peak)
+
+    def _read_from_outside(self, storage: Storage, span: int) -> None:
+        if storage not in self.given:
+            self._account(storage, span, writes=False, sign=1)
+            self.given[storage] = span
+            return
+        if self.given[storage] not in (0, span):
+            self._account(storage, self.given[storage], writes=False, sign=-1)
+            self._account(storage, 0, writes=False, sign=1)
+            self.given[storage] = 0
+        if self.rules.streams(storage):
+            self.saving += self.rules.disk.of(storage.size, writes=False)
+
+    def _vanish(self, storage: Storage) -> None:
+        """All its readers are members, so only a tile of it exists."""
+        self._account(storage, self.made[storage], writes=True, sign=-1)
+        self.tile_bytes -= storage.size
+        if storage.size > self.rules.large and storage not in self.rent_free:
+            self.saving += storage.size * (self.rules.disk.read + self.rules.disk.write)
+
+    def _account(self, storage: Storage, span: int, *, writes: bool, sign: int) -> None:
+        """Adds or takes back a storage that crosses the loop's edge."""
+        rules, size = self.rules, storage.size * sign
+        shares_place = storage.replaces in self.given
+        if not rules.streams(storage) or not (span or rules.nests):
+            if rules.counts(storage) and not shares_place:
+                if writes and span:
+                    self.kept_bytes += size
+                else:
+                    self.given_bytes += size
+        elif span:
+            self.streamed_bytes += size * (not shares_place)
+            self.stream_seconds += rules.disk.of(size, writes=writes, runs=0)
+            in_panels = storage.home == Home.TEMPORARY and storage.size > rules.limit  # As it is never whole.
+            self.panelled_streams += sign * (in_panels and span < storage.size)
+            self.turn_seconds += (sign if in_panels else size // span) * rules.disk.run
+            self.handover_seconds += sign * HANDOVER_SECONDS
+        else:
+            self.turn_seconds += size * (rules.disk.read + rules.disk.write * writes)
+
+    def _proposal(self) -> Proposal | None:
+        rules, units, quantum = self.rules, self.units, self.quantum
+        if quantum >= units:
+            return None
+        fixed = self.given_bytes + self.kept_bytes + self.scratch
+        room = (rules.limit // 2 if rules.nests else rules.limit) - fixed
+        if (self.streamed_bytes + self.tile_peak) * quantum > room * units:
+            room = fixed // 8  # Nothing fits, and pieces far smaller than all the rest would gain nothing.
+        slots = 2 if (2 * self.streamed_bytes + self.tile_peak) * quantum <= room * units else 1
+        unit_bytes = max(slots * self.streamed_bytes + self.tile_peak, 1) / units
+        # A larger piece has fewer turns to pay for, but leaves more of the disk's time exposed, and crowds others out.
+        unit_seconds = (self.stream_seconds / units + unit_bytes * rules.disk.read * rules.thrifty) or 1e-30
+        most = min(
+            room / unit_bytes, math.sqrt(units * (self.turn_seconds + self.handover_seconds) / unit_seconds), units - 1
+        )
+        step = math.lcm(quantum, ROUND_PIECE) if most >= 2 * math.lcm(quantum, ROUND_PIECE) else quantum
+        if self.panelled_streams and most > step:
+            step <<= int(math.log2(most / step))  # A panel divides every loop's piece, so those had best be alike.
+        turns = math.ceil(units / max(most // step * step, step))
+        piece = math.ceil(units / turns / step) * step
+        exposed = self.stream_seconds / (turns if slots == 2 else 1)
+        saving = self.saving - (turns - 1) * self.turn_seconds - exposed
+        return Proposal([], units, piece, slots, fixed + math.ceil(piece * unit_bytes), saving)
+
+
+def is_better(new: Proposal, old: Proposal, limit: int) -> bool:
+    return (-max(new.need, limit), new.saving) > (-max(old.need, limit), old.saving)

@@ -1,0 +1,76 @@
+"""A plan in the model's terms: what each step does, and what each buffer holds. It is worked out when asked for."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from holdall.compiler.lowering import Signature
+from holdall.ir.types import Array, show_shape
+from holdall.plan.problem import live_bytes
+from holdall.report.attribution import Phase, attribute
+from holdall.runtime.summary import Source
+
+
+class Work(NamedTuple):
+    """One position of the plan. The figures are for all of its `turns`, and the shapes are those of whole operands."""
+
+    name: str
+    op: str
+    shapes: str
+    layer: str
+    phase: Phase
+    turns: int
+    flops: int
+    touched_bytes: int
+
+
+class Anatomy:
+    def __init__(self, source: Source) -> None:
+        compiler, bindings, _, sized = source
+        self.bound, self.sized = compiler.bind(bindings), sized
+        self.lowered, self._outline = compiler.lowered, sized.outline
+        self.attribution = attribute(self.lowered)
+
+    @cached_property
+    def steps(self) -> list[Work]:
+        operands = [self._operands(signature) for signature in self.lowered.signatures]
+        outline, (layers, phases, _) = self._outline, self.attribution
+        steps = []
+        for index, turns, recomputed in zip(outline.calls, outline.turns, outline.recomputed, strict=True):
+            call, flops = self.lowered.calls[index], int(self.bound.flops[index])
+            op, (shapes, touched) = self.lowered.signatures[call.signature].kernel, operands[call.signature]
+            phase = Phase.RECOMPUTED if recomputed else phases[index]
+            steps.append(Work(call.name, op, shapes, layers[index], phase, turns, flops, touched))
+        return steps
+
+    def _operands(self, signature: Signature) -> tuple[str, int]:
+        """Their shapes, and the bytes that the call reads and writes."""
+        shapes, sizes = [], []
+        for layout in signature.layouts:
+            shape = tuple(map(self.bound.number, layout.shape))
+            shapes.append(show_shape(shape))
+            distinct = [size for size, stride in zip(shape, layout.strides, strict=True) if stride != 0]
+            sizes.append(int(np.prod(distinct)) * layout.dtype.itemsize)
+        if signature.kernel == "take":  # It reads only the rows that it writes.
+            sizes = [min(size, sizes[-1]) for size in sizes]
+        reads = signature.input_count
+        return f"{_listed(shapes[:reads])} -> {_listed(shapes[reads:])}".lstrip(), sum(sizes)
+
+    @property
+    def loops(self) -> list[tuple[int, int, int]]:
+        return self._outline.loops
+
+    def held_bytes(self) -> Array:
+        """At each position: what lives in the arena, and all that is held outside it."""
+        sized = self.sized
+        spans = np.vstack([sized.lifetimes, sized.rows[sized.arena_rows, 2]]).T.tolist()
+        return live_bytes(spans, len(self._outline.calls))[:-1] + sized.fixed_bytes
+
+
+def _listed(shapes: list[str]) -> str:
+    runs = ((shape, len(list(same))) for shape, same in groupby(shapes))
+    return " ".join(shape if count == 1 else f"{count}x{shape}" for shape, count in runs)
