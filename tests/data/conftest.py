@@ -4,7 +4,7 @@ import small_data
 import holdall as ha
 from holdall.data.images.folders import ImageExamples
 from holdall.data.request import Request
-from holdall.data.text_files import open_text
+from holdall.data.text.files import open_text
 
 
 @pytest.fixture(autouse=True)

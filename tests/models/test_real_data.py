@@ -12,8 +12,8 @@ import holdall as ha
 from holdall.cli import main
 from holdall.data.images.folders import ImageExamples
 from holdall.data.request import Request
+from holdall.data.text.files import open_text
 from holdall.data.text.tokenizer import Tokenizer, with_tokenizer
-from holdall.data.text_files import open_text
 from holdall.formats.companions import with_companions
 from holdall.io.hub import fetch_companions
 

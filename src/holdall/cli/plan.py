@@ -12,7 +12,8 @@ from holdall.base.errors import InputError
 from holdall.cli import Result
 from holdall.cli.arguments import TASK_FLAGS
 from holdall.data.arrays import implied_loss
-from holdall.description.decoder import without_cache
+from holdall.description.decoder import MASK, without_cache
+from holdall.description.signature import LABELS
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType, show_types
 from holdall.jobs.data import (
@@ -33,7 +34,6 @@ from holdall.jobs.sessions import open_session
 from holdall.jobs.tasks import open_training, open_training_for
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
-from holdall.train.losses import LABELS, MASK
 from holdall.train.trainer import FINE_TUNING_RATE
 from holdall.train.training import Training
 

@@ -8,17 +8,17 @@ from argparse import Namespace
 
 from holdall.cli import Result
 from holdall.data.examples import Origin
-from holdall.data.results import Describer, Embedder
+from holdall.data.predictions import Describer, Embedder
+from holdall.description.signature import output_shapes
 from holdall.io.arrays import save_arrays
 from holdall.ir.types import Array, show_shape
 from holdall.jobs.data import as_fed, is_raw, open_feed, open_model, refuse_text_flags, types_of
 from holdall.jobs.files import model_files, require_output, require_single_array
 from holdall.jobs.memory import fit_budget, nbytes, peak_resident_bytes, shapes_of
-from holdall.jobs.predictions import SHOWN_NUMBERS, first_numbers, is_table, table_file
+from holdall.jobs.prediction_files import SHOWN_NUMBERS, first_numbers, is_table, table_file
 from holdall.jobs.profiling import Profile
 from holdall.jobs.sessions import Stopwatch, open_session, reserve_disk
 from holdall.report.text import figure_lines
-from holdall.train.objectives import output_shapes
 
 
 def main(arguments: Namespace) -> Result:

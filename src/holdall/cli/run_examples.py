@@ -12,13 +12,15 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.cli import Result
 from holdall.data.examples import BatchType, Examples
-from holdall.data.results import EMBEDDINGS, Describer, Embedder
+from holdall.data.predictions import EMBEDDINGS, Describer, Embedder
 from holdall.description import describe
+from holdall.description.padding import with_pad_token
+from holdall.description.signature import output_shapes
 from holdall.ir.types import FLOAT32
 from holdall.jobs.data import batches_of, open_raw, scratch_folder
 from holdall.jobs.files import model_files, require_output, require_single_array
 from holdall.jobs.memory import batch_inputs, fit_budget, peak_resident_bytes, shapes_of
-from holdall.jobs.predictions import Listed, Printed, Sink, array_file, is_table, table_file
+from holdall.jobs.prediction_files import Listed, Printed, Sink, array_file, is_table, table_file
 from holdall.jobs.profiling import Profile
 from holdall.jobs.sessions import Stopwatch, open_session, reserve_disk
 from holdall.report.terminal import Tally, counted, say
@@ -26,8 +28,6 @@ from holdall.report.text import figure_lines
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.session import PLANNING_BYTES
 from holdall.runtime.uses import Use
-from holdall.train.objectives import output_shapes
-from holdall.train.padding import with_pad_token
 
 _LAP_BYTES, _JSON_LAP_BYTES = 48, 120  # For the time of each run.
 _ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")

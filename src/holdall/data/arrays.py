@@ -9,10 +9,10 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, digest
 from holdall.description import describe
+from holdall.description.signature import LABELS, tokens_name
 from holdall.io.arrays import ArraySource
 from holdall.ir.types import Array, TensorType
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS, tokens_name
 
 SAMPLED_EXAMPLES = 32
 

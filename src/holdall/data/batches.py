@@ -9,9 +9,9 @@ from functools import cached_property
 
 from holdall.data.examples import BatchType, Examples, digest
 from holdall.data.order import Permutation
+from holdall.description.signature import LABELS
 from holdall.ir.types import Array
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS
 
 ROW_BYTES = 16  # For each row of a batch: its number among the examples, and among those that they were split from.
 

@@ -8,9 +8,11 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description.decoder import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.ir.graph import Graph
+from holdall.ir.sizes import evaluate
 from holdall.ir.types import Array
+from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes
 
-LOGITS = "logits"
+LABELS, LOGITS = "labels", "logits"
 MASKS = (MASK, "input_mask")
 _ROLES = dict.fromkeys(MASKS, MASK) | {SEGMENTS: SEGMENTS, "segment_ids": SEGMENTS, POSITIONS: POSITIONS}
 
@@ -27,6 +29,13 @@ def token_input(graph: Graph) -> str | None:
     """The input of token numbers: `input_ids`, or else the first of integers that plays no other part."""
     integers = [name for name, x in graph.inputs.items() if x.type.dtype.kind in "iu" and name not in _ROLES]
     return TOKENS if TOKENS in integers else next(iter(integers), None)
+
+
+def tokens_name(graph: Graph) -> str:
+    """The input that a language model continues."""
+    if name := token_input(graph):
+        return name
+    raise InputError("causal_lm needs a model with an input of token numbers; pick another loss")
 
 
 def takes_text(model: Model) -> bool:
@@ -47,3 +56,13 @@ def text_feed(model: Model, tokens: Array, mask: Array | None = None, types: Arr
         name: (arrays[_ROLES[name]] if name in _ROLES else tokens).astype(each.dtype, "C")
         for name, each in model.inputs.items()
     }
+
+
+def output_shapes(model: Model, shapes: Shapes) -> Shapes:
+    """The shape of each output for inputs of these shapes."""
+    graph = model.graph
+    types = {name: x.type for name, x in graph.inputs.items()}
+    bindings = bindings_of(checked_shapes(shapes, types), types)
+    if not all(assumption.holds(bindings) for assumption in graph.assumptions):
+        graph = model._graph_for(shapes)
+    return {name: tuple(evaluate(size, bindings) for size in y.type.shape) for name, y in graph.outputs.items()}

@@ -17,12 +17,12 @@ from holdall.data.batches import Batches
 from holdall.data.examples import Examples
 from holdall.data.request import Request
 from holdall.data.text.tokenizer import with_tokenizer
-from holdall.description.decoder import Decoder, without_cache
+from holdall.description.decoder import MASK, Decoder, without_cache
+from holdall.description.signature import LABELS
 from holdall.io.arrays import ArraySource, open_arrays
 from holdall.ir.types import TensorType, show_types
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
-from holdall.train.losses import LABELS, MASK
 
 _QUICKLY_READ_BYTES = 64 * MIB
 
@@ -116,7 +116,7 @@ def open_raw(
             raise InputError("--tokenizer does not apply to pictures; leave it out")
         examples = ImageExamples(request)
     else:
-        from holdall.data.text_files import open_text
+        from holdall.data.text.files import open_text
 
         if os.path.isfile(path) and (nbytes := os.path.getsize(path)) > _QUICKLY_READ_BYTES:
             say(f"reading {path} ({format_size(nbytes)})")

@@ -10,11 +10,11 @@ from holdall.base.errors import InputError
 from holdall.cli.arguments import DEFAULT_OPTIMIZER, OPTIMIZERS, TASK_FLAGS
 from holdall.data.examples import Examples
 from holdall.description import Kind, describe
+from holdall.description.padding import with_pad_token
+from holdall.description.signature import LABELS
 from holdall.jobs.sessions import session_options
 from holdall.optim import Optimizer
 from holdall.train.head import NO_POOL
-from holdall.train.losses import LABELS
-from holdall.train.padding import with_pad_token
 from holdall.train.trainer import Trainer
 from holdall.train.training import Training
 

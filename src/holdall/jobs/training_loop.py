@@ -15,7 +15,7 @@ from holdall.data.blame import bad_number, batch_name
 from holdall.io.room import Planned
 from holdall.ir.types import Array
 from holdall.jobs.interrupts import Interrupts
-from holdall.jobs.journal import Journal
+from holdall.jobs.log import Journal
 from holdall.jobs.progress import Progress
 from holdall.report.terminal import counted, say
 from holdall.system.ranks import Ranks

@@ -17,6 +17,7 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import format_size
+from holdall.description.signature import LABELS
 from holdall.ir.graph import Graph, Node
 from holdall.ir.types import Array
 from holdall.ir.weights import FileWeight, OpenFile, Weights, ZeroWeight
@@ -29,7 +30,6 @@ from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.state import InMemory, State
 from holdall.system.ranks import Ranks
-from holdall.train.losses import LABELS
 from holdall.train.objectives import NamedObjective, Objective
 from holdall.train.step import LOSS, Target, forward, graph_for
 

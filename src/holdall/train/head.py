@@ -10,6 +10,7 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
+from holdall.description.padding import Padding, paddings
 from holdall.description.signature import LOGITS, prediction_name
 from holdall.ir.graph import Graph, Value
 from holdall.ir.types import ValueType
@@ -22,7 +23,6 @@ from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
 from holdall.train.fresh import fresh_weight
-from holdall.train.padding import Padding, paddings
 
 POOLS, NO_POOL = ("mean", "cls"), "none"
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.description.decoder import MASK as MASK
-from holdall.description.signature import prediction_name, token_input
+from holdall.description.decoder import MASK
+from holdall.description.signature import LABELS, prediction_name
 from holdall.ir.graph import Graph
 from holdall.ir.primitive import same_shape
 from holdall.ir.types import INT64, Array, ValueType
@@ -19,15 +19,6 @@ from holdall.ops.tensor import Tensor
 
 LossFunction: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 T = TypeVar("T")
-
-LABELS = "labels"
-
-
-def tokens_name(graph: Graph) -> str:
-    """The input that a language model continues."""
-    if name := token_input(graph):
-        return name
-    raise InputError("causal_lm needs a model with an input of token numbers; pick another loss")
 
 
 def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -11,22 +11,20 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import describe
-from holdall.description.signature import prediction_name
-from holdall.ir.sizes import Dim, evaluate, symbol_name
+from holdall.description.decoder import MASK
+from holdall.description.signature import LABELS, output_shapes, prediction_name, tokens_name
+from holdall.ir.sizes import Dim, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
-from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes
+from holdall.runtime.feeds import Shapes
 from holdall.train.losses import (
-    LABELS,
-    MASK,
     NAMED_LOSSES,
     LossFunction,
     labels_from_tokens,
     labels_shape,
     labels_type,
     padded_on_the_right,
-    tokens_name,
 )
 from holdall.train.step import Target
 
@@ -152,15 +150,6 @@ class CustomObjective:
 
 
 Objective: TypeAlias = NamedObjective | CustomObjective
-
-
-def output_shapes(model: Model, shapes: Shapes) -> Shapes:
-    graph = model.graph
-    types = {name: x.type for name, x in graph.inputs.items()}
-    bindings = bindings_of(checked_shapes(shapes, types), types)
-    if not all(assumption.holds(bindings) for assumption in graph.assumptions):
-        graph = model._graph_for(shapes)
-    return {name: tuple(evaluate(size, bindings) for size in y.type.shape) for name, y in graph.outputs.items()}
 
 
 def _listed(names: Collection[str]) -> str:

@@ -17,8 +17,8 @@ from holdall.data.images.preprocessor_config import USE_ARRAYS, read_preprocesso
 from holdall.data.labels import Labels
 from holdall.data.request import Request
 from holdall.data.text.records import Records
+from holdall.description.signature import LABELS
 from holdall.ir.types import FLOAT32, Array, TensorType, show_types
-from holdall.train.losses import LABELS
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 # A picture that cannot be read is a bad row. Taken for litter, it could make a whole class vanish.

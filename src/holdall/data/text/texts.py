@@ -13,8 +13,8 @@ from holdall.data.text.records import Records
 from holdall.data.text.tokenizer import Encoded
 from holdall.data.text.tokens import TokenInputs
 from holdall.description import Kind, describe
+from holdall.description.signature import LABELS
 from holdall.ir.types import Array
-from holdall.train.losses import LABELS
 
 MEASURED_BYTES = 2 << 20  # Up to here every text is measured, which takes a second or two.
 COUNTED_BYTES = 32 << 20  # Of texts that are long enough to be cut. Beyond that, their number is estimated.

@@ -13,12 +13,11 @@ from holdall.data.examples import BatchType
 from holdall.data.request import Request
 from holdall.data.text.tokenizer import Encoded, Tokenizer
 from holdall.description import describe
-from holdall.description.signature import MASKS, takes_text, text_feed, token_input
+from holdall.description.signature import LABELS, MASKS, takes_text, text_feed, token_input
 from holdall.description.tuning import tuning_of, with_tuning
 from holdall.formats import companions
 from holdall.ir.types import INT64, Array, TensorType, show_types
 from holdall.ops.functional import IGNORED_LABEL
-from holdall.train.losses import LABELS
 
 DEFAULT_LENGTH = 512
 _BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.

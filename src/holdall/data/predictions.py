@@ -11,12 +11,11 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Origin
 from holdall.description import Kind, describe
+from holdall.description.padding import paddings
 from holdall.description.pipeline import SENTENCE_EMBEDDING, Dense, Pipeline, declared_pipeline, normalized
-from holdall.description.signature import prediction_name
+from holdall.description.signature import output_shapes, prediction_name
 from holdall.ir.types import FLOAT32, Array
 from holdall.runtime.feeds import Shapes
-from holdall.train.objectives import output_shapes
-from holdall.train.padding import paddings
 
 EMBEDDINGS, ERROR = "embeddings", "error"
 _COPIES = 4

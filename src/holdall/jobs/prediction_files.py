@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from holdall.base.errors import abridged, printable
 from holdall.data.examples import Origin
-from holdall.data.results import ERROR, Describer
+from holdall.data.predictions import ERROR, Describer
 from holdall.data.suffixes import DELIMITERS
 from holdall.io.arrays import ArraySource, save_arrays
 from holdall.io.atomic import atomic_write
