@@ -26,29 +26,16 @@ class Control(Primitive):
         return list(self.results)
 
     def gradient(self, back: Backward) -> Gradients:
-        from holdall.control.gradients import gradients_of
+        self.require_gradient()
+        return []
 
+    def require_gradient(self) -> None:
         if self.no_gradient:
             raise InputError(self.no_gradient)
-        return gradients_of(self, back)
 
 
 class Measure(Control):
     """Gives a name to each entry of its input, which it passes on. A float is named by the bits of its float64."""
-
-
-class Cond(Control):
-    """From a condition and operands: the results of the first graph on them if it holds, and else of the second."""
-
-
-@dataclass(frozen=True, eq=False)
-class Loop(Control):
-    """From whether to start, the `carried` values and other operands: their last values, and stacked pieces.
-
-    The body takes all but the first input. It gives whether to go on, the next carried values, and a turn's pieces.
-    """
-
-    carried: int = 0
 
 
 @dataclass(frozen=True, eq=False)

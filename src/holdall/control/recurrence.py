@@ -14,6 +14,7 @@ from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels,
 from holdall.ir.sizes import must_equal, product, typical
 from holdall.ir.types import FLOAT32, ValueType
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.creation import grads_or_zeros
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.products import Matmul
 from holdall.ops.substitution import replayed
@@ -49,7 +50,7 @@ class Recur(Primitive):
 
     def gradient(self, back: Backward) -> Gradients:
         projected, weight, bias, hidden, *memory = back.inputs
-        grads, _, *to_memory = back.grads_or_zeros
+        grads, _, *to_memory = grads_or_zeros(back)
         before = ops.concatenate([hidden[None], back.outputs[0]])[: projected.shape[0]]
         operands = weight, projected, ops.linear(before, weight, bias), grads, *(memory or [before]), *to_memory
         to_projected, to_hidden, third, _ = apply_all(RecurGrad(self.cell), *operands)
@@ -115,7 +116,7 @@ class RecurGrad(Primitive):
 
     def gradient(self, back: Backward) -> Gradients:
         """That of the unrolled steps."""
-        operands, builder = [*back.inputs, *back.grads_or_zeros], GraphBuilder()
+        operands, builder = [*back.inputs, *grads_or_zeros(back)], GraphBuilder()
         with builder.active():
             traced = [builder.input(f"in{index}", x.type) for index, x in enumerate(operands)]
             sources, grads = traced[: len(back.inputs)], traced[len(back.inputs) :]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from holdall import ops
 from holdall.autodiff import has_overrides
 from holdall.base.errors import InputError
-from holdall.control.primitives import Cond, Control, Loop
+from holdall.control.primitives import Control
 from holdall.ir.graph import Graph, Value
-from holdall.ir.layout import replaced
 from holdall.ir.sizes import Dim, Shape, assume, is_measured, names_in, product, symbol
 from holdall.ir.types import BOOL, ValueType
 from holdall.ops.builder import GraphBuilder, capturing
@@ -44,7 +43,7 @@ class Site:
         return tuple(dict.fromkeys(size for each in types for size in each.shape if size in self._named))
 
 
-class _Closure:
+class Closure:
     """What the graphs of one node use of the graph around them. A variable's operand is its value on the way in."""
 
     def __init__(self, site: Site | None) -> None:
@@ -76,7 +75,7 @@ class _Closure:
 class Inner(GraphBuilder):
     """Builds a branch or a body. What it reads from outside becomes an input."""
 
-    def __init__(self, closure: _Closure, trace: Tracer, carried: Sequence[ValueType], numbers: Mapping[str, int]):
+    def __init__(self, closure: Closure, trace: Tracer, carried: Sequence[ValueType], numbers: Mapping[str, int]):
         super().__init__()
         self.numbers = numbers
         self._closure, self._trace, self._carried = closure, trace, carried
@@ -140,7 +139,7 @@ def as_condition(tensor: Tensor) -> Tensor:
     return ops.reshape(tensor.astype(BOOL), ())
 
 
-def _common(types: Sequence[ValueType], site: Site, role: str, own_sizes: set[str]) -> ValueType:
+def common_type(types: Sequence[ValueType], site: Site, role: str, own_sizes: set[str]) -> ValueType:
     """A type for all of these, with a new name for each size that differs or is known only inside."""
     if len({(each.dtype, each.rank) for each in types}) > 1:
         raise InputError(
@@ -153,65 +152,6 @@ def _common(types: Sequence[ValueType], site: Site, role: str, own_sizes: set[st
     return ValueType(types[0].dtype, tuple(shape))
 
 
-def _refusal(*builders: Inner) -> str:
+def custom_gradient_refusal(*builders: Inner) -> str:
     is_custom = any(map(has_overrides, builders))
     return "a captured branch or loop cannot have a custom gradient inside; move it out" * is_custom
-
-
-def branched(condition: Tensor, tracers: Sequence[Tracer], site: Site | None = None) -> list[Tensor]:
-    """The results of the first tracer where the condition holds, and else of the second."""
-    closure, condition = _Closure(site), as_condition(condition)
-    builders = [Inner(closure, trace, (), closure.site.numbers or {}) for trace in tracers]
-    count, other_count = (len(builder.results) for builder in builders)
-    if count != other_count:
-        raise InputError(f"one branch gives {count} results and the other {other_count}; they must agree")
-    graphs, own_sizes = [builder.graph(count) for builder in builders], builders[0].own_sizes | builders[1].own_sizes
-    types = [
-        _common([value.type for value in values], closure.site, f"result {index}", own_sizes)
-        for index, values in enumerate(zip(*(graph.outputs.values() for graph in graphs), strict=True))
-    ]
-    cond = Cond(tuple(types), closure.site.sizes_in(types), tuple(graphs), _refusal(*builders))
-    return closure.applied(cond, [condition], count)
-
-
-def looped(
-    start: Tensor,
-    trace: Tracer,
-    initial: Sequence[Tensor],
-    site: Site | None = None,
-    turns: Callable[[], Dim | None] = lambda: None,
-    changing_axes: Collection[tuple[int, int]] = (),
-) -> list[Tensor]:
-    """The last carried values, and then each piece of all turns, stacked.
-
-    The tracer gives whether to go on, the next carried values, and the pieces. It is called again, with a name for
-    each size that changed, until none does. `turns` then says how many there will be, if it can. `changing_axes`
-    are the values and axes that are known to change.
-    """
-    closure, start, count = _Closure(site), as_condition(start), len(initial)
-    site, types = closure.site, [x.type for x in initial]
-    for index, axis in changing_axes:
-        dtype, shape = types[index]
-        types[index] = ValueType(dtype, replaced(shape, axis, site.size(f"loop value {index}.{axis}")))
-
-    def body(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
-        going, *others = trace(inner, carried)
-        if len(others) < count:
-            raise InputError(f"the loop carries {count} values, but its body gives {len(others)}")
-        return [as_condition(going), *others]
-
-    while True:
-        builder = Inner(closure, body, types, site.numbers or {})
-        pairs = zip(types, builder.results[1:], strict=False)
-        wider = [_common([old, new.type], site, f"loop value {i}", set()) for i, (old, new) in enumerate(pairs)]
-        if wider == types:
-            break
-        types = wider
-    graph, changing = builder.graph(1 + count), names_in(*site.sizes_in(types))
-    _, *given = (value.type for value in graph.outputs.values())
-    results = [_common([x], site, f"result {i}", builder.own_sizes | changing) for i, x in enumerate(given)]
-    carried, length = count + len(closure.assigned), site.size("turns") if (known := turns()) is None else known
-    results[carried:] = [ValueType(dtype, (length, *shape)) for dtype, shape in results[carried:]]
-    refusal = _refusal(builder) or "a captured loop has no gradient if its values change shape" * bool(changing)
-    loop = Loop(tuple(results), site.sizes_in(results), (graph,), refusal, carried)
-    return closure.applied(loop, [start, *initial], count)

@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from holdall.base.errors import InputError
-from holdall.control.primitives import Cond, Loop, Measure, Unbuilt
+from holdall.control.branches import Cond
+from holdall.control.loops import Loop
+from holdall.control.primitives import Measure, Unbuilt
 from holdall.control.stages import Course, Stage
 from holdall.ir.graph import Node, Value
 from holdall.ir.sizes import Shape, evaluate, names_in, symbol_name, typical
@@ -99,13 +101,13 @@ class Walk(ABC, Generic[Item]):
         going, carried, fixed = inputs[0], inputs[1 : 1 + loop.carried], inputs[1 + loop.carried :]
         columns: list[list[Item]] = [[] for _ in loop.results[loop.carried :]]
         while self.numbers(going):
-            going, *carried = self.turn(body, carried, fixed, sizes)
+            going, *carried = self.iteration(body, carried, fixed, sizes)
             for column in reversed(columns):
                 column.append(carried.pop())
         stacks = [self._stack(columns.pop(0), each, sizes) for each in loop.results[loop.carried :]]
         return [*carried, *stacks]
 
-    def turn(self, body: Course, carried: Sequence[Item], fixed: Sequence[Item], sizes: Sizes) -> list[Item]:
+    def iteration(self, body: Course, carried: Sequence[Item], fixed: Sequence[Item], sizes: Sizes) -> list[Item]:
         values, sizes = [*body.graph.inputs.values()][: len(carried)], dict(sizes)
         changing = tuple(size for x in values for size in x.type.shape if (n := symbol_name(size)) and n not in sizes)
         if not _bind(values, carried, changing, sizes):

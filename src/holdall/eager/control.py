@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from holdall.base.errors import InputError
-from holdall.control.tracing import Inner, as_condition, branched, looped
+from holdall.control.branches import branched
+from holdall.control.loops import looped
+from holdall.control.tracing import Inner, as_condition
 from holdall.eager import nests
 from holdall.ir.graph import Value
 from holdall.ops.builder import capturing

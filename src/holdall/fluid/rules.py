@@ -25,8 +25,9 @@ from holdall.ops.interpreter import apply
 from holdall.ops.normalization import batch_normalized, class_losses, label_statistics
 from holdall.ops.pointwise import DIVIDE
 from holdall.ops.products import Matmul
+from holdall.ops.slicing import split_sizes
 from holdall.ops.tensor import Tensor, as_shape, checked_axis, checked_dtype, promoted
-from holdall.ops.views import split_sizes, transposed
+from holdall.ops.views import transposed
 from holdall.ops.windows import Pair, Pool, Window, convolve, pair
 from holdall.optim import SGD, Adam, Optimizer
 from holdall.optim.base import Coefficients

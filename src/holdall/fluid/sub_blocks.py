@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.control.tracing import Inner, branched, looped
+from holdall.control.branches import branched
+from holdall.control.loops import looped
+from holdall.control.tracing import Inner
 from holdall.fluid.operator import Operator
 from holdall.ops.tensor import Tensor
 

@@ -3,8 +3,8 @@
 from holdall import ops
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import Dim, at_least, larger
+from holdall.ops.slicing import slice_axis
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import slice_axis
 
 
 def pad_constant(x: Tensor, axis: int, before: Dim, after: Dim, fill: Tensor) -> Tensor:

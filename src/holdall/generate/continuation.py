@@ -19,10 +19,10 @@ from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Dim, Shape, must_equal, symbol, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.indexing import Concatenate
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import Cast, Function
 from holdall.ops.products import Matmul
+from holdall.ops.slicing import Concatenate
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.runtime import Options, Session

@@ -57,12 +57,6 @@ class Backward:
         assert self.grads[0] is not None
         return self.grads[0]
 
-    @property
-    def grads_or_zeros(self) -> list[Tensor]:
-        from holdall import ops
-
-        return [ops.zeros_like(y) if grad is None else grad for grad, y in zip(self.grads, self.outputs, strict=True)]
-
     def each(self, *rules: Callable[[], Tensor] | None) -> Gradients:
         """Takes a rule for each input, and runs those that are wanted."""
         return [rule() if rule and wanted else None for rule, wanted in zip(rules, self.wanted, strict=False)]

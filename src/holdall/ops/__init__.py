@@ -4,9 +4,8 @@ from holdall.ops.attention import scaled_dot_product_attention
 from holdall.ops.creation import arange, full, ones, ones_like, zeros, zeros_like
 from holdall.ops.creation import scalar as scalar
 from holdall.ops.functional import cross_entropy, dropout, embedding, gelu, leaky_relu, mse_loss, silu
-from holdall.ops.indexing import concatenate, stack, take, take_along_axis
-from holdall.ops.indexing import embed as embed
 from holdall.ops.indexing import getitem as getitem
+from holdall.ops.indexing import take, take_along_axis
 from holdall.ops.interpreter import name_scope, recompute, swap
 from holdall.ops.normalization import layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from holdall.ops.pointwise import (
@@ -51,8 +50,10 @@ from holdall.ops.pointwise import (
 )
 from holdall.ops.products import linear, matmul
 from holdall.ops.reductions import argmax, argmin, cumsum, max, mean, min, sum
+from holdall.ops.slicing import concatenate, split, stack
+from holdall.ops.slicing import embed as embed
 from holdall.ops.tensor import Tensor, Variable, constant
-from holdall.ops.views import broadcast_to, expand_dims, reshape, split, squeeze, stop_gradient, swapaxes, transpose
+from holdall.ops.views import broadcast_to, expand_dims, reshape, squeeze, stop_gradient, swapaxes, transpose
 from holdall.ops.views import moveaxis as moveaxis
 from holdall.ops.views import unbroadcast as unbroadcast
 from holdall.ops.windows import avg_pool2d, conv2d, max_pool2d

@@ -13,7 +13,7 @@ from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Primiti
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import ValueType
 from holdall.ops import reductions
-from holdall.ops.creation import arange, scalar
+from holdall.ops.creation import arange, grads_or_zeros, scalar
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import softmax, softmax_gradient
 from holdall.ops.pointwise import isnan, where
@@ -80,7 +80,7 @@ class AttentionGrad(_Attending):
     def gradient(self, back: Backward) -> Gradients:
         """With the weights whole. They are computed anew, so nothing is owed to the result or the statistics."""
         query, key, value, _, _, grad, *mask = back.inputs
-        to_query, to_key, to_value = back.grads_or_zeros
+        to_query, to_key, to_value = grads_or_zeros(back)
         weights, weights_grad = self.weights(query, key, *mask), grad @ transposed(value)
         scores_grad = softmax_gradient(weights_grad, weights)
         to_scores_grad = (to_query @ transposed(key) + query @ transposed(to_key)) * self.scale

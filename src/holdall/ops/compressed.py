@@ -7,14 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from holdall import ops
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ir.sizes import Dim, must_equal, product, typical
 from holdall.ir.types import FLOAT32, INT32, INT64, ValueType
+from holdall.ops.creation import arange, scalar
+from holdall.ops.indexing import take
 from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import DIVIDE, Pointwise
+from holdall.ops.pointwise import DIVIDE, Pointwise, floor
+from holdall.ops.slicing import stack
 from holdall.ops.tensor import Tensor
+from holdall.ops.views import reshape
 
 CODINGS = ("float16", "bfloat16", "int8", "uint8", "uint4")  # In the order of native/kernels/coded_matmul.cpp.
 BYTES = (np.dtype("int8"), np.dtype("uint8"))
@@ -47,8 +50,8 @@ def dequantized(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
 def nibbles(packed: Tensor) -> Tensor:
     """The halves of each byte, the low one first, as floats along a last axis that is twice as long."""
     whole = packed.astype(FLOAT32)
-    high = ops.floor(whole * (1 / 16))
-    return ops.reshape(ops.stack([whole - high * 16, high], -1), (*packed.shape[:-1], 2 * packed.shape[-1]))
+    high = floor(whole * (1 / 16))
+    return reshape(stack([whole - high * 16, high], -1), (*packed.shape[:-1], 2 * packed.shape[-1]))
 
 
 class _RowsByMatrix(Primitive):
@@ -119,9 +122,9 @@ class CodedMatmul(_RowsByMatrix):
     def decoded(self, terms: Dim, codes: Tensor, *steps: Tensor) -> Tensor:
         if not steps:
             return widened(codes, self.coding)
-        blocks = apply(DIVIDE, ops.arange(terms), ops.scalar(self.block, INT64))
+        blocks = apply(DIVIDE, arange(terms), scalar(self.block, INT64))
         whole = nibbles(codes.T).T[: typical(terms)] if self.coding == "uint4" else codes
-        return dequantized(whole, *(ops.take(each, blocks, 0) for each in steps))
+        return dequantized(whole, *(take(each, blocks, 0) for each in steps))
 
     def gradient(self, back: Backward) -> Gradients:
         a, *factor = back.inputs

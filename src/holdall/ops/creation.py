@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import DTypeLike
 
-from holdall import _native, ops
+from holdall import _native
 from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
-from holdall.ir.primitive import KernelCall, Primitive, real
+from holdall.ir.primitive import Backward, KernelCall, Primitive, real
 from holdall.ir.sizes import Dim, Size, larger
 from holdall.ir.types import FLOAT32, INT64, Array, DType, ValueType
 from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import Pointwise
+from holdall.ops.pointwise import Pointwise, astype
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_dtype
+from holdall.ops.views import broadcast_to, reshape
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Iota(Primitive):
 
 def scalar(number: float | Size, dtype: DType) -> Tensor:
     if isinstance(number, Size):
-        return ops.astype(apply(Scalar(number, INT64, number)), dtype)
+        return astype(apply(Scalar(number, INT64, number)), dtype)
     return apply(_rounded(number, dtype, "" if number else repr(number)))
 
 
@@ -75,14 +76,14 @@ def _rounded(number: float, dtype: DType, zero: str) -> Scalar:
 def literal(array: Array) -> Tensor:
     """An array that nobody will change, in the form that rewrites understand best."""
     if array.size == 1:
-        return ops.reshape(scalar(array.item(), array.dtype), array.shape)
+        return reshape(scalar(array.item(), array.dtype), array.shape)
     return apply(Constant(np.ascontiguousarray(array)))
 
 
 def full(shape: Dim | Sequence[Dim], fill_value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor with one number everywhere."""
     value = as_tensor(fill_value, None if dtype is None else checked_dtype(dtype))
-    return ops.broadcast_to(value if dtype is None else value.astype(dtype), shape)
+    return broadcast_to(value if dtype is None else value.astype(dtype), shape)
 
 
 def zeros(shape: Dim | Sequence[Dim], dtype: DTypeLike | None = FLOAT32) -> Tensor:
@@ -107,6 +108,11 @@ def ones_like(x: TensorLike) -> Tensor:
     return ones(x.shape, x.dtype)
 
 
+def grads_or_zeros(back: Backward) -> list[Tensor]:
+    """The gradient of each output, with zeros for one that reaches no target."""
+    return [zeros_like(y) if grad is None else grad for grad, y in zip(back.grads, back.outputs, strict=True)]
+
+
 def count_steps(start: Dim, stop: Dim, step: int) -> Dim:
     """The length of `range(start, stop, step)`."""
     if step == 0:
@@ -123,4 +129,4 @@ def arange(start: Dim, stop: Dim | None = None, step: int = 1, dtype: DTypeLike 
     (start, stop), step = as_shape((start, stop)), int(step)
     numbers = apply(Iota(count_steps(start, stop, step), INT64))
     numbers = numbers if step == 1 else numbers * step
-    return ops.astype(numbers if start == 0 else numbers + start, INT64 if dtype is None else dtype)
+    return astype(numbers if start == 0 else numbers + start, INT64 if dtype is None else dtype)

@@ -1,4 +1,4 @@
-"""Primitives that move elements about, and NumPy's indexing in terms of them."""
+"""Gathering and scattering rows, and NumPy's indexing in terms of them."""
 
 from __future__ import annotations
 
@@ -8,67 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from holdall import ops
 from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
-from holdall.ir.layout import Layout, replaced
-from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, like_widest, same_shape
-from holdall.ir.sizes import Dim, Size, at_least, product
+from holdall.ir.layout import Layout
+from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
+from holdall.ir.sizes import Dim, Size, product
 from holdall.ir.types import BOOL, INT32, INT64, ValueType
-from holdall.ops.creation import Iota
+from holdall.ops.creation import Iota, arange, zeros
 from holdall.ops.interpreter import apply
-from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, promoted
-from holdall.ops.views import Slice, expand_dims, reshape, slice_axis, split_sizes, squeeze, transpose
-
-
-def _all_but(axis: int, rank: int) -> list[int | None]:
-    return [WHOLE if index == axis else index for index in range(rank)]
-
-
-@dataclass(frozen=True)
-class Concatenate(Primitive):
-    axis: int
-
-    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        dtype, shape = inputs[0]
-        others = replaced(shape, self.axis, 0)
-        fits = all(x.rank == len(shape) and same_shape(replaced(x.shape, self.axis, 0), others) for x in inputs)
-        self.require(fits, f"shapes may differ on axis {self.axis} only", inputs)
-        return [ValueType(dtype, replaced(shape, self.axis, sum(x.shape[self.axis] for x in inputs)))]
-
-    def gradient(self, back: Backward) -> Gradients:
-        return split_sizes(back.grad, [x.shape[self.axis] for x in back.inputs], self.axis)
-
-    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
-        return [like_widest(inputs, outputs[0])]
-
-    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        axes = [_all_but(self.axis, outputs[0].rank)] * (len(inputs) + 1)
-        return KernelCall("concat", inputs, outputs, [self.axis], axes)
-
-
-@dataclass(frozen=True)
-class Embed(Primitive):
-    """Spreads its input along an axis of `size` zeros: the transpose of a slice."""
-
-    axis: int
-    start: Dim
-    step: int
-    size: Dim
-
-    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        return [ValueType(inputs[0].dtype, replaced(inputs[0].shape, self.axis, self.size))]
-
-    def gradient(self, back: Backward) -> Gradients:
-        return [apply(Slice(self.axis, self.start, back.inputs[0].shape[self.axis], self.step), back.grad)]
-
-    def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
-        return [like_widest(inputs, outputs[0])]
-
-    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        rank = outputs[0].rank
-        attrs = [word for axis in range(rank) for word in ((self.start, self.step) if axis == self.axis else (0, 1))]
-        return KernelCall("embed", inputs, outputs, attrs, [_all_but(self.axis, rank)] * 2)
+from holdall.ops.slicing import pick, slice_axis
+from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_axis, constant
+from holdall.ops.views import expand_dims, moveaxis, reshape, transpose
 
 
 def row_numbers(table: Tensor) -> Tensor:
@@ -96,7 +46,7 @@ class Take(Primitive):
 
     def gradient(self, back: Backward) -> Gradients:
         table, indices, _ = back.inputs
-        return [scatter_add(ops.zeros(table.shape, table.dtype), indices, back.grad)]
+        return [scatter_add(zeros(table.shape, table.dtype), indices, back.grad)]
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
         """In the table's order, with the positions where its rows are, so that picking is no transposition too."""
@@ -138,33 +88,13 @@ def scatter_add(table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
 
 
 @plain_settings
-def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
-    """The tensors joined along an axis."""
-    if not (parts := [*arrays]):
-        raise InputError("there is nothing to join: give at least one tensor")
-    tensors = promoted(*parts)
-    axis = checked_axis(axis, tensors[0].ndim)
-    return tensors[0] if len(tensors) == 1 else apply(Concatenate(axis), *tensors)
-
-
-@plain_settings
-def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
-    """The tensors joined along a new axis."""
-    return concatenate([expand_dims(array, axis) for array in arrays], axis)
-
-
-def embed(x: Tensor, axis: int, start: Dim, step: int, size: Dim) -> Tensor:
-    return apply(Embed(axis, start, step, size), x)
-
-
-@plain_settings
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     """The entries at `indices` along an axis, or of the flattened tensor."""
     x, indices = reshape(x, -1) if axis is None else as_tensor(x), as_tensor(indices)
     axis = checked_axis(axis or 0, x.ndim)
     if indices.dtype.kind in "iu" and indices.dtype != INT32:
         indices = indices.astype(INT64)
-    rows = take_rows(ops.moveaxis(x, axis, 0), indices)
+    rows = take_rows(moveaxis(x, axis, 0), indices)
     before = range(indices.ndim, indices.ndim + axis)
     return transpose(rows, [*before, *range(indices.ndim), *range(before.stop, rows.ndim)])
 
@@ -172,9 +102,9 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
 def flat_positions(sizes: Sequence[Dim], coordinates: Sequence[Tensor]) -> Tensor:
     """The row-major position of each point, from index tensors that broadcast together."""
     # Taking from a range wraps a negative index and checks it against its own axis.
-    flat = take(ops.arange(sizes[0]), coordinates[0], 0)
+    flat = take(arange(sizes[0]), coordinates[0], 0)
     for size, indices in zip(sizes[1:], coordinates[1:], strict=True):
-        flat = flat * size + take(ops.arange(size), indices, 0)
+        flat = flat * size + take(arange(size), indices, 0)
     return flat
 
 
@@ -190,18 +120,9 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
     x, indices = as_tensor(x), as_tensor(indices)
     if indices.ndim != x.ndim:
         raise InputError(f"take_along_axis: {indices.type} needs as many dimensions as {x.type}")
-    grids = [reshape(ops.arange(size), [-1, *[1] * (x.ndim - 1 - index)]) for index, size in enumerate(x.shape)]
+    grids = [reshape(arange(size), [-1, *[1] * (x.ndim - 1 - index)]) for index, size in enumerate(x.shape)]
     grids[checked_axis(axis, x.ndim)] = indices
     return take_points(x, grids)
-
-
-def pick(x: Tensor, axis: int, index: Dim) -> Tensor:
-    """One position along an axis, which disappears."""
-    size = x.shape[axis]
-    start = index if at_least(index, 0) else index + size
-    if not (at_least(start, 0) and at_least(size, start + 1)):
-        raise InputError(f"index {index} is out of range for axis {axis} of {x.type}")
-    return squeeze(apply(Slice(axis, start, 1, 1), x), axis)
 
 
 def _index_items(item: Any) -> list[Any]:
@@ -212,12 +133,12 @@ def _index_items(item: Any) -> list[Any]:
         return [int(item)]
     if isinstance(item, slice):
         return [slice(*map(_slice_part, (item.start, item.stop, item.step)))]
-    indices = ops.zeros(0, INT64) if isinstance(item, list) and not item else as_tensor(item)
+    indices = zeros(0, INT64) if isinstance(item, list) and not item else as_tensor(item)
     if indices.dtype.kind == "f" or indices.type == (BOOL, ()):
         raise InputError(f"a tensor takes integer indices or a mask, but got {indices.type}")
     if indices.dtype != BOOL:
         return [indices]
-    return [*map(_MaskAxis, map(ops.constant, np.nonzero(indices.array)), indices.shape)]
+    return [*map(_MaskAxis, map(constant, np.nonzero(indices.array)), indices.shape)]
 
 
 class _MaskAxis(NamedTuple):

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
-from holdall import _native, ops
+from holdall import _native
 from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import Backward, Gradients, KernelCall, Primitive, broadcast_shapes, like_widest
@@ -18,6 +18,7 @@ from holdall.ir.sizes import Dim, product
 from holdall.ir.types import BOOL, FLOAT32, DType, ValueType
 from holdall.ops.interpreter import apply, current
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, checked_dtype, promoted, promoted_pair
+from holdall.ops.views import unbroadcast
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 Binary: TypeAlias = Callable[[TensorLike, TensorLike], Tensor]
@@ -109,7 +110,7 @@ class Function(Pointwise):
 
     def gradient(self, back: Backward) -> Gradients:
         return [
-            ops.unbroadcast(rule(back.grad, *back.inputs, *back.outputs), x.shape) if rule and wanted else None
+            unbroadcast(rule(back.grad, *back.inputs, *back.outputs), x.shape) if rule and wanted else None
             for rule, x, wanted in zip(self.rules, back.inputs, back.wanted, strict=False)
         ]
 

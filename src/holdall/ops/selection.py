@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from holdall import ops
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import Backward, Gradients, KernelCall, Primitive
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import BOOL, INT64, ValueType
+from holdall.ops.creation import arange, zeros, zeros_like
 from holdall.ops.indexing import ScatterAdd, row_numbers, scatter_add, take_rows
 from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import equal, where
 from holdall.ops.reductions import along_rows
 from holdall.ops.tensor import Tensor
+from holdall.ops.views import expand_dims, reshape
 
 Update: TypeAlias = Literal["replace", "multiply", "maximum", "minimum"]
 UPDATES: tuple[Update, ...] = get_args(Update)
@@ -61,21 +63,21 @@ class Scatter(Primitive):
 
 def _of_replacing(back: Backward, table: Tensor, rows: Tensor, updates: Tensor) -> Gradients:
     def of_updates() -> Tensor:
-        turns = ops.reshape(ops.arange(product(rows.shape)), rows.shape)
-        last = take_rows(scatter("replace", ops.zeros(table.shape[:1], INT64), rows, turns), rows)
-        stays = ops.expand_dims(ops.equal(last, turns), range(rows.ndim, updates.ndim))
-        return ops.where(stays, take_rows(back.grad, rows), 0)
+        turns = reshape(arange(product(rows.shape)), rows.shape)
+        last = take_rows(scatter("replace", zeros(table.shape[:1], INT64), rows, turns), rows)
+        stays = expand_dims(equal(last, turns), range(rows.ndim, updates.ndim))
+        return where(stays, take_rows(back.grad, rows), 0)
 
-    return back.each(lambda: scatter("replace", back.grad, rows, ops.zeros_like(updates)), None, of_updates)
+    return back.each(lambda: scatter("replace", back.grad, rows, zeros_like(updates)), None, of_updates)
 
 
 def _of_multiplying(back: Backward, table: Tensor, rows: Tensor, updates: Tensor) -> Gradients:
     def of_updates() -> Tensor:
         """Each gets the product of the others. Zeros are counted apart, so that nothing is divided by one."""
-        zero = ops.equal(updates, 0).astype(table.dtype)
-        other_zeros = take_rows(scatter_add(ops.zeros_like(table), rows, zero), rows) - zero
+        zero = equal(updates, 0).astype(table.dtype)
+        other_zeros = take_rows(scatter_add(zeros_like(table), rows, zero), rows) - zero
         products = take_rows(back.grad * scatter("multiply", table, rows, updates + zero), rows)
-        return ops.where(other_zeros > 0, 0, products / (updates + zero))
+        return where(other_zeros > 0, 0, products / (updates + zero))
 
     return back.each(lambda: scatter("multiply", back.grad, rows, updates), None, of_updates)
 
@@ -83,9 +85,7 @@ def _of_multiplying(back: Backward, table: Tensor, rows: Tensor, updates: Tensor
 def _of_choosing(back: Backward, table: Tensor, rows: Tensor, updates: Tensor) -> Gradients:
     """Ties split evenly."""
     (result,) = back.outputs
-    kept, taken = (
-        ops.equal(*pair).astype(table.dtype) for pair in ((table, result), (updates, take_rows(result, rows)))
-    )
+    kept, taken = (equal(*pair).astype(table.dtype) for pair in ((table, result), (updates, take_rows(result, rows))))
     share = back.grad / scatter_add(kept, rows, taken)
     return back.each(lambda: share * kept, None, lambda: take_rows(share, rows) * taken)
 

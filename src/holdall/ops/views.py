@@ -1,22 +1,17 @@
-"""Primitives that move no data."""
+"""Primitives that show all of a tensor's elements in another arrangement, and move no data."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
-import numpy as np
-
-from holdall import ops
 from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout, replaced
 from holdall.ir.primitive import Backward, Gradients, View
-from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product, smaller
+from holdall.ir.sizes import Dim, Shape, at_least, must_equal, product
 from holdall.ir.types import ValueType, show_shape
-from holdall.ops.creation import count_steps
-from holdall.ops.interpreter import apply, apply_all
+from holdall.ops.interpreter import apply
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axes, checked_axis
 
 
@@ -74,42 +69,6 @@ class Broadcast(View):
 
     def view(self, layout: Layout) -> list[Layout]:
         return [layout.broadcast_to(self.shape)]
-
-
-@dataclass(frozen=True)
-class Slice(View):
-    axis: int
-    start: Dim
-    count: Dim
-    step: int
-
-    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        return [ValueType(inputs[0].dtype, replaced(inputs[0].shape, self.axis, self.count))]
-
-    def gradient(self, back: Backward) -> Gradients:
-        return [ops.embed(back.grad, self.axis, self.start, self.step, back.inputs[0].shape[self.axis])]
-
-    def view(self, layout: Layout) -> list[Layout]:
-        return [layout.slice(self.axis, self.start, self.count, self.step)]
-
-
-@dataclass(frozen=True)
-class Split(View):
-    axis: int
-    counts: Shape
-
-    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        dtype, shape = inputs[0]
-        if not (all(at_least(count, 0) for count in self.counts) and must_equal(sum(self.counts), shape[self.axis])):
-            self.refuse(f"parts of {show_shape(self.counts)} must make up axis {self.axis}", inputs)
-        return [ValueType(dtype, replaced(shape, self.axis, count)) for count in self.counts]
-
-    def gradient(self, back: Backward) -> Gradients:
-        return [ops.concatenate(back.grads_or_zeros, self.axis)]
-
-    def view(self, layout: Layout) -> list[Layout]:
-        starts = accumulate(self.counts, initial=0)
-        return [layout.slice(self.axis, start, count) for start, count in zip(starts, self.counts, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -172,7 +131,7 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
     """Sums a gradient back to the shape of an operand that was broadcast."""
     padded = (1,) * (grad.ndim - len(shape)) + shape
     axes = [axis for axis, size in enumerate(padded) if size == 1 and grad.shape[axis] != 1]
-    return reshape(ops.sum(grad, axes), shape)
+    return reshape(grad.sum(axes), shape)
 
 
 @plain_settings
@@ -192,40 +151,6 @@ def squeeze(x: TensorLike, axis: int | Sequence[int] | None = None) -> Tensor:
     if not all(must_equal(x.shape[index], 1) for index in axes):
         raise InputError(f"squeeze: axis {axis} of {x.type} must have size 1")
     return reshape(x, [size for index, size in enumerate(x.shape) if index not in axes])
-
-
-def slice_axis(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Tensor:
-    """Python's slice along one axis."""
-    size = x.shape[axis]
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def clamped(end: Dim | None, default: Dim) -> Dim:
-        if end is None:
-            return default
-        return smaller(end, high) if at_least(end, 0) else larger(end + size, low)
-
-    first = clamped(start, low if step > 0 else high)
-    count = count_steps(first, clamped(stop, high if step > 0 else low), step)
-    if count == size and step == 1:
-        return x
-    return apply(Slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step), x)
-
-
-def split_sizes(x: Tensor, counts: Sequence[Dim], axis: int) -> list[Tensor]:
-    return apply_all(Split(checked_axis(axis, x.ndim), tuple(counts)), x)
-
-
-@plain_settings
-def split(x: TensorLike, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
-    """So many equal parts, or the parts between the given positions."""
-    x = as_tensor(x)
-    size = x.shape[checked_axis(axis, x.ndim)]
-    if isinstance(indices_or_sections, int | np.integer):
-        if indices_or_sections < 1:
-            raise InputError(f"split needs at least one part, but got {indices_or_sections}")
-        return split_sizes(x, [size // int(indices_or_sections)] * int(indices_or_sections), axis)
-    cuts = [cut + size if isinstance(cut, int) and cut < 0 else cut for cut in as_shape(indices_or_sections)]
-    return split_sizes(x, [stop - start for start, stop in pairwise([0, *cuts, size])], axis)
 
 
 def stop_gradient(x: TensorLike) -> Tensor:

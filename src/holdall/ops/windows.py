@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, TypeAlias
 
-from holdall import ops
 from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import CHANNELS_LAST, WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, real
 from holdall.ir.sizes import Dim, Shape, at_least, larger, must_equal, product
 from holdall.ir.types import ValueType
+from holdall.ops.creation import full, zeros, zeros_like
 from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import equal, where
 from holdall.ops.products import Bilinear
+from holdall.ops.slicing import Slice, embed
 from holdall.ops.tensor import Tensor, TensorLike, as_tensor, promoted
-from holdall.ops.views import Slice
+from holdall.ops.views import reshape
 
 Pair: TypeAlias = int | Sequence[int]
 MAX_EXTENT = 2**24  # For strides, dilations and padding, so that no position overflows.
@@ -120,7 +122,7 @@ class Conv(_Convolution):
         if self.ceiling is None:
             return super().gradient(back)
         total = apply(self.unclipped, *back.inputs)  # A result on a bound does not tell whether it was clipped.
-        grad = ops.where((total < 0) | (total > self.ceiling), 0, back.grad)
+        grad = where((total < 0) | (total > self.ceiling), 0, back.grad)
         return self.unclipped.gradient(replace(back, grads=[grad]))
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
@@ -203,7 +205,7 @@ class Pool(_Pooling):
 
     def gradient(self, back: Backward) -> Gradients:
         x = back.inputs[0]
-        unread = ops.zeros(x.shape, x.dtype)  # A sum's gradient needs only the shape, so the image need not be kept.
+        unread = zeros(x.shape, x.dtype)  # A sum's gradient needs only the shape, so the image need not be kept.
         return [apply(PoolGrad(self.kind, self.kernel, self.window), x if self.kind == "max" else unread, back.grad)]
 
 
@@ -220,10 +222,10 @@ class PoolGrad(_Pooling):
 
     def _at_largest(self, image: Tensor, x: Tensor, largest: Tensor) -> Tensor:
         """For each window, the entry of `image` at the place where `x` is first largest."""
-        taps = zip(*(self._taps(each, largest.shape) for each in (image, x, ops.full(x.shape, True))), strict=True)
-        chosen = ops.zeros_like(largest)
+        taps = zip(*(self._taps(each, largest.shape) for each in (image, x, full(x.shape, True))), strict=True)
+        chosen = zeros_like(largest)
         for entry, candidate, inside in reversed(list(taps)):
-            chosen = ops.where(inside & ops.equal(candidate, largest), entry, chosen)
+            chosen = where(inside & equal(candidate, largest), entry, chosen)
         return chosen
 
     def _taps(self, image: Tensor, pooled: Shape) -> list[Tensor]:
@@ -234,7 +236,7 @@ class PoolGrad(_Pooling):
             starts = [tap * window.dilations[side] for tap in range(self.kernel[side])]
             taps = [
                 apply(Slice(axis, start, pooled[axis], window.strides[side]), each)
-                for each in [ops.embed(tap, axis, window.before[side], 1, padded) for tap in taps]
+                for each in [embed(tap, axis, window.before[side], 1, padded) for tap in taps]
                 for start in starts
             ]
         return taps
@@ -253,7 +255,7 @@ def _window(stride: Pair, padding: Pair, dilation: Pair) -> Window:
 
 def convolve(x: Tensor, weight: Tensor, bias: TensorLike | None, window: Window, groups: int) -> Tensor:
     result = apply(Conv(window, groups), x, weight)
-    return result if bias is None else result + ops.reshape(bias, (weight.shape[0], 1, 1))
+    return result if bias is None else result + reshape(bias, (weight.shape[0], 1, 1))
 
 
 @plain_settings

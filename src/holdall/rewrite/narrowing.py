@@ -18,8 +18,9 @@ from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, Softmax
 from holdall.ops.pointwise import Copy, Mapped
 from holdall.ops.products import Matmul
+from holdall.ops.slicing import Slice
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Reshape, Slice, Transpose
+from holdall.ops.views import Reshape, Transpose
 from holdall.rewrite.matching import Copier, rewritten
 
 _QUERIES = 2

@@ -10,8 +10,9 @@ from holdall.ir.primitive import Primitive
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import result_types
 from holdall.ops.pointwise import Cast, Copy
+from holdall.ops.slicing import Split
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Broadcast, Reshape, Split, Transpose
+from holdall.ops.views import Broadcast, Reshape, Transpose
 from holdall.rewrite.arithmetic import approximated, identical
 from holdall.rewrite.constants import folded
 from holdall.rewrite.matching import Copier, origin, rewritten

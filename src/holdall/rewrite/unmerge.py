@@ -13,14 +13,14 @@ from holdall import _native, ops
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.primitive import Primitive
 from holdall.ir.sizes import Shape, product
-from holdall.ops.indexing import Concatenate
 from holdall.ops.interpreter import apply_all
 from holdall.ops.normalization import Normalize, Softmax, SoftmaxStats
 from holdall.ops.pointwise import Mapped
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce
+from holdall.ops.slicing import Concatenate, Slice, Split
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Reshape, Slice, Split, Transpose
+from holdall.ops.views import Reshape, Transpose
 from holdall.rewrite.matching import Copier, origin, rewritten, update_chains
 
 

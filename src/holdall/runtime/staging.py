@@ -16,7 +16,8 @@ from holdall.base.errors import BudgetError, InputError
 from holdall.base.recent import Recent
 from holdall.base.units import format_size
 from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, Settings
-from holdall.control.primitives import Cond, Loop
+from holdall.control.branches import Cond
+from holdall.control.loops import Loop
 from holdall.control.stages import Course, Stage
 from holdall.control.walk import Sizes, Walk
 from holdall.ir.graph import Graph
@@ -347,9 +348,9 @@ class _Forecast(_Budgeted):
         stacks = () if loop.measures else loop.results[loop.carried :]
         pieces = [self._made(each, sizes) for each in stacks]
         with contextlib.suppress(InputError, _Unknown):
-            self.turn(body, carried, fixed, sizes)
+            self.iteration(body, carried, fixed, sizes)
             before = [self._made(item.type, {}) for item in inputs[: 1 + loop.carried]]
-            self.turn(body, before[1:], fixed, sizes)
+            self.iteration(body, before[1:], fixed, sizes)
         if loop.measures:
             raise _Unknown
         return [

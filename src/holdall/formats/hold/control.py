@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 from holdall.base.errors import InputError
-from holdall.control.primitives import Cond, Loop, Measure, Unbuilt
-from holdall.control.tracing import Inner, Site, branched, looped
+from holdall.control.branches import Cond, branched
+from holdall.control.loops import Loop, looped
+from holdall.control.primitives import Measure, Unbuilt
+from holdall.control.tracing import Inner, Site
 from holdall.formats.hold.descriptions import Stored
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import Attributes

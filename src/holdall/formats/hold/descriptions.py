@@ -19,13 +19,14 @@ from holdall.ops.attention import Attention
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
 from holdall.ops.creation import Iota, Scalar
 from holdall.ops.fused import Fused
-from holdall.ops.indexing import Concatenate, Embed, ScatterAdd, Take
+from holdall.ops.indexing import ScatterAdd, Take
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.products import Bilinear, Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import Scatter, TopK
-from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
+from holdall.ops.slicing import Concatenate, Embed, Slice, Split
+from holdall.ops.views import Broadcast, Reshape, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
 

@@ -19,15 +19,16 @@ from holdall.ops import pointwise
 from holdall.ops.attention import Attention
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
 from holdall.ops.creation import Iota
-from holdall.ops.indexing import Concatenate, Embed, Take, scatter_add, take_rows
+from holdall.ops.indexing import Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, label_statistics
 from holdall.ops.pointwise import Bitcast, Cast
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import UPDATES, TopK, scatter
+from holdall.ops.slicing import Concatenate, Embed, Slice, Split
 from holdall.ops.tensor import DTYPES, Tensor
-from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
+from holdall.ops.views import Broadcast, Reshape, StopGradient, Transpose
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
 CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.

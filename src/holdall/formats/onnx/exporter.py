@@ -12,7 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall.base.errors import InputError
-from holdall.control.primitives import Cond, Loop, Measure
+from holdall.control.branches import Cond
+from holdall.control.loops import Loop
+from holdall.control.primitives import Measure
 from holdall.control.recurrence import Recur
 from holdall.formats.decomposition import lowered
 from holdall.formats.onnx.factors import fold_transposes
@@ -27,13 +29,14 @@ from holdall.ir.weights import HeldWeight, Weight, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant, Iota, Scalar
 from holdall.ops.functional import RANDOM_KEY
-from holdall.ops.indexing import Concatenate, ScatterAdd, Take
+from holdall.ops.indexing import ScatterAdd, Take
 from holdall.ops.normalization import RequireFinite, Softmax
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.selection import Scatter, TopK
-from holdall.ops.views import Broadcast, Reshape, Slice, Split, StopGradient, Transpose
+from holdall.ops.slicing import Concatenate, Slice, Split
+from holdall.ops.views import Broadcast, Reshape, StopGradient, Transpose
 from holdall.ops.windows import Conv, Pool, Window
 
 Setting: TypeAlias = int | str | Sequence[int]

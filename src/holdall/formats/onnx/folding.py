@@ -25,10 +25,11 @@ from holdall.ir.sizes import Dim, Size, at_least, is_measured, typical
 from holdall.ir.types import INT64, Array, DType, ValueType
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar, literal
-from holdall.ops.indexing import Concatenate, Take
+from holdall.ops.indexing import Take
 from holdall.ops.interpreter import apply_all, at_once, current, result_types, using
 from holdall.ops.pointwise import Cast, Function
 from holdall.ops.reductions import Reduce
+from holdall.ops.slicing import Concatenate
 from holdall.ops.substitution import bound
 from holdall.ops.tensor import Tensor, Variable
 

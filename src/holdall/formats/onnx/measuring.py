@@ -16,8 +16,8 @@ from holdall.ir.graph import Value
 from holdall.ir.sizes import MEASURED, Dim, Size, is_measured, names_in, substituted
 from holdall.ir.types import FLOAT64, INT64
 from holdall.ops.creation import Constant, Scalar
-from holdall.ops.indexing import Concatenate
 from holdall.ops.interpreter import apply
+from holdall.ops.slicing import Concatenate
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 

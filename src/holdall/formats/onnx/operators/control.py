@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.control.tracing import branched, looped
+from holdall.control.branches import branched
+from holdall.control.loops import looped
 from holdall.formats.onnx.folding import folder, is_known
 from holdall.formats.onnx.operators.repeats import repeated, spelt_out, stacked
 from holdall.formats.onnx.operators.table import Ints, Subgraph, dims, numbers, operator, require

@@ -12,10 +12,11 @@ from holdall.formats.onnx.operators.table import dims, operator, require, requir
 from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import BOOL, INT32, INT64, show_shape
-from holdall.ops.indexing import flat_positions, pick, scatter_add, take_points
+from holdall.ops.indexing import flat_positions, scatter_add, take_points
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import DIVIDE, FMOD
 from holdall.ops.selection import TopK, Update, scatter
+from holdall.ops.slicing import pick
 from holdall.ops.tensor import Tensor, checked_axis
 
 _UPDATES: dict[str, Update] = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "minimum"}

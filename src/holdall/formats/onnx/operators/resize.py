@@ -14,8 +14,8 @@ from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, op
 from holdall.formats.onnx.operators.windows import MAX_TAPS
 from holdall.ir.sizes import Dim, at_least
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, DType
+from holdall.ops.slicing import slice_axis
 from holdall.ops.tensor import Tensor, checked_axes
-from holdall.ops.views import slice_axis
 
 Taps: TypeAlias = Sequence[tuple[Tensor, Tensor]]  # Along one axis: the neighbours of each point, and their weights.
 

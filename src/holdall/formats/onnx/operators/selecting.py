@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.control.tracing import Inner, looped
+from holdall.control.loops import looped
+from holdall.control.tracing import Inner
 from holdall.formats.onnx.folding import folder, is_known
 from holdall.formats.onnx.operators.repeats import spelt_out, turns
 from holdall.formats.onnx.operators.table import dims, numbers, operator

@@ -12,8 +12,8 @@ from holdall.formats.onnx.folding import known
 from holdall.formats.onnx.operators.repeats import filled, repeated, spelt_out, stacked, turns
 from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator
 from holdall.ir.types import BOOL, INT64
+from holdall.ops.slicing import slice_axis, split_sizes
 from holdall.ops.tensor import Tensor, checked_axis
-from holdall.ops.views import slice_axis, split_sizes
 
 
 def _position(sequence: Several, position: Tensor | None, last: int) -> int:

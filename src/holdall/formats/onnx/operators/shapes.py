@@ -19,8 +19,8 @@ from holdall.ir.sizes import Dim, Size, at_least, is_equal, is_measured, larger,
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import FMOD
+from holdall.ops.slicing import Slice, slice_axis, split_sizes
 from holdall.ops.tensor import Tensor, as_tensor, checked_axis
-from holdall.ops.views import Slice, slice_axis, split_sizes
 
 _FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.
 _OPEN = (_FAR, 2**63 - 1)  # ONNX Runtime reads these as open in a slice that runs backward too.

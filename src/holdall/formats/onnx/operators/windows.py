@@ -12,8 +12,8 @@ from holdall.formats.onnx.operators.table import Ints, numbers, require, require
 from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.sizes import Dim, Shape
 from holdall.ops.interpreter import apply
+from holdall.ops.slicing import Slice
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import Slice
 from holdall.ops.windows import Window
 
 MAX_TAPS = 1024  # Along one axis, where each is a node of the graph.

@@ -11,8 +11,8 @@ from holdall.formats.onnx.operators.table import Ints, dims, operator, require
 from holdall.formats.padding import pad_constant
 from holdall.ir.sizes import Dim, larger
 from holdall.ir.types import INT64
+from holdall.ops.slicing import split_sizes
 from holdall.ops.tensor import Tensor
-from holdall.ops.views import split_sizes
 
 
 def _unpadded(mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
