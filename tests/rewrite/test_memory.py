@@ -52,19 +52,18 @@ def conv_step(count, scope="", hinted=False):
 
 @pytest.mark.parametrize("others", [only, RewriterConfig])
 @pytest.mark.parametrize(
-    ("scope", "field", "target", "count"),
+    ("scope", "target", "count"),
     [
-        ("", "scope", "", 20),
-        ("optimizer", "scope", "gradients/", 20),
-        ("foo/bar", "scope", "r/gradients/", 0),
-        ("foo/bar", "scope", "bar/gradients/", 20),
-        ("optimizer", "prefix", "optimizer/gradients/", 20),
-        ("optimizer", "prefix", "gradients/", 0),
+        ("", "", 20),
+        ("optimizer", "gradients/", 20),
+        ("foo/bar", "r/gradients/", 0),
+        ("foo/bar", "bar/gradients/", 20),
+        ("optimizer", "optimizer/gradients/", 20),
     ],
 )
-def test_cheap_inputs_of_targets_are_recomputed(others, scope, field, target, count):
+def test_cheap_inputs_of_targets_are_recomputed(others, scope, target, count):
     graph = conv_step(10, scope)
-    config = others(memory_optimization=CHEAP, **{f"memory_optimizer_target_node_name_{field}": target})
+    config = others(memory_optimization=CHEAP, memory_optimizer_target_node_name_scope=target)
     result = optimize_graph(config, graph)
     assert (len(copies(graph)), len(copies(result))) == (0, count)
     assert others is not only or len(result.nodes) == len(graph.nodes) + count

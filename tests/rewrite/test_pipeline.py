@@ -218,7 +218,7 @@ def test_a_list_runs_just_its_passes_and_a_second_iteration_finds_more():
         ({"remapping": RewriterConfig.MANUAL}, "remapping is one of"),
         ({"memory_optimization": 7}, "memory_optimization is one of"),
         ({"memory_optimizer_target_node_name_scope": 3}, "is a str"),
-        ({f"memory_optimizer_target_node_name_{end}": "a/" for end in ("scope", "prefix")}, "not both"),
+        ({"memory_optimizer_target_node_name_prefix": "a/"}, "no field .* memory_optimizer_target_node_name_scope"),
     ],
 )
 def test_bad_settings_are_refused(fields, message):

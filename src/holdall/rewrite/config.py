@@ -64,7 +64,6 @@ class RewriterConfig:
         remapping: Replaces patterns such as attention by one node, and fuses.
         memory_optimization: Which of recomputing, swapping and accumulating are done.
         memory_optimizer_target_node_name_scope: The inputs of nodes in this scope may be recomputed.
-        memory_optimizer_target_node_name_prefix: Takes the place of the scope, and matches only at a name's start.
         meta_optimizer_iterations: How often the local rules run. The default is TWO.
         auto_parallel: With `enable`, a training step averages its gradients over `num_replicas` MPI ranks.
         optimizers: If not empty, the passes to run, in order, whatever the toggles say.
@@ -88,7 +87,6 @@ class RewriterConfig:
     remapping: Toggle = DEFAULT
     memory_optimization: MemOptType = DEFAULT_MEM_OPT
     memory_optimizer_target_node_name_scope: str = ""
-    memory_optimizer_target_node_name_prefix: str = ""
     meta_optimizer_iterations: NumIterationsType = DEFAULT_NUM_ITERS
     auto_parallel: AutoParallelOptions
     optimizers: list[str]
@@ -158,6 +156,4 @@ def checked_config(config: RewriterConfig) -> RewriterConfig:
     """A copy, which later changes to the original do not reach."""
     if not isinstance(config, RewriterConfig):
         raise InputError(f"the rewriter's settings are a holdall.rewrite.RewriterConfig, but got {config!r}")
-    if config.memory_optimizer_target_node_name_scope and config.memory_optimizer_target_node_name_prefix:
-        raise InputError("give memory_optimizer_target_node_name_scope or the older ..._name_prefix, but not both")
     return RewriterConfig(**vars(config))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from holdall.ir.graph import RECOMPUTE, SWAP, Graph
 from holdall.ops.pointwise import AddN
+from holdall.rewrite.accumulation import accumulated
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE, MemOptType, RewriterConfig
 from holdall.rewrite.fusion import fuse
 from holdall.rewrite.matching import origins
+from holdall.rewrite.recomputation import recomputed
+from holdall.rewrite.swapping import swapped
+from holdall.rewrite.unfusion import unfused
 
 _RECOMPUTES_CHEAP = (MemOptType.RECOMPUTATION_HEURISTICS, MemOptType.HEURISTICS)
 _RECOMPUTES_HINTED = (MemOptType.MANUAL, *_RECOMPUTES_CHEAP)
@@ -18,35 +20,21 @@ _SWAPS_HINTED = (MemOptType.DEFAULT_MEM_OPT, MemOptType.MANUAL, *_SWAPS_IDLE)
 
 
 def optimize_memory(graph: Graph, config: RewriterConfig) -> Graph:
-    """Most graphs need none of the parts, so each is imported when it has work."""
+    """Runs the parts that the level asks for. Hints belong to single ops, so fused nodes come apart meanwhile."""
     level = config.memory_optimization
     hints = {hint for node in graph.nodes for origin in origins(node) for hint in origin.hints}
     recomputes = level in _RECOMPUTES_CHEAP or (level in _RECOMPUTES_HINTED and RECOMPUTE in hints)
     swaps_hinted = level in _SWAPS_HINTED and SWAP in hints
     result = plain = graph
     if recomputes or swaps_hinted:
-        from holdall.rewrite.unfusion import unfused
-
         result = plain = unfused(graph)
     if recomputes:
-        from holdall.rewrite.recomputation import recomputed
-
-        result = recomputed(result, _target_test(config), cheap=level in _RECOMPUTES_CHEAP)
+        scope = config.memory_optimizer_target_node_name_scope or DEFAULT_TARGET_SCOPE
+        result = recomputed(result, scope, cheap=level in _RECOMPUTES_CHEAP)
     if level in _ACCUMULATES and any(isinstance(node.primitive, AddN) for node in result.nodes):
-        from holdall.rewrite.accumulation import accumulated
-
         result = accumulated(result)
     if swaps_hinted or level in _SWAPS_IDLE:
-        from holdall.rewrite.swapping import swapped
-
         result = swapped(result, idle=level in _SWAPS_IDLE)
     if result is plain:
         return graph
     return result if plain is graph else fuse(result)
-
-
-def _target_test(config: RewriterConfig) -> Callable[[str], bool]:
-    if prefix := config.memory_optimizer_target_node_name_prefix:
-        return lambda name: name.startswith(prefix)
-    scope = config.memory_optimizer_target_node_name_scope or DEFAULT_TARGET_SCOPE
-    return lambda name: name.startswith(scope) or f"/{scope}" in name

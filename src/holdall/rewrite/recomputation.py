@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from holdall.ir.graph import RECOMPUTE, RECOMPUTED, Graph, Node, Value
 from holdall.ir.primitive import View
@@ -23,9 +23,9 @@ CHEAP_OPS = frozenset(
 )
 
 
-def recomputed(graph: Graph, is_target: Callable[[str], bool], cheap: bool) -> Graph:
+def recomputed(graph: Graph, target_scope: str, cheap: bool) -> Graph:
     """The graph itself, if nothing is to be recomputed. Each copy stands just before the first target that needs it."""
-    targets = {node for node in graph.nodes if is_target(node.name) and not is_recomputed(node)}
+    targets = {node for node in graph.nodes if f"/{target_scope}" in f"/{node.name}" and not is_recomputed(node)}
     eligible = _eligible(graph, targets, cheap)
     if not any(x.node in eligible for node in targets for x in node.inputs):
         return graph
