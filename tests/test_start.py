@@ -17,7 +17,7 @@ NEEDLESS = (
     *(f"holdall.{name}" for name in ("cli", "data", "jobs", "nn", "optim", "report", "torch", "train")),
     "holdall.system.ranks",
     "holdall.eager.tape",
-    "holdall.compiler.search",
+    "holdall.plan.search",
     "holdall.runtime.staging",
     "onnx",
     "ml_dtypes",

@@ -109,7 +109,7 @@ def test_zoom_drag_and_search(browser, page):
 
 def test_names_stay_text(browser, tmp_path):
     page = tmp_path / "plan.html"
-    page.write_text(render(page_data(PlanReport(step_plan(model=stack(MARKUP))), MARKUP)), encoding="utf-8")
+    page.write_text(render(page_data(PlanReport(step_plan(model=stack(MARKUP))._summary), MARKUP)), encoding="utf-8")
     browser.open(page)
     browser.evaluate(
         "Promise.all([...document.querySelectorAll('details:not([open])')].map((each) =>"
@@ -149,7 +149,7 @@ def test_odd_plans_are_shown(browser, tmp_path, plan_of):
 
 def test_fifty_thousand_buffers_make_few_elements_and_each_can_be_found(browser, plan, tmp_path):
     columns, rows, size = 500, 100, 4096
-    data = page_data(PlanReport(plan), "grid")
+    data = page_data(PlanReport(plan._summary), "grid")
     numbers = range(columns * rows)
     data["steps"] = {field: ["forward"] * columns for field in data["steps"]}
     data["buffers"] = {

@@ -15,7 +15,7 @@ PAGES = (DEPTH + 2) * mmap.PAGESIZE  # Each trained weight is rounded up to whol
 
 
 def test_the_peak_is_split_by_kind():
-    peaks = PlanReport(step_plan(batch=1024)).peaks
+    peaks = PlanReport(step_plan(batch=1024)._summary).peaks
     for parts in peaks.values():
         assert WEIGHT_BYTES <= parts["weights"] <= WEIGHT_BYTES + PAGES
         assert 2 * WEIGHT_BYTES <= parts["optimizer state"] <= 2 * (WEIGHT_BYTES + PAGES)
@@ -25,8 +25,8 @@ def test_the_peak_is_split_by_kind():
 
 
 def test_calls_and_buffers_belong_to_their_layers():
-    report = PlanReport(step_plan())
-    products = [(work.phase, work.layer) for work in report.anatomy.steps if work.op == "matmul"]
+    report = PlanReport(step_plan()._summary)
+    products = [(work.phase, work.layer) for work in report.steps.calls if work.op == "matmul"]
     layers = [*(f"blocks.{number}" for number in range(DEPTH)), "head"]
     assert [layer for phase, layer in products if phase == "forward"] == layers
     assert sorted(layer for phase, layer in products if phase == "backward") == sorted(2 * layers)[1:]
@@ -43,15 +43,15 @@ def test_a_fluid_gradient_belongs_to_the_layer_that_it_is_named_after():
         executor = fluid.Executor(fluid.CPUPlace())
         executor.run(startup)
         plan = executor.plan(main, {"x": np.zeros((4, 8), "f")}, [loss])
-    steps = PlanReport(plan).anatomy.steps
+    steps = PlanReport(plan._summary).steps.calls
     assert [work.layer for work in steps if work.op == "matmul" and "w_0@GRAD" in work.name] == ["fc_1", "fc_0"]
 
 
 @pytest.mark.parametrize("options", [{}, {"budget": "min"}, {"budget": "768KiB"}, {"budget": "min", "spill": False}])
 def test_the_holdings_are_the_plans_buffers(options):
     plan = step_plan(**options)
-    report = PlanReport(plan)
-    live = np.zeros((2, len(report.anatomy.steps)), int)
+    report = PlanReport(plan._summary)
+    live = np.zeros((2, len(report.steps.calls)), int)
     inside = [each for each in report.contents.holdings if each.offset != OUTSIDE]
     for row, buffers in zip(live, (inside, plan.buffers), strict=True):
         for each in buffers:
@@ -65,7 +65,7 @@ def test_the_holdings_are_the_plans_buffers(options):
 
 
 def test_each_budget_of_the_sweep_gives_the_plan_that_it_describes():
-    points = PlanReport(step_plan("768KiB")).points
+    points = PlanReport(step_plan("768KiB")._summary).points
     assert [point.budget_bytes for point in points if point.is_current] == [768 << 10]
     assert (points[0].budget_bytes, points[-1].budget_bytes) == (step_plan("min").peak_bytes, step_plan().peak_bytes)
     assert points[0].estimated_seconds > points[-1].estimated_seconds
@@ -77,7 +77,7 @@ def test_each_budget_of_the_sweep_gives_the_plan_that_it_describes():
 
 def test_the_largest_batch_fits_and_the_next_does_not():
     run = ha.compile(stack(), budget="224KiB", threads=1, spill=False)
-    _, largest, fast, tried = PlanReport(run.plan({"x": (2, WIDTH)})).batches
+    _, largest, fast, tried = PlanReport(run.plan({"x": (2, WIDTH)})._summary).batches
     assert 2 < fast < largest < tried
     assert run.plan({"x": (largest, WIDTH)}).peak_bytes <= 224 << 10
     with pytest.raises(ha.BudgetError):
@@ -87,5 +87,5 @@ def test_the_largest_batch_fits_and_the_next_does_not():
 
 
 def test_there_is_no_largest_batch_without_a_budget_or_a_free_axis():
-    assert PlanReport(step_plan()).batches is None
-    assert PlanReport(step_plan("64MiB", 8, stack(batch=8))).batches is None
+    assert PlanReport(step_plan()._summary).batches is None
+    assert PlanReport(step_plan("64MiB", 8, stack(batch=8))._summary).batches is None

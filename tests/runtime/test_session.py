@@ -109,7 +109,7 @@ def test_calls_from_many_threads_take_turns(run):
 def test_the_plain_plan_gives_each_value_its_own_bytes(tmp_path):
     program = program_of(lambda network: network.text()[1], tmp_path, ha.optim.SGD())
     plan = program.session(optimize=False).plan(program.shapes)
-    values = sorted((each.offset, each.size) for each in plan.buffers if each.name != "scratch")
+    values = sorted((each.offset, each.size) for each in plan.origin.sized.buffers() if each.name != "scratch")
     assert all(offset + size <= following for (offset, size), (following, _) in zip(values, values[1:]))  # noqa: B905, RUF007
     assert plan.peak_bytes == plan.plain_bytes == program.session().plan(program.shapes).plain_bytes
 

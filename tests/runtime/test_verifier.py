@@ -8,11 +8,11 @@ from random_programs import program_of, random_program
 
 import holdall as ha
 from holdall import _native
-from holdall.compiler.compiler import _sized
-from holdall.compiler.search import Search
+from holdall.compiler.sized import sized_schedule
 from holdall.plan.costs import CACHED_DISK
 from holdall.plan.problem import Cut
 from holdall.plan.schedule import CallStep, CommitStep, LoopStep, Place, TransferStep, WaitStep
+from holdall.plan.search import Search
 from holdall.runtime.feeds import bindings_of
 
 
@@ -39,7 +39,7 @@ class Subject:
 
     def verify(self, steps):
         found = self.found._replace(schedule=replace(self.schedule, steps=steps))
-        _native.Program(*_sized(found, self.bound.lowered).words(self.bound))
+        _native.Program(*sized_schedule(found, self.bound.lowered).words(self.bound))
 
     def refuses(self, position, *substitutes, match=None):
         with pytest.raises(_native.PlanBug, match=match):

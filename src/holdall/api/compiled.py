@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from holdall.api.model import Model
+from holdall.api.plan import Plan, public_plan
 from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime import Options, Plan, Session
+from holdall.runtime import Options, Session
 from holdall.system.forks import Lock
 
 _NARROWED_AT_ONCE = 1 << 14
@@ -44,7 +45,7 @@ class Compiled:
     def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
         """What a call with inputs of these shapes will hold and do. It runs nothing."""
         with self._switching:
-            return self._session_for(shapes).plan(shapes)
+            return public_plan(self._session_for(shapes).plan(shapes))
 
     def _session_for(self, given: Mapping[str, Any]) -> Session:
         """A fed initializer makes another graph. Only one is compiled at a time, so that the budget holds."""

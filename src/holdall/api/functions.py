@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from holdall.api.plan import Plan, public_plan
 from holdall.base.errors import InputError
 from holdall.eager import nests
 from holdall.eager.recording import recording
@@ -24,7 +25,7 @@ from holdall.ops.storage import borrowed, numbers
 from holdall.ops.tensor import Tensor, Variable, as_shape, as_tensor, checked_dtype, constant
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime import Options, Plan, Session
+from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.variables import run_on
 from holdall.system.forks import Lock
@@ -159,7 +160,7 @@ class Function:
             by_shapes = len(args) == 1 and not kwargs and self._is_shapes(args[0])
             arguments = _Arguments(self._reshaped(args[0]) if by_shapes else self._signature.bind(*args, **kwargs))
             session = self._trace(arguments).session
-            return session.plan({name: numbers(each.shape) for name, each in session.inputs.items()})
+            return public_plan(session.plan({name: numbers(each.shape) for name, each in session.inputs.items()}))
 
     def _is_shapes(self, given: Any) -> bool:
         names = self._traces[0].graph.inputs if self._traces else self._signature.parameters

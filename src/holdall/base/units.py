@@ -2,10 +2,12 @@
 
 import operator
 import re
+from typing import Literal, TypeAlias
 
 from holdall.base.errors import InputError
 
 MIB = 1 << 20
+Budget: TypeAlias = int | Literal["min"] | None  # Bytes, the least that is worth having, or no limit.
 
 _SIZE = r"(?ai)(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?))?(b?)"
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from holdall.api.model import Model
 from holdall.base.errors import InputError, printable
 from holdall.base.units import format_size
+from holdall.base.uses import Use
 from holdall.cli import Result
 from holdall.data.text.tokenizer import Tokenizer
 from holdall.description import describe
@@ -20,7 +21,6 @@ from holdall.jobs.memory import Inputs, fit_budget, peak_resident_bytes
 from holdall.jobs.sessions import Stopwatch, reserve_disk, session_options
 from holdall.report.terminal import counted, discard_output, format_seconds, say
 from holdall.runtime import Options
-from holdall.runtime.uses import Use
 
 RECORD_BYTES = 200  # For each token: its number, its time and its text, as Python objects and then as JSON.
 

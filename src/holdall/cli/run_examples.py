@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from holdall.api.model import Model
 from holdall.base.errors import InputError
+from holdall.base.uses import Use
 from holdall.cli import Result
 from holdall.data.examples import BatchType, Examples
 from holdall.data.predictions import EMBEDDINGS, Describer, Embedder
@@ -27,7 +28,6 @@ from holdall.report.terminal import Tally, counted, say
 from holdall.report.text import figure_lines
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.session import PLANNING_BYTES
-from holdall.runtime.uses import Use
 
 _LAP_BYTES, _JSON_LAP_BYTES = 48, 120  # For the time of each run.
 _ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")

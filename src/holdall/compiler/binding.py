@@ -11,7 +11,6 @@ import numpy as np
 
 from holdall import _native
 from holdall.base.errors import InputError
-from holdall.compiler.gaps import with_gaps
 from holdall.compiler.lowering import Lowered, Signature
 from holdall.ir.sizes import Dim, Size, evaluate
 from holdall.ir.types import Array
@@ -93,17 +92,12 @@ class Templates:
         except OverflowError:
             raise InputError("a tensor of this graph, or the work on it, is too large to count in 64 bits") from None
 
-    @cached_property
-    def with_gaps(self) -> Templates | None:
-        lowered = with_gaps(self.lowered)
-        return Templates(lowered) if lowered else None
-
 
 class Bound:
     """`sizes` has an entry for each slot; `scratch` and `flops` have one for each call."""
 
     def __init__(self, templates: Templates, bindings: Mapping[str, int], workers: int, growing: bool = False) -> None:
-        self._templates, self._growing = templates, growing
+        self._growing = growing
         self.lowered, self.bindings, self.workers = templates.lowered, bindings, workers
         try:
             self.sizes = templates.sizes.filled(bindings)
@@ -115,12 +109,6 @@ class Bound:
                 f"the sizes {dict(bindings)} make tensors too large to address; use smaller ones"
             ) from None
         self.scratch = np.array(_native.scratch_sizes(self.calls), np.int64) * workers
-
-    @cached_property
-    def with_gaps(self) -> Bound | None:
-        """The same, with gaps between the rows of wide temporaries. None if there are none such."""
-        templates = self._templates.with_gaps
-        return Bound(templates, self.bindings, self.workers, self._growing) if templates else None
 
     def number(self, size: Dim) -> int:
         return evaluate(size, self.bindings)

@@ -66,10 +66,6 @@ class Encoded:
         self._flags = np.array([(False, True, False), (True, True, False), *flags], np.int64)
         self._slots = np.array([external.slot.index for external in self.externals], np.int64)
         self.recomputed = [step.task.call for step in _calls_in(schedule.steps) if step.task.recomputed]
-        self.tenants: dict[int, list[str]] = {}  # The values that are written to each buffer, in order.
-        for task, buffers in _calls_in(schedule.steps):
-            for storage, buffer_index in zip(task.writes, buffers[len(task.reads) :], strict=False):
-                self.tenants.setdefault(buffer_index, []).append(storage.name)
 
     def words(self, bound: Bound, rows: Array, arena_bytes: int, spill_bytes: int) -> Words:
         sizes = np.concatenate([[arena_bytes, spill_bytes], bound.sizes[self._slots]])

@@ -7,8 +7,6 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from holdall.ir import sizes
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
@@ -75,13 +73,6 @@ class Lowered:
     slots: list[Slot] = field(default_factory=list)
     signatures: list[Signature] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-
-    def set_apart(self, names: Collection[str]) -> None:
-        """Makes the named temporaries outputs, as raw bytes, so that nothing shares their memory."""
-        for slot in self.slots if names else ():
-            if slot.home == Home.TEMPORARY and slot.name in names:
-                slot.name, slot.home = f"{slot.name}@{slot.index}", Home.OUTPUT
-                self.outputs[slot.name] = ValueType(np.dtype("uint8"), (slot.nbytes,))
 
 
 def lower(graph: Graph, weights: Weights, swaps: bool, changing: Collection[str] = ()) -> Lowered:

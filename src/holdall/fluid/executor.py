@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from holdall.api.plan import Plan, public_plan
 from holdall.base.errors import InputError, StateError
 from holdall.base.recent import Recent
 from holdall.fluid.framework import Block, Program, checked_program
@@ -16,7 +17,6 @@ from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, global_scope, scope_
 from holdall.fluid.steps import Step, bound_types, feed_types
 from holdall.fluid.variable import listed, name_of
 from holdall.ir.types import Array, ValueType, show_shape
-from holdall.runtime import Plan
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes, checked_shapes
 from holdall.system.forks import Lock
@@ -72,7 +72,7 @@ class Executor:
             feed = {name: _stand_in(block, name, x) if isinstance(x, tuple | list) else x for name, x in feed.items()}
         arrays = _arrays(block, feed)
         step = self._step(program, arrays, tuple(map(name_of, listed(fetch_list))), False)
-        return step.session.plan({name: array.shape for name, array in arrays.items()})
+        return public_plan(step.session.plan({name: array.shape for name, array in arrays.items()}))
 
     def close(self) -> None:
         """Frees what was compiled. The scopes keep their values."""

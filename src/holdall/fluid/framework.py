@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
+from holdall.base.units import Budget
 from holdall.fluid import unique_name
 from holdall.fluid.operator import EMPTY, Operator, Role
 from holdall.fluid.rules import inferred
 from holdall.fluid.variable import Parameter, Variable, listed, name_of
-from holdall.runtime.options import Budget
 
 
 class MemorySettings(NamedTuple):

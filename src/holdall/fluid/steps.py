@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from holdall.base.errors import InputError
 from holdall.fluid.framework import Block, MemorySettings
 from holdall.fluid.initializer import initial_value
 from holdall.fluid.operator import Operator
+from holdall.fluid.reuse import LimitedReuse
 from holdall.fluid.scope import Scope
 from holdall.fluid.tracing import owners, traced
 from holdall.ir.graph import Graph, Value
@@ -61,19 +63,16 @@ class Step:
         self._block = block
         self._initializers = [op for op in ops if op.role == "initialize"]
         self._ops = [op for op in ops if op.role != "initialize"]
-        skipped = set(memory.skipped if memory else ())
         self._fetches = fetches
         self.graph, self._state, self._stored = traced(block, self._ops, types, self._fetches)
-        options = Options(optimize=False)
-        if memory:
-            apart = (
-                frozenset(x.name for x, name in self.owners().items() if name in skipped) if skipped else frozenset()
-            )
-            options = Options(
-                memory.budget, rewriter=_HEEDING_HINTS, apart=apart, pools_by_type=memory.level == 0, gaps=False
-            )
         store = {name: ZeroWeight(each.value.type) for name, each in self.graph.parameters.items()}
-        self.session = Session(self.graph, store, options, self._graph_for, arena=arena)
+        new_session = partial(Session, self.graph, store, graph_for=self._graph_for, arena=arena)
+        if memory is None:
+            self.session = new_session(Options(optimize=False))
+        else:
+            skipped = {x.name for x, name in self.owners().items() if name in memory.skipped} if memory.skipped else ()
+            compiler = partial(LimitedReuse, skipped=skipped, by_type=memory.level == 0 and memory.budget is None)
+            self.session = new_session(Options(memory.budget, rewriter=_HEEDING_HINTS), new_compiler=compiler)
 
     def owners(self) -> dict[Value, str]:
         """The variable behind each value that an optimized plan holds."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 from holdall.base.errors import InputError
 from holdall.base.units import format_size
+from holdall.compiler.summary import Origin
 from holdall.fluid.framework import Block, MemorySettings, Program, checked_program
 from holdall.fluid.operator import EMPTY
 from holdall.fluid.steps import Step, bound_types
@@ -15,7 +16,6 @@ from holdall.fluid.variable import listed, name_of
 from holdall.ir.sizes import TYPICAL_SIZE
 from holdall.ir.types import show_shape
 from holdall.runtime import Options
-from holdall.runtime.summary import PlannedBuffer
 
 __all__ = ["memory_optimize", "release_memory"]
 
@@ -81,10 +81,12 @@ def _final_results(block: Block) -> list[str]:
     return [name for name in dict.fromkeys(made) if name not in read and not block.var(name).persistable]
 
 
-def _reuses(buffers: Sequence[PlannedBuffer], tenants: Sequence[list[str]]) -> Iterator[tuple[str, str]]:
+def _reuses(origin: Origin) -> Iterator[tuple[str, str]]:
     """Each value that takes memory from an earlier one, in place or once that is dead, and that one."""
+    sized, writes = origin.sized, origin.sized.outline.writes(origin.compiler.lowered)
+    written = [[slot.name for _, slot in writes[row]] for row in sized.arena_rows.tolist() if sized.rows[row, 2]]
     earlier: list[tuple[int, int, str]] = []
-    for buffer, values in sorted(zip(buffers, tenants, strict=True), key=lambda pair: pair[0].lower):
+    for buffer, values in sorted(zip(sized.buffers(), written, strict=True), key=lambda pair: pair[0].lower):
         start, end = buffer.offset, buffer.offset + buffer.size
         overlapped = [name for low, high, name in earlier if low < end and start < high]
         yield from ((new, old) for old, new in pairwise(overlapped[-1:] + values))
@@ -98,7 +100,7 @@ def _log_lines(block: Block, memory: MemorySettings) -> Iterator[str]:
     names = {value.name: name for value, name in owners.items()}
     sizes = {value.name: f", shape {show_shape(value.type.shape)}" for value in owners}
     yield f"memory_optimize, for a batch of 1 with {', '.join(fetches) or 'nothing'} fetched:"
-    for value, before in _reuses(plan.buffers, step.session.tenants(shapes)):
+    for value, before in _reuses(plan.origin):
         yield f"  {names.get(value, value)} takes the place of {names.get(before, before)}{sizes.get(value, '')}"
     held = {*names.values(), *fetches, *memory.skipped}
     for op in block.ops:

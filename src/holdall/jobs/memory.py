@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from holdall import _native
 from holdall.base.errors import BudgetError
 from holdall.base.units import MIB, format_size
+from holdall.base.uses import Use, largest_uses
+from holdall.compiler.summary import PlanSummary
 from holdall.ir.types import TensorType
-from holdall.runtime import Plan, Session
+from holdall.runtime import Session
 from holdall.runtime.feeds import Shapes, checked_shapes
-from holdall.runtime.uses import Use, largest_uses
 from holdall.system import cgroups
 from holdall.system.limits import auto_budget, has_ulimit
 from holdall.train.training import Training
@@ -142,7 +143,7 @@ def fit_budget(
     started = time.perf_counter()
     while True:
         session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit
-        plans: list[Plan] = []  # Those of the last round go first.
+        plans: list[PlanSummary] = []  # Those of the last round go first.
         plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
         peak_bytes = widened(peak_bytes) if widened else peak_bytes
         overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
@@ -162,7 +163,7 @@ def fit_budget(
     return Fit(limit if isinstance(limit, int) else process_bytes, figures, session, shapes)
 
 
-def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[Plan], int, int]:
+def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[PlanSummary], int, int]:
     """The plans and their highest peak. If one does not fit: none, a budget for all, and the threads' part of that."""
     plans = []
     for each in shapes:

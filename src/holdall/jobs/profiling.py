@@ -42,10 +42,10 @@ class Profile:
         if self._profiler is None or self._profiler.plan is None:
             return {}
         from holdall.report.profile import profile_figures, save_trace
-        from holdall.report.steps import Anatomy
+        from holdall.report.steps import PlanSteps
 
-        anatomy = Anatomy(self._profiler.plan._source)
-        save_trace(self._path, self._profiler, anatomy)
+        steps = PlanSteps(self._profiler.plan.origin)
+        save_trace(self._path, self._profiler, steps)
         if lost := self._profiler.lost_events:
             say(f"the trace leaves out the last {lost:,} calls and waits of the run; the tables count them")
-        return {"profile": {**profile_figures(self._profiler, anatomy), "trace": self._path}}
+        return {"profile": {**profile_figures(self._profiler, steps), "trace": self._path}}

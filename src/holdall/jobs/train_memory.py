@@ -5,10 +5,10 @@ from __future__ import annotations
 from argparse import Namespace
 from functools import cache, partial
 
+from holdall.base.uses import Use
 from holdall.data.examples import BatchType
 from holdall.jobs.memory import Fit, batch_inputs, fit_budget, nbytes, shapes_of
 from holdall.jobs.training_loop import Job
-from holdall.runtime.uses import Use
 from holdall.train.training import Training
 
 RECORD_BYTES = 200  # For each step: its loss and time as Python floats, and then as JSON.

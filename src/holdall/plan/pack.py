@@ -35,7 +35,7 @@ def pack(
 
     Args:
         capacity: The arena size at which the search may stop; by default, the most bytes live at once.
-            The result is the smallest arena found, and may be larger.
+            The result is the smallest arena solution, and may be larger.
         effort: The steps to spend searching when greedy placement misses that goal. Steps are counted, not
             timed, so the same arguments always give the same offsets.
 

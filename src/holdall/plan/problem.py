@@ -66,7 +66,7 @@ class Task:
 
 
 class Stream(NamedTuple):
-    """A tile that each turn fills from a storage on disk, or writes to it, or both."""
+    """A tile that each iteration fills from a storage on disk, or writes to it, or both."""
 
     tile: Storage
     whole: Storage
@@ -80,7 +80,7 @@ class Loop:
     """Runs `body` on `piece` of an axis's `units` at a time.
 
     `reads` and `writes` are in memory for the whole loop, and `loads` and `stores` are on disk. Those in `steady`
-    are cut alike wherever the body uses them. `seconds` is for all turns, and leaves the disk out.
+    are cut alike wherever the body uses them. `seconds` is for all iterations, and leaves the disk out.
     """
 
     units: int
@@ -96,7 +96,7 @@ class Loop:
     seconds: float
 
     @property
-    def turns(self) -> int:
+    def iterations(self) -> int:
         return -(-self.units // self.piece)
 
     @property
@@ -146,7 +146,7 @@ def streams_in(blocks: Iterable[Block], repeats: int = 1) -> Iterator[tuple[Stre
     for block in blocks:
         if isinstance(block, Loop):
             yield from ((stream, block, repeats) for stream in block.streams)
-            yield from streams_in(block.body, repeats * block.turns)
+            yield from streams_in(block.body, repeats * block.iterations)
 
 
 def reading(block: Block, substitutes: Mapping[Storage, Storage]) -> Block:

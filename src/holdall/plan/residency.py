@@ -1,8 +1,8 @@
 """When each storage is in memory, and the transfers that move it out and back.
 
-A storage must be in memory while a block uses it. Between two uses is a gap, which costs either memory or transfers;
-a weight has one more gap, from the end of one run to the start of the next. Gaps are kept in order of the time that
-they save for the scarce memory that they take, and what room is left lets transfers overlap the arithmetic.
+A storage must be in memory while a block uses it. The interval between two uses costs either memory or transfers; a
+weight has one more, from the end of one run to the start of the next. Intervals are spent in memory in order of the
+time that they save for the scarce memory that they take, and what room is left lets transfers overlap the arithmetic.
 """
 
 import math
@@ -61,7 +61,7 @@ class Usage:
     read_first: bool = False
 
 
-class Gap(NamedTuple):
+class Interval(NamedTuple):
     root: Storage
     after: int
     before: int
@@ -112,7 +112,7 @@ def workspace_bytes(block: Block, roots: Roots) -> int:
 
 
 class Timeline:
-    """The memory that a list of blocks needs at each of them, with every gap kept and with none."""
+    """The memory that a list of blocks needs at each of them, with every interval kept and with none."""
 
     def __init__(self, blocks: Sequence[Block], roots: Roots, disk: DiskCosts, spill: bool) -> None:
         self.blocks, self.roots, self.disk = blocks, roots, disk
@@ -123,8 +123,8 @@ class Timeline:
         self.fixed_bytes = sum(pinned_bytes(root) for root in self.fixed if root.home != Home.FEED)
         never_whole = {root for root, usage in self.usages.items() if root.home == Home.TEMPORARY and not usage.uses}
         self.panels = panel_widths(blocks, never_whole)
-        self.gaps: list[Gap] = []
-        self.swaps: list[Gap] = []  # Never kept.
+        self.intervals: list[Interval] = []
+        self.swaps: list[Interval] = []  # Never kept.
         self.pinnable: list[Storage] = []
         spans: list[tuple[int, int, int]] = []
         for root, usage in self.usages.items():
@@ -132,13 +132,13 @@ class Timeline:
                 continue
             if root.home != Home.TEMPORARY and not usage.streamed:
                 self.pinnable.append(root)
-            gaps = [Gap(root, a, b) for a, b in pairwise(usage.uses) if b > a + 1 and root.home in movable]
-            swaps = [Gap(root, a, b) for a, b in pairwise(usage.uses) if a in usage.swaps] if usage.swaps else []
-            self.gaps += [gap for gap in gaps if gap not in swaps]
+            intervals = [Interval(root, a, b) for a, b in pairwise(usage.uses) if b > a + 1 and root.home in movable]
+            swaps = [Interval(root, a, b) for a, b in pairwise(usage.uses) if a in usage.swaps] if usage.swaps else []
+            self.intervals += [interval for interval in intervals if interval not in swaps]
             self.swaps += swaps
-            gaps += [gap for gap in swaps if gap not in gaps]
+            intervals += [interval for interval in swaps if interval not in intervals]
             spans.append((usage.uses[0], usage.uses[-1] + 1, aligned(root.size)))
-            spans += [(gap.after + 1, gap.before, -aligned(root.size)) for gap in gaps]
+            spans += [(interval.after + 1, interval.before, -aligned(root.size)) for interval in intervals]
         self.needed = live_bytes(spans, len(blocks))
         self._workspaces = [workspace_bytes(block, roots) for block in blocks]
         self.needed[:-1] += np.array(self._workspaces, np.int64)
@@ -154,43 +154,43 @@ class Timeline:
         return self.fixed_bytes + max(widths, default=0)
 
     def _wanted(self) -> Array:
-        """The memory needed with every gap kept and every weight pinned."""
-        spans = [(after + 1, before, aligned(root.size)) for root, after, before in self.gaps]
+        """The memory needed with every interval kept and every weight pinned."""
+        spans = [(after + 1, before, aligned(root.size)) for root, after, before in self.intervals]
         for root in self.pinnable:
             uses = self.usages[root].uses
             spans.append((uses[0], uses[-1] + 1, -aligned(root.size)))
         return np.asarray(self.needed + live_bytes(spans, len(self.blocks)) + sum(map(pinned_bytes, self.pinnable)))
 
-    def _by_worth(self, shortage: Array) -> list[Gap | Storage]:
-        """The gaps to keep and the weights to pin, by the time that they save for the scarce memory that they take."""
+    def _by_worth(self, shortage: Array) -> list[Interval | Storage]:
+        """Sorts the intervals to keep and the weights to pin, by the time saved for the scarce memory taken."""
         scarcity = np.concatenate([[0], np.cumsum(np.maximum(shortage, 0) + 1)]).tolist()
 
-        def worth(choice: Gap | Storage) -> float:
-            if isinstance(choice, Gap):
+        def worth(choice: Interval | Storage) -> float:
+            if isinstance(choice, Interval):
                 root, scarce = choice.root, scarcity[choice.before] - scarcity[choice.after + 1]
             else:
                 root, scarce = choice, scarcity[-1]
-            stored = root.home == (Home.TEMPORARY if isinstance(choice, Gap) else Home.STATE)
+            stored = root.home == (Home.TEMPORARY if isinstance(choice, Interval) else Home.STATE)
             saving = self.disk.of(root.size, writes=False) + stored * self.disk.of(root.size, writes=True)
             return float(saving / (root.size + 1) / scarce)
 
-        choices: list[Gap | Storage] = [*self.gaps, *self.pinnable]
+        choices: list[Interval | Storage] = [*self.intervals, *self.pinnable]
         return sorted(choices, key=worth, reverse=True)
 
-    def _keep(self, live: Array, room: float, share: float) -> tuple[set[Gap], list[Storage]]:
-        """Chooses the gaps and weights to keep, and adds them to `live`."""
+    def _keep(self, live: Array, room: float, share: float) -> tuple[set[Interval], list[Storage]]:
+        """Chooses the intervals and weights to keep, and adds them to `live`."""
         wanted = self._wanted()
         if wanted.max() <= room:
             live[:] = wanted
-            return set(self.gaps), self.pinnable
+            return set(self.intervals), self.pinnable
         room -= min(share * room, TRANSFER_BYTES)
-        kept: set[Gap] = set()
+        kept: set[Interval] = set()
         pinned = []
-        inner: dict[Storage, list[Gap]] = {root: [] for root in self.pinnable}
-        for gap in self.gaps:
-            inner.get(gap.root, []).append(gap)
+        inner: dict[Storage, list[Interval]] = {root: [] for root in self.pinnable}
+        for interval in self.intervals:
+            inner.get(interval.root, []).append(interval)
         for choice in self._by_worth(wanted - room):
-            if isinstance(choice, Gap):
+            if isinstance(choice, Interval):
                 stretch, size = live[choice.after + 1 : choice.before], aligned(choice.root.size)
                 if choice not in kept and stretch.max() + size <= room:
                     stretch += size
@@ -207,10 +207,10 @@ class Timeline:
                 pinned.append(choice)
         return kept, pinned
 
-    def _stays(self, root: Storage, dropped: Sequence[Gap]) -> Iterator[Stay]:
+    def _stays(self, root: Storage, dropped: Sequence[Interval]) -> Iterator[Stay]:
         usage, end = self.usages[root], len(self.blocks)
-        firsts = [usage.uses[0], *(gap.before for gap in dropped)]
-        lasts = [*(gap.after for gap in dropped), usage.uses[-1]]
+        firsts = [usage.uses[0], *(interval.before for interval in dropped)]
+        lasts = [*(interval.after for interval in dropped), usage.uses[-1]]
         from_disk = [*firsts[1:], *usage.streamed, *[end] * (root.home == Home.STATE)]
         for first, last, previous, following in zip(firsts, lasts, [-1, *lasts], [*firsts[1:], end], strict=False):
             # It cannot be loaded before it is on disk.
@@ -249,13 +249,13 @@ class Timeline:
         """The cheapest that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
         live, room = self.needed.copy(), max(capacity, self.floor_bytes) - self.fixed_bytes
         kept, pinned = self._keep(live, room, share)
-        dropped: dict[Storage, list[Gap]] = {root: [] for root, usage in self.usages.items() if usage.uses}
+        dropped: dict[Storage, list[Interval]] = {root: [] for root, usage in self.usages.items() if usage.uses}
         for root in self.fixed + pinned:
             dropped.pop(root, None)
-        for gap in self.gaps + self.swaps:
-            if gap not in kept:
-                dropped[gap.root].append(gap)
-        stays = [stay for root, gaps in dropped.items() for stay in self._stays(root, sorted(gaps))]
+        for interval in self.intervals + self.swaps:
+            if interval not in kept:
+                dropped[interval.root].append(interval)
+        stays = [stay for root, intervals in dropped.items() for stay in self._stays(root, sorted(intervals))]
         if capacity == math.inf:
             room = live.max()  # Or a swap's transfers would take back the memory that it frees.
         self._overlap(stays, live, room, leads)

@@ -30,7 +30,7 @@ from holdall.plan.schedule import (
 LOOKAHEAD_SHARE = 0.05  # Of a run's time: the furthest that a transfer is moved from its use.
 
 
-class Found(NamedTuple):
+class Solution(NamedTuple):
     schedule: Schedule
     residency: Residency
 

@@ -43,7 +43,7 @@ def panel_widths(blocks: Iterable[Block], never_whole: Set[Storage]) -> dict[Sto
 
 def _streamed(loop: Loop, position: int, panels: Mapping[Storage, int]) -> Iterator[Move]:
     for (_, whole, span_bytes, loads, stores), inner, repeats in streams_in([loop]):
-        runs = span_bytes // panels[whole] if whole in panels else whole.size // span_bytes * inner.turns
+        runs = span_bytes // panels[whole] if whole in panels else whole.size // span_bytes * inner.iterations
         for writes in [False] * loads + [True] * stores:
             yield Move(position, position, whole.size * repeats, writes, runs * repeats)
 
@@ -68,7 +68,7 @@ def simulate(blocks: Sequence[Block], moves: Iterable[Move], panels: Mapping[Sto
             disk_free = done_by[move.due] = max(disk_free, now) + busy(move)
         now = max(now, done_by.get(position, 0.0))
         if isinstance(block, Loop) and (streaming := sum(map(busy, _streamed(block, position, panels)))):
-            hidden = min(streaming, block.seconds) * (1 - 1 / block.turns) if block.slots == 2 else 0
+            hidden = min(streaming, block.seconds) * (1 - 1 / block.iterations) if block.slots == 2 else 0
             now = disk_free = max(now, disk_free) + block.seconds + streaming - hidden
         elif block:
             now += block.seconds

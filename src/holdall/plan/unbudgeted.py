@@ -10,10 +10,10 @@ from holdall.plan.costs import DiskCosts
 from holdall.plan.order import ordered
 from holdall.plan.problem import Task, replaced_by
 from holdall.plan.residency import Timeline
-from holdall.plan.scheduler import Found, Scheduler
+from holdall.plan.scheduler import Scheduler, Solution
 
 
-def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: int | None = None) -> Found:
+def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: int | None = None) -> Solution:
     """With the levers that cost no time, or with none. Without an `effort`, its offsets are left to the caller."""
     blocks = ordered(tasks) if optimize else sorted(tasks, key=lambda task: bool(replaced_by(task)))
     timeline = Timeline(blocks, in_place_roots(blocks) if optimize else weight_roots(blocks), disk, spill=False)
@@ -21,4 +21,4 @@ def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: i
     scheduler = Scheduler(timeline, residency)
     if effort is not None:
         scheduler.place(effort)
-    return Found(scheduler.finish(), residency)
+    return Solution(scheduler.finish(), residency)

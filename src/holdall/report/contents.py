@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import chain
 from typing import NamedTuple
 
 from holdall.compiler.lowering import Slot
@@ -13,7 +14,7 @@ from holdall.ir.types import show_shape
 from holdall.plan.problem import Home, Storage, aligned
 from holdall.plan.residency import pinned_bytes
 from holdall.report.attribution import NO_LAYER, Phase
-from holdall.report.steps import Anatomy
+from holdall.report.steps import PlanSteps
 
 OUTSIDE = -1  # The offset of what is not in the arena.
 
@@ -40,23 +41,18 @@ class Holding(NamedTuple):
     offset: int
 
 
-class _Write(NamedTuple):
-    position: int
-    slot: Slot
-
-
 class Contents:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy, self._sized, self._slots = anatomy, anatomy.sized, anatomy.lowered.slots
-        self._sizes = anatomy.bound.sizes.tolist()
-        self._held_sizes = anatomy.sized.laid_out(anatomy.bound).sizes.tolist()
+    def __init__(self, steps: PlanSteps) -> None:
+        self._steps, self._sized, self._slots = steps, steps.sized, steps.lowered.slots
+        self._sizes = steps.bound.sizes.tolist()
         self._kinds: dict[Slot, Kind] = {}
         self._layers: dict[Slot, str] = {}
         self._classify()
-        self._writes = self._writes_by_buffer()
-        self._last_made = {slot: position for position, slot in sorted(_all(self._writes), key=lambda x: x.position)}
+        self._writes = self._sized.outline.writes(steps.lowered)
+        in_order = sorted(chain.from_iterable(self._writes.values()), key=lambda write: write.position)
+        self._last_made = {slot: position for position, slot in in_order}
         self.holdings = [*self._outside(), *self._inside()]
-        self.peak_position = int(anatomy.held_bytes().argmax()) if anatomy.steps else 0
+        self.peak_position = int(steps.held_bytes().argmax()) if steps.calls else 0
 
     def at_peak(self) -> list[Holding]:
         return [each for each in self.holdings if each.lower <= self.peak_position < each.upper]
@@ -69,7 +65,7 @@ class Contents:
 
     def plain_by_kind(self) -> Counter[Kind]:
         """With a buffer for each value, all of which are alive at once."""
-        sizes = Counter({Kind.SCRATCH: int(self._anatomy.bound.scratch.max(initial=0))})
+        sizes = Counter({Kind.SCRATCH: int(self._steps.bound.scratch.max(initial=0))})
         for slot, kind in self._kinds.items():
             if slot.home != Home.FEED and not slot.replaces:
                 sizes[kind] += self._whole_bytes(slot)
@@ -80,8 +76,8 @@ class Contents:
 
     def _classify(self) -> None:
         """By the first call that touches a slot."""
-        layers, phases, weights = self._anatomy.attribution
-        for call, layer, phase in zip(self._anatomy.lowered.calls, layers, phases, strict=True):
+        layers, phases, weights = self._steps.attribution
+        for call, layer, phase in zip(self._steps.lowered.calls, layers, phases, strict=True):
             for slot in (slot for slot in call.slots if slot not in self._kinds):
                 if slot.home >= Home.HELD:
                     kind = Kind.WEIGHTS if (slot.replaces or slot) in weights else Kind.STATE
@@ -89,17 +85,8 @@ class Contents:
                     kind = Kind.GRADIENTS if phase in (Phase.BACKWARD, Phase.UPDATE) else Kind.ACTIVATIONS
                 self._kinds[slot], self._layers[slot] = kind, layer
 
-    def _writes_by_buffer(self) -> dict[int, list[_Write]]:
-        lowered, outline = self._anatomy.lowered, self._sized.outline
-        writes, buffers = defaultdict(list), iter(outline.operands)
-        for position, call in enumerate(map(lowered.calls.__getitem__, outline.calls)):
-            for index, (slot, buffer) in enumerate(zip(call.slots, buffers, strict=False)):
-                if index >= lowered.signatures[call.signature].input_count:
-                    writes[buffer].append(_Write(position, slot))
-        return writes
-
     def _holding(self, slot: Slot, fate: str, lower: int, upper: int, size: int, offset: int) -> Holding:
-        shape = show_shape(tuple(map(self._anatomy.bound.number, slot.type.shape)))
+        shape = show_shape(tuple(map(self._steps.bound.number, slot.type.shape)))
         kind, layer = self._kinds.get(slot, Kind.WEIGHTS), self._layers.get(slot, NO_LAYER)
         return Holding(slot.name, kind, layer, f"{slot.type.dtype}{shape}", fate, lower, upper, size, offset)
 
@@ -108,7 +95,7 @@ class Contents:
         for slot, in_file in self._sized.encoded.externals:
             if not in_file and slot.home != Home.FEED:
                 fate = fates.get(slot.home, "in memory for the whole run")
-                yield self._holding(slot, fate, 0, len(self._anatomy.steps), self._whole_bytes(slot), OUTSIDE)
+                yield self._holding(slot, fate, 0, len(self._steps.calls), self._whole_bytes(slot), OUTSIDE)
 
     def _inside(self) -> Iterator[Holding]:
         sized = self._sized
@@ -116,7 +103,7 @@ class Contents:
         for buffer, (lower, upper), row in places:
             _, offset, size = row.tolist()
             if size and sized.outline.slots[buffer] == SCRATCH:
-                work = self._anatomy.steps[lower]
+                work = self._steps.calls[lower]
                 fate = f"working space of one {work.op} call"
                 yield Holding(f"scratch of {work.name}", Kind.SCRATCH, work.layer, "", fate, lower, upper, size, offset)
             elif size:
@@ -126,7 +113,7 @@ class Contents:
         """One for each kind of value that is written to the buffer in place."""
         slot, writes = self._slots[self._sized.outline.slots[buffer]], self._writes.get(buffer, [])
         origin = self._origin(buffer, slot, lower)
-        pieces = "" if aligned(size) == aligned(self._held_sizes[slot.index]) else "a piece at a time: "
+        pieces = "" if aligned(size) == aligned(self._sizes[slot.index]) else "a piece at a time: "
         for position, tenant in writes:
             if self._kinds[tenant] != self._kinds.get(slot) and position > lower:
                 fate = f"{pieces}{origin}, then overwritten in place by {tenant.name}"
@@ -144,7 +131,3 @@ class Contents:
             return "read from the model file" if slot.home == Home.FILE else "read from the spill file"
         position = next((write.position for write in self._writes.get(buffer, [])), lower)
         return "recomputed" if self._sized.outline.recomputed[position] else "computed"
-
-
-def _all(writes: dict[int, list[_Write]]) -> Iterator[_Write]:
-    return (write for each in writes.values() for write in each)

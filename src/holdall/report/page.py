@@ -47,8 +47,8 @@ def render(data: dict[str, Any]) -> str:
 
 
 def page_data(report: PlanReport, title: str) -> dict[str, Any]:
-    anatomy = report.anatomy
-    shapes = {name: tuple(map(anatomy.bound.number, each.shape)) for name, each in anatomy.lowered.inputs.items()}
+    steps = report.steps
+    shapes = {name: tuple(map(steps.bound.number, each.shape)) for name, each in steps.lowered.inputs.items()}
     return {
         "title": printable(title),
         "inputs": [printable(f"{name} {show_shape(shape)}") for name, shape in shapes.items() if shape],
@@ -61,8 +61,8 @@ def page_data(report: PlanReport, title: str) -> dict[str, Any]:
         "peaks": report.peaks,
         "points": [point._asdict() for point in report.points],
         "peakStep": report.contents.peak_position,
-        "loops": anatomy.loops,
-        "steps": _columns(anatomy.steps, Work._fields),
+        "loops": steps.loops,
+        "steps": _columns(steps.calls, Work._fields),
         "buffers": _columns(report.contents.holdings, Holding._fields),
     }
 

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from holdall.base.units import format_size
+from holdall.compiler.summary import PlanSummary
 from holdall.report.attribution import Phase
 from holdall.report.contents import Contents, Kind
-from holdall.report.steps import Anatomy
+from holdall.report.steps import PlanSteps
 from holdall.report.sweep import Allowance, Batches, Point, Sweep
 from holdall.report.terminal import counted, format_seconds
-from holdall.runtime.summary import Plan
 
 TEXT_COLUMNS = 100
 BAR_CELLS = 48
@@ -25,11 +25,11 @@ OVERHEAD, GAPS = "Python and data", "gaps"
 class PlanReport:
     """Each part is worked out once, when it is first asked for. `points` and `batches` take several searches."""
 
-    def __init__(self, plan: Plan, allowance: Allowance | None = None) -> None:
-        plan = plan._largest_stage or plan
+    def __init__(self, plan: PlanSummary, allowance: Allowance | None = None) -> None:
+        plan = plan.largest_stage or plan
         self.plan, self.allowance = plan, allowance or Allowance.of(plan)
-        self.anatomy = Anatomy(plan._source)
-        self.contents = Contents(self.anatomy)
+        self.steps = PlanSteps(plan.origin)
+        self.contents = Contents(self.steps)
         self._sweep = Sweep(plan, self.allowance)
 
     @cached_property
@@ -44,7 +44,7 @@ class PlanReport:
     def peaks(self) -> dict[str, dict[str, int]]:
         """What fills the peak of the plain plan, of the plan with no budget, and of this one."""
         free = self._sweep.unbudgeted
-        unbudgeted = Contents(Anatomy(self.plan._source._replace(sized=free)))
+        unbudgeted = Contents(PlanSteps(self.plan.origin._replace(sized=free)))
         return {
             "plain": self._parts(self.contents.plain_by_kind(), self.plan.plain_bytes),
             "unbudgeted": self._parts(unbudgeted.peak_by_kind(), free.peak_bytes),
@@ -57,7 +57,7 @@ class PlanReport:
 
     @property
     def unit(self) -> str:
-        return "step" if any(work.phase == Phase.UPDATE for work in self.anatomy.steps) else "run"
+        return "step" if any(work.phase == Phase.UPDATE for work in self.steps.calls) else "run"
 
     def cause(self) -> str:
         """What takes the memory when nothing holds it back."""
@@ -70,8 +70,8 @@ class PlanReport:
     def levers(self) -> str:
         """What this plan does to need less."""
         plan, done = self.plan, []
-        if tiled := sum(work.turns > 1 for work in self.anatomy.steps):
-            done.append(f"cuts {tiled:,} of its {counted(len(self.anatomy.steps), 'kernel call')} into pieces")
+        if tiled := sum(work.iterations > 1 for work in self.steps.calls):
+            done.append(f"cuts {tiled:,} of its {counted(len(self.steps.calls), 'kernel call')} into pieces")
         if plan.recomputed_flops:
             done.append(
                 f"recomputes {_share(plan.recomputed_flops, plan.flops - plan.recomputed_flops)} of its arithmetic"
@@ -98,14 +98,14 @@ class PlanReport:
         return f"The largest batch that fits in {budget} is {largest:,}; {speed}."
 
     def summary_lines(self) -> Iterator[str]:
-        if not self.anatomy.steps:
+        if not self.steps.calls:
             return
         yield from (*textwrap.wrap(f"{self.cause()} {self.levers()}", TEXT_COLUMNS), "")
         yield from _table({"this plan": self.peaks["current"], "no budget": self.peaks["unbudgeted"]})
         layers = Counter[str]()
         for each in self.contents.at_peak():
             layers[each.layer] += each.size
-        work = self.anatomy.steps[self.contents.peak_position]
+        work = self.steps.calls[self.contents.peak_position]
         yield from ("", f"by layer, during the {work.phase} {work.op} of {work.layer}")
         listed = [each for each in layers.most_common(LISTED_LAYERS) if each[1] * 100 >= layers.total()]
         if others := len(layers) - len(listed):

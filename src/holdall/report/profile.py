@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from holdall.io.atomic import atomic_write
-from holdall.report.steps import Anatomy, Work
+from holdall.report.steps import PlanSteps, Work
 from holdall.runtime.profiler import Profiler
 
 EVENTS_IN_A_WRITE = 256
@@ -21,23 +21,23 @@ _GROUPS: dict[str, Callable[[Work], str]] = {
 }
 
 
-def profile_figures(profiler: Profiler, anatomy: Anatomy) -> dict[str, Any]:
+def profile_figures(profiler: Profiler, steps: PlanSteps) -> dict[str, Any]:
     """The mean of the runs. Each group's rows start with the costliest."""
     seconds, waits = (profiler.totals / (1e9 * profiler.runs)).T.tolist()
     figures = {"runs": profiler.runs, "kernel_seconds": sum(seconds), "disk_wait_seconds": sum(waits)}
     for group, key in _GROUPS.items():
         sums: dict[str, dict[str, Any]] = defaultdict(lambda: {"seconds": 0.0, "calls": 0, "flops": 0, "bytes": 0})
-        for work, taken in zip(anatomy.steps, seconds, strict=False):
+        for work, taken in zip(steps.calls, seconds, strict=False):
             row = sums[key(work)]
-            for column, amount in zip(row, (taken, work.turns, work.flops, work.touched_bytes), strict=True):
+            for column, amount in zip(row, (taken, work.iterations, work.flops, work.touched_bytes), strict=True):
                 row[column] += amount
         figures[group] = sorted(({"name": name, **row} for name, row in sums.items()), key=lambda row: -row["seconds"])
     return figures
 
 
-def save_trace(path: str, profiler: Profiler, anatomy: Anatomy) -> None:
+def save_trace(path: str, profiler: Profiler, steps: PlanSteps) -> None:
     """Writes a few events at a time, since the budget still holds."""
-    events, opening = _trace_events(profiler, anatomy), '{"displayTimeUnit": "ms", "traceEvents": [\n'
+    events, opening = _trace_events(profiler, steps), '{"displayTimeUnit": "ms", "traceEvents": [\n'
     with atomic_write(path) as file:
         while some := list(islice(events, EVENTS_IN_A_WRITE)):
             file.write((opening + ",\n".join(map(json.dumps, some))).encode())
@@ -45,9 +45,9 @@ def save_trace(path: str, profiler: Profiler, anatomy: Anatomy) -> None:
         file.write(b"\n]}\n")
 
 
-def _trace_events(profiler: Profiler, anatomy: Anatomy) -> Iterator[dict[str, Any]]:
+def _trace_events(profiler: Profiler, steps: PlanSteps) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "holdall"}}
-    held, shown = anatomy.held_bytes().tolist(), None
+    held, shown = steps.held_bytes().tolist(), None
     for event in profiler.events:
         position, is_wait, start, end = event.tolist()
         moment = {"pid": 1, "tid": 1, "ts": start / 1000}
@@ -55,8 +55,8 @@ def _trace_events(profiler: Profiler, anatomy: Anatomy) -> Iterator[dict[str, An
         if is_wait:
             yield {**span, "name": "waiting for the disk", "cat": "disk"}
             continue
-        work = anatomy.steps[position]
-        details = {"node": work.name, "layer": work.layer, "shapes": work.shapes, "pieces": work.turns}
+        work = steps.calls[position]
+        details = {"node": work.name, "layer": work.layer, "shapes": work.shapes, "pieces": work.iterations}
         yield {**span, "name": work.op, "cat": work.phase, "args": details}
         if held[position] != shown:
             shown = held[position]

@@ -9,42 +9,42 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall.compiler.lowering import Signature
+from holdall.compiler.summary import Origin
 from holdall.ir.types import Array, show_shape
 from holdall.plan.problem import live_bytes
 from holdall.report.attribution import Phase, attribute
-from holdall.runtime.summary import Source
 
 
 class Work(NamedTuple):
-    """One position of the plan. The figures are for all of its `turns`, and the shapes are those of whole operands."""
+    """One kernel call of a plan. The figures are for all its `iterations`, and the shapes are of whole operands."""
 
     name: str
     op: str
     shapes: str
     layer: str
     phase: Phase
-    turns: int
+    iterations: int
     flops: int
     touched_bytes: int
 
 
-class Anatomy:
-    def __init__(self, source: Source) -> None:
-        compiler, bindings, _, sized = source
+class PlanSteps:
+    def __init__(self, origin: Origin) -> None:
+        compiler, bindings, _, sized = origin
         self.bound, self.sized = compiler.bind(bindings), sized
         self.lowered, self._outline = compiler.lowered, sized.outline
         self.attribution = attribute(self.lowered)
 
     @cached_property
-    def steps(self) -> list[Work]:
+    def calls(self) -> list[Work]:
         operands = [self._operands(signature) for signature in self.lowered.signatures]
         outline, (layers, phases, _) = self._outline, self.attribution
         steps = []
-        for index, turns, recomputed in zip(outline.calls, outline.turns, outline.recomputed, strict=True):
+        for index, iterations, recomputed in zip(outline.calls, outline.iterations, outline.recomputed, strict=True):
             call, flops = self.lowered.calls[index], int(self.bound.flops[index])
             op, (shapes, touched) = self.lowered.signatures[call.signature].kernel, operands[call.signature]
             phase = Phase.RECOMPUTED if recomputed else phases[index]
-            steps.append(Work(call.name, op, shapes, layers[index], phase, turns, flops, touched))
+            steps.append(Work(call.name, op, shapes, layers[index], phase, iterations, flops, touched))
         return steps
 
     def _operands(self, signature: Signature) -> tuple[str, int]:

@@ -11,10 +11,10 @@ import numpy as np
 from holdall.base.errors import InputError
 from holdall.base.units import MIB
 from holdall.compiler.binding import Bound
-from holdall.compiler.compiler import Sized
+from holdall.compiler.sized import SizedSchedule
+from holdall.compiler.summary import PlanSummary
 from holdall.ir.sizes import symbol_name
 from holdall.plan.problem import Home, aligned
-from holdall.runtime.summary import Plan
 
 BUDGETS_BETWEEN = 5
 LARGEST_BATCH_TRIED = 4096
@@ -28,8 +28,8 @@ class Allowance(NamedTuple):
     margin_bytes: int = 0  # By which the overhead may differ in another process.
 
     @classmethod
-    def of(cls, plan: Plan) -> Allowance:
-        budget = plan._source.budget
+    def of(cls, plan: PlanSummary) -> Allowance:
+        budget = plan.origin.budget
         return cls(plan.peak_bytes if budget == "min" else budget)
 
     @property
@@ -63,8 +63,8 @@ class Batches(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, plan: Plan, allowance: Allowance) -> None:
-        compiler, self._bindings, _, self._current = plan._source
+    def __init__(self, plan: PlanSummary, allowance: Allowance) -> None:
+        compiler, self._bindings, _, self._current = plan.origin
         self._compiler = compiler.with_settings(compiler.settings)  # A copy, since its session may be planning too.
         self._bound, self._allowance = self._compiler.bind(self._bindings), allowance
         self.unbudgeted = self._compiler.sized(self._bound, None)
@@ -89,7 +89,7 @@ class Sweep:
                 points[budget] = self._point(budget, sized)
         return sorted(points.values())
 
-    def _point(self, budget_bytes: int, sized: Sized) -> Point:
+    def _point(self, budget_bytes: int, sized: SizedSchedule) -> Point:
         seconds = sized.outline.seconds
         if not (sized.read_bytes or sized.written_bytes or sized.outline.loops):  # It may be made for other sizes.
             tasks = self._bound.tasks()

@@ -1,7 +1,6 @@
-"""Compiles graphs into checked plans, and runs them."""
+"""Runs compiled programs: the session, its weights, the arena, the spill file, and stages."""
 
 from holdall.runtime.options import Options
 from holdall.runtime.session import Session
-from holdall.runtime.summary import Plan
 
-__all__ = ["Options", "Plan", "Session"]
+__all__ = ["Options", "Session"]

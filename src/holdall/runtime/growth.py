@@ -44,14 +44,14 @@ class GrowingSession(Session):
     def _planned(self, compiler: Compiler, bindings: dict[str, int]) -> tuple[Executable, Bound]:
         key = tuple(self._largest.values())
         if self._ceiling is None or self._executables.get(key) is not self._ceiling[0]:  # A new budget drops all plans.
-            growing = compiler.with_settings(compiler.settings._replace(spill=False, gaps=False, growing=True))
+            growing = compiler.with_settings(compiler.settings._replace(spill=False, growing=True))
             self._executables[key] = executable = growing.executable(bindings, self._budget)
             self._ceiling = executable, growing.bind(bindings)
         return self._ceiling
 
 
 def _shrunk(ceiling: Executable, bound: Bound) -> Executable:
-    words = ceiling.plan._source.sized.words(bound)
+    words = ceiling.plan.origin.sized.words(bound)
     rows = words.buffers.copy()
     is_external = rows[:, 0] > SPILL
     rows[is_external, 2] = np.minimum(rows[is_external, 2], words.spaces[rows[is_external, 0], 0])

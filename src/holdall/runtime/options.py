@@ -3,17 +3,15 @@
 import operator
 import os
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
 from holdall.base.errors import InputError
 from holdall.base.settings import single
-from holdall.base.units import parse_size
+from holdall.base.units import Budget, parse_size
 from holdall.rewrite.config import RewriterConfig, checked_config
 from holdall.system.limits import auto_budget
 from holdall.system.threads import default_threads
 
 MAX_THREADS = 1024
-Budget: TypeAlias = int | Literal["min"] | None
 
 
 @dataclass(frozen=True)
@@ -24,9 +22,6 @@ class Options:
     spill_dir: str | os.PathLike[str] | None = None
     optimize: bool = True
     rewriter: RewriterConfig | None = None
-    apart: frozenset[str] = frozenset()  # Values of the rewritten graph, by name, that share no memory.
-    pools_by_type: bool = False  # With no budget, only values of one element type and shape share memory.
-    gaps: bool = True  # With memory to spare, wide rows are spaced out for speed.
 
     def __post_init__(self) -> None:
         for name in ("budget", "threads", "spill", "spill_dir", "optimize"):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from holdall import _native
+from holdall.compiler.summary import PlanSummary
 from holdall.ir.types import Array
-from holdall.runtime.summary import Plan
 
 TRACED_EVENTS = 1 << 16
 
@@ -21,16 +21,16 @@ class Profiler:
     """
 
     def __init__(self) -> None:
-        self.plan: Plan | None = None
+        self.plan: PlanSummary | None = None
         self.totals = np.zeros((0, 2), np.int64)
         self._events = np.empty((TRACED_EVENTS, 4), np.int64)
         self._last, self._started = _native.Outcome(), 0
 
-    def outcome_for(self, plan: Plan, is_stage: bool) -> _native.Outcome:
+    def outcome_for(self, plan: PlanSummary, is_stage: bool) -> _native.Outcome:
         outcome = _native.Outcome()
         if self.plan is None or (is_stage and plan.flops > self.plan.flops):
             self._started = 0
-            self.plan, self.totals = plan, np.zeros((len(plan._source.sized.outline.calls) + 1, 2), np.int64)
+            self.plan, self.totals = plan, np.zeros((len(plan.origin.sized.outline.calls) + 1, 2), np.int64)
         if plan is self.plan:
             self._last, self._started = outcome, self._started + 1
             if self._started == 2:

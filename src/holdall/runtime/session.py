@@ -16,8 +16,9 @@ import numpy as np
 from holdall import _native
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.recent import Recent
-from holdall.base.units import MIB
-from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, Settings
+from holdall.base.units import MIB, Budget
+from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, NewCompiler, Settings
+from holdall.compiler.summary import PlanSummary
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType, show_shapes
 from holdall.ir.weights import Weights
@@ -28,11 +29,10 @@ from holdall.plan.problem import Home
 from holdall.rewrite.pipeline import optimized
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
-from holdall.runtime.options import Budget, Options
+from holdall.runtime.options import Options
 from holdall.runtime.sharing import Share
 from holdall.runtime.spill import default_folder, new_disk, wants_direct_io
 from holdall.runtime.state import Place, State
-from holdall.runtime.summary import Plan
 from holdall.system.forks import ForkAware
 from holdall.system.threads import new_team
 
@@ -57,6 +57,7 @@ class Session(ForkAware):
         is_optimized: The passes of `options` have run on `graph` already, though not on those of `graph_for`.
         like: A session of the same graph and store, whose compiled form this one shares.
         arena: One to take turns in with other sessions.
+        new_compiler: Makes the compiler of the graph, or of each of its stages.
     """
 
     def __init__(
@@ -69,21 +70,16 @@ class Session(ForkAware):
         is_optimized: bool = False,
         like: Session | None = None,
         arena: Arena | None = None,
+        new_compiler: NewCompiler = Compiler,
     ) -> None:
         self._budget = options.budget_bytes()
         self._settings = Settings(
-            options.thread_count(),
-            bool(options.spill),
-            bool(options.optimize),
-            wants_direct_io(),
-            options.rewriter,
-            options.apart,
-            options.pools_by_type and self._budget is None,
-            options.gaps and options.optimize,
+            options.thread_count(), bool(options.spill), bool(options.optimize), wants_direct_io(), options.rewriter
         )
+        self._new_compiler = new_compiler
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
         self.disk_wait_seconds = 0.0  # Of the last run.
-        self.last_plan: Callable[[], Plan] | None = None  # What the last run in stages came to.
+        self.last_plan: Callable[[], PlanSummary] | None = None  # What the last run in stages came to.
         self.reworded: Callable[[BudgetError], BudgetError] = lambda same: same  # For one in the middle of a run.
         self.profiler: Profiler | None = None
         self.counts_plans = True  # False where whoever sets the budget has measured them already.
@@ -111,10 +107,11 @@ class Session(ForkAware):
 
     def _compiled(self, graph: Graph, store: Weights, is_optimized: bool = False) -> Compiler | Staged:
         if not graph.is_staged:
-            return Compiler(graph if is_optimized else optimized(graph, self._settings.rewriter), store, self._settings)
+            graph = graph if is_optimized else optimized(graph, self._settings.rewriter)
+            return self._new_compiler(graph, store, self._settings, ())
         from holdall.runtime.staging import Staged
 
-        return Staged(graph, store, self._settings)
+        return Staged(graph, store, self._settings, self._new_compiler)
 
     def after_fork_in_child(self) -> None:
         self._team = new_team(self._settings.workers)
@@ -153,7 +150,7 @@ class Session(ForkAware):
             self._budget, self._planning_bytes = budget, 0
             self._executables.clear()
 
-    def lend_budget(self) -> Budget:
+    def release_budget(self) -> Budget:
         """Gives up the arena, mapped weights and threads, so that another session can run in the budget returned."""
         with self._lock:
             self._arena.free()
@@ -163,7 +160,7 @@ class Session(ForkAware):
             self._share.admit(partial(self._plans_inside, None))
         return self._budget
 
-    def plan(self, shapes: Mapping[str, Any]) -> Plan:
+    def plan(self, shapes: Mapping[str, Any]) -> PlanSummary:
         checked = checked_shapes(shapes, self._compiler.inputs)
         with self._turn(checked):
             return self._executable(checked).plan
@@ -179,7 +176,7 @@ class Session(ForkAware):
             return self._lock
         return self._share.turn(tuple(shapes.values()), partial(self._plans_inside, shapes))
 
-    def _plans_inside(self, shapes: Shapes | None, budget: int) -> dict[Hashable, Plan | None]:
+    def _plans_inside(self, shapes: Shapes | None, budget: int) -> dict[Hashable, PlanSummary | None]:
         """Takes a new share of the process's memory, and plans these shapes. With none, it claims the whole share."""
         if budget != self._budget:
             self._budget, self._planning_bytes = budget, 0
@@ -200,10 +197,6 @@ class Session(ForkAware):
         """Those that are known before a run: all, or for a run in stages none."""
         executable = self._straight(shapes)
         return executable.output_shapes if executable else {}
-
-    def tenants(self, shapes: Mapping[str, Any]) -> list[list[str]]:
-        """For each of the plan's buffers, the values that are written to it, in order."""
-        return self.plan(shapes)._source.sized.tenants()
 
     def reserve(self, shapes: Mapping[str, Any]) -> None:
         """Takes the disk space that runs at these shapes need, or raises SpillError. A stage takes its own."""

@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 from holdall.base.errors import BudgetError
 from holdall.base.units import format_size
+from holdall.compiler.summary import PlanSummary
 from holdall.rewrite.config import RewriterConfig
 from holdall.runtime.arena import Arena
 from holdall.runtime.state import State
-from holdall.runtime.summary import Plan
 from holdall.system.forks import Lock
 from holdall.system.limits import auto_budget
 
 NOTICED_CHANGE = 1 / 32  # Of the free memory. Following every small change would cost a search each time.
 
 # Takes a budget and gives all of a session's plans inside it, by their shapes. A run in stages has None.
-Planner = Callable[[int], Mapping[Hashable, Plan | None]]
+Planner = Callable[[int], Mapping[Hashable, PlanSummary | None]]
 
 
 class Claim(NamedTuple):
@@ -109,7 +109,7 @@ class Share:
         with _pool.lock:
             _pool.shares.discard(self)
 
-    def _planned(self, planner: Planner, budget: int) -> Mapping[Hashable, Plan | None]:
+    def _planned(self, planner: Planner, budget: int) -> Mapping[Hashable, PlanSummary | None]:
         with self.state.lock:
             self._admitted = set()
             if sum(self._claim) > budget:
@@ -146,7 +146,7 @@ def _local_ranks(rewriter: RewriterConfig | None) -> int:
     return world().local_size if may_have_peers() else 1
 
 
-def _claim_of(plans: Iterable[Plan | None], budget: int) -> Claim:
+def _claim_of(plans: Iterable[PlanSummary | None], budget: int) -> Claim:
     peak_bytes = fixed_bytes = 0
     for plan in plans:
         if plan is None:  # Stages are planned only as a run reaches them.

@@ -14,8 +14,9 @@ import numpy as np
 
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.recent import Recent
-from holdall.base.units import format_size
-from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, Settings
+from holdall.base.units import Budget, format_size
+from holdall.compiler.compiler import CACHED_PLANS, Compiler, Executable, NewCompiler, Settings
+from holdall.compiler.summary import PlanSummary
 from holdall.control.branches import Cond
 from holdall.control.loops import Loop
 from holdall.control.stages import Course, Stage
@@ -30,8 +31,6 @@ from holdall.ops.substitution import bound, replayed
 from holdall.ops.tensor import Tensor
 from holdall.plan.problem import Home, aligned
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime.options import Budget
-from holdall.runtime.summary import Plan
 
 _ADDED_UP = ("flops", "recomputed_flops", "read_bytes", "written_bytes")
 _LARGEST = ("arena_bytes", "max_live_bytes", "spill_bytes")
@@ -76,9 +75,9 @@ class _Compiled:
         return self._plans.use(key)
 
 
-def _suits(plan: Plan, room: int) -> bool:
+def _suits(plan: PlanSummary, room: int) -> bool:
     """Whether it fits, and was not made for so much less that another could be faster."""
-    made_for = plan._source.budget
+    made_for = plan.origin.budget
     is_cramped = isinstance(made_for, int) and room > 2 * made_for
     return plan.peak_bytes <= room and not is_cramped
 
@@ -101,7 +100,8 @@ def _straight(stage: Stage, weights: Sequence[str | None], sizes: Sizes) -> Grap
 class Staged:
     """What `Compiler` is to a straight graph."""
 
-    def __init__(self, graph: Graph, weights: Weights, settings: Settings) -> None:
+    def __init__(self, graph: Graph, weights: Weights, settings: Settings, new_compiler: NewCompiler) -> None:
+        self._new_compiler = new_compiler
         self.graph, self.course, self.settings = graph, Course(graph), settings
         self.weights = {name: weights[name] for name in graph.parameters}
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
@@ -109,7 +109,7 @@ class Staged:
         self._compiled: weakref.WeakKeyDictionary[Stage, dict[object, _Compiled]] = weakref.WeakKeyDictionary()
 
     def with_settings(self, settings: Settings) -> Staged:
-        return Staged(self.graph, self.weights, settings)
+        return Staged(self.graph, self.weights, settings, self._new_compiler)
 
     def accepts(self, bindings: Mapping[str, int]) -> bool:
         return all(bindings.values()) and all(each.holds(bindings) for each in self._assumptions)
@@ -119,7 +119,7 @@ class Staged:
 
     def compiler(self, graph: Graph) -> Compiler:
         graph = optimized(graph, self.settings.rewriter)
-        return Compiler(graph, self.weights, self.settings, changing=self.graph.updates.keys())
+        return self._new_compiler(graph, self.weights, self.settings, self.graph.updates.keys())
 
     def compiled(self, stage: Stage, weights: tuple[str | None, ...]) -> _Compiled:
         forms = self._compiled.setdefault(stage, {})
@@ -145,7 +145,7 @@ class StagedRuns:
         self.staged, self.sizes, self.budget = staged, sizes, budget
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> PlanSummary:
         """Of the stages that come before the first measured size, with each branch and one turn of each loop."""
         forecast = _Forecast(self)
         with contextlib.suppress(_Unknown):
@@ -156,7 +156,7 @@ class StagedRuns:
 
     def run(
         self, feed: Mapping[str, Array], into: Mapping[str, Array], weights: Weights, launch: Launch
-    ) -> tuple[dict[str, Array], Callable[[], Plan]]:
+    ) -> tuple[dict[str, Array], Callable[[], PlanSummary]]:
         """The outputs, and what gives the figures of the stages that ran."""
         run = _Run(self, into, weights, launch)
         try:
@@ -215,22 +215,22 @@ class _Figures:
         self._staged = staged
         self._added = dict.fromkeys(_ADDED_UP, 0)
         self._most = dict.fromkeys(_LARGEST, 0)
-        self._largest: Plan | None = None
+        self._largest: PlanSummary | None = None
 
-    def add(self, plan: Plan, other_bytes: int) -> None:
+    def add(self, plan: PlanSummary, other_bytes: int) -> None:
         self._plain_bytes = max(self._plain_bytes, plan.plain_bytes + other_bytes)
         self._added = {key: total + getattr(plan, key) for key, total in self._added.items()}
         self._most = {key: max(most, getattr(plan, key)) for key, most in self._most.items()}
         if self._largest is None or plan.peak_bytes > self._largest.peak_bytes:
             self._largest = plan
 
-    def plan(self) -> Plan:
+    def plan(self) -> PlanSummary:
         """With the buffers of the largest stage."""
         largest = self._largest or self._staged.compiler(Graph({}, {}, (), {})).executable({}, None).plan
         figures: dict[str, Any] = {**self._added, **self._most}
         figures["weight_bytes"] = sum(weight.nbytes for weight in self._staged.weights.values())
         return replace(
-            largest, _largest_stage=largest, peak_bytes=self.peak_bytes, plain_bytes=self._plain_bytes, **figures
+            largest, largest_stage=largest, peak_bytes=self.peak_bytes, plain_bytes=self._plain_bytes, **figures
         )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numpy.typing import ArrayLike
 
 from holdall.api.model import Model
+from holdall.api.plan import Plan, public_plan
 from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
 from holdall.ir.graph import Graph
@@ -15,7 +16,7 @@ from holdall.optim import AdamW, Optimizer
 from holdall.optim.base import checked_setting
 from holdall.optim.schedule import Schedule
 from holdall.rewrite.config import RewriterConfig
-from holdall.runtime import Options, Plan
+from holdall.runtime import Options
 from holdall.runtime.feeds import Shapes
 from holdall.train import checkpoints
 from holdall.train.losses import LossFunction
@@ -95,7 +96,7 @@ class Trainer:
 
     def plan(self, shapes: Shapes) -> Plan:
         """The plan of a step on a batch of these shapes. It runs nothing."""
-        return self._training.plan(shapes)
+        return public_plan(self._training.plan(shapes))
 
     def step(self, batch: Mapping[str, ArrayLike]) -> float:
         """Updates the weights once, and returns the loss from before the update.

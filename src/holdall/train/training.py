@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from holdall.api.model import Model
 from holdall.base.errors import DivergedError, HoldallError, InputError
+from holdall.compiler.summary import PlanSummary
 from holdall.io.finite import first_not_finite
 from holdall.io.payloads import elements
 from holdall.ir.graph import Graph
@@ -21,7 +22,7 @@ from holdall.ir.weights import Weights
 from holdall.optim import Optimizer
 from holdall.optim.schedule import Schedule
 from holdall.rewrite.pipeline import optimized
-from holdall.runtime import Options, Plan, Session
+from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.system.ranks import Ranks, world
 from holdall.train import checkpoints
@@ -85,7 +86,7 @@ class Training:
     def graph(self) -> Graph:
         return optimized(self.build_step(self.model.graph, self.targets).graph, self._options.rewriter)
 
-    def plan(self, shapes: Shapes) -> Plan:
+    def plan(self, shapes: Shapes) -> PlanSummary:
         return self._session_for(self.objective.stand_ins(shapes)).plan(self.feed_shapes(shapes))
 
     def step(self, batch: Mapping[str, ArrayLike], *, counts: bool = True) -> float:
@@ -123,7 +124,7 @@ class Training:
 
             options = self._options
             if self._opened:
-                budget = self._opened.lend_budget()
+                budget = self._opened.release_budget()
                 options = replace(options, budget=self.evaluation_bytes or budget)
             self._evaluator = Evaluator(self.task.judged, self.objective, self.weights, options)
         return self._evaluator.figures(map(_as_arrays, batches), self.ranks)

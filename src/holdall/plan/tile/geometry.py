@@ -1,6 +1,6 @@
 """The ways in which one kernel call can be cut.
 
-A cut sees each operand's storage as rows of `span` elements, of which a turn covers the same part. Two calls that
+A cut sees each operand's storage as rows of `span` elements, of which an iteration covers the same part. Two calls that
 cut a storage with one span agree on its pieces, whatever views they have of it.
 """
 
@@ -90,7 +90,7 @@ class Geometry:
         block = 1 if not summed or self.period == 1 else _native.SUM_BLOCK if even else self.period
         return Axis(label, extent, block // math.gcd(block, terms), tuple(dims), tuple(spans), summed)
 
-    def turn_seconds(self, axis: Axis) -> float:
+    def iteration_seconds(self, axis: Axis) -> float:
         """What each further piece costs: a call, a pass over all that is not cut, and shorter runs in the rest."""
         seconds = CALL_SECONDS
         for index, (operand, dim, span) in enumerate(zip(self.operands, axis.dims, axis.span_bytes, strict=True)):

@@ -99,12 +99,12 @@ def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
         if span and (vanishes or rules.streams(storage)):
             tiles[storage] = storage.copy(storage.size // units * piece)
             if not vanishes:
-                # Inside another loop, what a stream writes is a sum that the outer turns add to.
+                # Inside another loop, what a stream writes is a sum that the outer iterations add to.
                 streams.append(
                     Stream(tiles[storage], storage, span, storage not in written or depth > 0, storage in written)
                 )
 
-    turns = -(-units // piece)
+    iterations = -(-units // piece)
     geometries: dict[Task, Geometry] = {}
     for task, axis in members:
         geometry, in_tile = rules.geometry(task), [each in tiles for each in task.reads + task.writes]
@@ -113,7 +113,7 @@ def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
             task,
             reads=tuple(tiles.get(each, each) for each in task.reads),
             writes=tuple(tiles.get(each, each) for each in task.writes),
-            seconds=(task.seconds + (turns - 1) * geometry.turn_seconds(axis)) / turns,
+            seconds=(task.seconds + (iterations - 1) * geometry.iteration_seconds(axis)) / iterations,
             cuts=(*task.cuts, tuple(Cut(dim, span // operand.item_bytes * tile) for operand, dim, span, tile in parts)),
         )
         geometries[inner] = geometry.inside_loop(axis, in_tile, units, piece) if rules.nests else geometry
@@ -137,7 +137,7 @@ def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
         loads=outer(lambda block: block.loads) + tuple(stream.whole for stream in streams if not stream.stores),
         stores=outer(lambda block: block.stores) + tuple(stream.whole for stream in streams if stream.stores),
         steady=frozenset(storage for storage, span in spans.items() if span),
-        seconds=turns * (sum(block.seconds for block in body) + len(streams) * HANDOVER_SECONDS),
+        seconds=iterations * (sum(block.seconds for block in body) + len(streams) * HANDOVER_SECONDS),
     )
 
 

@@ -66,7 +66,7 @@ class Region:
         self.commits = self.checks_pending = False
         self.given_bytes = self.kept_bytes = self.streamed_bytes = self.tile_bytes = self.tile_peak = self.scratch = 0
         self.panelled_streams = 0
-        self.saving = self.turn_seconds = self.stream_seconds = 0.0
+        self.saving = self.iteration_seconds = self.stream_seconds = 0.0
         self.handover_seconds = 0.0  # A task pays this in whichever loop it is, so it bears only on the piece.
         self._add(seed, axis)
 
@@ -144,7 +144,7 @@ class Region:
         self.scratch = max(self.scratch, task.scratch)
         self.checks_pending |= task.checks_data
         self.commits |= bool(replaced_by(task))
-        self.turn_seconds += rules.geometry(task).turn_seconds(axis)
+        self.iteration_seconds += rules.geometry(task).iteration_seconds(axis)
         for write, read in task.overwrites:
             old = task.reads[read]
             if (
@@ -211,10 +211,10 @@ class Region:
             self.stream_seconds += rules.disk.of(size, writes=writes, runs=0)
             in_panels = storage.home == Home.TEMPORARY and storage.size > rules.limit  # As it is never whole.
             self.panelled_streams += sign * (in_panels and span < storage.size)
-            self.turn_seconds += (sign if in_panels else size // span) * rules.disk.run
+            self.iteration_seconds += (sign if in_panels else size // span) * rules.disk.run
             self.handover_seconds += sign * HANDOVER_SECONDS
         else:
-            self.turn_seconds += size * (rules.disk.read + rules.disk.write * writes)
+            self.iteration_seconds += size * (rules.disk.read + rules.disk.write * writes)
 
     def _proposal(self) -> Proposal | None:
         rules, units, quantum = self.rules, self.units, self.quantum
@@ -226,18 +226,20 @@ class Region:
             room = fixed // 8  # Nothing fits, and pieces far smaller than all the rest would gain nothing.
         slots = 2 if (2 * self.streamed_bytes + self.tile_peak) * quantum <= room * units else 1
         unit_bytes = max(slots * self.streamed_bytes + self.tile_peak, 1) / units
-        # A larger piece has fewer turns to pay for, but leaves more of the disk's time exposed, and crowds others out.
+        # A larger piece has fewer iterations to pay for, but exposes more of the disk's time, and crowds others out.
         unit_seconds = (self.stream_seconds / units + unit_bytes * rules.disk.read * rules.thrifty) or 1e-30
         most = min(
-            room / unit_bytes, math.sqrt(units * (self.turn_seconds + self.handover_seconds) / unit_seconds), units - 1
+            room / unit_bytes,
+            math.sqrt(units * (self.iteration_seconds + self.handover_seconds) / unit_seconds),
+            units - 1,
         )
         step = math.lcm(quantum, ROUND_PIECE) if most >= 2 * math.lcm(quantum, ROUND_PIECE) else quantum
         if self.panelled_streams and most > step:
             step <<= int(math.log2(most / step))  # A panel divides every loop's piece, so those had best be alike.
-        turns = math.ceil(units / max(most // step * step, step))
-        piece = math.ceil(units / turns / step) * step
-        exposed = self.stream_seconds / (turns if slots == 2 else 1)
-        saving = self.saving - (turns - 1) * self.turn_seconds - exposed
+        iterations = math.ceil(units / max(most // step * step, step))
+        piece = math.ceil(units / iterations / step) * step
+        exposed = self.stream_seconds / (iterations if slots == 2 else 1)
+        saving = self.saving - (iterations - 1) * self.iteration_seconds - exposed
         return Proposal([], units, piece, slots, fixed + math.ceil(piece * unit_bytes), saving)
 
 

@@ -29,7 +29,7 @@ const ribbons = [
   { title: "layer", items: stretches(steps.layer), fill: () => "rule", gap: 1 },
   {
     title: "loops",
-    items: plan.loops.map(([lower, upper, turns]) => ({ lower, upper, label: `${turns} pieces` })),
+    items: plan.loops.map(([lower, upper, iterations]) => ({ lower, upper, label: `${iterations} pieces` })),
     fill: () => OVERHEAD,
     gap: 1,
   },
@@ -120,7 +120,7 @@ function paintTimeline() {
 function describeStep(event) {
   const step = timeline.stepAt(event);
   const parts = BANDS.map((band) => [band, levels[band][step]]).filter(([, bytes]) => bytes > 0);
-  const pieces = steps.turns[step] > 1 ? `, in ${counted(steps.turns[step], "piece")}` : "";
+  const pieces = steps.iterations[step] > 1 ? `, in ${counted(steps.iterations[step], "piece")}` : "";
   showTooltip(event, `${formatSize(heldBytes[step])} at call ${step.toLocaleString("en")}`, [
     ...partRows(parts.reverse()),
     ["layer", steps.layer[step]],

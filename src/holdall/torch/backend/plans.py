@@ -11,11 +11,11 @@ import numpy as np
 from holdall import _native
 from holdall.compiler.binding import DTYPE_NUMBERS
 from holdall.compiler.encoding import step_words
-from holdall.compiler.search import Search
 from holdall.ir.types import Array
 from holdall.plan.problem import Storage, Task
 from holdall.plan.schedule import CallStep, Place, Schedule, Step, TransferStep
-from holdall.plan.scheduler import Found
+from holdall.plan.scheduler import Solution
+from holdall.plan.search import Search
 from holdall.plan.unbudgeted import unbudgeted
 from holdall.torch.backend.costs import HOST_LINK
 from holdall.torch.backend.problem import Problem
@@ -32,7 +32,7 @@ class Action(NamedTuple):
 class Plan:
     """PyTorch's allocator places the tensors. The packed arena bounds the bytes that are alive at once."""
 
-    def __init__(self, problem: Problem, found: Found) -> None:
+    def __init__(self, problem: Problem, found: Solution) -> None:
         self.problem, self.buffers, steps = problem, found.schedule.buffers, found.schedule.steps
         self.peak_bytes, self.seconds = found.peak_bytes + problem.state_bytes, found.residency.seconds
         own = {each.owner: each.index for each in found.schedule.at(Place.MEMORY)}

@@ -19,8 +19,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from holdall.base.errors import BudgetError, InputError, StateError
 from holdall.base.recent import Recent
-from holdall.base.units import format_size
-from holdall.runtime.options import Budget, Options
+from holdall.base.units import Budget, format_size
+from holdall.runtime.options import Options
 from holdall.system.limits import auto_budget
 from holdall.torch.backend import passes
 from holdall.torch.backend.costs import Device, device_for

@@ -93,14 +93,14 @@ def test_loops_nest_where_every_side_of_a_product_is_too_large(tmp_path, spill_d
     assert plan.peak_bytes < plan.weight_bytes
 
 
-def test_more_turns_do_not_make_a_larger_plan(tmp_path):
+def test_more_iterations_do_not_make_a_larger_plan(tmp_path):
     def buffers(batch):
         def describe(network):
             x = network.input("x", np.broadcast_to(np.float32(1), (batch, 256, 32)), 0)
             return ha.mean(ha.tanh(ha.tanh(x @ network.weight(32, 32)) @ network.weight(32, 32)))
 
         program = program_of(describe, tmp_path, ha.optim.SGD())
-        return len(program.session(budget=2 * MIB, threads=1, spill=False).plan(program.shapes).buffers)
+        return len(program.session(budget=2 * MIB, threads=1, spill=False).plan(program.shapes).origin.sized.buffers())
 
     assert buffers(100_000) == buffers(100)
 

@@ -13,7 +13,7 @@ from holdall.plan.pack import QUICK_EFFORT
 from holdall.plan.problem import Block, Home, Storage, Task, tasks_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
 from holdall.plan.residency import LEADS, TRANSFER_SHARES, Timeline, movable_homes, pinned_bytes
-from holdall.plan.scheduler import Found, Scheduler
+from holdall.plan.scheduler import Scheduler, Solution
 from holdall.plan.tile.geometry import Geometry
 from holdall.plan.tile.loops import count_readers, tiled
 from holdall.plan.tile.region import Rules
@@ -134,7 +134,7 @@ class Search:
             elif timeline.widest_bytes > aim:
                 return
 
-    def fastest(self, capacity: int) -> Found | None:
+    def fastest(self, capacity: int) -> Solution | None:
         """Compares the tilings by their first rung that fits, and has the best few recompute more while that pays."""
         if capacity <= self.fixed_bytes:
             return None
@@ -157,11 +157,11 @@ class Search:
                 enter(self._tile(variant, best), best)
         ranked = [_cheapest(*finalists.pop()[:2], self.effort.patience) for _ in range(len(finalists))]
         for _, timeline in sorted(ranked, key=lambda each: each.seconds):
-            if found := min(_packings(timeline, aim, capacity), key=lambda found: found.waste, default=None):
-                return found
+            if solution := min(_packings(timeline, aim, capacity), key=lambda solution: solution.waste, default=None):
+                return solution
         return None
 
-    def smallest(self) -> Found:
+    def smallest(self) -> Solution:
         """The plan of `min`, found by halving the limit until that gains nothing or costs too much time.
 
         No budget is looked at, so its size always works. `fastest` may still fit a slower plan into less.
@@ -183,7 +183,7 @@ class Search:
                             best, misses = timeline, min(misses, gain * 8 < limit)
                     if self.spill:
                         break
-        return min(_packings(best, 0, math.inf), key=lambda found: found.peak_bytes)
+        return min(_packings(best, 0, math.inf), key=lambda solution: solution.peak_bytes)
 
     def _lowest_rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
         """Recomputing lowers the floor only where nothing can be spilled."""
@@ -199,7 +199,7 @@ def _cheapest(best: Priced, higher_rungs: Iterator[Priced], patience: int) -> Pr
     return best
 
 
-def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
+def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Solution]:
     """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
     share, residency = min(((x, timeline.residency(aim, x)) for x in TRANSFER_SHARES), key=lambda pair: pair[1].seconds)
     for attempt in range(PACKING_ATTEMPTS):
@@ -209,8 +209,8 @@ def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Found]:
         scheduler = Scheduler(timeline, residency)
         peak_bytes = residency.fixed_bytes + scheduler.place(QUICK_EFFORT)
         if peak_bytes <= capacity:
-            yield (found := Found(scheduler.finish(), residency))
-            if found.waste <= PACKING_SLACK:
+            yield (solution := Solution(scheduler.finish(), residency))
+            if solution.waste <= PACKING_SLACK:
                 break
         if attempt + 1 >= len(LEADS):
             if aim <= timeline.floor_bytes:
