@@ -78,7 +78,7 @@ def write_pictures(folder, each):
 def train(bench, model, *flags, ranks=1, threads=None, budget=f"{BUDGET_MIB}MiB"):
     command = [*mpiexec(ranks), sys.executable, "-m", "holdall", "train", zoo.model_path(model), *flags, "--json"]
     command += ["--budget", budget, "--threads", threads or bench.threads, "--spill-dir", bench.folder]
-    command += ["--output", bench.folder / "tuned.onnx"]
+    command += ["--output", bench.folder / "tuned.onnx", "--no-checkpoint"]
     started = time.perf_counter()
     done = subprocess.run([*map(str, command)], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout) | {"seconds": time.perf_counter() - started}

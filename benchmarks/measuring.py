@@ -96,14 +96,14 @@ class Line(NamedTuple):
 
 class Trial(NamedTuple):
     jobs: list[Job]
-    lines: Callable[..., list[Line]]  # Of the jobs' measurements.
+    lines: Callable[..., list[Line]]  # Takes the jobs' measurements.
 
 
 class Row(NamedTuple):
     name: str
-    trial: Callable[..., Trial]  # Of a bench. Only a chosen row makes its files.
-    group: object  # The jobs of a group take turns.
-    turns: int = 1
+    trial: Callable[..., Trial]  # Takes a bench. Only a chosen row makes its files.
+    group: object  # The jobs of a group run close together.
+    starts: int = 1  # How often each round starts each job.
 
 
 class Bench:
@@ -116,7 +116,7 @@ class Bench:
         data = self._saved(f"train {workload}", zoo.training_batch(workload.model, *workload.sizes))
         flags = ["--data", data, "--loss", zoo.loss_name(workload.model), "--optimizer", "adamw", "--lr", LEARNING_RATE]
         flags += ["--batch-size", workload.sizes[0], "--steps", 1 if warm_up_only else 1 + self.steps, "--no-shuffle"]
-        flags += ["--output", self.folder / "tuned.onnx"]
+        flags += ["--output", self.folder / "tuned.onnx", "--no-checkpoint"]
         return self._holdall("train", workload, budget, flags, direct_io, threads)
 
     def run(self, workload, budget, repeat, *, threads=None):
@@ -151,11 +151,11 @@ class Bench:
     def disk(self):
         return _worker("the disk", "disk", folder=str(self.folder))
 
-    def measure(self, jobs, turns=1):
-        """Every other turn goes backward, so that a drift in the machine's speed favours no job."""
+    def measure(self, jobs, starts=1):
+        """Runs the jobs, in reverse order every other time, so that a drift in the machine's speed favours none."""
         measurements = {job: Measurement() for job in jobs}
-        for turn in range(turns * self.rounds):
-            for job, measurement in list(measurements.items())[:: -1 if turn % 2 else 1]:
+        for start in range(starts * self.rounds):
+            for job, measurement in list(measurements.items())[:: -1 if start % 2 else 1]:
                 print(f"measuring {job.label}", file=sys.stderr, flush=True)
                 try:
                     measurement.runs.append(_figures(job))

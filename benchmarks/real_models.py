@@ -18,9 +18,9 @@ import holdall as ha
 from holdall import ort
 
 TARGET = 1.5
-TURNS = 2000
-LOOP = """<ir_version: 10, opset_import: ["": 20]> main (float[8] x, int64 turns) => (float[8] y) {
-    y = Loop(turns, , x) <body = b (int64 i, bool go, float[8] a) => (bool on, float[8] c) {
+ITERATIONS = 2000
+LOOP = """<ir_version: 10, opset_import: ["": 20]> main (float[8] x, int64 count) => (float[8] y) {
+    y = Loop(count, , x) <body = b (int64 i, bool go, float[8] a) => (bool on, float[8] c) {
         on = Identity(go)  c = Tanh(a) }> }"""
 
 
@@ -59,9 +59,9 @@ def model_row(name, threads, repeats):
 
 def loop_line(repeats):
     model = onnx.parser.parse_model(LOOP).SerializeToString()
-    session, feed = ort.InferenceSession(model), {"x": np.ones(8, np.float32), "turns": np.array(TURNS)}
+    session, feed = ort.InferenceSession(model), {"x": np.ones(8, np.float32), "count": np.array(ITERATIONS)}
     ours, theirs = medians([lambda feed: session.run(None, feed), peer(model, 1)], feed, repeats)
-    return f"A turn of a loop takes {ours / TURNS * 1e6:.0f} microseconds; ONNX Runtime's, {theirs / TURNS * 1e6:.1f}."
+    return f"A turn of a loop takes {ours / ITERATIONS * 1e6:.0f} microseconds; ONNX Runtime's, {theirs / ITERATIONS * 1e6:.1f}."
 
 
 def main():

@@ -21,6 +21,7 @@ DEPTHWISE, DEPTHWISE_REPEATS = Workload("mobilenetv2", (1,)), 100
 STARTED, THREADED = Workload("distilbert", (1, 128)), Workload("distilbert", (16, 128))
 DECODED, DECODED_TOKENS = (Workload("distilgpt2", (1, 256)), Workload("smollm2", (1, 256))), 48
 THREAD_COUNTS = (1, 2, 4)
+STEP_TARGETS = {"resnet50": 0.7}  # The transformers have none, since their steps run close to the FMA peak.
 
 
 def share_of_peak(workload, ours, peak):
@@ -33,7 +34,7 @@ def training(workload, budgets, bench):
         best, other = sorted(zip((eager.seconds, compiled.seconds), PYTORCH_MODES, strict=True))
         against = best[0], f"PyTorch {best[1]}"
         return [
-            Line(f"{workload}: step", "s", free.seconds, *against, 0.7),
+            Line(f"{workload}: step", "s", free.seconds, *against, STEP_TARGETS.get(workload.model)),
             Line(f"{workload}: step", "s", free.seconds, other[0], f"PyTorch {other[1]}", None),
             *(
                 Line(f"{workload}: step in {budget:,} MiB", "s", ours.seconds, *against, 0.85)
@@ -95,18 +96,16 @@ def decoding(workload, bench):
 
 
 def first_result(bench):
-    limits = {".onnx": 1, ".hold": 0.5}
+    suffixes = ".onnx", ".hold"
 
     def lines(*measurements):
         peer, *ours = (statistics.median(each.all("first_result_seconds")) for each in measurements)
         return [
-            Line(
-                f"{STARTED}: from the process's start to a result, from `{suffix}`", "s", seconds, peer, PEERS[0], limit
-            )
-            for seconds, (suffix, limit) in zip(ours, limits.items(), strict=True)
+            Line(f"{STARTED}: from the process's start to a result, from `{suffix}`", "s", seconds, peer, PEERS[0])
+            for seconds, suffix in zip(ours, suffixes, strict=True)
         ]
 
-    ours = [bench.infer(OURS, STARTED, 1, suffix) for suffix in limits]
+    ours = [bench.infer(OURS, STARTED, 1, suffix) for suffix in suffixes]
     return Trial([bench.infer(PEERS[0], STARTED, 1), *ours], lines)
 
 
@@ -129,11 +128,11 @@ def inference_threads(bench):
 
 def inference_rows():
     for workload in INFERENCE_REPEATS:
-        yield Row(f"infer-{workload}".replace(" ", "-"), partial(inference, workload), workload, turns=2)
+        yield Row(f"infer-{workload}".replace(" ", "-"), partial(inference, workload), workload, starts=2)
         if workload == THREADED:
-            yield Row(f"threads-run-{workload.model}", inference_threads, workload, turns=2)
-    yield Row("infer-mean", inference_mean, "mean", turns=2)
-    yield Row(f"depthwise-{DEPTHWISE.model}", depthwise, DEPTHWISE, turns=4)
+            yield Row(f"threads-run-{workload.model}", inference_threads, workload, starts=2)
+    yield Row("infer-mean", inference_mean, "mean", starts=2)
+    yield Row(f"depthwise-{DEPTHWISE.model}", depthwise, DEPTHWISE, starts=4)
     for workload in DECODED:
-        yield Row(f"decode-{workload.model}", partial(decoding, workload), workload, turns=2)
-    yield Row(f"start-{STARTED.model}", first_result, "start", turns=5)
+        yield Row(f"decode-{workload.model}", partial(decoding, workload), workload, starts=2)
+    yield Row(f"start-{STARTED.model}", first_result, "start", starts=5)

@@ -36,8 +36,8 @@ def sweep(workload, bench):
     between = np.geomspace(max(least.all("process_bytes")) / MIB, most.mebibytes, BUDGETS_BETWEEN + 2)[1:-1]
     ours = {budget: bench.train(workload, budget) for budget in (f"{each:.0f}MiB" for each in between)}
     theirs = {mode: bench.pytorch(workload, mode) for mode in PYTORCH_MARKERS}
-    turns = itertools.zip_longest(ours.values(), theirs.values())
-    measured = bench.measure([job for pair in turns for job in pair if job])
+    pairs = itertools.zip_longest(ours.values(), theirs.values())
+    measured = bench.measure([job for pair in pairs for job in pair if job])
     by_budget = {"min": least, **{budget: measured[job] for budget, job in ours.items()}, "none": most}
     return by_budget, {mode: measured[job] for mode, job in theirs.items()}
 
@@ -46,7 +46,7 @@ def draw(workload, ours, theirs, threads):
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
     sizes, seconds = zip(*((each.mebibytes, each.seconds) for each in ours.values()), strict=True)
-    axes.plot(sizes, seconds, "o-", color=BLUE, label="Holdall, from the smallest budget to none")
+    axes.plot(sizes, seconds, "o-", color=BLUE, label="Holdall, from the budget min to none")
     for mode, each in theirs.items():
         axes.plot(each.mebibytes, each.seconds, PYTORCH_MARKERS[mode], color=ORANGE, label=f"PyTorch, {mode}")
     weights = ha.load(zoo.model_path(workload.model)).weights

@@ -156,16 +156,16 @@ def plan_cells(job, run):
 
 
 def worst_plan_cells(job, measurement):
-    """Of a job's runs, the first that misses a target, if any does."""
+    """Returns the cells of the job's first run that misses a target, or else of its first run."""
     return min((plan_cells(job, run) for run in measurement.runs), key=lambda cells: cells[-1] == MET)
 
 
 def measure_rows(rows, bench):
     """Prints each group's lines as they come, and returns the cells of both tables."""
     lines, plans, known = [], [], {}
-    for (_, turns), group in itertools.groupby(rows, lambda row: (row.group, row.turns)):
+    for (_, starts), group in itertools.groupby(rows, lambda row: (row.group, row.starts)):
         trials = {row.name: row.trial(bench) for row in group}
-        measurements = bench.measure([job for each in trials.values() for job in each.jobs if job not in known], turns)
+        measurements = bench.measure([job for each in trials.values() for job in each.jobs if job not in known], starts)
         known |= measurements
         fresh = [cells for name, trial in trials.items() for cells in row_cells(name, trial, known)]
         print(*(" | ".join(cells) for cells in fresh), sep="\n", file=sys.stderr, flush=True)

@@ -89,7 +89,7 @@ def _row(case, options):
         model, data = _model_folder(case.model, bench.folder / "model"), case.make(bench.folder, case.mebibytes * MIB)
         arguments = ["-m", "holdall", "train", model, "--data", data, "--budget", f"{case.mebibytes}MiB", "--json"]
         arguments += ["--steps", 1 + options.steps, "--batch-size", 4, "--max-length", 128, "--threads", bench.threads]
-        arguments += ["--spill-dir", bench.folder, "--output", bench.folder / "tuned.onnx"]
+        arguments += ["--spill-dir", bench.folder, "--output", bench.folder / "tuned.onnx", "--no-checkpoint"]
         started = time.perf_counter()
         (measured,) = bench.measure([Job(case.description, tuple(map(str, arguments)))]).values()
         seconds = (time.perf_counter() - started) / options.rounds

@@ -118,8 +118,8 @@ def compare(name, options):
         compiled = torch.compile(module, backend="holdall", options={"budget": budget, "spill": spill})
         ours.append(Engine("holdall" + ", spill=False" * (not spill), module, compiled, batch, device, precision))
     engines = [eager, *ours, *(peers(module, batch, device, precision) if options.peers else ())]
-    for turn in range(options.rounds):
-        for engine in engines[:: -1 if turn % 2 else 1]:
+    for index in range(options.rounds):
+        for engine in engines[:: -1 if index % 2 else 1]:
             seconds, engine.allocated = engine.timed()
             engine.seconds.append(seconds)
 

@@ -20,7 +20,7 @@ import numpy as np
 import zoo
 
 DISK_CHUNK_BYTES, DISK_CHUNKS = 8 << 20, 128
-FMA_TURNS = 20_000_000
+FMA_ITERATIONS = 20_000_000
 
 
 def timed(action):
@@ -143,8 +143,8 @@ def fma_peak(folder, threads):
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
     burst = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_long)(("multiply_add", ctypes.CDLL(library)))
     with ThreadPoolExecutor(threads) as pool:
-        seconds = min(timed(lambda: list(pool.map(burst, [FMA_TURNS] * threads))) for _ in range(20))
-    return {"flops_rate": threads * burst(1) * FMA_TURNS / seconds}
+        seconds = min(timed(lambda: list(pool.map(burst, [FMA_ITERATIONS] * threads))) for _ in range(20))
+    return {"flops_rate": threads * burst(1) * FMA_ITERATIONS / seconds}
 
 
 def new_shapes(model, shapes, threads):
