@@ -61,7 +61,8 @@ def loop_line(repeats):
     model = onnx.parser.parse_model(LOOP).SerializeToString()
     session, feed = ort.InferenceSession(model), {"x": np.ones(8, np.float32), "count": np.array(ITERATIONS)}
     ours, theirs = medians([lambda feed: session.run(None, feed), peer(model, 1)], feed, repeats)
-    return f"A turn of a loop takes {ours / ITERATIONS * 1e6:.0f} microseconds; ONNX Runtime's, {theirs / ITERATIONS * 1e6:.1f}."
+    ours, theirs = (each / ITERATIONS * 1e6 for each in (ours, theirs))
+    return f"An iteration of a loop takes {ours:.0f} microseconds; ONNX Runtime's, {theirs:.1f}."
 
 
 def main():
