@@ -27,7 +27,6 @@ def taken_apart(path):
 def put_together(path, header, data):
     notes = header.get("__metadata__")
     if isinstance(notes, dict):
-        # As the writer spells them, so that an optimized copy still counts if the graph is the same.
         texts = {key: json.dumps(note, separators=(",", ":")) for key, note in notes.items()}
         header = {**header, "__metadata__": texts}
     text = json.dumps(header).encode()

@@ -33,7 +33,7 @@ def printed_by(code):
 @pytest.mark.parametrize(
     ("suffix", "others"),
     [
-        (".hold", ("google", "holdall.autodiff", "holdall.control", "holdall.formats.onnx", "holdall.rewrite.passes")),
+        (".hold", ("google", "holdall.autodiff", "holdall.control", "holdall.formats.onnx")),
         (".onnx", ()),
     ],
 )

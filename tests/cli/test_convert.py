@@ -30,7 +30,7 @@ def test_bad_conversions_are_refused(command, line, message):
 @pytest.mark.parametrize("line", ["convert both.hold", "train both.hold --data labelled.npz --steps 1 --output"])
 def test_losing_the_graph_for_training_is_said_once(command, line):
     model = small.classifier()
-    hold_writer(model.graph, model._store, {}, training=model.graph).write("both.hold")
+    hold_writer(model.graph, model.store, {}, training=model.graph).write("both.hold")
     kept, lost = command(f"{line} kept.hold"), command(f"{line} lost.onnx")
     assert (kept.status, lost.status) == (0, 0)
     assert "warning" not in kept.err

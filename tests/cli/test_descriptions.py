@@ -15,6 +15,7 @@ import transformers
 from small_data import WORDS, write_table
 
 import holdall as ha
+from holdall.api.model import with_metadata
 from holdall.cli import main
 from holdall.description import describe
 from holdall.runtime import Options
@@ -280,5 +281,5 @@ def test_a_row_that_is_not_finite_gets_an_error_and_the_others_their_results(com
 
 def test_a_tuning_record_of_a_later_version_is_refused():
     model = ha.load("classifier.onnx")
-    model._with_metadata(model._metadata.changed({"holdall.tuning": '{"version": 2}'})).save("later.onnx")
+    with_metadata(model, {"holdall.tuning": '{"version": 2}'}).save("later.onnx")
     assert main(["train", "later.onnx", "--data", "labelled.npz"]) == 2

@@ -30,12 +30,12 @@ def hub(monkeypatch):
 
 def test_a_revision_is_the_same_model_after_a_push(hub, monkeypatch):
     first = hub.push("someone/tiny", small_data.text_model("first"))
-    assert ha.load("someone/tiny")._revision == first
+    assert ha.load("someone/tiny").source.revision == first
     second = hub.push("someone/tiny", small_data.text_model("second", ("a", "b", "c")))
     hub.push("someone/tiny", "first", branch="refs/pr/1")
     for name, commit, count in [("", second, 3), (f"@{first}:onnx/model.onnx", first, 2), ("@refs/pr/1", first, 2)]:
         model = ha.load(f"someone/tiny{name}")
-        assert (model._revision, len(describe(model).class_names), model.outputs["logits"].shape[1]) == (
+        assert (model.source.revision, len(describe(model).class_names), model.outputs["logits"].shape[1]) == (
             commit,
             count,
             count,
@@ -43,7 +43,7 @@ def test_a_revision_is_the_same_model_after_a_push(hub, monkeypatch):
     with pytest.raises(ha.ModelError, match="has no revision 'v9'"):
         ha.load("someone/tiny@v9")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert ha.load(f"someone/tiny@{first}")._revision == first
+    assert ha.load(f"someone/tiny@{first}").source.revision == first
 
 
 def test_a_tokenizer_comes_from_the_revision_that_is_named(hub):

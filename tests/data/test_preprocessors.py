@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from holdall.data.images.folders import ImageExamples
 from holdall.data.images.preprocessor_config import declared_size, read_preprocessor
 from holdall.data.images.processor_classes import CLASSES, MODEL_TYPES
 from holdall.data.request import Request
-from holdall.formats.companions import Metadata
+from holdall.formats.metadata import Metadata
 
 WITH_ORACLE = [name for name in CLASSES if name != "DINOv3ViT"]  # That one needs torchvision.
 SQUARE, BOX = {"height": 32, "width": 32}, {"max_height": 30, "max_width": 44}
@@ -37,7 +38,7 @@ CHOICES = {
 def echo(height="height", width="width", **files):
     """A model that takes pictures, with these files in its metadata."""
     model = ha.capture(lambda pixels: pixels + 0, ha.TensorType(np.dtype("float32"), ("batch", 3, height, width)))
-    return model._with_metadata(Metadata({f"{name}.json": json.dumps(each) for name, each in files.items()}))
+    return replace(model, metadata=Metadata({f"{name}.json": json.dumps(each) for name, each in files.items()}))
 
 
 def picture(name="a.png", size=(67, 45), seed=0):

@@ -5,6 +5,7 @@ import pytest
 
 import holdall as ha
 from holdall import autodiff
+from holdall.formats.source import Source
 from holdall.ops.builder import GraphBuilder
 
 MB = 1 << 20
@@ -75,7 +76,7 @@ def test_a_graph_with_no_tape_uses_the_custom_gradient_too():
         x = builder.input("x", ha.ones(2).type)
         first, second = flipped(x)
         (grad,) = autodiff.gradients(builder, first * 3 + second, [x])
-    assert ha.Model(builder.finish({"grad": grad}), {})([1.0, 2.0])["grad"].numpy().tolist() == [-4, -4]
+    assert ha.Model(Source(builder.finish({"grad": grad})), {})([1.0, 2.0])["grad"].numpy().tolist() == [-4, -4]
 
 
 def test_recomputing_covers_arguments_variables_and_closures():

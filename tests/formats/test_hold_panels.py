@@ -60,7 +60,7 @@ def test_a_released_file_with_panels_still_runs():
 
 @pytest.mark.parametrize("name", ["up", "down"])
 def test_any_stretch_is_read_in_plain_order(pair, name):
-    expected, weight = pair[0].weights[name].tobytes(), pair[1]._store[name]
+    expected, weight = pair[0].weights[name].tobytes(), pair[1].store[name]
     assert pair[1].weights[name].tobytes() == b"".join(map(bytes, weight.chunks())) == expected
     for start, end in [
         (0, 0),

@@ -184,7 +184,7 @@ def hold_file(rng, folder):
     if not bytewise:
         header, data = taken_apart(path)
         notes = header["__metadata__"]
-        graph = rng.choice([notes["holdall.graph"], notes.get("holdall.optimized", notes["holdall.graph"])])
+        graph = notes["holdall.graph"]
         with_settings = [node for node in graph["nodes"] if len(node) > 3]
         part = rng.choice([header, graph, graph["inputs"], *rng.choices(with_settings or [graph], k=3)])
         mutate_json(rng, part, [*BUILDERS, "chain", "epilogue", "float64", "int32", "uint8", "bool", "F16", "I64"])

@@ -1,6 +1,7 @@
 """Real tokenizers, preprocessors and hub names, against Transformers and ONNX Runtime."""
 
 import pydoc_data.topics
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -14,7 +15,7 @@ from holdall.data.images.folders import ImageExamples
 from holdall.data.request import Request
 from holdall.data.text.files import open_text
 from holdall.data.text.tokenizer import Tokenizer, with_tokenizer
-from holdall.formats.companions import with_companions
+from holdall.formats.transformers.companions import with_companions
 from holdall.io.hub import fetch_companions
 
 pytestmark = pytest.mark.models
@@ -29,7 +30,7 @@ def transformers_tokenizer(name):
 
 
 def companions_of(name, model):
-    return model._with_metadata(with_companions({}, fetch_companions(zoo.SOURCES[name].repository)))
+    return replace(model, metadata=with_companions({}, fetch_companions(zoo.SOURCES[name].repository)))
 
 
 @pytest.mark.parametrize("name", ["distilbert", "distilgpt2", "smollm2", "minilm"])

@@ -92,7 +92,7 @@ def test_weights_change_all_at_once(options):
         return c * 1
 
     model = ha.capture(rotate)
-    session = Session(model.graph, model._store, options)
+    session = Session(model.graph, model.store, options)
     for _ in range(3):
         np.testing.assert_array_equal(session.run({})["output"], rotate().numpy())
     assert [session.weights[each.name].array().tolist() for each in (a, b)] == [a.numpy().tolist(), b.numpy().tolist()]

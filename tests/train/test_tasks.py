@@ -249,7 +249,7 @@ def test_a_merged_weight_has_the_same_bits_however_it_is_read():
     model = ha.capture(lambda x: last(first(x)), ha.TensorType(np.dtype("float32"), ("batch", 700)))
     trainer = ha.Trainer(model, optimizer=ha.optim.Adam(lr=0.1), lora=3)
     trainer.step({"x": np.ones((2, 700)), "labels": [0, 1]})
-    merged = max(trainer.model._store.values(), key=lambda weight: weight.nbytes)
+    merged = max(trainer.model.store.values(), key=lambda weight: weight.nbytes)
     whole, piece = merged.array().tobytes(), np.empty(5001, np.uint8)
     merged.read_into(piece, 2799)
     assert (b"".join(map(bytes, merged.chunks())), piece.tobytes()) == (whole, whole[2799:7800])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall.api.model import Model
+from holdall.api.model import Model, compile_session, feeding
 from holdall.api.plan import Plan, public_plan
 from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
@@ -27,7 +27,7 @@ class Compiled:
     def __init__(self, model: Model, options: Options) -> None:
         if not isinstance(model, Model):
             raise InputError(f"compile takes a Model, from ha.load or ha.capture, but got a {type(model).__name__}")
-        self._session = model._session(options)
+        self._session = compile_session(model, options)
         self._halves = [name for name, each in model.outputs.items() if each.dtype == np.float16]
         self._model, self._options = model, options
         self._fed, self._switching = frozenset[str](), Lock()
@@ -49,10 +49,10 @@ class Compiled:
 
     def _session_for(self, given: Mapping[str, Any]) -> Session:
         """A fed initializer makes another graph. Only one is compiled at a time, so that the budget holds."""
-        defaults = self._model._defaults
+        defaults = self._model.source.defaults
         if defaults and isinstance(given, Mapping) and (fed := frozenset(defaults.keys() & given)) != self._fed:
-            model = self._model._feeding(fed)
-            before, self._session, self._fed = self._session, model._session(self._options), fed
+            model = feeding(self._model, fed)
+            before, self._session, self._fed = self._session, compile_session(model, self._options), fed
             before.close()
         return self._session
 

@@ -1,26 +1,28 @@
-"""`Model`, and the two ways to get one: `load` and `capture`."""
+"""`Model`, the two ways to get one, `load` and `capture`, and what the rest of the package does with one."""
 
 from __future__ import annotations
 
-import copy
 import inspect
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from holdall.base.errors import InputError
-from holdall.formats.companions import Metadata, with_companions
-from holdall.formats.locations import Location, locate_model
+from holdall.formats.dispatch import model_writer, read_model
+from holdall.formats.locations import locate_model
+from holdall.formats.metadata import Entry, Metadata
+from holdall.formats.source import Source, Writer
+from holdall.formats.transformers.companions import with_companions
 from holdall.io.atomic import refuse_replacing
 from holdall.io.finite import require_finite_weights
-from holdall.ir.graph import Graph, Value
+from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape
 from holdall.ir.types import Array, TensorType, ValueType, show_shapes
-from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights, open_model_file
+from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
@@ -28,16 +30,87 @@ from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
 
-if TYPE_CHECKING:
-    from holdall.formats.contract import Source, Writer
-    from holdall.formats.onnx.source import OnnxSource
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A graph and the numbers of its weights. Get one from `load` or `capture`; it never changes.
+
+    Attributes:
+        source: For Holdall's own use: the model's graphs, and the files that they came from.
+        store: For Holdall's own use: where the numbers of each weight are. `weights` gives them as arrays.
+        metadata: What the file says about the model, and the text of its config.json, tokenizer.json and the like.
+    """
+
+    source: Source
+    store: Weights
+    metadata: Metadata = field(default_factory=lambda: Metadata({}))
+    _before_training: Weights = field(default_factory=dict)  # The earlier numbers of weights that must stay finite.
+
+    @property
+    def graph(self) -> Graph:
+        """The nodes, inputs, weights and outputs. `print` shows it as text."""
+        return self.source.graph
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        """The type of each input, by name. A symbolic dimension is a string."""
+        return self.source.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        """The type of each output, by name."""
+        return self.source.outputs
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Each weight as a read-only array, by name."""
+        return _Arrays(self.graph.parameters, self.store)
+
+    def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
+        """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
+        from holdall.eager.models import call_graph, checked_feed
+
+        given = {**args[0], **named} if len(args) == 1 and isinstance(args[0], Mapping) else named
+        if fed := self.source.defaults.keys() & given.keys():
+            in_order = {} if given is not named else dict(zip(self.inputs, args, strict=False))
+            return feeding(self, fed)({**in_order, **given})
+        outputs = call_graph(self.graph, self.store, checked_feed(self.graph, args, named), partial(bound_graph, self))
+        for file in files_of(self):
+            file.require_unchanged()
+        return outputs
+
+    def with_graph(self, graph: Graph) -> Model:
+        """A model that runs `graph` on this one's weights."""
+        for name, parameter in graph.parameters.items():
+            if name not in self.store or self.store[name].type != parameter.value.type:
+                raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
+        return replace(self, source=Source(graph))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .hold file, or the weights alone as .safetensors, if the name ends so, and otherwise ONNX.
+
+        The file is whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+
+        Raises:
+            DivergedError: Training has made a weight NaN or infinite.
+        """
+        writer = _writer(self, os.fspath(path))
+        trained = {name: weight for name, weight in self.store.items() if name in self._before_training}
+        require_finite_weights(trained, self._before_training)
+        writer.write(os.fspath(path))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {each}" for name, each in types.items()) for types in (self.inputs, self.outputs)
+        )
+        return f"<Model ({inputs}) -> ({outputs})>"
 
 
 class _Arrays(Mapping[str, Array]):
     """A model's weights, each read or mapped only when it is asked for."""
 
-    def __init__(self, model: Model) -> None:
-        self._names, self._store = (model._optimized or model.graph).parameters, model._store
+    def __init__(self, names: Collection[str], store: Weights) -> None:
+        self._names, self._store = names, store
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._names:
@@ -54,205 +127,81 @@ class _Arrays(Mapping[str, Array]):
         return len(self._names)
 
 
-class Model:
-    """A graph and the numbers of its weights. Get one from `load` or `capture`; it never changes."""
+def compile_session(model: Model, options: Options, like: Session | None = None, arena: Arena | None = None) -> Session:
+    """Compiles a model into a session. `like` and `arena` are as for `Session`."""
+    return Session(model.graph, model.store, options, partial(bound_graph, model), like=like, arena=arena)
 
-    def __init__(
-        self,
-        graph: Graph | Source,
-        store: Weights,
-        rebuild: Callable[[Mapping[str, Shape]], Graph] | None = None,
-        source: OnnxSource | None = None,
-        metadata: Mapping[str, str] | None = None,
-        loaded_from: Iterable[OpenFile] = (),
-        training: Callable[[Mapping[str, Shape] | None], Graph] | None = None,
-    ) -> None:
-        self._training = training
-        self._graph, self._store, self._rebuild, self._source = graph, store, rebuild, source
-        self._metadata, self._loaded_from = Metadata(metadata or {}), tuple(loaded_from)
-        self._revision: str | None = None
-        self._before_training: Weights = {}  # Of the weights that must be finite to be saved.
 
-    @property
-    def graph(self) -> Graph:
-        """The nodes, inputs, weights and outputs. `print` shows it as text."""
-        return self._graph if isinstance(self._graph, Graph) else self._graph.graph
+def files_of(model: Model) -> list[OpenFile]:
+    """The files that a model was loaded from, and those that hold its weights."""
+    weights = (weight.file for weight in model.store.values() if isinstance(weight, FileWeight))
+    return list(dict.fromkeys([*model.source.files, *weights]))
 
-    @property
-    def _optimized(self) -> Graph | None:
-        """From the model's file. It has the inputs, outputs and weights of `graph`, which takes time to build."""
-        return None if isinstance(self._graph, Graph) else self._graph.optimized
 
-    @property
-    def inputs(self) -> Mapping[str, TensorType]:
-        """The type of each input, by name. A symbolic dimension is a string."""
-        return dict(self._source.inputs) if self._source else _public_types((self._optimized or self.graph).inputs)
+def check_save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Raises what `save` would before it starts to write: for the name, the permission or the room."""
+    _writer(model, os.fspath(path)).check(os.fspath(path))
 
-    @property
-    def outputs(self) -> Mapping[str, TensorType]:
-        """The type of each output, by name."""
-        return dict(self._source.outputs) if self._source else _public_types((self._optimized or self.graph).outputs)
 
-    @property
-    def weights(self) -> Mapping[str, Array]:
-        """Each weight as a read-only array, by name."""
-        return _Arrays(self)
+def _writer(model: Model, path: str) -> Writer:
+    refuse_replacing(path, files_of(model))
+    return model_writer(path, model.source, model.store, model.metadata)
 
-    @property
-    def metadata(self) -> Mapping[str, str]:
-        """What the file says about the model, and the text of its config.json, tokenizer.json and the like."""
-        return self._metadata
 
-    def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
-        """Runs op by op on tensors, given in order, by name or as a dictionary, so that a tape can record it."""
-        from holdall.eager.models import call_graph, checked_feed
+def with_metadata(model: Model, entries: Mapping[str, Entry], dropped: Iterable[str] = ()) -> Model:
+    """The same model, with these entries in its metadata and without the `dropped` ones."""
+    return replace(model, metadata=model.metadata.changed(entries, dropped))
 
-        given = {**args[0], **named} if len(args) == 1 and isinstance(args[0], Mapping) else named
-        if fed := self._defaults.keys() & given.keys():
-            in_order = {} if given is not named else dict(zip(self.inputs, args, strict=False))
-            return self._feeding(fed)({**in_order, **given})
-        outputs = call_graph(self.graph, self._store, checked_feed(self.graph, args, named), self._graph_for)
-        for file in self._files():
-            file.require_unchanged()
-        return outputs
 
-    def with_graph(self, graph: Graph) -> Model:
-        """A model that runs `graph` on this one's weights."""
-        for name, parameter in graph.parameters.items():
-            if name not in self._store or self._store[name].type != parameter.value.type:
-                raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
-        return Model(graph, self._store, metadata=self._metadata)._trained_from(self._before_training)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .hold file, or the weights alone as .safetensors, if the name ends so, and otherwise ONNX.
-
-        The file is whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
-
-        Raises:
-            DivergedError: Training has made a weight NaN or infinite.
-        """
-        writer = self._writer(path)
-        trained = {name: weight for name, weight in self._store.items() if name in self._before_training}
-        require_finite_weights(trained, self._before_training)
-        writer.write(os.fspath(path))
-
-    def _session(self, options: Options, like: Session | None = None, arena: Arena | None = None) -> Session:
-        ready = self._optimized if options.rewriter is None else None
-        graph = ready or self.graph
-        return Session(graph, self._store, options, self._graph_for, is_optimized=bool(ready), like=like, arena=arena)
-
-    @property
-    def _defaults(self) -> Mapping[str, TensorType]:
-        """The inputs that may be left out, since the model's ONNX file has an initializer for each."""
-        return self._source.defaults if self._source and self._graph is self._source else {}
-
-    def _feeding(self, names: Iterable[str]) -> Model:
-        """The same model, with those of the names that are among its `_defaults` as inputs."""
-        if not (self._source and (fed := self._defaults.keys() & names)):
-            return self
-        source = self._source.feeding(fed)
-        return Model(source, {**source.weights, **self._store}, source.graph_for, source, self._metadata, self._files())
-
-    def _check_save(self, path: str | os.PathLike[str]) -> None:
-        """Raises what `save` would before it starts to write: for the name, the permission or the room."""
-        self._writer(path).check(os.fspath(path))
-
-    def _files(self) -> list[OpenFile]:
-        """The file that the model was loaded from, and those that hold its weights."""
-        weights = (weight.file for weight in self._store.values() if isinstance(weight, FileWeight))
-        return list(dict.fromkeys([*self._loaded_from, *weights]))
-
-    def _writer(self, path: str | os.PathLike[str]) -> Writer:
-        refuse_replacing(os.fspath(path), self._files())
-        name = os.fspath(path).lower()
-        if name.endswith(".hold"):
-            from holdall.formats.hold.writer import hold_writer
-
-            training = self._for_training()
-            return hold_writer(self.graph, training._store, self._metadata, training.graph if self._training else None)
-        if name.endswith(".safetensors"):
-            from holdall.formats.state import state_writer
-
-            return state_writer({each: self._store[each] for each in self.weights}, self._metadata)
-        if self._source:
-            return self._source.rewritten(self._store, self._metadata)
-        from holdall.formats.onnx.exporter import exported
-
-        writer = exported(self.graph, self._store, self._metadata)
-        if self._training:
-            warnings.warn(
-                f"{os.fspath(path)!r} gets the graph for running alone, so it would train without the model's dropout "
-                "and batch statistics; to keep those, end the name in .hold",
-                stacklevel=3,
-            )
-        return writer
-
-    def _with_store(self, store: Weights) -> Model:
-        """The same model with other numbers. Keys that name no parameter are ignored."""
-        model = copy.copy(self)
-        model._store = store
+def feeding(model: Model, names: Iterable[str]) -> Model:
+    """The same model, in which those of the names that are among its source's `defaults` are inputs."""
+    if not (model.source.original and (fed := model.source.defaults.keys() & names)):
         return model
+    source, weights, _ = model.source.original.feeding(fed)
+    source = replace(source, training=None, files=tuple(files_of(model)), revision=model.source.revision)
+    return Model(source, {**weights, **model.store}, model.metadata)
 
-    def _trained_from(self, before: Weights) -> Model:
-        """The same model, which `save` refuses if one of these weights has become NaN or infinite."""
-        model = copy.copy(self)
-        model._before_training = {**before, **self._before_training}
-        return model
 
-    def _for_training(self) -> Model:
-        """The same weights under the graph that trains them: with dropout and batch statistics, if it has those."""
-        graph = self._training(None) if self._training else self.graph.pruned()
-        key = {name: HeldWeight(RANDOM_KEY.numpy()) for name in graph.parameters if name == RANDOM_KEY.name}
-        model = self._with_store({**key, **self._store})
-        model._graph, model._rebuild, model._training = graph, self._training or self._rebuild, None
-        return model
+def transformed(model: Model, change: Callable[[Graph], Graph], added: Weights | None = None) -> Model:
+    """The model with `change` made to each of its graphs, and with the weights that the change adds."""
+    return replace(model, source=model.source.transformed(change), store={**model.store, **(added or {})})
 
-    def _transformed(self, change: Callable[[Graph], Graph], added: Weights) -> Model:
-        """With some more weights, and with `change` made to each of its graphs: at any shape, and for training."""
-        model, rebuild, training = self._with_store({**self._store, **added}), self._rebuild, self._training
-        model._graph = change(self.graph)
-        model._rebuild = (lambda shapes: change(rebuild(shapes))) if rebuild else None
-        model._training = (lambda shapes: change(training(shapes))) if training else None
-        return model
 
-    def _with_metadata(self, metadata: Metadata) -> Model:
-        model = copy.copy(self)
-        model._metadata = metadata
-        return model
+def for_training(model: Model) -> Model:
+    """The same weights under the graph that trains them: with dropout and batch statistics, if it has those."""
+    source = model.source.for_training()
+    key = {name: HeldWeight(RANDOM_KEY.numpy()) for name in source.graph.parameters if name == RANDOM_KEY.name}
+    return replace(model, source=source, store={**key, **model.store})
 
-    def _graph_for(self, shapes: Shapes) -> Graph:
-        """The graph with these input shapes and no symbolic size, for shapes that break `graph.assumptions`."""
-        given = show_shapes(shapes)
-        for name, declared in self.inputs.items():
-            shape = shapes.get(name)
-            if shape is None or len(shape) != len(declared.shape) or not all(map(_allows, declared.shape, shape)):
-                raise InputError(f"input {name!r} must be {declared}, but the shapes are {given}")
-        if all(value.type.shape == tuple(shapes[name]) for name, value in self.graph.inputs.items()):
-            return self.graph
-        if self._rebuild is None:
-            raise InputError(f"this graph was built for other sizes than {given}; compile the model that it came from")
-        try:
-            graph = self._rebuild(shapes)
-            for name, each in graph.parameters.items():
-                if name not in self.graph.parameters or self.graph.parameters[name].value.type != each.value.type:
-                    raise InputError(f"it would need a weight, {each.value!r}, that other shapes do not")
-        except InputError as error:
-            raise InputError(f"the model cannot run on {given}: {error}") from None
-        return replace(graph, parameters={**self.graph.parameters, **graph.parameters})
 
-    def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{name}: {each}" for name, each in types.items()) for types in (self.inputs, self.outputs)
-        )
-        return f"<Model ({inputs}) -> ({outputs})>"
+def trained_from(model: Model, before: Weights) -> Model:
+    """The same model, which `save` refuses if one of these weights has become NaN or infinite."""
+    return replace(model, _before_training={**before, **model._before_training})
+
+
+def bound_graph(model: Model, shapes: Shapes) -> Graph:
+    """A model's graph with these input shapes and no symbolic size, for shapes that break `graph.assumptions`."""
+    given, own = show_shapes(shapes), model.graph
+    for name, declared in model.inputs.items():
+        shape = shapes.get(name)
+        if shape is None or len(shape) != len(declared.shape) or not all(map(_allows, declared.shape, shape)):
+            raise InputError(f"input {name!r} must be {declared}, but the shapes are {given}")
+    if all(value.type.shape == tuple(shapes[name]) for name, value in own.inputs.items()):
+        return own
+    if model.source.rebuild is None:
+        raise InputError(f"this graph was built for other sizes than {given}; compile the model that it came from")
+    try:
+        graph = model.source.rebuild(shapes)
+        for name, each in graph.parameters.items():
+            if name not in own.parameters or own.parameters[name].value.type != each.value.type:
+                raise InputError(f"it would need a weight, {each.value!r}, that other shapes do not")
+    except InputError as error:
+        raise InputError(f"the model cannot run on {given}: {error}") from None
+    return replace(graph, parameters={**own.parameters, **graph.parameters})
 
 
 def _allows(declared: int | str, size: int) -> bool:
     return size >= 0 if isinstance(declared, str) else size == declared
-
-
-def _public_types(values: Mapping[str, Value]) -> dict[str, TensorType]:
-    return {name: value.type.public() for name, value in values.items()}
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -260,29 +209,11 @@ def load(path: str | os.PathLike[str]) -> Model:
 
     The weights stay on disk until something needs them, and the file is never written to.
     """
-    from holdall.io.safetensors import is_safetensors
-
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes the path of a model file, but got a {type(path).__name__}")
     location = locate_model(path)
-    file = open_model_file(location.path)
-    if is_safetensors(file):
-        from holdall.formats.hold.reader import HoldSource
-
-        return _loaded(HoldSource(file), [file], location)
-    from holdall.formats.onnx.source import OnnxSource
-
-    source = OnnxSource(file.path)  # Last, since ONNX has no first bytes to be told by.
-    return _loaded(source, source.file.files.values(), location, original=source)
-
-
-def _loaded(source: Source, files: Iterable[OpenFile], location: Location, original: OnnxSource | None = None) -> Model:
-    """`files` are never saved over. With an `original`, saving as ONNX keeps that file's own nodes."""
-    metadata = with_companions(source.metadata, *location.folders)
-    training = source.training_graph if source.training else None
-    model = Model(source, source.weights, source.graph_for, original, metadata, files, training)
-    model._revision = location.revision
-    return model
+    source, weights, metadata = read_model(location.path)
+    return Model(replace(source, revision=location.revision), weights, with_companions(metadata, *location.folders))
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:
@@ -300,7 +231,7 @@ def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model
 
     store = {name: HeldWeight(arrays[name]) for name in graph.parameters}
     trainable = {name: store[name] for name, each in graph.parameters.items() if each.trainable}
-    return Model(graph, store, rebuild)._trained_from(trainable)
+    return trained_from(Model(Source(graph, rebuild), store), trainable)
 
 
 def _trace(fn: Callable[..., Any], types: Mapping[str, ValueType]) -> tuple[Graph, Mapping[str, Array]]:

@@ -27,10 +27,10 @@ def main(arguments: Namespace) -> Result:
     model.save(output)
     lines = [f"saved {output} ({format_size(os.path.getsize(output))})"]
     if suffix != ".safetensors":
-        lines += embedded_lines(checkpoint.metadata if checkpoint else model._metadata)
+        lines += embedded_lines(checkpoint.metadata if checkpoint else model.metadata)
     if suffix == ".hold":
         lines += [f"it runs at sizes where {condition}" for condition in model.graph.assumptions]
-    return Result({"weight_bytes": sum(model._store[name].nbytes for name in model.weights)}, lines)
+    return Result({"weight_bytes": sum(model.store[name].nbytes for name in model.weights)}, lines)
 
 
 def _from_transformers(checkpoint: Checkpoint, output: str) -> Model:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from argparse import Namespace
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def main(arguments: Namespace) -> Result:
     with closing(new_training(model, "causal_lm", AdamW(RATE), arguments)) as training:
         words = f"{len(corpus.tokens):,} words of Python's reference pages"
         say(f"training a GPT of {trained_parameters(training):,} parameters on {words}")
-        weight_bytes = sum(weight.nbytes for weight in model._store.values())
+        weight_bytes = sum(weight.nbytes for weight in model.store.values())
         fit = fit_budget(
             arguments.budget, training, [{"input_ids": TensorType(INT64, (BATCH_SIZE, CONTEXT))}], weight_bytes
         )
@@ -44,7 +45,7 @@ def main(arguments: Namespace) -> Result:
         for number in range(1, arguments.steps + 1):
             progress.step(number, lambda: training.step({"input_ids": corpus.passages(BATCH_SIZE)}))
         figures = progress.figures
-        model = model._with_store({name: HeldWeight(array) for name, array in training.tuned.weights.items()})
+        model = replace(model, store={name: HeldWeight(array) for name, array in training.tuned.weights.items()})
     with closing(open_session(model, arguments)) as session:
         session.budget = figures["peak_bytes"]
         sample = corpus.continuation(PROMPT, lambda tokens: session.run({"input_ids": tokens[None]})["logits"][0])

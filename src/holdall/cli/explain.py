@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from holdall.api.model import Model
+from holdall.api.model import Model, bound_graph
 from holdall.base.units import format_size
 from holdall.cli import Result
 from holdall.ir.graph import Graph
@@ -25,7 +25,7 @@ def explained(result: Result, model: Model, shapes: Shapes, training: Training |
     model = training.model if training else model
     graph, targets = model.graph, training.targets if training else {}
     if not all(each.holds(_bindings(graph, shapes)) for each in graph.assumptions):
-        graph = model._graph_for({name: shapes[name] for name in model.inputs})
+        graph = bound_graph(model, {name: shapes[name] for name in model.inputs})
         targets = {name: target.bound(shapes[name]) for name, target in targets.items()}
     bindings = _bindings(graph, shapes)
     rows = [Effect.of("model", graph, bindings), *effects(graph, bindings, memory=training is None)]

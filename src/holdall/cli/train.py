@@ -124,7 +124,7 @@ def _train(
         fit = _fit(arguments, training, job, ranks, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files)
         profile.watch(fit.session)
         _describe_weights(training, arguments)
-        for line in embedded_lines(model._metadata):
+        for line in embedded_lines(model.metadata):
             say(line)
         kept = f"checkpoint {job.folder}" if job.folder else "no checkpoint"
         say(f"settings: {_settings(arguments, training, job)}, output {outputs.model}, {kept}")

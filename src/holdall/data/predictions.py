@@ -36,7 +36,7 @@ class Embedder:
         elif pool or not describe(model).gives_embeddings:
             pipeline = Pipeline((pool or "mean",))
         else:
-            pipeline = declared_pipeline(model._metadata) or Pipeline()
+            pipeline = declared_pipeline(model.metadata) or Pipeline()
         if normalize and pipeline.steps[-1:] != (normalized,):
             pipeline = pipeline._replace(steps=(*pipeline.steps, normalized))
         self._pipeline, self._paddings = pipeline, paddings(model)

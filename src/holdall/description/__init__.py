@@ -17,7 +17,7 @@ from holdall.description.decoder import Decoder, without_cache
 from holdall.description.pipeline import SENTENCE_EMBEDDING, TextSettings, text_settings
 from holdall.description.signature import LOGITS, prediction_name, takes_text, token_input
 from holdall.description.tuning import tuning_of
-from holdall.formats.companions import CONFIG, MODULES, TOKENIZER_CONFIG
+from holdall.formats.transformers.companions import CONFIG, MODULES, TOKENIZER_CONFIG
 from holdall.ir.sizes import Shape, typical
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import SIGMOID, Cast, Copy
@@ -45,7 +45,7 @@ class Description:
     """The facts about a model. Each is worked out when it is first asked for, since most jobs need few."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._files, self.tuning = model, model._metadata, tuning_of(model)
+        self._model, self._files, self.tuning = model, model.metadata, tuning_of(model)
 
     @cached_property
     def _config(self) -> dict[str, Any]:

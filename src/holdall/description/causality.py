@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from holdall.api.model import Model
+from holdall.api.model import Model, compile_session, transformed
 from holdall.description.signature import prediction_name, text_feed
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
@@ -30,8 +30,8 @@ def looks_ahead(model: Model, tokens: str, vocabulary: int, longest: int | None,
     length = length if isinstance(length, int) else min(_LENGTH, longest or _LENGTH)
     text, half = (np.arange(length) + vocabulary // 2) % vocabulary, length // 2
     texts = np.stack([text, np.concatenate([text[:half], (text[half:] + half) % vocabulary])])
-    probe = model._transformed(partial(_few_logits, name=prediction_name(model.graph)), {})
-    with closing(probe._session(replace(options, budget="min", rewriter=None, optimize=True))) as session:
+    probe = transformed(model, partial(_few_logits, name=prediction_name(model.graph)))
+    with closing(compile_session(probe, replace(options, budget="min", rewriter=None, optimize=True))) as session:
 
         def logits(order: Array) -> Array:
             return session.run(text_feed(model, np.resize(order, (rows, length))))["logits"]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import ops
-from holdall.api.model import Model
+from holdall.api.model import Model, files_of, for_training
 from holdall.base.errors import InputError
+from holdall.formats.source import Source
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Dim, Shape, symbol
 from holdall.ir.types import ValueType
@@ -72,12 +73,12 @@ class Decoder:
     def _graph(self, shapes: Mapping[str, Shape], has_past: bool) -> Graph:
         model = self.model
         if BRANCH in shapes:
-            if model._source is None:
+            if model.source.original is None:
                 raise InputError(f"a decoder with {BRANCH!r} generates and trains only from its ONNX file; name that")
-            return model._source.graph_for(shapes, {BRANCH: np.array([has_past])})
-        if model._rebuild is None:
+            return model.source.original.graph_for(shapes, {BRANCH: np.array([has_past])})
+        if model.source.rebuild is None:
             raise InputError("this graph cannot take other sizes; use the model that it came from")
-        return model._rebuild(shapes)
+        return model.source.rebuild(shapes)
 
 
 def without_cache(model: Model) -> Model:
@@ -96,9 +97,9 @@ def without_cache(model: Model) -> Model:
         return builder.finish({name: y for name, y in outputs.items() if name not in presents})
 
     graph = rebuild(dict.fromkeys(dtypes, (symbol("batch"), symbol("sequence"))))
-    return Model(graph, model._store, rebuild, metadata=model._metadata, loaded_from=model._files())
+    return Model(Source(graph, rebuild, files=tuple(files_of(model))), model.store, model.metadata)
 
 
 def as_trained(model: Model) -> Model:
     """What a training step runs: the model with its dropout on, and with an empty past if it has a cache."""
-    return without_cache(model._for_training())
+    return without_cache(for_training(model))

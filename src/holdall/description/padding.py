@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
-from holdall.api.model import Model
+from holdall.api.model import Model, with_metadata
 from holdall.description import describe
 from holdall.description.signature import MASKS, token_input
-from holdall.formats.companions import CONFIG
+from holdall.formats.transformers.companions import CONFIG
 
 _PAD_TOKEN = "pad_token_id"  # Where Transformers' classifiers look for it.
 
@@ -31,5 +31,5 @@ def with_pad_token(model: Model, number: int | None) -> Model:
     """A model with a mask has no need to know it."""
     if number is None or any(name in model.inputs for name in MASKS):
         return model
-    config = model._metadata.settings(CONFIG) | {_PAD_TOKEN: number}
-    return model._with_metadata(model._metadata.changed({CONFIG: json.dumps(config)}))
+    config = model.metadata.settings(CONFIG) | {_PAD_TOKEN: number}
+    return with_metadata(model, {CONFIG: json.dumps(config)})

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from holdall.base.errors import ModelError
-from holdall.formats.companions import CONFIG, ENCODER_CONFIG, MODULE_WEIGHTS, MODULES, PIPELINE_CONFIG, Metadata
+from holdall.formats.metadata import Metadata
+from holdall.formats.transformers.companions import CONFIG, ENCODER_CONFIG, MODULE_WEIGHTS, MODULES, PIPELINE_CONFIG
 from holdall.io import safetensors
 from holdall.ir.types import FLOAT32, Array
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from holdall.api.model import Model
+from holdall.api.model import Model, bound_graph
 from holdall.base.errors import InputError
 from holdall.description.decoder import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.ir.graph import Graph
@@ -64,5 +64,5 @@ def output_shapes(model: Model, shapes: Shapes) -> Shapes:
     types = {name: x.type for name, x in graph.inputs.items()}
     bindings = bindings_of(checked_shapes(shapes, types), types)
     if not all(assumption.holds(bindings) for assumption in graph.assumptions):
-        graph = model._graph_for(shapes)
+        graph = bound_graph(model, shapes)
     return {name: tuple(evaluate(size, bindings) for size in y.type.shape) for name, y in graph.outputs.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
-from holdall.api.model import Model
+from holdall.api.model import Model, with_metadata
 from holdall.base.errors import ModelError
 
 KEY, VERSION = "holdall.tuning", 1
@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
 
 
 def tuning_of(model: Model) -> Tuning:
-    record = model._metadata.settings(KEY)
+    record = model.metadata.settings(KEY)
     if record and record.get("version") != VERSION:
         raise ModelError(f"the model's {KEY} has version {record.get('version')}, not {VERSION}; update Holdall")
     task, is_causal, columns, length = map(record.get, Tuning._fields)
@@ -33,4 +33,4 @@ def tuning_of(model: Model) -> Tuning:
 
 
 def with_tuning(model: Model, tuning: Tuning) -> Model:
-    return model._with_metadata(model._metadata.changed({KEY: json.dumps({"version": VERSION, **tuning._asdict()})}))
+    return with_metadata(model, {KEY: json.dumps({"version": VERSION, **tuning._asdict()})})

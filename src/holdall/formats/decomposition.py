@@ -11,7 +11,6 @@ from dataclasses import replace
 from holdall import ops
 from holdall.control.primitives import Control
 from holdall.control.recurrence import RecurGrad
-from holdall.formats.padding import pad_constant
 from holdall.ir.graph import Graph
 from holdall.ir.layout import replaced
 from holdall.ir.primitive import Primitive
@@ -22,6 +21,7 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen, wide_integer_product
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats, softmax_gradient
+from holdall.ops.padding import pad_constant
 from holdall.ops.pointwise import AddN, Function
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce

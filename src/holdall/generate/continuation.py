@@ -94,7 +94,7 @@ class _Remembering(Continuation):
         shapes = [*steps, self._shapes(len(prompt), 0)]
         self.feeds = [{_TOKENS: TensorType(INT64, x[_TOKENS]), _CACHE: TensorType(FLOAT32, x[_CACHE])} for x in shapes]
         graph = self._graph({_TOKENS: (1, _LENGTH), _CACHE: (_PAST, sum(widths))}, length=1)
-        self.session = GrowingSession(graph, decoder.model._store, options, self._graph, shapes[0])
+        self.session = GrowingSession(graph, decoder.model.store, options, self._graph, shapes[0])
 
     def _shapes(self, length: int, past: int) -> Shapes:
         return {_TOKENS: (1, length), _CACHE: (past, sum(self._widths))}
@@ -155,7 +155,7 @@ class _Rereading(Continuation):
             graph = self._graph({_TOKENS: (1, _LENGTH)}, fixed if isinstance(fixed, int) else None)
         except InputError:  # The model needs a number for its length, as one with an LSTM does.
             graph = self._graph({_TOKENS: (1, _LENGTH)}, room)
-        self.session = Session(graph, decoder.model._store, options, self._graph)
+        self.session = Session(graph, decoder.model.store, options, self._graph)
 
     def scores(self) -> Array:
         length = len(self._tokens)

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from holdall.base.errors import HoldallError, ModelError, first_line
 from holdall.base.extras import require
-from holdall.formats import companions
 from holdall.formats.locations import HubName, choose_model, companion_folders
+from holdall.formats.transformers import companions
 
 CHECKPOINT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from holdall.io.hub import _answer; _answer(sys.argv[1])"

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from holdall.api.model import Model, load
+from holdall.api.model import Model, feeding, load
 from holdall.base.errors import InputError, abridged
 from holdall.base.units import MIB, format_size
 from holdall.cli.arguments import DEFAULT_BATCH_SIZE
@@ -71,10 +71,10 @@ def open_model(arguments: Namespace) -> Model:
 
 def as_fed(model: Model, path: str | None, names: Collection[str] = ()) -> Model:
     """The model with the inputs that the file or the names hold: initializers to override, and a past or none."""
-    if not (cache := Decoder(model).cache) and not model._defaults:
+    if not (cache := Decoder(model).cache) and not model.source.defaults:
         return model
     given = names if path is None or is_raw(path) else open_arrays(path)
-    model = model._feeding(given)
+    model = feeding(model, given)
     return model if any(name in given for name in cache) else without_cache(model)
 
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from holdall.api.model import Model
+from holdall.api.model import Model, files_of
 from holdall.base.errors import InputError
-from holdall.formats.companions import Metadata
+from holdall.formats.metadata import Metadata
 from holdall.io.atomic import require_room
 
 
@@ -29,7 +29,7 @@ def require_single_array(path: str | None, arrays: int) -> None:
 
 def model_files(model: Model) -> list[str]:
     """The file that a model was loaded from, and those that hold its weights."""
-    return [file.path for file in model._files()]
+    return [file.path for file in files_of(model)]
 
 
 def embedded_lines(metadata: Metadata) -> list[str]:

@@ -13,7 +13,7 @@ from holdall.train.training import Training
 
 
 def trained_parameters(training: Training) -> int:
-    weights = (training.model._store[name] for name in training.trained)
+    weights = (training.model.store[name] for name in training.trained)
     return sum(weight.nbytes // weight.type.dtype.itemsize for weight in weights)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from holdall.api.model import Model
+from holdall.api.model import Model, compile_session
 from holdall.base.units import format_size
 from holdall.ir.types import Array
 from holdall.jobs.memory import Fit
@@ -25,7 +25,7 @@ def session_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def open_session(model: Model, arguments: Namespace) -> Session:
-    return model._session(Options(**session_options(arguments)))
+    return compile_session(model, Options(**session_options(arguments)))
 
 
 def reserve_disk(fit: Fit, unit: str) -> None:

@@ -6,7 +6,7 @@ import os
 from argparse import Namespace
 from contextlib import ExitStack
 
-from holdall.api.model import Model
+from holdall.api.model import Model, check_save
 from holdall.base.errors import InputError
 from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.io.atomic import Reservation, folder_of, require_file_name
@@ -63,7 +63,7 @@ class Outputs:
     def require_format(self, model: Model) -> None:
         """Not every model can be written in every format."""
         if self._writes:
-            model._check_save(self.model)
+            check_save(model, self.model)
 
     @property
     def planned(self) -> list[Planned]:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from holdall import runtime
-from holdall.api.model import Model
+from holdall.api.model import Model, compile_session, transformed
 from holdall.api.serving import ModelSource, opened
 from holdall.base.errors import InputError, StateError
 from holdall.base.settings import plain_settings
@@ -161,7 +161,7 @@ class Network:
             config.budget, self._threads, config.spill, config.spill_dir, options.graph_opt_level > 0
         )
         like = source.session if source and list(source.outputs) == names else None
-        session = _with_outputs(model, names)._session(settings, like, self._arena)
+        session = compile_session(_with_outputs(model, names), settings, like, self._arena)
         loaded = _Loaded(model, session, inputs, outputs)
         if self._io.inputs and all(port.tensor._layout._shape is not None for port in inputs.values()):
             self._lay_out_outputs(loaded)
@@ -257,7 +257,7 @@ class Network:
 def _with_outputs(model: Model, names: Sequence[str]) -> Model:
     if len(names) == len(model.outputs):
         return model
-    return model._transformed(lambda graph: replace(graph, outputs={x: graph.outputs[x] for x in names}).pruned(), {})
+    return transformed(model, lambda graph: replace(graph, outputs={x: graph.outputs[x] for x in names}).pruned())
 
 
 def _input_shape(tensor: Tensor) -> tuple[int, ...]:

@@ -174,11 +174,11 @@ class InferenceSession:
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have an initializer, which `run` uses unless they are fed."""
-        return _arguments(self._model._defaults)
+        return _arguments(self._model.source.defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
         """A .hold file keeps only the custom metadata."""
-        source = self._model._source
+        source = self._model.source.original
         custom = dict(source.metadata if source else self._model.metadata)
         return ModelMetadata(custom, *(source.header() if source else ()))
 

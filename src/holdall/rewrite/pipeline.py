@@ -8,8 +8,6 @@ from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.rewrite.config import RewriterConfig, checked_config
 
-REVISION = 1  # Of the default passes. Files keep what those made, so this goes up whenever that could change.
-
 
 def optimize_graph(config: RewriterConfig, graph: Graph) -> Graph:
     """A new graph with the same inputs, weights, outputs and updates. `model.with_graph` runs and saves it."""

@@ -54,7 +54,6 @@ class Session(ForkAware):
 
     Args:
         graph_for: Gives a graph for shapes that break `graph`'s assumptions.
-        is_optimized: The passes of `options` have run on `graph` already, though not on those of `graph_for`.
         like: A session of the same graph and store, whose compiled form this one shares.
         arena: One to take turns in with other sessions.
         new_compiler: Makes the compiler of the graph, or of each of its stages.
@@ -67,7 +66,6 @@ class Session(ForkAware):
         options: Options,
         graph_for: Callable[[Shapes], Graph] | None = None,
         *,
-        is_optimized: bool = False,
         like: Session | None = None,
         arena: Arena | None = None,
         new_compiler: NewCompiler = Compiler,
@@ -90,7 +88,7 @@ class Session(ForkAware):
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
         self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
-        first_phase = partial(self._compiled, graph, store, is_optimized)
+        first_phase = partial(self._compiled, graph, store)
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
         elif self._budget is None and self._settings.workers > 1 and (mapped := self._state.mapped(_factors(graph))):
@@ -105,9 +103,9 @@ class Session(ForkAware):
             self._share = Share(self._state, self._arena, self.threads, self.spills, options.rewriter)
         super().__init__()
 
-    def _compiled(self, graph: Graph, store: Weights, is_optimized: bool = False) -> Compiler | Staged:
+    def _compiled(self, graph: Graph, store: Weights) -> Compiler | Staged:
         if not graph.is_staged:
-            graph = graph if is_optimized else optimized(graph, self._settings.rewriter)
+            graph = optimized(graph, self._settings.rewriter)
             return self._new_compiler(graph, store, self._settings, ())
         from holdall.runtime.staging import Staged
 

@@ -11,11 +11,11 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from holdall.base.errors import InputError
-from holdall.formats import state
 from holdall.formats.onnx import training
 from holdall.formats.onnx.parameters import KIND_KEY, TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb
 from holdall.formats.onnx.writer import ModelWriter
+from holdall.formats.transformers.state_dict import TIES_KEY, UNSAVED
 from holdall.io.payloads import Payload
 from holdall.ir.weights import HeldWeight
 from holdall.ops.builder import GraphBuilder
@@ -119,7 +119,7 @@ class _Assembly:
         for name, tensor in call.module.state_dict(keep_vars=True).items():
             if isinstance(tensor, torch.Tensor) and self._initializer(name, tensor, is_weight=True) != name:
                 ties[name] = self.stored[id(tensor)]
-        for key, value in {**metadata, **({state.TIES_KEY: json.dumps(ties)} if ties else {})}.items():
+        for key, value in {**metadata, **({TIES_KEY: json.dumps(ties)} if ties else {})}.items():
             self.model.metadata_props.add(key=key, value=value)
 
     def of(self, modes: Sequence[_Mode], axes: Axes) -> ModelWriter:
@@ -189,7 +189,7 @@ class _Assembly:
             while source and (maker := source.producer()) and maker.op_type == "Identity":
                 source = maker.inputs[0]
             if not source or _tensor_of(source) is not buffer:
-                changed[self._initializer(state.UNSAVED + name, buffer, is_weight=True)] = final
+                changed[self._initializer(UNSAVED + name, buffer, is_weight=True)] = final
         return changed
 
     def _add_training(self, mode: _Mode, sizes: Mapping[str, str]) -> None:
@@ -216,7 +216,7 @@ class _Assembly:
             value.name = self._add_bounds(target, name, prefix)
         for value in list(graph.initializers.values()):
             del graph.initializers[str(value.name)]
-            name = state.UNSAVED + str(value.name).removeprefix("module.")
+            name = UNSAVED + str(value.name).removeprefix("module.")
             value.name = self._initializer(name, _tensor_of(value), is_weight=False)
         for node in graph.all_nodes():
             node.name = self.unique(prefix + (node.name or node.op_type))

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from holdall.base.errors import InputError, ModelError
 from holdall.base.units import MIB
-from holdall.formats.companions import CONFIG, Metadata, with_companions
 from holdall.formats.locations import MODEL_SUFFIXES, hub_name
+from holdall.formats.metadata import Metadata
+from holdall.formats.transformers.companions import CONFIG, with_companions
 from holdall.io import hub, safetensors
 from holdall.ir.weights import open_model_file
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from holdall.api.model import Model, load
+from holdall.api.model import Model, for_training, load
 from holdall.base.errors import InputError, ModelError
 from holdall.base.extras import require
 from holdall.runtime.spill import default_folder
@@ -49,7 +49,7 @@ def reopened(writer: ModelWriter, what: str) -> Model:
         writer.write(path)
         try:
             model = load(path)
-            model._for_training()  # So that what only training needs is refused now, and not later.
+            for_training(model)  # So that what only training needs is refused now, and not later.
         except (ModelError, InputError) as error:
             raise ModelError(str(error).replace(repr(path), what)) from None
     return model

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from holdall.api.model import Model
+from holdall.api.model import Model, files_of
 from holdall.base.errors import InputError, ModelError
 from holdall.io import safetensors
 from holdall.io.atomic import atomic_write, remove_abandoned, require_room
@@ -166,9 +166,9 @@ def is_locked(folder: Folder) -> bool:
 
 def model_fingerprint(model: Model) -> int:
     """Of its files' bytes, and of whatever does not come from them. A name or a date does not count."""
-    files = [_bytes_of(file, file.size) for file in model._files()]
-    others = [weight for weight in model._store.values() if not isinstance(weight, FileWeight)]
-    ops = "" if model._loaded_from else " ".join(node.op for node in model.graph.nodes)
+    files = [_bytes_of(file, file.size) for file in files_of(model)]
+    others = [weight for weight in model.store.values() if not isinstance(weight, FileWeight)]
+    ops = "" if model.source.files else " ".join(node.op for node in model.graph.nodes)
     return _checksum([*files, *others], zlib.crc32(ops.encode()))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from holdall import ops
-from holdall.api.model import Model
+from holdall.api.model import Model, transformed
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.padding import Padding, paddings
@@ -83,16 +83,18 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     signs = paddings(model) if pool == "mean" and not has_pixels else []
     padding = next((each for each in signs if graph.inputs[each.input].type.shape == features.shape[:-1]), None)
     change = partial(_headed, kind=kind, weights=added, name=name, pool=pool, padding=padding)
-    headed = model._transformed(change, added)
-    if headed._training:  # What only training reads is still one of the model's weights.
-        kept = {name: each for name, each in headed._training(None).parameters.items() if name in graph.parameters}
-        headed._graph = replace(headed.graph, parameters=kept | dict(headed.graph.parameters))
-    if model._source:
+    headed = transformed(model, change, added)
+    source = headed.source
+    if source.training:  # What only training reads is still one of the model's weights.
+        kept = {name: each for name, each in source.training(None).parameters.items() if name in graph.parameters}
+        source = replace(source, graph=replace(source.graph, parameters=kept | dict(source.graph.parameters)))
+    if source.original:
         from holdall.formats.onnx.heads import Graft, grafted
 
         graft = Graft(output, layer.weights[0] if layer else None, "pixels" if has_pixels else pool, padding, added)
-        headed._source = grafted(model._source, graft, name, headed.graph.outputs[name].type)
-    return headed
+        logits = source.graph.outputs[name].type
+        source = replace(source, original=grafted(source.original, graft, name, logits))  # type: ignore[arg-type]
+    return replace(headed, source=source)
 
 
 def _features(graph: Graph, kind: Kind) -> Value:

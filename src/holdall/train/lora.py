@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import ops
-from holdall.api.model import Model
+from holdall.api.model import Model, transformed
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.sizes import typical
 from holdall.ir.types import Array, ValueType
@@ -83,7 +83,7 @@ class Adapters:
             self.of[name] = Adapter(b, a) if is_mirrored else Adapter(a, b)
 
     def added_to(self, model: Model) -> Model:
-        return model._transformed(partial(_adapted, adapters=self.of, factors=self.factors), self.factors)
+        return transformed(model, partial(_adapted, adapters=self.of, factors=self.factors), self.factors)
 
     def merged(self, weights: Weights) -> dict[str, Weight]:
         return {name: Merged(weights[name], weights[x.left], weights[x.right]) for name, x in self.of.items()}

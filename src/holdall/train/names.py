@@ -19,7 +19,7 @@ Patterns: TypeAlias = str | Iterable[str] | None
 
 def known_names(model: Model) -> dict[str, list[str]]:
     """For each trainable weight, the names that it goes by, the most familiar first."""
-    guessed, tied = _guessed_names(model.graph), model._source.tied_names() if model._source else {}
+    guessed, tied = _guessed_names(model.graph), model.source.original.tied_names() if model.source.original else {}
     names = {}
     for name, parameter in model.graph.parameters.items():
         if parameter.trainable:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from holdall import ops
-from holdall.api.model import Model
+from holdall.api.model import Model, bound_graph
 from holdall.autodiff import gradients
 from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
@@ -75,7 +75,7 @@ def graph_for(
     model: Model, targets: Mapping[str, Target], build: Callable[[Graph, Mapping[str, Target]], Graph], shapes: Shapes
 ) -> Graph:
     """What `build` makes of the model, for shapes that break the assumptions of the usual graph."""
-    bound = model._graph_for({name: shapes[name] for name in model.inputs})
+    bound = bound_graph(model, {name: shapes[name] for name in model.inputs})
     return build(bound, {name: target.bound(shapes[name]) for name, target in targets.items()})
 
 

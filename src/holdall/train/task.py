@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from holdall.api.model import Model
+from holdall.api.model import Model, transformed, with_metadata
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import as_trained, without_cache
 from holdall.description.tuning import Tuning, tuning_of, with_tuning
-from holdall.formats.companions import CONFIG, is_of_pipeline
+from holdall.formats.transformers.companions import CONFIG, is_of_pipeline
 from holdall.ir.graph import Graph, Parameter
 from holdall.ir.weights import HeldWeight, Weights
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
@@ -64,7 +64,7 @@ class Task:
             chosen = chosen.intersection(self.head).union(self.adapters.factors)
         if not chosen:
             raise InputError(f"there is nothing to train: all {len(names)} trainable weights are frozen")
-        self.working = self.working._transformed(partial(_training_only, chosen), {})
+        self.working = transformed(self.working, partial(_training_only, chosen))
 
     @property
     def judged(self) -> Model:
@@ -93,15 +93,15 @@ class Task:
 
     def tuned(self, weights: Weights, loss: str) -> Model:
         """`model` with the numbers that `working` has come to, and declaring what the loss has made of it."""
-        store = {name: weights[name] for name in self.model._store}
-        model = self.model._with_store(store | self.adapters.merged(weights) if self.adapters else store)
+        store = {name: weights[name] for name in self.model.store}
+        model = replace(self.model, store=store | self.adapters.merged(weights) if self.adapters else store)
         if loss == "causal_lm":
             return with_tuning(model, tuning_of(model)._replace(is_causal=True))
-        config = model._metadata.settings(CONFIG)
+        config = model.metadata.settings(CONFIG)
         if loss not in _PROBLEM_TYPES or config.get("problem_type") in (None, _PROBLEM_TYPES[loss]):
             return model
         config["problem_type"] = _PROBLEM_TYPES[loss]
-        return model._with_metadata(model._metadata.changed({CONFIG: json.dumps(config)}))
+        return with_metadata(model, {CONFIG: json.dumps(config)})
 
 
 def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, key: int) -> Model:
@@ -113,10 +113,10 @@ def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, k
         names = [str(number) for number in range(count)]
     if not 0 < len(names) == len(set(names)):
         raise InputError(f"classes is a number or a list of different names, but got {classes!r}")
-    config = model._metadata.settings(CONFIG)
+    config = model.metadata.settings(CONFIG)
     config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
-    files = model._metadata.changed({CONFIG: json.dumps(config)}, dropped=[*filter(is_of_pipeline, model._metadata)])
-    headed = with_head(without_cache(model), len(names), pool, key)._with_metadata(files)
+    files = model.metadata.changed({CONFIG: json.dumps(config)}, dropped=[*filter(is_of_pipeline, model.metadata)])
+    headed = replace(with_head(without_cache(model), len(names), pool, key), metadata=files)
     [logits] = headed.graph.outputs.values()
     before = tuning_of(model)
     kind = Kind.CLASSES if logits.type.rank == 2 else Kind.TAGS
@@ -137,7 +137,7 @@ def _adapters(model: Model, chosen: set[str], rank: int, key: int) -> Adapters:
             f"lora adapts linear layers and convolutions before the output layer, but none of the {len(chosen)} "
             "weights that may train is one; leave lora out, or freeze less"
         )
-    widest = max(min(matrix_shape(model._store[name])) for name in targets)
+    widest = max(min(matrix_shape(model.store[name])) for name in targets)
     if rank > widest:
         raise InputError(f"lora is {rank}, but no matrix here has a rank above {widest}; 8 is a usual choice")
-    return Adapters(model._store, targets, rank, key)
+    return Adapters(model.store, targets, rank, key)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from holdall.api.model import Model
+from holdall.api.model import Model, trained_from
 from holdall.base.errors import DivergedError, HoldallError, InputError
 from holdall.compiler.summary import PlanSummary
 from holdall.io.finite import first_not_finite
@@ -79,8 +79,8 @@ class Training:
     def tuned(self) -> Model:
         changing = self._changing or self._restored
         adapted = self.task.adapters.of if self.task.adapters else ()
-        before = {name: each for name, each in self.task.model._store.items() if name in changing or name in adapted}
-        return self.task.tuned(self.weights, self.objective.name)._trained_from(before)
+        before = {name: each for name, each in self.task.model.store.items() if name in changing or name in adapted}
+        return trained_from(self.task.tuned(self.weights, self.objective.name), before)
 
     @property
     def graph(self) -> Graph:
@@ -111,7 +111,7 @@ class Training:
 
     def _require_finite_weights(self) -> None:
         """A gradient can overflow under a finite loss. That shows only at a later step, which is not to blame."""
-        if name := first_not_finite({each: self.weights[each] for each in self._changing}, self.model._store):
+        if name := first_not_finite({each: self.weights[each] for each in self._changing}, self.model.store):
             raise DivergedError(
                 f"an earlier step has made {name!r} NaN or infinite; go back to a checkpoint, "
                 "and lower the learning rate, clip the gradients or check the data"
@@ -145,7 +145,7 @@ class Training:
     @property
     def weights(self) -> Weights:
         self._require_open()
-        return self._opened.weights if self._opened else {**self.model._store, **self._restored}
+        return self._opened.weights if self._opened else {**self.model.store, **self._restored}
 
     @property
     def steps_done(self) -> int:
@@ -179,9 +179,9 @@ class Training:
         weights, names = self.weights, self._changing or self._restored
         if not names:
             raise InputError("a trainer with a custom loss has no state to save until it has taken a step")
-        notes = {"lr": self.optimizer.lr, "revision": self.task.original._revision}
+        notes = {"lr": self.optimizer.lr, "revision": self.task.original.source.revision}
         changed = {name: weights[name] for name in names}
-        return checkpoints.Checkpoint(changed, self._identity(data), notes, self.model._store)
+        return checkpoints.Checkpoint(changed, self._identity(data), notes, self.model.store)
 
     def require_resumable(self, saved: checkpoints.Checkpoint, folder: checkpoints.Folder, data: str) -> None:
         self._require_open()
@@ -201,7 +201,7 @@ class Training:
 
     def _resumed(self, saved: checkpoints.Checkpoint) -> Weights:
         """A checkpoint's weights, less any buffers that it took for parameters. Those go back to the file's numbers."""
-        source = self.task.original._source
+        source = self.task.original.source.original
         buffers = source.buffers if source else set()
         return {
             name: weight
@@ -227,7 +227,7 @@ class Training:
         targets = self.targets if self._has_stepped else self.objective.targets(batch)
         if self._opened is None or targets != self.targets:
             step = self.build_step(self.model.graph, targets)
-            store = {**self.model._store, **step.state, **self.task.seeded_key}
+            store = {**self.model.store, **step.state, **self.task.seeded_key}
             if self._restored:
                 checkpoints.require_same_weights(self._restored, {name: store[name] for name in step.graph.updates})
             rebuild = partial(graph_for, self.model, targets, partial(_step_graph, self.build_step))

@@ -3,6 +3,7 @@ import pytest
 from onnx_harness import assert_agrees, build, floats, loaded, run
 
 import holdall as ha
+from holdall.api.model import bound_graph
 
 X = {"x": [(2, 6, 4), (1, 1, 4), (3, 64, 4), (1, 9, 4)]}
 IMAGES = {"x": [(2, 4, 9, 12), (1, 4, 8, 7)]}
@@ -138,11 +139,11 @@ def test_sizes_that_must_agree_get_one_name(tmp_path):
 def test_shapes_that_cannot_work_are_explained(tmp_path):
     text = f"{SEQUENCE} {{ s = Shape<start=1, end=2>(x)  p = Slice(table, zero, s)  y = Add(x, p) }}"
     model = loaded(tmp_path, build(text, table=floats(100, 4), zero=[0]))
-    assert model._graph_for({"x": (1, 100, 4)}).parameters.keys() == model.graph.parameters.keys()
+    assert bound_graph(model, {"x": (1, 100, 4)}).parameters.keys() == model.graph.parameters.keys()
     with pytest.raises(ha.InputError, match=r"x \[1,101,4\].*'Add'.*\[100,4\]"):
-        model._graph_for({"x": (1, 101, 4)})
+        bound_graph(model, {"x": (1, 101, 4)})
     with pytest.raises(ha.InputError, match=r"must be float32\[b,s,4\]"):
-        model._graph_for({"x": (1, 3, 5)})
+        bound_graph(model, {"x": (1, 3, 5)})
 
 
 def test_sizes_that_each_allow_one_unusual_number(tmp_path):

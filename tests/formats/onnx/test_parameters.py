@@ -2,6 +2,8 @@
 
 import os
 import tracemalloc
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ from onnx import numpy_helper
 from onnx_harness import assert_agrees, build, floats, loaded, trainable
 
 import holdall as ha
+from holdall.api.model import check_save
 from holdall.formats.onnx import writer
 from holdall.ir.weights import HeldWeight
 
@@ -23,7 +26,7 @@ def tuned(model):
     changed = {
         name: HeldWeight(model.weights[name] + 0.1 * seed) for seed, name in enumerate(sorted(trainable(model)), 1)
     }
-    return model._with_store({**model._store, **changed, "optimizer/step": HeldWeight(np.zeros(()))})
+    return replace(model, store={**model.store, **changed, "optimizer/step": HeldWeight(np.zeros(()))})
 
 
 def assert_saves(model, folder, feed):
@@ -175,7 +178,7 @@ def test_the_input_files_are_never_replaced(tmp_path):
     model = loaded(tmp_path, proto, save_as_external_data=True, location="weights")
     (tmp_path / "link").symlink_to("model.onnx")
     for saved, name in [(tuned(model), "model.onnx"), (model, "link"), (model.with_graph(model.graph), "weights")]:
-        for method in (saved._check_save, saved.save):
+        for method in (partial(check_save, saved), saved.save):
             with pytest.raises(ha.InputError, match="loaded from"):
                 method(tmp_path / name)
 

@@ -71,7 +71,7 @@ class ImageExamples(Examples):
         self._channels = 1 if channels == 1 else 3
         self._fixed = width, height
         fixed = (width, height) if isinstance(width, int) and isinstance(height, int) else None
-        self._preprocessor, source, self._size_keys = read_preprocessor(request.model._metadata, self._channels, fixed)
+        self._preprocessor, source, self._size_keys = read_preprocessor(request.model.metadata, self._channels, fixed)
         self._pictures = Pictures(self._preprocessor, self._channels)
         self._size: Size | None = None
         return source

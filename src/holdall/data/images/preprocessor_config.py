@@ -17,7 +17,8 @@ from holdall.data.images.processor_classes import (
     implied_class,
     named_class,
 )
-from holdall.formats.companions import CONFIG, PREPROCESSOR, PROCESSOR, Metadata
+from holdall.formats.metadata import Metadata
+from holdall.formats.transformers.companions import CONFIG, PREPROCESSOR, PROCESSOR
 
 USE_ARRAYS = "give the model a .npz file of pixels that you have prepared"
 

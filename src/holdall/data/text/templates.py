@@ -15,8 +15,8 @@ from typing import Any, Self
 from holdall.base.errors import InputError, ModelError
 from holdall.base.extras import require
 from holdall.data.text import template_process
-from holdall.formats import companions
-from holdall.formats.companions import Metadata
+from holdall.formats.metadata import Metadata
+from holdall.formats.transformers import companions
 
 # A rendered chat may be so many times as long as its JSON, and longer by the template's own words.
 _GROWTH, _OWN_CHARACTERS = 4, 32_768

@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from holdall.api.model import Model
+from holdall.api.model import Model, with_metadata
 from holdall.base.errors import InputError
 from holdall.data.text.tokenizer_files import built_tokenizer, declared_settings, special_tokens
-from holdall.formats import companions
 from holdall.formats.locations import hub_name
+from holdall.formats.transformers import companions
 
 if TYPE_CHECKING:
     from holdall.data.text.templates import ChatTemplates
@@ -47,14 +47,14 @@ def with_tokenizer(model: Model, name: str | None) -> Model:
         files = companions.tokenizer_in(path.parent if is_file else name)
     if not files:
         raise InputError(f"there is no tokenizer at {name!r}; name a tokenizer.json or a vocab.txt, or its folder")
-    return model._with_metadata(model._metadata.changed(files, dropped=companions.TOKENIZER_NAMES))
+    return with_metadata(model, files, dropped=companions.TOKENIZER_NAMES)
 
 
 class Tokenizer:
     """Takes 20 MiB or much more, so make it before the process is measured. It pads and truncates nothing unasked."""
 
     def __init__(self, model: Model) -> None:
-        self._files = files = model._metadata
+        self._files = files = model.metadata
         if not companions.has_tokenizer(files):
             raise InputError(
                 "text needs a tokenizer, and there is no tokenizer.json or vocab.txt in the model or its folder; "

@@ -7,8 +7,8 @@ from typing import Any
 
 from holdall.base.errors import ModelError
 from holdall.base.extras import require
-from holdall.formats import companions
-from holdall.formats.companions import Metadata
+from holdall.formats.metadata import Metadata
+from holdall.formats.transformers import companions
 
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "sep", "cls", "mask")}
 _BERT_SETTINGS = {

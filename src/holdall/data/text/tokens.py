@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from holdall.api.model import Model
+from holdall.api.model import Model, with_metadata
 from holdall.base.errors import InputError
 from holdall.data.examples import BatchType
 from holdall.data.request import Request
@@ -15,7 +15,7 @@ from holdall.data.text.tokenizer import Encoded, Tokenizer
 from holdall.description import describe
 from holdall.description.signature import LABELS, MASKS, takes_text, text_feed, token_input
 from holdall.description.tuning import tuning_of, with_tuning
-from holdall.formats import companions
+from holdall.formats.transformers import companions
 from holdall.ir.types import INT64, Array, TensorType, show_types
 from holdall.ops.functional import IGNORED_LABEL
 
@@ -72,7 +72,7 @@ class TokenInputs:
         # A language model goes on to read prompts of any length.
         length, padded = None if continued else self.max_length, self.fixed_length if self.has_mask else self.max_length
         tokenizer = partial(self.tokenizer.as_json, length, padded, self._pads_left)
-        model = model._with_metadata(model._metadata.changed({companions.TOKENIZER: tokenizer}))
+        model = with_metadata(model, {companions.TOKENIZER: tokenizer})
         record = tuning_of(model)._replace(text_columns=tuple(columns), max_length=length)
         return model if continued else with_tuning(model, record)
 

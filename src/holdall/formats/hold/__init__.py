@@ -4,7 +4,7 @@ FORMAT_VERSION = 1
 FORMAT_KEY, GRAPH_KEY, LAYOUTS_KEY, METADATA_KEY = (
     f"holdall.{name}" for name in ("format", "graph", "layouts", "metadata")
 )
-TRAINING_KEY, OPTIMIZED_KEY = "holdall.training", "holdall.optimized"
+TRAINING_KEY = "holdall.training"
 MEASURED_CONDITIONS = "measured_conditions"
 MAX_NESTING = 32  # Of branches and loop bodies.
 PLAIN_LAYOUT = "plain"

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from holdall.base.errors import InputError
 from holdall.control.recurrence import Recur
-from holdall.formats.hold.optimized import CHAIN, EPILOGUE
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import BUILDERS
 from holdall.ir.graph import Node, Value
@@ -18,7 +16,6 @@ from holdall.ir.sizes import Shape, Size
 from holdall.ops.attention import Attention
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
 from holdall.ops.creation import Iota, Scalar
-from holdall.ops.fused import Fused
 from holdall.ops.indexing import ScatterAdd, Take
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
@@ -40,31 +37,12 @@ class Stored(NamedTuple):
 
 
 def stored(node: Node) -> Stored:
-    described = described_as(node.primitive, len(node.inputs)) or _fused_as(node.primitive)
+    described = described_as(node.primitive, len(node.inputs))
     if described is None:
         raise InputError(f"node {node.name!r} ({node.op}) has no form in a .hold file")
     inputs = node.inputs[:-1] if isinstance(node.primitive, Take | ScatterAdd | Scatter | SoftmaxStats) else node.inputs
     outputs = (node.outputs[0], *node.outputs[2:]) if isinstance(node.primitive, Attention | Recur) else node.outputs
     return Stored(*described, inputs, outputs)
-
-
-def _fused_as(primitive: Primitive) -> tuple[str, dict[str, Any]] | None:
-    """Only an optimized copy still has these. In any other graph they have been taken apart."""
-    match primitive:
-        case Fused(steps, results):
-            parts = [(_part(step.primitive, len(step.arguments)), step.arguments) for step in steps]
-            return CHAIN, {"steps": parts, "results": results}
-        case Bilinear(relu=relu):
-            ceiling = primitive.ceiling if isinstance(primitive, Conv) else None
-            clip = {} if ceiling is None else {"ceiling": _real(ceiling)}
-            return EPILOGUE, {"product": _part(replace(primitive, relu=False), 2), "relu": bool(relu), **clip}
-    return None
-
-
-def _part(primitive: Primitive, input_count: int) -> dict[str, Any]:
-    if (described := described_as(primitive, input_count)) is None:
-        raise InputError(f"{primitive.name} has no form in a .hold file")
-    return {"op": described[0], **described[1]}
 
 
 def _real(number: float) -> float | str:

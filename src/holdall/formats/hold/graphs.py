@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from holdall import _native
 from holdall.base.errors import InputError
 from holdall.formats import hold
 from holdall.formats.hold.sizes import decoded_size
-from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, Attributes, Builder
+from holdall.formats.hold.vocabulary import BUILDERS, CONSTANT, STAGE_OPERATORS, Attributes
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Assumption, Dim
@@ -30,14 +29,8 @@ DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, R
 
 class GraphReader:
     def __init__(self, tensors: Weights) -> None:
-        self._tensors, self._builders = tensors, BUILDERS
-        self.constants: dict[str, Array] = {}  # One copy of a tensor, however many nodes name it.
-
-    def extended(self, builders: Mapping[str, Builder]) -> GraphReader:
-        """One that knows more operators, and shares this one's constants."""
-        other = copy.copy(self)
-        other._builders = {**self._builders, **builders}
-        return other
+        self._tensors = tensors
+        self._constants: dict[str, Array] = {}  # One copy of a tensor, however many nodes name it.
 
     def symbolic(self, described: Any) -> Graph:
         names = (size for each in described["inputs"] for size in each["shape"] if size and isinstance(size, str))
@@ -69,8 +62,8 @@ class GraphReader:
         return replace(graph, parameters=builder.parameters)  # Only training reads some, and nothing reads others.
 
     def _constant(self, key: str) -> Array:
-        if (array := self.constants.get(key)) is None:
-            array = self.constants[key] = np.array(self._tensors[key].array())
+        if (array := self._constants.get(key)) is None:
+            array = self._constants[key] = np.array(self._tensors[key].array())
         return array
 
     def _add_nodes(self, described: Any, values: list[Tensor], names: MutableMapping[str, Dim], depth: int) -> None:
@@ -98,8 +91,8 @@ class GraphReader:
             inputs = [_value(values, number) for number in given.take("inputs", list)]
             if op == CONSTANT:
                 results: Tensor | Sequence[Tensor] = literal(self._constant(given.take("tensor", str)))
-            elif op in self._builders:
-                results = self._builders[op](given, *inputs)
+            elif op in BUILDERS:
+                results = BUILDERS[op](given, *inputs)
             elif op in STAGE_OPERATORS:
                 from holdall.formats.hold import control
 

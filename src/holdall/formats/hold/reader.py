@@ -12,8 +12,8 @@ import numpy as np
 from holdall.base.errors import InputError, ModelError
 from holdall.formats import hold
 from holdall.formats.hold.graphs import DAMAGE, GraphReader, checked, conditions, text
-from holdall.formats.hold.optimized import interface, read_optimized
 from holdall.formats.hold.vocabulary import VOCABULARY_VERSION
+from holdall.formats.source import Contents, Source
 from holdall.io import safetensors
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
@@ -25,38 +25,27 @@ from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import DTYPES
 
 
-class HoldSource:
+class HoldModel:
+    """The model in a .hold file. Entries that it does not know, such as `holdall.optimized`, are passed over."""
+
     def __init__(self, file: OpenFile) -> None:
         self.file = file
-        self._graph: Graph | None = None
         with self._reading():
             notes, entries = safetensors.read_header(file)
             if hold.FORMAT_KEY not in notes:
                 raise self._error("is a safetensors file with weights but no graph; export the model to ONNX")
             self._require_version("format", json.loads(notes[hold.FORMAT_KEY]), hold.FORMAT_VERSION)
-            self._graph_text, self.training = notes[hold.GRAPH_KEY], notes.get(hold.TRAINING_KEY)
+            self._graph_text, self._training_text = notes[hold.GRAPH_KEY], notes.get(hold.TRAINING_KEY, "")
             layouts = json.loads(notes[hold.LAYOUTS_KEY])
             tensors = {key: self._tensor(key, entry, layouts[key]) for key, entry in entries.items()}
             self.metadata = {key: text(each) for key, each in json.loads(notes[hold.METADATA_KEY]).items()}
-            self._reader = GraphReader(tensors)
-            found = read_optimized(notes.get(hold.OPTIMIZED_KEY), self._graph_text, self._reader)
-            described = found[0] if found else self._described(self._graph_text)
-            self.optimized = found[1] if found else None
+            self._reader, described = GraphReader(tensors), self._described(self._graph_text)
             self.weights = {each["name"]: tensors[each["tensor"]] for each in described["weights"]}
-            if not found:
-                self._graph = self._reader.symbolic(described)
+            self.graph = self._reader.symbolic(described)
 
-    @property
-    def graph(self) -> Graph:
-        """Beside an `optimized` one it is built when first asked for, which running the model never does."""
-        if self._graph is None:
-            assert self.optimized
-            with self._reading():
-                graph = self._reader.symbolic(self._described(self._graph_text))
-                if interface(graph) != interface(self.optimized):
-                    raise ValueError("its graph and the optimized copy disagree")
-            self._graph = self._graph or graph  # Another thread may have been first.
-        return self._graph
+    def contents(self) -> Contents:
+        source = Source(self.graph, self.graph_for, self.training_graph if self._training_text else None, (self.file,))
+        return Contents(source, self.weights, self.metadata)
 
     def graph_for(self, shapes: Mapping[str, Shape]) -> Graph:
         """With the sizes bound, as an empty batch needs them."""
@@ -66,7 +55,7 @@ class HoldSource:
         """With dropout and batch statistics. Without `shapes`, it takes the inputs that `graph` does."""
         declared = {name: value.type.shape for name, value in self.graph.inputs.items()}
         with self._reading():
-            described = self._described(self.training)
+            described = self._described(self._training_text)
             graph = self._bound(described, declared)
             ours = {name: each.value.type for name, each in self.graph.parameters.items()} | {
                 RANDOM_KEY.name: RANDOM_KEY.type

@@ -52,10 +52,6 @@ class Attributes:
     def __init__(self, stored: Mapping[str, Any], names: Mapping[str, Dim]) -> None:
         self.left, self._names = {**stored}, names
 
-    def of_part(self, stored: Mapping[str, Any]) -> Attributes:
-        """Those of something inside the node."""
-        return Attributes(stored, self._names)
-
     def take(self, key: str, *kinds: type) -> Any:
         value = self.left.pop(key, None)
         require(type(value) in kinds, "its attribute {!r} is missing or of the wrong kind", key)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,8 +13,6 @@ from holdall.formats import hold
 from holdall.formats.decomposition import lowered
 from holdall.formats.hold import control
 from holdall.formats.hold.descriptions import Stored, described_as, stored
-from holdall.formats.hold.graphs import GraphReader
-from holdall.formats.hold.optimized import interface, read_optimized, stamp
 from holdall.formats.hold.sizes import encoded_size
 from holdall.formats.hold.vocabulary import CONSTANT, oldest_vocabulary
 from holdall.io import safetensors
@@ -29,7 +26,6 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Constant
 from holdall.ops.products import Matmul
 from holdall.ops.views import Transpose
-from holdall.rewrite.pipeline import optimized
 
 _LEAST_PANEL_BYTES = 64 << 10  # A smaller matrix is packed from the cache, in next to no time.
 
@@ -60,14 +56,12 @@ class HoldWriter:
 def hold_writer(
     graph: Graph, weights: Weights, metadata: Mapping[str, str], training: Graph | None = None
 ) -> HoldWriter:
-    contents = _Contents()
+    describer = _Describer()
     graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
-    described = {key: _json(contents.described(each, weights)) for key, each in graphs.items()}
-    if copy := contents.optimized_copy(described[hold.GRAPH_KEY]):
-        described[hold.OPTIMIZED_KEY] = copy
+    described = {key: _json(describer.described(each, weights)) for key, each in graphs.items()}
     # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
-    tensors = dict(sorted(contents.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
-    panels = contents.panels()
+    tensors = dict(sorted(describer.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
+    panels = describer.panels()
     layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()}
     notes = {
         hold.FORMAT_KEY: _json(hold.FORMAT_VERSION),
@@ -82,14 +76,13 @@ def _json(note: Any) -> str:
     return json.dumps(note, separators=(",", ":"), default=int)
 
 
-class _Contents:
+class _Describer:
     """Describes graphs as JSON, and gathers the tensors that they name."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Weight] = {}
         self._weight_keys: dict[str, str] = {}
         self._readings: defaultdict[str, set[bool | None]] = defaultdict(set)
-        self._constant_keys: dict[int, str] = {}  # By the id of an array that holds one of the tensors already.
         self._unique = GraphBuilder().unique
         self._unique(safetensors.METADATA)
 
@@ -107,21 +100,6 @@ class _Contents:
             self._readings[self._weight_keys[name]] |= {None} if name in graph.updates else readings[each.value]
         described = self._whole(graph)
         return {"vocabulary": oldest_vocabulary(node["op"] for node in described["nodes"]), **described}
-
-    def optimized_copy(self, graph_text: str) -> str | None:
-        """Of the graph as a reader will find it, without hints. None unless the copy reads back as the same work."""
-        reader, before = GraphReader(self.tensors), dict(self.tensors)
-        with contextlib.suppress(InputError):
-            found = reader.symbolic(json.loads(graph_text))
-            if not found.is_staged:
-                graph = optimized(found)
-                self._constant_keys = {id(array): key for key, array in reader.constants.items()}
-                note = _json({"stamp": stamp(graph_text), **self._whole(graph)})
-                back = read_optimized(note, graph_text, reader)
-                if back and interface(back[1]) == interface(found) and _does_the_same(back[1], graph):
-                    return note
-        self.tensors = before
-        return None
 
     def _whole(self, graph: Graph) -> dict[str, Any]:
         parameters = [
@@ -181,18 +159,9 @@ class _Contents:
 
     def _stored(self, node: Node) -> Stored:
         if isinstance(node.primitive, Constant):
-            array = node.primitive.array
-            key = self._constant_keys.get(id(array)) or self._tensor(node.name, HeldWeight(array))
+            key = self._tensor(node.name, HeldWeight(node.primitive.array))
             return Stored(CONSTANT, {"tensor": key}, (), node.outputs)
         return control.stored(node, self._inner) if node.primitive.ends_stage else stored(node)
-
-
-def _does_the_same(copy: Graph, graph: Graph) -> bool:
-    """Nodes with no inputs are left out, since a reader makes some of those for itself."""
-    ours, theirs = (
-        [(x.primitive, [y.type for y in x.inputs]) for x in each.nodes if x.inputs] for each in (copy, graph)
-    )
-    return ours == theirs and set(copy.assumptions) == set(graph.assumptions)
 
 
 def _readings(graph: Graph) -> defaultdict[Value, set[bool | None]]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from holdall.formats.onnx.exporter import add_node, declare
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
+from holdall.formats.onnx.reader import OnnxModel
 from holdall.formats.onnx.schema import TYPE_CODES, as_dict, pb, subgraphs
-from holdall.formats.onnx.source import OnnxSource
 from holdall.formats.onnx.training import PREFIX
 from holdall.ir.graph import Value
 from holdall.ir.sizes import typical
@@ -26,7 +26,7 @@ class Graft(NamedTuple):
     weights: Weights  # A matrix of [classes, width], and a bias.
 
 
-def grafted(source: OnnxSource, graft: Graft, name: str, logits: ValueType) -> OnnxSource | None:
+def grafted(source: OnnxModel, graft: Graft, name: str, logits: ValueType) -> OnnxModel | None:
     """A source whose only output is the new layer's. None, if the file's nodes do not show the old layer."""
     result = copy.copy(source)
     model = result._model = copy.deepcopy(source._model)
@@ -56,7 +56,7 @@ def grafted(source: OnnxSource, graft: Graft, name: str, logits: ValueType) -> O
     return result
 
 
-def _features(graph: pb.GraphProto, output: str, replaced: str | None, source: OnnxSource) -> str | None:
+def _features(graph: pb.GraphProto, output: str, replaced: str | None, source: OnnxModel) -> str | None:
     if replaced is None:
         return output
     holders = {name for name, held in source.trained.items() if held.parameter == replaced} | {replaced}

@@ -10,8 +10,8 @@ from holdall import ops
 from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import repeated, stacked
 from holdall.formats.onnx.operators.table import numbers, operator, require_among
-from holdall.formats.padding import pad_constant
 from holdall.ir.sizes import Dim, at_least, must_equal
+from holdall.ops.padding import pad_constant
 from holdall.ops.tensor import Tensor
 
 

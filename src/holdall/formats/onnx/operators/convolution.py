@@ -10,11 +10,11 @@ from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import repeated, turns
 from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator
 from holdall.formats.onnx.operators.windows import Slide, as_image, like, slides_over, stated_slides, window_of
-from holdall.formats.padding import pad_constant
 from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least, larger, product, smaller
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
+from holdall.ops.padding import pad_constant
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv, ConvInputGrad
 

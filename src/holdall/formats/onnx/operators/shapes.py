@@ -12,12 +12,12 @@ from holdall.formats.onnx.folding import depends_on_data, known
 from holdall.formats.onnx.operators.selecting import measured_range, measured_slice
 from holdall.formats.onnx.operators.table import Floats, Ints, Listed, dims, numbers, operator, plain, require_among
 from holdall.formats.onnx.schema import Undecided, dtype_of
-from holdall.formats.padding import cropped, pad_constant
 from holdall.ir.layout import replaced
 from holdall.ir.primitive import broadcast_shapes
 from holdall.ir.sizes import Dim, Size, at_least, is_equal, is_measured, larger, names_in, product, typical
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.interpreter import apply
+from holdall.ops.padding import cropped, pad_constant
 from holdall.ops.pointwise import FMOD
 from holdall.ops.slicing import Slice, slice_axis, split_sizes
 from holdall.ops.tensor import Tensor, as_tensor, checked_axis

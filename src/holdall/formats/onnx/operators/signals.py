@@ -8,10 +8,10 @@ from holdall import ops
 from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.table import dims, numbers, operator
 from holdall.formats.onnx.schema import dtype_of
-from holdall.formats.padding import pad_constant
 from holdall.ir.sizes import at_least, product
 from holdall.ir.types import FLOAT64, DType
 from holdall.ops.interpreter import apply
+from holdall.ops.padding import pad_constant
 from holdall.ops.pointwise import FMOD
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor, checked_axis

@@ -8,9 +8,9 @@ from holdall import ops
 from holdall.formats.onnx.operators.attention import attended, heads_apart, heads_joined, masked, rotated, visible_keys
 from holdall.formats.onnx.operators.indexing import grid, scattered
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require
-from holdall.formats.padding import pad_constant
 from holdall.ir.sizes import Dim, larger
 from holdall.ir.types import INT64
+from holdall.ops.padding import pad_constant
 from holdall.ops.slicing import split_sizes
 from holdall.ops.tensor import Tensor
 

@@ -22,6 +22,7 @@ from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_paramet
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, Undecided, Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import drop_stale_training, in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
+from holdall.formats.source import Contents, Source
 from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import TYPICAL_SIZE, Assumption, Dim, Shape, Size, symbol, symbol_name
@@ -33,14 +34,14 @@ _FIRST_WITH_DEFAULTS = 4  # In older versions of the format, every initializer h
 _MOST_SPENT_NODES = 30_000  # After imports that expand by so many, no other sizes are tried.
 
 
-class OnnxSource:
-    """`graph` serves every shape that keeps its assumptions, and `graph_for` the rest.
+class OnnxModel:
+    """An ONNX model, imported. It is the `Original` of its source.
+
+    `graph` serves every shape that keeps its assumptions, and `graph_for` the rest.
 
     Where the nodes need a number for a symbolic size, `graph` assumes the first trial size that works. If none
     does, but others might, each run builds the graph for its own sizes.
     """
-
-    optimized = None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.file = OnnxFile(path)
@@ -83,14 +84,17 @@ class OnnxSource:
             for value in self._model.graph.output
         }
 
-    def feeding(self, names: Collection[str]) -> OnnxSource:
-        """The same file, with these of its `defaults` as inputs."""
-        source = copy.copy(self)
-        source._open(fed={*names, *self._declared})
-        return source
+    def contents(self) -> Contents:
+        training, files = self.training_graph if self.training else None, tuple(self.file.files.values())
+        source = Source(self.graph, self.graph_for, training, files, defaults=self.defaults, original=self)
+        return Contents(source, self.weights, self.metadata)
+
+    def feeding(self, names: Collection[str]) -> Contents:
+        fed = copy.copy(self)
+        fed._open(fed={*names, *self._declared})
+        return fed.contents()
 
     def header(self) -> tuple[str, str, str, str, str, int]:
-        """The producer, the graph's name, the domain, the model's and the graph's descriptions, and the version."""
         model, graph = self._model, self._model.graph
         return model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string, model.model_version
 
@@ -98,7 +102,6 @@ class OnnxSource:
         return tied_names(self._model.graph, self.trained)
 
     def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
-        """The inputs in `fixed` become constants, so that a branch on one is taken now."""
         inputs: Inputs = {**self._typed(shapes), **(fixed or {}), **self._aliases}
         return Importer(self.file, self._model, self.trained, numbers={}).build(inputs, {})
 
@@ -115,8 +118,7 @@ class OnnxSource:
     def _typed(self, shapes: Mapping[str, Shape]) -> dict[str, ValueType]:
         return {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in self._types.items()}
 
-    def rewritten(self, store: Weights, metadata: Mapping[str, str]) -> ModelWriter:
-        """The original model, with the numbers of `store` in its initializers, and this metadata."""
+    def writer(self, store: Weights, metadata: Mapping[str, str]) -> ModelWriter:
         model = pb.ModelProto()
         model.CopyFrom(self._model)
         del model.metadata_props[:]

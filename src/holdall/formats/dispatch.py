@@ -1,0 +1,51 @@
+"""Chooses the format that reads a file or writes a name.
+
+Each format is imported only once it is chosen, since every import counts against the user's budget.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+from holdall.formats.source import Contents, Source, Writer
+from holdall.io.safetensors import is_safetensors
+from holdall.ir.weights import HeldWeight, Weights, open_model_file
+from holdall.ops.functional import RANDOM_KEY
+
+
+def read_model(path: str) -> Contents:
+    """Opens a model's file, whose format is told by its first bytes. One that cannot be used raises ModelError."""
+    file = open_model_file(path)
+    if is_safetensors(file):
+        from holdall.formats.hold.reader import HoldModel
+
+        return HoldModel(file).contents()
+    from holdall.formats.onnx.reader import OnnxModel
+
+    return OnnxModel(file.path).contents()  # Last, since ONNX has no first bytes to be told by.
+
+
+def model_writer(path: str, source: Source, store: Weights, metadata: Mapping[str, str]) -> Writer:
+    """Prepares to write a model in the format that the end of `path` names, or else in its original one, or ONNX."""
+    if path.lower().endswith(".hold"):
+        from holdall.formats.hold.writer import hold_writer
+
+        store = {str(RANDOM_KEY.name): HeldWeight(RANDOM_KEY.numpy()), **store}  # Dropout reads it.
+        return hold_writer(source.graph, store, metadata, source.training(None) if source.training else None)
+    if path.lower().endswith(".safetensors"):
+        from holdall.formats.transformers.state_dict import state_writer
+
+        return state_writer({name: store[name] for name in source.graph.parameters}, metadata)
+    if source.original:
+        return source.original.writer(store, metadata)
+    from holdall.formats.onnx.exporter import exported
+
+    writer = exported(source.graph, store, metadata)
+    if source.training:
+        warnings.warn(
+            f"{path!r} gets the graph for running alone, so it would train without the model's dropout "
+            "and batch statistics; to keep those, end the name in .hold",
+            stacklevel=4,  # The caller of `Model.save`.
+        )
+    return writer

@@ -1,0 +1,116 @@
+"""What a model's file format gives to `Model`, whichever format it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+from holdall.ir.graph import Graph, Value
+from holdall.ir.sizes import Shape
+from holdall.ir.types import Array, TensorType
+from holdall.ir.weights import OpenFile, Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A model's graphs, and where they came from.
+
+    Attributes:
+        graph: The graph that runs, on symbolic sizes.
+        rebuild: Builds it for an empty batch, or for shapes that break its assumptions. It may raise InputError.
+        training: Builds a separate graph for training, with dropout and batch statistics, if the model has one.
+            Given None for the shapes, that graph takes the inputs that `graph` does.
+        files: The files that the model was read from, which are never saved over.
+        revision: The commit, for a model from the hub.
+        defaults: The inputs that may be left out, since the file has a value for each.
+        original: The file's own form of the model, for a format that says more than a graph does.
+    """
+
+    graph: Graph
+    rebuild: Callable[[Mapping[str, Shape]], Graph] | None = None
+    training: Callable[[Mapping[str, Shape] | None], Graph] | None = None
+    files: tuple[OpenFile, ...] = ()
+    revision: str | None = None
+    defaults: Mapping[str, TensorType] = field(default_factory=dict)
+    original: Original | None = None
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return dict(self.original.inputs) if self.original else _public_types(self.graph.inputs)
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return dict(self.original.outputs) if self.original else _public_types(self.graph.outputs)
+
+    def transformed(self, change: Callable[[Graph], Graph]) -> Source:
+        """Applies `change` to each of the graphs: at any shape, and for training."""
+        rebuild, training = self.rebuild, self.training
+        return replace(
+            self,
+            graph=change(self.graph),
+            rebuild=(lambda shapes: change(rebuild(shapes))) if rebuild else None,
+            training=(lambda shapes: change(training(shapes))) if training else None,
+            defaults={},
+        )
+
+    def for_training(self) -> Source:
+        """Puts the graph that trains in the place of the one that runs."""
+        graph = self.training(None) if self.training else self.graph.pruned()
+        return replace(self, graph=graph, rebuild=self.training or self.rebuild, training=None, defaults={})
+
+
+class Contents(NamedTuple):
+    """What a format reads from a file. The weights, by the names of the graph's parameters, stay on disk."""
+
+    source: Source
+    weights: Weights
+    metadata: Mapping[str, str]
+
+
+class Original(Protocol):
+    """A model in its file's own terms, so that saving it in that format changes only what was changed."""
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        """The types that the file declares, which may be narrower than those that the graph computes in."""
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]: ...
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The file's own metadata, without that of the files beside it."""
+
+    @property
+    def buffers(self) -> Collection[str]:
+        """The names of stored tensors that look like weights, but must not train."""
+
+    def header(self) -> tuple[str, str, str, str, str, int]:
+        """The producer, the graph's name, the domain, the model's and the graph's descriptions, and the version."""
+
+    def tied_names(self) -> Mapping[str, list[str]]:
+        """The further names that each weight has in the file."""
+
+    def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
+        """Builds the graph for these shapes. The inputs in `fixed` become constants, so a branch on one is taken."""
+
+    def feeding(self, names: Collection[str]) -> Contents:
+        """Reads the model again, with these of its defaults as inputs."""
+
+    def writer(self, store: Weights, metadata: Mapping[str, str]) -> Writer:
+        """Prepares to write the file's own nodes, with the numbers of `store` and this metadata."""
+
+
+class Writer(Protocol):
+    """A model that is ready to be written. One that the format cannot hold has raised InputError by now."""
+
+    def check(self, path: str) -> None:
+        """Raises InputError if `write` would be refused, and changes nothing."""
+
+    def write(self, path: str) -> None:
+        """Writes the file through `atomic_write`, so that it is whole or absent."""
+
+
+def _public_types(values: Mapping[str, Value]) -> dict[str, TensorType]:
+    return {name: value.type.public() for name, value in values.items()}
