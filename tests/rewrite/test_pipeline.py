@@ -25,7 +25,7 @@ import holdall as ha
 from holdall.ops.builder import GraphBuilder
 from holdall.rewrite import RewriterConfig, optimize_graph
 from holdall.rewrite.config import PASS_NAMES
-from holdall.rewrite.passes import stages_of
+from holdall.rewrite.passes import passes_of
 from holdall.rewrite.pipeline import optimized
 
 SHAPE = (2, 3, 4)
@@ -297,7 +297,7 @@ def test_a_long_chain_needs_no_deep_stack():
 
 def test_a_list_of_all_optimizers_reaches_the_passes_that_the_toggles_do():
     toggled, listed = (
-        {name for stage in stages_of(RewriterConfig(optimizers=names), memory=True) for name in stage}
+        {name for stage in passes_of(RewriterConfig(optimizers=names), memory=True) for name in stage}
         for names in ((), PASS_NAMES)
     )
     assert listed == toggled

@@ -14,7 +14,7 @@ GradientRule = Callable[[Gradients, tuple[bool, ...]], Gradients]  # From the ou
 
 
 class Record(Protocol):
-    """One applied op. The keys say which tensors are the same value; an input that cannot vary has None."""
+    """One applied op, as backpropagation sees it. Equal keys mean one value; an input that cannot vary has None."""
 
     @property
     def input_keys(self) -> Sequence[Hashable]: ...

@@ -15,9 +15,9 @@ from holdall.ops.tensor import Tensor
 
 
 class Pullback:
-    """`kept` are the positions, among the inputs and then the outputs, of the tensors that the gradient needs.
+    """A primitive's traced gradient for given input types, wanted inputs, and outputs whose gradient is `absent`.
 
-    `absent` are the outputs that get no gradient.
+    `kept` are the positions, among the inputs and then the outputs, of the tensors that the gradient needs.
     """
 
     def __init__(

@@ -17,6 +17,7 @@ from holdall.ops.views import Reshape
 
 
 def spread(parts: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+    """The parts at the wanted positions, with None at the others."""
     remaining = iter(parts)
     return [next(remaining) if is_wanted else None for is_wanted in wanted]
 

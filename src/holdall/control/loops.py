@@ -94,8 +94,6 @@ def looped(
     results = [common_type([x], site, f"result {i}", builder.own_sizes | changing) for i, x in enumerate(given)]
     carried, length = count + len(closure.assigned), site.size("turns") if (known := iterations()) is None else known
     results[carried:] = [ValueType(dtype, (length, *shape)) for dtype, shape in results[carried:]]
-    refusal = custom_gradient_refusal(builder) or "a captured loop has no gradient if its values change shape" * bool(
-        changing
-    )
-    loop = Loop(tuple(results), site.sizes_in(results), (graph,), refusal, carried)
+    refusal = "a captured loop has no gradient if its values change shape" * bool(changing)
+    loop = Loop(tuple(results), site.sizes_in(results), (graph,), custom_gradient_refusal(builder) or refusal, carried)
     return closure.applied(loop, [start, *initial], count)

@@ -1,4 +1,4 @@
-"""The primitives that end a stage. They have no kernel: `walk.py` says what each one does."""
+"""The base of the primitives that end a stage, and the two that hold no graph. `walk.py` runs them all."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from holdall.ir.types import ValueType
 
 @dataclass(frozen=True, eq=False)
 class Control(Primitive):
-    """Its graphs have no parameters. They may use the named sizes of the graph around them."""
+    """A primitive that ends a stage. Its graphs have no parameters, and may use the outer graph's named sizes."""
 
     ends_stage = True
     results: tuple[ValueType, ...] = field(repr=False)

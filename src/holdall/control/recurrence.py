@@ -30,10 +30,11 @@ MAX_UNROLLED_STEPS = 4096  # Each is some twenty nodes of a graph.
 
 @dataclass(frozen=True)
 class Recur(Primitive):
-    """From the input's share of the gates [steps, batch, gates * units], the state's weight [gates * units, units] and
-    bias, and the first states: the hidden state after each step, room for the kernel, and an LSTM's last memory.
+    """Runs an LSTM or a GRU over a whole sequence.
 
-    Gates are in ONNX's order. A GRU's reset gate applies after the weight.
+    It takes the input's share of the gates [steps, batch, gates * units], the state's weight [gates * units, units] and
+    bias, and the first states. It gives the hidden state after each step, room for the kernel, and an LSTM's last
+    memory. Gates are in ONNX's order. A GRU's reset gate applies after the weight.
     """
 
     cell: Literal["lstm", "gru"]
@@ -76,11 +77,12 @@ class Recur(Primitive):
 
 @dataclass(frozen=True)
 class RecurGrad(Primitive):
-    """From the state's weight, the input's and the state's shares of the gates, the hidden states' gradient, and then
-    an LSTM's first memory and the gradient of its last, or a GRU's hidden state before each step.
+    """The backward pass of `Recur`, as one kernel.
 
-    It gives the gradients of the input's share, of the first hidden state, and of an LSTM's first memory or a GRU's
-    other share; and room for the kernel.
+    It takes the state's weight, the input's and the state's shares of the gates, the hidden states' gradient, and then
+    an LSTM's first memory and the gradient of its last, or a GRU's hidden state before each step. It gives the
+    gradients of the input's share, of the first hidden state, and of an LSTM's first memory or a GRU's other share; and
+    room for the kernel.
     """
 
     cell: Literal["lstm", "gru"]
@@ -91,7 +93,7 @@ class RecurGrad(Primitive):
         return [gates, state, state, hiddens] if self.cell == "lstm" else [gates, state, gates, state]
 
     def unrolled(self, weight: Tensor, *inputs: Tensor) -> list[Tensor]:
-        """The same in plain ops, so a graph that has them serves one length."""
+        """The kernel's results in plain ops, step by step, so a graph that has them serves one length."""
         steps = typical(inputs[0].shape[0])
         if not must_equal(inputs[0].shape[0], steps) or not 0 < steps <= MAX_UNROLLED_STEPS:
             raise InputError(
@@ -115,7 +117,7 @@ class RecurGrad(Primitive):
         return [to_projected, to_hidden, *(to_memory or [to_carried]), room]
 
     def gradient(self, back: Backward) -> Gradients:
-        """That of the unrolled steps."""
+        """Differentiates the unrolled steps."""
         operands, builder = [*back.inputs, *grads_or_zeros(back)], GraphBuilder()
         with builder.active():
             traced = [builder.input(f"in{index}", x.type) for index, x in enumerate(operands)]
@@ -138,7 +140,7 @@ def _by_example(operand: Layout) -> Labels:
 
 
 def _lstm_back(gates: Tensor, first: Tensor, to_memory: list[Tensor]) -> StepBack:
-    """`to_memory` holds the gradient of the memory, and is brought back with each step."""
+    """An LSTM's backward step. `to_memory` holds the memory's gradient, which each call takes one step back."""
     *opened, candidate = ops.split(gates, 4, -1)
     (enter, leave, forget), candidate = map(ops.sigmoid, opened), ops.tanh(candidate)
     memories = [first]

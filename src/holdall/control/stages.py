@@ -18,7 +18,9 @@ MAX_REMADE_NODES = 100_000  # A long chain of views that many stages read would 
 
 @dataclass(eq=False)
 class Stage:
-    """`graph` is only for replaying, since its inputs are results of nodes that it lacks. Then `control` runs.
+    """A straight graph, and then the `control` node that reads its results.
+
+    The graph is only for replaying, since its inputs are results of nodes that it lacks.
 
     Attributes:
         updates: The output that each parameter takes on. Only a graph's last stage has any.
@@ -36,10 +38,10 @@ class Stage:
 
 
 class Course:
-    """A graph's stages. Each node runs as late as it can, so little is carried and all updates come last."""
+    """A graph cut into stages. Each node runs as late as it can, so little is carried and all updates come last."""
 
     def __init__(self, graph: Graph, first: Graph | None = None, numbers: Mapping[str, int] | None = None) -> None:
-        """It may be the `first` graph, built again with `numbers`."""
+        """Cuts `graph`, which may be the `first` graph built again with `numbers` for some sizes."""
         self.graph, self.stages = graph, list[Stage]()
         self._first, self._numbers = first or graph, numbers or {}
         self._rebuilt: Recent[tuple[tuple[str, int], ...], Course] = Recent(CACHED_REBUILDS)
@@ -76,7 +78,7 @@ class Course:
             self.stages.insert(0, stage)
 
     def _last_stage(self, nodes: list[Node]) -> Stage:
-        """Where weights change, it writes every output, so that nothing is left that could fail afterwards."""
+        """The final stage. If weights change, it writes every output, so that nothing can fail afterwards."""
         graph, made = self.graph, {value for node in nodes for value in node.outputs}
         outputs = {name: value for name, value in graph.outputs.items() if graph.updates or value in made}
         updates = {name: f"{name}@next" for name in graph.updates}
@@ -108,7 +110,7 @@ class Course:
 
 
 def _operands(control: Node) -> list[Value]:
-    """Seen through reshapes that change nothing, so that a weight is not copied for one."""
+    """A node's inputs, seen through reshapes that change nothing, so that a weight is not copied for one."""
     operands = []
     for value in control.inputs:
         while value.node and isinstance(value.node.primitive, Reshape) and value.node.inputs[0].type == value.type:

@@ -1,4 +1,4 @@
-"""Records branches and loops in the graph that is being built."""
+"""Traces a branch or a loop's body into a graph of its own, whose inputs are what it reads from outside."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from holdall.ops.tensor import Tensor, Variable
 
 # Is called with the builder, which is active, and the carried values.
 Tracer: TypeAlias = Callable[["Inner", list[Tensor]], Sequence[Tensor]]
-Source: TypeAlias = Value | Tensor | Variable  # A tensor that a tape tracks is more than its value.
+Outer: TypeAlias = Value | Tensor | Variable  # A tensor that a tape tracks is more than its value.
 
 
 class Site:
@@ -39,7 +39,7 @@ class Site:
         return (self.numbers or {}).get(name, symbol(name))
 
     def sizes_in(self, types: Sequence[ValueType]) -> Shape:
-        """Those that it has named."""
+        """The sizes in these types that this site has named."""
         return tuple(dict.fromkeys(size for each in types for size in each.shape if size in self._named))
 
 
@@ -49,10 +49,10 @@ class Closure:
     def __init__(self, site: Site | None) -> None:
         self.site, self.is_python = site or Site(new_name()), site is None
         self.interpreter, self.builder = current(), capturing()
-        self.operands: dict[Source, Tensor] = {}
+        self.operands: dict[Outer, Tensor] = {}
         self.assigned: dict[Variable, None] = {}
 
-    def operand(self, source: Source) -> Tensor:
+    def operand(self, source: Outer) -> Tensor:
         if source not in self.operands and isinstance(source, Variable):
             with using(self.interpreter):
                 self.operands[source] = self.interpreter.read(source)
@@ -61,7 +61,7 @@ class Closure:
         return self.operands[source]
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[Outer]:
         return [*dict.fromkeys([*self.assigned, *self.operands])]
 
     def applied(self, primitive: Control, leading: Sequence[Tensor], first_assigned: int) -> list[Tensor]:
@@ -79,7 +79,7 @@ class Inner(GraphBuilder):
         super().__init__()
         self.numbers = numbers
         self._closure, self._trace, self._carried = closure, trace, carried
-        self._taken: dict[Source, Tensor] = {}
+        self._taken: dict[Outer, Tensor] = {}
         self._assigned: dict[Variable, Tensor] = {}
         if closure.builder:
             self.paths, self.switches = closure.builder.paths, closure.builder.switches
@@ -87,19 +87,19 @@ class Inner(GraphBuilder):
             self._leading = [self.input(self.unique("carried"), bound(each, numbers)) for each in carried]
             self.results = [Tensor(self.value_of(result)) for result in trace(self, [*self._leading])]
 
-    def taken(self, source: Source) -> Tensor:
+    def taken(self, source: Outer) -> Tensor:
         """The input that stands for something outside."""
         is_plain = isinstance(source, Tensor) and isinstance(source.source, Value) and not source.mark
         return self._input_for(source.value if is_plain else source)  # type: ignore[union-attr]
 
-    def _input_for(self, source: Source) -> Tensor:
+    def _input_for(self, source: Outer) -> Tensor:
         if source not in self._taken:
             value_type = bound(self._closure.operand(source).type, self.numbers)
             self._taken[source] = self.input(self.unique("operand"), value_type)
         return self._taken[source]
 
     def value_of(self, tensor: Tensor) -> Value:
-        """Numbers at hand become a constant, unless a tape outside has to see them used."""
+        """The value for a tensor. Plain numbers become a constant, unless a tape outside has to see them used."""
         is_outside = tensor.source not in self._own if isinstance(tensor.source, Value) else bool(tensor.mark)
         return super().value_of(self.taken(tensor) if is_outside else tensor)
 
@@ -113,11 +113,11 @@ class Inner(GraphBuilder):
 
     @property
     def own_sizes(self) -> set[str]:
-        """The names that mean nothing outside."""
+        """The names of the sizes that are measured inside, and so mean nothing outside."""
         return names_in(*(size for node in self.nodes for size in node.primitive.measures))
 
     def graph(self, first_assigned: int) -> Graph:
-        """To be asked for once all of the node's graphs are traced, since they take the same inputs."""
+        """The finished graph. Call it once all of the node's graphs are traced, since they take the same inputs."""
         closure, results = self._closure, [*self.results]
         inputs = [*self._leading, *map(self._input_for, closure.sources)]
         results[first_assigned:first_assigned] = map(self.read, closure.assigned)

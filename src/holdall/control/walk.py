@@ -34,6 +34,8 @@ class _Misfit(NamedTuple):
 
 
 class Walk(ABC, Generic[Item]):
+    """One run through a graph's stages. A subclass says how values are held and how a straight graph runs."""
+
     @abstractmethod
     def weight(self, name: str) -> Item: ...
 
@@ -48,7 +50,7 @@ class Walk(ABC, Generic[Item]):
     def stacked(self, pieces: Sequence[Item], whole: ValueType) -> Item: ...
 
     def results(self, course: Course, operands: Sequence[Item], sizes: Sizes) -> dict[str, Item]:
-        """Where sizes turn out to break what a graph assumed, it starts again on one that is built for them."""
+        """The graph's outputs. If sizes break what it assumed, the run starts again on one built for them."""
         sizes = dict(sizes)
         while isinstance(outcome := self._attempt(course, operands, sizes), _Misfit):
             course = course.rebuilt(outcome.names, sizes, outcome.reason)
@@ -115,7 +117,7 @@ class Walk(ABC, Generic[Item]):
         return [*self.results(body, [*carried, *fixed], sizes).values()]
 
     def _stack(self, pieces: Sequence[Item], declared: ValueType, sizes: Sizes) -> Item:
-        """With no turn, a size that only a turn could tell is 0."""
+        """The pieces of all iterations as one value. If none ran, a size that only one could tell is 0."""
         if len(types := {piece.type for piece in pieces}) > 1:
             raise InputError(f"a loop stacks pieces of one shape, but got {' and '.join(map(str, [*types][:2]))}")
         unknown = dict.fromkeys(names_in(*declared.shape), 0)

@@ -17,7 +17,7 @@ from holdall.ops.tensor import Tensor, TensorLike, as_tensor
 
 
 def cond(pred: TensorLike, true_fn: Callable[[], Any], false_fn: Callable[[], Any] | None = None) -> Any:
-    """What `true_fn()` gives if the one number in `pred` is not zero, and else what `false_fn()` gives.
+    """Returns `true_fn()` if the one number in `pred` is not zero, and else `false_fn()`.
 
     A capture records both, and a run takes one. They must then give tensors that are nested alike and agree in element
     type and rank. Their sizes may differ. They may read any tensor, and read and assign variables.

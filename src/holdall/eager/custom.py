@@ -29,7 +29,7 @@ class _Rule(NamedTuple):
         return self.gradient(grads, wanted)
 
 
-class _Witness(Layer):
+class _ReadLogger(Layer):
     """Notes the first value read from each variable."""
 
     def __init__(self, inner: Interpreter) -> None:
@@ -42,8 +42,8 @@ class _Witness(Layer):
         return tensor
 
 
-class _FirstPass(_Witness):
-    """Also notes the tracked tensors that ops read. No tape is recording, so those all come from outside."""
+class _FirstPass(_ReadLogger):
+    """Notes the variables and tracked tensors that ops read. No tape is recording, so all come from outside."""
 
     def __init__(self, inner: Interpreter) -> None:
         super().__init__(inner)
@@ -58,7 +58,7 @@ class _FirstPass(_Witness):
 
 
 class _SecondPass(Layer):
-    """Variables, the random key among them, have the values that they had the first time, and assignments stay here."""
+    """Gives variables, the random key among them, the values of the first pass, and keeps assignments to itself."""
 
     def __init__(self, inner: Interpreter, values: Mapping[Variable, Tensor]) -> None:
         super().__init__(inner)
@@ -72,7 +72,7 @@ class _SecondPass(Layer):
 
 
 def _attached(result: Any, inputs: Sequence[Tensor], rule: autodiff.GradientRule) -> Any:
-    """`result` with new tensors in it, whose gradients go straight to `inputs` by `rule`."""
+    """A copy of `result` with new tensors, whose gradients go straight to `inputs` by `rule`."""
     outputs = [y.untracked() for y in _tensors(result)]
     if builder := capturing():
         outputs = [apply(Reshape(y.shape), y) for y in outputs]
@@ -103,13 +103,13 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
     def decorated(*args: Any, **kwargs: Any) -> Any:
         args = nests.mapped(lambda leaf: as_tensor(leaf) if isinstance(leaf, Variable) else leaf, args)
         inner, logs = recording()
-        witness = _Witness(inner)
-        with using(with_tapes(witness, logs)):
+        logger = _ReadLogger(inner)
+        with using(with_tapes(logger, logs)):
             returned = fn(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise InputError(f"under custom_gradient, {name} must return (result, grad_fn)")
         result, grad_fn = returned
-        variables = [variable for variable in witness.values if variable.trainable]
+        variables = [variable for variable in logger.values if variable.trainable]
         if variables and not _takes_variables(grad_fn):
             raise TypeError(f"{name} reads {len(variables)} trainable variable(s), so its grad_fn must take variables=")
         arguments = nests.leaves(args)

@@ -1,4 +1,4 @@
-"""What a primitive comes to for inputs of given forms: worked out once, cached, and then run on buffers."""
+"""Works out once how a primitive runs on inputs of given layouts, and caches that as a routine."""
 
 from __future__ import annotations
 

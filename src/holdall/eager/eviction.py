@@ -1,7 +1,7 @@
 """A budget kept without a plan: results are evicted when room is needed, and recomputed when they are.
 
 This is dynamic tensor rematerialization (Kirisame and others, 2021). The victim is the result whose loss leaves the
-cheapest stretch of evicted results for each byte freed, so the survivors end up evenly spaced, as checkpoints.
+cheapest chain of evicted results for each byte freed, so the survivors end up evenly spaced, as checkpoints.
 """
 
 from __future__ import annotations
@@ -25,20 +25,20 @@ Buffer = _native.Buffer
 _serial = operator.attrgetter("serial")
 
 
-class _Gap:
-    """Neighbouring evicted results, as a set that can be merged, with what it costs to recompute them all."""
+class _Chain:
+    """Neighbouring evicted results, as a union-find set, with what it costs to recompute them all."""
 
     __slots__ = ("cost", "merged")
 
     def __init__(self, cost: int) -> None:
         self.cost = cost
-        self.merged: _Gap | None = None
+        self.merged: _Chain | None = None
 
-    def whole(self) -> _Gap:
-        gap = self
-        while gap.merged:
-            gap.merged, gap = gap.merged.merged or gap.merged, gap.merged
-        return gap
+    def whole(self) -> _Chain:
+        chain = self
+        while chain.merged:
+            chain.merged, chain = chain.merged.merged or chain.merged, chain.merged
+        return chain
 
 
 class _Recipe:
@@ -65,46 +65,46 @@ class _Recipe:
 class _Cell:
     """One result. Tensors hold views of its memory, and each view holds the cell."""
 
-    __slots__ = ("__weakref__", "children", "evictor", "gap", "locks", "memory", "output", "recipe", "serial", "used")
+    __slots__ = ("__weakref__", "chain", "children", "evictor", "locks", "memory", "output", "recipe", "serial", "used")
 
     def __init__(self, evictor: Evictor, memory: Buffer, recipe: _Recipe, output: int) -> None:
         self.evictor, self.memory, self.recipe, self.output = evictor, memory, recipe, output
         self.serial = self.used = evictor.clock
         self.children: list[weakref.ref[_Cell]] = []
-        self.gap: _Gap | None = None
+        self.chain: _Chain | None = None
         self.locks = 0
 
     def restore(self) -> None:
         self.evictor.bring_back([self])
 
-    def gaps_beside(self) -> set[_Gap]:
-        gaps = set()
+    def chains_beside(self) -> set[_Chain]:
+        chains = set()
         for cell in (*self.recipe.parents, *map(operator.call, self.children)):
-            if cell and cell.gap:
-                gaps.add(cell.gap.whole())
-        return gaps
+            if cell and cell.chain:
+                chains.add(cell.chain.whole())
+        return chains
 
-    def regret(self, gaps: set[_Gap]) -> float:
+    def regret(self, chains: set[_Chain]) -> float:
         """The flops at stake for each byte that evicting it frees."""
         flops = self.recipe.cost if self.memory.views else 0
-        for gap in gaps:
-            flops += gap.cost
+        for chain in chains:
+            flops += chain.cost
         return flops / self.memory.nbytes
 
-    def evict(self, gaps: set[_Gap]) -> bool:
+    def evict(self, chains: set[_Chain]) -> bool:
         if self.locks or not self.memory.evict():
             return False
-        self.gap = _Gap(self.recipe.cost)
-        for gap in gaps:
-            self.gap.cost += gap.cost
-            gap.merged = self.gap
+        self.chain = _Chain(self.recipe.cost)
+        for chain in chains:
+            self.chain.cost += chain.cost
+            chain.merged = self.chain
         return True
 
-    def leave_gap(self) -> None:
-        """The gap is not split again, which errs towards keeping its other neighbours."""
-        if self.gap:
-            self.gap.whole().cost -= self.recipe.cost
-            self.gap = None
+    def leave_chain(self) -> None:
+        """Takes its cost out of its chain. That is not split, which errs towards keeping the other neighbours."""
+        if self.chain:
+            self.chain.whole().cost -= self.recipe.cost
+            self.chain = None
 
 
 class Evictor:
@@ -112,7 +112,7 @@ class Evictor:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.remembers = True  # Whether new results get recipes, and so can be evicted.
+        self.keeps_recipes = True  # Whether new results get recipes, and so can be evicted.
         self.rewinds = False  # Whether this is the last backward pass.
         self.clock = 0
         self._closed = False
@@ -130,7 +130,7 @@ class Evictor:
                 if not parent.memory.resident:
                     self.bring_back(recipe.parents)
             outputs = self._compute(recipe, inputs)
-            if self._closed or not self.remembers:
+            if self._closed or not self.keeps_recipes:
                 return outputs
             for output, memory in enumerate(outputs):
                 outputs[output] = self._adopt(memory, recipe, output)
@@ -171,7 +171,7 @@ class Evictor:
                     _unlock(locked)
 
     def rewind(self, moment: int) -> None:
-        """The backward pass is back at `moment`, so later results that no tensor holds are of no more use."""
+        """Frees the results made after `moment` that no tensor holds, once the backward pass is back there."""
         with self._lock:
             if self._unpassed is None:
                 self._unpassed = [*self._cells]
@@ -179,10 +179,10 @@ class Evictor:
                 self._unpassed.pop()
                 if cell and not cell.memory.views:
                     cell.memory.evict()
-                    cell.leave_gap()
+                    cell.leave_chain()
 
     def close(self) -> None:
-        """Nothing is evicted from now on, so only the results that are missing need their recipes."""
+        """Stops evicting, and drops the recipes of all results but those that are missing."""
         with self._lock:
             self._closed = True
             self._queue.clear()
@@ -202,11 +202,11 @@ class Evictor:
                 if cell in spared or (self.clock - cell.used < recent and cell.memory.views):
                     passed.append(entry)
                     continue
-                gaps = cell.gaps_beside()
-                entry = cell.regret(gaps), serial, reference
+                chains = cell.chains_beside()
+                entry = cell.regret(chains), serial, reference
                 if queue and entry > queue[0]:
                     heapq.heappush(queue, entry)
-                elif cell.evict(gaps):
+                elif cell.evict(chains):
                     return True
                 else:
                     passed.append(entry)
@@ -244,7 +244,7 @@ class Evictor:
 
     def _refill(self, cell: _Cell) -> None:
         cell.memory.refill(self._compute(cell.recipe, cell.recipe.inputs())[cell.output])
-        cell.leave_gap()
+        cell.leave_chain()
         if self._closed:
             del cell.recipe
         else:

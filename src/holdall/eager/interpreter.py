@@ -19,8 +19,8 @@ def _number_form(dtype: DType) -> Form:
     return form_of(Layout(dtype, (), ()))
 
 
-def _chosen(primitive: Primitive, *forms: Form | None) -> Routine:
-    """Numbers vary without end, so they stay out of the cache of routines."""
+def _routine_for(primitive: Primitive, *forms: Form | None) -> Routine:
+    """A primitive's routine. Constants vary without end, so they stay out of the cache of routines."""
     if isinstance(primitive, Scalar):
         number = np.array(primitive.number, primitive.dtype).tobytes()
         return _native.Literal(number, guard, FIELDS, _number_form(primitive.dtype)).run
@@ -31,7 +31,7 @@ def _chosen(primitive: Primitive, *forms: Form | None) -> Routine:
 
 class EagerInterpreter:
     def __init__(self) -> None:
-        self.apply = _native.Dispatcher(FIELDS, _chosen, Constant).apply
+        self.apply = _native.Dispatcher(FIELDS, _routine_for, Constant).apply
 
     def read(self, variable: Variable) -> Tensor:
         return variable.held.untracked()

@@ -1,4 +1,4 @@
-"""What eager tensors hold."""
+"""The count of eager tensors and of their bytes."""
 
 from typing import NamedTuple
 

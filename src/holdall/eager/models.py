@@ -20,7 +20,7 @@ from holdall.ops.tensor import Tensor, as_tensor
 
 
 def checked_feed(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Tensor]:
-    """From tensors in the order of the inputs, or one dictionary of them, and others by name."""
+    """A model's inputs by name, from tensors in their order or one dictionary, and from keywords."""
     given = {**args[0]} if len(args) == 1 and isinstance(args[0], Mapping) else dict(enumerate(args))
     names: dict[object, str] = dict(enumerate(graph.inputs))
     values = {names.get(key, key): value for key, value in [*given.items(), *named.items()]}
@@ -38,16 +38,16 @@ def checked_feed(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) ->
 def call_graph(
     graph: Graph, store: Weights, feed: Mapping[str, Tensor], rebuild: Callable[[Any], Graph]
 ) -> dict[str, Tensor]:
-    """`rebuild` takes shapes that the graph does not cover, and gives one that does."""
+    """Runs a graph in the current interpreter. `rebuild` gives another for shapes that it does not cover."""
     bindings = _bindings(graph, feed)
     if bindings is None:
         graph, bindings = rebuild({name: tensor.shape for name, tensor in feed.items()}), {}
     if graph.is_staged and not capturing():
-        return _AtOnce(store).results(Course(graph), [*feed.values()], bindings)
-    return replayed(graph, [*feed.values(), *map(_AtOnce(store).weight, graph.parameters)], bindings)
+        return _EagerWalk(store).results(Course(graph), [*feed.values()], bindings)
+    return replayed(graph, [*feed.values(), *map(_EagerWalk(store).weight, graph.parameters)], bindings)
 
 
-class _AtOnce(Walk[Tensor]):
+class _EagerWalk(Walk[Tensor]):
     def __init__(self, store: Weights) -> None:
         self._store = store
 

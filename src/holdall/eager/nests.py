@@ -38,12 +38,12 @@ def refilled(nest: Any, new_leaves: Iterable[Any], is_replaced: Callable[[Any], 
 
 
 def as_many(result: Any, count: int) -> Any:
-    """What a function gave for so many values. It may leave out the brackets around one."""
+    """A function's result as a sequence of `count` values. It may have left out the brackets around one."""
     return [result] if count == 1 and not (isinstance(result, list | tuple) and len(result) == 1) else result
 
 
 def ordered_like(nest: Any, model: Any, giver: str, other: str) -> Any:
-    """With its keys in the order of `model`, which must be nested alike. Lists and tuples count as the same."""
+    """The nest with its keys in the order of `model`, which must be nested alike. Lists count as tuples."""
     if _form(nest) != _form(model):
         raise InputError(f"{giver} gives {_form(nest)}, but {other} has {_form(model)}; nest them alike")
     if isinstance(model, Mapping):

@@ -119,7 +119,7 @@ class Log:
 
 
 def key_of(source: Tensor | Variable, log: Log) -> Hashable:
-    """A source that the tape does not track is connected to nothing but itself."""
+    """The key of a tensor or variable on a tape. One that is not tracked is connected to nothing but itself."""
     return source.mark if log in source.mark else id(source)
 
 

@@ -1,4 +1,4 @@
-"""`GradientTape`."""
+"""`GradientTape`: gradients of ops that run at once, or that are being captured."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from holdall.ops.storage import guard, numbers
 from holdall.ops.tensor import Operators, Tensor, Variable, as_tensor
 from holdall.system.limits import auto_budget
 
-Source = Tensor | Variable
-_PLAINLY = nullcontext()
+Watchable = Tensor | Variable
+_NO_SCOPE = nullcontext()
 
 
 class GradientTape:
@@ -75,12 +75,12 @@ class GradientTape:
                 warnings.warn(f"a tensor of type {source.type} has no gradient; only floats do", stacklevel=2)
 
     def watched_variables(self) -> tuple[Variable, ...]:
-        """In the order that they were first read or watched."""
+        """The variables that the tape tracks, in the order that they were first read or watched."""
         return tuple(self._log.variables) if self._log else ()
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
-        """Pauses this tape alone."""
+        """Pauses this tape for a `with` block. Other tapes go on recording."""
         self._require_recording("stop_recording")
         self._stop()
         try:
@@ -119,10 +119,10 @@ class GradientTape:
         return results[0] if isinstance(sources, Operators) else nests.refilled(sources, results)
 
     @plain_settings
-    def jacobian(self, target: Source, sources: Any, unconnected_gradients: str = "none") -> Any:
+    def jacobian(self, target: Watchable, sources: Any, unconnected_gradients: str = "none") -> Any:
         """The gradient of each element of `target`, in the shape `target.shape + source.shape`."""
         log, flat = self._open_log(), _checked_sources(sources, unconnected_gradients)
-        if not isinstance(target, Source) or not all(isinstance(size, int) for size in target.shape):
+        if not isinstance(target, Watchable) or not all(isinstance(size, int) for size in target.shape):
             raise InputError(f"jacobian takes one tensor of a fixed shape as its target, but got {target!r}")
         keys, target_key = [key_of(source, log) for source in flat], key_of(target, log)
         count = math.prod(numbers(target.shape))
@@ -147,7 +147,7 @@ class GradientTape:
         if log.evictor:
             is_recorded = any(other is not log or self._persistent for other in recording.recording()[1])
             return _under_budget(log.evictor, is_recorded, last, closes=not self._persistent)
-        return ops.name_scope("gradients") if capturing() else _PLAINLY
+        return ops.name_scope("gradients") if capturing() else _NO_SCOPE
 
     def _hand_over(self, log: Log) -> tuple[list[Step], list[Record]]:
         """The steps, to be held for the tapes that record the gradient, and the records.
@@ -202,12 +202,12 @@ class GradientTape:
 @contextmanager
 def _under_budget(evictor: Evictor, is_recorded: bool, last: bool, closes: bool) -> Iterator[None]:
     token = guard.set(evictor)
-    evictor.remembers = is_recorded  # Gradients are evicted only if a tape is keeping them.
+    evictor.keeps_recipes = is_recorded  # Gradients are evicted only if a tape is keeping them.
     evictor.rewinds = last and not is_recorded
     try:
         yield
     finally:
-        evictor.remembers, evictor.rewinds = True, False
+        evictor.keeps_recipes, evictor.rewinds = True, False
         guard.reset(token)
         if closes:
             evictor.close()
@@ -219,29 +219,29 @@ def _budget_bytes(budget: int | str) -> int:
     return auto_budget() + memory_stats().live_bytes if budget == "auto" else parse_size(budget)
 
 
-def _sources(nest: Any, method: str) -> list[Source]:
-    if isinstance(nest, Source):
+def _sources(nest: Any, method: str) -> list[Watchable]:
+    if isinstance(nest, Watchable):
         return [nest]
     flat = nests.leaves(nest)
     for each in flat:
-        if not isinstance(each, Source):
+        if not isinstance(each, Watchable):
             raise InputError(f"{method} takes tensors and variables, or nests of them, but got a {type(each).__name__}")
     return flat
 
 
-def _checked_sources(sources: Any, unconnected_gradients: str) -> list[Source]:
+def _checked_sources(sources: Any, unconnected_gradients: str) -> list[Watchable]:
     if unconnected_gradients not in ("none", "zero"):
         raise InputError(f"unconnected_gradients is 'none' or 'zero', not {unconnected_gradients!r}")
     return _sources(sources, "gradient")
 
 
-def _checked_weights(target: Any, targets: Sequence[Source], given: Any) -> Sequence[Tensor | None]:
+def _checked_weights(target: Any, targets: Sequence[Watchable], given: Any) -> Sequence[Tensor | None]:
     if given is None:
         return [None] * len(targets)
     if isinstance(target, Mapping) and isinstance(given, Mapping):
         given = [given.get(key) for key in target]
     flat = nests.leaves(given)
-    if isinstance(target, Source) and not (len(flat) == 1 and (flat[0] is None or hasattr(flat[0], "shape"))):
+    if isinstance(target, Watchable) and not (len(flat) == 1 and (flat[0] is None or hasattr(flat[0], "shape"))):
         flat = [given]  # A list of numbers is one weight.
     if len(flat) != len(targets):
         raise InputError(f"there are {len(targets)} target(s), but {len(flat)} output_gradients")
@@ -252,10 +252,10 @@ def _checked_weights(target: Any, targets: Sequence[Source], given: Any) -> Sequ
     return weights
 
 
-def _seed(target: Source, weight: Tensor | None) -> Tensor:
+def _seed(target: Watchable, weight: Tensor | None) -> Tensor:
     seed = ops.scalar(1, target.dtype) if weight is None else weight.astype(target.dtype)
     return ops.broadcast_to(seed, target.shape) if target.shape else seed
 
 
-def _zeros(source: Source) -> Tensor:
+def _zeros(source: Watchable) -> Tensor:
     return ops.zeros(source.shape, source.dtype)

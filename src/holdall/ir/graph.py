@@ -67,7 +67,7 @@ class Node:
         return f"{self.name}:{index}" if index else self.name
 
     def _rename(self, name: str) -> None:
-        """Only while its graph is being built."""
+        """Renames the node and its outputs, which is allowed only while its graph is being built."""
         self.name = name
         for index, value in enumerate(self.outputs):
             value.name = self._result_name(index)
@@ -93,7 +93,9 @@ class Parameter:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """`nodes` are in an order that can run. `updates` gives the value that a parameter holds after a run.
+    """A computation from named inputs and parameters to named outputs. `print` gives a line for each node.
+
+    `nodes` are in an order that can run. `updates` gives the value that a parameter holds after a run.
 
     An imported graph can `rebuild` itself with numbers for some of its sizes' names.
     """
@@ -113,7 +115,7 @@ class Graph:
 
     @property
     def is_staged(self) -> bool:
-        """Whether its sizes or its course depend on data."""
+        """Whether it has a branch, a loop or a size that depends on data."""
         return any(node.primitive.ends_stage for node in self.nodes)
 
     def use_counts(self) -> Counter[Value]:
@@ -121,7 +123,7 @@ class Graph:
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
 
     def pruned(self) -> Graph:
-        """Without the nodes and parameters that no result needs. Any node may need a size that another measures."""
+        """A copy without what no result needs. A node that measures a size stays, since any other may use it."""
         needed = set(self.results)
         kept = []
         for node in reversed(self.nodes):
@@ -134,7 +136,7 @@ class Graph:
         return replace(self, nodes=tuple(reversed(kept)), parameters=parameters)
 
     def rebuilt(self, numbers: Mapping[str, int]) -> Graph:
-        """With the same outputs and weights. Raises InputError if the nodes do not fit the numbers."""
+        """The graph built again with these sizes, and the same outputs and weights. A misfit raises InputError."""
         assert self.rebuild
         graph = self.rebuild(numbers)
         if self.outputs.keys() <= graph.outputs.keys():

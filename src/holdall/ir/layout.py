@@ -10,7 +10,7 @@ from holdall.ir.types import DType, ValueType
 
 
 class Layout(NamedTuple):
-    """Every axis of size 1 has stride 0, so that equal placements compare equal."""
+    """A strided view of a storage. Every axis of size 1 has stride 0, so that equal placements compare equal."""
 
     dtype: DType
     shape: Shape
@@ -19,7 +19,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def dense(cls, value_type: ValueType, order: Sequence[int] | None = None) -> Layout:
-        """With no gaps; `order` lists the axes from outermost to innermost."""
+        """A contiguous layout. `order` lists the axes from outermost to innermost, and is row-major by default."""
         strides: list[Dim] = [0] * value_type.rank
         step: Dim = 1
         for axis in reversed(range(value_type.rank) if order is None else order):

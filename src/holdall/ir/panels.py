@@ -21,7 +21,7 @@ _BAND_BYTES = CHUNK_BYTES // 2  # Changing the order takes two copies.
 
 
 class Panels(NamedTuple):
-    """Of a factor [terms, panel_count * WIDTH], which is a weight or, if `transposed`, the transpose of one."""
+    """The geometry of a factor [terms, panel_count * WIDTH]: a weight or, if `transposed`, its transpose."""
 
     panel_count: int
     terms: int
@@ -29,7 +29,7 @@ class Panels(NamedTuple):
 
     @classmethod
     def of(cls, matrix: ValueType, transposed: bool) -> Panels | None:
-        """None unless the panels come out even, and WIDTH rows of the weight, which are moved together, fit a chunk."""
+        """A matrix's panels, or None unless they come out even and WIDTH rows, which move together, fit a chunk."""
         if matrix.dtype != _FLOAT or matrix.rank != 2:
             return None
         rows, columns = map(typical, matrix.shape)
@@ -69,7 +69,7 @@ class Panels(NamedTuple):
         return (0, 2, 1) if self.transposed else (1, 0, 2)
 
     def bands(self, start: int, end: int) -> Iterator[Band]:
-        """Those that hold these bytes of the row-major weight."""
+        """The bands that hold these bytes of the row-major weight."""
         step = _LINE_BYTES * (self.terms if self.transposed else self.panel_count)  # A panel, or a term of each.
         most, stop = max(_BAND_BYTES // step, 1), -(-end // step)
         for first in range(start // step, stop, most):
@@ -101,14 +101,14 @@ class Band(NamedTuple):
 
 
 def split_in_panels(matrix: Layout) -> Layout:
-    """With its columns as two axes: the panel, and the place in it."""
+    """The matrix with its columns as two axes: the panel, and the place in it."""
     (rows, columns), (down, across) = matrix.shape, matrix.strides
     strides = down, 0 if columns == WIDTH else across * WIDTH, across
     return matrix._replace(shape=(rows, columns // WIDTH, WIDTH), strides=strides)
 
 
 class PanelWeight(FileWeight):
-    """It is read in row-major order like any weight. Only a compiled run knows that its file holds `panels`."""
+    """A weight whose file holds `panels`. All but a compiled run read it in row-major order, like any other."""
 
     def __init__(self, file: OpenFile, offset: int, panels: Panels) -> None:
         super().__init__(file, offset, panels.plain_type)

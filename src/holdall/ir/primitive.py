@@ -26,7 +26,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class KernelCall(NamedTuple):
-    """A kernel's operands are its node's, in order, each seen through the layout that the kernel wants.
+    """A kernel with its attributes, its loop axes, and a layout for each of its node's operands, in order.
 
     `axes` reads like an einsum: a label for each dimension of each operand, inputs first. A label that no output
     has is summed, and may be cut only between the blocks of its sum, which restart at each multiple of `period`.
@@ -63,7 +63,11 @@ class Backward:
 
 
 class Primitive:
-    """Subclasses are frozen dataclasses whose fields are the op's attributes."""
+    """An op that is not made of others, with all that eager mode, gradients and the planner need to know of it.
+
+    A subclass is a frozen dataclass whose fields are the op's attributes. One that adds no field to another dataclass
+    needs no decorator, each of which adds half a millisecond to `import holdall`.
+    """
 
     checks_data: ClassVar[bool] = False  # Its kernel can refuse its input, so it runs before any weight changes.
     repeatable: ClassVar[bool] = True  # It may be run again, in place of keeping its results.
@@ -90,17 +94,17 @@ class Primitive:
         raise InputError(f"{self.name} has no gradient; wrap its result in stop_gradient")
 
     def accepts(self, index: int, layout: Layout) -> bool:
-        """False asks for a dense copy of that input."""
+        """Whether the kernel can read an input in this layout. If not, it is given a dense copy."""
         return True
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
-        """A layout with no gaps for each output."""
+        """A contiguous layout for each output."""
         return [Layout.dense(output) for output in outputs]
 
     def place_results(
         self, inputs: Sequence[Layout], outputs: Sequence[ValueType], delivered: Sequence[bool]
     ) -> list[Layout]:
-        """As `place`, where some outputs are `delivered` to the caller, and need a copy unless they are row-major."""
+        """Places the outputs, knowing which are `delivered` to the caller, who needs them row-major or copied."""
         return self.place(inputs, outputs)
 
     def overwrites(self, output: int, index: int) -> bool:

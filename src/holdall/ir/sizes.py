@@ -26,6 +26,8 @@ MOST_SYMBOLS, MOST_DEPTH, MOST_BITS = 20_000, 64, 4096
 
 @dataclass(frozen=True)
 class Quotient:
+    """A floor division that does not come out exactly."""
+
     numerator: Dim
     denominator: Dim
 
@@ -117,7 +119,7 @@ def symbol(name: str) -> Size:
 
 
 def symbol_name(size: Dim) -> str | None:
-    """The name, if `size` is one named dimension and nothing more."""
+    """The name of a size that is one named dimension and nothing more, or else None."""
     match list(_terms(size).items()):
         case [((str(name),), 1)]:
             return name
@@ -149,7 +151,7 @@ def evaluate(size: Dim, bindings: Mapping[str, int]) -> int:
 
 
 def substituted(size: Dim, bindings: Mapping[str, Dim]) -> Dim:
-    """With some of its names replaced, by numbers or by other sizes."""
+    """The size with some of its names replaced, by numbers or by other sizes."""
 
     def of_atom(atom: Atom) -> Dim:
         if isinstance(atom, str):
@@ -167,12 +169,12 @@ def names_in(*sizes: Dim) -> set[str]:
 
 
 def is_measured(size: Dim) -> bool:
-    """Whether it depends on data."""
+    """Whether a size depends on data."""
     return isinstance(size, Size) and any(name.startswith(MEASURED) for name in names_in(size))
 
 
 def is_multiple(size: Dim, unit: int) -> bool:
-    """Whether that shows in every term, and so holds at any sizes."""
+    """Whether every term of a size is a multiple of `unit`, so that the size always is."""
     return not any(factor % unit for factor in _terms(size).values())
 
 
@@ -244,7 +246,7 @@ def _lower_bound(size: Dim) -> float:
 
 @dataclass(frozen=True)
 class Assumption:
-    """That `difference` compares with zero as `relation` says."""
+    """A condition on sizes that a graph was built for: `difference` compares with zero as `relation` says."""
 
     difference: Dim
     relation: Literal["==", "!=", ">="]
@@ -279,6 +281,7 @@ def assume(assumptions: Iterable[Assumption]) -> None:
 
 
 def at_least(left: Dim, right: Dim) -> bool:
+    """Whether left >= right. If the algebra cannot tell, it answers for typical sizes and records an assumption."""
     difference = left - right
     if isinstance(difference, int):
         return difference >= 0
@@ -300,7 +303,7 @@ def larger(left: Dim, right: Dim) -> Dim:
 
 
 def _in_order(first: Dim, second: Dim) -> tuple[Dim, Dim]:
-    """Where the two are equal either order is right, so it is never assumed that they differ."""
+    """The smaller and the larger size. If they are equal either order is right, so they are never assumed to differ."""
     low, high = (first, second) if typical(second - first) >= 0 else (second, first)
     at_least(high, low)
     return low, high

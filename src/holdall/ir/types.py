@@ -43,6 +43,8 @@ class TensorType(NamedTuple):
 
 
 class ValueType(NamedTuple):
+    """The element type and shape of a value in a graph. Sizes may be symbolic."""
+
     dtype: DType
     shape: Shape
 

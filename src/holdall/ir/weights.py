@@ -21,7 +21,7 @@ CHUNK_BYTES = 1 << 20
 
 
 class Weight(ABC):
-    """Numbers in row-major order. Only `array` may make more than a chunk of them resident."""
+    """A parameter's numbers, in row-major order. Only `array` may make more than a chunk of them resident."""
 
     type: ValueType
 
@@ -55,7 +55,7 @@ Weights: TypeAlias = Mapping[str, Weight]
 
 
 class HeldWeight(Weight):
-    """An array that nobody will change."""
+    """A weight in memory, as an array that nobody will change."""
 
     def __init__(self, array: Array) -> None:
         self.type = ValueType(array.dtype, array.shape)
@@ -153,7 +153,7 @@ def _why_closed(path: str, error: OSError | ValueError) -> str:
 
 
 class FileWeight(Weight):
-    """Mapped when its array is asked for, once for all who hold that array at the same time."""
+    """A weight in a file. It is mapped when its array is asked for, once for all who hold that at the same time."""
 
     def __init__(self, file: OpenFile, offset: int, value_type: ValueType) -> None:
         self.file, self.offset, self.type = file, offset, value_type

@@ -19,7 +19,7 @@ from holdall.ops.windows import Pair, pair
 
 
 class Linear(Module):
-    """x @ weight.T + bias."""
+    """A fully connected layer: x @ weight.T + bias."""
 
     @plain_settings
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -73,7 +73,7 @@ class Embedding(Module):
 
 
 class LayerNorm(Module):
-    """Zero mean and unit variance over the trailing `normalized_shape`, then a scale and a shift."""
+    """Normalizes the trailing `normalized_shape` to zero mean and unit variance, then scales and shifts."""
 
     @plain_settings
     def __init__(
@@ -93,7 +93,7 @@ class LayerNorm(Module):
 
 
 class BatchNorm2d(Module):
-    """Each channel at zero mean and unit variance: by the batch in training, else by the running statistics."""
+    """Normalizes each channel: by the batch's mean and variance in training, and else by the running ones."""
 
     @plain_settings
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True) -> None:
@@ -162,7 +162,7 @@ class MultiheadAttention(Module):
         attn_mask: TensorLike | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        """The key defaults to the query, and the value to the key."""
+        """Attends from the query to the key, which defaults to the query. The value defaults to the key."""
         key = query if key is None else key
         value = key if value is None else value
         if query is key is value:

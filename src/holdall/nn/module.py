@@ -17,7 +17,10 @@ from holdall.ops.tensor import Tensor, Variable, as_tensor, constant
 
 
 class Module:
-    """Subclasses define `forward`. Variables and modules are found in attributes, also in lists and dictionaries."""
+    """The base of layers and networks: a subclass defines `forward`, and is called like a function.
+
+    Variables and other modules are found in its attributes, also inside lists and dictionaries.
+    """
 
     training = True
 
@@ -47,7 +50,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
-        """The same as `train(False)`."""
+        """Switches to inference, as `train(False)` does."""
         return self.train(False)
 
     def named_parameters(self) -> list[tuple[str, Variable]]:

@@ -24,8 +24,8 @@ HEADS_INSIDE = (0, 2, 1, 3)  # So that joining the heads afterwards moves no dat
 
 
 @dataclass(frozen=True)
-class _Attending(Primitive):
-    """With `zero_empty_rows`, a query whose mask is all -inf gives zeros instead of NaN."""
+class _AttentionBase(Primitive):
+    """Attention's attributes. With `zero_empty_rows`, a query whose mask is all -inf gives zeros, not NaN."""
 
     scale: float
     zero_empty_rows: bool
@@ -42,9 +42,8 @@ class _Attending(Primitive):
         return KernelCall(self.name, inputs, outputs, [real(self.scale), int(self.zero_empty_rows)], axes, flops=flops)
 
 
-@dataclass(frozen=True)
-class Attention(_Attending):
-    """From query, key, value and perhaps an additive mask: the result, and each row's softmax statistics."""
+class Attention(_AttentionBase):
+    """Attends with a query, key, value and perhaps an additive mask. It also gives each row's softmax statistics."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
@@ -70,15 +69,14 @@ class Attention(_Attending):
         return self._call(inputs, outputs, 2 * (inputs[0].shape[3] + inputs[2].shape[3]))
 
 
-@dataclass(frozen=True)
-class AttentionGrad(_Attending):
-    """From query, key, value, result, statistics, the result's gradient and perhaps a mask: three gradients."""
+class AttentionGrad(_AttentionBase):
+    """The gradients of query, key and value, from those, the result, its statistics and gradient, and any mask."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return list(inputs[:3])
 
     def gradient(self, back: Backward) -> Gradients:
-        """With the weights whole. They are computed anew, so nothing is owed to the result or the statistics."""
+        """Computes the weights anew and whole, so nothing is owed to the result or the statistics."""
         query, key, value, _, _, grad, *mask = back.inputs
         to_query, to_key, to_value = grads_or_zeros(back)
         weights, weights_grad = self.weights(query, key, *mask), grad @ transposed(value)

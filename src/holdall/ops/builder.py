@@ -36,6 +36,8 @@ class _Label:
 
 
 class GraphBuilder:
+    """Records the ops that run inside `with builder.active():`, and gives them as a graph from `finish`."""
+
     def __init__(self, assumptions: Iterable[sizes.Assumption] = ()) -> None:
         self.inputs: dict[str, Value] = {}
         self.parameters: dict[str, Parameter] = {}
@@ -60,7 +62,7 @@ class GraphBuilder:
             yield self
 
     def named(self, name: str, hints: Hints = NO_HINTS) -> AbstractContextManager[None]:
-        """Of the nodes made inside, the last that does work is called `name`, and the others `name/op`."""
+        """Names the nodes made inside: the last that does work is `name`, and the others are `name/op`."""
         return _Label(self, name, hints)
 
     def input(self, name: str, value_type: ValueType) -> Tensor:
@@ -138,14 +140,14 @@ class GraphBuilder:
         return Tensor(value)
 
     def _same_input(self, name: str, value: Value) -> Tensor:
-        """That of a stage may be a result of the stage before, whose nodes must stay out of sight."""
+        """Shares an input, unless it is a result of an earlier stage, whose nodes must stay out of sight."""
         if value.node or value.name != name:
             return self.input(name, value.type)
         self.inputs[name] = value
         return self._source(value)
 
     def _copy(self, node: Node, inputs: tuple[Value, ...]) -> list[Tensor]:
-        """Nodes never change, so two graphs share one that has the same inputs and name in both."""
+        """Copies a node. Nodes never change, so two graphs share one that has the same inputs and name in both."""
         if inputs != node.inputs or node.name in self._names:
             return self._add(node.primitive, inputs, [value.type for value in node.outputs])
         self._names[node.name] = 0

@@ -55,7 +55,7 @@ def nibbles(packed: Tensor) -> Tensor:
 
 
 class _RowsByMatrix(Primitive):
-    """Its first input is [rows..., terms] and its second a matrix. The sum is never cut."""
+    """A product of [rows..., terms] and a matrix, whose sum is never cut."""
 
     def result_shape(self, inputs: Sequence[ValueType], terms_per_row: int = 1) -> tuple[Dim, ...]:
         a, b = inputs[0].shape, inputs[1].shape
@@ -77,7 +77,7 @@ class _RowsByMatrix(Primitive):
 
 @dataclass(frozen=True)
 class IntegerMatmul(_RowsByMatrix):
-    """From 8-bit factors, the first's one zero point and the second's for each column: their exact product."""
+    """The exact product of 8-bit factors, with one zero point for the first and one for each column of the second."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         shape = self.result_shape(inputs)
@@ -91,7 +91,7 @@ class IntegerMatmul(_RowsByMatrix):
 
 
 def wide_integer_product(a: Tensor, b: Tensor, a_zeros: Tensor, b_zeros: Tensor) -> Tensor:
-    """The same for any shapes that broadcast, slowly: float64 holds every sum exactly."""
+    """The result of `IntegerMatmul` for any shapes that broadcast, slowly: float64 holds every sum exactly."""
     left, right = (x.astype("float64") - zeros.astype("float64") for x, zeros in ((a, a_zeros), (b, b_zeros)))
     return (left @ right).astype(INT32)
 

@@ -36,7 +36,7 @@ class Scalar(Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Primitive):
-    """Runs no kernel: its readers use the array where it is."""
+    """An array inside a graph. It runs no kernel: its readers use the array where it is."""
 
     array: Array = field(repr=False)
 
@@ -46,6 +46,8 @@ class Constant(Primitive):
 
 @dataclass(frozen=True)
 class Iota(Primitive):
+    """The integers from 0 up to `count`."""
+
     count: Dim
     dtype: DType
 
@@ -64,7 +66,7 @@ def scalar(number: float | Size, dtype: DType) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _rounded(number: float, dtype: DType, zero: str) -> Scalar:
-    """`zero` keeps 0.0 and -0.0 apart in the cache."""
+    """A number's primitive, rounded to its type. `zero` keeps 0.0 and -0.0 apart in the cache."""
     try:
         with np.errstate(over="ignore"):
             number = np.array(number, dtype).item()

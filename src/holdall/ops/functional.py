@@ -23,7 +23,7 @@ RANDOM_KEY = Variable(0, name="random_key", trainable=False)
 
 
 def key_of_seed(seed: int) -> int:
-    """Seeds give keys that are far apart, since each draw takes the next key."""
+    """The first random key of a seed. Those of different seeds are far apart, since each draw takes the next."""
     if not hasattr(seed, "__index__") or seed < 0:
         raise InputError(f"a seed is an integer from 0 on, but got {seed!r}")
     return int(seed) * 0x9E3779B97F4A7C15 % 2**62
@@ -31,7 +31,7 @@ def key_of_seed(seed: int) -> int:
 
 @plain_settings
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
-    """x times the normal distribution function of x; `approximate="tanh"` is GPT-2's form."""
+    """The Gaussian error linear unit: x times its normal distribution function. `"tanh"` is GPT-2's approximation."""
     x = as_float(x)
     if approximate == "none":
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
@@ -41,7 +41,7 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
 
 
 def silu(x: TensorLike) -> Tensor:
-    """x * sigmoid(x)."""
+    """The sigmoid linear unit: x * sigmoid(x)."""
     x = as_float(x)
     return x * sigmoid(x)
 
@@ -59,13 +59,13 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
 
 
 def keyed_uniform(shape: Shape, key: Tensor | Variable) -> Tensor:
-    """The draws of an int64 key. Each row has a key of its own, so that no counter is as large as the result."""
+    """Uniform random numbers from an int64 key. Each row has its own, so that no counter is as large as the result."""
     rows = reshape(arange(product(shape[:-1])), (*shape[:-1], 1))
     return reshape(UNIFORM(arange(product(shape[-1:])), key * KEY_STRIDE + rows), shape)
 
 
 def random_uniform(shape: Shape, seed: int = 0) -> Tensor:
-    """New draws from [0, 1)."""
+    """New random numbers in [0, 1), from the next key."""
     draws = keyed_uniform(shape, RANDOM_KEY + key_of_seed(seed) if seed else RANDOM_KEY)
     RANDOM_KEY.assign_add(1)
     return draws
@@ -100,7 +100,7 @@ def _checked_reduction(reduction: str) -> str:
 def cross_entropy(
     logits: TensorLike, labels: TensorLike, *, ignore_index: int = IGNORED_LABEL, reduction: str = "mean"
 ) -> Tensor:
-    """The loss of logits, with classes on the last axis, against integer labels. The mean of no labels is 0."""
+    """The cross-entropy of logits, with classes on the last axis, and integer labels. The mean of no labels is 0."""
     labels = as_tensor(labels)
     losses = class_losses(as_tensor(logits), labels, ignore_index)
     if _checked_reduction(reduction) == "mean":
@@ -110,7 +110,7 @@ def cross_entropy(
 
 @plain_settings
 def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
-    """The squared difference."""
+    """The squared difference of `x` and `target`: its mean, its sum, or each element's with `reduction="none"`."""
     losses = square(as_float(x) - target)
     if _checked_reduction(reduction) == "mean":
         return reductions.mean(losses)

@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Fused(Mapped):
-    """Values are numbered: first the inputs, then one for each step. `results` says which are the outputs."""
+    """A chain of pointwise steps. Values are numbered, inputs first and then steps, and `results` picks the outputs."""
 
     steps: tuple[Step, ...] = field(repr=False)
     results: tuple[int, ...] = field(repr=False)

@@ -35,7 +35,7 @@ def _table_labels(table: Layout) -> Labels:
 
 @dataclass(frozen=True)
 class Take(Primitive):
-    """From a table, indices and the row numbers: the rows picked. Negative indices count from the end."""
+    """Picks rows, given a table, indices and the row numbers. Negative indices count from the end."""
 
     checks_data = True
 
@@ -49,7 +49,7 @@ class Take(Primitive):
         return [scatter_add(zeros(table.shape, table.dtype), indices, back.grad)]
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
-        """In the table's order, with the positions where its rows are, so that picking is no transposition too."""
+        """Keeps the table's order, with the positions where its rows are, so that picking is no transposition too."""
         count = inputs[1].rank
         order = [new for axis in inputs[0].order() for new in ([axis + count - 1] if axis else range(count))]
         return [Layout.dense(outputs[0], order)]
@@ -62,7 +62,7 @@ class Take(Primitive):
 
 @dataclass(frozen=True)
 class ScatterAdd(Primitive):
-    """From a table, indices, updates and the row numbers: the table with the updates added, one at a time."""
+    """Adds updates to a table's rows one at a time, given the table, indices, updates and the row numbers."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [inputs[0]]

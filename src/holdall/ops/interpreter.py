@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Interpreter(Protocol):
+    """What ops are handed to: it runs them at once, records them in a graph, or adds something to another."""
+
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]: ...
 
     def read(self, variable: Variable) -> Tensor: ...
@@ -58,7 +60,7 @@ def current() -> Interpreter:
 
 
 def switch_to(interpreter: Interpreter) -> None:
-    """For tapes, which need not end in the order that they began."""
+    """Sets the interpreter with no block to end, for tapes, which need not end in the order that they began."""
     _current.set(interpreter)
 
 

@@ -53,7 +53,7 @@ class Normalize(Primitive):
 
 @dataclass(frozen=True)
 class Softmax(Primitive):
-    """Along the last axis."""
+    """The softmax along the last axis."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
@@ -71,7 +71,7 @@ class Softmax(Primitive):
 
 @dataclass(frozen=True)
 class SoftmaxStats(Primitive):
-    """From logits, labels and the class numbers: each row's maximum, sum of exp(logit - maximum) and label's logit.
+    """Each row's maximum, sum of exp(logit - maximum) and label's logit, from logits, labels and the class numbers.
 
     It can resume over pieces of the classes, and its gradient is pointwise, so the logits need never exist whole.
     The maximum counts as a constant, which is exact for `log(sum) + maximum`.
@@ -119,7 +119,7 @@ def require_finite(x: Tensor) -> Tensor:
 
 
 def normalize(x: Tensor, axes: int, eps: float, centered: bool) -> list[Tensor]:
-    """Over the last `axes` axes together: the result, and each group's factor."""
+    """Normalizes the last `axes` axes together, and gives the result and each group's factor."""
     leading = x.shape[: x.ndim - axes]
     y, factor = apply_all(Normalize(eps, centered), reshape(x, (*leading, product(x.shape[len(leading) :]))))
     return [reshape(y, x.shape), reshape(factor, leading + (1,) * axes)]
@@ -140,7 +140,7 @@ def layer_norm(
     bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Zero mean and unit variance over the trailing `normalized_shape`, then a scale and a shift."""
+    """Normalizes the trailing `normalized_shape` to zero mean and unit variance, then scales and shifts."""
     y = _norm(x, normalized_shape, eps, centered=True)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
@@ -150,7 +150,7 @@ def layer_norm(
 def rms_norm(
     x: TensorLike, normalized_shape: Dim | Sequence[Dim], weight: TensorLike | None = None, eps: float | None = RMS_EPS
 ) -> Tensor:
-    """Unit mean square over the trailing `normalized_shape`, then a scale."""
+    """Normalizes the trailing `normalized_shape` to unit mean square, then scales."""
     y = _norm(x, normalized_shape, RMS_EPS if eps is None else eps, centered=False)
     return y if weight is None else y * weight
 
@@ -163,7 +163,7 @@ def batch_normalized(
     bias: TensorLike | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and each channel's mean and biased variance: the given ones, or else those of the batch."""
+    """Batch normalization's result, and each channel's mean and biased variance: the given ones, or the batch's."""
     axis = checked_axis(axis, x.ndim)
     others = [each for each in range(x.ndim) if each != axis]
 

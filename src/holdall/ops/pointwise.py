@@ -64,12 +64,10 @@ class Copy(Mapped):
         return back.grads
 
 
-@dataclass(frozen=True)
 class SwapOut(Copy):
-    """Its result waits in the spill file."""
+    """A copy whose result waits in the spill file."""
 
 
-@dataclass(frozen=True)
 class SwapIn(Copy):
     """Brings the result of a `SwapOut` back, no earlier than where it stands."""
 
@@ -84,9 +82,9 @@ class Pointwise(Mapped):
 
 @dataclass(frozen=True, eq=False)
 class Function(Pointwise):
-    """`kinds` are the NumPy kinds that it takes. Each of `rules` maps (gradient, *inputs, output) to one input's.
+    """An elementwise function. Each has one instance, below, so they compare by identity.
 
-    Each op has one instance, below, so they compare by identity.
+    `kinds` are the NumPy kinds that it takes. Each of `rules` maps (gradient, *inputs, output) to one input's gradient.
     """
 
     op: str = field(repr=False)
@@ -102,11 +100,8 @@ class Function(Pointwise):
         dtype = inputs[-1].dtype
         if dtype.kind not in self.kinds:  # Naming a dtype is slow, so the message waits until it is needed.
             self.refuse(f"takes no {dtype}", inputs)
-        return [
-            ValueType(
-                dtype if self.result is None else self.result, broadcast_shapes(self.op, [x.shape for x in inputs])
-            )
-        ]
+        shape = broadcast_shapes(self.op, [x.shape for x in inputs])
+        return [ValueType(dtype if self.result is None else self.result, shape)]
 
     def gradient(self, back: Backward) -> Gradients:
         return [
@@ -231,53 +226,53 @@ def _binary(function: Function, summary: str) -> Binary:
     return op
 
 
-negative = _unary(NEGATIVE, "-x.")
+negative = _unary(NEGATIVE, "The negation, -x.")
 abs = _unary(ABS, "The absolute value.")
-sign: Unary = _unary(SIGN, "-1, 0 or 1.")
-floor = _unary(FLOOR, "The nearest whole number below.")
-ceil = _unary(CEIL, "The nearest whole number above.")
+sign: Unary = _unary(SIGN, "The sign of each element: -1, 0 or 1.")
+floor = _unary(FLOOR, "The largest whole number that is not above x.")
+ceil = _unary(CEIL, "The smallest whole number that is not below x.")
 round: Unary = _unary(ROUND, "The nearest whole number; halves go to the even one.")
-relu = _unary(RELU, "max(x, 0).")
+relu = _unary(RELU, "The rectified linear unit: max(x, 0).")
 sqrt = _unary(SQRT, "The square root.")
 exp: Unary = _unary(EXP, "e to the power x.")
 log: Unary = _unary(LOG, "The natural logarithm.")
 sin: Unary = _unary(SIN, "The sine.")
 cos: Unary = _unary(COS, "The cosine.")
 tanh = _unary(TANH, "The hyperbolic tangent.")
-sigmoid = _unary(SIGMOID, "1 / (1 + exp(-x)).")
+sigmoid = _unary(SIGMOID, "The logistic function: 1 / (1 + exp(-x)).")
 erf = _unary(ERF, "The error function.")
-isnan = _unary(ISNAN, "Where x is not a number.")
-isinf = _unary(ISINF, "Where x is infinite.")
-logical_not = _unary(LOGICAL_NOT, "Where x is false.")
-logical_and = _binary(LOGICAL_AND, "Where both are true.")
-logical_or = _binary(LOGICAL_OR, "Where either is true.")
-add = _binary(ADD, "x1 + x2.")
-subtract = _binary(SUBTRACT, "x1 - x2.")
-multiply = _binary(MULTIPLY, "x1 * x2.")
+isnan = _unary(ISNAN, "True where x is not a number.")
+isinf = _unary(ISINF, "True where x is infinite.")
+logical_not = _unary(LOGICAL_NOT, "True where x is false.")
+logical_and = _binary(LOGICAL_AND, "True where both are true.")
+logical_or = _binary(LOGICAL_OR, "True where either is true.")
+add = _binary(ADD, "The sum x1 + x2.")
+subtract = _binary(SUBTRACT, "The difference x1 - x2.")
+multiply = _binary(MULTIPLY, "The elementwise product x1 * x2.")
 maximum = _binary(MAXIMUM, "The larger of each pair.")
 minimum = _binary(MINIMUM, "The smaller of each pair.")
-equal: Binary = _binary(EQUAL, "x1 == x2.")
-less = _binary(LESS, "x1 < x2.")
-less_equal = _binary(LESS_EQUAL, "x1 <= x2.")
+equal: Binary = _binary(EQUAL, "True where x1 == x2.")
+less = _binary(LESS, "True where x1 < x2.")
+less_equal = _binary(LESS_EQUAL, "True where x1 <= x2.")
 
 
 def not_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """x1 != x2."""
+    """True where x1 != x2."""
     return logical_not(equal(x1, x2))
 
 
 def greater(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """x1 > x2."""
+    """True where x1 > x2."""
     return less(x2, x1)
 
 
 def greater_equal(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """x1 >= x2."""
+    """True where x1 >= x2."""
     return less_equal(x2, x1)
 
 
 def divide(x1: TensorLike, x2: TensorLike) -> Tensor:
-    """x1 / x2. Integers are divided as float32."""
+    """The quotient x1 / x2. Integers are divided as float32."""
     return apply(DIVIDE, *map(as_float, promoted(x1, x2)))
 
 
@@ -289,7 +284,7 @@ def power(x1: TensorLike, x2: TensorLike) -> Tensor:
 
 
 def square(x: TensorLike) -> Tensor:
-    """x * x."""
+    """The square, x * x."""
     return power(x, 2)
 
 

@@ -71,7 +71,7 @@ class Matmul(Bilinear):
         return [ValueType(inputs[0].dtype, a[:kept] + b[shared:])]
 
     def swapped(self, x: Tensor, leading: int) -> Tensor:
-        """x with the first `leading` axes after the batch moved behind the rest."""
+        """The tensor with the first `leading` axes after the batch moved behind the rest."""
         cut = self.batch + leading
         return transpose(x, [*range(self.batch), *range(cut, x.ndim), *range(self.batch, cut)])
 
@@ -99,13 +99,13 @@ class Matmul(Bilinear):
 
 @dataclass(frozen=True)
 class PanelMatmul(Matmul):
-    """Only ever lowered: a product whose right factor is a view of a plain weight, which in truth lies in `panels`."""
+    """A product whose right factor is a weight stored in `panels`. Lowering makes it, and no graph holds one."""
 
     panels: Panels
 
     @classmethod
     def of(cls, product: Primitive, right: Layout, panels: Panels) -> PanelMatmul | None:
-        """None unless the right factor is the whole weight, either way round."""
+        """The product on panels, or None unless its right factor is the whole weight, either way round."""
         if not isinstance(product, Matmul) or product.batch:
             return None
         matrix, plain = product._matrices(1, right), panels.plain_factor

@@ -24,7 +24,10 @@ Kind: TypeAlias = Literal["sum", "max", "min"]
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Leaves each reduced axis with size 1. Its arithmetic follows the shape alone, so a pass may change any layout."""
+    """A sum, maximum or minimum, which leaves each reduced axis with size 1.
+
+    Its arithmetic follows the shape alone, so a pass may change any layout.
+    """
 
     kind: Kind = field(repr=False)
     axes: tuple[int, ...]
@@ -73,7 +76,7 @@ def along_rows(kernel: str, inputs: Sequence[Layout], outputs: Sequence[Layout],
 
 @dataclass(frozen=True)
 class ArgExtreme(Primitive):
-    """Along the last axis."""
+    """The position of the largest or `smallest` entry along the last axis: the first such, or the `last`."""
 
     smallest: bool
     last: bool
@@ -88,7 +91,7 @@ class ArgExtreme(Primitive):
 
 @dataclass(frozen=True)
 class Cumsum(Primitive):
-    """Along the last axis."""
+    """The running sum along the last axis."""
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return list(inputs)
@@ -111,13 +114,13 @@ def reduce(kind: Kind, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _reduction(kind: Kind, axes: tuple[int, ...], shape: Shape) -> tuple[Reduce, Reshape]:
-    """Making a primitive takes as long as running it on a small tensor."""
+    """A reduction's primitives, cached because making one takes as long as running it on a small tensor."""
     kept = (size for axis, size in enumerate(shape) if axis not in axes)
     return Reduce(kind, tuple(sorted(axes))), Reshape(tuple(kept))
 
 
 def _countable(x: TensorLike) -> Tensor:
-    """Booleans and integers of under 32 bits are counted as int64."""
+    """The tensor in a type that can hold its sum: booleans and integers of under 32 bits become int64."""
     x = as_tensor(x)
     return astype(x, INT64) if x.dtype.itemsize < 4 else x
 

@@ -21,7 +21,7 @@ class _Step(NamedTuple):
 
 
 class Replay:
-    """Values are known by number, the `sources` first. Each is let go after its last reader.
+    """Runs a graph's nodes on numbered values, the `sources` first, and lets each go after its last reader.
 
     Each primitive and assumption goes through `bind`, which may replace its symbolic sizes.
     """
@@ -41,7 +41,7 @@ class Replay:
         self.reads = [number for number in range(len(sources)) if number in needed]
 
     def run(self, held: dict[int, Tensor], interpreter: Interpreter | None = None) -> None:
-        """`held` starts with the sources in `reads`, and ends with the graph's outputs under `results`."""
+        """Runs the nodes. `held` starts with the sources in `reads`, and ends with the outputs under `results`."""
         if self._assumptions:
             sizes.assume(self._assumptions)
         _native.replay(self._steps, held, (interpreter or current()).apply)

@@ -41,7 +41,7 @@ class TopK(Primitive):
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """As `ScatterAdd`. Updates come in row-major order, so of two that replace one row the later stays."""
+    """Combines updates with a table's rows. They come in row-major order, so of two replacements the later stays."""
 
     update: Update
 
@@ -63,9 +63,9 @@ class Scatter(Primitive):
 
 def _of_replacing(back: Backward, table: Tensor, rows: Tensor, updates: Tensor) -> Gradients:
     def of_updates() -> Tensor:
-        turns = reshape(arange(product(rows.shape)), rows.shape)
-        last = take_rows(scatter("replace", zeros(table.shape[:1], INT64), rows, turns), rows)
-        stays = expand_dims(equal(last, turns), range(rows.ndim, updates.ndim))
+        order = reshape(arange(product(rows.shape)), rows.shape)
+        last = take_rows(scatter("replace", zeros(table.shape[:1], INT64), rows, order), rows)
+        stays = expand_dims(equal(last, order), range(rows.ndim, updates.ndim))
         return where(stays, take_rows(back.grad, rows), 0)
 
     return back.each(lambda: scatter("replace", back.grad, rows, zeros_like(updates)), None, of_updates)
@@ -83,7 +83,7 @@ def _of_multiplying(back: Backward, table: Tensor, rows: Tensor, updates: Tensor
 
 
 def _of_choosing(back: Backward, table: Tensor, rows: Tensor, updates: Tensor) -> Gradients:
-    """Ties split evenly."""
+    """The gradients of a maximum or minimum. Ties split evenly."""
     (result,) = back.outputs
     kept, taken = (equal(*pair).astype(table.dtype) for pair in ((table, result), (updates, take_rows(result, rows))))
     share = back.grad / scatter_add(kept, rows, taken)

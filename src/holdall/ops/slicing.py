@@ -142,7 +142,7 @@ def split_sizes(x: Tensor, counts: Sequence[Dim], axis: int) -> list[Tensor]:
 
 @plain_settings
 def split(x: TensorLike, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
-    """So many equal parts, or the parts between the given positions."""
+    """Splits a tensor along an axis: into so many equal parts, or at the given positions."""
     x = as_tensor(x)
     size = x.shape[checked_axis(axis, x.ndim)]
     if isinstance(indices_or_sections, int | np.integer):

@@ -1,4 +1,4 @@
-"""Graphs and primitives with other sizes in place of their named ones."""
+"""Substitutes numbers or other sizes for the named sizes in primitives and graphs, and replays graphs with them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _serials = itertools.count()
 
 
 def new_name() -> str:
-    """For a measured size. No other in this process has it, or starts with it and a colon."""
+    """A new name for a measured size. No other in this process has it, or starts with it and a colon."""
     return f"{MEASURED}{next(_serials)}"
 
 
@@ -43,7 +43,7 @@ def bound(attribute: Any, bindings: Mapping[str, Dim]) -> Any:
 
 
 def _bound_graph(graph: Graph, bindings: Mapping[str, Dim]) -> Graph:
-    """A branch or a body. What it assumed and is now false stays, to be refused if a run comes that way."""
+    """A branch or body with sizes replaced. An assumption that is now false stays, to refuse a run that comes there."""
     decided = (each for each in bound(graph.assumptions, bindings) if isinstance(each.difference, int))
     builder = GraphBuilder(each for each in decided if not each.holds({}))
     with builder.active():
@@ -52,7 +52,7 @@ def _bound_graph(graph: Graph, bindings: Mapping[str, Dim]) -> Graph:
 
 
 def replayed(graph: Graph, sources: Sequence[Tensor], bindings: Mapping[str, Dim]) -> dict[str, Tensor]:
-    """The outputs, made by the current interpreter from tensors for the inputs and then the parameters.
+    """A graph's outputs, made by the current interpreter from tensors for the inputs and then the parameters.
 
     What the graph measures gets new names, since another replay may measure other numbers.
     """

@@ -34,7 +34,7 @@ class Operators:
 
     @property
     def shape(self) -> Shape:
-        """The sizes. In a capture, some may be symbolic."""
+        """The size of each axis. In a capture, some may be symbolic."""
         return self.type.shape
 
     @property
@@ -49,7 +49,7 @@ class Operators:
 
     @property
     def T(self) -> Tensor:
-        """With its axes reversed."""
+        """The tensor with its axes reversed."""
         return ops.transpose(self)
 
     def numpy(self) -> Array:
@@ -57,11 +57,11 @@ class Operators:
         return np.array(as_tensor(self).array, order="C")
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        """With another element type."""
+        """The tensor converted to another element type."""
         return ops.astype(self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
-        """Under another shape, given as a sequence or as several sizes. One may be -1."""
+        """The same elements under another shape, given as a sequence or as several sizes. One may be -1."""
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
@@ -368,7 +368,7 @@ KIND_RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
 def promoted(*values: TensorLike) -> list[Tensor]:
-    """Tensors of one type. A float beats any integer without widening; plain numbers widen nothing of their kind."""
+    """The values as tensors of one type. A float beats any integer, and plain numbers widen nothing of their kind."""
     tensors: list[Any] = []
     beside = None
     for value in values:
@@ -387,7 +387,7 @@ def promoted(*values: TensorLike) -> list[Tensor]:
 
 
 def promoted_pair(x1: TensorLike, x2: TensorLike) -> Sequence[Tensor]:
-    """As `promoted`, by a short way for tensors of one type, which are by far the commonest."""
+    """Promotes two values, by a short way for tensors of one type, which are by far the commonest."""
     if not isinstance(x1, Operators):
         return promoted(x1, x2)
     a = x1 if type(x1) is Tensor else as_tensor(x1)
@@ -404,7 +404,7 @@ def as_shape(shape: Dim | Sequence[Dim]) -> Shape:
 
 
 def checked_number(name: str, value: float) -> float:
-    """A setting that becomes an attribute of a primitive, which only a kernel's call would read."""
+    """A setting as a float. It is checked here, since otherwise only a kernel's call would read it."""
     if not hasattr(value, "__float__"):
         raise InputError(f"{name} is a number, but got {value!r}")
     return float(value)

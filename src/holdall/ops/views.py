@@ -20,10 +20,9 @@ class Reshape(View):
     shape: Shape
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        fits = all(at_least(size, 0) for size in self.shape) and must_equal(
-            product(self.shape), product(inputs[0].shape)
-        )
-        if not fits:  # Showing sizes is slow, so these messages wait until they are needed.
+        is_shape = all(at_least(size, 0) for size in self.shape)
+        if not (is_shape and must_equal(product(self.shape), product(inputs[0].shape))):
+            # Showing sizes is slow, so `require` would not do.
             self.refuse(f"needs the elements of {show_shape(self.shape)}", inputs)
         return [ValueType(inputs[0].dtype, self.shape)]
 
@@ -111,7 +110,7 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
 
 
 def transposed(x: Tensor) -> Tensor:
-    """Each matrix of a stack."""
+    """The transpose of each matrix in a stack."""
     return swapaxes(x, -1, -2)
 
 

@@ -44,25 +44,25 @@ class Window:
 
     def positions(self, image: Shape, kernel: Shape) -> Shape:
         sides = zip(image, kernel, self.strides, self.dilations, self.before, self.after, strict=True)
-        counts = tuple((size + lo + hi - (taps - 1) * gap - 1) // step + 1 for size, taps, step, gap, lo, hi in sides)
+        counts = tuple((size + lo + hi - (taps - 1) * rate - 1) // step + 1 for size, taps, step, rate, lo, hi in sides)
         if not all(at_least(count, 1) for count in counts + kernel):
             raise InputError(f"a window of {kernel} does not fit an image of {image}")
         return counts
 
     def padded_to_same(self, image: Shape, kernel: Shape) -> Window:
-        """With the padding that gives a position for each stride of the image. An odd one goes after it."""
+        """The window padded to give a position for each stride of the image. An odd pixel goes after it."""
         totals = [
-            larger((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0) if step > 1 else (taps - 1) * gap
-            for size, taps, step, gap in zip(image, kernel, self.strides, self.dilations, strict=True)
+            larger((size - 1) // step * step + (taps - 1) * rate + 1 - size, 0) if step > 1 else (taps - 1) * rate
+            for size, taps, step, rate in zip(image, kernel, self.strides, self.dilations, strict=True)
         ]
         return replace(self, before=tuple(n // 2 for n in totals), after=tuple(n - n // 2 for n in totals))
 
     def rounded_up(self, image: Shape, kernel: Shape) -> Window:
-        """With the padding that lets a last, partial window count, unless it would start beyond the image."""
+        """The window padded so that a last, partial position counts, unless it would start beyond the image."""
         afters = []
         sides = image, kernel, self.strides, self.dilations, self.before, self.after
-        for size, taps, step, gap, before, after in zip(*sides, strict=True):
-            span = (taps - 1) * gap + 1
+        for size, taps, step, rate, before, after in zip(*sides, strict=True):
+            span = (taps - 1) * rate + 1
             last_start = (size + before + after - span + step - 1) // step * step
             if at_least(last_start, size + before):
                 last_start -= step
@@ -110,7 +110,7 @@ class _Convolution(Bilinear):
 
 @dataclass(frozen=True)
 class Conv(_Convolution):
-    """With a `ceiling`, `relu` stands for `clip(x, 0, ceiling)`."""
+    """A convolution. With a `ceiling`, its `relu` stands for `clip(x, 0, ceiling)`."""
 
     ceiling: float | None = field(default=None, kw_only=True, repr=False)
 
@@ -176,7 +176,7 @@ class ConvWeightGrad(_Convolution):
 
 @dataclass(frozen=True)
 class _Pooling(Primitive):
-    """Taps outside the image are left out."""
+    """The attributes of pooling and its gradient. Taps outside the image are left out."""
 
     kind: Literal["max", "sum"]
     kernel: tuple[int, ...]
@@ -191,7 +191,6 @@ class _Pooling(Primitive):
         return KernelCall(self.name, inputs, outputs, attrs, [_image("channels")] * (len(inputs) + 1), flops=flops)
 
 
-@dataclass(frozen=True)
 class Pool(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
@@ -209,7 +208,6 @@ class Pool(_Pooling):
         return [apply(PoolGrad(self.kind, self.kernel, self.window), x if self.kind == "max" else unread, back.grad)]
 
 
-@dataclass(frozen=True)
 class PoolGrad(_Pooling):
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         return [inputs[0]]

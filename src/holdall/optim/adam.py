@@ -11,7 +11,7 @@ from holdall.optim.base import Coefficients, Optimizer, checked_setting
 
 
 class Adam(Optimizer):
-    """Steps scaled by running means of the gradient and of its square."""
+    """The Adam optimizer, whose steps are scaled by running means of the gradient and of its square."""
 
     _decoupled: ClassVar[bool] = False
 

@@ -42,7 +42,10 @@ def checked_count(name: str, value: object) -> int:
 
 
 class Optimizer(ABC):
-    """A subclass gives `_slots`, `_coefficients` and `_updated`, and then serves eager steps and a `Trainer` alike."""
+    """The base of optimizers, each of which serves eager steps and a `Trainer` alike.
+
+    A subclass gives `_slots`, `_coefficients` and `_updated`.
+    """
 
     _slots: tuple[str, ...]  # The tensors kept for each weight. All start at zero.
 
@@ -70,7 +73,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _coefficients(self, step: Tensor, lr: Tensor) -> Coefficients:
-        """From an int64 count that is 1 on the first step, and a float64 rate."""
+        """One step's scalars, from an int64 count that is 1 on the first step, and a float64 rate."""
 
     @abstractmethod
     def _updated(

@@ -41,7 +41,7 @@ class Schedule:
         self.warmup_steps = math.ceil(warmup * self.steps if is_share else warmup)
 
     def share(self, done: int) -> float:
-        """Of the optimizer's rate, for the step that follows so many."""
+        """The share of the optimizer's rate for the step that follows `done` steps."""
         if done < self.warmup_steps:
             return done / self.warmup_steps
         return SCHEDULES[self.name](min((done - self.warmup_steps) / max(self.steps - self.warmup_steps, 1), 1))

@@ -45,7 +45,7 @@ def absorb_projections(graph: Graph) -> Graph:
 
 
 def _projections(node: Node, uses: Counter[Value]) -> tuple[_Projection, _Projection] | None:
-    """Of an attention's keys and values, if it is much cheaper without them."""
+    """The projections that make an attention's keys and values, if it is much cheaper without them."""
     if not isinstance(node.primitive, Attention) or uses[node.outputs[1]]:
         return None
     keys, values = (_projection(each, uses) for each in node.inputs[1:3])

@@ -12,7 +12,7 @@ from holdall.rewrite.matching import Copier, is_recomputed, rewritten
 
 
 def accumulated(graph: Graph) -> Graph:
-    """The terms are still added in the order given. The last addition keeps the sum's name."""
+    """Splits each `add_n` into additions, in the order given. The last keeps the sum's name."""
     builder = GraphBuilder()
 
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
@@ -29,7 +29,7 @@ def accumulated(graph: Graph) -> Graph:
 
 
 def _hoisted(graph: Graph) -> Graph:
-    """With each addition just after the later of its operands."""
+    """Moves each of those additions to just after the later of its operands."""
     ready: dict[Value, int] = {}
     places: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes):

@@ -20,6 +20,7 @@ _NEUTRAL = {"add": -0.0, "subtract": 0.0, "multiply": 1, "divide": 1, "logical_a
 
 
 def identical(primitive: Primitive, inputs: tuple[Value, ...]) -> Tensor | None:
+    """A simpler form of a node's result with the same bits, if there is one."""
     if isinstance(primitive, Take):
         return _taken_once(primitive, *inputs)
     if not isinstance(primitive, Pointwise):
@@ -29,7 +30,7 @@ def identical(primitive: Primitive, inputs: tuple[Value, ...]) -> Tensor | None:
 
 
 def approximated(primitive: Primitive, inputs: tuple[Value, ...]) -> Tensor | None:
-    """These round differently, or lose an infinity, a NaN or the sign of a zero."""
+    """A simpler form that rounds differently, or loses an infinity, a NaN or the sign of a zero."""
     return _full_size(_real_identity(primitive, inputs), primitive, inputs)
 
 
@@ -67,7 +68,7 @@ def _before_broadcast(primitive: Pointwise, inputs: tuple[Value, ...]) -> Tensor
 
 
 def _taken_once(take: Take, table: Value, indices: Value, rows: Value) -> Tensor | None:
-    """At indices that are repeated. A table of floats stays, since its gradient would be added in another order."""
+    """Looks repeated indices up once. A table of floats stays, since its gradient would be added in another order."""
     if table.type.dtype.kind == "f" or not isinstance(origin(indices)[0], Broadcast):
         return None
     taken = apply(take, *map(Tensor, (table, origin(indices)[1][0], rows)))

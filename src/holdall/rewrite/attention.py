@@ -92,7 +92,7 @@ def _is_batched_product(value: Value) -> bool:
 
 
 def _behind_nan_guard(value: Value, uses: Counter[Value]) -> Value | None:
-    """`x`, if the value is where(isnan(x), 0, x) and nothing else reads `x`."""
+    """The `x` of where(isnan(x), 0, x), if nothing else reads it."""
     match operands(value, WHERE):
         case (condition, zero, x) if number(zero) == 0 and operands(condition, ISNAN) == (x,):
             return x if uses[x] == 2 and uses[condition] == 1 and x.type == value.type else None
@@ -130,7 +130,7 @@ def _is_finite_fill(mask: Value | _Fill) -> bool:
 
 
 def _query_and_mask(scores: _Scores, copy: Copier) -> tuple[Tensor, Tensor | None]:
-    """The masks as one that is added."""
+    """The query, and the masks joined into one that is added."""
     query = copy(scores.query)
     total: Tensor | None = None
     for mask in scores.masks:

@@ -38,7 +38,7 @@ class MemOptType(IntEnum):
 
 @dataclass
 class AutoParallelOptions:
-    """`num_replicas` of 0 means the ranks of the MPI job."""
+    """The settings of `RewriterConfig.auto_parallel`. A `num_replicas` of 0 means the ranks of the MPI job."""
 
     enable: bool = False
     num_replicas: int = 0
@@ -53,7 +53,9 @@ class AutoParallelOptions:
 
 
 class RewriterConfig:
-    """Fields are given by keyword or assigned later. A toggle's pass runs unless it is OFF.
+    """Chooses the passes that rewrite a graph. Fields are given by keyword or assigned later.
+
+    A toggle's pass runs unless it is OFF.
 
     Attributes:
         disable_model_pruning: Keeps the nodes that no result needs.
@@ -153,7 +155,7 @@ _CONVERTERS = {"optimizers": _pass_names, "auto_parallel": _parallel_options}
 
 
 def checked_config(config: RewriterConfig) -> RewriterConfig:
-    """A copy, which later changes to the original do not reach."""
+    """A copy of the settings, which later changes to the original do not reach."""
     if not isinstance(config, RewriterConfig):
         raise InputError(f"the rewriter's settings are a holdall.rewrite.RewriterConfig, but got {config!r}")
     return RewriterConfig(**vars(config))

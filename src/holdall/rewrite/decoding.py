@@ -20,7 +20,7 @@ from holdall.rewrite.matching import Copier, operands, origin, viewed
 
 
 class _Coded(NamedTuple):
-    """`steps` are the scales and zero points of integer codes, with the rank of the codes."""
+    """A compressed weight. `steps` are the scales and zero points of integer codes, with the rank of the codes."""
 
     coding: str
     codes: Tensor

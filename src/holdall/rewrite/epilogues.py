@@ -55,7 +55,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 
 def fuse_clips(graph: Graph) -> Graph:
-    """A convolution takes over a chain that only clips its result between zero and a number, as ReLU6 does."""
+    """Moves into a convolution a chain that only clips its result between zero and a number, as ReLU6 does."""
     uses, clipped = graph.use_counts(), {}
     for node in graph.nodes:
         match node.primitive, node.inputs:
@@ -71,7 +71,7 @@ def fuse_clips(graph: Graph) -> Graph:
 
 
 def _ceiling(chain: Fused) -> float | None:
-    """`c`, if a chain of one input is `clip(x, 0, c)`."""
+    """The `c` of a chain of one input that is `clip(x, 0, c)`."""
     terms: list[Any] = ["x"]
     for step in chain.steps:
         arguments = [terms[number] for number in step.arguments]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from holdall.ir.graph import Graph
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.liveness import Liveness
-from holdall.rewrite.passes import run_stage, stages_of
+from holdall.rewrite.passes import passes_of, run_pass
 
 
 class Effect(NamedTuple):
@@ -26,10 +26,10 @@ class Effect(NamedTuple):
 
 
 def effects(graph: Graph, bindings: Mapping[str, int], *, memory: bool = True) -> Iterator[Effect]:
-    """Of the default passes. Rules that share a walk are told apart by repeating it with one more set each time."""
+    """The effect of each default pass. Rule sets that share a walk are told apart by adding one at a time."""
     config = RewriterConfig()
-    for stage in stages_of(config, memory=memory):
+    for names in passes_of(config, memory=memory):
         before = graph
-        for count, name in enumerate(stage, 1):
-            graph = run_stage(stage[:count], config, before)
+        for count, name in enumerate(names, 1):
+            graph = run_pass(names[:count], config, before)
             yield Effect.of(name, graph, bindings)

@@ -29,7 +29,7 @@ class _Group:
     outputs: list[Value] = field(default_factory=list)
 
     def joined(self, node: Node, exposed: list[Value]) -> _Group:
-        """With an earlier node in front, of whose results `exposed` are needed outside."""
+        """The group with an earlier node in front, of whose results `exposed` are needed outside."""
         inputs = dict.fromkeys([*node.inputs, *(x for x in self.inputs if x.node is not node)])
         return _Group(self.position, [node, *self.nodes], list(inputs), self.outputs + exposed)
 
@@ -41,7 +41,7 @@ class _Group:
 
 
 def fuse(graph: Graph) -> Graph:
-    """Changes no bit."""
+    """Fuses epilogues into products, and then pointwise chains. No bit changes."""
     return fuse_pointwise(fuse_epilogues(graph))
 
 
@@ -69,12 +69,12 @@ class _Grouping:
         self._products_so_far = list(accumulate(isinstance(node.primitive, Bilinear) for node in graph.nodes))
         self._others_so_far = list(accumulate(not isinstance(node.primitive, Mapped | View) for node in graph.nodes))
         self._sources = _sole_sources(graph)
-        self._stages = _stages(graph)
+        self._depths = _depths(graph)
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)  # The positions of groups.
         self._groups: dict[int, _Group] = {}
 
     def groups(self) -> list[_Group]:
-        """In an order that can run."""
+        """The groups, in an order that can run."""
         for position, node in reversed(list(enumerate(self._nodes))):
             needed = [y for y in node.outputs if y in self._results or self._readers[y]]
             group = self._with_first_reader(node, position) or _Group(position).joined(node, needed)
@@ -94,8 +94,8 @@ class _Grouping:
             return None
         if len(readers) > 1 and not self._updates.isdisjoint(group.outputs):
             return None  # The other readers would have to wait for this weight's update.
-        if len(readers) > 1 and max(self._stages[x] for x in group.inputs) > self._stages[node.outputs[0]]:
-            return None  # They would have to wait for a later stage, such as a sum that a loop has not finished.
+        if len(readers) > 1 and max(self._depths[x] for x in group.inputs) > self._depths[node.outputs[0]]:
+            return None  # They would have to wait for a deeper value, such as a sum that a loop has not finished.
         if self._frees_memory(node) and self._products_so_far[group.position] > self._products_so_far[position]:
             return None  # The products in between can use that memory.
         if self._others_so_far[group.position] > self._others_so_far[position] and _accumulates(node):
@@ -122,13 +122,13 @@ def _sole_sources(graph: Graph) -> dict[Value, Value]:
     return sources
 
 
-def _stages(graph: Graph) -> defaultdict[Value, int]:
+def _depths(graph: Graph) -> defaultdict[Value, int]:
     """For each value, the most kernels other than maps on any path to it."""
-    stages: defaultdict[Value, int] = defaultdict(int)
+    depths: defaultdict[Value, int] = defaultdict(int)
     for node in graph.nodes:
-        stage = max((stages[x] for x in node.inputs), default=0) + (not isinstance(node.primitive, Mapped | View))
-        stages.update(dict.fromkeys(node.outputs, stage))
-    return stages
+        depth = max((depths[x] for x in node.inputs), default=0) + (not isinstance(node.primitive, Mapped | View))
+        depths.update(dict.fromkeys(node.outputs, depth))
+    return depths
 
 
 def _is_scalar(value: Value) -> bool:

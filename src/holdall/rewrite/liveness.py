@@ -15,7 +15,7 @@ from holdall.rewrite.matching import update_chains
 
 
 class Liveness:
-    """`uses` has, for each value with a storage of its own, the positions of the nodes that make it and read it.
+    """For each value with a storage of its own, its size and its `uses`: where it is made and where it is read.
 
     A weight's update runs as soon as it can, wherever it stands, so its nodes are left out.
     """
@@ -38,7 +38,7 @@ class Liveness:
         self._length = len(graph.nodes)
 
     def live_bytes(self) -> Array:
-        """At each node, and after the last."""
+        """The bytes that are live at each node, and after the last."""
         changes = np.zeros(self._length + 1)
         for value, uses in self.uses.items():
             changes[uses[0]] += self.sizes[value]

@@ -19,7 +19,7 @@ Copier: TypeAlias = Callable[[Value], Tensor]
 def rewritten(
     graph: Graph, rule: Rule, builder: GraphBuilder | None = None, after: Callable[[], None] = lambda: None
 ) -> Graph:
-    """A copy that keeps every parameter and update, even one that the rule made idle. `after` may add to it."""
+    """Copies a graph under a rule, keeping every parameter and update, even an idle one. `after` may add to it."""
     builder = builder or GraphBuilder()
     with builder.active():
         outputs = builder.include(graph, rule)
@@ -90,7 +90,7 @@ def number(value: Value) -> float | None:
 
 
 def scaled(value: Value) -> tuple[Value, float] | None:
-    """`x` and `c`, if the value is `x` times a known number `c` other than zero."""
+    """The `x` and `c` of a value that is `x` times a known number `c` other than zero."""
     for x, factor in either_order(operands(value, MULTIPLY)):
         if (known := number(factor)) and x.type == value.type:
             return x, known

@@ -62,7 +62,7 @@ def _narrowed_nodes(graph: Graph) -> dict[Node, tuple[Slice, list[Slice | None]]
 
 
 def _small_slice(node: Node) -> Slice | None:
-    """A larger one would save little, and cost a copy before each product."""
+    """The node's slice, if it takes at most half. More would save little, and cost a copy before each product."""
     cut = node.primitive
     if isinstance(cut, Slice) and 0 < 2 * typical(cut.count) <= typical(node.inputs[0].type.shape[cut.axis]):
         return cut

@@ -61,7 +61,7 @@ def _is_square(value: Value, x: Value) -> bool:
 
 
 def _before_centering(value: Value, axes: tuple[int, ...]) -> Value | None:
-    """`x`, if the value is `x` less its mean over these axes."""
+    """The `x` of a value that is `x` less its mean over these axes."""
     pair = operands(value, SUBTRACT)
     return pair[0] if pair and _as_mean(pair[1]) == (pair[0], axes) and pair[0].type == value.type else None
 

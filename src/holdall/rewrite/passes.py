@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from holdall.ir.graph import Graph
+from holdall.rewrite.absorption import absorb_projections
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.epilogues import fuse_clips
 from holdall.rewrite.fusion import fuse
@@ -16,12 +17,12 @@ from holdall.rewrite.pruning import dead_ends, prune
 from holdall.rewrite.simplify import RULE_SETS, simplify
 from holdall.rewrite.unmerge import unmerge_leading_axes
 
-Stage = tuple[str, ...]  # One pass, or sets of local rules that share one walk over the graph.
+Pass = tuple[str, ...]  # One pass, or sets of local rules that share one walk over the graph.
 
-_RULES: Stage = tuple(RULE_SETS)
+_RULES: Pass = tuple(RULE_SETS)
 # A name starts with that of the optimizer that turns it on. Remapping is split, since what changes rounding comes
 # before any hint is looked at, and fusion after.
-_ORDER: tuple[Stage, ...] = (
+_ORDER: tuple[Pass, ...] = (
     ("pruning",),
     ("layout/unmerge",),
     _RULES,
@@ -33,7 +34,7 @@ _ORDER: tuple[Stage, ...] = (
 )
 # A graph that still lacks its gradient gets no memory pass, and keeps the results that a clip's gradient reads.
 # Absorbing reads a weight by heads, so it is left out of inference, where the weight may lie in panels.
-_BEFORE_GRADIENTS: dict[Stage, list[Stage]] = {
+_BEFORE_GRADIENTS: dict[Pass, list[Pass]] = {
     ("memory",): [],
     ("remap/fusion",): [("remap/absorption",), ("remap/chains",)],
 }
@@ -42,52 +43,48 @@ _PLAIN_PASSES: dict[str, Callable[[Graph], Graph]] = {
     "pruning/rows": narrow,
     "layout/unmerge": unmerge_leading_axes,
     "remap/patterns": replace_patterns,
+    "remap/absorption": absorb_projections,
     "remap/chains": fuse,
     "remap/fusion": lambda graph: fuse_clips(fuse(graph)),
 }
 
 
 def run_passes(graph: Graph, config: RewriterConfig, *, memory: bool) -> Graph:
-    stages = stages_of(config, memory=memory)
+    passes = passes_of(config, memory=memory)
     outputs = graph.outputs
     if (replicas := config._replicas()) > 1:  # First, since it finds the gradients by their names.
-        from holdall.rewrite.parallel import replicated
+        from holdall.rewrite.parallel import replicated  # Late, since it brings in the MPI job.
 
         graph = replicated(graph, replicas)
-    if ("pruning",) not in stages:  # Any pass drops what no result needs, so these pose as results.
+    if ("pruning",) not in passes:  # Any pass drops what no result needs, so these pose as results.
         graph = replace(graph, outputs={**dead_ends(graph), **outputs})
-    for stage in stages:
-        graph = run_stage(stage, config, graph)
+    for names in passes:
+        graph = run_pass(names, config, graph)
     return replace(graph, outputs={name: graph.outputs[name] for name in outputs})
 
 
-def run_stage(stage: Stage, config: RewriterConfig, graph: Graph) -> Graph:
-    if stage[0] in RULE_SETS:
-        return simplify(graph, stage, aggressive=config.arithmetic_optimization == config.AGGRESSIVE)
-    if stage[0] == "memory":
-        return optimize_memory(
-            graph, RewriterConfig(memory_optimization=config.MANUAL) if config.optimizers else config
-        )
-    if stage[0] == "remap/absorption":
-        from holdall.rewrite.absorption import absorb_projections
-
-        return absorb_projections(graph)
-    return _PLAIN_PASSES[stage[0]](graph)
+def run_pass(names: Pass, config: RewriterConfig, graph: Graph) -> Graph:
+    if names[0] in RULE_SETS:
+        return simplify(graph, names, aggressive=config.arithmetic_optimization == config.AGGRESSIVE)
+    if names[0] == "memory":
+        settings = RewriterConfig(memory_optimization=config.MANUAL) if config.optimizers else config
+        return optimize_memory(graph, settings)
+    return _PLAIN_PASSES[names[0]](graph)
 
 
-def stages_of(config: RewriterConfig, *, memory: bool) -> list[Stage]:
-    stages = _listed_stages(config) if config.optimizers else _toggled_stages(config)
-    return stages if memory else [each for stage in stages for each in _BEFORE_GRADIENTS.get(stage, [stage])]
+def passes_of(config: RewriterConfig, *, memory: bool) -> list[Pass]:
+    passes = _listed_passes(config) if config.optimizers else _toggled_passes(config)
+    return passes if memory else [each for names in passes for each in _BEFORE_GRADIENTS.get(names, [names])]
 
 
-def _listed_stages(config: RewriterConfig) -> list[Stage]:
-    every = dict.fromkeys(name for stage in _ORDER for name in stage)
+def _listed_passes(config: RewriterConfig) -> list[Pass]:
+    every = dict.fromkeys(name for names in _ORDER for name in names)
     first = [name for optimizer in config.optimizers for name in every if _optimizer_of(name) == optimizer]
     again = [name for name in first if name in RULE_SETS and config.meta_optimizer_iterations != config.ONE]
     return [(name,) for name in first + again]
 
 
-def _toggled_stages(config: RewriterConfig) -> list[Stage]:
+def _toggled_passes(config: RewriterConfig) -> list[Pass]:
     is_on = {
         "pruning": not config.disable_model_pruning,
         "layout": config.layout_optimizer != config.OFF,
@@ -98,8 +95,8 @@ def _toggled_stages(config: RewriterConfig) -> list[Stage]:
         "memory": config.memory_optimization != config.NO_MEM_OPT,
     }
     order = dict.fromkeys(_ORDER) if config.meta_optimizer_iterations == config.ONE else _ORDER
-    stages = (tuple(name for name in stage if is_on[_optimizer_of(name)]) for stage in order)
-    return list(filter(None, stages))
+    passes = (tuple(name for name in names if is_on[_optimizer_of(name)]) for names in order)
+    return list(filter(None, passes))
 
 
 def _optimizer_of(name: str) -> str:

@@ -12,7 +12,7 @@ PATTERNS = (read_codes, fuse_attention, fuse_norm, scatter_in_place, swap_transp
 
 
 def replace_patterns(graph: Graph) -> Graph:
-    """Each pattern is tried at each node. A recomputed node stays, and so does its original, to keep them equal."""
+    """Tries each pattern at each node. A recomputed node stays, and so does its original, to keep them equal."""
     uses = graph.use_counts()
     copied = {node.name.removeprefix(RECOMPUTED) for node in graph.nodes if is_recomputed(node)}
     uses.update(value for node in graph.nodes if node.name in copied for value in node.outputs)

@@ -24,7 +24,7 @@ CHEAP_OPS = frozenset(
 
 
 def recomputed(graph: Graph, target_scope: str, cheap: bool) -> Graph:
-    """The graph itself, if nothing is to be recomputed. Each copy stands just before the first target that needs it."""
+    """Puts each copy just before the first target that needs it. With none to make, it returns the graph itself."""
     targets = {node for node in graph.nodes if f"/{target_scope}" in f"/{node.name}" and not is_recomputed(node)}
     eligible = _eligible(graph, targets, cheap)
     if not any(x.node in eligible for node in targets for x in node.inputs):
@@ -46,7 +46,7 @@ def recomputed(graph: Graph, target_scope: str, cheap: bool) -> Graph:
 
 
 def _eligible(graph: Graph, targets: set[Node], cheap: bool) -> set[Node]:
-    """A view follows its source. Results stay in memory anyway, and constants take none."""
+    """The nodes that may be copied. A view follows its source. Results stay in memory anyway; constants take none."""
     results, eligible, constant = set(graph.results), set[Node](), set[Node]()
     for node in graph.nodes:
         primitive, makers = node.primitive, [x.node for x in node.inputs]

@@ -59,7 +59,7 @@ def simplify(graph: Graph, rule_sets: Collection[str], aggressive: bool) -> Grap
 
 
 class _Simplifier(GraphBuilder):
-    """The rules are written in ops, which come back here, so what they make is simplified in its turn."""
+    """A builder that tries the rules on each node. They are written in ops, so what they make is simplified too."""
 
     def __init__(self, rules: Sequence[LocalRule], shares: bool) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ SMALLEST_BYTES = 1024
 MOST_ROUNDS = 25
 
 
-class _Gap(NamedTuple):
+class _Wait(NamedTuple):
     """The positions of two uses of a value, with none between."""
 
     after: int
@@ -32,64 +32,71 @@ class _Gap(NamedTuple):
 
 
 def swapped(graph: Graph, idle: bool) -> Graph:
-    """The graph itself, if nothing is to be swapped. A value is swapped once at most."""
+    """Adds the swaps, at most one for each value. With none to add, it returns the graph itself."""
     liveness = Liveness(graph, {})
     swaps = [node for node in graph.nodes if isinstance(node.primitive, SwapOut | SwapIn)]
     taken = liveness.results | {liveness.owners.get(x) for node in swaps for x in node.inputs + node.outputs}
     candidates = {value: uses for value, uses in liveness.uses.items() if len(uses) > 1 and value not in taken}
-    gaps = _hinted_gaps(graph, liveness, candidates)
+    waits = _hinted_waits(graph, liveness, candidates)
     if idle:
-        _add_idle_gaps(gaps, liveness, candidates)
-    return _Swapper(graph, liveness, gaps).result() if gaps else graph
+        _add_idle_waits(waits, liveness, candidates)
+    return _Swapper(graph, liveness, waits).result() if waits else graph
 
 
-def _hinted_gaps(graph: Graph, liveness: Liveness, candidates: dict[Value, list[int]]) -> dict[Value, _Gap]:
+def _hinted_waits(graph: Graph, liveness: Liveness, candidates: dict[Value, list[int]]) -> dict[Value, _Wait]:
     """The longest wait of each hinted value, unless it only passes from one hinted node to the next."""
     hinted = (node for node in graph.nodes if SWAP in node.hints)
     works = [not isinstance(node.primitive, View | Scalar) for node in graph.nodes]
     clock = list(accumulate(works))
-    gaps = {}
+    waits = {}
     for value in (liveness.owners.get(y) for node in hinted for y in node.outputs):
-        if value in candidates and value not in gaps and not isinstance(origin(value)[0], Scalar):
-            gap = max(map(_Gap._make, pairwise(candidates[value])), key=lambda x: (clock[x.before] - clock[x.after], x))
-            if clock[gap.before] - clock[gap.after] > 1 or SWAP not in graph.nodes[gap.before].hints:
-                gaps[value] = gap
-    return gaps
+        if value in candidates and value not in waits and not isinstance(origin(value)[0], Scalar):
+            wait = max(
+                map(_Wait._make, pairwise(candidates[value])), key=lambda x: (clock[x.before] - clock[x.after], x)
+            )
+            if clock[wait.before] - clock[wait.after] > 1 or SWAP not in graph.nodes[wait.before].hints:
+                waits[value] = wait
+    return waits
 
 
-def _add_idle_gaps(gaps: dict[Value, _Gap], liveness: Liveness, candidates: dict[Value, list[int]]) -> None:
+def _add_idle_waits(waits: dict[Value, _Wait], liveness: Liveness, candidates: dict[Value, list[int]]) -> None:
     """At the peak, takes the values that wait longest and are oldest. Then looks where the peak has gone."""
     live, sizes = liveness.live_bytes(), liveness.sizes
     aim = PEAK_SHARE * live.max()
-    for value, gap in gaps.items():
-        live[gap.after + 1 : gap.before] -= sizes[value]
+    for value, wait in waits.items():
+        live[wait.after + 1 : wait.before] -= sizes[value]
     for _ in range(MOST_ROUNDS):
         peak, waiting = int(live.argmax()), []
         for value, uses in candidates.items():
             index = bisect_right(uses, peak)
-            if 0 < index < len(uses) and uses[index - 1] < peak and sizes[value] > SMALLEST_BYTES and value not in gaps:
+            if (
+                0 < index < len(uses)
+                and uses[index - 1] < peak
+                and sizes[value] > SMALLEST_BYTES
+                and value not in waits
+            ):
                 fitness = ((uses[index] - peak) / (len(uses) - index)) ** 2 + (peak - uses[0]) ** 2
-                waiting.append((fitness, value, _Gap(uses[index - 1], uses[index])))
+                waiting.append((fitness, value, _Wait(uses[index - 1], uses[index])))
         if live[peak] <= aim or not waiting:
             return
         excess, changes = live[peak] - aim, np.zeros_like(live)
-        for _, value, gap in sorted(waiting, key=lambda each: -each[0]):
+        for _, value, wait in sorted(waiting, key=lambda each: -each[0]):
             if excess > 0:
-                gaps[value], excess = gap, excess - sizes[value]
-                changes[[gap.after + 1, gap.before]] += -sizes[value], sizes[value]
+                waits[value], excess = wait, excess - sizes[value]
+                changes[[wait.after + 1, wait.before]] += -sizes[value], sizes[value]
         live += changes.cumsum()
 
 
 class _Swapper:
-    """Puts `swap_out` just after a gap's first use and `swap_in` just before its second, which later readers read."""
+    """Puts `swap_out` just after a wait's first use and `swap_in` just before its second, which later readers read."""
 
-    def __init__(self, graph: Graph, liveness: Liveness, gaps: dict[Value, _Gap]) -> None:
+    def __init__(self, graph: Graph, liveness: Liveness, waits: dict[Value, _Wait]) -> None:
         self._graph, self._owners, self._builder = graph, liveness.owners, GraphBuilder()
         self._leaving: defaultdict[Node, list[Value]] = defaultdict(list)
         self._returning: defaultdict[Node, list[Value]] = defaultdict(list)
-        for value, gap in gaps.items():
-            self._leaving[graph.nodes[gap.after]].append(value)
-            self._returning[graph.nodes[gap.before]].append(value)
+        for value, wait in waits.items():
+            self._leaving[graph.nodes[wait.after]].append(value)
+            self._returning[graph.nodes[wait.before]].append(value)
         self._stored: dict[Value, Tensor] = {}
         self._back: dict[Value, Tensor] = {}  # Values that have been swapped in, and views of them.
 

@@ -18,7 +18,7 @@ from holdall.rewrite.matching import rewritten
 
 
 def unfused(graph: Graph) -> Graph:
-    """The graph itself, if it has no fused node."""
+    """The graph with every fused node taken apart, or the graph itself if it has none."""
     if not any(node.primitive.origins for node in graph.nodes):
         return graph
     builder = GraphBuilder()

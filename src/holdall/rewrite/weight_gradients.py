@@ -15,7 +15,7 @@ from holdall.rewrite.matching import Copier, either_order, number, operands, ori
 
 
 def swap_transposed_product(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tensor] | None:
-    """(a @ b).T becomes b.T @ a.T."""
+    """Turns (a @ b).T into b.T @ a.T."""
     if not isinstance(node.primitive, Transpose) or uses[node.inputs[0]] > 1:
         return None
     match origin(node.inputs[0]):

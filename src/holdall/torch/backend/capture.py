@@ -19,7 +19,7 @@ from torch._functorch.partitioners import default_partition
 
 from holdall.base.errors import StateError
 from holdall.torch.backend.joint import Joint
-from holdall.torch.backend.regions import Ledger, Pending, Region
+from holdall.torch.backend.regions import Ledger, Region, RegionCall
 
 # PyTorch passes one dictionary of options to all the regions of one `torch.compile`. Its ledger keeps it alive.
 _ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
@@ -28,7 +28,10 @@ _ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
 def compile_region(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, **others: Any
 ) -> Callable[..., Any]:
-    """The options are checked at each call: from here, PyTorch would wrap an error in one of its own."""
+    """The entry point that `torch.compile` calls with each region of a model.
+
+    The options are checked at each call instead, since PyTorch would wrap an error from here in one of its own.
+    """
     options = options or others
     ledger = _ledgers.setdefault(id(options), Ledger(options))
     _inline_nested_regions(module)
@@ -53,7 +56,7 @@ def compile_region(
 
 
 def _inline_nested_regions(module: fx.GraphModule) -> None:
-    """A `nested_compile_region` would be one kernel to us, with nothing inside it planned."""
+    """Inlines each `nested_compile_region`, which would else be one kernel, with nothing inside it planned."""
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             for node in list(each.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)):
@@ -64,14 +67,14 @@ def _inline_nested_regions(module: fx.GraphModule) -> None:
 
 
 def _spelling_out_lstms(module: fx.GraphModule) -> Any:
-    """oneDNN's LSTM keeps a workspace for its backward pass, whose size no trace can tell."""
+    """Turns oneDNN off for a module with an LSTM, whose workspace there has a size that no trace can tell."""
     if module.graph.find_nodes(op="call_function", target=torch.lstm):
         return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
     return nullcontext()
 
 
 def _descriptions(joint: Joint) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """DistributedDataParallel cuts a graph into regions, and traces each on the `val` of the one before."""
+    """Two graphs that only describe their results, since DistributedDataParallel traces the next region on them."""
 
     def describing(values: Sequence[Any]) -> fx.GraphModule:
         graph = fx.Graph()
@@ -86,7 +89,7 @@ def _descriptions(joint: Joint) -> tuple[fx.GraphModule, fx.GraphModule]:
 
 
 def _ticket() -> torch.Tensor:
-    """Only if something saved requires a gradient does PyTorch refuse a second derivative, and not get it wrong."""
+    """A tensor to save. It requires a gradient, so that PyTorch refuses a second derivative, which would be wrong."""
     return torch.empty(0, device="cpu", requires_grad=True)
 
 
@@ -102,25 +105,25 @@ def _boxed(region: Region, function: Callable[[Region, list[Any]], list[Any]]) -
 
 
 def _infer(region: Region, inputs: list[Any]) -> list[Any]:
-    return Pending(region, inputs).forward()
+    return RegionCall(region, inputs).forward()
 
 
 def _train_forward(region: Region, inputs: list[Any]) -> list[Any]:
-    call, ticket = Pending(region, inputs), _ticket()
+    call, ticket = RegionCall(region, inputs), _ticket()
     ticket.untyped_storage().holdall_call = call  # It outlasts any detached alias.
     return [*call.forward(), ticket]
 
 
 def _train_backward(_: Region, arguments: list[Any]) -> list[Any]:
     ticket, *tangents = arguments
-    call: Pending | None = getattr(ticket.untyped_storage(), "holdall_call", None)
+    call: RegionCall | None = getattr(ticket.untyped_storage(), "holdall_call", None)
     if call is None:
         raise StateError("a saved-tensor hook copied what the holdall back end keeps; run this model outside the hook")
     return call.backward(tangents)
 
 
 def _following_outputs(compiled: Callable[..., Any], ledger: Ledger) -> Callable[..., Any]:
-    """An output that the loss does not use would otherwise get a tangent of zeros, as large as itself."""
+    """Wraps a region so that an output that the loss does not use gets no tangent of zeros as large as itself."""
 
     def call(*inputs: Any) -> Any:
         first = torch.autograd._get_sequence_nr()

@@ -16,7 +16,7 @@ from torch import fx
 from holdall.base.units import MIB
 from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import aligned
-from holdall.torch.backend.joint import Layout, layouts_of
+from holdall.torch.backend.joint import TensorLayout, layouts_of
 from holdall.torch.backend.passes import cross_entropy_backward, is_random, rows_at_once
 
 CUDA_BLOCK_BYTES = 512
@@ -45,7 +45,7 @@ CONTIGUOUS = frozenset({
 
 @dataclass(frozen=True)
 class Device:
-    """Rates are for each second. `link` is the way to host memory, where there is one."""
+    """A nominal device, with its rates for each second. `link` is the way to host memory, where there is one."""
 
     place: torch.device
     flops: float
@@ -59,7 +59,7 @@ class Device:
             return aligned(size)
         return aligned(size, CUDA_BLOCK_BYTES) + MIB * (size > MIB)
 
-    def bytes_of(self, layouts: list[Layout]) -> int:
+    def bytes_of(self, layouts: list[TensorLayout]) -> int:
         return sum(self.block_bytes(each.spanned_bytes) for each in layouts if each.device == self.place)
 
     def seconds(self, node: fx.Node) -> float:
@@ -71,7 +71,7 @@ class Device:
         return 10e-6 + max(_flops(node) / rate, touched / self.memory_bytes) + draws * CPU_DRAW_SECONDS
 
     def scratch_bytes(self, node: fx.Node) -> int:
-        """A bound by the kind of kernel. One of no known kind may copy each of its operands and results."""
+        """A bound on a kernel's working space. One of no known kind may copy each operand and result."""
         name, operands, results = _kernel_name(node), _operands(node), layouts_of(node)
         if node.target is cross_entropy_backward:
             return 2 * self.block_bytes(results[0].dense_bytes // results[0].shape[0] * rows_at_once(results[0]))
@@ -118,8 +118,8 @@ def _kernel_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", "")).partition(".")[0]
 
 
-def _operands(node: fx.Node) -> list[Layout]:
-    layouts: list[Layout] = []
+def _operands(node: fx.Node) -> list[TensorLayout]:
+    layouts: list[TensorLayout] = []
     fx.map_arg((node.args, node.kwargs), lambda each: layouts.extend(layouts_of(each)))
     return layouts
 
@@ -140,12 +140,15 @@ def _flops(node: fx.Node) -> int:
 
 
 def _common_type(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """As `torch.promote_types`, which refuses the rarer types."""
+    """The wider of two types. `torch.promote_types` refuses the rarer ones."""
     return max(first, second, key=lambda each: (each.is_complex, each.is_floating_point, each.itemsize))
 
 
 def _column_bytes(node: fx.Node) -> int:
-    """oneDNN pads the channels, and may copy out every patch in half precision. PyTorch's own always copies them."""
+    """The bytes of a convolution's patches and padded channels on a CPU.
+
+    oneDNN pads the channels, and may copy out every patch in half precision. PyTorch's own always copies them.
+    """
     is_backward = "backward" in _kernel_name(node)
     image, weight = _operands(node)[is_backward : is_backward + 2]
     result = _operands(node)[0] if is_backward else layouts_of(node)[0]
@@ -167,13 +170,13 @@ def _described(arguments: Any) -> Any:
 
 @functools.lru_cache(4096)
 def _measured_bytes(device: Device, kernel: Any, described: tuple[Any, ...]) -> int:
-    """cuDNN's workspace follows no rule, so the kernel is run on zeros. The user's peak statistics are not reset."""
+    """Measures cuDNN's workspace, which follows no rule, on zeros. The user's peak statistics are not reset."""
 
     def counts() -> tuple[int, ...]:
         stats = torch.cuda.memory_stats_as_nested_dict(device.place)
         return stats["requested_bytes"]["all"]["freed"], stats["allocation"]["large_pool"]["freed"]
 
-    arguments = [each.zeros() if isinstance(each, Layout) else each for each in described]
+    arguments = [each.zeros() if isinstance(each, TensorLayout) else each for each in described]
     if torch.backends.cudnn.benchmark:
         kernel(*arguments)  # The first call tries every algorithm.
     before = counts()

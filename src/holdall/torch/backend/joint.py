@@ -18,7 +18,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -47,14 +47,14 @@ class Layout:
         return memory.as_strided(self.shape, self.strides)
 
 
-def layouts_of(node: fx.Node) -> list[Layout]:
-    """Of each tensor in the value of a node of a sized graph."""
-    layouts: list[Layout] = node.meta["layouts"]
+def layouts_of(node: fx.Node) -> list[TensorLayout]:
+    """The layout of each tensor in the value of a node of a sized graph."""
+    layouts: list[TensorLayout] = node.meta["layouts"]
     return layouts
 
 
 def is_view(node: fx.Node) -> bool:
-    """Its value takes no memory of its own."""
+    """Whether a node's value takes no memory of its own."""
     return bool(node.meta.get("is_view"))
 
 
@@ -87,7 +87,7 @@ def _aliases(node: fx.Node) -> bool:
 
 @dataclass
 class SizedGraph:
-    """Every size is a number. `outputs` are the forward pass's, and `gradients` has an entry for each input."""
+    """A joint graph with a number for every size. `gradients` has an entry for each input."""
 
     graph: fx.Graph
     inputs: list[fx.Node]
@@ -108,7 +108,7 @@ class SizedGraph:
 
 
 class Joint:
-    """As PyTorch traced it: functional, in ATen operators, and perhaps with symbolic sizes."""
+    """A region's two passes as PyTorch traced them: functional, in ATen operators, and perhaps with symbolic sizes."""
 
     def __init__(self, module: fx.GraphModule, output_count: int | None = None) -> None:
         self._module = module
@@ -133,7 +133,7 @@ class Joint:
         self._views = set(filter(_aliases, module.graph.nodes))
 
     def returns_its_loss(self) -> bool:
-        """The first output that is an array leads to one that is a scalar."""
+        """Whether the first output that is an array leads to one that is a scalar."""
         outputs = [each for each in self.results[len(self.changed_inputs) : self.output_count] if _is_real(each)]
         sources = {each for each in outputs if not each.meta["val"].ndim}
         for node in reversed(self._module.graph.nodes):
@@ -142,7 +142,7 @@ class Joint:
         return first <= set().union(*map(_storages, sources))
 
     def signature(self, inputs: Sequence[Any]) -> Hashable:
-        """Calls with equal signatures have one sized graph."""
+        """A key that is equal for the calls that share one sized graph."""
         return tuple(_numbers(inputs[index]) for index in self._symbolic)
 
     def sized(self, inputs: Sequence[Any]) -> SizedGraph:
@@ -199,7 +199,7 @@ class _Sizes:
     def number(self, traced: Any) -> Any:
         return traced.node.pytype(self._value(traced)) if isinstance(traced, SYMBOLIC) else traced
 
-    def layout(self, node: fx.Node, traced: torch.Tensor) -> Layout:
+    def layout(self, node: fx.Node, traced: torch.Tensor) -> TensorLayout:
         if traced.layout != torch.strided:
             raise InputError(
                 f"{node.target} makes a sparse tensor, which cannot be planned; give an Embedding sparse=False, "
@@ -211,4 +211,4 @@ class _Sizes:
                 "compile without fullgraph=True, or put that call in a function under @torch.compiler.disable"
             )
         shape, strides = (tuple(map(self.number, each)) for each in (traced.shape, traced.stride()))
-        return Layout(shape, strides, traced.dtype, traced.device)
+        return TensorLayout(shape, strides, traced.dtype, traced.device)

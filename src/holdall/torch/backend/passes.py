@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from holdall.torch.backend.joint import Layout, SizedGraph, layouts_of
+from holdall.torch.backend.joint import SizedGraph, TensorLayout, layouts_of
 
 aten = torch.ops.aten
 ROW_GROUP = 16  # So many rows of any type end on a boundary that the kernels treat alike.
@@ -18,17 +18,17 @@ SMALLEST_PIECE_BYTES = 1 << 20
 
 
 def is_random(node: fx.Node) -> bool:
-    """It may draw. Custom and higher-order operators do not say whether they do."""
+    """Whether a node may draw random numbers. Custom and higher-order operators do not say, so they may."""
     is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
     return is_foreign or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def has_effect(node: fx.Node) -> bool:
-    """It is there for something besides its value: a check, or a print."""
+    """Whether a node is there for something besides its value: a check, or a print."""
     return node.op == "call_function" and bool(node.is_impure(impure_random=False))
 
 
-def without_tangents(sized: SizedGraph, absent: Collection[int]) -> None:
+def drop_tangents(sized: SizedGraph, absent: Collection[int]) -> None:
     """Drops the work for outputs that the loss does not use. As in eager mode, what only they reach gets None."""
     dead, live = {sized.tangents[index] for index in absent}, set(sized.tangents)
     live -= dead
@@ -59,46 +59,46 @@ def _other_term(node: fx.Node, zero: fx.Node) -> fx.Node | None:
     return other if isinstance(other, fx.Node) and other is not zero and layouts_of(other) == layouts_of(node) else None
 
 
-def without_outputs(sized: SizedGraph) -> None:
+def drop_outputs(sized: SizedGraph) -> None:
     """Leaves of the forward pass only what the backward pass needs."""
     sized.graph.output_node().args = (sized.gradients,)
     sized.output_count = 0
 
 
-def with_lean_cross_entropy(sized: SizedGraph) -> None:
-    """A language model's loss has three tensors of the logits' size in its backward pass. One is enough."""
+def fuse_cross_entropy(sized: SizedGraph) -> None:
+    """Makes the backward pass of a language model's loss hold one tensor of the logits' size, and not three."""
     for node in sized.graph.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
-        loss, scores, axis, _ = node.args
+        loss, log_probs, axis, _ = node.args
         (layout,) = layouts_of(node)
         if loss.target is not aten.nll_loss_backward.default or len(loss.users) > 1 or len(layout.shape) != 2:
             continue
-        if axis % 2 == 1 and layouts_of(scores) == [layout] and rows_at_once(layout) < layout.shape[0]:
+        if axis % 2 == 1 and layouts_of(log_probs) == [layout] and rows_at_once(layout) < layout.shape[0]:
             gradient, _, *rest = loss.args
-            node.target, node.args = cross_entropy_backward, (scores, gradient, *rest)
+            node.target, node.args = cross_entropy_backward, (log_probs, gradient, *rest)
 
 
-def rows_at_once(scores: Layout) -> int:
-    pieces = max(min(PIECES, scores.dense_bytes // SMALLEST_PIECE_BYTES), 1)
-    return -(-scores.shape[0] // (pieces * ROW_GROUP)) * ROW_GROUP
+def rows_at_once(log_probs: TensorLayout) -> int:
+    pieces = max(min(PIECES, log_probs.dense_bytes // SMALLEST_PIECE_BYTES), 1)
+    return -(-log_probs.shape[0] // (pieces * ROW_GROUP)) * ROW_GROUP
 
 
 def cross_entropy_backward(
-    scores: torch.Tensor, gradient: torch.Tensor, labels: torch.Tensor, *rest: Any, out: torch.Tensor | None = None
+    log_probs: torch.Tensor, gradient: torch.Tensor, labels: torch.Tensor, *rest: Any, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """PyTorch's own two kernels, on some rows at a time. `scores` are log-probabilities, and may be `out`."""
-    out = torch.empty_like(scores) if out is None else out
-    count = rows_at_once(Layout(tuple(scores.shape), scores.stride(), scores.dtype, scores.device))
-    for start in range(0, len(scores), count):
+    """Runs PyTorch's own two kernels on some rows at a time. `out` may be `log_probs`."""
+    out = torch.empty_like(log_probs) if out is None else out
+    count = rows_at_once(TensorLayout(tuple(log_probs.shape), log_probs.stride(), log_probs.dtype, log_probs.device))
+    for start in range(0, len(log_probs), count):
         rows = slice(start, start + count)
         picked = aten.nll_loss_backward(
-            gradient[rows] if gradient.ndim else gradient, scores[rows], labels[rows], *rest
+            gradient[rows] if gradient.ndim else gradient, log_probs[rows], labels[rows], *rest
         )
-        out[rows] = aten._log_softmax_backward_data(picked, scores[rows], 1, scores.dtype)
+        out[rows] = aten._log_softmax_backward_data(picked, log_probs[rows], 1, log_probs.dtype)
         del picked
     return out
 
 
-def pruned(sized: SizedGraph, keeps_effects: bool) -> None:
+def prune(sized: SizedGraph, keeps_effects: bool) -> None:
     """Drops what no result needs, and gives each item of a tuple one node. Draws count as effects."""
     items: dict[tuple[Any, ...], fx.Node] = {}
     for node in sized.graph.find_nodes(op="call_function", target=operator.getitem):

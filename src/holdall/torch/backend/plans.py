@@ -20,7 +20,7 @@ from holdall.plan.unbudgeted import unbudgeted
 from holdall.torch.backend.costs import HOST_LINK
 from holdall.torch.backend.problem import Problem
 
-REMEMBERED_ROOMS = 8
+CACHED_SEARCHES = 8
 FOREIGN_KERNEL = UNLABELLED = -1
 
 
@@ -29,8 +29,8 @@ class Action(NamedTuple):
     frees: list[int]  # The buffers that no later step uses.
 
 
-class Plan:
-    """PyTorch's allocator places the tensors. The packed arena bounds the bytes that are alive at once."""
+class RegionPlan:
+    """A region's verified steps. PyTorch's allocator places the tensors, and the packed arena bounds their bytes."""
 
     def __init__(self, problem: Problem, found: Solution) -> None:
         self.problem, self.buffers, steps = problem, found.schedule.buffers, found.schedule.steps
@@ -58,31 +58,33 @@ def _used(step: Step) -> list[int]:
 
 
 class Planner:
+    """Finds the fastest plan of a problem within so many bytes, and remembers the last few."""
+
     def __init__(self, problem: Problem, swaps: bool) -> None:
         self.problem = problem
         self._link, self._swaps = problem.device.link or HOST_LINK, swaps and problem.device.link is not None
-        self.fastest = Plan(problem, unbudgeted(problem.tasks, self._link, optimize=True, effort=0))
-        self._searched = functools.lru_cache(REMEMBERED_ROOMS)(self._searched_within)
+        self.fastest = RegionPlan(problem, unbudgeted(problem.tasks, self._link, optimize=True, effort=0))
+        self._searched = functools.lru_cache(CACHED_SEARCHES)(self._searched_within)
 
     @functools.cached_property
     def _search(self) -> Search:
         return Search(self.problem.tasks, None, self._link, self._swaps)
 
     @functools.cached_property
-    def smallest(self) -> Plan:
-        return min(self.fastest, Plan(self.problem, self._search.smallest()), key=lambda plan: plan.peak_bytes)
+    def smallest(self) -> RegionPlan:
+        return min(self.fastest, RegionPlan(self.problem, self._search.smallest()), key=lambda plan: plan.peak_bytes)
 
-    def within(self, room: int) -> Plan | None:
+    def within(self, room: int) -> RegionPlan | None:
         return self.fastest if self.fastest.peak_bytes <= room else self._searched(room)
 
-    def _searched_within(self, room: int) -> Plan | None:
+    def _searched_within(self, room: int) -> RegionPlan | None:
         if found := self._search.fastest(room - self.problem.state_bytes):
-            return Plan(self.problem, found)
+            return RegionPlan(self.problem, found)
         return self.smallest if self.smallest.peak_bytes <= room else None
 
 
 def _verify(tasks: list[Task], schedule: Schedule, given: list[int]) -> None:
-    """To the verifier, host memory is the spill file, and each storage of the caller's is a space of its own."""
+    """Verifies a schedule, with host memory as its spill file and each of the caller's storages as its own space."""
     spaces = [(schedule.arena_bytes, False, True, False), (schedule.spill_bytes, True, True, False)]
     rows = []
     for buffer in schedule.buffers:
@@ -103,7 +105,7 @@ def _words(numbers: object) -> Array:
 
 
 def _call_words(task: Task) -> Iterator[int]:
-    """As `read_reference` in native/runtime/program.cpp reads them. Each operand is a whole storage, as bytes."""
+    """Encodes a task for `read_reference` in native/runtime/program.cpp. Each operand is a whole storage, as bytes."""
     yield from (FOREIGN_KERNEL, 0, False, 0, len(task.overwrites))
     for write, read in task.overwrites:
         yield from (len(task.reads) + write, read)

@@ -44,7 +44,7 @@ class Problem:
         self.storages: dict[fx.Node, Storage] = {}
         self._value_count = 0
         self._roots: dict[fx.Node, list[fx.Node]] = {}
-        self._turn: tuple[Storage, ...] = ()  # Passed from each draw or effect to the next, to keep their order.
+        self._order_token: tuple[Storage, ...] = ()  # Passed from each draw or effect to the next, to keep their order.
         for node in sized.graph.nodes:
             is_item = any(each.meta.get("is_tuple") and not is_view(each) for each in node.all_input_nodes[:1])
             self._roots[node] = self._roots_of(node.all_input_nodes) if is_view(node) and not is_item else [node]
@@ -70,7 +70,7 @@ class Problem:
         return list({root: None for each in values if isinstance(each, fx.Node) for root in self._roots[each]})
 
     def _filled_by(self, values: Iterable[Any]) -> list[fx.Node]:
-        """Their roots, but for any that they are only a part of."""
+        """The roots of these values, but for any that they are only a part of."""
         filled: Counter[fx.Node] = Counter()
         for value in values:
             for root in self._roots_of([value]):
@@ -78,7 +78,7 @@ class Problem:
         return [root for root, size in filled.items() if size >= sum(each.dense_bytes for each in layouts_of(root))]
 
     def _passes(self) -> tuple[list[fx.Node], list[fx.Node]]:
-        """The kernels of each. The forward pass has all that an output needs, and all before a tangent is read."""
+        """The kernels of each pass. Forward has all that an output needs, and all before a tangent is read."""
         nodes = [node for node in self.sized.graph.nodes if node.op == "call_function"]
         tangents = set(self.sized.tangents)
         first = next((i for i, node in enumerate(nodes) if not tangents.isdisjoint(node.all_input_nodes)), len(nodes))
@@ -99,17 +99,17 @@ class Problem:
             self.storages[node] = self._new_storage(node.name, size, self._homes.get(node, Home.TEMPORARY))
         return self.storages[node]
 
-    def _add(self, call: Call, in_turn: bool, scratch: int = 0, seconds: float = 0.0) -> Task:
+    def _add(self, call: Call, ordered: bool, scratch: int = 0, seconds: float = 0.0) -> Task:
         reads, writes = tuple(map(self._storage, call.reads)), tuple(map(self._storage, call.writes))
-        if in_turn or not writes:
-            reads, self._turn = reads + self._turn, (self._new_storage("turn", 0),)
-            writes += self._turn
+        if ordered or not writes:
+            reads, self._order_token = reads + self._order_token, (self._new_storage("order", 0),)
+            writes += self._order_token
         self.tasks.append(Task(len(self.calls), reads, writes, scratch, seconds))
         self.calls.append(call)
         return self.tasks[-1]
 
     def _add_handover(self, results: Sequence[Any], brought: list[fx.Node]) -> None:
-        self._add(Call(None, self._roots_of(results), brought, results), in_turn=True).repeatable = False
+        self._add(Call(None, self._roots_of(results), brought, results), ordered=True).repeatable = False
 
     def _add_kernel(self, node: fx.Node) -> None:
         call = Call(
@@ -123,7 +123,7 @@ class Problem:
         task.overwrites = tuple((0, call.reads.index(self._roots[each][0])) for each in call.overwritable)
 
     def _may_overwrite(self, node: fx.Node, operand: fx.Node) -> bool:
-        """The operand is laid out as the result is, covers its storage, and is the kernel's only view of that."""
+        """Whether an operand is laid out as the result is, covers its storage, and is the kernel's only view of it."""
         if layouts_of(operand) != layouts_of(node) or len(layouts_of(node)) != 1 or not writing_form(node):
             return False
         (layout,), (root, *others) = layouts_of(node), self._roots[operand]

@@ -25,13 +25,13 @@ from holdall.system.limits import auto_budget
 from holdall.torch.backend import passes
 from holdall.torch.backend.costs import Device, device_for
 from holdall.torch.backend.joint import Joint, layouts_of
-from holdall.torch.backend.plans import Plan, Planner
+from holdall.torch.backend.plans import Planner, RegionPlan
 from holdall.torch.backend.problem import Problem
-from holdall.torch.backend.runs import Draws, Run, has_version
+from holdall.torch.backend.runs import RandomStates, Run, has_version
 
 OPTIONS = ("budget", "spill")
 STATE_COPIES = 3  # What "auto" leaves for each parameter: its gradient, and Adam's two moments.
-REMEMBERED_GRAPHS = 32
+CACHED_PLANNERS = 32
 
 
 class Variant(NamedTuple):
@@ -48,11 +48,11 @@ class Ledger:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
         self.lock = threading.RLock()
-        self.calls: WeakKeyDictionary[Pending, None] = WeakKeyDictionary()
+        self.calls: WeakKeyDictionary[RegionCall, None] = WeakKeyDictionary()
         self._free: dict[torch.device, int] = {}
 
     def budget(self, device: torch.device, inputs: Sequence[Any]) -> Budget:
-        """Read at each call, because PyTorch does not compile again when the options' dictionary is changed."""
+        """The budget, read at each call because PyTorch does not compile again when the options change."""
         if unknown := [name for name in self.options if name not in OPTIONS]:
             raise InputError(
                 f"the holdall back end has no option {unknown[0]!r}; "
@@ -71,10 +71,10 @@ class Ledger:
                 if call.run:
                     call.run.watch(outputs)
 
-    def others(self, call: Pending) -> list[Pending]:
+    def others(self, call: RegionCall) -> list[RegionCall]:
         return [each for each in self.calls if each is not call and each.region.device is call.region.device]
 
-    def choose(self, call: Pending, planner: Planner, own_bytes: int, wished_bytes: int = 0) -> Plan:
+    def choose(self, call: RegionCall, planner: Planner, own_bytes: int, wished_bytes: int = 0) -> RegionPlan:
         """A plan that fits beside `own_bytes`, and beside `wished_bytes` instead unless being shed is cheaper."""
         if not isinstance(call.budget, int):
             return planner.smallest if call.budget else planner.fastest
@@ -96,7 +96,7 @@ class Ledger:
         self.make_room(call, plan.peak_bytes + own_bytes)
         return plan
 
-    def make_room(self, call: Pending, needed: int) -> bool:
+    def make_room(self, call: RegionCall, needed: int) -> bool:
         """Sheds the oldest calls until `needed` bytes are free, if that can be done."""
         if not isinstance(call.budget, int):
             return True
@@ -112,7 +112,7 @@ class Ledger:
 def _free_bytes(device: torch.device, inputs: Sequence[Any]) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = (torch.cuda.mem_get_info(device)[0] + cached) * 4 // 5  # The rest is for the allocator's gaps.
+        free = (torch.cuda.mem_get_info(device)[0] + cached) * 4 // 5  # The rest is for the allocator's fragmentation.
     else:
         free = auto_budget()
     trained = sum(each.nbytes for each in inputs if isinstance(each, torch.nn.Parameter) and each.requires_grad)
@@ -120,10 +120,12 @@ def _free_bytes(device: torch.device, inputs: Sequence[Any]) -> int:
 
 
 class Region:
+    """A part of a model that PyTorch traced as one graph, with a planner for each variant that has been called."""
+
     def __init__(self, joint: Joint, ledger: Ledger) -> None:
         self.joint, self.ledger, self.device = joint, ledger, device_for(joint.device)
         self.headroom = Fraction(0)  # For later regions, over the bytes of the outputs, so that it holds at any size.
-        self._planners: Recent[Variant, Planner] = Recent(REMEMBERED_GRAPHS)
+        self._planners: Recent[Variant, Planner] = Recent(CACHED_PLANNERS)
 
         # Until a backward pass shows: tangents come for the scalars, and unless one is the loss, for the first array.
         arrays = [index for index, node in enumerate(joint.tangents) if getattr(node.meta.get("val"), "ndim", 0)]
@@ -138,19 +140,19 @@ class Region:
 
     def _problem(self, inputs: Sequence[Any], variant: Variant) -> Problem:
         sized = self.joint.sized(inputs)
-        passes.without_tangents(sized, variant.absent)
+        passes.drop_tangents(sized, variant.absent)
         if variant.replays:
-            passes.without_outputs(sized)
-        passes.with_lean_cross_entropy(sized)
-        passes.pruned(sized, keeps_effects=not variant.replays)
+            passes.drop_outputs(sized)
+        passes.fuse_cross_entropy(sized)
+        passes.prune(sized, keeps_effects=not variant.replays)
         return Problem(sized, self.device, variant.inner)
 
 
-class Pending:
+class RegionCall:
     """One call of a region, from its forward pass until autograd lets go of it."""
 
     def __init__(self, region: Region, inputs: list[Any]) -> None:
-        self.region, self._inputs, self._draws = region, inputs, Draws()
+        self.region, self._inputs, self._random_states = region, inputs, RandomStates()
         self.budget = region.ledger.budget(region.device.place, inputs)
         inner = frozenset(index for index, each in enumerate(inputs) if not getattr(each, "is_leaf", True))
         swaps = bool(region.ledger.options.get("spill", True))
@@ -161,7 +163,7 @@ class Pending:
         self._versions: dict[int, int] = {}
 
     def lasting_bytes(self) -> int:
-        """What shedding does not free."""
+        """The bytes that shedding does not free."""
         return self._copied_bytes + sum(size for storage, size in self._outputs.items() if not storage.expired())
 
     def held_bytes(self) -> int:
@@ -184,7 +186,7 @@ class Pending:
         return BudgetError(f"{message}; {ways_out}", minimum)
 
     def _least_for_every_output(self) -> int:
-        """The first such step runs forward again, beside its outputs, and the later ones do not."""
+        """The smallest budget if the loss uses every output. The first such step runs forward twice."""
         variant = self._variant._replace(absent=frozenset())
         first, later = (self.region.planner(self._inputs, variant._replace(replays=each)) for each in (True, False))
         peak_bytes = max(first.smallest.peak_bytes + later.problem.output_bytes, later.smallest.peak_bytes)
@@ -202,7 +204,7 @@ class Pending:
             plan = ledger.choose(self, planner, self._copied_bytes + tangent_bytes, wished)
             for index in changed:
                 inputs[index] = inputs[index].clone()
-            run = Run(plan, inputs, self._draws)
+            run = Run(plan, inputs, self._random_states)
             outputs = run.forward()
             if region.joint.tangents:
                 self._versions = {index: x._version for index, x in enumerate(inputs) if has_version(x)}
@@ -230,11 +232,11 @@ class Pending:
             planner = region.planner(self._inputs, self._variant._replace(absent=absent, replays=True))
             plan = ledger.choose(self, planner, own_bytes + self.lasting_bytes() - self._copied_bytes)
             self._require_unchanged(plan, forward=True)
-            run = Run(plan, self._inputs, self._draws)
+            run = Run(plan, self._inputs, self._random_states)
             run.forward()
             return run.backward(tangents)
 
-    def _require_unchanged(self, plan: Plan, forward: bool) -> None:
+    def _require_unchanged(self, plan: RegionPlan, forward: bool) -> None:
         for index, version in self._versions.items():
             if self._inputs[index]._version == version:
                 continue

@@ -14,12 +14,12 @@ from holdall.plan.problem import Home
 from holdall.plan.schedule import CallStep, Place, TransferStep, WaitStep
 from holdall.torch.backend.joint import layouts_of
 from holdall.torch.backend.passes import is_random
-from holdall.torch.backend.plans import Action, Plan
+from holdall.torch.backend.plans import Action, RegionPlan
 from holdall.torch.backend.problem import Call, writing_form
 from holdall.torch.backend.swaps import Swapper
 
 
-class Draws:
+class RandomStates:
     """The generator's state at each random kernel's first call, so that a later one draws the same."""
 
     def __init__(self) -> None:
@@ -47,8 +47,8 @@ def has_version(value: Any) -> bool:
 
 
 class Run:
-    def __init__(self, plan: Plan, inputs: Sequence[Any], draws: Draws) -> None:
-        self.plan, self._draws = plan, draws
+    def __init__(self, plan: RegionPlan, inputs: Sequence[Any], random_states: RandomStates) -> None:
+        self.plan, self._random_states = plan, random_states
         given = dict(zip(plan.problem.sized.inputs, inputs, strict=True))
         self._values = {index: given.get(node, node.meta.get("constant")) for node, index in plan.given.items()}
         self._swapper = Swapper(plan.problem.device.place)
@@ -66,14 +66,14 @@ class Run:
         return outputs
 
     def watch(self, outputs: Sequence[Any]) -> None:
-        """Notes the version of each that the backward pass reads."""
+        """Notes the version of each output that the backward pass reads."""
         for each in filter(has_version, outputs if self._kept_outputs else ()):
             if StorageWeakRef(each.untyped_storage()) in self._kept_outputs:
                 self._watched.append((each.detach(), each._version))
 
     @property
     def is_intact(self) -> bool:
-        """The caller has not written to an output that the backward pass reads."""
+        """Whether the caller has left alone the outputs that the backward pass reads."""
         return all(output._version == version for output, version in self._watched)
 
     def backward(self, tangents: Sequence[Any]) -> list[Any]:
@@ -112,7 +112,7 @@ class Run:
             if step.buffers[read] == written[0] and (form := writing_form(node)):
                 kernel, keywords = form[0], {**keywords, form[1]: operands[operand]}
         if is_random(node):
-            with self._draws.of(node):
+            with self._random_states.of(node):
                 result = kernel(*arguments, **keywords)
         else:
             result = kernel(*arguments, **keywords)

@@ -19,7 +19,7 @@ def _side_stream(streams: Any, device: torch.device) -> Any:
 
 
 class Swapper:
-    """Copies run in the order in which they start. It holds both ends of each until that has been waited for.
+    """Runs copies in the order in which they start, and holds both ends of each until it has been waited for.
 
     All device memory is taken and given back on the computing stream, so the allocator can reuse it at once.
     """
@@ -31,7 +31,7 @@ class Swapper:
         self._finished = 0
 
     def start(self, value: Any, to_host: bool) -> Any:
-        """The value as it will be at the other end. One that is no tensor on the device stays as it is."""
+        """Starts a copy, and returns the value as it will be. One that is no tensor on the device stays as it is."""
         main, side = self._streams.current_stream(self._device), _side_stream(self._streams, self._device)
         moves = isinstance(value, _OnHost) or (isinstance(value, torch.Tensor) and value.device == self._device)
         if not moves:
