@@ -19,8 +19,8 @@ from holdall import _native
 from holdall.autodiff import gradients
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.pointwise import Mapped
+from holdall.rewrite.fusion import unfused
 from holdall.rewrite.pipeline import optimized
-from holdall.rewrite.unfusion import unfused
 
 
 def test_bias_residual_and_relu_join_a_convolution():

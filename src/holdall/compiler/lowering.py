@@ -13,9 +13,8 @@ from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.primitive import WHOLE, Primitive, View
 from holdall.ir.sizes import Dim
-from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import Array, ValueType
-from holdall.ir.weights import FileWeight, Weights
+from holdall.ir.weights import FileWeight, TransposedWeight, Weights
 from holdall.ops.creation import Constant
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.products import PanelMatmul

@@ -6,9 +6,18 @@ from collections.abc import Sequence
 from functools import partial
 
 from holdall.base.errors import InputError
-from holdall.control.gradients import operand_gradients, spread
 from holdall.control.primitives import Control
-from holdall.control.tracing import Closure, Inner, Site, Tracer, as_condition, common_type, custom_gradient_refusal
+from holdall.control.tracing import (
+    Closure,
+    Inner,
+    Site,
+    Tracer,
+    as_condition,
+    common_type,
+    custom_gradient_refusal,
+    operand_gradients,
+    spread,
+)
 from holdall.ir.graph import Graph
 from holdall.ir.primitive import Backward, Gradients
 from holdall.ops.tensor import Tensor

@@ -8,9 +8,18 @@ from itertools import compress
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.control.gradients import operand_gradients, spread
 from holdall.control.primitives import Control
-from holdall.control.tracing import Closure, Inner, Site, Tracer, as_condition, common_type, custom_gradient_refusal
+from holdall.control.tracing import (
+    Closure,
+    Inner,
+    Site,
+    Tracer,
+    as_condition,
+    common_type,
+    custom_gradient_refusal,
+    operand_gradients,
+    spread,
+)
 from holdall.ir.layout import replaced
 from holdall.ir.primitive import Backward, Gradients
 from holdall.ir.sizes import Dim, names_in

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import TypeAlias
 
 from holdall import ops
-from holdall.autodiff import has_overrides
+from holdall.autodiff import has_overrides, pulled_back
 from holdall.base.errors import InputError
 from holdall.control.primitives import Control
 from holdall.ir.graph import Graph, Value
+from holdall.ir.primitive import Gradients
 from holdall.ir.sizes import Dim, Shape, assume, is_measured, names_in, product, symbol
 from holdall.ir.types import BOOL, ValueType
 from holdall.ops.builder import GraphBuilder, capturing
-from holdall.ops.interpreter import apply_all, current, using
-from holdall.ops.substitution import bound, new_name
+from holdall.ops.interpreter import apply, apply_all, current, using
+from holdall.ops.substitution import bound, new_name, replayed
 from holdall.ops.tensor import Tensor, Variable
+from holdall.ops.views import Reshape
 
 # Is called with the builder, which is active, and the carried values.
 Tracer: TypeAlias = Callable[["Inner", list[Tensor]], Sequence[Tensor]]
@@ -155,3 +158,24 @@ def common_type(types: Sequence[ValueType], site: Site, role: str, own_sizes: se
 def custom_gradient_refusal(*builders: Inner) -> str:
     is_custom = any(map(has_overrides, builders))
     return "a captured branch or loop cannot have a custom gradient inside; move it out" * is_custom
+
+
+def spread(parts: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+    """The parts at the wanted positions, with None at the others."""
+    remaining = iter(parts)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+def operand_gradients(
+    inner: Inner, graph: Graph, operands: Sequence[Tensor], grads: Gradients, wanted: Sequence[bool]
+) -> list[Tensor]:
+    """Runs the graph, and gives the gradient of each wanted operand from those of its outputs."""
+    sources = [apply(Reshape(x.shape), x) for x in operands]  # An operand that comes twice gets each part once.
+    first = len(inner.nodes)
+    results = zip(replayed(graph, sources, {}).values(), grads, strict=True)
+    nodes = inner.nodes[first:]
+    seeds = [(y, ops.reshape(grad, y.shape)) for y, grad in results if grad is not None]
+    sources = [*compress(sources, wanted)]
+    with ops.name_scope("gradients"):
+        parts = zip(sources, pulled_back(nodes, seeds, sources), strict=True)
+    return [ops.zeros_like(x) if part is None else ops.reshape(part, x.shape) for x, part in parts]

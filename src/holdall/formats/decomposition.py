@@ -29,7 +29,7 @@ from holdall.ops.slicing import Embed, Slice, slice_axis
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import transposed
 from holdall.ops.windows import Conv, ConvInputGrad, ConvWeightGrad, Pool, PoolGrad, Window
-from holdall.rewrite.unfusion import taken_apart
+from holdall.rewrite.fusion import taken_apart
 
 
 def lowered(graph: Graph, kept: Callable[[Primitive, int], bool] = lambda *_: False) -> Graph:

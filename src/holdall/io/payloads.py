@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall.ir.sizes import typical
-from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import Array
-from holdall.ir.weights import CHUNK_BYTES, FileWeight, HeldWeight, Weight
+from holdall.ir.weights import CHUNK_BYTES, FileWeight, HeldWeight, TransposedWeight, Weight
 
 _TILE_SIDE = 768
 _STRIP_COLUMNS = 16  # So many columns of a tile fit in the cache, where transposing them is quick.

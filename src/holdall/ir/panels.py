@@ -12,12 +12,11 @@ from holdall import _native
 from holdall.ir.layout import Layout
 from holdall.ir.sizes import typical
 from holdall.ir.types import Array, ValueType
-from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight
+from holdall.ir.weights import BAND_BYTES, CHUNK_BYTES, FileWeight, OpenFile, Weight
 
 WIDTH = 16  # kStoredColumns of the kernels. Files hold it, so it can never change.
 _FLOAT = np.dtype("float32")
 _LINE_BYTES = WIDTH * _FLOAT.itemsize  # One term of one panel.
-_BAND_BYTES = CHUNK_BYTES // 2  # Changing the order takes two copies.
 
 
 class Panels(NamedTuple):
@@ -71,7 +70,7 @@ class Panels(NamedTuple):
     def bands(self, start: int, end: int) -> Iterator[Band]:
         """The bands that hold these bytes of the row-major weight."""
         step = _LINE_BYTES * (self.terms if self.transposed else self.panel_count)  # A panel, or a term of each.
-        most, stop = max(_BAND_BYTES // step, 1), -(-end // step)
+        most, stop = max(BAND_BYTES // step, 1), -(-end // step)
         for first in range(start // step, stop, most):
             count = min(most, stop - first)
             if self.transposed:

@@ -18,6 +18,7 @@ from holdall.ir.sizes import typical
 from holdall.ir.types import Array, ValueType
 
 CHUNK_BYTES = 1 << 20
+BAND_BYTES = CHUNK_BYTES // 2  # Changing the order takes two copies.
 
 
 class Weight(ABC):
@@ -173,3 +174,28 @@ class FileWeight(Weight):
 
     def read_into(self, target: Array, start: int = 0) -> None:
         self.file.read_into(target, self.offset + start)
+
+
+class TransposedWeight(FileWeight):
+    """A matrix whose file holds its transpose. All but a compiled run read it row by row, like any other."""
+
+    def __init__(self, stored: FileWeight) -> None:
+        super().__init__(stored.file, stored.offset, stored.type._replace(shape=stored.type.shape[::-1]))
+        self.stored = stored
+
+    def array(self) -> Array:
+        """A copy, since those who take an array's bytes expect them row by row."""
+        raw = _native.allocate(self.nbytes)
+        self.read_into(raw)
+        return self.shaped(raw)
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        (rows, columns), dtype = map(typical, self.type.shape), self.type.dtype
+        row_bytes = columns * dtype.itemsize
+        step, stop = max(BAND_BYTES // row_bytes, 1), -(-(start + len(target)) // row_bytes)
+        for top in range(start // row_bytes, stop, step):
+            band = np.empty((columns, min(step, stop - top)), dtype)
+            self.file.read_runs(band.view(np.uint8), self.offset + top * dtype.itemsize, rows * dtype.itemsize)
+            raw = band.T.ravel().view(np.uint8)[max(start - top * row_bytes, 0) :]
+            part = target[max(top * row_bytes - start, 0) :][: len(raw)]
+            part[:] = raw[: len(part)]

@@ -1,4 +1,4 @@
-"""Joins pointwise nodes into chains that read and write memory once.
+"""Joins pointwise nodes into chains that read and write memory once, and takes fused nodes apart again.
 
 Nodes are visited last to first, and each joins the group of its first reader. A group runs where its last node
 stood, which is before every other reader of its members, so no cycle can arise.
@@ -7,18 +7,23 @@ stood, which is before every other reader of its members, so no cycle can arise.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from holdall import _native
-from holdall.ir.graph import ACCUMULATE, NO_HINTS, Graph, Node, Value
+from holdall.ir.graph import ACCUMULATE, NO_HINTS, Graph, Node, Origin, Value
 from holdall.ir.primitive import Primitive, View
+from holdall.ops.builder import GraphBuilder
 from holdall.ops.creation import Scalar
 from holdall.ops.fused import Fused, Step
-from holdall.ops.pointwise import Mapped, Pointwise
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import ADD, RELU, Mapped, Pointwise, clip
 from holdall.ops.products import Bilinear
+from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Conv
 from holdall.rewrite.epilogues import fuse_epilogues
-from holdall.rewrite.matching import is_recomputed, origins
+from holdall.rewrite.matching import is_recomputed, origins, rewritten
 
 
 @dataclass(eq=False)
@@ -169,3 +174,38 @@ def _as_one(group: _Group) -> tuple[Primitive, list[Value], list[Value]]:
         numbers.update(zip(node.outputs, (renumbered[result] for result in chain.results), strict=True))
     members = tuple(origin for node in scalars + group.nodes for origin in origins(node))
     return Fused(tuple(steps), tuple(numbers[y] for y in group.outputs), members), inputs, group.outputs
+
+
+def unfused(graph: Graph) -> Graph:
+    """The graph with every fused node taken apart, or the graph itself if it has none."""
+    if not any(node.primitive.origins for node in graph.nodes):
+        return graph
+    builder = GraphBuilder()
+    return rewritten(graph, lambda node, copy: taken_apart(builder, node.primitive, [*map(copy, node.inputs)]), builder)
+
+
+def taken_apart(builder: GraphBuilder, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """Applies the ops of a fused primitive one by one, in the active builder. None for any other primitive."""
+    origins = iter(primitive.origins)
+
+    def step(part: Primitive, *operands: Tensor) -> Tensor:
+        with builder.named(*next(origins, Origin(part.name, frozenset()))):
+            return apply(part, *operands)
+
+    match primitive, inputs:
+        case Conv(ceiling=float(ceiling)) as conv, _:
+            plain = replace(conv.unclipped, origins=conv.origins[:-1])
+            [total] = taken_apart(builder, plain, inputs) or [step(replace(plain, origins=()), *inputs)]
+            with builder.named(*conv.origins[-1]):
+                return [clip(total, 0, ceiling)]
+        case Bilinear(relu=relu), [a, b, *addends] if relu or addends:
+            total = step(replace(primitive, relu=False, origins=()), a, b)
+            for addend in addends:
+                total = step(ADD, total, addend)
+            return [step(RELU, total) if relu else total]
+        case Fused(steps, results), _:
+            values = list(inputs)
+            for each in steps:
+                values.append(step(each.primitive, *(values[number] for number in each.arguments)))
+            return [values[number] for number in results]
+    return None

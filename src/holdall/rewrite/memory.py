@@ -6,11 +6,10 @@ from holdall.ir.graph import RECOMPUTE, SWAP, Graph
 from holdall.ops.pointwise import AddN
 from holdall.rewrite.accumulation import accumulated
 from holdall.rewrite.config import DEFAULT_TARGET_SCOPE, MemOptType, RewriterConfig
-from holdall.rewrite.fusion import fuse
+from holdall.rewrite.fusion import fuse, unfused
 from holdall.rewrite.matching import origins
 from holdall.rewrite.recomputation import recomputed
 from holdall.rewrite.swapping import swapped
-from holdall.rewrite.unfusion import unfused
 
 _RECOMPUTES_CHEAP = (MemOptType.RECOMPUTATION_HEURISTICS, MemOptType.HEURISTICS)
 _RECOMPUTES_HINTED = (MemOptType.MANUAL, *_RECOMPUTES_CHEAP)

@@ -51,9 +51,8 @@ def _hinted_waits(graph: Graph, liveness: Liveness, candidates: dict[Value, list
     waits = {}
     for value in (liveness.owners.get(y) for node in hinted for y in node.outputs):
         if value in candidates and value not in waits and not isinstance(origin(value)[0], Scalar):
-            wait = max(
-                map(_Wait._make, pairwise(candidates[value])), key=lambda x: (clock[x.before] - clock[x.after], x)
-            )
+            between_uses = map(_Wait._make, pairwise(candidates[value]))
+            wait = max(between_uses, key=lambda x: (clock[x.before] - clock[x.after], x))
             if clock[wait.before] - clock[wait.after] > 1 or SWAP not in graph.nodes[wait.before].hints:
                 waits[value] = wait
     return waits
@@ -69,12 +68,8 @@ def _add_idle_waits(waits: dict[Value, _Wait], liveness: Liveness, candidates: d
         peak, waiting = int(live.argmax()), []
         for value, uses in candidates.items():
             index = bisect_right(uses, peak)
-            if (
-                0 < index < len(uses)
-                and uses[index - 1] < peak
-                and sizes[value] > SMALLEST_BYTES
-                and value not in waits
-            ):
+            is_idle = 0 < index < len(uses) and uses[index - 1] < peak
+            if is_idle and sizes[value] > SMALLEST_BYTES and value not in waits:
                 fitness = ((uses[index] - peak) / (len(uses) - index)) ** 2 + (peak - uses[0]) ** 2
                 waiting.append((fitness, value, _Wait(uses[index - 1], uses[index])))
         if live[peak] <= aim or not waiting:

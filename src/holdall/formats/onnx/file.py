@@ -15,9 +15,8 @@ from holdall.formats.onnx.compressed import stored_type
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, as_dict, pb, subgraphs
 from holdall.io import file_signatures as mistaken
 from holdall.ir.sizes import typical
-from holdall.ir.transposed import TransposedWeight
 from holdall.ir.types import MOST_ELEMENTS
-from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight, open_model_file
+from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, TransposedWeight, Weight, open_model_file
 
 _TYPED_FIELDS = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"} | dict.fromkeys(
     ("uint32", "uint64"), "uint64_data"
