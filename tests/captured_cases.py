@@ -9,7 +9,7 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import ARCTAN, BITWISE_AND, Bitcast
 from holdall.ops.selection import UPDATES, TopK, scatter
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 
 SEQUENCES = ha.TensorType("f4", ("b", "s", 4)), [(2, 7, 4), (3, 12, 4)]
 IMAGES = ha.TensorType("f4", ("b", 4, "h", "w")), [(2, 4, 9, 8), (1, 4, 12, 11)]

@@ -20,7 +20,7 @@ from holdall.autodiff import gradients
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.pointwise import Mapped
 from holdall.rewrite.fusion import unfused
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 
 
 def test_bias_residual_and_relu_join_a_convolution():

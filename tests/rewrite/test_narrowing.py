@@ -5,7 +5,7 @@ import pytest
 from rewrite_harness import assert_close_with_gradients, assert_same_bits, traced
 
 import holdall as ha
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 
 LENGTH, WIDTH = 70, 132
 

@@ -6,7 +6,7 @@ from rewrite_harness import assert_close_with_gradients, kernel_names, random_fe
 
 import holdall as ha
 from holdall import ops
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 
 LOWEST = float(np.finfo("float32").min)
 

@@ -25,8 +25,7 @@ import holdall as ha
 from holdall.ops.builder import GraphBuilder
 from holdall.rewrite import RewriterConfig, optimize_graph
 from holdall.rewrite.config import PASS_NAMES
-from holdall.rewrite.passes import passes_of
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized, passes_of
 
 SHAPE = (2, 3, 4)
 

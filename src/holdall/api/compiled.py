@@ -14,7 +14,7 @@ from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.rewrite.config import RewriterConfig
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 from holdall.runtime import Options, Session
 from holdall.system.forks import Lock
 

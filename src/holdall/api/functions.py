@@ -24,7 +24,7 @@ from holdall.ops.builder import GraphBuilder, capturing
 from holdall.ops.storage import borrowed, numbers
 from holdall.ops.tensor import Tensor, Variable, as_shape, as_tensor, checked_dtype, constant
 from holdall.rewrite.config import RewriterConfig
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.variables import run_on

@@ -19,7 +19,7 @@ from holdall.ir.sizes import Dim, symbol
 from holdall.ir.types import INT64, Array, ValueType
 from holdall.ir.weights import ZeroWeight
 from holdall.rewrite.config import RewriterConfig
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from holdall.base.errors import InputError
 from holdall.ir.graph import Graph
 from holdall.rewrite.absorption import absorb_projections
-from holdall.rewrite.config import RewriterConfig
+from holdall.rewrite.config import RewriterConfig, checked_config
 from holdall.rewrite.epilogues import fuse_clips
 from holdall.rewrite.fusion import fuse
 from holdall.rewrite.memory import optimize_memory
@@ -49,9 +50,20 @@ _PLAIN_PASSES: dict[str, Callable[[Graph], Graph]] = {
 }
 
 
-def run_passes(graph: Graph, config: RewriterConfig, *, memory: bool) -> Graph:
-    passes = passes_of(config, memory=memory)
-    outputs = graph.outputs
+def optimize_graph(config: RewriterConfig, graph: Graph) -> Graph:
+    """Rewrites a graph into one with the same inputs, weights, outputs and updates, for `model.with_graph`."""
+    config = checked_config(config)
+    if not isinstance(graph, Graph):
+        raise InputError(f"optimize_graph takes a graph, such as model.graph, but got a {type(graph).__name__}")
+    return replace(optimized(graph, config))
+
+
+def optimized(graph: Graph, config: RewriterConfig | None = None, *, memory: bool = True) -> Graph:
+    """The graph after the passes. One that is yet to be differentiated wants no `memory` pass."""
+    if graph.is_staged:  # Each stage is rewritten by itself, when it is compiled.
+        return graph
+    config = config or RewriterConfig()
+    passes, outputs = passes_of(config, memory=memory), graph.outputs
     if (replicas := config._replicas()) > 1:  # First, since it finds the gradients by their names.
         from holdall.rewrite.parallel import replicated  # Late, since it brings in the MPI job.
 

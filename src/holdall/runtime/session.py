@@ -26,7 +26,7 @@ from holdall.ops.faults import fault_error
 from holdall.ops.products import Bilinear
 from holdall.ops.views import Transpose
 from holdall.plan.problem import Home
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes, converted
 from holdall.runtime.options import Options

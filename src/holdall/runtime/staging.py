@@ -30,7 +30,7 @@ from holdall.ops.storage import numbers
 from holdall.ops.substitution import bound, replayed
 from holdall.ops.tensor import Tensor
 from holdall.plan.problem import Home, aligned
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 
 _ADDED_UP = ("flops", "recomputed_flops", "read_bytes", "written_bytes")
 _LARGEST = ("arena_bytes", "max_live_bytes", "spill_bytes")

@@ -23,7 +23,7 @@ from holdall.ops.tensor import Tensor, as_tensor
 from holdall.optim import Optimizer
 from holdall.optim.base import Coefficients
 from holdall.rewrite.config import RewriterConfig
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 from holdall.runtime.feeds import Shapes
 from holdall.train.losses import LossFunction
 from holdall.train.operands import first_operands

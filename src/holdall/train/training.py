@@ -21,7 +21,7 @@ from holdall.ir.types import Array
 from holdall.ir.weights import Weights
 from holdall.optim import Optimizer
 from holdall.optim.schedule import Schedule
-from holdall.rewrite.pipeline import optimized
+from holdall.rewrite.passes import optimized
 from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.system.ranks import Ranks, world
