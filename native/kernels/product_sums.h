@@ -5,7 +5,7 @@
 
 namespace holdall::HOLDALL_ISA {
 
-// Terms in one turn of the inner loop. A core that is shared runs short of instruction slots before arithmetic.
+// Terms in one iteration of the inner loop. A core that is shared runs short of instruction slots before arithmetic.
 constexpr int kTurnTerms = 4;
 
 // A tile of 64-byte vectors reads a packed panel faster than the hardware brings it into the first-level cache.

@@ -1,12 +1,12 @@
 // Replays a plan without running it, tracking which value each byte range holds. It shares no code with the planner.
 //
 // Straight-line steps are checked directly: each read must find its value, and nothing may touch bytes that a
-// transfer is still using. A loop's body is replayed once, for any turn. That speaks for every turn because of
+// transfer is still using. A loop's body is replayed once, for any iteration. That speaks for all of them because of
 // three further checks:
 //  - each call is cut along one of its labelled axes, into pieces that cover it once and in order, and a sum only
 //    between its blocks;
-//  - what a turn writes is read in that loop only through the same cut, and an unfinished sum not at all;
-//  - bytes that must last from one turn to the next are written by nothing else, unless both sides advance together.
+//  - what an iteration writes is read in that loop only through the same cut, and an unfinished sum not at all;
+//  - bytes that must last between iterations are written by nothing else, unless both sides advance together.
 #include "plan/verify.h"
 
 #include <algorithm>
@@ -33,7 +33,7 @@ struct Range {
   }
 };
 
-// How much of a value one turn of a loop deals with.
+// How much of a value one iteration of a loop deals with.
 struct Share {
   enum { all, advancing, tile, sum } kind = all;
   int64_t span_bytes = 0;
@@ -58,7 +58,7 @@ struct Holding {
   bool resumed = false;  // A tile fresh from the very place that it will be written back to.
 };
 
-// Accesses of equal, positive `stride` and equal start touch the same bytes in a turn and others in every other turn.
+// Accesses of equal, positive `stride` and equal start touch the same bytes in one iteration, and none across two.
 struct Access {
   Range range;
   int64_t stride;
@@ -150,7 +150,7 @@ class Verifier {
     return found == streams.end() ? nullptr : &*found;
   }
 
-  // The bytes that one turn may use: a stream's other slot belongs to the I/O thread.
+  // The bytes that one iteration may use: a stream's other slot belongs to the I/O thread.
   int64_t room_in(int64_t buffer) const {
     for (size_t depth = 0; depth < loops_.size(); ++depth) {
       if (const Stream* stream = stream_of(buffer, depth)) return program_.buffers[buffer].bytes / stream->slots;

@@ -135,10 +135,10 @@ class Execution {
     return ticket;
   }
 
-  // A slot is refilled as soon as its turn is over. The queue's order puts that behind the slot's write-back.
+  // A slot is refilled as soon as its iteration is over. The queue's order puts that behind the slot's write-back.
   bool loop(const Step& step) {
     const int64_t turns = step.tiling.turns();
-    int64_t awaited[2] = {kNone, kNone};  // The last transfer that the next even and the next odd turn wait for.
+    int64_t awaited[2] = {kNone, kNone};  // The last transfer that the next even and the next odd iteration wait for.
     const auto fill = [&](const Stream& stream, int64_t turn) {
       if (stream.source.buffer != kNone && turn < turns) {
         awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);

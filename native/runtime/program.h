@@ -75,8 +75,8 @@ struct Placed {
   int64_t value;
 };
 
-// How one loop cuts one operand. A value is rows of `span` elements, and a turn covers the same part of each row.
-// With a span, the buffer is a tile that holds only this turn's parts. With 0 it holds all, and the operand advances.
+// How one loop cuts one operand. A value is rows of `span` elements, and an iteration covers the same part of each row.
+// With a span, the buffer is a tile with only this iteration's parts. With 0 it holds all, and the operand advances.
 struct Cut {
   int64_t axis;
   int64_t span;
@@ -90,7 +90,7 @@ struct StreamEnd {
   bool operator==(const StreamEnd&) const = default;
 };
 
-// A tile that the I/O thread fills before each turn, or writes back after it. With two slots, turns alternate.
+// A tile that the I/O thread fills before each iteration, or writes back after it. Two slots are used alternately.
 struct Stream {
   int64_t tile;
   int64_t slots;
@@ -100,7 +100,7 @@ struct Stream {
   StreamEnd target;
 };
 
-// An axis of `units` equal parts, taken `piece` at a time. The last turn takes what is left.
+// An axis of `units` equal parts, taken `piece` at a time. The last iteration takes what is left.
 struct Tiling {
   int64_t units;
   int64_t piece;
@@ -136,7 +136,7 @@ struct Program {
   int workers;
 };
 
-// Makes an operand, whose first element is at `offset` in its buffer, that of one turn.
+// Makes an operand, whose first element is at `offset` in its buffer, that of one iteration.
 void narrow(Operand& operand, int64_t& offset, Cut cut, Tiling tiling, int64_t turn);
 
 }  // namespace holdall

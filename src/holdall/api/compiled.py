@@ -22,7 +22,7 @@ _NARROWED_AT_ONCE = 1 << 14
 
 
 class Compiled:
-    """Call it with arrays by input name, and get arrays by output name. Calls from several threads take turns."""
+    """A model that is ready to run, from arrays by input name to arrays by output name, one call at a time."""
 
     def __init__(self, model: Model, options: Options) -> None:
         if not isinstance(model, Model):
@@ -43,12 +43,12 @@ class Compiled:
         return outputs | {name: _narrowed(outputs[name]) for name in self._halves}
 
     def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
-        """What a call with inputs of these shapes will hold and do. It runs nothing."""
+        """Returns what a call with inputs of these shapes will hold and do. It runs nothing."""
         with self._switching:
             return public_plan(self._session_for(shapes).plan(shapes))
 
     def _session_for(self, given: Mapping[str, Any]) -> Session:
-        """A fed initializer makes another graph. Only one is compiled at a time, so that the budget holds."""
+        """The session for these inputs. A fed initializer makes another, which replaces it, for the budget."""
         defaults = self._model.source.defaults
         if defaults and isinstance(given, Mapping) and (fed := frozenset(defaults.keys() & given)) != self._fed:
             model = feeding(self._model, fed)
@@ -58,7 +58,7 @@ class Compiled:
 
 
 def _narrowed(output: Array) -> Array:
-    """As float16, in the same memory, so that the budget holds."""
+    """Converts an output to float16 in its own memory, so that the budget holds."""
     wide = output.reshape(-1)
     narrow = wide.view(np.float16)[: wide.size]
     with np.errstate(over="ignore"):

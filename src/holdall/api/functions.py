@@ -27,7 +27,7 @@ from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.passes import optimized
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
-from holdall.runtime.variables import run_on
+from holdall.runtime.variables import run_with_variables
 from holdall.system.forks import Lock
 
 CACHED_TRACES = 16
@@ -100,7 +100,7 @@ class _Trace:
         return self.key == arguments.key and all(getattr(owner, name) == was for owner, name, was in self._switches)
 
     def run(self, feed: Mapping[str, Any]) -> Any:
-        arrays = run_on(self.session, feed, self._read, self._changed)
+        arrays = run_with_variables(self.session, feed, self._read, self._changed)
         return _filled(self._results, lambda place: Tensor(*borrowed(arrays[place.name])))
 
 
@@ -109,7 +109,7 @@ def _filled(nest: Any, tensor_at: Callable[[_Place], Any]) -> Any:
 
 
 class Function:
-    """What `function` returns. Calls from several threads take turns."""
+    """A Python function that runs from plans, as `function` returns it. It runs one call at a time."""
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         if not callable(fn):
@@ -125,7 +125,7 @@ class Function:
         self._attribute = name
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
-        """Each object gets a function of its own, whose traces go when the object does."""
+        """Gives each object a function of its own, whose traces go when the object does."""
         if instance is None:
             return self
         own: Function = vars(instance).get(self._attribute) or Function(
@@ -151,7 +151,7 @@ class Function:
         return optimized(self._traces[0].graph, self._options.rewriter)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """What a call will hold and do. It runs nothing.
+        """Returns what a call will hold and do. It runs nothing.
 
         It takes the call's arguments, with a `TensorType` for any tensor, or one dictionary of shapes by argument
         name. The element types are then those of the latest call, or else float32.

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """One line with no control codes, whatever a file's names hold."""
+    """The text as one line with no control codes, whatever a file's names hold."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def first_line(error: BaseException, most: int = 200) -> str:
-    """Of another library's message, which may run to pages."""
+    """The start of another library's message, which may run to pages."""
     return str(error).strip().partition("\n")[0][:most]
 
 
@@ -25,7 +25,7 @@ class HoldallError(Exception):
 
 
 class BudgetError(HoldallError):
-    """No plan fits the budget. `minimum_bytes` is a budget that works."""
+    """Raised when no plan fits the budget. `minimum_bytes` is a budget that works."""
 
     def __init__(self, message: str, minimum_bytes: int = 0) -> None:
         super().__init__(message)
@@ -34,20 +34,20 @@ class BudgetError(HoldallError):
 
 
 class ModelError(HoldallError):
-    """A model file cannot be used."""
+    """Raised when a model file is damaged, unreadable or unsupported."""
 
 
 class InputError(HoldallError, ValueError):
-    """A feed or an argument does not fit."""
+    """Raised when a feed, a data file or an argument does not fit."""
 
 
 class StateError(HoldallError, RuntimeError):
-    """A tape or a variable cannot do this, or no longer can."""
+    """Raised when a tape or a variable cannot do what is asked, or no longer can."""
 
 
 class SpillError(HoldallError):
-    """The spill file cannot be made, written or read."""
+    """Raised when the spill file cannot be made, written or read."""
 
 
 class DivergedError(HoldallError):
-    """The loss is not finite. The step that met it changed no weight."""
+    """Raised when the loss is not finite. The step that met it changed no weight."""

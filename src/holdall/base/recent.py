@@ -8,12 +8,14 @@ Entry = TypeVar("Entry")
 
 
 class Recent(OrderedDict[Key, Entry]):
+    """A dictionary that keeps only the `most` entries that were used last."""
+
     def __init__(self, most: int) -> None:
         super().__init__()
         self._most = most
 
     def use(self, key: Key) -> Entry:
-        """The entry. If there are too many, the one that has gone unused for longest is dropped."""
+        """Returns an entry and marks it as used. If there are too many, the one unused for longest is dropped."""
         self.move_to_end(key)
         if len(self) > self._most:
             self.popitem(last=False)

@@ -30,7 +30,7 @@ def parse_size(size: str | int) -> int:
 
 
 def format_size(count: int) -> str:
-    """In binary units, to one decimal. It rounds up, so a budget that works still works as printed."""
+    """A count of bytes in binary units, to one decimal. It rounds up, so a budget works as printed."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >> power > 0:
             whole, tenths = divmod(-(-count * 10 >> power), 10)

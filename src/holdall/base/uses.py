@@ -12,7 +12,7 @@ MOST_NAMED = 3
 
 
 class Use(NamedTuple):
-    """So many bytes, what they are for, and how to need fewer, such as "lower --batch-size"."""
+    """One use of memory: its bytes, what they are for, and how to need fewer, such as "lower --batch-size"."""
 
     nbytes: int
     what: str

@@ -1,1 +1,1 @@
-"""Makes a graph into a verified program: lowering, binding sizes, and encoding."""
+"""Makes a verified program from an optimized graph: lowering, binding to sizes, and encoding."""

@@ -82,6 +82,8 @@ class CallTemplate:
 
 
 class Templates:
+    """What `Bound` fills in, prepared once for a graph."""
+
     def __init__(self, lowered: Lowered) -> None:
         self.lowered = lowered
         signatures = lowered.signatures
@@ -94,7 +96,7 @@ class Templates:
 
 
 class Bound:
-    """`sizes` has an entry for each slot; `scratch` and `flops` have one for each call."""
+    """A lowered graph at given sizes. `sizes` has an entry for each slot; `scratch` and `flops`, for each call."""
 
     def __init__(self, templates: Templates, bindings: Mapping[str, int], workers: int, growing: bool = False) -> None:
         self._growing = growing
@@ -137,7 +139,7 @@ class Bound:
         return self._geometries[self.lowered.calls[task.call].signature]
 
     def tasks(self) -> list[Task]:
-        """In the graph's order."""
+        """The calls as the planner's tasks, in the graph's order."""
         storages: list[Storage] = []
         for slot, size in zip(self.lowered.slots, self.sizes.tolist(), strict=True):
             replaces = storages[slot.replaces.index] if slot.replaces else None

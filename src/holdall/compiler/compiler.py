@@ -34,6 +34,8 @@ DIRECT_IO_BYTES = _native.DISK_CHUNK_BYTES + 3 * _native.DISK_BLOCK_BYTES
 
 
 class Settings(NamedTuple):
+    """The options that decide what is compiled, but for the budget."""
+
     workers: int
     spill: bool
     optimize: bool
@@ -54,7 +56,7 @@ class Executable(NamedTuple):
 
 
 class Compiler:
-    """Of a graph that the passes have run on."""
+    """Compiles an optimized graph into a verified program for each set of input shapes."""
 
     def __init__(self, graph: Graph, weights: Weights, settings: Settings, changing: Collection[str] = ()) -> None:
         self.settings, swaps = settings, settings.spill and settings.optimize
@@ -80,7 +82,7 @@ class Compiler:
         self._smallest: tuple[Mapping[str, int], SizedSchedule] | None = None
 
     def with_settings(self, settings: Settings) -> Compiler:
-        """One that may be used by another thread. It shares this one's first phase, which `settings` do not change."""
+        """A copy for another thread. It shares this one's first phase, which `settings` must not change."""
         other = copy.copy(self)
         other.settings, other._smallest = settings, None
         return other
@@ -153,7 +155,7 @@ class Compiler:
         externals = sized.encoded.externals
         mapped = [slot for slot, in_file in externals if slot.home == Home.FILE and not in_file]
         spilled = [slot for slot, in_file in externals if slot.home == Home.STATE and in_file]
-        recomputed_flops = int(bound.flops[sized.encoded.recomputed].sum())
+        recomputed_flops = sized.recomputed_flops(bound)
         plan = PlanSummary(
             peak_bytes=sized.peak_bytes,
             arena_bytes=sized.arena_bytes,

@@ -65,19 +65,10 @@ class Encoded:
         ]
         self._flags = np.array([(False, True, False), (True, True, False), *flags], np.int64)
         self._slots = np.array([external.slot.index for external in self.externals], np.int64)
-        self.recomputed = [step.task.call for step in _calls_in(schedule.steps) if step.task.recomputed]
 
     def words(self, bound: Bound, rows: Array, arena_bytes: int, spill_bytes: int) -> Words:
         sizes = np.concatenate([[arena_bytes, spill_bytes], bound.sizes[self._slots]])
         return Words(bound.calls, self._plan, rows, np.column_stack([sizes, self._flags]), bound.workers)
-
-
-def _calls_in(steps: Sequence[Step]) -> Iterator[CallStep]:
-    for step in steps:
-        if isinstance(step, LoopStep):
-            yield from _calls_in(step.body)
-        elif isinstance(step, CallStep):
-            yield step
 
 
 def step_words(steps: Sequence[Step]) -> Iterator[int]:

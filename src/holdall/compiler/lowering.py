@@ -1,4 +1,4 @@
-"""From a graph to kernel calls on storages, once for all shapes. Views become strides, and run nothing."""
+"""Turns a graph into kernel calls on storages, once for all shapes. Views become strides, and run nothing."""
 
 from __future__ import annotations
 
@@ -53,6 +53,8 @@ class Signature(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One kernel call: the number of its signature, and the slots that it reads and then those that it writes."""
+
     name: str
     signature: int
     slots: tuple[Slot, ...]
@@ -66,6 +68,8 @@ class Located(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Lowered:
+    """A graph as kernel calls on slots, in the graph's order and with symbolic sizes."""
+
     inputs: dict[str, ValueType]
     outputs: dict[str, ValueType]
     assumptions: dict[sizes.Assumption, None]
@@ -75,12 +79,12 @@ class Lowered:
 
 
 def lower(graph: Graph, weights: Weights, swaps: bool, changing: Collection[str] = ()) -> Lowered:
-    """Without `swaps`, the nodes that swap a value out and in do nothing. A later stage updates `changing`."""
+    """Lowers a graph. Without `swaps`, swapping nodes do nothing. A later stage updates the weights in `changing`."""
     return _Lowering(graph, weights, swaps, changing).lowered
 
 
 def _row_major_results(graph: Graph) -> set[Value]:
-    """An output that other work reads keeps the layout that suits that work, and is copied."""
+    """The results to write in row-major order. One that other work reads suits that work, and is copied."""
     unread = set(graph.outputs.values()).difference(*(node.inputs for node in graph.nodes))
     return unread | set(graph.updates.values())
 
@@ -99,7 +103,7 @@ def _placed(
 def _signature(
     primitive: Primitive, given: Sequence[Layout], nbytes: Sequence[Dim], storages: Sequence[int], checks_data: bool
 ) -> Signature:
-    """`given` and `nbytes` go by operand, inputs first. Inputs that share a slot have one number in `storages`."""
+    """Describes a call. `given` and `nbytes` go by operand. Inputs of one slot have one number in `storages`."""
     count = len(storages)
     call = primitive.call([*given[:count]], [*given[count:]])
     layouts = (*call.inputs, *call.outputs)
@@ -188,7 +192,7 @@ class _Lowering:
         return target
 
     def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
-        """A product reads a weight's panels in place. Any other reader gets a copy of its own, which soon dies."""
+        """Appends a call. A product reads a weight's panels in place; any other reader gets a short-lived copy."""
         reads = list(inputs)
         for index, (slot, layout) in enumerate(inputs):
             if slot.panels and index == 1 and (product := PanelMatmul.of(primitive, layout, slot.panels)):

@@ -20,7 +20,7 @@ class Write(NamedTuple):
 
 
 class Outline:
-    """A position is a kernel call's place in the plan, where a loop's body counts once."""
+    """The calls of a schedule by position, which is a call's place in the plan with a loop's body counted once."""
 
     def __init__(self, schedule: Schedule, seconds: float) -> None:
         self.seconds = seconds  # By the planner's model of time, at the sizes that the schedule was made for.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,9 @@ class SizedSchedule(NamedTuple):
 
     def words(self, bound: Bound) -> Words:
         return self.encoded.words(bound, self.rows, self.arena_bytes, self.spill_bytes)
+
+    def recomputed_flops(self, bound: Bound) -> int:
+        return int(bound.flops[[*compress(self.outline.calls, self.outline.recomputed)]].sum())
 
     def buffers(self) -> list[PlannedBuffer]:
         """The arena's buffers that are not empty."""

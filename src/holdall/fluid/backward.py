@@ -15,13 +15,13 @@ __all__ = ["append_backward", "gradients"]
 Callback = Callable[..., object]
 
 
-class _Pass:
-    """Goes through the block's ops from last to first. `found` names the gradient of each variable that it reached."""
+class _BackwardPass:
+    """Appends gradient ops, from the last op to the first. `grad_names` has the gradients that it reached."""
 
     def __init__(self, block: Block, stopped: Collection[str], callbacks: Sequence[Callback] = ()) -> None:
         self.block, self._stopped, self._callbacks = block, stopped, callbacks
         self._ops = [op for op in block.ops if op.role in ("forward", "backward")]
-        self.found: dict[str, str] = {}
+        self.grad_names: dict[str, str] = {}
         self._pending: set[str] = set()  # Those whose gradient has yet to flow back through the op that wrote them.
 
     def seed(self, target: Variable, gradient: Variable | None) -> None:
@@ -54,13 +54,13 @@ class _Pass:
             self._clip_error(name)
         sources = [name if self._varies(name) else EMPTY for name in op.input_arg_names]
         if reached and set(sources) - {EMPTY}:
-            grads = [self.found[name] if name in reached else EMPTY for name in op.output_arg_names]
+            grads = [self.grad_names[name] if name in reached else EMPTY for name in op.output_arg_names]
             parts = self._parts(sources)
             inputs = {"X": op.input_arg_names, "Out@GRAD": grads}
             self._append(f"{op.type}_grad", inputs, {"X@GRAD": parts}, {FORWARD_OP: op.serial})
             self._add_up(sources, parts)
             for callback in self._callbacks:
-                callback(block=self.block, context={self.found[name]: name for name in sources if name != EMPTY})
+                callback(block=self.block, context={self.grad_names[name]: name for name in sources if name != EMPTY})
 
     def _parts(self, sources: Sequence[str]) -> list[str]:
         """Where each source's new part goes: to its gradient if it is the first, and else to a variable of its own."""
@@ -69,24 +69,26 @@ class _Pass:
             if name == EMPTY:
                 parts.append(EMPTY)
             elif name in self._pending:
-                parts.append(self._declare_like(name, f"{self.found[name]}@RENAME"))
+                parts.append(self._declare_like(name, f"{self.grad_names[name]}@RENAME"))
             else:
                 self._pending.add(name)
-                self.found[name] = self.found.get(name) or self._declare_like(name, f"{name}@GRAD")
-                parts.append(self.found[name])
+                self.grad_names[name] = self.grad_names.get(name) or self._declare_like(name, f"{name}@GRAD")
+                parts.append(self.grad_names[name])
         return parts
 
     def _add_up(self, sources: Sequence[str], parts: Sequence[str]) -> None:
         for name, part in zip(sources, parts, strict=True):
-            if name != EMPTY and part != self.found[name]:
-                self._append("sum", {"X": [self.found[name], part]}, {"Out": self.found[name]})
+            if name != EMPTY and part != self.grad_names[name]:
+                self._append("sum", {"X": [self.grad_names[name], part]}, {"Out": self.grad_names[name]})
 
     def _clip_error(self, name: str) -> None:
         if clip := self.block.vars[name].error_clip:
-            self._append("clip", {"X": self.found[name]}, {"Out": self.found[name]}, {"min": clip.min, "max": clip.max})
+            self._append(
+                "clip", {"X": self.grad_names[name]}, {"Out": self.grad_names[name]}, {"min": clip.min, "max": clip.max}
+            )
 
     def _declare_like(self, original: str, name: str) -> str:
-        """Under `name`, or a numbered one if an earlier pass has taken that."""
+        """Declares a like variable under `name`, or a numbered one if an earlier pass has taken that."""
         like = self.block.vars[original]
         name = next(free for n in count() if not self.block.has_var(free := f"{name}@{n}" if n else name))
         return self.block.create_var(name, shape=like.shape, dtype=like.dtype).name
@@ -148,10 +150,10 @@ def append_backward(
     stopped = {*_names(block, no_grad_set), *({parameter.name for parameter in block.all_parameters()} - {*wanted})}
     if checkpoints:
         _mark_recomputed(block, _names(block, checkpoints))
-    back = _Pass(block, stopped, listed(callbacks))
+    back = _BackwardPass(block, stopped, listed(callbacks))
     back.seed(loss, None)
     back.run()
-    return [(block.vars[name], block.vars[back.found[name]]) for name in wanted if name in back.found]
+    return [(block.vars[name], block.vars[back.grad_names[name]]) for name in wanted if name in back.grad_names]
 
 
 def gradients(
@@ -166,8 +168,8 @@ def gradients(
         if seed is not None and (seed.shape, seed.dtype) != (target.shape, target.dtype):
             raise InputError(f"the gradient of {target} must be like it, but got {seed}")
     block = targets[0].block
-    back, names = _Pass(block, _names(block, no_grad_set)), _names(block, inputs)
+    back, names = _BackwardPass(block, _names(block, no_grad_set)), _names(block, inputs)
     for target, seed in zip(targets, seeds, strict=True):
         back.seed(target, seed)
     back.run()
-    return [block.vars[back.found[name]] if name in back.found else None for name in names]
+    return [block.vars[back.grad_names[name]] if name in back.grad_names else None for name in names]

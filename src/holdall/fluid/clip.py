@@ -21,10 +21,10 @@ __all__ = [
 
 
 class GradientClip(Setting):
-    """What an optimizer's `grad_clip` and a parameter's `gradient_clip` take."""
+    """The base of what an optimizer's `grad_clip` and a parameter's `gradient_clip` take."""
 
     def _clipped(self, grads: Sequence[Variable]) -> list[Variable]:
-        """From the gradients of all the parameters that have an equal clip."""
+        """Clips the gradients of all the parameters that have an equal clip."""
         raise NotImplementedError
 
 
@@ -41,7 +41,7 @@ class _Bounds(Setting):
 
 
 class ErrorClipByValue(_Bounds):
-    """For a variable's `error_clip`: bounds its gradient before that flows further back."""
+    """Bounds a variable's gradient before that flows further back. Set it as the variable's `error_clip`."""
 
 
 class GradientClipByValue(_Bounds, GradientClip):

@@ -25,5 +25,5 @@ VarDesc = SimpleNamespace(
 
 
 def is_compiled_with_cuda() -> bool:
-    """False: programs run on the CPU."""
+    """Returns False, since programs run on the CPU."""
     return False

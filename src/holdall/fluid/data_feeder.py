@@ -15,14 +15,14 @@ from holdall.ir.types import Array
 
 
 class DataFeeder:
-    """`feed_list` has the variables, or their names in `program`, in the order of a sample's entries."""
+    """Makes a feed from samples. `feed_list` has the variables or names, in the order of a sample's entries."""
 
     def __init__(self, feed_list: Any, place: CPUPlace | None = None, program: Program | None = None) -> None:
         block = checked_program(program).global_block()
         self._variables = [each if isinstance(each, Variable) else block.var(each) for each in listed(feed_list)]
 
     def feed(self, iterable: Iterable[Sequence[Any]]) -> dict[str, Array]:
-        """Each column of the samples, in its variable's element type and shape."""
+        """Returns a feed with each column of the samples, in its variable's element type and shape."""
         samples = list(iterable)
         for sample in samples:
             if len(sample) != len(self._variables):

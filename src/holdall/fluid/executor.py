@@ -27,7 +27,7 @@ CACHED_STEPS = 16
 
 
 class Executor:
-    """It keeps the latest programs that it has compiled, and they take turns in one arena."""
+    """Runs programs. It keeps the latest that it has compiled, and they share one arena."""
 
     def __init__(self, place: CPUPlace | None = None) -> None:
         if not isinstance(place, CPUPlace | None):
@@ -65,7 +65,7 @@ class Executor:
     def plan(
         self, program: Program | None = None, feed: Mapping[str, Any] | None = None, fetch_list: Any = None
     ) -> Plan:
-        """What `run` will hold and do. It runs nothing, needs no scope, and takes a shape in place of any array."""
+        """Returns what `run` will hold and do. It runs nothing, needs no scope, and takes shapes for arrays."""
         program = checked_program(program)
         block = program.global_block()
         if isinstance(feed, Mapping):

@@ -38,7 +38,7 @@ class Block:
         return name in self.vars
 
     def var(self, name: str) -> Variable:
-        """Of this block, or of one around it."""
+        """The variable of that name, in this block or in one around it."""
         if not isinstance(name, str):
             raise TypeError(f"var takes a name, but got a {type(name).__name__}")
         if name in self.vars:
@@ -50,7 +50,7 @@ class Block:
         raise InputError(f"variable {name!r} is not in this program; was it made under another program_guard?")
 
     def all_parameters(self) -> list[Parameter]:
-        """In the order that they were declared."""
+        """The block's parameters, in the order that they were declared."""
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
 
     def create_var(self, name: str | None = None, **fields: Any) -> Variable:
@@ -58,7 +58,7 @@ class Block:
         return self._declare(Variable(self, name or unique_name.generate("_generated_var"), **fields))
 
     def create_parameter(self, name: str | None = None, **fields: Any) -> Parameter:
-        """As `create_var`. A new parameter's `initializer` appends its op to this block."""
+        """Declares a parameter, as `create_var` does a variable. A new one's `initializer` appends its op."""
         new = Parameter(self, name or unique_name.generate("_generated_var"), **fields)
         parameter = self._declare(new)
         assert isinstance(parameter, Parameter)
@@ -67,7 +67,7 @@ class Block:
         return parameter
 
     def _free_name(self, key: str) -> str:
-        """One that the program lacks, even if it was loaded or built under other counters."""
+        """A name that the program lacks, even if it was loaded or built under other counters."""
         name = unique_name.generate(key)
         while any(block.has_var(name) for block in self.program.blocks):
             name = unique_name.generate(key)
@@ -89,7 +89,7 @@ class Block:
         outputs: Mapping[str, Any] | None = None,
         attrs: Mapping[str, Any] | None = None,
     ) -> Operator:
-        """Each slot takes a variable, a name or a list of them. The outputs' shapes and types are worked out."""
+        """Appends an op, and infers its outputs' types. Each slot takes a variable, a name or a list of them."""
         op = self._new_op(type, inputs or {}, outputs or {}, attrs or {})
         targets = {name: self.var(name) for name in op.output_arg_names}
         for name, (dtype, shape) in self._output_types(op).items():
@@ -100,7 +100,7 @@ class Block:
     def _append_new(
         self, op_type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any], outputs: Mapping[str, Sequence[str]]
     ) -> list[Variable]:
-        """An op, and those of its outputs that are not declared yet. One that is refused leaves nothing behind."""
+        """Appends an op, and declares its new outputs. One that is refused leaves nothing behind."""
         op = self._new_op(op_type, inputs, outputs, attrs)
         for name, (dtype, shape) in self._output_types(op).items():
             if not any(block.has_var(name) for block in self.program.blocks):
@@ -159,7 +159,7 @@ class Program:
 
     @property
     def random_seed(self) -> int:
-        """For the random ops that are appended from now on. 0 leaves them unseeded."""
+        """The seed of the random ops that are appended from now on. 0 leaves them unseeded."""
         return self._seed
 
     @random_seed.setter
@@ -171,7 +171,7 @@ class Program:
 
     @property
     def num_blocks(self) -> int:
-        """The global block, and one for each branch and loop body."""
+        """The number of blocks: the global one, and one for each branch and loop body."""
         return len(self.blocks)
 
     def block(self, index: int) -> Block:
@@ -202,7 +202,7 @@ class Program:
         return (variable for block in self.blocks for variable in list(block.vars.values()))
 
     def all_parameters(self) -> list[Parameter]:
-        """In the order that they were declared."""
+        """The program's parameters, in the order that they were declared."""
         return self.global_block().all_parameters()
 
     def clone(self, for_test: bool = False) -> Program:
@@ -224,7 +224,7 @@ class Program:
 
     @property
     def desc(self) -> Program:
-        """So that Fluid's `program.desc.serialize_to_string()` works."""
+        """The program itself, so that Fluid's `program.desc.serialize_to_string()` works."""
         return self
 
     def serialize_to_string(self) -> bytes:
@@ -249,7 +249,7 @@ class Program:
 
 
 def _drop_training(block: Block) -> None:
-    """Also drops the forward ops that read a gradient."""
+    """Drops the backward and optimizer ops, and the forward ops that read a gradient."""
     kept: list[Operator] = []
     gone: set[str] = set()
     touched: set[str] = set()
@@ -284,7 +284,7 @@ def default_startup_program() -> Program:
 
 
 def checked_program(program: Program | None) -> Program:
-    """None is the default main program."""
+    """The program, or the default main program for None."""
     if program is not None and not isinstance(program, Program):
         raise TypeError(f"expected a Program, but got a {type(program).__name__}")
     return program or _main

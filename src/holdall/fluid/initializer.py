@@ -34,7 +34,7 @@ __all__ = [
 
 
 class Initializer(Setting):
-    """Call it with a variable and a block."""
+    """The base of initializers. Called with a variable and a block, one appends the op that fills it."""
 
     def __call__(self, var: Variable, block: Block | None = None) -> Operator:
         block = block or var.block
@@ -52,7 +52,7 @@ class Initializer(Setting):
 
 @dataclass(frozen=True)
 class Constant(Initializer):
-    """Every entry starts as `value`. `force_cpu` has no effect."""
+    """Starts every entry as `value`. `force_cpu` has no effect."""
 
     value: float = 0.0
     force_cpu: bool = False
@@ -86,7 +86,7 @@ class Normal(Initializer):
 
 
 class TruncatedNormal(Normal):
-    """What falls more than two deviations from the mean is drawn again."""
+    """Draws from a normal distribution, and again whatever falls over two deviations from the mean."""
 
     def _op(self, var: Variable) -> tuple[str, dict[str, Any]]:
         return "truncated_gaussian_random", super()._op(var)[1]
@@ -100,7 +100,7 @@ def _fans(var: Variable) -> tuple[int, int]:
 
 
 def _scaled_by(fan: int, uniform: bool, seed: int) -> Initializer:
-    """With a variance of 2 / fan."""
+    """An initializer with a variance of 2 / fan."""
     bound = math.sqrt(6 / max(fan, 1))
     return Uniform(-bound, bound, seed) if uniform else Normal(0.0, math.sqrt(2 / max(fan, 1)), seed)
 

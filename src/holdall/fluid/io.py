@@ -20,6 +20,8 @@ from holdall.fluid.scope import global_scope
 from holdall.fluid.tracing import traced
 from holdall.fluid.variable import Parameter, Variable, listed, name_of
 from holdall.formats.hold import FOLDER_MODEL
+from holdall.io.arrays import open_arrays, save_arrays
+from holdall.io.finite import require_finite_weights, require_no_nan
 from holdall.ir.types import Array, ValueType, show_shape
 from holdall.ir.weights import HeldWeight
 from holdall.nn.initial import checked_sizes
@@ -47,12 +49,12 @@ _LARGEST_INITIALIZER_BYTES = 1 << 16  # A model's header is read whole by all wh
 
 
 def is_parameter(var: Variable) -> bool:
-    """Batch-norm statistics are parameters too."""
+    """Whether a variable is a parameter, as batch-norm statistics are too."""
     return isinstance(var, Parameter)
 
 
 def is_persistable(var: Variable) -> bool:
-    """Parameters, and the optimizer's state that resuming needs."""
+    """Whether a variable lasts between runs, as parameters and optimizer state do."""
     return var.persistable
 
 
@@ -90,9 +92,6 @@ def save_vars(
     filename: str | None = None,
 ) -> None:
     """Writes `vars`, or else those that `predicate` picks: each to a file of its name, or all to `filename`."""
-    from holdall.io.arrays import save_arrays
-    from holdall.io.finite import require_no_nan
-
     variables = _chosen(main_program, vars, predicate)
     for variable in variables:
         require_no_nan({variable.name: _array(variable.name)})
@@ -110,8 +109,6 @@ def load_vars(
     filename: str | None = None,
 ) -> None:
     """Reads what `save_vars` wrote. If any variable is missing or does not fit, none changes."""
-    from holdall.io.arrays import open_arrays
-
     arrays = {}
     for path, group in _files(dirname, _chosen(main_program, vars, predicate), filename).items():
         sources = open_arrays(path)
@@ -160,7 +157,6 @@ def save_inference_model(
     The program is left as it is. Returns the names of the targets.
     """
     from holdall.formats.hold.writer import hold_writer
-    from holdall.io.finite import require_finite_weights
 
     feeds, targets = ([*map(name_of, listed(each))] for each in (feeded_var_names, target_vars))
     if not targets:

@@ -69,7 +69,7 @@ class LayerHelper:
 
 
 def persistent(new: Variable) -> Variable:
-    """Declares it in its block and in the startup program, where the first initializer of a name wins."""
+    """Declares a variable in its block and in the startup program, where a name's first initializer wins."""
     startup = default_startup_program().global_block()
     is_first = not startup.has_var(new.name)
     variable = new.block._declare(new)

@@ -19,7 +19,7 @@ RECOMPUTED = "recomputed"  # The attribute of a forward op that is to run again 
 
 @dataclass(eq=False, repr=False)
 class Operator:
-    """`inputs` and `outputs` give the names in each slot. `serial` tells it from the others, also in clones."""
+    """One op of a program, with variables' names in each slot. `serial` identifies it, also in clones."""
 
     block: Block
     type: str

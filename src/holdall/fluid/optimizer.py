@@ -44,7 +44,7 @@ class _Minimizer:
         no_grad_set: Any = None,
         callbacks: Any = None,
     ) -> Pairs:
-        """The first half of `minimize`."""
+        """Appends the backward pass, and returns each parameter with its gradient."""
         parameter_list = self._parameter_list if parameter_list is None else parameter_list
         return append_backward(loss, parameter_list, no_grad_set, callbacks, self._checkpoint_list())
 
@@ -52,7 +52,7 @@ class _Minimizer:
         return ()
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
-        """The second half of `minimize`."""
+        """Appends the updates for what `backward` returned."""
         raise NotImplementedError
 
     def minimize(
@@ -69,7 +69,7 @@ class _Minimizer:
 
 
 class Optimizer(_Minimizer):
-    """A parameter's own regularizer beats `regularization`, and `grad_clip` beats a parameter's own clip."""
+    """The base of optimizers. A parameter's regularizer beats `regularization`; `grad_clip` beats its clip."""
 
     type: ClassVar[str]
 
@@ -92,7 +92,7 @@ class Optimizer(_Minimizer):
         self._rate_names: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
-        """The second half of `minimize`: clips, adds regularization and updates, in the order of the names."""
+        """Appends the ops that clip, regularize and update, in the order of the parameters' names."""
         pairs = sorted(_trained(params_grads), key=lambda pair: pair[0].name)
         program = pairs[0][0].block.program if pairs else default_main_program()
         with program_guard(program), program._appending("optimize"):
@@ -153,13 +153,13 @@ def _trained(params_grads: Pairs) -> Iterable[tuple[Parameter, Variable]]:
 
 
 class SGD(Optimizer):
-    """p -= lr * g."""
+    """Gradient descent: p -= lr * g."""
 
     type = "sgd"
 
 
 class Momentum(Optimizer):
-    """v = momentum * v + g, and then p -= lr * v, or with `use_nesterov` p -= lr * (g + momentum * v)."""
+    """Descent with v = momentum * v + g: p -= lr * v, or with `use_nesterov` p -= lr * (g + momentum * v)."""
 
     type = "momentum"
 
@@ -170,7 +170,7 @@ class Momentum(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """m += g^2, and then p -= lr * g / (sqrt(m) + epsilon)."""
+    """Steps scaled by the summed squared gradient: m += g^2, and then p -= lr * g / (sqrt(m) + epsilon)."""
 
     type = "adagrad"
 
@@ -209,7 +209,7 @@ class RMSProp(Optimizer):
 
 
 class Adam(Optimizer):
-    """p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + epsilon), which is not quite PyTorch's."""
+    """Adam, not quite as PyTorch's: p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + epsilon)."""
 
     type = "adam"
 

@@ -11,7 +11,7 @@ from holdall.fluid.regularizer import WeightDecayRegularizer
 
 @dataclass
 class ParamAttr:
-    """Layers that give one name share the parameter. `learning_rate` multiplies the optimizer's."""
+    """How a layer makes a parameter. Layers share one of a name, and `learning_rate` scales the optimizer's."""
 
     name: str | None = None
     initializer: Any = None
@@ -24,7 +24,7 @@ class ParamAttr:
 
 
 def as_attr(given: Any) -> ParamAttr | None:
-    """From any of Fluid's shorthands. False asks for no parameter."""
+    """The attribute that any of Fluid's shorthands means. False asks for no parameter."""
     match given:
         case None | True:
             return ParamAttr()

@@ -15,7 +15,7 @@ class WeightDecayRegularizer(Setting):
 
     @property
     def _regularization_coeff(self) -> float:
-        """Fluid's name for it."""
+        """The coefficient, under Fluid's name for it."""
         return self.regularization_coeff
 
     def _decay(self, param: Variable) -> Variable:
@@ -23,14 +23,14 @@ class WeightDecayRegularizer(Setting):
 
 
 class L2Decay(WeightDecayRegularizer):
-    """Adds the parameter times the coefficient."""
+    """Adds the parameter times the coefficient to its gradient."""
 
     def _decay(self, param: Variable) -> Variable:
         return param * self.regularization_coeff
 
 
 class L1Decay(WeightDecayRegularizer):
-    """Adds the parameter's sign times the coefficient."""
+    """Adds the parameter's sign times the coefficient to its gradient."""
 
     def _decay(self, param: Variable) -> Variable:
         return param._result("sign", {"X": param}) * self.regularization_coeff

@@ -310,7 +310,7 @@ def _softmax_with_cross_entropy(
 
 @_rule()
 def _accuracy(x: Tensor, label: Tensor, k: int = 1) -> Slots:
-    """Among equal scores, the lower class comes first."""
+    """The share of rows whose label is among the top `k`. Of equal scores, the lower class comes first."""
     label = _without_last_one(label, x.ndim - 1)
     own = label_statistics(x, label, IGNORED_LABEL)[2][..., None]
     behind = (x < own) | (ops.equal(x, own) & (ops.arange(x.shape[-1]) >= label[..., None]))

@@ -17,7 +17,7 @@ from holdall.ops.tensor import Tensor, Variable
 
 
 class CPUPlace:
-    """The only place that there is."""
+    """The CPU, which is the only place where programs run."""
 
     def __repr__(self) -> str:
         return "CPUPlace"
@@ -30,7 +30,7 @@ class LoDTensor:
         self._variable: Variable | None = None
 
     def set(self, array: Any, place: CPUPlace | None = None) -> None:
-        """Takes a copy."""
+        """Sets the value to a copy of an array."""
         self._variable = Variable(array)
 
     def _adopt(self, array: Array) -> LoDTensor:
@@ -47,11 +47,11 @@ class LoDTensor:
         return np.array(self._variable.held.untracked().array, dtype, order="C")
 
     def shape(self) -> list[Any]:
-        """Empty until it has a value."""
+        """The value's shape, which is empty until there is one."""
         return [] if self._variable is None else list(self._variable.shape)
 
     def lod(self) -> list[list[int]]:
-        """Always empty."""
+        """The levels of detail, which are always empty."""
         return []
 
     def set_lod(self, lod: Any) -> None:
@@ -63,7 +63,7 @@ class LoDTensor:
 
 
 def create_lod_tensor(data: Any, recursive_seq_lens: Any, place: CPUPlace | None = None) -> LoDTensor:
-    """Only for no levels of detail."""
+    """Makes a tensor from an array. Levels of detail are refused."""
     tensor = LoDTensor()
     tensor.set_lod(recursive_seq_lens)
     tensor.set(data)
@@ -82,7 +82,7 @@ class ScopeVariable:
 
 
 class Scope:
-    """Programs that run in one scope share the values of the variables that have the same name."""
+    """The values of persistable variables. Programs that run in one scope share those of the same name."""
 
     def __init__(self) -> None:
         self._vars: dict[str, ScopeVariable] = {}
@@ -90,11 +90,11 @@ class Scope:
         self._kids: list[Scope] = []
 
     def var(self, name: str) -> ScopeVariable:
-        """Finds it in this very scope, or makes it."""
+        """Finds a name in this very scope, or adds it."""
         return self._vars.get(name) or self._vars.setdefault(name, ScopeVariable())
 
     def find_var(self, name: str) -> ScopeVariable | None:
-        """Looks in the enclosing scopes too."""
+        """Finds a name in this scope or an enclosing one, or returns None."""
         return self._vars.get(name) or (self._parent.find_var(name) if self._parent else None)
 
     def new_scope(self) -> Scope:

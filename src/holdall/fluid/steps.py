@@ -23,14 +23,14 @@ from holdall.rewrite.passes import optimized
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
-from holdall.runtime.variables import run_on
+from holdall.runtime.variables import run_with_variables
 
 STEP_SUFFIX = "@STEP"  # Of a dropout's count of runs, which starts at 0 even with no startup program.
 _HEEDING_HINTS = RewriterConfig(memory_optimization=RewriterConfig.MANUAL)
 
 
 def feed_types(block: Block, shapes: Shapes) -> dict[str, ValueType]:
-    """With names for the sizes that were declared unknown, so that one graph serves every batch."""
+    """The feed's types, with names for sizes declared unknown, so that one graph serves every batch."""
     names: dict[tuple[int, int], Dim] = {}
     types = {}
     for name, shape in shapes.items():
@@ -49,7 +49,7 @@ def bound_types(block: Block, shapes: Shapes) -> dict[str, ValueType]:
 
 
 class Step:
-    """Initializers run first, on the host. The other ops are one graph, which changes all its weights or none."""
+    """A compiled program. Initializers run first; the other ops are one graph, which changes all weights or none."""
 
     def __init__(
         self,
@@ -99,4 +99,4 @@ class Step:
         values = {name: scope._value(name, declared) for name, declared in self._state.items()}
         changed = {name: values[name] for name in self.graph.updates}
         read = {name: values[name] for name in self.graph.parameters if name not in changed}
-        return run_on(self.session, feed, read, changed)
+        return run_with_variables(self.session, feed, read, changed)

@@ -22,7 +22,7 @@ Applier: TypeAlias = Callable[[Operator, Sequence[Tensor]], list[Tensor]]
 
 
 def controlled(op: Operator, inputs: Sequence[Tensor], applied: Applier) -> list[Tensor]:
-    """The op's outputs. `applied` gives those of each op inside."""
+    """The outputs of a branch or loop op. `applied` gives those of each op inside."""
     outside, written = dict(zip(op.input_arg_names, inputs, strict=True)), op.output("Written")
     blocks, (condition,) = [*map(op.block.program.block, op.attr("sub_blocks"))], op.input("Cond")
     if any(block.parent_idx != op.block.idx or block.idx <= op.block.idx for block in blocks):

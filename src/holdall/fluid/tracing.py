@@ -24,7 +24,7 @@ from holdall.rewrite.config import DEFAULT_TARGET_SCOPE
 
 
 class Traced(NamedTuple):
-    """`state` are the persistable variables that must be in the scope. Those `stored` are outputs to put there."""
+    """A program's graph, the `state` that it needs in the scope, and the outputs to be `stored` there."""
 
     graph: Graph
     state: dict[str, ValueType]
@@ -40,7 +40,7 @@ class _Record(NamedTuple):
 
 
 def traced(block: Block, program: Sequence[Operator], feed: Mapping[str, ValueType], fetches: Iterable[str]) -> Traced:
-    """The graph's inputs, weights and outputs have the names of the variables."""
+    """Traces ops into a graph, whose inputs, weights and outputs have the names of the variables."""
     tracer = _Tracer(block, program)
     with tracer.builder.active():
         tracer.values.update({name: tracer.builder.input(name, each) for name, each in feed.items()})
@@ -118,14 +118,14 @@ class _Tracer:
         wanted = [(x, name) for x, name in pairs if x is not None and name != EMPTY]
         # One at a time, so that each has its variable's name. The rewrites merge shared work, but not shared loops.
         is_staged = any(node.primitive.ends_stage for node in forward.nodes)
-        found: dict[str, Tensor] = {}
+        results: dict[str, Tensor] = {}
         for group in [wanted] if is_staged and wanted else [[each] for each in wanted]:
             with self.builder.named(DEFAULT_TARGET_SCOPE + group[0][1]):
                 for (x, name), grad in zip(
                     group, pulled_back(forward.nodes, seeds, [x for x, _ in group]), strict=True
                 ):
-                    found[name] = ops.zeros_like(x) if grad is None else grad
-        outputs = [found.get(name) for _, name in pairs]
+                    results[name] = ops.zeros_like(x) if grad is None else grad
+        outputs = [results.get(name) for _, name in pairs]
         return _Record(forward.inputs + grads, outputs, forward.nodes + self.builder.nodes[first:])
 
     def finish(self, fetches: Iterable[str]) -> Traced:

@@ -23,7 +23,7 @@ _generator = UniqueNameGenerator()
 
 
 def generate(key: str) -> str:
-    """`key_0`, then `key_1`, and so on."""
+    """Returns the next name for a key: `key_0`, then `key_1`, and so on."""
     return _generator(key)
 
 
@@ -37,7 +37,7 @@ def switch(new_generator: UniqueNameGenerator | str | None = None) -> UniqueName
 
 @contextmanager
 def guard(new_generator: UniqueNameGenerator | str | None = None) -> Iterator[None]:
-    """`switch`, until the block ends."""
+    """Switches the counters, as `switch` does, until the block ends."""
     before = switch(new_generator)
     try:
         yield

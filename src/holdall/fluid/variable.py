@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import DTypeLike
 
 from holdall.base.errors import InputError
-from holdall.base.settings import plain_settings
 from holdall.ir.sizes import symbol
 from holdall.ir.types import FLOAT32, DType, ValueType, show_shape
 from holdall.ops.tensor import checked_dtype
@@ -22,7 +21,6 @@ LOD_TENSOR = "LOD_TENSOR"
 _SEVERAL = (list, tuple, set, frozenset)
 
 
-@plain_settings
 def lod_error(what: str) -> InputError:
     return InputError(f"{what}: LoD tensors are not supported; pad the sequences to one length, and feed a mask")
 
@@ -36,7 +34,7 @@ class Setting:
 
 @dataclass(eq=False, repr=False)
 class Variable:
-    """A size of -1 is unknown. Python's arithmetic on a variable appends ops to its program."""
+    """A named tensor of a program, in whose shape -1 is unknown. Python's arithmetic on it appends ops."""
 
     __array_priority__ = 100
 
@@ -81,7 +79,7 @@ class Variable:
 
     @property
     def _symbolic_type(self) -> ValueType:
-        """Unknown sizes on the same axis are taken to be the same."""
+        """Its type with named sizes. Unknown sizes on the same axis are taken to be the same."""
         sizes = (symbol(f"axis_{axis}" if axis else "batch") if n < 0 else n for axis, n in enumerate(self._shape))
         return ValueType(self.dtype, tuple(sizes))
 

@@ -6,14 +6,14 @@ from holdall.plan.problem import Block, Home, Loop, Storage, Task, outputs_of
 
 
 class Roots(dict[Storage, Storage]):
-    """For any storage, the first of those that use its memory one after the other."""
+    """Maps each storage to its root: the first of those that use its memory one after the other."""
 
     def __missing__(self, storage: Storage) -> Storage:
         return storage
 
 
 def weight_roots(blocks: Sequence[Block]) -> Roots:
-    """Only what must be: a weight's new value takes the old one's place."""
+    """The roots that every plan has: a weight's new value takes the old one's place."""
     return Roots({each: each.replaces for block in blocks for each in outputs_of(block) if each.replaces})
 
 

@@ -13,7 +13,7 @@ def ordered(tasks: Sequence[Task]) -> list[Block]:
 
 
 def _freeing_first(tasks: Sequence[Task], everything: Sequence[Task]) -> list[Task]:
-    """Program order, except that a task runs early once it would free as much as it takes. Commits come last."""
+    """The tasks in program order, but each early once it would free as much as it takes. Commits come last."""
     readers: dict[Storage, dict[Task, None]] = defaultdict(dict)
     for task in everything:
         for storage in task.reads:

@@ -29,7 +29,7 @@ class Packing:
 def pack(
     lower: ArrayLike, upper: ArrayLike, sizes: ArrayLike, *, capacity: int | None = None, effort: int = 0
 ) -> Packing:
-    """Place buffers that live over `[lower, upper)` so that no two share a byte at the same time.
+    """Places buffers that live over `[lower, upper)` so that no two share a byte at the same time.
 
     Every offset is a sum of sizes, so an alignment that all the sizes have is kept.
 

@@ -112,7 +112,7 @@ def aligned(size: int, alignment: int = _native.ALIGNMENT) -> int:
 
 
 def live_bytes(spans: Iterable[Sequence[int]], length: int) -> Array:
-    """At each position and after the last, the sum of the sizes of the `(lower, upper, size)` that cover it."""
+    """The summed sizes of the `(lower, upper, size)` that cover each position, and the one after the last."""
     changes = [0] * (length + 1)
     for lower, upper, size in spans:
         changes[lower] += size

@@ -54,7 +54,7 @@ class Lifetimes:
         return int(live_bytes(spans, len(self.blocks)).argmax())
 
     def anchors(self, cutoff: int) -> list[Storage]:
-        """Values that die before `cutoff` but are kept, evenly spaced, so that no long line of them is made again."""
+        """Evenly spaced values that die before `cutoff` but are kept, so that no long chain is made again."""
         lengths: dict[Storage, int] = {}
         for storage, uses in self.uses.items():
             if uses[-1] <= cutoff and (task := self.maker(storage)):

@@ -62,6 +62,8 @@ class Usage:
 
 
 class Interval(NamedTuple):
+    """The blocks between two uses of a storage, which it spends in memory or on disk."""
+
     root: Storage
     after: int
     before: int
@@ -69,6 +71,8 @@ class Interval(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Residency:
+    """What is in memory when, and what that costs."""
+
     pinned: list[Storage]  # In memory for the whole run, outside the arena.
     stays: list[Stay]
     fixed_bytes: int
@@ -79,19 +83,19 @@ class Residency:
 
 
 def movable_homes(spill: bool) -> tuple[Home, ...]:
-    """Of the storages that can wait on disk."""
+    """The homes of the storages that can wait on disk."""
     return (Home.FILE, Home.TEMPORARY, Home.STATE) if spill else (Home.FILE,)
 
 
 def pinned_bytes(storage: Storage) -> int:
-    """A mapped weight may start anywhere in a page."""
+    """The memory that a storage takes outside the arena. A mapped weight may start anywhere in a page."""
     if storage.home == Home.FILE:
         return aligned(storage.size + mmap.PAGESIZE - 1, mmap.PAGESIZE)
     return aligned(storage.size, mmap.PAGESIZE) if storage.home == Home.STATE else storage.size
 
 
 def tile_spans(loop: Loop, roots: Roots) -> dict[Storage, list[int]]:
-    """For each tile of a loop that is not a stream's, the first and last block of the body that uses it."""
+    """The first and last block of a loop's body that uses each tile, but for those of streams."""
     others = {roots[each] for each in (*loop.reads, *loop.writes, *(stream.tile for stream in loop.streams))}
     spans: dict[Storage, list[int]] = {}
     for position, block in enumerate(loop.body):
@@ -246,7 +250,7 @@ class Timeline:
             wishes = [wish for wish in wishes if stretched(*wish, lead)]
 
     def residency(self, capacity: float, share: float = TRANSFER_SHARES[0], leads: Sequence[int] = LEADS) -> Residency:
-        """The cheapest that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
+        """The cheapest residency that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
         live, room = self.needed.copy(), max(capacity, self.floor_bytes) - self.fixed_bytes
         kept, pinned = self._keep(live, room, share)
         dropped: dict[Storage, list[Interval]] = {root: [] for root, usage in self.usages.items() if usage.uses}

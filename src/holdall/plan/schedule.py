@@ -23,7 +23,7 @@ class Place(Enum):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """In use during the calls `[lower, upper)`, counted through loop bodies. Scratch has a task for its owner."""
+    """Bytes in use during the calls `[lower, upper)`, counted through loop bodies. A task owns its scratch."""
 
     index: int
     place: Place
@@ -66,7 +66,7 @@ class WaitStep(NamedTuple):
 
 
 class CommitStep(NamedTuple):
-    """From here on weights change, so the run must finish."""
+    """The step from which weights change, so that the run must finish."""
 
 
 Step: TypeAlias = CallStep | LoopStep | TransferStep | WaitStep | CommitStep

@@ -31,6 +31,8 @@ LOOKAHEAD_SHARE = 0.05  # Of a run's time: the furthest that a transfer is moved
 
 
 class Solution(NamedTuple):
+    """What the planner gives: a schedule, and the residency that it was made from."""
+
     schedule: Schedule
     residency: Residency
 

@@ -1,4 +1,10 @@
-"""The search for the fastest plan within a capacity: `tile` proposes, `plan` prices."""
+"""The search for the fastest plan within a capacity, and for the plan of `min`.
+
+Tiling, recomputing and spilling trade against each other, and no formula says how. So the search tiles under a few
+tactics, recomputes ever more under each (the rungs of a ladder), lets `residency` spill the rest, and prices every
+candidate with one model of time. The ratios here are round numbers that spread the candidates out, not tuned optima:
+another ratio could change which plan wins, but never a result or the promise of the budget.
+"""
 
 from __future__ import annotations
 
@@ -20,32 +26,41 @@ from holdall.plan.tile.region import Rules
 from holdall.plan.variants import made_twice, postponed
 
 FINALISTS = 2  # The best may prove impossible to pack.
-PACKING_SLACK = 0.01
+PACKING_SLACK = 0.01  # The share of the room that is left for the packer to waste. It is content with that much.
 PACKING_ATTEMPTS = 8
 SLOWEST_RATIO = 2  # The plan of `min` may take this many times as long as the leanest without loops,
-SLOWEST_SECONDS = 0.25  # or this much longer.
+SLOWEST_SECONDS = 0.25  # or this much longer, so that a model whose runs are brief can still shrink.
+
+# Each pair divides the room, to give a tactic's `limit` and `large`. Most have `large` at a quarter of `limit`, so that
+# a call's two inputs and its result fit beside one more value. A limit below the room leaves the rest to the values
+# that wait for the backward pass. A tiny `large` draws nearly every temporary into long loops, and (1, 1) cuts only
+# what cannot run whole.
+RESIDENT_TACTICS = ((1, 4), (3, 12), (1, 256))  # Of the room beside the weights, which all stay in memory.
+STREAMING_TACTICS = ((1, 1), (1, 4), (2, 8), (1, 64), (4, 16))
 
 
 class Tactic(NamedTuple):
-    limit: int  # For what any one block holds.
+    """The settings of one tiling. `limit` and `large` are those of `Rules`."""
+
+    limit: int
     large: int
     streams: bool
 
     @property
     def huge(self) -> int:
-        """A storage above this size is streamed, if any is."""
+        """The size above which a storage is streamed, if any is: four such fill the limit."""
         return self.limit // 4
 
 
 class Effort(NamedTuple):
-    """Each further ladder starts from the lowest rung so far, where that is fullest."""
+    """How hard to try recomputing. Each further ladder starts from the lowest rung so far, where that is fullest."""
 
     ladders: int
     rungs: int
     patience: int  # For so many rungs in a row that gain nothing.
 
 
-WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 3), Effort(4, 24, 6)
+WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 3), Effort(4, 24, 6)  # With one candidate, there is time to try more.
 
 
 class Priced(NamedTuple):
@@ -60,7 +75,7 @@ class Finalist(NamedTuple):
 
 
 class Search:
-    """Without a `geometry` the tasks cannot be cut, and nothing is tiled."""
+    """Searches among the plans of one list of tasks. Without a `geometry`, nothing is tiled."""
 
     def __init__(
         self, tasks: Sequence[Task], geometry: Callable[[Task], Geometry] | None, disk: DiskCosts, spill: bool
@@ -90,14 +105,14 @@ class Search:
         )
 
     def _tilings(self, tactic: Tactic) -> Iterator[list[Block]]:
-        """The tactic's loops; and again, if a huge value that passes between two of them can be made twice instead."""
+        """Yields the tactic's loops, and again with any huge value that passes between two made twice instead."""
         blocks = self._tile(self.tasks, tactic)
         yield blocks
         for variant in made_twice(self.lifetimes, blocks, tactic.huge):
             yield self._tile(variant, tactic)
 
     def _rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
-        """The blocks as they are, and then with more and more recomputed."""
+        """Yields the blocks as they are, and then with more and more recomputed."""
         yield (lowest := self._timeline(blocks))
         for climb in range(self.effort.ladders):
             foot, lifetimes = lowest, Lifetimes(lowest.blocks)
@@ -114,20 +129,12 @@ class Search:
     def _tactics(self, capacity: int) -> Iterator[Tactic]:
         room = capacity - self.fixed_bytes
         spare = room - self.weight_bytes
-        if spare > room // 8:
-            for limit, large in ((spare, spare // 4), (spare // 3, spare // 12), (spare, spare // 256)):
-                yield Tactic(limit, large, streams=False)
-        for limit, large in (
-            (room, room),
-            (room, room // 4),
-            (room // 2, room // 8),
-            (room, room // 64),
-            (room // 4, room // 16),
-        ):
-            yield Tactic(limit, large, streams=True)
+        if spare > room // 8:  # With less, loops would be cut too fine just to keep the weights in memory.
+            yield from (Tactic(spare // limit, spare // large, streams=False) for limit, large in RESIDENT_TACTICS)
+        yield from (Tactic(room // limit, room // large, streams=True) for limit, large in STREAMING_TACTICS)
 
     def _priced(self, blocks: Sequence[Block], aim: int) -> Iterator[Priced]:
-        """The rungs that fit."""
+        """Yields the rungs that fit in `aim` bytes, with their times."""
         for timeline in self._rungs(blocks):
             if timeline.floor_bytes <= aim:
                 yield Priced(timeline.residency(aim).seconds, timeline)
@@ -135,7 +142,7 @@ class Search:
                 return
 
     def fastest(self, capacity: int) -> Solution | None:
-        """Compares the tilings by their first rung that fits, and has the best few recompute more while that pays."""
+        """The fastest plan that fits, or None. Tilings compete by their first rung, and the best climb further."""
         if capacity <= self.fixed_bytes:
             return None
         aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
@@ -164,6 +171,10 @@ class Search:
     def smallest(self) -> Solution:
         """The plan of `min`, found by halving the limit until that gains nothing or costs too much time.
 
+        A tiling must save a 64th of the memory that can move, as less is not worth more loops. Only a saving of an
+        eighth of the limit counts as full progress. It takes two misses to stop, since a limit that the plan already
+        meets gains nothing where the next may.
+
         No budget is looked at, so its size always works. `fastest` may still fit a slower plan into less.
         """
         best = min(self._lowest_rungs(self.tasks), key=lambda each: each.floor_bytes)
@@ -176,17 +187,15 @@ class Search:
                 for blocks in self._tilings(Tactic(limit, large, streams=True)):
                     for timeline in self._lowest_rungs(blocks):
                         gain = best.floor_bytes - timeline.floor_bytes
-                        if (
-                            gain * 64 > timeline.floor_bytes - self.fixed_bytes
-                            and timeline.residency(0).seconds <= slowest
-                        ):
+                        is_worthwhile = gain * 64 > timeline.floor_bytes - self.fixed_bytes
+                        if is_worthwhile and timeline.residency(0).seconds <= slowest:
                             best, misses = timeline, min(misses, gain * 8 < limit)
                     if self.spill:
                         break
         return min(_packings(best, 0, math.inf), key=lambda solution: solution.peak_bytes)
 
     def _lowest_rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
-        """Recomputing lowers the floor only where nothing can be spilled."""
+        """The rungs that may need least. Recomputing lowers the floor only where nothing can be spilled."""
         return iter([self._timeline(blocks)]) if self.spill else self._rungs(blocks)
 
 

@@ -28,7 +28,7 @@ class Traffic(NamedTuple):
 
 
 def panel_widths(blocks: Iterable[Block], never_whole: Set[Storage]) -> dict[Storage, int]:
-    """Temporaries that are always streamed along one inner axis lie in panels, so that a piece is one run on disk."""
+    """The panel width of each temporary that is always streamed along one inner axis, so a piece is one run."""
     cuts: dict[Storage, set[tuple[int, int]]] = defaultdict(set)
     unsuited = set()
     for stream, loop, _ in streams_in(blocks):

@@ -14,7 +14,7 @@ from holdall.plan.scheduler import Scheduler, Solution
 
 
 def unbudgeted(tasks: Sequence[Task], disk: DiskCosts, optimize: bool, effort: int | None = None) -> Solution:
-    """With the levers that cost no time, or with none. Without an `effort`, its offsets are left to the caller."""
+    """Plans with the savings that cost no time, or with none. Without an `effort`, the caller packs the arena."""
     blocks = ordered(tasks) if optimize else sorted(tasks, key=lambda task: bool(replaced_by(task)))
     timeline = Timeline(blocks, in_place_roots(blocks) if optimize else weight_roots(blocks), disk, spill=False)
     residency = timeline.residency(math.inf)

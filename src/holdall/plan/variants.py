@@ -10,7 +10,7 @@ from holdall.plan.recompute import Lifetimes, recomputing
 
 
 def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> Iterator[list[Block]]:
-    """A huge value that passes between two loops is made again in the second, if its inputs are smaller."""
+    """Yields the tasks with each huge value between two loops made again in the second, from smaller inputs."""
     crossing = {stream.whole for stream, _, _ in streams_in(tiled)}
     crossing.update(each for block in tiled if isinstance(block, Loop) for each in block.writes)
     dropped = {}
@@ -24,7 +24,7 @@ def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> Itera
 
 
 def postponed(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int, disk: DiskCosts) -> Iterator[list[Block]]:
-    """A loop that waits for the disk makes its own inputs, and so has arithmetic to hide its transfers behind.
+    """Yields orders in which a loop that waits for the disk makes its own inputs, to hide its transfers behind.
 
     That is how a tied embedding's update gets the head's gradient. The huge inputs of the moved tasks are made again:
     from values that are kept for that, and then from nothing huge.

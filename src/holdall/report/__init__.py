@@ -1,1 +1,1 @@
-"""Plans and progress, put into words."""
+"""Plans, profiles and progress, as text and as pages."""

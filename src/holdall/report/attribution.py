@@ -29,7 +29,7 @@ class Phase(StrEnum):
 
 
 class Attribution(NamedTuple):
-    """`layers` and `phases` have an entry for each call. `weights` are the model's own: no optimizer state."""
+    """The layer and phase of each call, and the model's own weights, which leave out optimizer state."""
 
     layers: list[str]
     phases: list[Phase]
@@ -87,14 +87,14 @@ def _layers(calls: list[Call], reads: list[tuple[Slot, ...]], phases: list[Phase
 
 
 def _module(name: str) -> str:
-    """`encoder.layer.3` for all that is in that block, and `encoder.norm` for `encoder.norm.weight`."""
+    """A name's layer: `encoder.layer.3` for all in that block, and `encoder.norm` for `encoder.norm.weight`."""
     parts = _SEPARATORS.split(name.strip("/"))[:-1]
     number = next((index for index, part in enumerate(parts) if part.isdigit()), len(parts))
     return ".".join(parts[: number + 1])
 
 
 def _shortened(layers: list[str]) -> list[str]:
-    """Without the modules that hold them all. A number keeps the word before it."""
+    """The layers' names without the modules that hold them all. A number keeps the word before it."""
     paths = [layer.split(".") for layer in set(layers) if layer]
     levels = zip(*(path[: -2 if path[-1].isdigit() else -1] for path in paths), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))

@@ -42,6 +42,8 @@ class Holding(NamedTuple):
 
 
 class Contents:
+    """Everything that a plan holds in memory, as `holdings`."""
+
     def __init__(self, steps: PlanSteps) -> None:
         self._steps, self._sized, self._slots = steps, steps.sized, steps.lowered.slots
         self._sizes = steps.bound.sizes.tolist()
@@ -64,7 +66,7 @@ class Contents:
         return sizes
 
     def plain_by_kind(self) -> Counter[Kind]:
-        """With a buffer for each value, all of which are alive at once."""
+        """The bytes of each kind in the plain plan, where all values are alive at once."""
         sizes = Counter({Kind.SCRATCH: int(self._steps.bound.scratch.max(initial=0))})
         for slot, kind in self._kinds.items():
             if slot.home != Home.FEED and not slot.replaces:
@@ -75,7 +77,7 @@ class Contents:
         return pinned_bytes(Storage(slot.name, slot.index, self._sizes[slot.index], slot.home))
 
     def _classify(self) -> None:
-        """By the first call that touches a slot."""
+        """Gives each slot a kind and a layer, by the first call that touches it."""
         layers, phases, weights = self._steps.attribution
         for call, layer, phase in zip(self._steps.lowered.calls, layers, phases, strict=True):
             for slot in (slot for slot in call.slots if slot not in self._kinds):
@@ -103,22 +105,22 @@ class Contents:
         for buffer, (lower, upper), row in places:
             _, offset, size = row.tolist()
             if size and sized.outline.slots[buffer] == SCRATCH:
-                work = self._steps.calls[lower]
-                fate = f"working space of one {work.op} call"
-                yield Holding(f"scratch of {work.name}", Kind.SCRATCH, work.layer, "", fate, lower, upper, size, offset)
+                call = self._steps.calls[lower]
+                fate = f"working space of one {call.op} call"
+                yield Holding(f"scratch of {call.name}", Kind.SCRATCH, call.layer, "", fate, lower, upper, size, offset)
             elif size:
-                yield from self._tenancies(buffer, lower, upper, size, offset)
+                yield from self._holdings_of(buffer, lower, upper, size, offset)
 
-    def _tenancies(self, buffer: int, lower: int, upper: int, size: int, offset: int) -> Iterator[Holding]:
-        """One for each kind of value that is written to the buffer in place."""
+    def _holdings_of(self, buffer: int, lower: int, upper: int, size: int, offset: int) -> Iterator[Holding]:
+        """Yields a holding for each kind of value that is written to the buffer in place."""
         slot, writes = self._slots[self._sized.outline.slots[buffer]], self._writes.get(buffer, [])
         origin = self._origin(buffer, slot, lower)
         pieces = "" if aligned(size) == aligned(self._sizes[slot.index]) else "a piece at a time: "
-        for position, tenant in writes:
-            if self._kinds[tenant] != self._kinds.get(slot) and position > lower:
-                fate = f"{pieces}{origin}, then overwritten in place by {tenant.name}"
+        for position, written in writes:
+            if self._kinds[written] != self._kinds.get(slot) and position > lower:
+                fate = f"{pieces}{origin}, then overwritten in place by {written.name}"
                 yield self._holding(slot, fate, lower, position, size, offset)
-                slot, lower, origin = tenant, position, "computed in place"
+                slot, lower, origin = written, position, "computed in place"
         last = writes[-1].slot if writes else slot
         if self._sized.outline.stored[buffer]:
             end = "written to the spill file"

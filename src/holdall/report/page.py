@@ -15,7 +15,7 @@ from holdall.io.atomic import atomic_write
 from holdall.ir.types import show_shape
 from holdall.report.contents import Holding
 from holdall.report.plan import PlanReport
-from holdall.report.steps import Work
+from holdall.report.steps import PlannedCall
 
 SCRIPTS = ("basics.js", "overview.js", "view.js", "timeline.js", "arena.js", "alive.js", "main.js")
 DEFAULT_TITLE = "Memory plan"
@@ -28,7 +28,7 @@ def save_page(path: str | os.PathLike[str], report: PlanReport, title: str = DEF
 
 
 def framed_page(report: PlanReport) -> str:
-    """For a notebook. The frame keeps the page's styles and script apart from the notebook's."""
+    """The page in a frame, which keeps its styles and script apart from a notebook's."""
     page = html.escape(render(page_data(report, DEFAULT_TITLE)))
     style = f"width: 100%; height: {FRAME_PIXELS}px; border: 0"
     return f'<iframe title="{DEFAULT_TITLE}" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
@@ -61,8 +61,8 @@ def page_data(report: PlanReport, title: str) -> dict[str, Any]:
         "peaks": report.peaks,
         "points": [point._asdict() for point in report.points],
         "peakStep": report.contents.peak_position,
-        "loops": steps.loops,
-        "steps": _columns(steps.calls, Work._fields),
+        "loops": steps.outline.loops,
+        "steps": _columns(steps.calls, PlannedCall._fields),
         "buffers": _columns(report.contents.holdings, Holding._fields),
     }
 

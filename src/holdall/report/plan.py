@@ -23,7 +23,7 @@ OVERHEAD, GAPS = "Python and data", "gaps"
 
 
 class PlanReport:
-    """Each part is worked out once, when it is first asked for. `points` and `batches` take several searches."""
+    """Explains a plan. Each part is worked out once, when asked for; `points` and `batches` take searches."""
 
     def __init__(self, plan: PlanSummary, allowance: Allowance | None = None) -> None:
         plan = plan.largest_stage or plan
@@ -57,10 +57,10 @@ class PlanReport:
 
     @property
     def unit(self) -> str:
-        return "step" if any(work.phase == Phase.UPDATE for work in self.steps.calls) else "run"
+        return "step" if any(call.phase == Phase.UPDATE for call in self.steps.calls) else "run"
 
     def cause(self) -> str:
-        """What takes the memory when nothing holds it back."""
+        """A sentence on what takes the memory when nothing holds it back."""
         parts = self.peaks["unbudgeted"]
         total, (first, second) = sum(parts.values()), sorted(Kind, key=lambda kind: -parts[kind])[:2]
         named = [first] + [second] * (parts[second] > parts[first] / 4)
@@ -68,9 +68,9 @@ class PlanReport:
         return f"With no budget a {self.unit} takes {format_size(total)}, of which {largest}."
 
     def levers(self) -> str:
-        """What this plan does to need less."""
+        """A sentence on what this plan does to need less."""
         plan, done = self.plan, []
-        if tiled := sum(work.iterations > 1 for work in self.steps.calls):
+        if tiled := sum(call.iterations > 1 for call in self.steps.calls):
             done.append(f"cuts {tiled:,} of its {counted(len(self.steps.calls), 'kernel call')} into pieces")
         if plan.recomputed_flops:
             done.append(
@@ -105,8 +105,8 @@ class PlanReport:
         layers = Counter[str]()
         for each in self.contents.at_peak():
             layers[each.layer] += each.size
-        work = self.steps.calls[self.contents.peak_position]
-        yield from ("", f"by layer, during the {work.phase} {work.op} of {work.layer}")
+        call = self.steps.calls[self.contents.peak_position]
+        yield from ("", f"by layer, during the {call.phase} {call.op} of {call.layer}")
         listed = [each for each in layers.most_common(LISTED_LAYERS) if each[1] * 100 >= layers.total()]
         if others := len(layers) - len(listed):
             listed.append((counted(others, "other"), layers.total() - sum(size for _, size in listed)))

@@ -9,34 +9,34 @@ from itertools import islice
 from typing import Any
 
 from holdall.io.atomic import atomic_write
-from holdall.report.steps import PlanSteps, Work
+from holdall.report.steps import PlannedCall, PlanSteps
 from holdall.runtime.profiler import Profiler
 
 EVENTS_IN_A_WRITE = 256
-_GROUPS: dict[str, Callable[[Work], str]] = {
-    "ops": lambda work: work.op,
-    "shapes": lambda work: f"{work.op} {work.shapes}",
-    "layers": lambda work: work.layer,
-    "phases": lambda work: work.phase,
+_GROUPS: dict[str, Callable[[PlannedCall], str]] = {
+    "ops": lambda call: call.op,
+    "shapes": lambda call: f"{call.op} {call.shapes}",
+    "layers": lambda call: call.layer,
+    "phases": lambda call: call.phase,
 }
 
 
 def profile_figures(profiler: Profiler, steps: PlanSteps) -> dict[str, Any]:
-    """The mean of the runs. Each group's rows start with the costliest."""
+    """The time of a mean run, by op, shape, layer and phase. Each group's rows start with the costliest."""
     seconds, waits = (profiler.totals / (1e9 * profiler.runs)).T.tolist()
     figures = {"runs": profiler.runs, "kernel_seconds": sum(seconds), "disk_wait_seconds": sum(waits)}
     for group, key in _GROUPS.items():
         sums: dict[str, dict[str, Any]] = defaultdict(lambda: {"seconds": 0.0, "calls": 0, "flops": 0, "bytes": 0})
-        for work, taken in zip(steps.calls, seconds, strict=False):
-            row = sums[key(work)]
-            for column, amount in zip(row, (taken, work.iterations, work.flops, work.touched_bytes), strict=True):
+        for call, taken in zip(steps.calls, seconds, strict=False):
+            row = sums[key(call)]
+            for column, amount in zip(row, (taken, call.iterations, call.flops, call.touched_bytes), strict=True):
                 row[column] += amount
         figures[group] = sorted(({"name": name, **row} for name, row in sums.items()), key=lambda row: -row["seconds"])
     return figures
 
 
 def save_trace(path: str, profiler: Profiler, steps: PlanSteps) -> None:
-    """Writes a few events at a time, since the budget still holds."""
+    """Writes the last run as a trace, a few events at a time, since the budget still holds."""
     events, opening = _trace_events(profiler, steps), '{"displayTimeUnit": "ms", "traceEvents": [\n'
     with atomic_write(path) as file:
         while some := list(islice(events, EVENTS_IN_A_WRITE)):
@@ -55,9 +55,9 @@ def _trace_events(profiler: Profiler, steps: PlanSteps) -> Iterator[dict[str, An
         if is_wait:
             yield {**span, "name": "waiting for the disk", "cat": "disk"}
             continue
-        work = steps.calls[position]
-        details = {"node": work.name, "layer": work.layer, "shapes": work.shapes, "pieces": work.iterations}
-        yield {**span, "name": work.op, "cat": work.phase, "args": details}
+        call = steps.calls[position]
+        details = {"node": call.name, "layer": call.layer, "shapes": call.shapes, "pieces": call.iterations}
+        yield {**span, "name": call.op, "cat": call.phase, "args": details}
         if held[position] != shown:
             shown = held[position]
             yield {"ph": "C", **moment, "name": "memory", "args": {"bytes": shown}}

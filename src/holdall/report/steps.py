@@ -1,4 +1,4 @@
-"""A plan in the model's terms: what each step does, and what each buffer holds. It is worked out when asked for."""
+"""A plan's kernel calls in the model's terms, worked out when they are asked for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from holdall.plan.problem import live_bytes
 from holdall.report.attribution import Phase, attribute
 
 
-class Work(NamedTuple):
+class PlannedCall(NamedTuple):
     """One kernel call of a plan. The figures are for all its `iterations`, and the shapes are of whole operands."""
 
     name: str
@@ -29,26 +29,28 @@ class Work(NamedTuple):
 
 
 class PlanSteps:
+    """The kernel calls of a plan in their order, each with its layer, phase and cost."""
+
     def __init__(self, origin: Origin) -> None:
         compiler, bindings, _, sized = origin
         self.bound, self.sized = compiler.bind(bindings), sized
-        self.lowered, self._outline = compiler.lowered, sized.outline
+        self.lowered, self.outline = compiler.lowered, sized.outline
         self.attribution = attribute(self.lowered)
 
     @cached_property
-    def calls(self) -> list[Work]:
+    def calls(self) -> list[PlannedCall]:
         operands = [self._operands(signature) for signature in self.lowered.signatures]
-        outline, (layers, phases, _) = self._outline, self.attribution
+        outline, (layers, phases, _) = self.outline, self.attribution
         steps = []
         for index, iterations, recomputed in zip(outline.calls, outline.iterations, outline.recomputed, strict=True):
             call, flops = self.lowered.calls[index], int(self.bound.flops[index])
             op, (shapes, touched) = self.lowered.signatures[call.signature].kernel, operands[call.signature]
             phase = Phase.RECOMPUTED if recomputed else phases[index]
-            steps.append(Work(call.name, op, shapes, layers[index], phase, iterations, flops, touched))
+            steps.append(PlannedCall(call.name, op, shapes, layers[index], phase, iterations, flops, touched))
         return steps
 
     def _operands(self, signature: Signature) -> tuple[str, int]:
-        """Their shapes, and the bytes that the call reads and writes."""
+        """The shapes of a call's operands as text, and the bytes that it reads and writes."""
         shapes, sizes = [], []
         for layout in signature.layouts:
             shape = tuple(map(self.bound.number, layout.shape))
@@ -60,15 +62,11 @@ class PlanSteps:
         reads = signature.input_count
         return f"{_listed(shapes[:reads])} -> {_listed(shapes[reads:])}".lstrip(), sum(sizes)
 
-    @property
-    def loops(self) -> list[tuple[int, int, int]]:
-        return self._outline.loops
-
     def held_bytes(self) -> Array:
-        """At each position: what lives in the arena, and all that is held outside it."""
+        """The bytes held at each position: what lives in the arena, and all that is outside it."""
         sized = self.sized
         spans = np.vstack([sized.lifetimes, sized.rows[sized.arena_rows, 2]]).T.tolist()
-        return live_bytes(spans, len(self._outline.calls))[:-1] + sized.fixed_bytes
+        return live_bytes(spans, len(self.outline.calls))[:-1] + sized.fixed_bytes
 
 
 def _listed(shapes: list[str]) -> str:

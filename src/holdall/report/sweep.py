@@ -34,7 +34,7 @@ class Allowance(NamedTuple):
 
     @property
     def unit_bytes(self) -> int:
-        """A process is measured no more finely than in mebibytes."""
+        """The precision of a budget. A process is measured no more finely than in mebibytes."""
         return MIB if self.overhead_bytes else 1
 
     def budget_for(self, peak_bytes: int) -> int:
@@ -42,7 +42,7 @@ class Allowance(NamedTuple):
 
 
 class Point(NamedTuple):
-    """`estimated_seconds` are those of the planner's nominal machine."""
+    """What one budget costs. `estimated_seconds` are those of the planner's nominal machine."""
 
     budget_bytes: int
     peak_bytes: int
@@ -54,7 +54,7 @@ class Point(NamedTuple):
 
 
 class Batches(NamedTuple):
-    """The largest that fits at all, and the largest for which nothing is tiled, recomputed or moved; 0 if none does."""
+    """The largest batch that fits, and the largest with nothing tiled, recomputed or moved; 0 if none does."""
 
     budget_bytes: int
     largest: int
@@ -63,6 +63,8 @@ class Batches(NamedTuple):
 
 
 class Sweep:
+    """Plans the same work again at other budgets and batch sizes."""
+
     def __init__(self, plan: PlanSummary, allowance: Allowance) -> None:
         compiler, self._bindings, _, self._current = plan.origin
         self._compiler = compiler.with_settings(compiler.settings)  # A copy, since its session may be planning too.
@@ -70,7 +72,7 @@ class Sweep:
         self.unbudgeted = self._compiler.sized(self._bound, None)
 
     def points(self) -> list[Point]:
-        """From the plan of `min` to the one that needs no budget, with round budgets at even ratios between."""
+        """The costs at round budgets in even ratios, from the plan of `min` to the one that needs no budget."""
         allowance, smallest, free = self._allowance, self._compiler.sized(self._bound, "min"), self.unbudgeted
         least, most = allowance.budget_for(smallest.peak_bytes), allowance.budget_for(free.peak_bytes)
         current = min(allowance.budget_bytes or most, most)
@@ -94,12 +96,11 @@ class Sweep:
         if not (sized.read_bytes or sized.written_bytes or sized.outline.loops):  # It may be made for other sizes.
             tasks = self._bound.tasks()
             seconds = sum(tasks[call].seconds for call in sized.outline.calls)
-        recomputed_flops = int(self._bound.flops[sized.encoded.recomputed].sum())
-        traffic = sized.read_bytes, sized.written_bytes
-        return Point(budget_bytes, sized.peak_bytes, seconds, recomputed_flops, *traffic, sized is self._current)
+        costs = sized.recomputed_flops(self._bound), sized.read_bytes, sized.written_bytes
+        return Point(budget_bytes, sized.peak_bytes, seconds, *costs, sized is self._current)
 
     def batches(self) -> Batches | None:
-        """None without a budget, or if the inputs' first axis is fixed."""
+        """The largest batches that fit, or None without a budget or if the inputs' first axis is fixed."""
         firsts = [each.shape[0] for each in self._compiler.lowered.inputs.values() if each.shape]
         batch = self._bindings.get(symbol_name(firsts[0]) or "") if firsts else None
         budget, overhead, _ = self._allowance

@@ -12,7 +12,7 @@ REMEMBERED_RUNS = 32
 
 
 class Arena(ForkAware):
-    """Whoever holds `lock` may use it. Nothing in it outlives a run."""
+    """A block of working memory, for whoever holds `lock`. Nothing in it outlives a run."""
 
     def __init__(self) -> None:
         self.lock = Lock()
@@ -25,7 +25,7 @@ class Arena(ForkAware):
         return len(self._memory)
 
     def take(self, needed: int, most: int | None) -> Array:
-        """From `needed` to `most` bytes. It shrinks once no recent run has needed half of it."""
+        """Returns from `needed` to `most` bytes. The block shrinks once no recent run has needed half of it."""
         self._recent.append(needed)
         useful = 2 * max(self._recent)
         if not needed <= len(self._memory) <= (useful if most is None else min(useful, most)):

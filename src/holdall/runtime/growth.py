@@ -19,7 +19,7 @@ from holdall.runtime.staging import StagedRuns
 
 
 class GrowingSession(Session):
-    """The plan for the `largest` shapes serves all smaller ones, with its own steps and offsets.
+    """A session whose plan for the `largest` shapes serves all smaller ones, with the same steps and offsets.
 
     That plan writes nothing to disk and cuts no call whose sizes vary, so its loops and transfers hold for any sizes.
     It is verified again for each.

@@ -16,6 +16,8 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Options:
+    """The options of a session, as the user gave them. `compile` says what each means."""
+
     budget: int | str | None = None
     threads: int | None = None
     spill: bool = True

@@ -12,7 +12,7 @@ TRACED_EVENTS = 1 << 16
 
 
 class Profiler:
-    """Follows the first plan that runs, or the stage with the most arithmetic.
+    """Times the kernel calls of the first plan that runs, or of the stage with the most arithmetic.
 
     Its first run loads the weights, and so counts only if it is the only one.
 
@@ -40,15 +40,15 @@ class Profiler:
 
     @property
     def runs(self) -> int:
-        """How many `totals` add up."""
+        """How many runs `totals` add up."""
         return max(self._started - 1, 1)
 
     @property
     def events(self) -> Array:
-        """Of the last run: a position, 1 for a wait or 0 for a call, and the nanoseconds at its start and end."""
+        """The last run's events: a position, 1 for a wait or 0 for a call, and its start and end in nanoseconds."""
         return self._events[: self._last.event_count]
 
     @property
     def lost_events(self) -> int:
-        """Those at the end of the last run for which there was no room. `totals` include them."""
+        """How many of the last run's events there was no room for. `totals` include them."""
         return max(self._last.event_count - TRACED_EVENTS, 0)

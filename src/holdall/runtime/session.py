@@ -48,14 +48,14 @@ PLANNING_SHARE = 8  # It is given at most this part of the budget, or of what re
 
 
 class Session(ForkAware):
-    """Calls from several threads take turns.
+    """Plans and runs one graph with its weights, inside a budget. Calls from several threads run one at a time.
 
     Once it has met more than a few sets of shapes, its plans leave some of the budget for the cache that holds them.
 
     Args:
         graph_for: Gives a graph for shapes that break `graph`'s assumptions.
         like: A session of the same graph and store, whose compiled form this one shares.
-        arena: One to take turns in with other sessions.
+        arena: An arena to share with other sessions.
         new_compiler: Makes the compiler of the graph, or of each of its stages.
     """
 
@@ -91,7 +91,11 @@ class Session(ForkAware):
         first_phase = partial(self._compiled, graph, store)
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
-        elif self._budget is None and self._settings.workers > 1 and (mapped := self._state.mapped(_factors(graph))):
+        elif (
+            self._budget is None
+            and self._settings.workers > 1
+            and (mapped := self._state.mapped(_product_weights(graph)))
+        ):
             # The other cores are idle meanwhile, and faults on these pages would be a fifth of the first run.
             self._compiler = _native.while_paging_in(mapped, first_phase)
         else:
@@ -160,19 +164,19 @@ class Session(ForkAware):
 
     def plan(self, shapes: Mapping[str, Any]) -> PlanSummary:
         checked = checked_shapes(shapes, self._compiler.inputs)
-        with self._turn(checked):
+        with self._locked(checked):
             return self._executable(checked).plan
 
-    def turn(self, feed: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    def locked(self, feed: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
         """Keeps other threads out, for a caller that changes the weights around a run on this feed."""
         if self._share is None:
             return self._lock
-        return self._turn({name: array.shape for name, array in converted(feed, self._compiler.inputs).items()})
+        return self._locked({name: array.shape for name, array in converted(feed, self._compiler.inputs).items()})
 
-    def _turn(self, shapes: Shapes) -> contextlib.AbstractContextManager[None]:
+    def _locked(self, shapes: Shapes) -> contextlib.AbstractContextManager[None]:
         if self._share is None:
             return self._lock
-        return self._share.turn(tuple(shapes.values()), partial(self._plans_inside, shapes))
+        return self._share.locked(tuple(shapes.values()), partial(self._plans_inside, shapes))
 
     def _plans_inside(self, shapes: Shapes | None, budget: int) -> dict[Hashable, PlanSummary | None]:
         """Takes a new share of the process's memory, and plans these shapes. With none, it claims the whole share."""
@@ -192,7 +196,7 @@ class Session(ForkAware):
         self._share = None
 
     def output_shapes(self, shapes: Mapping[str, Any]) -> Shapes:
-        """Those that are known before a run: all, or for a run in stages none."""
+        """The outputs' shapes that are known before a run: all, or for a run in stages none."""
         executable = self._straight(shapes)
         return executable.output_shapes if executable else {}
 
@@ -204,7 +208,7 @@ class Session(ForkAware):
 
     def _straight(self, shapes: Mapping[str, Any]) -> Executable | None:
         checked = checked_shapes(shapes, self._compiler.inputs)
-        with self._turn(checked):
+        with self._locked(checked):
             executable = self._executable(checked)
             return executable if isinstance(executable, Executable) else None
 
@@ -242,7 +246,7 @@ class Session(ForkAware):
                 del self._executables[key]
 
     def _for_empty(self, graph: Graph, names: tuple[str, ...]) -> Compiler | Staged:
-        """The other sizes stay symbolic, so that an empty cache does not cost an import for each length of prompt."""
+        """Compiles with the named sizes at 0. The rest stay symbolic, so one import serves every prompt."""
         if self._emptied is None or self._emptied[0] != names:
             try:
                 self._emptied = names, self._compiled(graph.rebuilt(dict.fromkeys(names, 0)), self.weights.current)
@@ -251,13 +255,13 @@ class Session(ForkAware):
         return self._emptied[1]
 
     def run(self, feed: Mapping[str, Any], into: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """The outputs. The graph's updates are applied all together, or not at all.
+        """Runs the graph and returns its outputs. Its updates are applied all together, or not at all.
 
         An output is written straight to its array in `into`, if that fits it and overlaps no other.
         """
         arrays = converted(feed, self._compiler.inputs)
         shapes = {name: array.shape for name, array in arrays.items()}
-        with self._turn(shapes), self._arena.lock:
+        with self._locked(shapes), self._arena.lock:
             state = self.weights
             state.intact()
             executable = self._executable(shapes)
@@ -319,12 +323,12 @@ class Session(ForkAware):
         return outputs
 
     def on_each_thread(self, callback: Callable[[int], object]) -> None:
-        """Calls it on each thread of a run, with that thread's number. The caller's is 0."""
+        """Calls `callback` on each thread of a run, with that thread's number. The caller's is 0."""
         with self._lock:
             self._team.on_each_thread(callback)
 
     def free_arena(self) -> None:
-        """Until the next run."""
+        """Releases the arena; the next run allocates it again."""
         self._arena.free()
 
     def close(self) -> None:
@@ -338,7 +342,7 @@ class Session(ForkAware):
             self._executables.clear()
 
 
-def _factors(graph: Graph) -> list[str]:
+def _product_weights(graph: Graph) -> list[str]:
     """The weights that a product reads whole, in the order of their use. Of a table, a run may read only a row."""
     rights = (node.inputs[1] for node in graph.nodes if isinstance(node.primitive, Bilinear))
     values = (x.node.inputs[0] if x.node and isinstance(x.node.primitive, Transpose) else x for x in rights)

@@ -35,7 +35,7 @@ class Claim(NamedTuple):
 
 
 class _Pool:
-    """Its lock is taken before any session's."""
+    """All the shares of the process. Its lock is taken before any session's."""
 
     def __init__(self) -> None:
         self.lock, self._total_bytes = Lock(), 0
@@ -71,7 +71,7 @@ class Share:
         self._admitted: set[Hashable] = set()  # The shapes whose plans the claim covers.
 
     @contextlib.contextmanager
-    def turn(self, shapes: Hashable, planner: Planner) -> Iterator[None]:
+    def locked(self, shapes: Hashable, planner: Planner) -> Iterator[None]:
         """Holds the session's lock, once the other sessions have left room for the plan of these shapes."""
         while True:
             with self.state.lock:
@@ -124,7 +124,7 @@ class Share:
             self._claim = Claim(0, self.state.own_bytes)
 
     def _even_share(self, total_bytes: int, others: Sequence[Share]) -> int:
-        """With what the others do not use of theirs."""
+        """An even share of the memory, with what the others do not use of theirs."""
         wants = [(x._claim.fixed_bytes if x.arena is self.arena else sum(x._claim), x._least_bytes) for x in others]
         for index, (wanted, least) in enumerate(sorted(wants)):
             total_bytes -= min(wanted, max(total_bytes // (len(wants) - index + 1), least))

@@ -31,12 +31,12 @@ def default_folder() -> Path:
 
 
 def new_disk(direct: bool, held_bytes: int) -> _native.Disk:
-    """Dirty pages cannot be reclaimed, so they may take only a share of the memory that is left."""
+    """Makes the I/O queue. Dirty pages cannot be reclaimed, so they get a quarter of the memory that is left."""
     return _native.Disk(direct, max((auto_budget() - held_bytes) // 4, SMALLEST_DIRTY_LIMIT))
 
 
 def bypass_cache(descriptor: int) -> None:
-    """Where the file system cannot, the transfers still work, through the cache."""
+    """Asks for direct I/O. Where the file system has none, transfers still work, through the cache."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | getattr(os, "O_DIRECT", 0))
 
@@ -54,7 +54,7 @@ def file_system(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> str:
 
 
 class SpillFile:
-    """The system frees its space when the descriptor closes, however the process ends."""
+    """A file with no name, whose space the system frees however the process ends."""
 
     def __init__(self, folder: Path, disk: _native.Disk, direct: bool) -> None:
         self.folder, self.size, self._disk = folder, 0, disk

@@ -47,7 +47,7 @@ class Room(NamedTuple):
 Launch: TypeAlias = Callable[[Executable | None, Mapping[str, Array], Mapping[str, Array], Room], dict[str, Array]]
 
 
-class _Compiled:
+class _CompiledStage:
     """One stage, for one choice of which of its inputs are weights."""
 
     def __init__(self, staged: Staged, stage: Stage, weights: Sequence[str | None]) -> None:
@@ -69,14 +69,16 @@ class _Compiled:
                 compiler = self._compile(sizes)
             roomy = None
             if plan and isinstance(room, int) and plan.plan.peak_bytes > room:
-                with contextlib.suppress(BudgetError):  # What a loop stacks would else bring a search at each turn.
+                with contextlib.suppress(
+                    BudgetError
+                ):  # What a loop stacks would else bring a search at each iteration.
                     roomy = compiler.executable(bindings, room * 3 // 4)
             self._plans[key] = roomy or compiler.executable(bindings, room)
         return self._plans.use(key)
 
 
 def _suits(plan: PlanSummary, room: int) -> bool:
-    """Whether it fits, and was not made for so much less that another could be faster."""
+    """Whether a plan fits the room, and was not made for so much less that another could be faster."""
     made_for = plan.origin.budget
     is_cramped = isinstance(made_for, int) and room > 2 * made_for
     return plan.peak_bytes <= room and not is_cramped
@@ -98,7 +100,7 @@ def _straight(stage: Stage, weights: Sequence[str | None], sizes: Sizes) -> Grap
 
 
 class Staged:
-    """What `Compiler` is to a straight graph."""
+    """Compiles a graph that has branches or loops, one stage at a time. It stands in for a `Compiler`."""
 
     def __init__(self, graph: Graph, weights: Weights, settings: Settings, new_compiler: NewCompiler) -> None:
         self._new_compiler = new_compiler
@@ -106,7 +108,7 @@ class Staged:
         self.weights = {name: weights[name] for name in graph.parameters}
         self.inputs = {name: value.type for name, value in graph.inputs.items()}
         self._assumptions = [x for x in graph.assumptions if not is_measured(x.difference)]
-        self._compiled: weakref.WeakKeyDictionary[Stage, dict[object, _Compiled]] = weakref.WeakKeyDictionary()
+        self._compiled: weakref.WeakKeyDictionary[Stage, dict[object, _CompiledStage]] = weakref.WeakKeyDictionary()
 
     def with_settings(self, settings: Settings) -> Staged:
         return Staged(self.graph, self.weights, settings, self._new_compiler)
@@ -121,14 +123,14 @@ class Staged:
         graph = optimized(graph, self.settings.rewriter)
         return self._new_compiler(graph, self.weights, self.settings, self.graph.updates.keys())
 
-    def compiled(self, stage: Stage, weights: tuple[str | None, ...]) -> _Compiled:
+    def compiled(self, stage: Stage, weights: tuple[str | None, ...]) -> _CompiledStage:
         forms = self._compiled.setdefault(stage, {})
         if weights not in forms:  # Nothing in it may keep its key, or this object, alive.
-            forms[weights] = _Compiled(weakref.proxy(self), weakref.proxy(stage), weights)
+            forms[weights] = _CompiledStage(weakref.proxy(self), weakref.proxy(stage), weights)
         return forms[weights]
 
     def idle_bytes(self, used: Collection[str] = ()) -> tuple[int, int]:
-        """Of the weights other than these: the bytes that must stay in memory, and those that can leave it."""
+        """The bytes of the weights that are not `used`: those that must stay in memory, and those that can go."""
         totals = [0, 0]
         for name, weight in self.weights.items():
             if name in self.graph.updates and name not in used:
@@ -146,9 +148,9 @@ class StagedRuns:
 
     @cached_property
     def plan(self) -> PlanSummary:
-        """Of the stages that come before the first measured size, with each branch and one turn of each loop."""
+        """A forecast up to the first measured size, with each branch and one iteration of each loop."""
         forecast = _Forecast(self)
-        with contextlib.suppress(_Unknown):
+        with contextlib.suppress(_SizesUnknown):
             forecast.outputs({name: _Item(bound(each, self.sizes)) for name, each in self.staged.inputs.items()})
         if forecast.minimum_bytes:
             raise self.refusal(forecast.minimum_bytes)
@@ -157,7 +159,7 @@ class StagedRuns:
     def run(
         self, feed: Mapping[str, Array], into: Mapping[str, Array], weights: Weights, launch: Launch
     ) -> tuple[dict[str, Array], Callable[[], PlanSummary]]:
-        """The outputs, and what gives the figures of the stages that ran."""
+        """Runs the stages. Returns the outputs, and a function that gives the figures of those that ran."""
         run = _Run(self, into, weights, launch)
         try:
             outputs = run.outputs({name: _Item(ValueType(x.dtype, x.shape), x) for name, x in feed.items()})
@@ -179,17 +181,17 @@ class StagedRuns:
 
 
 class _Item:
-    """An array, the name of a weight, or only a type. One that the run made counts in `tally` while it lives."""
+    """An array, the name of a weight, or only a type. One that the run made counts in `live` while it lives."""
 
     __slots__ = ("__weakref__", "is_own", "source", "type")
 
-    def __init__(self, value_type: ValueType, source: Array | str | None = None, tally: _Tally | None = None):
-        self.type, self.source, self.is_own = value_type, source, tally is not None
-        if tally:
-            tally.add(self)
+    def __init__(self, value_type: ValueType, source: Array | str | None = None, live: _LiveItems | None = None):
+        self.type, self.source, self.is_own = value_type, source, live is not None
+        if live:
+            live.add(self)
 
 
-class _Tally:
+class _LiveItems:
     """The bytes of the items that live. No Python code runs when one goes, since a Ctrl-C there would be lost."""
 
     def __init__(self) -> None:
@@ -207,8 +209,8 @@ class _Tally:
         return self._total
 
 
-class _Figures:
-    """Of the stages of one run."""
+class _StageTotals:
+    """Adds up the figures of the stages of one run."""
 
     def __init__(self, staged: Staged) -> None:
         self.peak_bytes = self._plain_bytes = 0
@@ -225,7 +227,7 @@ class _Figures:
             self._largest = plan
 
     def plan(self) -> PlanSummary:
-        """With the buffers of the largest stage."""
+        """The figures of the whole run, with the buffers of its largest stage."""
         largest = self._largest or self._staged.compiler(Graph({}, {}, (), {})).executable({}, None).plan
         figures: dict[str, Any] = {**self._added, **self._most}
         figures["weight_bytes"] = sum(weight.nbytes for weight in self._staged.weights.values())
@@ -239,14 +241,14 @@ class _Budgeted(Walk[_Item]):
 
     def __init__(self, runs: StagedRuns) -> None:
         self.staged, self.sizes, self.budget = runs.staged, runs.sizes, runs.budget
-        self.tally = _Tally()
-        self.figures = _Figures(runs.staged)
+        self.live = _LiveItems()
+        self.figures = _StageTotals(runs.staged)
 
     def weight(self, name: str) -> _Item:
         return _Item(self.staged.weights[name].type, name)
 
     def outputs(self, feed: Mapping[str, _Item]) -> dict[str, _Item]:
-        """Each is the caller's own: not an input, a weight, or another output."""
+        """Walks the graph. Each output is the caller's own: not an input, a weight, or another output."""
         results = self.results(self.staged.course, [feed[name] for name in self.staged.inputs], self.sizes)
         outputs: dict[str, _Item] = {}
         for name in self.staged.graph.outputs:
@@ -256,7 +258,7 @@ class _Budgeted(Walk[_Item]):
 
     def fitted(self, stage: Stage, operands: Sequence[_Item], sizes: Sizes) -> tuple[Executable, Room]:
         compiled = self.staged.compiled(stage, tuple(x.source if isinstance(x.source, str) else None for x in operands))
-        budget, beside = self.budget, self.tally.held_bytes() + compiled.idle[0]
+        budget, beside = self.budget, self.live.held_bytes() + compiled.idle[0]
         try:
             executable = compiled.executable(sizes, max(budget - beside, 0) if isinstance(budget, int) else budget)
         except BudgetError as error:
@@ -266,8 +268,8 @@ class _Budgeted(Walk[_Item]):
         return executable, room
 
     def room(self, nbytes: int, idle: tuple[int, int]) -> Room:
-        """What holding so many more bytes leaves."""
-        budget, needed = self.budget, self.tally.held_bytes() + idle[0] + nbytes
+        """The room that is left beside `nbytes` more. It raises BudgetError if they do not fit."""
+        budget, needed = self.budget, self.live.held_bytes() + idle[0] + nbytes
         if isinstance(budget, int) and needed > budget:
             raise BudgetError("", needed)
         keeps_weights = budget is None or (budget != "min" and needed + idle[1] <= budget)
@@ -287,7 +289,7 @@ class _Run(_Budgeted):
         sources = zip(stage.graph.inputs, (item.source for item in operands), strict=True)
         feed = {key: source for key, source in sources if isinstance(source, np.ndarray)}
         outputs = self._launch(executable, feed, self._into if stage is self.staged.course.stages[-1] else {}, room)
-        return {key: _Item(ValueType(x.dtype, x.shape), x, self.tally) for key, x in outputs.items()}
+        return {key: _Item(ValueType(x.dtype, x.shape), x, self.live) for key, x in outputs.items()}
 
     def numbers(self, item: _Item) -> Array:
         assert item.source is not None
@@ -301,11 +303,11 @@ class _Run(_Budgeted):
                 self._weights[piece.source].read_into(row.view(np.uint8))
             else:
                 row[:] = self.numbers(piece).reshape(-1)
-        return _Item(whole, array, self.tally)
+        return _Item(whole, array, self.live)
 
 
-class _Unknown(Exception):
-    """From here on, sizes depend on data."""
+class _SizesUnknown(Exception):
+    """Ends a forecast at the point from which sizes depend on data."""
 
 
 class _Forecast(_Budgeted):
@@ -322,10 +324,10 @@ class _Forecast(_Budgeted):
         return {key: self._made(y.type, sizes) for key, y in outputs.items()}
 
     def _made(self, declared: ValueType, sizes: Sizes) -> _Item:
-        return _Item(ValueType(declared.dtype, tuple(evaluate(n, sizes) for n in declared.shape)), None, self.tally)
+        return _Item(ValueType(declared.dtype, tuple(evaluate(n, sizes) for n in declared.shape)), None, self.live)
 
     def numbers(self, item: _Item) -> Array:
-        raise _Unknown
+        raise _SizesUnknown
 
     def stacked(self, pieces: Sequence[_Item], whole: ValueType) -> _Item:
         try:
@@ -336,23 +338,25 @@ class _Forecast(_Budgeted):
 
     def chosen(self, cond: Cond, branches: Sequence[Course], inputs: Sequence[_Item], sizes: Sizes) -> list[_Item]:
         for branch in branches:
-            with contextlib.suppress(InputError, _Unknown):  # A branch need not fit sizes for which it is not taken.
+            with contextlib.suppress(
+                InputError, _SizesUnknown
+            ):  # A branch need not fit sizes for which it is not taken.
                 self.results(branch, inputs[1:], sizes)
         if cond.measures:
-            raise _Unknown
+            raise _SizesUnknown
         return [self._made(each, sizes) for each in cond.results]
 
     def repeated(self, loop: Loop, body: Course, inputs: Sequence[_Item], sizes: Sizes) -> list[_Item]:
-        """A later turn holds what the one before it made, as well as the first values."""
+        """Plans two iterations, since a later one holds what the one before made, and the first values too."""
         carried, fixed = inputs[1 : 1 + loop.carried], inputs[1 + loop.carried :]
         stacks = () if loop.measures else loop.results[loop.carried :]
         pieces = [self._made(each, sizes) for each in stacks]
-        with contextlib.suppress(InputError, _Unknown):
+        with contextlib.suppress(InputError, _SizesUnknown):
             self.iteration(body, carried, fixed, sizes)
             before = [self._made(item.type, {}) for item in inputs[: 1 + loop.carried]]
             self.iteration(body, before[1:], fixed, sizes)
         if loop.measures:
-            raise _Unknown
+            raise _SizesUnknown
         return [
             *(self._made(x, sizes) for x in loop.results[: loop.carried]),
             *(self.stacked((), x.type) for x in pieces),

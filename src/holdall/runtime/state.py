@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ Place = Array | tuple[int, int]
 
 
 class InMemory(Weight):
-    """Bytes that runs change."""
+    """A weight in our own memory, where runs change it."""
 
     def __init__(self, source: Weight) -> None:
         self.type, self.raw = source.type, _native.allocate(source.nbytes)
@@ -42,6 +42,8 @@ class InMemory(Weight):
 
 
 class Spilled(Weight):
+    """A weight in the spill file, where runs change it."""
+
     def __init__(self, source: Weight, file: SpillFile, offset: int, *, zeroed: bool) -> None:
         self.type, self.file, self.offset = source.type, file, offset
         if not (zeroed and isinstance(source, ZeroWeight)):
@@ -75,6 +77,8 @@ class Snapshot(Weight):
 
 
 class State(Mapping[str, Weight], ForkAware):
+    """The weights of one session, which it moves to where each plan wants them. A lookup gives a snapshot."""
+
     def __init__(
         self, store: Weights, changing: Iterable[str], folder: Path, disk: _native.Disk, direct_io: bool
     ) -> None:
@@ -82,7 +86,7 @@ class State(Mapping[str, Weight], ForkAware):
         self.current = dict(store)
         self.folder, self.disk, self._direct_io = folder, disk, direct_io
         self.torn = False
-        self._changing = set(changing)
+        self.changing = set(changing)
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
         self._direct_files: dict[OpenFile, OpenFile] = {}
@@ -91,7 +95,7 @@ class State(Mapping[str, Weight], ForkAware):
         ForkAware.__init__(self)
 
     def _leave_file(self) -> None:
-        """Weights that are in it stay readable, and move to a new one when a plan next wants them in a file."""
+        """Gives up the spill file. Weights in it stay readable, and move when a plan next wants them on disk."""
         self._has_forked = False
         self._file: SpillFile | None = None
         self._offsets: dict[str, int] = {}
@@ -99,7 +103,7 @@ class State(Mapping[str, Weight], ForkAware):
         self._temporaries = (0, 0)
 
     def before_fork(self) -> None:
-        """Neither side writes to the spill file again, so each keeps the weights as they stand now."""
+        """Ends all writing to the spill file, so that both sides keep the weights as they stand now."""
         self._has_forked = True
 
     def after_fork_in_child(self) -> None:
@@ -107,7 +111,7 @@ class State(Mapping[str, Weight], ForkAware):
 
     def __getitem__(self, name: str) -> Weight:
         with self.lock:
-            if name not in self._changing:
+            if name not in self.changing:
                 return self.current[name]
             return self._snapshots.get(name) or self._snapshots.setdefault(name, Snapshot(self, name))
 
@@ -118,15 +122,15 @@ class State(Mapping[str, Weight], ForkAware):
         return len(self.current)
 
     def intact(self) -> dict[str, Weight]:
-        if self.torn or (self.lock.abandoned and self._changing):
+        if self.torn or (self.lock.abandoned and self.changing):
             raise HoldallError(
                 "a step was cut off while it changed the weights, so they are lost; start from a saved model"
             )
         return self.current
 
     def detach_snapshots(self, *, spill: bool) -> None:
-        """To be called before the weights change. With `spill`, the copies take no memory."""
-        if not self._changing:
+        """Copies the weights that snapshots show, before they change. With `spill`, the copies go to disk."""
+        if not self.changing:
             return
         file = self._new_file() if spill and self._snapshots else None
         for name, snapshot in list(self._snapshots.items()):
@@ -137,7 +141,7 @@ class State(Mapping[str, Weight], ForkAware):
             del self._snapshots[name]
 
     def assign(self, weights: Weights, *, spill: bool) -> None:
-        """New numbers for all the weights that change."""
+        """Gives new numbers to all the weights that change."""
         with self.lock:
             self.detach_snapshots(spill=spill)
             self.current.update(weights)
@@ -184,7 +188,7 @@ class State(Mapping[str, Weight], ForkAware):
         """Takes out of memory the weights that a plan does not read."""
         read = {slot.name for slot, _ in externals if slot.home >= Home.HELD}
         self._arrays = {name: array for name, array in self._arrays.items() if name in read}
-        idle = [name for name in sorted(self._changing - read) if spill and isinstance(self.current[name], InMemory)]
+        idle = [name for name in sorted(self.changing - read) if spill and isinstance(self.current[name], InMemory)]
         self._reserve(idle, 0)
         for name in idle:
             self._in_file(name)
@@ -192,23 +196,19 @@ class State(Mapping[str, Weight], ForkAware):
     def spill_all(self) -> None:
         """Moves to the spill file each changing weight that is in no file yet."""
         with self.lock:
-            names = [x for x in sorted(self._changing) if not isinstance(self.current[x], FileWeight | Spilled)]
+            names = [x for x in sorted(self.changing) if not isinstance(self.current[x], FileWeight | Spilled)]
             self._reserve(names, 0)
             for name in names:
                 self._in_file(name)
 
     @property
-    def changing(self) -> Collection[str]:
-        return self._changing
-
-    @property
     def own_bytes(self) -> int:
-        """Of the changing weights that are in memory. It may be asked during a run."""
+        """The bytes of the changing weights that are in memory. It may be asked during a run."""
         return sum(each.resident_bytes for each in list(self.current.values()) if isinstance(each, InMemory))
 
     @property
     def mapped_bytes(self) -> int:
-        """Of the weights that are mapped from their files. It may be asked during a run."""
+        """The bytes of the weights that are mapped from their files. It may be asked during a run."""
         weights = self.current
         return sum(weights[name].nbytes for name in list(self._arrays) if isinstance(weights[name], FileWeight))
 
@@ -230,18 +230,18 @@ class State(Mapping[str, Weight], ForkAware):
         return places | {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
 
     def mapped(self, names: Iterable[str]) -> list[Array]:
-        """Those that runs will read from a mapping of their file, mapped now."""
-        kept = [name for name in names if name not in self._changing and isinstance(self.current[name], FileWeight)]
+        """Maps now those of the named weights that runs will read from a mapping of their file."""
+        kept = [name for name in names if name not in self.changing and isinstance(self.current[name], FileWeight)]
         return [self._in_memory(name, resident=False) for name in kept]
 
     def require_unchanged_files(self) -> None:
-        """Asked before a run, as a mapping past the end of its file kills the process, and again after it."""
+        """Raises if a model file has changed. Reading a mapping past its file's end would kill the process."""
         for file in self._files_read:
             file.require_unchanged()
 
     def _in_file(self, name: str) -> Place:
         weight = self.current[name]
-        if name in self._changing:
+        if name in self.changing:
             assert self._file
             if not isinstance(weight, Spilled) or weight.file is not self._file:
                 self.current[name] = Spilled(weight, self._file, self._offsets[name], zeroed=name in self._unwritten)
@@ -252,7 +252,7 @@ class State(Mapping[str, Weight], ForkAware):
         return self._reader(weight.file).descriptor, weight.offset
 
     def _reader(self, file: OpenFile) -> OpenFile:
-        """Direct reads need a descriptor of their own, since others read this one without alignment."""
+        """The file to stream from. Direct reads get their own descriptor, as others read without alignment."""
         link = f"/proc/self/fd/{file.descriptor}"
         if self._direct_io and file not in self._direct_files and os.path.exists(link):
             self._direct_files[file] = OpenFile(link)
@@ -261,7 +261,7 @@ class State(Mapping[str, Weight], ForkAware):
 
     def _in_memory(self, name: str, resident: bool) -> Array:
         weight = self.current[name]
-        if name in self._changing:
+        if name in self.changing:
             if not isinstance(weight, InMemory):
                 weight = self.current[name] = InMemory(weight)
             return weight.raw
@@ -284,5 +284,5 @@ class State(Mapping[str, Weight], ForkAware):
         return ModelError(f"cannot read weights from {path!r}: {reason}; restore the file and load it again")
 
     def release(self) -> None:
-        """Lets go of what can be had again."""
+        """Drops the arrays of unchanging weights, which can be mapped or made again."""
         self._arrays.clear()

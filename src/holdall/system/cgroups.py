@@ -21,12 +21,12 @@ def read_numbers(path: Path) -> list[int]:
 
 
 def read_table(path: Path) -> dict[str, int]:
-    """A file whose lines each start with a name and a number."""
+    """Reads a file whose lines each start with a name and a number."""
     return {line[0].rstrip(":"): int(line[1]) for line in read_words(path) if len(line) > 1 and line[1].isdecimal()}
 
 
 def folders(controller: str, root: Path) -> Iterator[Path]:
-    """This process's group and all that can be seen above it, since each may set a limit."""
+    """The folders of this process's group and of all that can be seen above it, since each may set a limit."""
     memberships = [" ".join(words).split(":", 2) for words in read_words(root / "proc/self/cgroup")]
     for words in read_words(root / "proc/self/mountinfo"):
         if len(words) < 10 or words[-3] not in ("cgroup", "cgroup2"):

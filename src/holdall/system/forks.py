@@ -15,20 +15,20 @@ _had_threads = False  # At the last fork.
 
 
 class ForkAware:
-    """Is told of each fork from the moment of this `__init__`, so a subclass calls it last."""
+    """An object that is told of each fork once this `__init__` has run, so a subclass calls it last."""
 
     def __init__(self) -> None:
         _living[id(self)] = self
 
     def before_fork(self) -> None:
-        """It must wait for nothing: other threads may hold any lock."""
+        """Runs in the parent. It must wait for nothing, since other threads may hold any lock."""
 
     def after_fork_in_child(self) -> None:
-        """No other thread runs yet."""
+        """Runs in the child, before it has any other thread."""
 
 
 class Lock(ForkAware):
-    """Reentrant. A child finds it free if another thread held it, and `abandoned` then says so."""
+    """A reentrant lock. A forked child finds it free if another thread held it, and `abandoned` then says so."""
 
     def __init__(self) -> None:
         self._lock, self.abandoned = threading.RLock(), False
@@ -52,7 +52,7 @@ def _each_living() -> list[ForkAware]:
 
 
 def _free_cached_properties() -> None:
-    """Python 3.11 computes each `cached_property` under one lock for all instances, which a lost thread may hold."""
+    """Renews the lock that Python 3.11 keeps for each `cached_property`, which a lost thread may hold."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("holdall.") and module]
     for kind in {each for module in modules for each in vars(module).values() if isinstance(each, type)}:
         for member in vars(kind).values():

@@ -56,12 +56,12 @@ def joining_note() -> str:
 
 
 class Ranks:
-    """This process alone."""
+    """The ranks of a job. This base class is a job of one process, which needs no MPI."""
 
     rank, size, local_size = 0, 1, 1
 
     def gathered(self, *numbers: float) -> NDArray[np.float64]:
-        """A row for each rank."""
+        """The numbers that each rank gave, as a row for each."""
         return np.array([numbers], np.float64)
 
     def agree_on(self, *numbers: float) -> bool:
@@ -69,11 +69,13 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on one rank, it raises the same error on all."""
+        """Makes an error in the block, on any one rank, the same error on all."""
         yield
 
 
 class World(Ranks):
+    """The ranks of an MPI job."""
+
     def __init__(self) -> None:
         self._mpi = require("mpi4py.MPI", "mpi", "training on several ranks")
         self._all = self._mpi.COMM_WORLD.Dup()  # The program's own messages cannot meet ours.
@@ -106,7 +108,7 @@ class World(Ranks):
             raise
 
     def average(self, source: NDArray[Any], target: NDArray[Any], topic: int) -> None:
-        """Of flat arrays. Ranks may bring one array in different pieces, so each bucket is what all have at hand."""
+        """Writes the ranks' mean of a flat array. Their pieces may differ, so a bucket is what all have at hand."""
         done = 0
         while done < len(source):
             count = self._roll_call(topic, min(len(source) - done, BUCKET_BYTES // source.itemsize))
@@ -115,7 +117,7 @@ class World(Ranks):
             done += count
 
     def _average_bucket(self, source: NDArray[Any], target: NDArray[Any]) -> None:
-        """Each rank adds up one part. MPI's own sum would choose its order, and so its bits, by the message's size."""
+        """Averages in rank order, a part on each rank. MPI's own sum would vary its bits with the size."""
         even = len(source) - len(source) % self.size
         if even:
             parts = target[:even].reshape(self.size, -1)
@@ -126,7 +128,7 @@ class World(Ranks):
             _mean_in_order(self._rows(source[even:]), target[even:])
 
     def _roll_call(self, topic: int, count: int, error: BaseException | None = None) -> int:
-        """The least of the ranks' counts."""
+        """Checks that all ranks are well and in step, and returns the least of their counts."""
         report = np.frombuffer(_described(error), np.uint8) if error else np.empty(0, np.uint8)
         topics, counts, report_sizes = self._rows(np.array([topic, count, len(report)], np.int64)).T
         if report_sizes.any():
@@ -149,7 +151,7 @@ class World(Ranks):
 
     @staticmethod
     def _wait(request: Any) -> None:
-        """MPI's own wait would keep a core busy for as long as another rank saves or plans."""
+        """Waits with naps, since MPI's own wait would keep a core busy while another rank saves or plans."""
         spin_until = time.monotonic() + SPIN_SECONDS
         while not request.Test():
             if time.monotonic() < spin_until:
@@ -169,7 +171,7 @@ def world(replicas: int = 0) -> World:
 
 
 def average_bytes(source: memoryview, target: memoryview, item_bytes: int, topic: int, replicas: int) -> None:
-    """What the step loop calls for a piece of an all-reduce."""
+    """Averages one piece of an all-reduce, for the native step loop."""
     dtype = next(each for each in _FLOATS if each.itemsize == item_bytes)
     world(replicas).average(np.frombuffer(source, dtype), np.frombuffer(target, dtype), topic)
 

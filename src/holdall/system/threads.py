@@ -21,7 +21,7 @@ def default_threads(root: Path = cgroups.ROOT) -> int:
 
 
 def new_team(workers: int) -> _native.Team:
-    """Threads for kernels. A wrong `HOLDALL_ISA` is reported here, where a command can show it, and not at import."""
+    """Makes the kernels' threads. A wrong `HOLDALL_ISA` is reported here, where a command can show it."""
     if (name := os.environ.get("HOLDALL_ISA")) and name.lower() not in (known := _native.available_isas()):
         raise InputError(f"HOLDALL_ISA is {name!r}, but this machine has {', '.join(known)}; pick one or unset it")
     return _native.Team(workers)

@@ -69,19 +69,19 @@ def not_equal(x: Variable, y: Variable, cond: Variable | None = None) -> Variabl
 
 @plain_settings
 def logical_and(x: Variable, y: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
-    """Where both hold."""
+    """True where both x and y are."""
     return LayerHelper("logical_and", name).op_into(out, "logical_and", {"X": x, "Y": y})
 
 
 @plain_settings
 def logical_or(x: Variable, y: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
-    """Where either holds."""
+    """True where x or y is."""
     return LayerHelper("logical_or", name).op_into(out, "logical_or", {"X": x, "Y": y})
 
 
 @plain_settings
 def logical_not(x: Variable, out: Variable | None = None, name: str | None = None) -> Variable:
-    """Where x does not hold."""
+    """True where x is false."""
     return LayerHelper("logical_not", name).op_into(out, "logical_not", {"X": x})
 
 
@@ -112,7 +112,7 @@ def cond(
     false_fn: Callable[[], Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """What one of the functions returns. They nest their results alike. Only ops that they make are conditional."""
+    """Runs one of two functions, by `pred`. They nest their results alike; only ops they make are conditional."""
     pred, helper = _checked_condition(pred, "cond"), LayerHelper("cond", name)
     blocks, results = [], []
     for function in (true_fn, false_fn):

@@ -20,7 +20,7 @@ def square_error_cost(input: Variable, label: Variable) -> Variable:
 def cross_entropy(
     input: Variable, label: Variable, soft_label: bool = False, ignore_index: int = IGNORED_LABEL
 ) -> Variable:
-    """The loss of each row of probabilities."""
+    """The cross-entropy of each row of probabilities."""
     attrs = {"soft_label": soft_label, "ignore_index": ignore_index}
     return LayerHelper("cross_entropy").op("cross_entropy", {"X": input, "Label": label}, "Y", **attrs)
 
@@ -35,7 +35,7 @@ def softmax_with_cross_entropy(
     return_softmax: bool = False,
     axis: int = -1,
 ) -> Variable | tuple[Variable, Variable]:
-    """The loss of each row of logits."""
+    """The cross-entropy of each row of logits."""
     helper = LayerHelper("softmax_with_cross_entropy")
     softmax_name = helper.new_name()
     loss, softmax = helper.block._append_new(

@@ -53,7 +53,7 @@ def _unary(op_type: str) -> Layer:
 
 def _elementwise(op_type: str) -> Layer:
     def layer(x: Variable, y: Variable, axis: int = -1, act: str | None = None, name: str | None = None) -> Variable:
-        """y is lined up with x from `axis` on, less its trailing 1s; -1 lines up their last axes."""
+        """Combines x and y entry by entry. y, less its trailing 1s, lines up from `axis` on, or with -1 at the end."""
         helper = LayerHelper(op_type, name)
         return helper.activated(helper.op(op_type, {"X": x, "Y": y}, axis=axis), act)
 
@@ -64,7 +64,7 @@ def _reduction(op_type: str) -> Layer:
     def layer(
         input: Variable, dim: int | Sequence[int] | None = None, keep_dim: bool = False, name: str | None = None
     ) -> Variable:
-        """Over the given axes, or over all, which gives the shape [1]."""
+        """Reduces over the given axes, or over all, which gives the shape [1]."""
         axes = listed(dim)
         return LayerHelper(op_type, name).op(op_type, {"X": input}, dim=axes, keep_dim=keep_dim, reduce_all=not axes)
 

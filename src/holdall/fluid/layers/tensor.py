@@ -43,7 +43,7 @@ def data(
     type: str = LOD_TENSOR,
     stop_gradient: bool = True,
 ) -> Variable:
-    """An input. A batch axis goes in front, unless a size is unknown. The shapes of its feeds are not checked."""
+    """Declares an input, whose feeds are not checked. A batch axis goes in front, unless a size is unknown."""
     is_whole = not append_batch_size or any(size is None or size < 0 for size in shape)
     block, sizes = default_main_program().global_block(), tuple(shape) if is_whole else (-1, *shape)
     return block.create_var(
@@ -126,7 +126,7 @@ def reshape(
     inplace: bool = False,
     name: str | None = None,
 ) -> Variable:
-    """A 0 copies the size of that axis, and one size may be -1."""
+    """Gives x another shape, in which a 0 copies the size of that axis and one size may be -1."""
     if actual_shape is not None:
         raise TypeError("reshape takes no actual_shape; give the sizes in shape, with 0 and -1 for those that vary")
     helper = LayerHelper("reshape2", name)
@@ -149,7 +149,7 @@ def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) ->
 def split(
     input: Variable, num_or_sections: int | Sequence[int], dim: int = -1, name: str | None = None
 ) -> list[Variable]:
-    """So many equal parts, or parts of the given sizes, of which one may be -1."""
+    """Splits a tensor into so many equal parts, or into parts of the given sizes, of which one may be -1."""
     helper = LayerHelper("split", name)
     num, sections = (0, list(num_or_sections)) if isinstance(num_or_sections, Sequence) else (int(num_or_sections), [])
     names = [helper.new_name() for _ in sections or range(num)]

@@ -51,7 +51,7 @@ class Operand(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """`dims` and `span_bytes` have an entry for each operand; -1 and 0 where it is not cut into parts of rows."""
+    """A direction in which a call can be cut. `dims` and `span_bytes` go by operand: -1 and 0 where it is uncut."""
 
     label: int
     extent: int
@@ -63,6 +63,8 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
+    """The operands of one call at known sizes, and the axes along which it can be cut."""
+
     operands: tuple[Operand, ...]
     input_count: int
     period: int
@@ -75,7 +77,7 @@ class Geometry:
         return [axis for label in labels if (axis := self._axis(label))]
 
     def _axis(self, label: int) -> Axis | None:
-        """Dimensions of one operand that share a label form one axis, which is cut at the outermost."""
+        """The axis of a label, if it can be cut. Of an operand's dimensions with that label, the outermost is cut."""
         dims, spans, extent, terms = [], [], 1, 1
         for operand in self.operands:
             long = [dim for dim, each in enumerate(operand.labels) if each == label and operand.shape[dim] > 1]
@@ -101,7 +103,7 @@ class Geometry:
         return seconds
 
     def inside_loop(self, axis: Axis, tiled: list[bool], units: int, piece: int) -> Geometry:
-        """As a loop's body sees it. An operand that is not in a tile keeps its whole shape, over which it moves."""
+        """The call as a loop's body sees it. An operand that is not in a tile keeps its whole shape."""
         operands = []
         for operand, dim, in_tile in zip(self.operands, axis.dims, tiled, strict=True):
             labels = tuple(NO_LABEL if label == axis.label else label for label in operand.labels)

@@ -19,6 +19,7 @@ def count_readers(tasks: Iterable[Task]) -> Counter[Storage]:
 
 
 def tiled(tasks: Sequence[Task], rules: Rules, depth: int = 0) -> list[Block]:
+    """The tasks, with loops in place of those that the rules call for. `depth` loops are around them."""
     waiting: deque[Block] = deque(tasks)
     done: list[Block] = []
     while waiting:
@@ -148,7 +149,7 @@ def _inner_rules(
     streams: list[Stream],
     uncut: dict[Storage, bool],
 ) -> Rules:
-    """An inner loop may stream only what the outer one leaves whole, and shrink only the outer one's own tiles."""
+    """The rules inside a loop: stream only what it leaves whole, and shrink only its own tiles."""
     readers = count_readers(geometries)
     readers.update([*(stream.tile for stream in streams), *(storage for storage in uncut if storage not in tiles)])
 
