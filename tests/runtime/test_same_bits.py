@@ -7,7 +7,7 @@ import pytest
 from random_programs import random_program
 
 import holdall as ha
-from holdall.compiler import search
+from holdall.plan import search
 from holdall.plan.problem import Loop
 
 SEEDS = range(int(os.environ.get("HOLDALL_TEST_SEEDS", "30")))
