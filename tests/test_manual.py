@@ -1,12 +1,14 @@
-"""The manual's examples run, every public name and method has a docstring, and every command's help has an example."""
+"""The manual's examples run, its links work, its reference is current, and every command's help has an example."""
 
 import importlib
 import inspect
 import json
 import os
 import re
+import runpy
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -24,7 +26,7 @@ from holdall.system import ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-PUBLIC_MODULES = ["holdall", *(f"holdall.{name}" for name in ("fluid", "lite", "ort", "ort.backend", "rewrite"))]
+REFERENCE = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "reference.py")))
 IDS = ha.TensorType("int64", ("batch", "sequence"))
 
 
@@ -94,13 +96,26 @@ SETTINGS = {
 
 
 @pytest.mark.usefixtures("fresh_fluid_defaults")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "tour.md"])
 def test_the_python_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ranks, "_joined", ranks.Ranks)  # A job of one, so that MPI is not started in this process.
     names = {"ha": ha, "np": np, **SETTINGS.get(page, for_any_page)()}
     for number, source in enumerate(blocks(page, "python"), 1):
         exec(compile(source, f"{page}, example {number}", "exec"), names)
+
+
+def test_the_tour_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    """Scratch differs between instruction sets, and with it the sizes and the schedules that the search finds."""
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for source, shown in zip(blocks("tour.md", "python"), blocks("tour.md", "text"), strict=True):
+        exec(source, names)
+        printed = capsys.readouterr().out
+        if "solution" in source:
+            assert {line.split()[0] for line in printed.splitlines()} == {x.split()[0] for x in shown.splitlines()}
+        else:
+            assert re.sub(r"\d+\.\d+", "N", printed) == re.sub(r"\d+\.\d+", "N", shown)
 
 
 def command_lines(text):
@@ -142,12 +157,8 @@ def test_the_links_to_headings_find_them(page):
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
 
 
-def public_names(module, path):
-    for name in getattr(module, "__all__", ()):
-        thing = getattr(module, name)
-        yield f"{path}.{name}", thing
-        if inspect.ismodule(thing):
-            yield from public_names(thing, f"{path}.{name}")
+def public_names(path):
+    return REFERENCE.public_names(importlib.import_module(path), path)
 
 
 def has_docstring(thing):
@@ -155,29 +166,27 @@ def has_docstring(thing):
     return thing.__doc__ and not (inspect.isclass(thing) and thing.__doc__.startswith(f"{thing.__name__}("))
 
 
-@pytest.mark.parametrize("path", PUBLIC_MODULES)
+@pytest.mark.parametrize("path", REFERENCE.MODULES)
 def test_every_public_name_has_a_docstring(path):
-    names = dict(public_names(importlib.import_module(path), path))
+    names = dict(public_names(path))
     described = {name: thing for name, thing in names.items() if callable(thing) or inspect.ismodule(thing)}
     assert described
     assert [name for name, thing in described.items() if not has_docstring(thing)] == []
 
 
-def test_the_manual_names_all_that_the_package_exports():
-    quoted = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", "".join(PAGES.values())))
-    assert set(ha.__all__) - set(re.findall(r"\w+", quoted)) == set()
+def test_the_reference_is_current():
+    assert PAGES["reference.md"] == REFERENCE.page(), "run python scripts/reference.py"
 
 
 def returned_classes():
     """Those that users are handed, though no `__all__` names them."""
-    model, block = ha.capture(lambda x: -x, 1.0), fluid.Program().global_block()
-    compiled, operator = ha.compile(model), fluid.initializer.Constant()(block.create_var(shape=[1]))
-    things = (compiled, compiled.plan({"x": ()}), model.graph, *model.graph.nodes, ha.function(abs))
-    return {*map(type, (*things, operator, fluid.Scope().var("x")))}
+    block = fluid.Program().global_block()
+    operator = fluid.initializer.Constant()(block.create_var(shape=[1]))
+    return {*REFERENCE.returned_classes(), type(operator), type(fluid.Scope().var("x"))}
 
 
 def test_every_public_method_has_a_docstring():
-    named = (thing for path in PUBLIC_MODULES for _, thing in public_names(importlib.import_module(path), path))
+    named = (thing for path in REFERENCE.MODULES for _, thing in public_names(path))
     methods = {
         f"{kind.__module__}.{kind.__name__}.{name}": member
         for kind in {*filter(inspect.isclass, named), *returned_classes()}
