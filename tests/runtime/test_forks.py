@@ -44,7 +44,7 @@ print(work())
 @pytest.mark.parametrize(
     ("file_name", "function", "resumes"),
     [
-        ("compiler/search.py", "<module>", "soon"),
+        ("plan/search.py", "<module>", "soon"),
         ("plan/recompute.py", "<module>", "after the fork"),
         ("train/evaluation.py", "<module>", "soon"),
         ("train/training.py", "ranks", "after the fork"),  # A cached property, which has a lock in Python 3.11.
