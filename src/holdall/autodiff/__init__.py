@@ -120,9 +120,7 @@ def pulled_back(nodes: Sequence[Node], seeds: Sequence[tuple[Tensor, Tensor]], s
 def gradients(builder: GraphBuilder, target: Tensor, sources: Sequence[Tensor]) -> list[Tensor | None]:
     """Adds to the active builder the gradient of `sum(target)` for each source, or None where it has no effect."""
     overrides = _overrides.get(builder, {})
-    records: list[Record] = [
-        *dict.fromkeys(overrides.get(node.outputs[0]) or _node_record(node) for node in builder.nodes)
-    ]
+    records = dict.fromkeys(overrides.get(node.outputs[0]) or _node_record(node) for node in builder.nodes)
     with ops.name_scope("gradients"):
-        grads = backpropagate(records, [(target.value, ops.ones_like(target))], [source.value for source in sources])
+        grads = backpropagate([*records], [(target.value, ops.ones_like(target))], [x.value for x in sources])
     return [grads.get(source.value) for source in sources]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from holdall.base.errors import InputError
 from holdall.base.recent import Recent
-from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.graph import Graph, Node, Value, ancestors
 from holdall.ir.primitive import View
 from holdall.ir.sizes import Assumption, names_in
 from holdall.ops.views import Reshape
@@ -54,7 +54,7 @@ class Course:
         pieces, spare_nodes = [], len(graph.nodes) + MAX_REMADE_NODES
         for control in [*(node for node in graph.nodes if node.primitive.ends_stage), None]:
             targets = [value for value in (_operands(control) if control else graph.results) if value not in at_hand]
-            nodes = sorted(_makers(targets, at_hand), key=order.__getitem__)
+            nodes = sorted(ancestors(targets, at_hand), key=order.__getitem__)
             pieces.append((control, nodes, targets))
             if (spare_nodes := spare_nodes - len(nodes)) < 0:
                 raise InputError(f"the stages of this graph repeat more than {MAX_REMADE_NODES:,} of its nodes")
@@ -117,16 +117,6 @@ def _operands(control: Node) -> list[Value]:
             value = value.node.inputs[0]
         operands.append(value)
     return operands
-
-
-def _makers(targets: Iterable[Value], at_hand: Collection[Value]) -> set[Node]:
-    pending, found = list(targets), set()
-    while pending:
-        value = pending.pop()
-        if value not in at_hand and value.node and value.node not in found:
-            found.add(value.node)
-            pending += value.node.inputs
-    return found
 
 
 def _keyed(values: Iterable[Value]) -> dict[str, Value]:

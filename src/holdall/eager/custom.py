@@ -17,7 +17,7 @@ from holdall.ir.sizes import must_equal
 from holdall.ir.types import ValueType
 from holdall.ops.builder import capturing
 from holdall.ops.interpreter import Interpreter, Layer, apply, using
-from holdall.ops.tensor import FIELDS, Tensor, Variable, as_tensor
+from holdall.ops.tensor import FIELDS, Operators, Tensor, Variable, as_tensor
 from holdall.ops.views import Reshape
 
 
@@ -80,15 +80,11 @@ def _attached(result: Any, inputs: Sequence[Tensor], rule: autodiff.GradientRule
     for log in recording()[1]:
         if outputs and any(log in x.mark for x in inputs):
             record(log, _Rule(rule), FIELDS.on_tape(inputs, log), inputs, outputs)
-    return nests.refilled(result, outputs, _is_tensor)
-
-
-def _is_tensor(leaf: object) -> bool:
-    return isinstance(leaf, Tensor | Variable)
+    return nests.refilled(result, outputs, Operators)
 
 
 def _tensors(nest: Any) -> list[Tensor]:
-    return [as_tensor(leaf) for leaf in nests.leaves(nest) if _is_tensor(leaf)]
+    return [as_tensor(leaf) for leaf in nests.leaves(nest) if isinstance(leaf, Operators)]
 
 
 def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,7 +111,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         arguments = nests.leaves(args)
         inputs = _tensors([arguments, variables])
         # Only types are kept, so that the rule holds no tensor but those that grad_fn does.
-        slots = [x.type if _is_tensor(x) else None for x in (*arguments, *variables)]
+        slots = [x.type if isinstance(x, Operators) else None for x in (*arguments, *variables)]
         types, argument_count = [y.type for y in _tensors(result)], len(arguments)
 
         def rule(grads: Gradients, wanted: tuple[bool, ...]) -> Gradients:

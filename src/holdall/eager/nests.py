@@ -24,17 +24,14 @@ def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-def is_present(leaf: Any) -> bool:
-    return leaf is not None
-
-
 def present_leaves(nest: Any) -> list[Any]:
-    return [*filter(is_present, leaves(nest))]
+    return [leaf for leaf in leaves(nest) if leaf is not None]
 
 
-def refilled(nest: Any, new_leaves: Iterable[Any], is_replaced: Callable[[Any], bool] = is_present) -> Any:
+def refilled(nest: Any, new_leaves: Iterable[Any], kind: Any = object) -> Any:
+    """The nest with new leaves in place of those of this kind. None stays."""
     remaining = iter(new_leaves)
-    return mapped(lambda leaf: next(remaining) if is_replaced(leaf) else leaf, nest)
+    return mapped(lambda leaf: next(remaining) if leaf is not None and isinstance(leaf, kind) else leaf, nest)
 
 
 def as_many(result: Any, count: int) -> Any:

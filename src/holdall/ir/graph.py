@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -156,3 +156,14 @@ class Graph:
         lines += [f"output {name} = {value.name}" for name, value in self.outputs.items()]
         lines += [f"update {name} = {value.name}" for name, value in self.updates.items()]
         return "\n".join(lines)
+
+
+def ancestors(values: Iterable[Value], known: Collection[Value] = ()) -> set[Node]:
+    """The nodes that it takes to make these values from the `known` ones."""
+    pending, found = list(values), set()
+    while pending:
+        value = pending.pop()
+        if value not in known and value.node and value.node not in found:
+            found.add(value.node)
+            pending += value.node.inputs
+    return found

@@ -173,11 +173,6 @@ def is_measured(size: Dim) -> bool:
     return isinstance(size, Size) and any(name.startswith(MEASURED) for name in names_in(size))
 
 
-def is_multiple(size: Dim, unit: int) -> bool:
-    """Whether every term of a size is a multiple of `unit`, so that the size always is."""
-    return not any(factor % unit for factor in _terms(size).values())
-
-
 def typical(size: Dim) -> int:
     return evaluate(size, {})
 

@@ -103,8 +103,9 @@ class _Grouping:
             return None  # They would have to wait for a deeper value, such as a sum that a loop has not finished.
         if self._frees_memory(node) and self._products_so_far[group.position] > self._products_so_far[position]:
             return None  # The products in between can use that memory.
-        if self._others_so_far[group.position] > self._others_so_far[position] and _accumulates(node):
-            return None
+        accumulates = ACCUMULATE in origins(node)[-1].hints
+        if accumulates and self._others_so_far[group.position] > self._others_so_far[position]:
+            return None  # Its term would have to outlive the kernels in between.
         exposed = [y for y in node.outputs if y in self._results or self._readers[y] - {group.position}]
         joined = group.joined(node, exposed)
         return joined if joined.fits() and len(self._new_weights.intersection(joined.outputs)) <= 1 else None
@@ -138,10 +139,6 @@ def _depths(graph: Graph) -> defaultdict[Value, int]:
 
 def _is_scalar(value: Value) -> bool:
     return value.node is not None and isinstance(value.node.primitive, Scalar)
-
-
-def _accumulates(node: Node) -> bool:
-    return ACCUMULATE in origins(node)[-1].hints
 
 
 def _is_fusable(node: Node) -> bool:

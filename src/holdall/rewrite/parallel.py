@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from holdall import ops
-from holdall.ir.graph import Graph, Node, Value
+from holdall.ir.graph import Graph, Node, Value, ancestors
 from holdall.ir.sizes import product, typical
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.collective import AllReduce
@@ -30,8 +30,8 @@ def replicated(graph: Graph, replicas: int) -> Graph:
     A gradient is what passes from the nodes under `gradients/` to those that update the weights.
     """
     backward = {node for node in graph.nodes if f"/{DEFAULT_TARGET_SCOPE}" in f"/{node.name}"}
-    updating = _ancestors(graph, graph.updates.values()) & _descendants(graph, (y for x in backward for y in x.outputs))
-    updating -= _ancestors(graph, (y for x in backward for y in x.outputs))
+    made = [y for node in backward for y in node.outputs]
+    updating = (ancestors(graph.updates.values()) & _descendants(graph, made)) - ancestors(made)
     if not updating or any(isinstance(node.primitive, AllReduce) for node in graph.nodes):
         return graph
     gradients = {x for node in updating for x in node.inputs if x.node in backward and x.type.dtype.kind == "f"}
@@ -122,14 +122,6 @@ class _Means:
             for value, count, end in zip(self._waiting, counts, accumulate(counts), strict=True):
                 self._done[value] = ops.reshape(mean[end - count : end], value.type.shape)
         self._waiting.clear()
-
-
-def _ancestors(graph: Graph, values: Iterable[Value]) -> set[Node]:
-    found = {value.node for value in values if value.node}
-    for node in reversed(graph.nodes):
-        if node in found:
-            found.update(x.node for x in node.inputs if x.node)
-    return found
 
 
 def _descendants(graph: Graph, values: Iterable[Value]) -> set[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -13,6 +13,7 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from holdall.base.errors import InputError
+from holdall.eager.nests import leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -58,14 +59,6 @@ def is_view(node: fx.Node) -> bool:
     return bool(node.meta.get("is_view"))
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for each in value:
-            yield from leaves(each)
-    else:
-        yield value
-
-
 def _traced_tensors(node: fx.Node) -> list[torch.Tensor]:
     return [each for each in leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
 
@@ -104,7 +97,7 @@ class SizedGraph:
 
     @property
     def _results(self) -> list[Any]:
-        return list(leaves(self.graph.output_node().args))
+        return leaves(self.graph.output_node().args)
 
 
 class Joint:
@@ -115,7 +108,7 @@ class Joint:
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         self.tangents = [node for node in placeholders if output_count is not None and "tangents" in node.name]
         self.inputs = placeholders[: len(placeholders) - len(self.tangents)]
-        self.results = list(leaves(module.graph.output_node().args))
+        self.results = leaves(module.graph.output_node().args)
         self.output_count = len(self.results) if output_count is None else output_count
 
         # PyTorch writes an input's new value into it after the forward pass.
