@@ -99,8 +99,9 @@ def infer(engine, path, model, sizes, repeat, threads):
 
 
 def _holdall_decoder(path, threads, prompt, count):
-    import holdall as ha
     from holdall.generate.continuation import continuation
+
+    import holdall as ha
     from holdall.runtime import Options
 
     text = continuation(ha.load(path), prompt, count, Options(threads=threads))

@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 import pytest
 import safetensors.torch
+import small_data
 import small_models as small
 import tokenizers
 import torch
@@ -73,6 +74,12 @@ def for_conversion():
     return {"module": module, "example": torch.ones(2, 3), "safetensors": safetensors, "torch": torch}
 
 
+def for_jobs():
+    small_data.text_model("Xenova/all-MiniLM-L6-v2")
+    ha.load(small_data.language_model("smol")).save("smol.onnx")
+    return {}
+
+
 def for_any_page():
     small.language_model().save("model.onnx")
     return {"model": ha.load("model.onnx")}
@@ -88,6 +95,7 @@ def for_a_trainer():
 SETTINGS = {
     "README.md": for_the_readme,
     "training.md": for_training,
+    "jobs.md": for_jobs,
     "serving.md": for_serving,
     "data.md": for_data,
     "from-pytorch.md": for_conversion,

@@ -1,5 +1,6 @@
 """Train and run real models inside a stated number of bytes."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from holdall import eager as eager  # It sets the interpreter that runs ops at once.
@@ -10,6 +11,7 @@ from holdall.base.errors import BudgetError, DivergedError, HoldallError, InputE
 from holdall.eager.memory import memory_stats
 from holdall.ir.types import TensorType
 from holdall.ops import *  # noqa: F403
+from holdall.system.forks import Lock as _Lock
 from holdall.system.threads import choose_isa as _choose_isa
 
 _choose_isa()
@@ -24,43 +26,64 @@ __all__ = [
     "ModelError",
     "SpillError",
     "TensorType",
+    "TextGenerator",
     "Trainer",
     "capture",
     "compile",
     "cond",
     "custom_gradient",
+    "evaluate",
+    "finetune",
     "from_torch",
     "function",
     "load",
     "memory_stats",
     "nn",
     "optim",
+    "predict",
     "recompute_grad",
     "while_loop",
 ]
 __all__ += ops.__all__
 
 if _TYPE_CHECKING:
-    from holdall.api.deferred import (
-        GradientTape,
-        Trainer,
-        cond,
-        custom_gradient,
-        from_torch,
-        function,
-        nn,
-        optim,
-        recompute_grad,
-        while_loop,
-    )
+    from holdall import nn, optim
+    from holdall.api.functions import function
+    from holdall.eager.control import cond, while_loop
+    from holdall.eager.custom import custom_gradient, recompute_grad
+    from holdall.eager.tape import GradientTape
+    from holdall.jobs.evaluate import evaluate
+    from holdall.jobs.finetune import finetune
+    from holdall.jobs.predict import predict
+    from holdall.jobs.text_generator import TextGenerator
+    from holdall.torch.exporting import from_torch
+    from holdall.train.trainer import Trainer
 else:
+    # The modules of the names that running a model does not need. Each is imported when it is first asked for.
+    _DEFERRED = {
+        "nn": "nn",
+        "optim": "optim",
+        "function": "api.functions",
+        "cond": "eager.control",
+        "while_loop": "eager.control",
+        "custom_gradient": "eager.custom",
+        "recompute_grad": "eager.custom",
+        "GradientTape": "eager.tape",
+        "evaluate": "jobs.evaluate",
+        "finetune": "jobs.finetune",
+        "predict": "jobs.predict",
+        "TextGenerator": "jobs.text_generator",
+        "from_torch": "torch.exporting",
+        "Trainer": "train.trainer",
+    }
+    _importing = _Lock()  # Threads that import a package and its modules at once can see them half run.
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in _DEFERRED:
             raise AttributeError(f"module 'holdall' has no attribute {name!r}")
-        from holdall.api import deferred
-
-        globals()[name] = getattr(deferred, name)
+        with _importing:
+            module = _import_module(f"holdall.{_DEFERRED[name]}")
+        globals()[name] = module if _DEFERRED[name] == name else getattr(module, name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -63,7 +63,7 @@ def test_train_goes_round_the_data_as_the_trainer_would(command):
 
 
 def test_train_says_what_it_does_and_shuffles_by_the_seed(command):
-    outcome = command("train classifier.onnx --data labelled.npz")
+    outcome = command("train classifier.onnx --data labelled.npz --verbose")
     for words in ("3 weights", "  hidden", "cross_entropy", "adamw", "5e-05", "batch size 8", "no dropout", "step 6/6"):
         assert words in outcome.err
     lines = (f"train classifier.onnx --data labelled.npz --seed {seed} --output out.onnx --json" for seed in (1, 1, 2))

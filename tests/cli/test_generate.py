@@ -16,7 +16,7 @@ import holdall as ha
 from holdall.base.units import MIB
 from holdall.cli import main
 from holdall.compiler.compiler import Compiler
-from holdall.generate.continuation import sampler
+from holdall.generate.sampling import sampler
 
 PROMPT = "añadió"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
@@ -238,3 +238,22 @@ def test_bad_requests_are_refused(made, command, line, message):
     outcome = command(line.format(made[0]))
     assert outcome.status == 2
     assert message in outcome.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("budget", [{}, {"budget": "min"}, {"budget": "auto"}, {"budget": "1MiB"}])
+def test_a_generator_keeps_nothing_of_its_last_text(made, budget):
+    folder, modules = made
+    with ha.TextGenerator(folder / "cached.onnx", **budget) as writer:
+        for prompt, count in [("ab", 3), (PROMPT, 30), ("a", 1), ("ab", 3)]:
+            done = writer.generate(prompt, max_new_tokens=count)
+            assert done.tokens == greedy(modules["cached.onnx"], done.prompt_tokens, count)
+
+
+def test_a_generators_budget_covers_its_cache(made):
+    needed = []
+    for count in (2, 2000):
+        with pytest.raises(ha.BudgetError) as refusal:
+            ha.TextGenerator(made[0] / "cached.onnx", budget=1).stream("ab", max_new_tokens=count)
+        needed.append(refusal.value.minimum_bytes)
+    assert needed[1] - needed[0] >= 1998 * 2 * 2 * 16 * 4  # Layers, keys and values, their width, and float32.
+    assert next(ha.TextGenerator(made[0] / "cached.onnx", budget=needed[1]).stream("ab", max_new_tokens=2000))

@@ -12,23 +12,14 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from holdall.base.errors import BudgetError, HoldallError, InputError, ModelError, printable
 from holdall.cli.arguments import parse_arguments
+from holdall.cli.result import Result
 from holdall.jobs.interrupts import Stopped, signal_name, unwinding_on_signals
 from holdall.report.terminal import discard_output, prepare_streams, say
 
 FAILED, BAD_INPUT, OVER_BUDGET, SIGNALLED = 1, 2, 3, 128
-
-
-class Result(NamedTuple):
-    """What a command prints: `figures` with --json, and `lines` without it."""
-
-    figures: dict[str, Any]
-    lines: list[str]
-    is_summary: bool = False  # The work is in a file, so the command has succeeded even if nobody reads this.
-    failure: str | None = None  # Part of the work has failed, though there is a result for the rest.
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from holdall.base.errors import InputError
 from holdall.base.units import parse_size
-from holdall.optim import SGD, Adam, AdamW
+from holdall.jobs.recipe import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER, OPTIMIZERS
+from holdall.jobs.settings import DEFAULT_BATCH_SIZE, NEW_TOKENS
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.head import POOLS
 from holdall.train.losses import NAMED_LOSSES
-from holdall.train.trainer import FINE_TUNING_RATE
 
-OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
-DEFAULT_OPTIMIZER = "adamw"
-DEFAULT_BATCH_SIZE = 8
-DEFAULT_EPOCHS = 3
 DEMO_STEPS = 150
-NEW_TOKENS = 128
-TASK_FLAGS = ("classes", "pool", "freeze", "train_only", "lora", "clip_norm", "weight_decay")  # They change the plan.
+
+
+def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A command's flags as the keyword arguments of its function."""
+    given = {name: value for name, value in vars(arguments).items() if name not in ("command", "json", "budget")}
+    return given | {"process_budget": arguments.budget}
 
 
 class _StoreOnce(argparse.Action):
@@ -103,14 +102,6 @@ def _warmup(text: str) -> float | str:
     """From 1 on, a number counts steps. So 100% stays a percentage."""
     number = _number(text)
     return text if text.endswith("%") and number >= 1 else number
-
-
-def _held_out(text: str) -> str | float:
-    if not re.fullmatch(r"[0-9.]+%?", text) or os.path.exists(text):
-        return text
-    if not 0 < (share := _number(text)) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a file nor a share between 0 and 1, such as 0.1 or 10%")
-    return share
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -196,7 +187,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, a folder of pictures, or arrays")
     _add_text_flags(parser)
     _add_objective_flags(parser)
-    add("--lr", type=float, default=FINE_TUNING_RATE, metavar="X", help="the learning rate (default: 5e-5)")
+    add("--lr", type=float, metavar="X", help="the learning rate (default: 5e-5)")
     add("--warmup", type=_warmup, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
     add("--schedule", choices=SCHEDULES, default="constant", help="how it then falls to 0 (default: constant)")
     add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
@@ -209,12 +200,21 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder, if it is new")
     add = parser.add_argument_group("evaluation and checkpoints").add_argument
-    add("--eval", type=_held_out, metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
+    add("--eval", metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
     add("--log", metavar="FILE", help="write a line of JSON for each step and each evaluation")
     add("--checkpoint", metavar="DIR", help="save and resume here (default: beside the output, until the run succeeds)")
     add("--checkpoint-every", type=_count, metavar="STEPS", help="default: as often as 5%% of the time allows")
     add("--no-checkpoint", action="store_true", help="keep none, so that a run that is stopped starts again")
+    parser.add_argument("--verbose", action="store_true", help="also list the weights, and the planner's figures")
     _add_profile_flag(parser)
+
+
+def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, metavar="FILE", help="examples with their labels, as for train")
+    add("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
+    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
+    _add_text_flags(parser)
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
@@ -244,6 +244,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("plan", "say what a run or a training step would take, and run nothing", _add_plan_flags),
         ("run", "run a model on text, pictures or arrays", _add_run_flags),
         ("train", "fine-tune a model and save the result", _add_train_flags),
+        ("eval", "measure a model's loss, accuracy or perplexity on examples", _add_eval_flags),
         ("generate", "continue a text with a language model", _add_generate_flags),
     ):
         added = command(name, summary)

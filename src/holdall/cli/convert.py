@@ -7,7 +7,7 @@ from pathlib import Path
 from holdall.api.model import Model, load
 from holdall.base.errors import InputError
 from holdall.base.units import format_size
-from holdall.cli import Result
+from holdall.cli.result import Result
 from holdall.formats.locations import MODEL_SUFFIXES
 from holdall.io.atomic import require_room
 from holdall.jobs.files import embedded_lines

@@ -8,6 +8,7 @@ _EXAMPLES = {
     ],
     "run": ["model.onnx --input feed.npz --output outputs.npz --budget 128MiB"],
     "train": ["model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx"],
+    "eval": ["tuned.onnx --data test.csv"],
     "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB'],
     "convert": ["model.onnx model.hold"],
     "pack": ["buffers.csv --capacity 1048576 --output packed.csv"],

@@ -7,7 +7,7 @@ from typing import Any
 
 from holdall.api.model import Model, bound_graph
 from holdall.base.units import format_size
-from holdall.cli import Result
+from holdall.cli.result import Result
 from holdall.ir.graph import Graph
 from holdall.rewrite.explanation import Effect, effects
 from holdall.runtime.feeds import Shapes, bindings_of

@@ -4,7 +4,7 @@ import time
 from argparse import Namespace
 
 from holdall.base.errors import BudgetError
-from holdall.cli import Result
+from holdall.cli.result import Result
 from holdall.io.atomic import atomic_write
 from holdall.io.buffer_csv import format_buffers, read_buffers
 from holdall.jobs.files import require_output

@@ -1,67 +1,60 @@
-"""`holdall run`: a model's outputs for the arrays of a file, or for text or pictures."""
+"""`holdall run`: a model's results for the texts, pictures or arrays of a file."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from argparse import Namespace
+from collections.abc import Sequence
 
-from holdall.cli import Result
-from holdall.data.examples import Origin
-from holdall.data.predictions import Describer, Embedder
-from holdall.description.signature import output_shapes
-from holdall.io.arrays import save_arrays
+from holdall.base.errors import printable
+from holdall.cli.arguments import keywords
+from holdall.cli.result import Result
+from holdall.data.predictions import ERROR
 from holdall.ir.types import Array, show_shape
-from holdall.jobs.data import as_fed, is_raw, open_feed, open_model, refuse_text_flags, types_of
-from holdall.jobs.files import model_files, require_output, require_single_array
-from holdall.jobs.memory import fit_budget, nbytes, peak_resident_bytes, shapes_of
-from holdall.jobs.prediction_files import SHOWN_NUMBERS, first_numbers, is_table, table_file
-from holdall.jobs.profiling import Profile
-from holdall.jobs.sessions import Stopwatch, open_session, reserve_disk
+from holdall.jobs.predict import predict
+from holdall.jobs.prediction_files import ARRAY_SUFFIXES, Row, is_table
+from holdall.report.terminal import counted, say
 from holdall.report.text import figure_lines
+
+_SHOWN_NUMBERS, _SHOWN_CHARACTERS = 4, 80
 
 
 def main(arguments: Namespace) -> Result:
-    model, output = as_fed(open_model(arguments), arguments.input), arguments.output
-    if is_raw(arguments.input):
-        from holdall.cli.run_examples import run_examples
-
-        return run_examples(model, arguments)
-    refuse_text_flags(arguments, model)
-    arrays = open_feed(arguments.input, model)
-    embed = Embedder(model, arguments.pool, arguments.normalize) if arguments.pool or arguments.normalize else None
-    describe = Describer(model, embed is not None) if is_table(output) else None
-    require_single_array(output, 1 if embed else len(model.outputs))
-    profile, types = Profile(arguments, [arguments.input, *model_files(model)]), types_of(arrays)
-    with contextlib.closing(open_session(model, arguments)) as session:
-        fit = fit_budget(
-            arguments.budget, session, [types], profile.nbytes + (embed.nbytes(shapes_of(types)) if embed else 0)
-        )
-        profile.watch(session)
-        reserve_disk(fit, "run")
-        if output is not None:
-            shapes = output_shapes(model, fit.shapes[0])
-            output_bytes = sum(nbytes(each._replace(shape=shapes[name])) for name, each in model.outputs.items())
-            require_output(output, output_bytes, [arguments.input, *model_files(model)])
-        feed, stopwatch = {name: source.read() for name, source in arrays.items()}, Stopwatch(session)
-        outputs = stopwatch.run(feed, arguments.repeat)
-    outputs = embed(outputs, feed) if embed else outputs
-    lines = [_summary(name, array) for name, array in outputs.items()]
-    failure = None
-    if output is not None:
-        if describe is None:
-            save_arrays(output, outputs)
-        else:
-            with table_file(output, describe) as table:
-                table.add((Origin("row", row, "") for row in itertools.count()), outputs)
-            failure = table.failure
-        is_named_so = describe or output.lower().endswith((".npz", ".npy", ".safetensors"))
+    output = arguments.output
+    done = predict(**keywords(arguments), on_row=_print_row if output is None and not arguments.json else None)
+    figures, lines = done.figures, [_summary(name, array) for name, array in done.outputs.items()]
+    if output is not None and done.example_count:
+        lines.append(f"saved {output}, with {counted(done.example_count, 'example')}")
+    elif output is not None:
+        is_named_so = is_table(output) or output.lower().endswith(ARRAY_SUFFIXES)
         lines.append(f"saved {output}" + " (as a .npz file)" * (not is_named_so))
-    figures = {**fit.figures_after_run(), **profile.finish(), "step_seconds": stopwatch.seconds}
-    figures["measured_process_bytes"] = peak_resident_bytes()
-    return Result(figures, [*lines, *figure_lines(figures)], failure=failure)
+    elif done.example_count:
+        for line in () if arguments.json else figure_lines(figures):  # Standard output holds the predictions alone.
+            say(line)
+        return Result(figures | {"predictions": list(done)}, [], failure=done.failure)
+    return Result(figures, [*lines, *figure_lines(figures)], failure=done.failure)
+
+
+def _print_row(row: Row, caption: str) -> None:
+    (kind, _), *fields = row.items()
+    if kind == "line" and len(caption) > _SHOWN_CHARACTERS:
+        caption = f"{caption[: _SHOWN_CHARACTERS - 3]}..."
+    if ERROR in row:
+        cells = [f"error: {row[ERROR]}", caption]
+    elif "tokens" in row:
+        cells = [" ".join(f"{token}/{label}" for token, label in zip(row["tokens"], row["labels"], strict=True))]
+    else:
+        cells = [*(_cell(key, each) for key, each in fields), caption]
+    print("\t".join(map(printable, cells)), flush=True)
+
+
+def _cell(key: str, value: object) -> str:
+    return _first_numbers(value, len(value)) if isinstance(value, list) else format(value, ".4f" * (key == "score"))
+
+
+def _first_numbers(numbers: Sequence[float], count: int) -> str:
+    return " ".join([f"{number:.6g}" for number in numbers[:_SHOWN_NUMBERS]] + ["..."] * (count > _SHOWN_NUMBERS))
 
 
 def _summary(name: str, array: Array) -> str:
-    numbers = first_numbers(array.flat[:SHOWN_NUMBERS].tolist(), array.size)
+    numbers = _first_numbers(array.flat[:_SHOWN_NUMBERS].tolist(), array.size)
     return f"{name}: {array.dtype}{show_shape(array.shape)} {numbers}"

@@ -11,16 +11,16 @@ _SKIPPED = "left out {} bad row(s)"
 class LineError(InputError):
     """A problem with one line of a file, or with the row that begins there."""
 
-    def __init__(self, path: str, line: int, problem: str) -> None:
-        super().__init__(f"{path!r}, line {line}: {problem}")
+    def __init__(self, path: str, line: int, problem: str, unit: str = "line") -> None:
+        super().__init__(f"{path!r}, {unit} {line}: {problem}")
         self.line, self.problem = line, problem
 
 
 class BadRows:
-    """The tally of a file's bad rows. As a context around the work on one row, it takes that row's `LineError`."""
+    """The count of a file's bad rows. As a context around the work on one row, it takes that row's `LineError`."""
 
-    def __init__(self, skip: bool) -> None:
-        self._skips = skip
+    def __init__(self, skip: bool, unit: str = "line") -> None:
+        self._skips, self._unit = skip, unit
         self.clear()
 
     def clear(self) -> None:
@@ -40,7 +40,7 @@ class BadRows:
     def add(self, error: LineError) -> None:
         if not self._skips:
             raise InputError(f"{error} (--skip-bad-rows leaves such rows out)") from None
-        self._first_problem = self._first_problem or f"at line {error.line}, {error.problem.rsplit('; ', 1)[0]}"
+        self._first_problem = self._first_problem or f"at {self._unit} {error.line}, {error.problem.rsplit('; ', 1)[0]}"
         self.remark(error.line, _SKIPPED)
 
     def remark(self, line: int, what: str) -> None:
@@ -57,4 +57,5 @@ class BadRows:
 
     def _note(self, what: str) -> str:
         count, lines = self._tallies[what]
-        return f"{what.format(f'{count:,}')} (line{'s' * (count > 1)} {abridged(list(map(str, lines)), _SHOWN_LINES)})"
+        places = abridged(list(map(str, lines)), _SHOWN_LINES)
+        return f"{what.format(f'{count:,}')} ({self._unit}{'s' * (count > 1)} {places})"

@@ -74,6 +74,10 @@ class Labels:
         self._needs_numbers = "mse needs numbers" if request.loss == "mse" else None
         like = request.like if request.loss != "mse" else None
         self._trained = (like.class_names if like else None) or ()  # Those that data to evaluate on must keep to.
+        if request.keeps_head and request.loss != "mse" and (scores := self._model.example_scores) != 1:
+            if not scores:
+                raise InputError(f"the model gives no classes to compare {name!r} with; train it on such labels first")
+            self._trained = self._model.class_names or tuple(map(str, range(scores)))
         self._known = _numbering(self._trained or self._model.class_names or (), not (like and like.has_new_classes))
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, int] = {}
@@ -104,7 +108,8 @@ class Labels:
         if self._needs_numbers and _number(label) is None:
             return f"the label is {label!r}, but {self._needs_numbers}; {way_out}"
         if self._trained and _key(label) not in self._known:
-            return f"{label!r} is none of the classes being trained ({_listed(self._trained)}); {way_out}"
+            which = "model's classes" if request.keeps_head else "classes being trained"
+            return f"{label!r} is none of the {which} ({_listed(self._trained)}); {way_out}"
         is_doubted = self._are_cells and (request.skip_bad_rows or not request.loss) and _key(label) not in self._known
         if is_doubted and _MISSING.fullmatch(_plain(label)):
             if not request.skip_bad_rows and self._are_mostly_numbers():
@@ -143,6 +148,11 @@ class Labels:
         model, scores = self._model, self._model.example_scores
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
+        if request.keeps_head and (self.loss == "mse") != (scores == 1):
+            outputs = "one number" if scores == 1 else "no single number"
+            raise InputError(
+                f"the model gives {outputs} for an example, which does not suit the labels in {self._name!r}"
+            )
         if self.loss == "causal_lm":
             raise InputError(f"causal_lm continues text, and cannot learn the labels of {request.path!r}")
         if self.loss == "mse":
@@ -151,6 +161,8 @@ class Labels:
             raise InputError(f"{self._name!r} has over {MOST_CLASSES:,} different labels; for measures give --loss mse")
         elif request.like and request.like.class_names:
             self._take(request.like.class_names, are_new=request.like.has_new_classes)
+        elif request.keeps_head:
+            self._take(self._trained, are_new=False)
         elif (own := model.class_names or tuple(map(str, range(scores or 0)))) and scores and self._suits(own):
             self._take(own, are_new=False)
         else:

@@ -26,6 +26,8 @@ _NOT_ASCII = re.compile("[^\0-\x7f]")
 class TextFile:
     """A file of text in any encoding. Every kind of line ending is read as a line feed."""
 
+    unit = "line"  # What messages call the place of a row.
+
     def __init__(self, path: str, encoding: str | None = None, skip_bad_rows: bool = False) -> None:
         self.path, self.bad_rows = path, BadRows(skip_bad_rows)
         try:
@@ -46,7 +48,7 @@ class TextFile:
         return f"{self.path} is read as {self._encoding}"
 
     def error(self, line: int, problem: str) -> LineError:
-        return LineError(self.path, line, problem)
+        return LineError(self.path, line, problem, self.unit)
 
     def pieces(self) -> Iterator[str]:
         """All the text, cut anywhere."""

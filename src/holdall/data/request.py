@@ -21,6 +21,7 @@ class Request:
     max_length: int | None = None
     scratch_dir: str | None = None
     like: Examples | None = None  # Other examples, whose classes these must have.
+    keeps_head: bool = False  # The model is evaluated as it is, so the labels must be ones that it has.
     most_examples: int | None = None  # How many will be read, if that is known beforehand.
     encoding: str | None = None
     header: bool = True

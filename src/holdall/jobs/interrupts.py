@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -39,7 +40,8 @@ def _stop(number: int, frame: FrameType | None) -> NoReturn:
 
 @contextmanager
 def _handled(numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in numbers}
+    is_main = threading.current_thread() is threading.main_thread()  # Only that one may handle signals.
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:
@@ -67,7 +69,7 @@ class Interrupts:
         return _handled({signal.SIGHUP}.intersection(_handled_by(_stop)), self._hang_up)
 
     def deferred(self, notice: str) -> AbstractContextManager[None]:
-        """Inside it, the first signal only sets `number`. A second Ctrl-C or SIGTERM acts at once."""
+        """Puts signals off: the first only sets `number`. A second Ctrl-C or SIGTERM acts at once."""
         self._notice = notice
         return _handled(_handled_by(_stop), self._note)
 
@@ -83,5 +85,5 @@ class Interrupts:
             return
         self.number = number
         if self._notice:
-            with suppress(OSError):  # Past the stream's buffer, which the signal may have found in use.
+            with suppress(OSError, ValueError):  # Past the stream's buffer, which the signal may have found in use.
                 os.write(sys.stderr.fileno(), ("\n" * sys.stderr.isatty() + f"{self._notice}\n").encode())

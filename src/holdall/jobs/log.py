@@ -1,4 +1,4 @@
-"""`--log`: a line of JSON for each step and each evaluation."""
+"""The log of a fine-tuning: a line of JSON for each step and each evaluation."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from holdall.report.terminal import say
 
 
-class Journal:
+class TrainingLog:
     """A training's log, which loses lines and not the training when it cannot be written.
 
     It keeps the lines up to the step that is resumed, if any. Those about later steps go, since they come again.

@@ -1,16 +1,13 @@
-"""The budget of the whole process. The plan gets what Python, the graphs and the data leave of it."""
+"""Fits a job into its budget. Of one for the process, the plan gets what Python, the graphs and the data leave."""
 
 from __future__ import annotations
 
 import gc
 import math
-import resource
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from holdall import _native
 from holdall.base.errors import BudgetError
@@ -18,10 +15,11 @@ from holdall.base.units import MIB, format_size
 from holdall.base.uses import Use, largest_uses
 from holdall.compiler.summary import PlanSummary
 from holdall.ir.types import TensorType
+from holdall.jobs.settings import Resources
 from holdall.runtime import Session
 from holdall.runtime.feeds import Shapes, checked_shapes
-from holdall.system import cgroups
-from holdall.system.limits import auto_budget, has_ulimit
+from holdall.runtime.session import PLANNING_BYTES
+from holdall.system.limits import auto_budget, current_resident_bytes, has_ulimit, peak_resident_bytes
 from holdall.train.training import Training
 
 if TYPE_CHECKING:
@@ -42,6 +40,7 @@ class Inputs(NamedTuple):
 
     what: str = "the inputs"
     remedy: str = "give smaller inputs"
+    are_held: bool = False  # They are the job's own state, so a budget for the model covers them too.
 
 
 def batch_inputs(batches: Batches) -> Inputs:
@@ -53,39 +52,30 @@ def batch_inputs(batches: Batches) -> Inputs:
 
 
 class Fit(NamedTuple):
+    """A job's plans inside its budget. `needed_bytes` is the predicted peak of what that budget bounds."""
+
     budget_bytes: int
+    needed_bytes: int
+    is_for_process: bool
     figures: dict[str, Any]
     session: Session
     shapes: Sequence[Shapes]
 
-    def figures_after_run(self) -> dict[str, Any]:
-        """A run in stages has by then planned those whose sizes depend on data."""
+    def figures_after_run(self, seconds: list[float]) -> dict[str, Any]:
+        """The figures with what was measured. A run in stages has by then planned those whose sizes depend on data."""
+        measured = {"step_seconds": seconds, "measured_process_bytes": peak_resident_bytes()}
         if self.session.last_plan is None:
-            return self.figures
+            return self.figures | measured
         ran = self.session.last_plan().to_dict() | {"plan_seconds": self.figures["plan_seconds"]}
         growth = max(ran["peak_bytes"] - self.figures["peak_bytes"], 0)
-        return {**self.figures, **ran, "process_bytes": self.figures["process_bytes"] + growth}
-
-
-def _status_bytes(key: str) -> int:
-    if kibibytes := cgroups.read_table(Path("/proc/self/status")).get(key):
-        return kibibytes * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def peak_resident_bytes() -> int:
-    return _status_bytes("VmHWM")
-
-
-def current_resident_bytes() -> int:
-    return _status_bytes("VmRSS")
+        return {**self.figures, **ran, "process_bytes": self.figures["process_bytes"] + growth} | measured
 
 
 def _settled_bytes() -> int:
     """The resident size, once all that is free has gone back to the system."""
     gc.collect()
     _native.trim_heap()
-    return _status_bytes("VmRSS")
+    return current_resident_bytes()
 
 
 def _whole_mebibytes(count: float) -> int:
@@ -108,25 +98,27 @@ def shapes_of(feed: Feed) -> Shapes:
 
 
 def fit_budget(
-    budget: int | Literal["auto", "min"],
+    resources: Resources,
     job: Session | Training,
     feeds: Sequence[Feed],
     other_bytes: int = 0,
     *,
     uses: Sequence[Use] = (),
     inputs: Inputs = Inputs(),  # noqa: B008
+    runs: Batches | None = None,
     widened: Callable[[int], int] | None = None,
 ) -> Fit:
-    """Gives the session its share of the process's budget, and plans every feed that it will meet.
+    """Gives the session its share of the budget, and plans every feed that it will meet.
 
     Args:
         feeds: The usual one first.
         other_bytes: What the command will hold later, beside one feed.
         uses: More of that, which a refusal may name. One with the remedy of `inputs` is counted with those.
+        runs: The batches that will run, some of which may have shapes that are planned only when they are met.
         widened: Raises the plans' peak to what other work needs that runs in their place.
 
     Raises:
-        BudgetError: With a budget for the process that works.
+        BudgetError: With a budget that works, of the kind that was given.
     """
     session, shapes = job.session if isinstance(job, Training) else job, list(map(shapes_of, feeds))
     if isinstance(job, Training):
@@ -135,19 +127,27 @@ def fit_budget(
     feed_bytes = max(map(partial(_feed_bytes, session=session), feeds, shapes))
     later_bytes = RUNNING_BYTES + STACK_BYTES * session.threads + STAGING_BYTES * session.is_staged + other_bytes
     later_bytes += feed_bytes + sum(each.nbytes for each in uses)
-    session.counts_plans = False
-    resident_bytes = _settled_bytes()
+    plans_later = bool(runs and runs.examples.is_unpadded)
+    later_bytes += PLANNING_BYTES * plans_later
+    started = time.perf_counter()
+    if resources.budget is not None:
+        plans, needed, most = _fit_model(resources, session, shapes, feed_bytes * inputs.are_held, inputs, widened)
+        peak_bytes = needed - feed_bytes * inputs.are_held
+        figures = _figures(plans, peak_bytes, current_resident_bytes() + later_bytes + peak_bytes, started)
+        return Fit(most, needed, False, figures, session, shapes)
+    budget, session.counts_plans, resident_bytes = resources.process_budget, False, _settled_bytes()
     limit = resident_bytes + auto_budget(threads=session.threads) if budget == "auto" else budget
     overhead = _whole_mebibytes(resident_bytes * (1 + PLANNING_GROWTH) + later_bytes)
-    account = _Account(budget == "auto", session.threads, session.spills, Use(feed_bytes, *inputs), uses)
+    account = _Account(budget == "auto", session.threads, session.spills, Use(feed_bytes, *inputs[:2]), uses)
     started = time.perf_counter()
     while True:
-        session.budget = max(limit - overhead, 0) if isinstance(limit, int) else limit
-        plans: list[PlanSummary] = []  # Those of the last round go first.
+        session.budget = max(limit - overhead, 0) if isinstance(limit, int) else "min"
+        plans = []  # Those of the last round go first.
         plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
         peak_bytes = widened(peak_bytes) if widened else peak_bytes
         overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
-        process_bytes = max(overhead + peak_bytes, _whole_mebibytes(peak_resident_bytes() + DRIFT_BYTES))
+        reached = peak if (peak := peak_resident_bytes()) > resources.earlier_peak_bytes else 0
+        process_bytes = max(overhead + peak_bytes, _whole_mebibytes(reached + DRIFT_BYTES))
         if not isinstance(limit, int) or (plans and process_bytes <= limit):
             break
         is_plan_at_fault = overhead + peak_bytes > limit
@@ -157,10 +157,39 @@ def fit_budget(
         session.reworded = lambda error: account.refusal(
             limit, overhead + error.minimum_bytes, error.minimum_bytes, 0, " up to this stage of the run"
         )
-    figures = {**plans[0].to_dict(), "peak_bytes": peak_bytes}
-    figures.update(process_bytes=process_bytes, spill_bytes=max(each.spill_bytes for each in plans))
-    figures.update(plan_seconds=time.perf_counter() - started)
-    return Fit(limit if isinstance(limit, int) else process_bytes, figures, session, shapes)
+    session.counts_plans = plans_later
+    figures = _figures(plans, peak_bytes, process_bytes, started)
+    return Fit(limit if isinstance(limit, int) else process_bytes, process_bytes, True, figures, session, shapes)
+
+
+def _figures(plans: Sequence[PlanSummary], peak_bytes: int, process_bytes: int, started: float) -> dict[str, Any]:
+    highest = {"peak_bytes": peak_bytes, "spill_bytes": max(each.spill_bytes for each in plans)}
+    return (
+        plans[0].to_dict() | highest | {"process_bytes": process_bytes, "plan_seconds": time.perf_counter() - started}
+    )
+
+
+def _fit_model(
+    resources: Resources,
+    session: Session,
+    shapes: Sequence[Shapes],
+    held_bytes: int,
+    inputs: Inputs,
+    widened: Callable[[int], int] | None,
+) -> tuple[list[PlanSummary], int, int]:
+    """Plans inside a budget for the model alone. Returns the plans, the bytes that they need, and the budget's."""
+    limit = resources.options.budget_bytes()
+    if isinstance(limit, int) and (held_bytes or not resources.options.is_auto):
+        session.budget = max(limit - held_bytes, 0)
+    plans, peak_bytes, _ = _plan_all(session, shapes)
+    needed = held_bytes + (widened(peak_bytes) if widened else peak_bytes)
+    if isinstance(limit, int) and (not plans or needed > limit):
+        raise BudgetError(
+            f"a budget of {format_size(limit)} is too little for {inputs.what}; "
+            f"{format_size(needed)} ({needed} bytes) works" + f", or {inputs.remedy}" * bool(inputs.remedy),
+            needed,
+        )
+    return plans, needed, limit if isinstance(limit, int) else needed
 
 
 def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[PlanSummary], int, int]:

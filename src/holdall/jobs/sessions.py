@@ -1,31 +1,19 @@
-"""A session as the flags describe it, and what the user is told about its disk."""
+"""What a job tells the user about its session's disk, and the time of its runs."""
 
 from __future__ import annotations
 
 import time
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
-from holdall.api.model import Model, compile_session
 from holdall.base.units import format_size
 from holdall.ir.types import Array
 from holdall.jobs.memory import Fit
 from holdall.report.terminal import say
-from holdall.runtime import Options, Session
+from holdall.runtime import Session
 
 WARNING_SHARE = 0.2  # Of the time so far,
 WARNING_SECONDS = 1.0  # and no less than this.
-
-
-def session_options(arguments: Namespace) -> dict[str, Any]:
-    """The budget is still that of the whole process here. `fit_budget` lowers it before anything is planned."""
-    return {name: getattr(arguments, name) for name in ("budget", "threads", "spill", "spill_dir")}
-
-
-def open_session(model: Model, arguments: Namespace) -> Session:
-    return compile_session(model, Options(**session_options(arguments)))
 
 
 def reserve_disk(fit: Fit, unit: str) -> None:
@@ -45,7 +33,7 @@ class Stopwatch:
         self._session, self._total, self._waited, self._has_warned = session, 0.0, 0.0, False
 
     def run(self, feed: Mapping[str, Array], times: int) -> dict[str, Array]:
-        """The outputs of the last time."""
+        """Runs a feed so many times, and returns the last outputs."""
         outputs: dict[str, Array] = {}
         for _ in range(times):
             outputs.clear()  # The budget has room for one run's outputs.

@@ -1,35 +1,55 @@
-"""The files that `holdall train` writes beside its checkpoint: their names, their locks and their room."""
+"""The files that a fine-tuning writes: their names, their locks and their room."""
 
 from __future__ import annotations
 
 import os
-from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 
-from holdall.api.model import Model, check_save
+from holdall.api.model import Model, check_save, files_of
 from holdall.base.errors import InputError
-from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.io.atomic import Reservation, folder_of, require_file_name
 from holdall.io.locks import claimed
-from holdall.io.room import Planned
+from holdall.io.room import Planned, require_joint_room
 from holdall.jobs.files import model_files, require_new, require_output
-from holdall.jobs.profiling import trace_path
+from holdall.jobs.settings import Path, Settings, checked_path
 from holdall.train import checkpoints
 
 
+@dataclass
+class FileNames(Settings):
+    """Where a fine-tuning saves its model, its checkpoints, its log and its trace."""
+
+    output: Path | None = None
+    overwrite: bool = True
+    checkpoint: Path | bool | None = None
+    checkpoint_every: int | None = None
+    log: Path | None = None
+    profile: Path | None = None
+
+    def __post_init__(self) -> None:
+        self._check_counts("checkpoint_every")
+        self.model, self.log_path = checked_path("output", self.output), checked_path("log", self.log)
+        self.folder = None if isinstance(self.checkpoint, bool) else checked_path("checkpoint", self.checkpoint)
+        self.keeps_checkpoint = self.folder is not None or (self.checkpoint is not False and self.model is not None)
+        if self.checkpoint is False and self.checkpoint_every:
+            raise InputError("--no-checkpoint contradicts --checkpoint-every; leave one of them out")
+        if (self.checkpoint or self.checkpoint_every) and not self.keeps_checkpoint:
+            raise InputError("a checkpoint needs a place; give checkpoint= a folder, or give output=")
+
+
 class Outputs:
-    """The tuned model, the log and the trace. Only the first rank `writes` them."""
+    """The tuned model, the log and the trace, which must replace none of the `inputs`. Only the first rank `writes`."""
 
-    def __init__(self, arguments: Namespace, *, writes: bool) -> None:
-        suffix = next(filter(arguments.model.lower().endswith, MODEL_SUFFIXES), ".onnx")
-        self.model = f"{model_stem(arguments.model)}-tuned{suffix}" if arguments.output is None else arguments.output
-        self.inputs = [arguments.data, *[arguments.eval] * isinstance(arguments.eval, str)]
-        paths = {"--output": self.model, "--log": arguments.log, "--profile": trace_path(arguments)}
+    def __init__(self, names: FileNames, inputs: Sequence[str], *, writes: bool) -> None:
+        paths = {"--output": names.model, "--log": names.log_path, "--profile": checked_path("profile", names.profile)}
         self._paths = {flag: path for flag, path in paths.items() if path is not None and writes}
-        self._is_named, self._writes, self._bytes = arguments.output is not None, writes, 0
-        self._room = Reservation(self.model, 0)
+        self.inputs, self._model, self._overwrites = inputs, self._paths.get("--output"), names.overwrite
+        self._bytes, self._room = 0, Reservation(self._model or "", 0)
+        self._require_apart(names.folder)
 
-    def require_apart(self, checkpoint: str | None) -> None:
+    def _require_apart(self, checkpoint: str | None) -> None:
         """Refuses two names for one file, and the name of a file of any checkpoint."""
         taken = {}
         if checkpoint is not None:
@@ -50,33 +70,44 @@ class Outputs:
         self._require_new()
 
     def _require_new(self) -> None:
-        if self._writes and not self._is_named:
-            require_new(self.model, "--output")
+        if self._model is not None and not self._overwrites:
+            require_new(self._model, "--output")
 
     def require_writable(self, model: Model) -> None:
         """Refuses a name that is one of the inputs, and a disk without room for the model."""
         self.inputs = list(dict.fromkeys([*self.inputs, *model_files(model)]))
-        self._bytes = sum(map(os.path.getsize, model_files(model)))
+        self._bytes = sum(file.size for file in files_of(model)) or sum(x.nbytes for x in model.store.values())
         for flag, path in self._paths.items():
             require_output(path, self._bytes * (flag == "--output"), self.inputs, flag)
 
     def require_format(self, model: Model) -> None:
-        """Not every model can be written in every format."""
-        if self._writes:
-            check_save(model, self.model)
+        """Refuses a model that the output's format cannot hold."""
+        if self._model is not None:
+            check_save(model, self._model)
 
     @property
     def planned(self) -> list[Planned]:
-        return [Planned(self.model, self._bytes)] * self._writes
+        return [] if self._model is None else [Planned(self._model, self._bytes)]
+
+    def require_room(self, files: Sequence[Planned]) -> None:
+        """Refuses a disk without room for the model, or for all these files, of which the others are checkpoints."""
+        require_joint_room(self.planned)
+        try:
+            require_joint_room(files)
+        except InputError as error:
+            raise InputError(
+                f"there is no room for a checkpoint: {error}; "
+                "make room, give --checkpoint a folder on another disk, or add --no-checkpoint"
+            ) from None
 
     def reserve(self) -> None:
         """Holds the model's room on disk, for a run that has no checkpoint to fall back on."""
-        if self._writes:
-            self._room = Reservation(self.model, self._bytes)
+        if self._model is not None:
+            self._room = Reservation(self._model, self._bytes)
             self._room.take()
 
     def save(self, tuned: Model) -> None:
-        if self._writes:
+        if self._model is not None:
             self._room.release()
             self._require_new()
-            tuned.save(self.model)
+            tuned.save(self._model)

@@ -1,9 +1,8 @@
-"""The steps of `holdall train`, with the evaluations and checkpoints between them."""
+"""The steps of a fine-tuning, with the evaluations and checkpoints between them."""
 
 from __future__ import annotations
 
 import math
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -15,22 +14,27 @@ from holdall.data.blame import bad_number, batch_name
 from holdall.io.room import Planned
 from holdall.ir.types import Array
 from holdall.jobs.interrupts import Interrupts
-from holdall.jobs.log import Journal
+from holdall.jobs.log import TrainingLog
 from holdall.jobs.progress import Progress
+from holdall.jobs.recipe import Recipe
+from holdall.jobs.train_files import FileNames
 from holdall.report.terminal import counted, say
-from holdall.system.ranks import Ranks
 from holdall.train import checkpoints
 from holdall.train.checkpoints import Checkpoint
 from holdall.train.keeper import Keeper, default_folder, free_number, unfinished
 from holdall.train.training import Training
 
-# These may change when a named checkpoint is resumed. The others decide its identity, or change no result.
-_ADJUSTABLE = ("lr", "warmup", "schedule", "clip_norm", "weight_decay")
+# Like the rate, these may change when a named checkpoint is resumed. The others are its identity.
+_ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay")
 _REMEDY = "lower --lr, add --clip-norm 1 or check the data"
 
 
-class Job:
-    """One run of `holdall train`, from its first step or its checkpoint. `batches` and `held_out` are this rank's."""
+class TrainingLoop:
+    """One fine-tuning, from its first step or its checkpoint. `batches` and `held_out` are this rank's.
+
+    Args:
+        source: The name that the model was loaded by, under which a checkpoint records its revision.
+    """
 
     def __init__(
         self,
@@ -38,26 +42,27 @@ class Job:
         batches: Batches,
         held_out: Batches | None,
         steps: int,
-        arguments: Namespace,
-        ranks: Ranks,
+        recipe: Recipe,
+        names: FileNames,
+        source: str | None,
         interrupts: Interrupts,
     ) -> None:
-        self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, ranks
-        self._every, self._source, self._interrupts = arguments.checkpoint_every, arguments.model, interrupts
-        self._log_path = arguments.log if ranks.rank == 0 else None
-        adjustable = {name: getattr(arguments, name) for name in _ADJUSTABLE}
-        self._settings = adjustable | {"steps": steps, "ranks": ranks.size}
+        self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, training.ranks
+        self._every, self._source, self._interrupts = names.checkpoint_every, source, interrupts
+        self._log_path = names.log_path if self._ranks.rank == 0 else None
+        adjustable = {"lr": training.optimizer.lr} | {name: getattr(recipe, name) for name in _ADJUSTABLE}
+        self._settings = adjustable | {"steps": steps, "ranks": self._ranks.size}
         # With the checkpoint's identity, all that decides the steps so far. A constant rate makes no use of the length.
         self._recipe = adjustable | {
             "warmup": training.schedule.warmup_steps,
-            "steps": None if arguments.schedule == "constant" else steps,
-            "seed": arguments.seed,
+            "steps": None if recipe.schedule == "constant" else steps,
+            "seed": recipe.seed,
         }
         self.steps, self.done = steps, 0
         self.folder: str | None = None
         self.keeper: Keeper | None = None  # Only the first rank has one.
         self._saved = 0, 0  # The steps and evaluations in the folder's checkpoint.
-        self._journal = Journal(None, None)
+        self._log = TrainingLog(None, None)
         self._last: Checkpoint | None = None  # The final state, which outlives the training's session.
         self.evaluations: list[dict[str, Any]] = []
 
@@ -130,8 +135,8 @@ class Job:
         return self._interrupts.deferred(notice * (self._ranks.rank == 0))
 
     def run(self, progress: Progress) -> int:
-        """Returns the number of the signal that stopped it, or 0 if it came to the end."""
-        self._journal = Journal(self._log_path, self.done if any(self._saved) else None)
+        """Takes the remaining steps. Returns the number of the signal that stopped it, or 0 at the end."""
+        self._log = TrainingLog(self._log_path, self.done if any(self._saved) else None)
         if self.keeper and self.done < self.steps:
             self.keeper.start(self._checkpoint().nbytes)
         with self._keeping_the_work():
@@ -140,7 +145,7 @@ class Job:
                 rate = self._training.rate
                 loss, seconds = progress.step(self.done + 1, partial(self._step, self.done))
                 self.done += 1
-                self._journal.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
+                self._log.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
                 self._evaluate_if_due()
                 if self._is_due():
                     self._save_if_possible()
@@ -201,7 +206,7 @@ class Job:
         return is_data
 
     def _signal(self) -> int:
-        """The number of one that any rank has had."""
+        """The number of a signal that any rank has had, or 0."""
         return int(self._ranks.gathered(self._interrupts.number).max())
 
     def _step(self, step: int) -> float:
@@ -218,19 +223,19 @@ class Job:
 
     def _checkpoint(self) -> Checkpoint:
         checkpoint = self._training.checkpoint(self._data)
-        notes = {"settings": self._settings, "recipe": self._recipe, "source": self._source}
+        notes: dict[str, Any] = {"settings": self._settings, "recipe": self._recipe, "source": self._source}
         notes |= {"evaluations": self.evaluations, "held_out": self._held_out_data}
         return checkpoint._replace(notes={**checkpoint.notes, **notes})
 
     def _save(self) -> None:
         state = self.done, len(self.evaluations)
         if self.keeper and self._saved != state and (self.done or not self.keeper.is_default):
-            self._journal.sync()
+            self._log.sync()
             self.keeper.save(self._last or self._checkpoint())
             self._saved = state
 
     def _save_if_possible(self) -> None:
-        """A disk that is full now may have room at the next save, and ending the run would lose more."""
+        """Saves, or warns. A disk that is full now may have room later, and ending the run would lose more."""
         try:
             self._save()
         except DivergedError:
@@ -239,12 +244,12 @@ class Job:
             say(f"warning: no checkpoint after step {self.done}, but training goes on: {error}")
 
     def _lacks_evaluation(self) -> bool:
-        """One comes before the first step, after each epoch and at the end."""
+        """Whether an evaluation is owed. One comes before the first step, after each epoch and at the end."""
         is_due = self.done % self.batches.per_epoch == 0 or self.done == self.steps
         return bool(self.held_out) and is_due and not (self.evaluations and self.evaluations[-1]["step"] == self.done)
 
     def _evaluate_if_due(self) -> None:
-        """One that a signal cuts short is made on resuming."""
+        """Evaluates, if that is owed. An evaluation that a signal cuts short is made on resuming."""
         if self.held_out is None or not self._lacks_evaluation():
             return
         figures = self._training.evaluate(self._held_out_batches(self.held_out))
@@ -257,7 +262,7 @@ class Job:
             raise DivergedError(f"the held-out loss is {figures['loss']} {when}; {remedy}")
         finite = {name: number if math.isfinite(number) else None for name, number in figures.items()}
         self.evaluations.append({**self._position(), **finite})
-        self._journal.write({**self._position(), **{f"eval_{name}": number for name, number in finite.items()}})
+        self._log.write({**self._position(), **{f"eval_{name}": number for name, number in finite.items()}})
         say(f"held out, {when}: {', '.join(f'{name} {number:.4f}' for name, number in figures.items())}")
 
     def _held_out_batches(self, batches: Batches) -> Iterator[dict[str, Array]]:

@@ -10,23 +10,33 @@ import time
 from typing import TextIO
 
 from holdall.base.errors import printable
-from holdall.base.units import format_size
 
 BAR_CELLS = 20
 REDRAW_SECONDS = 0.1
 LOG_SECONDS = 10.0  # Between lines, where there is no terminal to redraw.
-_CLEAR_LINE = "\r\x1b[K"
+QUIET_SECONDS = 1.0  # A job that is over so soon needs no bar.
+USUAL_COLUMNS = 80
 
 
 def say(message: str) -> None:
     """Prints a line on standard error, if anything still reads that."""
-    _show((_CLEAR_LINE if sys.stderr.isatty() else "") + printable(message) + "\n")
+    _show(_line_eraser() + printable(message) + "\n")
+
+
+def _line_eraser() -> str:
+    """What clears the last line, or nothing where it cannot be redrawn. A notebook knows only the carriage return."""
+    if sys.stderr is None:
+        return ""
+    if type(sys.stderr).__module__.startswith(("ipykernel", "marimo")):
+        return f"\r{' ' * (USUAL_COLUMNS - 1)}\r"
+    return "\r\x1b[K" if sys.stderr.isatty() else ""
 
 
 def _show(text: str) -> None:
-    """A lost terminal, a closed pipe or a full disk ends the messages, and not the work."""
+    """Writes to standard error. A lost terminal, a closed pipe or a full disk ends the messages, and not the work."""
     try:
-        print(text, end="", file=sys.stderr, flush=True)
+        if sys.stderr:
+            print(text, end="", file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
 
@@ -56,9 +66,9 @@ def prepare_streams() -> None:
 
 def _columns() -> int:
     try:
-        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
-    except OSError:  # The terminal has just gone.
-        return 80
+        return os.get_terminal_size(sys.stderr.fileno()).columns or USUAL_COLUMNS
+    except (OSError, ValueError):  # It is a notebook, or the terminal has just gone.
+        return USUAL_COLUMNS
 
 
 def counted(count: int, noun: str) -> str:
@@ -74,41 +84,35 @@ def format_seconds(seconds: float) -> str:
     return f"{hours} h {rest // 60} min" if hours else f"{rest // 60} min {rest % 60} s"
 
 
-class Tally:
-    """Says now and then how far a long job has come."""
-
-    def __init__(self, total: int, noun: str) -> None:
-        self._total, self._shown = counted(total, noun), time.monotonic()
-
-    def show(self, done: int) -> None:
-        if time.monotonic() - self._shown >= LOG_SECONDS:
-            self._shown = time.monotonic()
-            say(f"{done:,} of {self._total}")
-
-
 class ProgressBar:
-    """Redraws one line on a terminal. A log gets a line now and then."""
+    """Shows how far a job has come: redrawn in a terminal or a notebook, and as a line now and then in a log.
 
-    def __init__(self, steps: int, budget_bytes: int, first: int = 1) -> None:
-        self._steps, self._budget_bytes, self._first = steps, budget_bytes, first
-        self._started, self._shown = time.monotonic(), -math.inf
+    Args:
+        first: The count after the first piece of work, which is above 1 for a job that is resumed.
+        is_eager: Whether even a job that is over at once shows it.
+    """
 
-    def show(self, step: int, loss: float, memory_bytes: int) -> None:
-        now, redraws, last = time.monotonic(), sys.stderr.isatty(), step == self._steps
-        if now - self._shown < (REDRAW_SECONDS if redraws else LOG_SECONDS) and not last:
+    def __init__(self, total: int, noun: str, *, first: int = 1, is_shown: bool = True, is_eager: bool = False) -> None:
+        self._total, self._noun, self._first, self._is_shown = total, noun, first, is_shown
+        self._started, self._has_shown = time.monotonic(), is_eager
+        self._shown = -math.inf if is_eager else self._started + QUIET_SECONDS
+
+    def show(self, done: int, before: str = "", after: str = "") -> None:
+        """Updates it. The two texts stand around the time that is left."""
+        now, clear, last = time.monotonic(), _line_eraser(), done == self._total
+        is_due = now - self._shown >= (REDRAW_SECONDS if clear else LOG_SECONDS)
+        if not self._is_shown or not (is_due or (last and self._has_shown)):
             return
-        self._shown = now
-        left = format_seconds((now - self._started) / max(step - self._first, 1) * (self._steps - step))
-        if step == self._first:
+        self._shown, self._has_shown = now, True
+        left = format_seconds((now - self._started) / max(done - self._first, 1) * (self._total - done))
+        if done == self._first:
             self._started = now  # The first step also loads the weights, so it says little about the rest.
-        count = f"step {step:>{len(str(self._steps))}}/{self._steps}"
-        memory = f"{format_size(memory_bytes)} of {format_size(self._budget_bytes)}"
-        facts = f"loss {loss:.4f}  {'done' if last else f'{left} left'}  {memory}"
-        if not redraws:
+        count = f"{self._noun} {done:>{len(str(self._total))}}/{self._total}"
+        facts = "  ".join(filter(None, [before, "done" if last else f"{left} left", after]))
+        if not clear:
             say(f"{count}  {facts}")
             return
         columns = _columns() - 1  # A line that wraps cannot be redrawn.
         cells = max(0, min(BAR_CELLS, columns - len(count) - len(facts) - 6))
-        bar = ("#" * (cells * step // self._steps)).ljust(cells, ".")
-        line = f"{count}  [{bar}]  {facts}"[:columns]
-        _show(_CLEAR_LINE + line + "\n" * last)
+        bar = ("#" * (cells * done // self._total)).ljust(cells, ".")
+        _show(clear + f"{count}  [{bar}]  {facts}"[:columns] + "\n" * last)

@@ -29,12 +29,12 @@ class GrowingSession(Session):
         self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph], largest: Shapes
     ) -> None:
         super().__init__(graph, store, options, graph_for)
-        self._largest = largest
+        self.largest = largest
         self._ceiling: tuple[Executable, Bound] | None = None
 
     def _executable(self, shapes: Shapes) -> Executable | StagedRuns:
         compiler = self._compiler
-        bindings, most = (bindings_of(each, self.inputs) for each in (shapes, self._largest))
+        bindings, most = (bindings_of(each, self.inputs) for each in (shapes, self.largest))
         if isinstance(compiler, Compiler) and compiler.accepts(bindings) and compiler.accepts(most):
             (ceiling, largest), bound = self._planned(compiler, most), compiler.bind(bindings)
             if (bound.sizes <= largest.sizes).all() and (bound.scratch <= largest.scratch).all():
@@ -42,7 +42,7 @@ class GrowingSession(Session):
         return super()._executable(shapes)
 
     def _planned(self, compiler: Compiler, bindings: dict[str, int]) -> tuple[Executable, Bound]:
-        key = tuple(self._largest.values())
+        key = tuple(self.largest.values())
         if self._ceiling is None or self._executables.get(key) is not self._ceiling[0]:  # A new budget drops all plans.
             growing = compiler.with_settings(compiler.settings._replace(spill=False, growing=True))
             self._executables[key] = executable = growing.executable(bindings, self._budget)

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -70,3 +71,18 @@ def _container_rooms(root: Path) -> Iterator[int]:
 
 def _numbers(folder: Path, *names: str) -> list[int]:
     return [number for name in names for number in cgroups.read_numbers(folder / name)]
+
+
+def _status_bytes(key: str) -> int:
+    if kibibytes := cgroups.read_table(Path("/proc/self/status")).get(key):
+        return kibibytes * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_resident_bytes() -> int:
+    """The most that this process has had resident."""
+    return _status_bytes("VmHWM")
+
+
+def current_resident_bytes() -> int:
+    return _status_bytes("VmRSS")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import mmap
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -30,10 +29,11 @@ from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.state import InMemory, State
 from holdall.system.ranks import Ranks
+from holdall.train.metrics import perplexity
 from holdall.train.objectives import NamedObjective, Objective
 from holdall.train.step import LOSS, Target, forward, graph_for
 
-CORRECT = "correct"
+CORRECT, PREDICTED = "correct", "predicted"
 
 
 class Evaluator:
@@ -64,7 +64,7 @@ class Evaluator:
         if self._objective.name == "cross_entropy":
             figures["accuracy"] = correct / terms
         if self._objective.name == "causal_lm":
-            figures["perplexity"] = math.inf if loss / terms > math.log(sys.float_info.max) else math.exp(loss / terms)
+            figures["perplexity"] = perplexity(loss / terms)
         return figures
 
     def _sums(self, feed: Mapping[str, Array]) -> tuple[int, float, int]:
@@ -127,6 +127,12 @@ def evaluation_budget(
                 return wanted_bytes
 
 
+def predicting_session(model: Model, objective: NamedObjective, options: Options, predicts: bool) -> Session:
+    """A session that gives the loss of a model's own weights, and if it `predicts`, each class or number too."""
+    build, targets = partial(_judging_graph, objective=objective, predicts=predicts), objective.targets({})
+    return Session(build(model.graph, targets), model.store, options, partial(graph_for, model, targets, build))
+
+
 def _idle_bytes(model: Model, weights: Weights, in_memory: Iterable[str]) -> int:
     """What the trainer has in memory and the plan does not count: the optimizer's state, and the ends of pages."""
     sizes = ((weights[name].nbytes, name in model.graph.parameters) for name in in_memory)
@@ -147,19 +153,22 @@ def _open_session(
     return Session(build(model.graph, targets), weights, options, partial(graph_for, model, targets, build))
 
 
-def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objective) -> Graph:
+def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objective, predicts: bool = False) -> Graph:
     builder = GraphBuilder()
     with builder.active():
         outputs, batch, loss = forward(builder, _without_dropout(replace(model, updates={})), targets, objective.loss)
         results = {LOSS: loss}
         if isinstance(objective, NamedObjective) and objective.name == "cross_entropy":
+            classes = ops.argmax(objective.judged(outputs), -1)
             # An ignored label is no class, so it is never hit.
-            results[CORRECT] = ops.sum(ops.equal(ops.argmax(objective.judged(outputs), -1), batch[LABELS]))
+            results |= {PREDICTED: classes} if predicts else {CORRECT: ops.sum(ops.equal(classes, batch[LABELS]))}
+        elif isinstance(objective, NamedObjective) and predicts:
+            results[PREDICTED] = objective.judged(outputs)
     return builder.finish(results)
 
 
 def _without_dropout(graph: Graph) -> Graph:
-    """`dropout` gives where(p <= uniform draws, x * scale, 0)."""
+    """The graph with x in place of each dropout, which is where(p <= uniform, x * scale, 0)."""
 
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
         match operands(node.outputs[0], WHERE):

@@ -31,7 +31,7 @@ class ChatExamples(TextExamples):
             with table.bad_rows:
                 messages = table.value(line, row, name)
                 try:
-                    messages, variables = _messages(messages, name), _variables(row)
+                    messages, variables = checked_messages(messages, name), _variables(row)
                     text = templates.render(messages, **variables)
                 except InputError as error:
                     raise table.file.error(line, str(error)) from None
@@ -45,8 +45,9 @@ class ChatExamples(TextExamples):
         return super().fingerprint()
 
 
-def _messages(given: object, name: str) -> list[dict[str, Any]]:
-    if not isinstance(given, list) or not given or not all(map(_is_message, given)):
+def checked_messages(given: object, name: str) -> list[dict[str, Any]]:
+    """The messages of a chat, which errors call `name`, with their roles in lower case."""
+    if not isinstance(given, list | tuple) or not given or not all(map(_is_message, given)):
         raise InputError(f'{name!r} must be a list such as [{{"role": "user", "content": "Hello"}}]')
     return [{**each, "role": key_of(each["role"])} for each in given]
 

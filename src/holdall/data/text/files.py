@@ -27,20 +27,25 @@ MESSAGES = "messages"
 _FOR_ANY_TEXT = ("--max-length", "--encoding")
 
 
-def open_text(request: Request) -> Examples:
+def open_text(request: Request, rows: TextFile | None = None) -> Examples:
+    """The examples of a text file, or of `rows` that came from memory."""
     if request.label_column is not None and not request.is_training:
         raise InputError("--label-column is for training, and a run reads no labels; leave it out")
     # Any process that tells the encoding has ended before this one grows by the tokenizer.
-    file, like = TextFile(request.path, request.encoding, request.skip_bad_rows), request.like
+    file, like = rows or TextFile(request.path, request.encoding, request.skip_bad_rows), request.like
+    if rows and not like and (request.encoding is not None or not request.header):
+        raise InputError("encoding and header are for files, and this data is in memory; leave them out")
     inputs = TokenInputs(request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus) else None)
-    notes = [*file.notes, *([] if like else [f"tokenizer: {inputs.tokenizer.where}"])]
+    notes = [*file.notes]
     try:
-        table = _table(request, file)
+        table = JsonLines(file) if rows else _table(request, file)
         examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
     except InputError as error:
         if left_out := file.bad_rows.skipped():  # Which may be why too little is left.
             raise InputError(f"{error} [{left_out}]") from None
         raise
+    if isinstance(examples, TextExamples):
+        examples.unit = file.unit
     examples.notes = [*notes, *file.bad_rows.notes(), *examples.notes]
     return examples
 
@@ -56,7 +61,7 @@ def _expected_columns(request: Request) -> Sequence[str]:
 
 
 def _table(request: Request, file: TextFile) -> Table | None:
-    """None for plain text."""
+    """The file as a table, or None if it is plain text."""
     suffix = os.path.splitext(request.path)[1].lower()
     if suffix in JSON_LINES:
         if not request.header and not request.like:

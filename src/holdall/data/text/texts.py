@@ -40,7 +40,8 @@ class TextExamples(Examples):
         self.inputs, self._labels, self._records = inputs, labels, Records(repr(request.path), request.scratch_dir)
         self._is_continued = request.is_training and labels is None
         self.pad_token = None if self._is_continued else inputs.tokenizer.pad_id
-        self.is_unpadded, self._is_tagged = inputs.is_unpadded, describe(request.model).kind == Kind.TAGS
+        self.is_unpadded = inputs.is_unpadded and not self._is_continued
+        self._is_tagged, self.unit = describe(request.model).kind == Kind.TAGS, "line"
         empty = 0
         for tag, *texts in rows:
             empty += not any(texts)
@@ -124,7 +125,7 @@ class TextExamples(Examples):
         if self.loss:  # Its first field is a label.
             return Origin("example", row + 1, " | ".join(texts))
         tokens = self.inputs.tokenizer.spell_example(texts, self._lengths[-1]) if self._is_tagged else ()
-        return Origin("line", int(line), " | ".join(texts), tokens)
+        return Origin(self.unit, int(line), " | ".join(texts), tokens)
 
     def recorded_in(self, model: Model) -> Model:
         return self.inputs.recorded_in(model, self.text_columns, continued=self._is_continued)

@@ -56,7 +56,7 @@ class TokenInputs:
         # Padding changes what such a model computes, so it gets none unless it was tuned with some or is told to.
         sees_padding = self._pads_left if self.has_mask else not (asked or tuned)
         takes_any_text = not self.fixed_length and (batch == 1 or isinstance(batch, str))
-        self.is_unpadded = sees_padding and takes_any_text and not request.is_training
+        self.is_unpadded = sees_padding and takes_any_text and (request.keeps_head or not request.is_training)
 
     def prepared(self, texts: Sequence[str]) -> list[str]:
         """The texts with the prompt and in the letter case that an embedding model declares."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from holdall import ops
 from holdall.api.model import Model
-from holdall.base.errors import DivergedError, InputError
+from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import Cached, Decoder
 from holdall.ir.graph import Graph, Value
@@ -30,36 +30,57 @@ from holdall.runtime.feeds import Shapes
 from holdall.runtime.growth import GrowingSession
 
 SHORTEST_WINDOW = 16
-SAMPLING_BYTES = 24  # For each word of the vocabulary.
-_TOKENS, _LAST, _CACHE, _SCORES, _ENTRIES = "tokens", "last", "cache", "scores", "entries"
+_TOKENS, _LAST, _CACHE, _LOGITS, _ENTRIES = "tokens", "last", "cache", "logits", "entries"
 _LENGTH, _PAST = symbol("length"), symbol("past")
 
+Feeds: TypeAlias = list[dict[str, TensorType]]
 
-class Continuation(ABC):
-    """One text. `feeds` are all that it needs plans for, while the model reads no more than `room` tokens."""
 
-    session: Session
-    feeds: list[dict[str, TensorType]]
+class TextDecoder(ABC):
+    """Runs a language model on a text that grows by a token at a time. One session serves all its texts."""
 
-    def __init__(self, decoder: Decoder, prompt: Sequence[int]) -> None:
-        self._decoder, self._tokens = decoder, list(prompt)
+    def __init__(self, decoder: Decoder, options: Options) -> None:
+        self._decoder, self._options = decoder, options
+        self._tokens: list[int] = []
+        self._session: Session | None = None
+
+    @property
+    def session(self) -> Session:
+        assert self._session, "no text has been started"
+        return self._session
+
+    def start(self, prompt: Sequence[int], new_tokens: int) -> Feeds:
+        """Begins a text, and returns all the feeds that it needs plans for."""
+        if self._session:
+            self._session.release_budget()  # What the last text left in memory would be counted twice.
+        self._tokens = list(prompt)
+        return self._prepare(len(prompt) + new_tokens - 1)
 
     @abstractmethod
-    def scores(self) -> Array:
-        """Those of each word to come next. Call `append` before asking again."""
+    def _prepare(self, room: int) -> Feeds:
+        """Makes ready for a text of which the model reads no more than `room` tokens."""
+
+    @abstractmethod
+    def logits(self) -> Array:
+        """The logits of the next token. Call `append` before asking again."""
 
     def append(self, token: int) -> None:
         self._tokens.append(token)
 
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session = None
 
-def continuation(model: Model, prompt: Sequence[int], new_tokens: int, options: Options) -> Continuation:
+
+def open_decoder(model: Model, options: Options) -> TextDecoder:
+    """A decoder for a causal language model, which uses the model's key-value cache if it has one."""
     decoder = Decoder(model)
     if decoder.unknown or decoder.tokens not in model.inputs:
         taken = ", ".join(f"{name!r} {model.inputs[name]}" for name in decoder.unknown or model.inputs)
         raise InputError(f"generate needs a language model that takes tokens, but this one takes {taken or 'nothing'}")
     describe(model).require_causal(options, "generate", "name a model such as GPT-2 or Llama")
-    kind = _Remembering if decoder.cache else _Rereading
-    return kind(decoder, prompt, len(prompt) + new_tokens - 1, options)
+    return (CachedDecoder if decoder.cache else UncachedDecoder)(decoder, options)
 
 
 def vocabulary_size(model: Model) -> int:
@@ -67,7 +88,7 @@ def vocabulary_size(model: Model) -> int:
     shape = model.outputs[name].shape
     if len(shape) != 3 or not isinstance(shape[2], int) or model.outputs[name].dtype.kind != "f":
         raise InputError(
-            f"generate needs scores of [batch, positions, words], but {name!r} is {model.outputs[name]}; "
+            f"generate needs logits of [batch, positions, vocabulary], but {name!r} is {model.outputs[name]}; "
             "name a causal language model"
         )
     described = describe(model)
@@ -83,33 +104,39 @@ def _logits_name(outputs: Collection[str]) -> str:
     return "logits" if "logits" in outputs else next(iter(outputs))
 
 
-class _Remembering(Continuation):
+class CachedDecoder(TextDecoder):
     """Reads the prompt at once, and then a token at a time. The cache is one array, with a row for each position."""
 
-    def __init__(self, decoder: Decoder, prompt: Sequence[int], room: int, options: Options) -> None:
-        super().__init__(decoder, prompt)
-        widths = [math.prod(map(typical, each.shape(1, 1))) for each in decoder.cache.values()]
-        self._widths, self._room, self._cached = widths, room, 0
-        steps = [self._shapes(1, past) for past in (room - 1, len(prompt)) if room > len(prompt)]
-        shapes = [*steps, self._shapes(len(prompt), 0)]
-        self.feeds = [{_TOKENS: TensorType(INT64, x[_TOKENS]), _CACHE: TensorType(FLOAT32, x[_CACHE])} for x in shapes]
-        graph = self._graph({_TOKENS: (1, _LENGTH), _CACHE: (_PAST, sum(widths))}, length=1)
-        self.session = GrowingSession(graph, decoder.model.store, options, self._graph, shapes[0])
+    def _prepare(self, room: int) -> Feeds:
+        self._widths = [math.prod(map(typical, each.shape(1, 1))) for each in self._decoder.cache.values()]
+        self._room, self._cached, length = room, 0, len(self._tokens)
+        vars(self).pop("_cache", None)
+        shapes = [*(self._shapes(1, past) for past in (room - 1, length) if room > length), self._shapes(length, 0)]
+        if isinstance(self._session, GrowingSession):
+            self._session.largest = shapes[0]
+        else:
+            graph = self._graph({_TOKENS: (1, _LENGTH), _CACHE: (_PAST, sum(self._widths))}, length=1)
+            self._session = GrowingSession(graph, self._decoder.model.store, self._options, self._graph, shapes[0])
+        return [{_TOKENS: TensorType(INT64, x[_TOKENS]), _CACHE: TensorType(FLOAT32, x[_CACHE])} for x in shapes]
+
+    def close(self) -> None:
+        vars(self).pop("_cache", None)
+        super().close()
 
     def _shapes(self, length: int, past: int) -> Shapes:
         return {_TOKENS: (1, length), _CACHE: (past, sum(self._widths))}
 
     @functools.cached_property
     def _cache(self) -> Array:
-        """Taken only once the budget is known to have room for it."""
+        """The keys and values, allocated only once the budget is known to have room for them."""
         return np.empty((self._room, sum(self._widths)), FLOAT32)
 
-    def scores(self) -> Array:
+    def logits(self) -> Array:
         start, end = self._cached, len(self._tokens)
         feed = {_TOKENS: np.array([self._tokens[start:]], INT64), _CACHE: self._cache[:start]}
-        scores = self.session.run(feed, {_ENTRIES: self._cache[start:end]})[_SCORES]
+        logits = self.session.run(feed, {_ENTRIES: self._cache[start:end]})[_LOGITS]
         self._cached = end
-        return scores
+        return logits
 
     def _graph(self, shapes: Mapping[str, Shape], length: int | None = None) -> Graph:
         builder, cached = GraphBuilder(), self._decoder.cache
@@ -123,7 +150,7 @@ class _Remembering(Continuation):
             outputs = self._decoder.include(builder, tokens, past=past if rows.shape[0] != 0 else None)
             entries = [_new_rows(outputs[x.present], x, rows.shape[0], tokens.shape[1]) for x in cached.values()]
             results = {
-                _SCORES: outputs[_logits_name(outputs)][:, -1:].reshape(-1),
+                _LOGITS: outputs[_logits_name(outputs)][:, -1:].reshape(-1),
                 _ENTRIES: ops.concatenate(entries, 1),
             }
         return builder.finish(results)
@@ -140,27 +167,28 @@ def _new_rows(present: Tensor, cached: Cached, past: Dim, length: Dim) -> Tensor
     return new.astype(FLOAT32).reshape(length, -1)
 
 
-class _Rereading(Continuation):
+class UncachedDecoder(TextDecoder):
     """Reads the whole text for each token, padded to one of a few lengths. No position sees what follows it."""
 
-    def __init__(self, decoder: Decoder, prompt: Sequence[int], room: int, options: Options) -> None:
-        super().__init__(decoder, prompt)
-        fixed = decoder.model.inputs[decoder.tokens].shape[1]
+    def _prepare(self, room: int) -> Feeds:
+        model, length = self._decoder.model, len(self._tokens)
+        fixed = model.inputs[self._decoder.tokens].shape[1]
         if isinstance(fixed, int) and fixed < room:
             raise InputError(f"the model takes exactly {fixed} tokens, and the text needs {room}; ask for fewer")
         doubled = (SHORTEST_WINDOW << step for step in range(room.bit_length()))
-        self._windows = [fixed] if isinstance(fixed, int) else [*(x for x in doubled if len(prompt) <= x < room), room]
-        self.feeds = [{_TOKENS: TensorType(INT64, (1, x)), _LAST: TensorType(INT64, (1,))} for x in self._windows[::-1]]
-        try:
-            graph = self._graph({_TOKENS: (1, _LENGTH)}, fixed if isinstance(fixed, int) else None)
-        except InputError:  # The model needs a number for its length, as one with an LSTM does.
-            graph = self._graph({_TOKENS: (1, _LENGTH)}, room)
-        self.session = Session(graph, decoder.model.store, options, self._graph)
+        self._windows = [fixed] if isinstance(fixed, int) else [*(x for x in doubled if length <= x < room), room]
+        if self._session is None:
+            try:
+                graph = self._graph({_TOKENS: (1, _LENGTH)}, fixed if isinstance(fixed, int) else None)
+            except InputError:  # The model needs a number for its length, as one with an LSTM does.
+                graph = self._graph({_TOKENS: (1, _LENGTH)}, room)
+            self._session = Session(graph, model.store, self._options, self._graph)
+        return [{_TOKENS: TensorType(INT64, (1, x)), _LAST: TensorType(INT64, (1,))} for x in self._windows[::-1]]
 
-    def scores(self) -> Array:
+    def logits(self) -> Array:
         length = len(self._tokens)
         padding = [0] * next(each - length for each in self._windows if each >= length)
-        return self.session.run({_TOKENS: [self._tokens + padding], _LAST: [length - 1]})[_SCORES]
+        return self.session.run({_TOKENS: [self._tokens + padding], _LAST: [length - 1]})[_LOGITS]
 
     def _graph(self, shapes: Mapping[str, Shape], length: int | None = None) -> Graph:
         builder = GraphBuilder()
@@ -168,17 +196,17 @@ class _Rereading(Continuation):
             tokens = _assuming(builder.input(_TOKENS, ValueType(INT64, shapes[_TOKENS])), length)
             last = builder.input(_LAST, ValueType(INT64, (1,)))
             outputs = self._decoder.include(builder, tokens)
-            scores = _at_position(outputs[_logits_name(outputs)], last).reshape(-1)
-        return builder.finish({_SCORES: scores})
+            logits = _at_position(outputs[_logits_name(outputs)], last).reshape(-1)
+        return builder.finish({_LOGITS: logits})
 
 
 def _assuming(tokens: Tensor, length: int | None) -> Tensor:
-    """Another length breaks the assumption, and so gets a graph of its own."""
+    """The tokens, assumed to have this length. Another breaks the assumption, and so gets a graph of its own."""
     return tokens.reshape(1, length) if length and must_equal(tokens.shape[1], length) else tokens
 
 
 def _at_position(logits: Tensor, position: Tensor) -> Tensor:
-    """Taken ahead of the last product, the largest of a small model. The rewriter does so only for a fixed position."""
+    """One position's logits, picked ahead of the last product. The rewriter does so only for a fixed position."""
 
     @functools.cache
     def picked(value: Value) -> Tensor:
@@ -194,20 +222,3 @@ def _at_position(logits: Tensor, position: Tensor) -> Tensor:
         return ops.take(Tensor(value), position, -2)
 
     return picked(logits.value)
-
-
-def sampler(temperature: float, seed: int) -> Callable[[Array], int]:
-    """Draws from the softmax of the scores over the temperature. At 0 that is the word with the highest."""
-    draws = random.Random(seed)
-
-    def choose(scores: Array) -> int:
-        best = int(scores.argmax())
-        if not math.isfinite(scores[best]):
-            raise DivergedError(f"the model gives a score of {scores[best]}; its weights may be damaged")
-        if temperature == 0:
-            return best
-        with np.errstate(over="ignore"):
-            totals = np.exp((scores - scores[best]).astype(np.float64) / temperature).cumsum()
-        return int(totals.searchsorted(draws.random() * totals[-1], "right"))
-
-    return choose

@@ -1,0 +1,257 @@
+"""`finetune`: from a model and examples to a tuned model."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from holdall.api.model import Model
+from holdall.base.errors import InputError, ModelError
+from holdall.data.batches import Batches
+from holdall.description.decoder import without_cache
+from holdall.formats.locations import at_revision
+from holdall.jobs.data import Data, Dataset, batches_of, open_model, paths_among
+from holdall.jobs.interrupts import Interrupts, Stopped, unwinding_on_signals
+from holdall.jobs.profiling import Profile, trace_path
+from holdall.jobs.progress import Progress
+from holdall.jobs.ranges import require_in_range
+from holdall.jobs.recipe import DEFAULT_EPOCHS, Recipe
+from holdall.jobs.sessions import reserve_disk
+from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Path, Reading, Resources, job
+from holdall.jobs.train_files import FileNames, Outputs
+from holdall.jobs.train_memory import fit_training
+from holdall.jobs.train_summary import introduction
+from holdall.jobs.training_loop import TrainingLoop
+from holdall.optim import Optimizer
+from holdall.report.terminal import say
+from holdall.rewrite import RewriterConfig
+from holdall.system.limits import peak_resident_bytes
+from holdall.system.ranks import EXCHANGE_BYTES, Ranks, may_have_peers, world
+from holdall.system.threads import default_threads
+from holdall.train.keeper import Keeper, recorded_revisions
+from holdall.train.names import Patterns
+
+
+@dataclass(frozen=True)
+class Finetuned:
+    """The result of `finetune`.
+
+    Attributes:
+        model: The tuned model, with any adapters merged.
+        losses: Each step's loss. After a checkpoint was resumed, they begin with the first new step.
+        evaluations: For each, its `step` and `epoch`, the `loss`, and `accuracy` or `perplexity`.
+        figures: All that `holdall train --json` prints.
+    """
+
+    model: Model
+    losses: list[float] = field(repr=False)
+    evaluations: list[dict[str, Any]]
+    figures: dict[str, Any] = field(repr=False)
+
+
+@job
+def finetune(
+    model: ModelName,
+    data: Data,
+    *,
+    output: Path | None = None,
+    eval: Data | float | None = None,
+    loss: str | None = None,
+    optimizer: str | Optimizer | None = None,
+    lr: float | None = None,
+    warmup: float | str = 0,
+    schedule: str = "constant",
+    clip_norm: float | None = None,
+    weight_decay: float | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    classes: int | Sequence[str] | None = None,
+    pool: str | None = None,
+    freeze: Patterns = None,
+    train_only: Patterns = None,
+    lora: int | None = None,
+    text_column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
+    header: bool = True,
+    skip_bad_rows: bool = False,
+    tokenizer: Path | None = None,
+    max_length: int | None = None,
+    checkpoint: Path | bool | None = None,
+    checkpoint_every: int | None = None,
+    log: Path | None = None,
+    profile: Path | None = None,
+    overwrite: bool = True,
+    budget: int | str | None = None,
+    process_budget: int | str | None = None,
+    threads: int | None = None,
+    spill: bool = True,
+    spill_dir: Path | None = None,
+    progress: bool = True,
+    verbose: bool = False,
+) -> Finetuned:
+    """Fine-tunes a model on a table, text, chats, pictures or arrays, as `holdall train` does.
+
+    Each keyword means what the flag of its name does. These differ, or have no flag:
+
+    Args:
+        model: A `Model`, or whatever `load` takes. It is not changed.
+        data: A path; or in memory any iterable of dictionaries, a data frame, or a dictionary of arrays.
+        output: Where to save the tuned model. Without it, none is written.
+        eval: Other data to evaluate on after each epoch, or a share of `data` to hold out: 0.1 or "10%".
+        optimizer: "adamw" (the default), "adam", "sgd", or an object from `holdall.optim`.
+        checkpoint: A folder to save in and resume from, or False for none. By default there is one beside `output`.
+        overwrite: Whether `output` may replace a file.
+        budget: The most that Holdall holds for the model, as for `Trainer`.
+        process_budget: The most that the whole process holds, which is the command's `--budget`.
+        progress: Whether to show a progress bar on standard error.
+
+    Raises:
+        KeyboardInterrupt: A signal has stopped the training. With a checkpoint, the same call goes on.
+    """
+    given = locals()
+    recipe, reading, resources = Recipe.among(given), Reading.among(given), Resources.among(given)
+    names = FileNames.among(given | {"profile": trace_path(profile, model)})
+    ranks = world() if may_have_peers() else Ranks()
+    if ranks.size > 1:  # The ranks of one machine share out its cores.
+        resources.threads = resources.threads or max(default_threads() // ranks.local_size, 1)
+    interrupts, held_out = Interrupts(), _share_or_data(eval)
+    with ExitStack() as stack:
+        if names.keeps_checkpoint or ranks.size > 1:
+            stack.enter_context(unwinding_on_signals())
+        stack.enter_context(interrupts.outliving_the_terminal())
+        stack.enter_context(ranks.together())
+        outputs = Outputs(names, paths_among(data, held_out), writes=ranks.rank == 0)
+        keeper = None
+        if names.folder is not None and ranks.rank == 0:
+            keeper = stack.enter_context(closing(Keeper(names.folder, is_default=False)))
+        outputs.claim(stack)
+        trace = profile if ranks.rank == 0 else None
+        run = _Run(data, held_out, recipe, reading, resources, names, outputs, ranks, interrupts, keeper, trace)
+        attempts = (run.attempt(model, revision, progress, verbose) for revision in _revisions(model, names))
+        result = next(filter(None, attempts))
+    if isinstance(result, Finetuned):
+        return result
+    raise Stopped(result)
+
+
+def _share_or_data(given: Data | float | None) -> Data | float | None:
+    if isinstance(given, str) and re.fullmatch(r"[0-9]*\.?[0-9]+%?", given) and not os.path.exists(given):
+        share = float(given[:-1]) / 100 if given.endswith("%") else float(given)
+    elif isinstance(given, int | float):
+        share = float(given)
+    else:
+        return given
+    if not 0 < share < 1:
+        raise InputError(f"--eval {given} is neither a file nor a share between 0 and 1, such as 0.1 or 10%")
+    return share
+
+
+def _revisions(model: ModelName, names: FileNames) -> list[str | None]:
+    """The revisions of a hub model to try: first those of checkpoints, since the hub may have moved on."""
+    if not isinstance(model, str) or not names.keeps_checkpoint:
+        return [None]
+    return [*recorded_revisions(model, names.model or "", names.folder), None]
+
+
+@dataclass
+class _Run:
+    """One call of `finetune`, once its files are locked. `keeper` holds a checkpoint folder that the user named."""
+
+    data: Data
+    held_out: Data | float | None
+    recipe: Recipe
+    reading: Reading
+    resources: Resources
+    names: FileNames
+    outputs: Outputs
+    ranks: Ranks
+    interrupts: Interrupts
+    keeper: Keeper | None
+    trace: Path | None
+    _datasets: list[Dataset] = field(default_factory=list)  # Kept between attempts: an iterator can be read once.
+
+    def attempt(self, name: ModelName, revision: str | None, shows_bar: bool, verbose: bool) -> Finetuned | int | None:
+        """Trains, and gives the result, or the signal that stopped it, or None if `revision` is another job's."""
+        recipe, outputs, ranks = self.recipe, self.outputs, self.ranks
+        try:
+            model = open_model(at_revision(name, revision) if isinstance(name, str) else name, self.reading.tokenizer)
+        except ModelError as error:
+            if revision is None or self.names.folder is not None:
+                raise
+            say(f"the checkpoint of revision {revision} cannot be resumed, so it is left alone: {error}")
+            return None
+        outputs.require_writable(model)
+        profile = Profile(self.trace, name, outputs.inputs)
+        batches, held_out = self._batches(without_cache(model))
+        steps = recipe.steps or (recipe.epochs or DEFAULT_EPOCHS) * batches.per_epoch
+        rewriter = RewriterConfig(auto_parallel={"enable": ranks.size > 1})
+
+        with ExitStack() as stack:
+            training = recipe.training_for(batches.examples, model, self.resources, steps=steps, rewriter=rewriter)
+            stack.callback(training.close)
+            outputs.require_format(training.task.model)
+            for each in filter(None, (batches, held_out)):
+                require_in_range(training.model, each, steps if each is batches else each.per_epoch)
+            source = name if isinstance(name, str) else None
+            loop = TrainingLoop(training, batches, held_out, steps, recipe, self.names, source, self.interrupts)
+            self._resume(loop, stack)
+            if revision and self.names.folder is None and not loop.done:
+                return None
+            files = [*outputs.planned, *loop.planned]
+            fit = fit_training(
+                self.resources, training, loop, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files
+            )
+            profile.watch(fit.session)
+            for line in introduction(training, loop, recipe, self.names.model, fit, verbose):
+                say(line)
+            reserve_disk(fit, "step")
+            outputs.require_room(files)  # Now that the spill file has taken its own.
+            if loop.folder is None:
+                outputs.reserve()
+            resumed = loop.done
+            progress = Progress(training, steps, fit, resumed, shows_bar and ranks.rank == 0)
+            stack.enter_context(loop.signals_deferred())
+            if signal_number := loop.run(progress):
+                return signal_number
+            tuned = training.tuned
+            training.close()
+            with loop.finishing():
+                outputs.save(tuned)  # In the room that the arena has left.
+        figures = progress.figures | profile.finish()
+        figures.update(resumed_steps=resumed, evaluations=loop.evaluations)
+        highest = ranks.gathered(figures["process_bytes"], peak_resident_bytes()).max(0)
+        figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
+        return Finetuned(tuned, figures["losses"], loop.evaluations, figures)
+
+    def _batches(self, model: Model) -> tuple[Batches, Batches | None]:
+        """This rank's share of the batches to train on, and of those to evaluate on."""
+        recipe, size, share = self.recipe, self.reading.batch_size, self.held_out
+        if not self._datasets:
+            given = [self.data] if share is None or isinstance(share, float) else [self.data, share]
+            self._datasets = [Dataset(each, model, self.reading, self.resources) for each in given]
+        first, *others = self._datasets
+        most = recipe.steps and recipe.steps * (size or DEFAULT_BATCH_SIZE)
+        is_mixed = any(not each.is_arrays for each in others)
+        examples = first.labelled(model, recipe.loss, shares_settings=is_mixed, most_examples=most)
+        held_out = others[0].labelled(model, examples.loss, shares_settings=True, like=examples) if others else None
+        if isinstance(share, float):
+            examples, held_out = examples.split(share)
+        batches = batches_of(examples, model, size, recipe.seed if recipe.shuffle else None, self.ranks.size)
+        batches = batches.share(self.ranks.rank, self.ranks.size)
+        return batches, replace(batches, examples=held_out, seed=None) if held_out else None
+
+    def _resume(self, loop: TrainingLoop, stack: ExitStack) -> None:
+        if self.names.folder is not None:
+            loop.resume(self.names.folder, self.keeper)
+        elif self.names.keeps_checkpoint:
+            folder = loop.default_folder(str(self.names.model))
+            keeper = None if self.ranks.rank else stack.enter_context(closing(Keeper(folder, is_default=True)))
+            loop.resume(folder, keeper)

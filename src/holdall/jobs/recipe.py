@@ -1,0 +1,87 @@
+"""What a fine-tuning trains and how, and the `Training` that this comes to for some examples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from holdall.api.model import Model
+from holdall.base.errors import InputError
+from holdall.data.examples import Examples
+from holdall.description import Kind, describe
+from holdall.description.padding import with_pad_token
+from holdall.description.signature import LABELS
+from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
+from holdall.optim import SGD, Adam, AdamW, Optimizer
+from holdall.train.head import NO_POOL
+from holdall.train.losses import NAMED_LOSSES
+from holdall.train.names import Patterns
+from holdall.train.trainer import FINE_TUNING_RATE, Trainer
+from holdall.train.training import Training
+
+OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+DEFAULT_OPTIMIZER, DEFAULT_EPOCHS = "adamw", 3
+_AS_FOR_TRAINER = (
+    *("classes", "pool", "freeze", "train_only", "lora"),
+    *("warmup", "schedule", "clip_norm", "weight_decay", "seed"),
+)
+
+
+@dataclass
+class Recipe(Settings):
+    """The settings that decide what a fine-tuning computes. Most mean what they do for `Trainer`."""
+
+    loss: str | None = None
+    optimizer: str | Optimizer | None = None
+    lr: float | None = None
+    classes: int | Sequence[str] | None = None
+    pool: str | None = None
+    freeze: Patterns = None
+    train_only: Patterns = None
+    lora: int | None = None
+    warmup: float | str = 0
+    schedule: str = "constant"
+    clip_norm: float | None = None
+    weight_decay: float | None = None
+    steps: int | None = None
+    epochs: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._check_counts("steps", "epochs")
+        self.seed = checked_seed(self.seed)
+        require_choice("loss", self.loss, NAMED_LOSSES)
+        if self.steps and self.epochs:
+            raise InputError("steps and epochs both say how long to train; give one of them")
+        if isinstance(self.optimizer, Optimizer):
+            if self.lr not in (None, self.optimizer.lr):
+                raise InputError(f"lr is {self.lr}, but the optimizer has a rate of {self.optimizer.lr}; leave lr out")
+        else:
+            self.optimizer = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
+            require_choice("optimizer", self.optimizer, OPTIMIZERS)
+
+    def training(self, model: Model, loss: str, resources: Resources, **changed: Any) -> Training:
+        """Opens it through `Trainer`, so that a setting means what the argument of its name does there."""
+        optimizer = self.optimizer
+        if not isinstance(optimizer, Optimizer):
+            optimizer = OPTIMIZERS[optimizer or DEFAULT_OPTIMIZER](lr=FINE_TUNING_RATE if self.lr is None else self.lr)
+        own = {name: getattr(self, name) for name in _AS_FOR_TRAINER}
+        return Trainer(model, loss, optimizer, **(resources.session_settings | own | changed))._training
+
+    def training_for(self, examples: Examples, model: Model, resources: Resources, **changed: Any) -> Training:
+        """A training with the examples' loss, and with a new head if they or the settings call for one."""
+        classes, names = self.classes, examples.class_names
+        if names and (examples.has_new_classes or classes):
+            if classes not in (None, len(names), names, [*names]):
+                found = len(names) if isinstance(classes, int) else ", ".join(names)
+                raise InputError(f"--classes is {classes}, but the data has {found}; leave the flag out")
+            classes = names
+        pool, labels = self.pool, examples.types(1)[0].get(LABELS)
+        if classes and not pool and labels is not None:
+            is_per_example = len(labels.shape) <= 1 + (examples.loss == "mse")
+            pool = "mean" if is_per_example else None if describe(model).kind == Kind.TAGS else NO_POOL
+        model = examples.recorded_in(model)
+        model = with_pad_token(model, examples.pad_token) if classes else model
+        return self.training(model, str(examples.loss), resources, classes=classes, pool=pool, **changed)

@@ -1,0 +1,75 @@
+"""What a fine-tuning says of itself before step 1, and at its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from holdall.base.units import format_size
+from holdall.jobs.files import embedded_lines
+from holdall.jobs.memory import Fit
+from holdall.jobs.progress import trained_parameters
+from holdall.jobs.recipe import Recipe
+from holdall.jobs.training_loop import TrainingLoop
+from holdall.ops.functional import RANDOM_KEY
+from holdall.report.terminal import counted
+from holdall.report.text import grouped_names
+from holdall.train.names import known_names
+from holdall.train.training import Training
+
+
+def introduction(
+    training: Training, loop: TrainingLoop, recipe: Recipe, output: str | None, fit: Fit, verbose: bool
+) -> Iterator[str]:
+    """The lines that say what will be trained, how, and in how much memory."""
+    each_rank = f", on each of {training.ranks.size} ranks" * (training.ranks.size > 1)
+    memory = f"memory: {format_size(fit.needed_bytes)} of a budget of {format_size(fit.budget_bytes)}{each_rank}"
+    first, *listed = _weight_lines(training, recipe, verbose)
+    yield from (f"{first}; {memory}", *listed)
+    if output is not None:
+        yield from embedded_lines(training.task.original.metadata)
+    files = [f"output {output}"] * (output is not None) + [
+        f"checkpoint {loop.folder}" if loop.folder else "no checkpoint"
+    ]
+    yield f"settings: {', '.join([*_settings(training, loop, recipe), *files])}"
+
+
+def _weight_lines(training: Training, recipe: Recipe, verbose: bool) -> Iterator[str]:
+    task = training.task
+    adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair} if task.adapters else {}
+    trained = dict.fromkeys(adapted.get(name, name) for name in training.trained)
+    kept = [name for name in task.model.weights if name not in trained]
+    through = f" through adapters of rank {recipe.lora}" if adapted else ""
+    head = f", and a new head with {counted(task.classes, 'output')} among them" * (task.model is not task.original)
+    rest = f"; {len(kept):,} left as they are (--verbose)" * (bool(kept) and not verbose)
+    parameters = f"{trained_parameters(training):,} parameters"
+    yield f"training {counted(len(trained), 'weight')}{through}, with {parameters}{head}{rest}"
+    if verbose:
+        names = {name: known[0] for name, known in known_names(task.model).items()}
+        yield from (f"  {entry}" for entry in grouped_names(names.get(name, name) for name in trained))
+        if kept:
+            yield f"left as they are: {', '.join(grouped_names(names.get(name, name) for name in kept))}"
+
+
+def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterator[str]:
+    batches, warmup, optimizer = loop.batches, training.schedule.warmup_steps, training.optimizer
+    yield f"loss {batches.examples.loss}"
+    yield f"optimizer {type(optimizer).__name__.lower()}"
+    yield f"{recipe.schedule} lr {optimizer.lr:g}" + f" after {counted(warmup, 'step')} of warm-up" * bool(warmup)
+    if recipe.weight_decay is not None:
+        yield f"weight decay {recipe.weight_decay:g}"
+    if recipe.clip_norm is not None:
+        yield f"gradients clipped to a norm of {recipe.clip_norm:g}"
+    yield f"batch size {batches.size}"
+    order = f"shuffled with seed {recipe.seed}" if recipe.shuffle else "in order"
+    held = f"; {loop.held_out.used:,} held out" if loop.held_out else ""
+    epochs = f"epochs: {loop.steps / batches.per_epoch:.3g}"
+    yield f"{counted(loop.steps, 'step')} ({epochs}; {counted(batches.used, 'example')}, {order}{held})"
+    yield "dropout on" if RANDOM_KEY.name in training.model.graph.updates else "no dropout"
+
+
+def outcome(figures: Mapping[str, Any]) -> list[str]:
+    """A clause for each loss that says how far it came."""
+    held_out = [each["loss"] for each in figures["evaluations"] if each["loss"] is not None]
+    series = {"the loss": figures["losses"], "the held-out loss": held_out}
+    return [f"{name} went from {each[0]:.4f} to {each[-1]:.4f}" for name, each in series.items() if each]
