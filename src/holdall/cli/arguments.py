@@ -87,19 +87,19 @@ def _budget(text: str) -> int | str:
 
 
 def _capacity(text: str) -> int:
-    """A bare number is in the table's own unit, however small."""
+    """Reads a size, or a bare number in the table's own unit, however small."""
     return _whole_number(0, text) if text.isdigit() else _size(text)
 
 
 def _number(text: str) -> float:
-    """A share may be written as a percentage."""
+    """Reads a number, or a share that is written as a percentage."""
     if not re.fullmatch(r"[0-9]*\.?[0-9]+%?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor a share such as 0.1 or 10%")
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
 
 
 def _warmup(text: str) -> float | str:
-    """From 1 on, a number counts steps. So 100% stays a percentage."""
+    """Reads a count of steps or a share. A number from 1 on counts steps, so 100% stays a percentage."""
     number = _number(text)
     return text if text.endswith("%") and number >= 1 else number
 

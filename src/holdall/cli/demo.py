@@ -12,7 +12,7 @@ import numpy as np
 from holdall.api.model import capture, compile_session
 from holdall.base.units import format_size
 from holdall.cli.arguments import keywords
-from holdall.cli.demo_gpt import CONTEXT, GPT, Corpus
+from holdall.cli.demo_gpt import CONTEXT, GPT, Passages
 from holdall.cli.result import Result
 from holdall.ir.types import INT64, TensorType
 from holdall.ir.weights import HeldWeight
@@ -34,7 +34,7 @@ SHOWN_LOSSES = 6
 def main(arguments: Namespace) -> Result:
     resources = Resources.among(keywords(arguments))
     resources.spill &= arguments.spill_dir is not None  # So that the demo runs on a machine with no disk to write to.
-    corpus, gpt = Corpus(), GPT()
+    corpus, gpt = Passages(), GPT()
     model = capture(lambda input_ids: {"logits": gpt(input_ids)}, TensorType(INT64, ("batch", CONTEXT)))
     with closing(Recipe(lr=RATE).training(model, "causal_lm", resources, seed=None)) as training:
         words = f"{len(corpus.tokens):,} words of Python's reference pages"

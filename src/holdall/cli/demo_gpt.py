@@ -47,7 +47,7 @@ class GPT(nn.Module):
         return ops.linear(self.norm(x), self.words.weight)
 
 
-class Corpus:
+class Passages:
     def __init__(self) -> None:
         try:
             from pydoc_data.topics import topics
@@ -68,7 +68,7 @@ class Corpus:
         return np.take(self.tokens, starts + np.arange(CONTEXT))
 
     def continuation(self, prompt: str, logits_of: Callable[[Array], Array]) -> str:
-        """Draws words until the context is full. The model is causal, so the empty places do not matter."""
+        """Samples words until the context is full. The model is causal, so the empty places do not matter."""
         start = self._encoded([prompt])
         tokens = np.pad(start, (0, CONTEXT - len(start)))
         for place in range(len(start), CONTEXT):
@@ -78,7 +78,7 @@ class Corpus:
 
 
 def _is_prose(line: str) -> bool:
-    """Not code, grammar, a table or the rule under a heading."""
+    """Whether a line is no code, grammar, table or rule under a heading."""
     return not re.search(r"\||>>>|::=|[-=*~]{3}|^ {7}", line)
 
 

@@ -16,7 +16,7 @@ _EXAMPLES = {
 
 
 def examples_of(program: str) -> list[str]:
-    """All those of a command such as "holdall run", or for "holdall" itself the first of each."""
+    """The example lines of a command such as "holdall run", or for "holdall" itself the first of each."""
     _, _, command = program.partition(" ")
     shown = {command: _EXAMPLES[command]} if command else {name: lines[:1] for name, lines in _EXAMPLES.items()}
     return [f"holdall {name} {line}".rstrip() for name, lines in shown.items() for line in lines]

@@ -21,7 +21,7 @@ _COLUMNS: tuple[tuple[str, Callable[[int], str]], ...] = (
 
 
 def explained(result: Result, model: Model, shapes: Shapes, training: Training | None = None) -> Result:
-    """`shapes` are those of the session's inputs."""
+    """A plan's result with a table of what each pass did. `shapes` are those of the session's inputs."""
     model = training.model if training else model
     graph, targets = model.graph, training.targets if training else {}
     if not all(each.holds(_bindings(graph, shapes)) for each in graph.assumptions):

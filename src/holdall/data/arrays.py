@@ -18,6 +18,8 @@ SAMPLED_EXAMPLES = 32
 
 
 class ArrayExamples(Examples):
+    """The examples of named arrays, one for each place on their first axis."""
+
     def __init__(self, arrays: Mapping[str, ArraySource], loss: str | None) -> None:
         counts = {name: source.shape[0] if source.shape else 0 for name, source in arrays.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
@@ -57,7 +59,7 @@ def implied_loss(model: Model, arrays: Mapping[str, ArraySource]) -> str:
 
 
 def _repeats(labels: ArraySource, tokens: ArraySource) -> bool:
-    """Labels that differ from the tokens are shifted already, or those of masked words."""
+    """Whether the labels are the tokens themselves, and so neither shifted already nor those of masked words."""
     if labels.shape != tokens.shape or not labels.shape:
         return False
     for start in range(0, min(labels.shape[0], tokens.shape[0]), SAMPLED_EXAMPLES):

@@ -18,7 +18,7 @@ ROW_BYTES = 16  # For each row of a batch: its number among the examples, and am
 
 @dataclass(frozen=True)
 class Batches:
-    """Steps count from 0, and go round the examples again and again.
+    """Examples cut into batches, one for each step. Steps count from 0, and go round the examples again and again.
 
     Where a short batch would be refused or would cost several more plans, it is filled up with examples whose
     labels are ignored, or whose results the caller drops. `rows` never includes those.
@@ -76,7 +76,7 @@ class Batches:
         return Permutation(self.examples.count, f"{self.seed} {step // self.per_epoch}").take(places)
 
     def read(self, step: int) -> dict[str, Array]:
-        """At least one example. If `rows` is empty and labels cannot be ignored, give the batch no weight."""
+        """A step's arrays, of at least one example. If `rows` is empty and labels count, give them no weight."""
         rows = self.rows(step)
         count = len(rows)
         if missing := self._read_size(count) - count:
@@ -93,7 +93,7 @@ class Batches:
         return [each for size in met for each in self.examples.types(size)]
 
     def fingerprint(self) -> str:
-        """Equal for two runs whose steps get the same examples, whatever their ranks."""
+        """A checksum that is equal for two runs whose steps get the same examples, whatever their ranks."""
         return digest(self.examples.fingerprint(), self.size, self.seed, self.used)
 
     def _read_size(self, rows: int) -> int:

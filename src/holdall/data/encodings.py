@@ -75,7 +75,7 @@ def _phrases_beyond_ascii(file: BinaryIO) -> list[bytes]:
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
-    """A few stray bytes are damage, to be named by their line. They do not make all the rest another encoding."""
+    """Whether a file is UTF-8 but for a few stray bytes, which are damage to be named by their line."""
     text = sample.decode(errors="ignore")
     return len(sample) - len(text.encode()) <= len(text) - len(text.encode("ascii", "ignore"))
 

@@ -28,6 +28,8 @@ class Origin(NamedTuple):
 
 
 class Examples(ABC):
+    """Numbered examples, which stay on disk until a batch asks for them."""
+
     count: int
     # The one that was asked for, or that the data implies. None for examples that are only to be run.
     loss: str | None = None
@@ -54,11 +56,11 @@ class Examples(ABC):
 
     @abstractmethod
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
-        """New arrays: the model's inputs, and the labels if there are any."""
+        """Reads some rows as new arrays: the model's inputs, and the labels if there are any."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes with the content and with how it is encoded, but not with the file's name or date."""
+        """A checksum of the content and of how it is encoded, but not of the file's name or date."""
 
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         """Integers that come straight from the file, so that they may be out of range, and their rows in it."""
@@ -73,13 +75,13 @@ class Examples(ABC):
         return model
 
     def _adopt(self, labels: Labels) -> None:
-        """Once they have all been seen."""
+        """Takes the loss and the classes from the labels, once those have all been seen."""
         labels.settle()
         self.loss, self.class_names, self.has_new_classes = labels.loss, labels.names, labels.are_new
         self.notes = [*self.notes, *labels.notes()]
 
     def split(self, share: float) -> tuple[Examples, Examples]:
-        """Those to train on, and about `share` of them to hold out. The choice is random, and always the same."""
+        """Parts the examples into those to train on and a `share` to hold out, at random but always alike."""
         if self.count < 2 or not 0 < share < 1:
             raise InputError(f"cannot hold out {share:g} of {self.count} example(s); both parts need at least one")
         held = min(max(round(self.count * share), 1), self.count - 1)
@@ -117,5 +119,5 @@ class _Part(Examples):
 
 
 def digest(*facts: object) -> str:
-    """A checksum is enough to notice an accident, and importing hashlib would take 3 MiB."""
+    """A short checksum of some facts. That is enough to notice an accident, and hashlib would take 3 MiB."""
     return f"{zlib.crc32(ascii(facts).encode()):08x}"

@@ -53,7 +53,7 @@ def _whole(label: str) -> int | None:
 
 
 def _key(label: str) -> str:
-    """Spreadsheets turn "true" into "TRUE" and "1" into "1.00"."""
+    """What two spellings of one label share. Spreadsheets turn "true" into "TRUE" and "1" into "1.00"."""
     return _plain(label) if (whole := _whole(label)) is None else str(whole)
 
 
@@ -74,7 +74,7 @@ class Labels:
         self._needs_numbers = "mse needs numbers" if request.loss == "mse" else None
         like = request.like if request.loss != "mse" else None
         self._trained = (like.class_names if like else None) or ()  # Those that data to evaluate on must keep to.
-        if request.keeps_head and request.loss != "mse" and (scores := self._model.example_scores) != 1:
+        if request.keeps_head and request.loss != "mse" and (scores := self._model.example_outputs) != 1:
             if not scores:
                 raise InputError(f"the model gives no classes to compare {name!r} with; train it on such labels first")
             self._trained = self._model.class_names or tuple(map(str, range(scores)))
@@ -123,7 +123,7 @@ class Labels:
         return "if the labels are in another column, name it with --label-column"
 
     def _are_mostly_numbers(self) -> bool:
-        """Among numbers, a word or a shifted cell is a mistake, and not one more class."""
+        """Whether nearly all labels are numbers, so that a word is a mistake and not one more class."""
         if self._request.loss or not self._counts:
             return False
         numbers = {label: _number(label) for label in self._counts}
@@ -145,7 +145,7 @@ class Labels:
 
     def settle(self) -> None:
         request, numbers = self._request, [_number(label) for label in self._counts]
-        model, scores = self._model, self._model.example_scores
+        model, scores = self._model, self._model.example_outputs
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
         if request.keeps_head and (self.loss == "mse") != (scores == 1):
@@ -172,7 +172,7 @@ class Labels:
                 self._refuse_twins()
 
     def _refuse_unlikely_classes(self) -> None:
-        """Prices, dates and texts would each be a class too, but nothing could be learnt from that."""
+        """Refuses labels such as prices, dates and texts, of which each would be a class."""
         count, total = len(self.names), self._counts.total()
         wholes = [whole for whole in map(_whole, self.names) if whole is not None]
         are_rare = 2 * count > total
@@ -190,7 +190,7 @@ class Labels:
             raise InputError(f"{problem}; {self._other_use()}; if they are classes, give {_AS_CLASSES}")
 
     def _refuse_twins(self) -> None:
-        """Two labels that differ only in such as a full stop are likelier one class than two."""
+        """Refuses two labels that differ as little as by a full stop, which are likelier one class than two."""
         firsts: dict[str, str] = {}
         for label, place in self._first_places.items():
             first = firsts.setdefault(_BETWEEN_LETTERS.sub(" ", _key(label).strip("'\"").rstrip(".,;")), label)
@@ -207,7 +207,7 @@ class Labels:
         return keys <= set(numbering) and (len(keys) == 1 or len(names) - 1 in map(numbering.get, keys))
 
     def _found(self) -> tuple[str, ...]:
-        """In an order, and with a spelling, that the order of the rows does not change."""
+        """The names of the classes, in an order and a spelling that the order of the rows does not change."""
         spellings = {_key(x): x for x in sorted(self._counts, key=lambda x: (self._counts[x], x))}
         if len(spellings) < 2:
             only = next(iter(self._counts))
@@ -252,7 +252,7 @@ class Labels:
 
 
 def _numbering(names: Sequence[str], by_place: bool = True) -> dict[str, int]:
-    """A class goes by its name, or by its place unless the names are numbers themselves."""
+    """Each class's number by its name, and also by its place unless the names are numbers themselves."""
     named = {_key(name): number for number, name in enumerate(names)}
     if by_place and all(_number(name) is None for name in names):
         return {str(number): number for number in range(len(names))} | named

@@ -39,7 +39,7 @@ class TextFile:
         self.notes = [] if self._encoding.startswith("utf") else [self._decoded_line()]
 
     def _decoded_line(self) -> str:
-        """Only a reader of the language can tell whether the encoding is right."""
+        """A note that shows a decoded line, since only a reader of the language can judge the encoding."""
         for line, text in self._read(PIECE_CHARACTERS, by_line=True):
             if not text.isascii() and (found := _NOT_ASCII.search(text)):
                 shown = text[max(found.start() - _SHOWN_CHARACTERS // 3, 0) :][:_SHOWN_CHARACTERS].strip()

@@ -18,7 +18,7 @@ _Words = TypeVar("_Words", int, Array)  # Arrays are of uint64.
 
 
 class Permutation:
-    """Of `range(count)`: a Feistel network on the next even number of bits, repeated until it lands in range."""
+    """A shuffled `range(count)`: a Feistel network on the next even number of bits, repeated until in range."""
 
     def __init__(self, count: int, seed: str) -> None:
         generator = random.Random(seed)  # NumPy's generators would take several MiB to import.

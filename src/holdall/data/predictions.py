@@ -104,7 +104,7 @@ class Describer:
     def __call__(
         self, results: Mapping[str, Array], origins: Iterable[Origin]
     ) -> Iterator[tuple[Origin, dict[str, Any]]]:
-        """Where the output is not finite, the fields are empty and there is an `error` among them."""
+        """Each example's origin and fields. Where its output is not finite, those are empty but for an `error`."""
         for numbers, origin in zip(map(np.atleast_1d, results[self._output]), origins, strict=False):
             are_scores = not self._embeds and numbers.shape[-1] > 1  # A class may be ruled out by a score of -inf.
             if np.isfinite(numbers.max(-1) if are_scores else numbers).all():
@@ -135,5 +135,5 @@ class Describer:
 
 
 def _exact(numbers: Array) -> list[float]:
-    """With the fewest digits that give the same numbers back."""
+    """The numbers as floats with the fewest digits that give them back."""
     return [float(str(number)) for number in numbers]

@@ -12,6 +12,8 @@ from holdall.data.examples import Examples
 
 @dataclass(frozen=True)
 class Request:
+    """What a job asks of its data: for which model and purpose, and with which settings."""
+
     path: str
     model: Model
     is_training: bool  # Evaluation counts, since it needs labels too.

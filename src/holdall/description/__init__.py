@@ -112,19 +112,19 @@ class Description:
         return 1 if any(are_alike) else -1
 
     @property
-    def score_count(self) -> int | None:
+    def class_count(self) -> int | None:
         """The size of the prediction's axis of classes, if that is a number."""
         return size if self._shape and isinstance(size := self._shape[self.class_axis], int) else None
 
     @property
-    def example_scores(self) -> int | None:
+    def example_outputs(self) -> int | None:
         """How many scores the model gives a whole example."""
-        return self.score_count if self.kind == Kind.CLASSES and len(self._shape) == 2 else None
+        return self.class_count if self.kind == Kind.CLASSES and len(self._shape) == 2 else None
 
     @cached_property
     def class_names(self) -> tuple[str, ...] | None:
         """The names in `id2label`, if there is one for each score."""
-        names, numbers = self._config.get("id2label"), range(self.score_count or 0)
+        names, numbers = self._config.get("id2label"), range(self.class_count or 0)
         if not numbers or not isinstance(names, dict) or len(names) != len(numbers):
             return None
         return tuple(str(names[str(x)]) for x in numbers) if set(names) == set(map(str, numbers)) else None
@@ -199,7 +199,7 @@ class Description:
             return True
         from holdall.description.causality import looks_ahead
 
-        vocabulary = self.vocabulary_size or self.score_count or 2
+        vocabulary = self.vocabulary_size or self.class_count or 2
         return not looks_ahead(model, str(token_input(model.graph)), vocabulary, self.longest_input, options)
 
     def require_causal(self, options: Options, job: str, way_out: str) -> None:

@@ -21,7 +21,7 @@ TOKENS, MASK, POSITIONS, SEGMENTS = "input_ids", "attention_mask", "position_ids
 PAST, PRESENT, BRANCH = "past_key_values", "present", "use_cache_branch"
 
 
-class Cached(NamedTuple):
+class CacheEntry(NamedTuple):
     """An input that holds keys or values, and the output that has those of the new tokens after them."""
 
     present: str
@@ -34,16 +34,16 @@ class Cached(NamedTuple):
 
 
 class Decoder:
-    """`unknown` lists the inputs that cannot be made from the tokens."""
+    """Feeds a language model from its tokens alone. `unknown` lists the inputs that cannot be made from them."""
 
     def __init__(self, model: Model) -> None:
         self.model, inputs, outputs = model, model.inputs, model.outputs
-        self.cache: dict[str, Cached] = {}
+        self.cache: dict[str, CacheEntry] = {}
         for name, (_, shape) in inputs.items():
             present = name.replace(PAST, PRESENT) if name.startswith(PAST) else name.replace("past", PRESENT)
             named = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
             if present != name and present in outputs and named:
-                self.cache[name] = Cached(present, shape, named[-1])
+                self.cache[name] = CacheEntry(present, shape, named[-1])
         others = [name for name in inputs if name not in (*self.cache, MASK, POSITIONS, SEGMENTS, BRANCH)]
         rows = [name for name in others if inputs[name].dtype.kind in "iu" and len(inputs[name].shape) == 2]
         self.tokens = TOKENS if TOKENS in rows or not rows else rows[0]

@@ -14,21 +14,21 @@ _PAD_TOKEN = "pad_token_id"  # Where Transformers' classifiers look for it.
 
 
 class Padding(NamedTuple):
-    """It lies where this input holds this number."""
+    """A sign of padding: the positions where this input holds this number."""
 
     input: str
     number: int
 
 
 def paddings(model: Model) -> list[Padding]:
-    """By the masks, or else by the padding token. One serves if its input has the shape of the positions."""
+    """The signs of a model's padding: its masks, or else its padding token."""
     found = [Padding(name, 0) for name in MASKS if name in model.inputs]
     tokens = None if found else token_input(model.graph)
     return [Padding(tokens, number)] if tokens and (number := describe(model).pad_token) is not None else found
 
 
 def with_pad_token(model: Model, number: int | None) -> Model:
-    """A model with a mask has no need to know it."""
+    """The model with a record of its padding token, unless it has a mask and so no need of one."""
     if number is None or any(name in model.inputs for name in MASKS):
         return model
     config = model.metadata.settings(CONFIG) | {_PAD_TOKEN: number}

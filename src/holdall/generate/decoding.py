@@ -14,7 +14,7 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
-from holdall.description.decoder import Cached, Decoder
+from holdall.description.decoder import CacheEntry, Decoder
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Dim, Shape, must_equal, symbol, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
@@ -156,7 +156,7 @@ class CachedDecoder(TextDecoder):
         return builder.finish(results)
 
 
-def _new_rows(present: Tensor, cached: Cached, past: Dim, length: Dim) -> Tensor:
+def _new_rows(present: Tensor, cached: CacheEntry, past: Dim, length: Dim) -> Tensor:
     if not all(map(must_equal, present.shape, cached.shape(1, past + length))):
         raise InputError(f"{cached.present!r} is {present.type}, which is not the past with the new tokens after it")
     node = present.value.node

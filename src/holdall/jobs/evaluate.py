@@ -110,7 +110,7 @@ def _completed(objective: NamedObjective, batch: dict[str, TensorType]) -> dict[
 
 
 def _measure(model: Model, batches: Batches, labels: TensorType) -> ClassCounts | RankCorrelation | None:
-    loss, classes = batches.examples.loss, describe(model).score_count
+    loss, classes = batches.examples.loss, describe(model).class_count
     if loss == "cross_entropy" and classes:
         return ClassCounts(classes)
     return RankCorrelation(batches.used) if loss == "mse" and set(labels.shape[1:]) <= {1} else None

@@ -83,7 +83,7 @@ def _whole_mebibytes(count: float) -> int:
 
 
 def _feed_bytes(given: Feed, shapes: Shapes, session: Session) -> int:
-    """The session's inputs, and the arrays as they are read, where those must be converted."""
+    """The memory for one feed: the session's inputs, and also the arrays as read where they must be converted."""
     wanted = {name: each.dtype for name, each in session.inputs.items()}
     others = [each for name, each in given.items() if name not in wanted or each.dtype != wanted[name]]
     return sum(map(nbytes, [*others, *(TensorType(wanted[name], shape) for name, shape in shapes.items())]))

@@ -13,7 +13,7 @@ from holdall.ops.functional import IGNORED_LABEL
 def _allowed(model: Model, loss: str | None) -> dict[str, range]:
     """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
     allowed = {name: range(-rows, rows) for name, rows in index_limits(model.graph).items()}
-    if loss != "mse" and (classes := describe(model).score_count) is not None:
+    if loss != "mse" and (classes := describe(model).class_count) is not None:
         allowed[LABELS] = range(classes)
     return allowed
 

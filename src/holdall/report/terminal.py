@@ -98,7 +98,7 @@ class ProgressBar:
         self._shown = -math.inf if is_eager else self._started + QUIET_SECONDS
 
     def show(self, done: int, before: str = "", after: str = "") -> None:
-        """Updates it. The two texts stand around the time that is left."""
+        """Updates the bar. The two texts stand around the time that is left."""
         now, clear, last = time.monotonic(), _line_eraser(), done == self._total
         is_due = now - self._shown >= (REDRAW_SECONDS if clear else LOG_SECONDS)
         if not self._is_shown or not (is_due or (last and self._has_shown)):

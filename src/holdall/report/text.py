@@ -89,7 +89,7 @@ def bar_lines(amounts: Mapping[str, Any], show: Callable[[Any], str]) -> list[st
 
 
 def grouped_names(names: Iterable[str]) -> list[str]:
-    """Names that differ only in their numbers share an entry, such as `layer.*.bias (6)`."""
+    """Lists names so that those which differ only in their numbers share an entry, such as `layer.*.bias (6)`."""
     groups = defaultdict(list)
     for name in names:
         groups[re.sub(r"(?<![^\W_])\d+(?![^\W_])", "*", name)].append(name)

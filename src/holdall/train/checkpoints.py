@@ -44,7 +44,7 @@ class Checkpoint(NamedTuple):
     before_training: Weights = MappingProxyType({})  # The infinities that these had may be saved.
 
     def _writer(self) -> safetensors.WeightWriter:
-        """With zeros in place of the checksum."""
+        """The writer of the checkpoint's file, with zeros in place of the checksum."""
         described = json.dumps({"version": VERSION, "identity": self.identity, "notes": self.notes})
         weights = {**safetensors.widest_first(self.weights), _CHECKSUM: ZeroWeight(ValueType(_CHECKSUM_TYPE, ()))}
         return safetensors.WeightWriter(weights, {_NOTES_KEY: described})
@@ -97,7 +97,7 @@ def exists(folder: Folder) -> bool:
 
 
 def read(folder: Folder) -> Checkpoint:
-    """Checks every byte, and leaves the weights on disk."""
+    """Opens a folder's checkpoint. It checks every byte, and leaves the weights on disk."""
     if not exists(folder):
         raise InputError(f"there is no checkpoint in {os.fspath(folder)!r}")
     file = _opened(folder)
@@ -165,7 +165,7 @@ def is_locked(folder: Folder) -> bool:
 
 
 def model_fingerprint(model: Model) -> int:
-    """Of its files' bytes, and of whatever does not come from them. A name or a date does not count."""
+    """A checksum of a model's files, and of whatever does not come from them. No name or date counts."""
     files = [_bytes_of(file, file.size) for file in files_of(model)]
     others = [weight for weight in model.store.values() if not isinstance(weight, FileWeight)]
     ops = "" if model.source.files else " ".join(node.op for node in model.graph.nodes)

@@ -51,7 +51,7 @@ class Evaluator:
         self._targets: Mapping[str, Target] = {}
 
     def figures(self, batches: Iterable[Mapping[str, Array]], ranks: Ranks) -> dict[str, float]:
-        """Means over every label of every rank's batches, so a short batch counts for less."""
+        """The loss and its like as means over every label of every rank's batches."""
         sums = np.zeros(3)
         with ranks.together():
             for batch in batches:

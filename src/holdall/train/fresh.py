@@ -12,7 +12,7 @@ from holdall.ops.tensor import constant
 
 
 def fresh_weight(shape: tuple[int, int], dtype: DType, inputs: int, key: int) -> Weight:
-    """As PyTorch starts a linear layer with so many inputs."""
+    """A random weight, drawn as PyTorch starts a linear layer with so many inputs."""
     with at_once():
         draws = keyed_uniform(shape, constant(key, "int64"))
         return HeldWeight(((draws * 2 - 1) / math.sqrt(inputs)).astype(dtype).numpy())

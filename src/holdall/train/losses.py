@@ -58,7 +58,7 @@ def labels_type(loss: str, graph: Graph, class_axis: int) -> ValueType:
 
 
 def labels_from_tokens(tokens: Array, mask: Array | None) -> Array:
-    """Each token is its own label, except padding."""
+    """The labels of a language model's batch: each token itself, and none for padding."""
     if mask is None:
         return tokens
     if mask.shape != tokens.shape:

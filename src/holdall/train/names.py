@@ -30,7 +30,7 @@ def known_names(model: Model) -> dict[str, list[str]]:
 
 
 def _guessed_names(graph: Graph) -> defaultdict[str, list[str]]:
-    """A weight is named after the module that reads it, or else after the bias that is added to its product."""
+    """Names each weight after the module that reads it, or else after the bias that is added to its product."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for node in graph.nodes:
         if module := _module_of(node):
@@ -46,7 +46,7 @@ def _guessed_names(graph: Graph) -> defaultdict[str, list[str]]:
 
 
 def _module_of(node: Node) -> str:
-    """From a node of PyTorch's older exporter: `/layer1/layer1.0/conv1/Conv` is in `layer1.0.conv1`."""
+    """The module of a node of PyTorch's older exporter: `/layer1/layer1.0/conv1/Conv` is in `layer1.0.conv1`."""
     parts = node.name.split("/")
     operator = next((index for index in reversed(range(len(parts))) if parts[index][:1].isupper()), 0)
     if parts[0] or not parts[operator].startswith(("MatMul", "Gemm", "Conv", "Gather", "Transpose")):

@@ -30,6 +30,8 @@ from holdall.train.step import Target
 
 
 class NamedObjective:
+    """A loss that goes by a name, with the labels that it needs."""
+
     def __init__(self, model: Model, name: str) -> None:
         if not isinstance(name, str) or name not in NAMED_LOSSES:
             known = ", ".join(map(repr, NAMED_LOSSES))
@@ -56,7 +58,7 @@ class NamedObjective:
         return {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
 
     def completed(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        """With the labels that the loss expects, and without a mask that only served to make them."""
+        """The batch with the labels that the loss expects, and without a mask that only served to make them."""
         self._require_names(batch, needs_labels=self._tokens is None)
         labels = batch.get(LABELS)
         if labels is None:
@@ -87,7 +89,7 @@ class NamedObjective:
             raise InputError(f"a batch for {self.name} holds {_listed(needed)}, but got {_listed(given)}")
 
     def _fitted(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A column of labels is as good as a list of them."""
+        """The shape of labels as the loss takes them. A column is as good as a list."""
         if len(shape) == self._labels.rank + 1 and shape[-1] == 1:
             return shape[:-1]
         if len(shape) == self._labels.rank - 1 and self._labels.shape[-1] == 1:
@@ -106,11 +108,13 @@ class NamedObjective:
 
 
 class CustomObjective:
+    """A loss that the user wrote, which may read any array of the batch."""
+
     def __init__(self, model: Model, loss: LossFunction) -> None:
         self._model, self.loss, self.name = model, loss, "custom"
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
-        """A size that the batch shares with an input, on the same axis, is assumed to follow it."""
+        """The batch's other arrays. A size that one shares with an input, on the same axis, is assumed to follow it."""
         inputs = self._model.graph.inputs
         following: dict[tuple[int, int], Dim] = {}
         for name in filter(batch.__contains__, inputs):
@@ -132,7 +136,7 @@ class CustomObjective:
         return shapes
 
     def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
-        """Shapes have no element type. Until a step shows it, labels with no axis of classes are integers."""
+        """Empty arrays of these shapes. Until a step shows their type, labels with no axis of classes are integers."""
         rank = self._model.graph.outputs[prediction_name(self._model.graph)].type.rank
         return {
             name: np.broadcast_to(np.zeros((), INT64 if name == LABELS and len(shape) < rank else FLOAT32), shape)
@@ -140,11 +144,11 @@ class CustomObjective:
         }
 
     def terms(self, feed: Mapping[str, Array]) -> int:
-        """The loss is taken to be a mean over examples."""
+        """How many numbers the loss is the mean of, which is taken to be the examples."""
         return next((len(feed[name]) for name in self._model.inputs if name in feed and feed[name].ndim), 1)
 
     def _dtype(self, array: Array) -> DType:
-        """NumPy makes float64 by default, which would widen the whole loss."""
+        """The element type for an array of the batch. NumPy's default of float64 would widen the whole loss."""
         is_wide = any(y.dtype == FLOAT64 for y in self._model.outputs.values())
         return FLOAT32 if array.dtype.kind == "f" and not is_wide else checked_dtype(array.dtype)
 

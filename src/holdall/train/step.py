@@ -42,7 +42,7 @@ class Target(NamedTuple):
 
     @classmethod
     def expecting(cls, name: str, expected: ValueType) -> Target:
-        """Of any size, since the shape that the loss expects need not be one that an input can declare."""
+        """A target of any size, since the shape that the loss expects need not be one that an input can declare."""
         sizes = tuple(symbol(f"{name}_{axis}") for axis in range(expected.rank))
         return cls(ValueType(expected.dtype, sizes), expected.shape)
 
@@ -51,6 +51,8 @@ class Target(NamedTuple):
 
 
 class TrainingStep(NamedTuple):
+    """The graph of one step, with the weights that it trains."""
+
     graph: Graph
     trained: list[str]
     state: dict[str, Weight]  # The first values of the parameters that the model does not have.
@@ -74,7 +76,7 @@ def forward(
 def graph_for(
     model: Model, targets: Mapping[str, Target], build: Callable[[Graph, Mapping[str, Target]], Graph], shapes: Shapes
 ) -> Graph:
-    """What `build` makes of the model, for shapes that break the assumptions of the usual graph."""
+    """The graph that `build` makes of the model, for shapes that break the assumptions of the usual one."""
     bound = bound_graph(model, {name: shapes[name] for name in model.inputs})
     return build(bound, {name: target.bound(shapes[name]) for name, target in targets.items()})
 
@@ -133,7 +135,7 @@ def _one_float(loss: Tensor) -> Tensor:
 
 
 def _clipped(grads: Mapping[str, Tensor], most: float) -> dict[str, Tensor]:
-    """As PyTorch's `clip_grad_norm_`."""
+    """The gradients, scaled down as by PyTorch's `clip_grad_norm_`."""
     squares = [ops.sum(ops.square(grad)).astype(FLOAT64) for grad in grads.values()]
     with ops.name_scope(GRADIENT_NORM):
         norm = require_finite(ops.sqrt(functools.reduce(ops.add, squares)))

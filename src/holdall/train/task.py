@@ -50,7 +50,7 @@ class Task:
         key = key_of_seed(seed or 0) + FRESH_KEYS
         self.original, self._seed, self._pool, self._lora = model, seed, pool, lora
         self.model = model if classes is None else _for_classes(model, classes, pool, key)
-        self.classes = describe(self.model).score_count or 0
+        self.classes = describe(self.model).class_count or 0
         self.working, self.head = as_trained(self.model), head_weights(self.model)
         self.adapters: Adapters | None = None
         if freeze is None and train_only is None and lora is None:

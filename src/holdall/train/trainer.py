@@ -91,7 +91,7 @@ class Trainer:
 
     @property
     def graph(self) -> Graph:
-        """One step: forward, backward and the updates. It is built again when asked for, so as to take no room."""
+        """The graph of one step: forward, backward and the updates. It is built when asked for, to take no room."""
         return self._training.graph
 
     def plan(self, shapes: Shapes) -> Plan:

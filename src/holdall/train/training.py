@@ -38,7 +38,7 @@ StepBuilder: TypeAlias = Callable[[Graph, Mapping[str, Target]], TrainingStep]
 
 
 class Training:
-    """The step is built at once for a named loss. A custom loss waits for a batch, to learn what one holds."""
+    """A training under way. Its step is built at once for a named loss, and at the first batch for a custom one."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Training:
         return self._session_for(self.objective.stand_ins(shapes)).plan(self.feed_shapes(shapes))
 
     def step(self, batch: Mapping[str, ArrayLike], *, counts: bool = True) -> float:
-        """A rank that has no example of a short batch runs one that does not count."""
+        """Takes a step, and returns its loss. A rank with no example of a short batch runs one that does not count."""
         with self.ranks.together():
             feed = self.objective.completed(_as_arrays(batch))
             session, settings = self._session_for(feed), {RATE: np.array(self.rate)}
@@ -110,7 +110,7 @@ class Training:
         return loss
 
     def _require_finite_weights(self) -> None:
-        """A gradient can overflow under a finite loss. That shows only at a later step, which is not to blame."""
+        """Blames an earlier step if a weight is not finite, since a gradient can overflow under a finite loss."""
         if name := first_not_finite({each: self.weights[each] for each in self._changing}, self.model.store):
             raise DivergedError(
                 f"an earlier step has made {name!r} NaN or infinite; go back to a checkpoint, "
@@ -154,12 +154,12 @@ class Training:
 
     @property
     def rate(self) -> float:
-        """Of the next step."""
+        """The learning rate of the next step."""
         return self.optimizer.lr * self.schedule.share(self.steps_done)
 
     @cached_property
     def ranks(self) -> Ranks:
-        """Joined at first need, so that a step for many replicas can be planned without them."""
+        """The job's ranks, joined at first need so that a step for many replicas can be planned without them."""
         if self._replicas == 1:
             return Ranks()
         ranks = world(self._replicas)
@@ -241,7 +241,7 @@ class Training:
 
 
 def _step_graph(step: StepBuilder, model: Graph, targets: Mapping[str, Target]) -> Graph:
-    """Not a method, so that a session does not keep its trainer, and both go with the last reference."""
+    """The graph of a step. It is no method, so that a session does not keep its trainer alive."""
     return step(model, targets).graph
 
 

@@ -31,6 +31,8 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class ImageExamples(Examples):
+    """The pictures of a folder or one file, decoded as their batch is read."""
+
     def __init__(self, request: Request) -> None:
         is_folder = os.path.isdir(request.path)
         self._root = request.path if is_folder else os.path.dirname(request.path)
@@ -98,23 +100,23 @@ class ImageExamples(Examples):
         self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or name
 
     def _add(self, name: str) -> bool:
-        """Returns whether the picture is used."""
+        """Checks a picture and records it. Returns whether it is used."""
         path = os.path.join(self._root, name)
         try:
-            survey = self._pictures.survey(path, is_thorough=self._skips_bad)
+            inspection = self._pictures.inspect(path, is_thorough=self._skips_bad)
         except BadPicture as error:
             if not self._skips_bad:
                 raise InputError(f"{error} (--skip-bad-rows leaves such pictures out)") from None
             self._bad, self._first_bad = self._bad + 1, self._first_bad or f"{name}: {error.reason}"
             return False
-        self._require_size(path, survey.size)
+        self._require_size(path, inspection.size)
         self._records.append([name])
-        self._checksum = zlib.crc32(survey.checksum.to_bytes(4), self._checksum)
-        self.reading_bytes = max(self.reading_bytes, survey.decoding_bytes)
+        self._checksum = zlib.crc32(inspection.checksum.to_bytes(4), self._checksum)
+        self.reading_bytes = max(self.reading_bytes, inspection.decoding_bytes)
         return True
 
     def _require_size(self, path: str, size: Size) -> None:
-        """Some preprocessors give each picture a size of its own, but a batch and a plan have only one."""
+        """Refuses a picture that comes out at another size than the first, since a batch has only one."""
         padded = self._preprocessor.padded
         result = padded or size
         self._size = self._size or result

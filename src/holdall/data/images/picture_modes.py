@@ -59,7 +59,7 @@ def flattened(picture: Any, mode: str) -> Any:
 
 
 def _as_bytes(values: Array, white: int, picture: Any) -> Array:
-    """Pillow's own conversion would clip at 255, which turns most of a 16-bit picture white."""
+    """Scales a deep picture to 8 bits. Pillow's own conversion would clip, and turn most of it white."""
     levels: Array = np.rint(values * np.float32(255 / white)).astype(np.uint8)
     if picture.format == "TIFF" and picture.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
         levels = 255 - levels

@@ -26,7 +26,7 @@ _MOST_EXACT_PIXELS = 1 << 22  # A larger JPEG is decoded at a half, a quarter or
 _DRAFT_MARGIN = 2  # It then keeps at least this many times the size that it is resized to.
 _SAMPLING_FILTERS = (0, 4)  # Nearest and box, whose results depend on just where each pixel lies.
 _MOST_RESIZED_PIXELS = 1 << 28
-_MOST_TRIAL_BYTES = 16 << 20  # A survey comes before the budget is checked, so it decodes no more unasked.
+_MOST_TRIAL_BYTES = 16 << 20  # Inspecting comes before the budget is checked, so it decodes no more unasked.
 _PIXEL_BYTES = 4
 _DECODER_BYTES = 3 << 20
 _WHOLE_COPIES = {"WEBP": 4, "TIFF": 2}  # What these decoders hold at once. The others fill the picture row by row.
@@ -43,7 +43,7 @@ class BadPicture(InputError):
         self.path, self.reason = path, reason
 
 
-class Survey(NamedTuple):
+class Inspection(NamedTuple):
     size: Size  # After resizing and cropping.
     decoding_bytes: int
     checksum: int  # Of the file's size and its last bytes.
@@ -51,7 +51,7 @@ class Survey(NamedTuple):
 
 class _Decoding(NamedTuple):
     resized: Size  # Upright.
-    turn: int | None  # What sets the picture upright.
+    transposition: int | None  # What sets the picture upright.
     box: tuple[float, ...] | None  # Where the picture lies in a JPEG that is decoded smaller.
 
 
@@ -104,7 +104,7 @@ class Pictures:
         drafted = picture.draft(None, (width // divisor, height // divisor)) if divisor > 1 else None
         return _Decoding(resized, turn, drafted and drafted[1])
 
-    def survey(self, path: str, is_thorough: bool = False) -> Survey:
+    def inspect(self, path: str, is_thorough: bool = False) -> Inspection:
         """Measures a picture, and looks for damage where that takes little memory, or everywhere if it is thorough."""
         with self._opened(path) as picture, open(path, "rb") as file:
             nbytes = file.seek(0, os.SEEK_END)
@@ -128,15 +128,15 @@ class Pictures:
         if kind == "PNG":  # Its checksums cover every byte, and the decoder does not look at them.
             with self._opened(path) as picture:
                 picture.verify()
-        return Survey(size, decoding_bytes, zlib.crc32(tail, nbytes))
+        return Inspection(size, decoding_bytes, zlib.crc32(tail, nbytes))
 
     def _most_pixels(self, picture: Any, decoding: _Decoding) -> int:
         """How many `read` holds at once, in all its copies."""
-        is_turned_whole = decoding.turn is not None and not decoding.box
+        is_turned_whole = decoding.transposition is not None and not decoding.box
         copies = _WHOLE_COPIES.get(picture.format, 1) + (not is_flat(picture, self._mode)) + is_turned_whole
         copies += 2 * self._preprocessor.resizes_floats
-        narrowed = _turned(decoding.resized, decoding.turn if decoding.box else None)[0]
-        rows = picture.width if is_turned_whole and decoding.turn in _SIDEWAYS else picture.height
+        narrowed = _turned(decoding.resized, decoding.transposition if decoding.box else None)[0]
+        rows = picture.width if is_turned_whole and decoding.transposition in _SIDEWAYS else picture.height
         cropped = self._preprocessor.cropped or decoding.resized
         # The result is in floats, three to a pixel.
         finished = 5 * math.prod(cropped) + 3 * math.prod(self._preprocessor.padded or (0,))
@@ -166,12 +166,12 @@ class Pictures:
         return np.asarray(picture.crop(self._preprocessor.crop_box(size)))
 
 
-def _turned(size: Size, turn: int | None) -> Size:
-    return size[::-1] if turn in _SIDEWAYS else size
+def _turned(size: Size, transposition: int | None) -> Size:
+    return size[::-1] if transposition in _SIDEWAYS else size
 
 
 def _coefficient_bytes(picture: Any) -> int:
-    """A progressive JPEG keeps two bytes for each sample of the full picture, however small it is decoded."""
+    """The memory for a progressive JPEG's coefficients: two bytes a sample, however small it is decoded."""
     if not picture.info.get("progressive"):
         return 0
     samples = [across * down for _, across, down, _ in picture.layer]

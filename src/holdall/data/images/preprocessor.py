@@ -30,7 +30,7 @@ class Preprocessor:
 
     @property
     def rare_steps(self) -> list[tuple[str, object]]:
-        """Those in use, by name."""
+        """The settings, by name, that few preprocessors have and this one uses."""
         return [(each.name, value) for each in fields(self) if not each.repr and (value := getattr(self, each.name))]
 
     @property
@@ -39,7 +39,7 @@ class Preprocessor:
         return self.padded or self.cropped
 
     def resized_size(self, size: Size) -> Size:
-        """Rounds as Transformers does."""
+        """The size that a picture is resized to, rounded as Transformers does."""
         if isinstance(self.resized, tuple) and self.is_bound:
             factor = min(self.resized[0] / size[0], self.resized[1] / size[1])
             return int(size[0] * factor), int(size[1] * factor)

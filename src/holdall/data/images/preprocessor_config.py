@@ -95,7 +95,7 @@ def declared_size(files: Metadata) -> Size | None:
 
 
 def _declared_settings(files: Metadata) -> tuple[str, Settings] | None:
-    """Where they are, and what. Those inside a processor's file win, as in Transformers."""
+    """Where the settings are, and what they are. Those in a processor's file win, as in Transformers."""
     if isinstance(nested := files.settings(PROCESSOR).get("image_processor"), dict):
         return files.where(PROCESSOR), nested
     if PREPROCESSOR in files:
@@ -233,7 +233,7 @@ def _sizes(name: str | None, settings: Settings) -> tuple[Size | int | None, Siz
 
 
 def _with_margin(name: str | None, settings: Settings, side: int, crop: Size | None) -> tuple[Size | int, Size | None]:
-    """These classes make the shorter side longer than `size`, to leave a margin for the crop."""
+    """The size for classes that resize beyond `size`, to leave a margin for the crop."""
     if name == "Levit":
         return int(256 / 224 * side), crop
     if name == "PoolFormer":
@@ -251,7 +251,7 @@ def _enlarged(settings: Settings, side: int) -> int:
 
 
 def _fitted(preprocessor: Preprocessor, fixed: Size | None) -> Preprocessor:
-    """With default sizes scaled to the size that the model's input is fixed to."""
+    """The preprocessor with its default sizes scaled to the size that the model's input is fixed to."""
     resized, cropped = preprocessor.resized, preprocessor.cropped
     if not fixed or not resized or not cropped or fixed == cropped:
         return preprocessor

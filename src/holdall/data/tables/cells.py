@@ -67,7 +67,7 @@ def _are_rows(lines: list[str], cells: int) -> bool:
 
 
 def _parsed(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
-    """The limit on a cell's length is the whole process's, so it is raised only while a row is read."""
+    """Parses one row. The limit on a cell's length is the whole process's, so it is raised only meanwhile."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         usual = csv.field_size_limit(MOST_LINE_CHARACTERS)

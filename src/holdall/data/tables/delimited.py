@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from holdall.data.lines import TextFile
 from holdall.data.tables.cells import Row, rows_of, unquoted
 from holdall.data.tables.column_names import key_of
-from holdall.data.tables.layout import Layout, is_title
+from holdall.data.tables.layout import TableLayout, is_title
 from holdall.data.tables.samples import is_number
 from holdall.data.tables.table import Table
 
@@ -23,7 +23,7 @@ _SUMMARY = re.compile(r"(average|avg|mean|median|count|min|max)\W*", re.IGNORECA
 class Delimited(Table):
     """A table with commas, semicolons, tabs or bars between its cells."""
 
-    def __init__(self, file: TextFile, layout: Layout) -> None:
+    def __init__(self, file: TextFile, layout: TableLayout) -> None:
         super().__init__(file)
         self._layout, self._width = layout, layout.header.width
         self.names, self.has_header = layout.header.cells, bool(layout.header.lines)
@@ -49,7 +49,7 @@ class Delimited(Table):
                 yield row.line, [cells[place] for place in places]
 
     def _count_rows_above(self) -> None:
-        """A row above the header may be data, unless it is narrower or an empty line sets it apart."""
+        """Reports the rows above the header. One may be data, unless it is narrower or set apart by an empty line."""
         header, above, below = self._layout.header, self._layout.above, self._layout.below
         is_apart = bool(above and below) and _has_gap(above[-1], header) and not _has_gap(header, below[0])
         for row in above:
@@ -61,7 +61,7 @@ class Delimited(Table):
             self.bad_rows.add(self.file.error(row.line, f"{problem}; {way_out}"))
 
     def _is_header(self, row: Row) -> bool:
-        """Files that were joined repeat it."""
+        """Whether a row repeats the header, as in files that were joined."""
         first = row.cells[0]
         if not self.has_header or len(first) != len(self.names[0]) or row.width != self._width:
             return False
@@ -111,7 +111,7 @@ class Delimited(Table):
         return cells
 
     def _refuse_swallowed_rows(self, row: Row) -> None:
-        """Two stray quotes make one valid cell of all between them. Its lines then still end in the others' labels."""
+        """Refuses a cell that two stray quotes have made of several rows, whose lines still end in labels."""
         lines = [unquoted(text, self._layout.delimiter) for text in row.lines if not text.isspace()]
         if self._width == 1 or any(len(cells) != len(row.cells) for cells in lines):
             return

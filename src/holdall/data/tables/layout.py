@@ -19,7 +19,9 @@ _NAMED_COLUMNS = 1000  # Only so many cells of a row are looked at, since one lo
 _DECLARATION = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n', re.IGNORECASE)  # Excel's.
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
+    """A table's delimiter and header, with the rows around that."""
+
     delimiter: str
     header: Row  # With numbers for names, if the file has none.
     above: list[Row]
@@ -33,7 +35,9 @@ class Layout(NamedTuple):
         return sum(len(row.cells) in widths and not row.has_bad_quotes for row in self.below)
 
 
-def find_layout(file: TextFile, usual: str, has_header: bool, given: Sequence[str], expected: Sequence[str]) -> Layout:
+def find_layout(
+    file: TextFile, usual: str, has_header: bool, given: Sequence[str], expected: Sequence[str]
+) -> TableLayout:
     """Tries each delimiter on the first rows, unless the file declares its own.
 
     Args:
@@ -81,18 +85,18 @@ def _usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def _numbered(delimiter: str, rows: list[Row], line: int) -> Layout:
+def _numbered(delimiter: str, rows: list[Row], line: int) -> TableLayout:
     usual = _usual_width(rows)
     width = max(row.width for row in rows if len(row.cells) == usual)
     names = [str(place + 1) if place < width else "" for place in range(usual)]
-    return Layout(delimiter, Row(line, names, []), [], rows, is_sure=False)
+    return TableLayout(delimiter, Row(line, names, []), [], rows, is_sure=False)
 
 
-def _with_header(delimiter: str, rows: list[Row], given: Sequence[str], expected: Sequence[str]) -> Layout:
-    """The header is the first row under any title, unless a later one leaves no doubt."""
+def _with_header(delimiter: str, rows: list[Row], given: Sequence[str], expected: Sequence[str]) -> TableLayout:
+    """The layout whose header is the first row under any title, unless a later one leaves no doubt."""
 
-    def at(place: int, is_sure: bool) -> Layout:
-        return Layout(delimiter, rows[place], rows[:place], rows[place + 1 :], is_sure)
+    def at(place: int, is_sure: bool) -> TableLayout:
+        return TableLayout(delimiter, rows[place], rows[:place], rows[place + 1 :], is_sure)
 
     top, has_columns = rows[:_HEADER_ROWS], _usual_width(rows[len(rows) // 2 :]) > 1
     certain = [place for place, row in enumerate(top) if _is_certain(row, given)]
@@ -121,7 +125,7 @@ def _is_certain(row: Row, given: Sequence[str]) -> bool:
 
 
 def _is_likely(row: Row, below: Sequence[Row], expected: Sequence[str]) -> bool:
-    """A row with a usual name is data all the same if one of its cells is like those below it."""
+    """Whether a row is probably the header. It is data, whatever its names, if a cell is like those below it."""
     cells = row.cells[:_NAMED_COLUMNS]
     if row.has_bad_quotes or not any(is_usual_name(cell) or named(expected, cell) for cell in cells):
         return False

@@ -14,7 +14,7 @@ _PHRASE_WORDS = 3
 
 
 def first_of(rows: Iterable[T], characters: Callable[[T], int]) -> list[T]:
-    """As many rows as take little memory."""
+    """The first rows, as many as take little memory."""
     sample, total = [], 0
     for row in rows:
         sample.append(row)
@@ -29,7 +29,7 @@ def is_number(cell: str) -> bool:
 
 
 def _word_count(cell: str) -> int:
-    """Up to one more than a phrase has. Chinese, Japanese and Thai have no spaces, and short words."""
+    """Counts words, up to one more than a phrase has. Chinese, Japanese and Thai have short ones, and no spaces."""
     unspaced = len(re.findall("[\u0e00-\u0e7f\u3040-\u9fff]", cell[:40]))
     return max(len(cell.split(maxsplit=_PHRASE_WORDS)), min(unspaced // 2, _PHRASE_WORDS + 1))
 

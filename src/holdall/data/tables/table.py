@@ -16,6 +16,8 @@ from holdall.data.tables.samples import first_of
 
 
 class Table(ABC):
+    """A file of rows with named columns."""
+
     names: list[str]
     has_header = True  # Or else the names are numbers.
     may_lack_header = False  # The names may be a row of data.
@@ -25,7 +27,7 @@ class Table(ABC):
 
     @abstractmethod
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-        """These columns of each row that is not empty, after its line. No cell has space around it."""
+        """Yields the line and these columns of each row that is not empty. No cell has space around it."""
 
     @abstractmethod
     def sample(self, name: str) -> list[str]:
@@ -100,7 +102,7 @@ class JsonLines(Table):
         return self.clean(line, text).strip()
 
     def clean(self, line: int, text: str) -> str:
-        """JSON can spell what no text file holds: other line endings, and half of a character."""
+        """A text with plain line endings. It refuses half of a character, which JSON can spell."""
         try:
             text.encode()
         except UnicodeError:

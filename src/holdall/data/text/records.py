@@ -12,6 +12,8 @@ _OFFSET, _SPAN = struct.Struct("q"), struct.Struct("qq")
 
 
 class Records:
+    """Rows of texts in a temporary file, read by their number."""
+
     def __init__(self, what: str, folder: str | None) -> None:
         self._fields, self._ends = Spool(what, folder), Spool(what, folder)
         self._ends.append(_OFFSET.pack(0))

@@ -25,7 +25,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
 def _as_json(value: object, ensure_ascii: bool = False, **style: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """A value as JSON, without the escapes for HTML that Jinja's own filter adds."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **style)
 
 

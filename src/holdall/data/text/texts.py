@@ -27,7 +27,7 @@ _LENGTH_STEP = 8
 
 
 class TextExamples(Examples):
-    """A batch is padded to the shortest of a few lengths that holds it. Those depend on nothing but the data.
+    """Texts, pairs or chats. A batch is padded to the shortest of a few lengths, which depend only on the data.
 
     Args:
         rows: Each example's label, or its line if it has none, and then its texts.
@@ -73,7 +73,7 @@ class TextExamples(Examples):
         return kept
 
     def _cut_notes(self) -> Iterator[str]:
-        """Only a text with nearly as many bytes as the model takes tokens can be cut, so no other is tokenized."""
+        """A note that counts the texts that are cut. Only those with nearly a byte for each token are tokenized."""
         length = self.inputs.max_length
         if self._records.longest_bytes + _LENGTH_STEP <= length:
             return
@@ -90,7 +90,7 @@ class TextExamples(Examples):
             yield f"{share} texts have over {length} tokens and are cut (--max-length)"
 
     def _chosen_lengths(self) -> list[int]:
-        """From the longest text's down to the median's, since few batches are shorter than that."""
+        """The lengths that batches are padded to, from the median text's up to the longest's."""
         inputs, is_whole = self.inputs, self._records.nbytes <= MEASURED_BYTES
         rows = range(0, self.count, 1 if is_whole else max(self.count // _SAMPLED_TEXTS, 1))
         lengths = [len(self._encode(self._records[row]).tokens) for row in rows]

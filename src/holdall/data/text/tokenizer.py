@@ -101,7 +101,7 @@ class Tokenizer:
             raise InputError(f"{self.where} cannot encode {texts[0][:40]!r}: {error}") from None
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """`special` adds what the model expects around a text. This takes about 200 bytes for each byte of text."""
+        """A text's tokens, and with `special` those expected around it. It takes about 200 bytes for each byte."""
         return self.encode_example([text], None, special=special).tokens
 
     def encode_example(self, texts: Sequence[str], max_length: int | None, *, special: bool = True) -> Encoded:
@@ -167,14 +167,14 @@ class Tokenizer:
 
     @cached_property
     def pad_id(self) -> int:
-        """The model's own comes first, since its graph may look for that one."""
+        """The padding token. The model's own comes first, since its graph may look for that one."""
         own = self._files.settings(companions.CONFIG).get("pad_token_id")
         usual = [self._file_padding.get("pad_id"), *map(self._backend.token_to_id, ("[PAD]", "<pad>"))]
         found = (own, *self._numbers("pad"), *usual, *self.end_ids, 0)
         return next(each for each in found if isinstance(each, int) and 0 <= each < self.size)
 
     def chat_templates(self) -> ChatTemplates:
-        """Its chat templates, to be used in a `with` block."""
+        """Opens the tokenizer's chat templates, to be used in a `with` block."""
         from holdall.data.text.templates import ChatTemplates
 
         return ChatTemplates(self._files, self._settings, self._special)
@@ -186,7 +186,7 @@ class Tokenizer:
 
 
 def _kept_places(owners: list[int | None], max_length: int, cuts_left: bool) -> list[int]:
-    """`owners` says which text each token is of: 0, 1, or None for one that was added around them."""
+    """The places of the tokens that survive a cut. `owners` has each one's text, or None for an added token."""
     added, *texts = ([place for place, each in enumerate(owners) if each == owner] for owner in (None, 0, 1))
     shorter, longer = (each[::-1] if cuts_left else each for each in sorted(texts, key=len))
     room = max_length - len(added)

@@ -105,7 +105,7 @@ def _byte_pairs(library: Any, files: Metadata, special: Mapping[str, str], famil
 
 
 def _apply_settings(library: Any, backend: Any, settings: Mapping[str, Any], family: str) -> None:
-    """Where tokenizer_config.json and tokenizer.json disagree, Transformers goes by the first."""
+    """Applies tokenizer_config.json, which for Transformers outranks tokenizer.json."""
     if isinstance(backend.normalizer, library.normalizers.BertNormalizer):
         for name in _BERT_SETTINGS.keys() & settings.keys():
             setattr(backend.normalizer, _BERT_SETTINGS[name], settings[name])
