@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -247,7 +248,9 @@ def test_a_tuned_file_cuts_texts_as_its_training_did(command):
     preset.enable_padding(length=8)
     preset.save("short/tokenizer.json")
     write_table("a.csv", [(TEXTS[0], "pos"), (TEXTS[1], "neg"), (TEXTS[3], "pos")])
-    assert "tokenizer.json" in command("train short --data a.csv --steps 1 --max-length 40").err
+    assert re.search(
+        "embedded from .*: tokenizer.json", command("train short --data a.csv --steps 1 --max-length 40").err
+    )
     command("run short-tuned.onnx --input a.csv --output logits.npy")
     session = onnxruntime.InferenceSession("short-tuned.onnx")
     saved = tokenizers.Tokenizer.from_str(session.get_modelmeta().custom_metadata_map["tokenizer.json"])

@@ -210,7 +210,7 @@ class _Run:
                 self.resources, training, loop, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files
             )
             profile.watch(fit.session)
-            for line in introduction(training, loop, recipe, self.names.model, fit, verbose):
+            for line in introduction(model, training, loop, recipe, self.names.model, fit, verbose):
                 say(line)
             reserve_disk(fit, "step")
             outputs.require_room(files)  # Now that the spill file has taken its own.

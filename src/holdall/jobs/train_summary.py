@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from holdall.api.model import Model
 from holdall.base.units import format_size
 from holdall.jobs.files import embedded_lines
 from holdall.jobs.memory import Fit
@@ -19,7 +20,7 @@ from holdall.train.training import Training
 
 
 def introduction(
-    training: Training, loop: TrainingLoop, recipe: Recipe, output: str | None, fit: Fit, verbose: bool
+    model: Model, training: Training, loop: TrainingLoop, recipe: Recipe, output: str | None, fit: Fit, verbose: bool
 ) -> Iterator[str]:
     """The lines that say what will be trained, how, and in how much memory."""
     each_rank = f", on each of {training.ranks.size} ranks" * (training.ranks.size > 1)
@@ -27,7 +28,7 @@ def introduction(
     first, *listed = _weight_lines(training, recipe, verbose)
     yield from (f"{first}; {memory}", *listed)
     if output is not None:
-        yield from embedded_lines(training.task.original.metadata)
+        yield from embedded_lines(model.metadata)
     files = [f"output {output}"] * (output is not None) + [
         f"checkpoint {loop.folder}" if loop.folder else "no checkpoint"
     ]
@@ -40,7 +41,7 @@ def _weight_lines(training: Training, recipe: Recipe, verbose: bool) -> Iterator
     trained = dict.fromkeys(adapted.get(name, name) for name in training.trained)
     kept = [name for name in task.model.weights if name not in trained]
     through = f" through adapters of rank {recipe.lora}" if adapted else ""
-    head = f", and a new head with {counted(task.classes, 'output')} among them" * (task.model is not task.original)
+    head = f", including a new head with {counted(task.classes, 'output')}" * (task.model is not task.original)
     rest = f"; {len(kept):,} left as they are (--verbose)" * (bool(kept) and not verbose)
     parameters = f"{trained_parameters(training):,} parameters"
     yield f"training {counted(len(trained), 'weight')}{through}, with {parameters}{head}{rest}"
