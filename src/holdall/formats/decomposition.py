@@ -21,11 +21,10 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen, wide_integer_product
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats, softmax_gradient
-from holdall.ops.padding import pad_constant
 from holdall.ops.pointwise import AddN, Function
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce
-from holdall.ops.slicing import Embed, Slice, slice_axis
+from holdall.ops.slicing import Embed, Slice, pad_constant, slice_axis
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import transposed
 from holdall.ops.windows import Conv, ConvInputGrad, ConvWeightGrad, Pool, PoolGrad, Window

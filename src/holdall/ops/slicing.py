@@ -1,4 +1,4 @@
-"""Cutting a tensor along an axis and joining it again. Each primitive stands beside the one that is its gradient."""
+"""Slicing, joining and padding along an axis. Each primitive stands beside the one that is its gradient."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from holdall.ir.types import ValueType, show_shape
 from holdall.ops.creation import count_steps, grads_or_zeros
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.tensor import Tensor, TensorLike, as_shape, as_tensor, checked_axis, promoted
-from holdall.ops.views import expand_dims, squeeze
+from holdall.ops.views import broadcast_to, expand_dims, squeeze
 
 
 def _all_but(axis: int, rank: int) -> list[int | None]:
@@ -167,3 +167,15 @@ def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
 def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """The tensors joined along a new axis."""
     return concatenate([expand_dims(array, axis) for array in arrays], axis)
+
+
+def pad_constant(x: Tensor, axis: int, before: Dim, after: Dim, fill: Tensor) -> Tensor:
+    """Pads one axis with `fill`. A negative width crops."""
+    lead, tail = (broadcast_to(fill, replaced(x.shape, axis, larger(width, 0))) for width in (before, after))
+    parts = [part for part in (lead, x, tail) if part.shape[axis] != 0]
+    return cropped(concatenate(parts or [x], axis), axis, before, after)
+
+
+def cropped(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
+    """The tensor without what the negative widths take away."""
+    return slice_axis(x, axis, None if at_least(before, 0) else -before, None if at_least(after, 0) else after)

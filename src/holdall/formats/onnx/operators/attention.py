@@ -11,7 +11,7 @@ from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import repeated, stacked
 from holdall.formats.onnx.operators.table import numbers, operator, require_among
 from holdall.ir.sizes import Dim, at_least, must_equal
-from holdall.ops.padding import pad_constant
+from holdall.ops.slicing import pad_constant
 from holdall.ops.tensor import Tensor
 
 

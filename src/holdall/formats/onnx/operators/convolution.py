@@ -14,7 +14,7 @@ from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least, larger, product, smaller
 from holdall.ir.types import ValueType
 from holdall.ops.interpreter import apply
-from holdall.ops.padding import pad_constant
+from holdall.ops.slicing import pad_constant
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv, ConvInputGrad
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 
 from holdall import ops
 from holdall.formats.onnx.operators.table import Listed, numbers, operator, plain
-from holdall.ops.padding import pad_constant
 from holdall.ops.reductions import ArgExtreme, arg_extreme, reduce
-from holdall.ops.slicing import pick, slice_axis
+from holdall.ops.slicing import pad_constant, pick, slice_axis
 from holdall.ops.tensor import Tensor, checked_axes, checked_axis
 
 Reducer = Callable[[Tensor, Sequence[int]], Tensor]  # Leaves each axis with size 1.

@@ -17,9 +17,8 @@ from holdall.ir.primitive import broadcast_shapes
 from holdall.ir.sizes import Dim, Size, at_least, is_equal, is_measured, larger, names_in, product, typical
 from holdall.ir.types import FLOAT32, INT64
 from holdall.ops.interpreter import apply
-from holdall.ops.padding import cropped, pad_constant
 from holdall.ops.pointwise import FMOD
-from holdall.ops.slicing import Slice, slice_axis, split_sizes
+from holdall.ops.slicing import Slice, cropped, pad_constant, slice_axis, split_sizes
 from holdall.ops.tensor import Tensor, as_tensor, checked_axis
 
 _FAR = 2**31 - 1  # Exporters write an open end as the largest int32 or int64.

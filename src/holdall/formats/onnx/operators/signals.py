@@ -11,9 +11,9 @@ from holdall.formats.onnx.schema import dtype_of
 from holdall.ir.sizes import at_least, product
 from holdall.ir.types import FLOAT64, DType
 from holdall.ops.interpreter import apply
-from holdall.ops.padding import pad_constant
 from holdall.ops.pointwise import FMOD
 from holdall.ops.products import Matmul
+from holdall.ops.slicing import pad_constant
 from holdall.ops.tensor import Tensor, checked_axis
 
 _LONGEST_DIRECT = 512  # A longer transform is made of shorter ones, if its length has a small enough factor.

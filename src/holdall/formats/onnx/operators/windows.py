@@ -11,8 +11,7 @@ from holdall.formats.onnx.operators.repeats import repeated, turns
 from holdall.formats.onnx.operators.table import Ints, numbers, require, require_among
 from holdall.ir.sizes import Dim, Shape
 from holdall.ops.interpreter import apply
-from holdall.ops.padding import cropped, pad_constant
-from holdall.ops.slicing import Slice
+from holdall.ops.slicing import Slice, cropped, pad_constant
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Window
 

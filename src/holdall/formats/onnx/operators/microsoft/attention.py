@@ -10,8 +10,7 @@ from holdall.formats.onnx.operators.indexing import grid, scattered
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require
 from holdall.ir.sizes import Dim, larger
 from holdall.ir.types import INT64
-from holdall.ops.padding import pad_constant
-from holdall.ops.slicing import split_sizes
+from holdall.ops.slicing import pad_constant, split_sizes
 from holdall.ops.tensor import Tensor
 
 
