@@ -7,6 +7,8 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +30,7 @@ from holdall.system import ranks
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 REFERENCE = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "reference.py")))
+HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
 IDS = ha.TensorType("int64", ("batch", "sequence"))
 
 
@@ -44,8 +47,9 @@ def text_classifier():
     return ha.capture(logits, IDS, IDS)
 
 
-def for_the_readme():
-    small.language_model(vocabulary=50257, width=2).save("distilgpt2.onnx")
+def for_the_first_pages():
+    small_data.text_model(HUB_MODEL, names=())  # A folder of that name is taken in place of the hub's model.
+    Path("reviews.csv").write_text("text,label\n" + "A good film,happy\nDull and bad,unhappy\n" * 10)
     return {}
 
 
@@ -75,7 +79,7 @@ def for_conversion():
 
 
 def for_jobs():
-    small_data.text_model("Xenova/all-MiniLM-L6-v2")
+    small_data.text_model(HUB_MODEL)
     ha.load(small_data.language_model("smol")).save("smol.onnx")
     return {}
 
@@ -93,7 +97,7 @@ def for_a_trainer():
 
 # Each writes small stand-ins for the files that a page names, and returns the names that it takes for granted.
 SETTINGS = {
-    "README.md": for_the_readme,
+    **dict.fromkeys(("README.md", "getting-started.md"), for_the_first_pages),
     "training.md": for_training,
     "jobs.md": for_jobs,
     "serving.md": for_serving,
@@ -124,6 +128,19 @@ def test_the_tour_prints_what_it_shows(tmp_path, monkeypatch, capsys):
             assert {line.split()[0] for line in printed.splitlines()} == {x.split()[0] for x in shown.splitlines()}
         else:
             assert re.sub(r"\d+\.\d+", "N", printed) == re.sub(r"\d+\.\d+", "N", shown)
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.models)])
+def test_the_commands_of_the_first_page_work_as_typed(is_real, tmp_path):
+    if not is_real:
+        small_data.text_model(tmp_path / HUB_MODEL, names=())
+    install, *commands = blocks("getting-started.md", "sh")
+    assert "pip install" in install
+    script = f'holdall() {{ {shlex.quote(sys.executable)} -m holdall "$@"; }}\n' + "".join(commands)
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    labels = re.findall(r"^(\w*happy)\t", done.stdout, re.MULTILINE)
+    assert labels == ["happy", "unhappy"] if is_real else len(labels) == 2
 
 
 def command_lines(text):
