@@ -99,14 +99,14 @@ def infer(engine, path, model, sizes, repeat, threads):
 
 
 def _holdall_decoder(path, threads, prompt, count):
-    from holdall.generate.continuation import continuation
-
     import holdall as ha
+    from holdall.generate.decoding import open_decoder
     from holdall.runtime import Options
 
-    text = continuation(ha.load(path), prompt, count, Options(threads=threads))
+    decoder = open_decoder(ha.load(path), Options(threads=threads))
+    decoder.start(prompt, count)
     while True:
-        text.append(token := int(text.scores().argmax()))
+        decoder.append(token := int(decoder.logits().argmax()))
         yield token
 
 
