@@ -11,7 +11,7 @@ from onnx import helper
 from onnx_harness import assert_agrees, assert_close, build, floats, loaded, refused, run
 
 import holdall as ha
-from holdall.formats.onnx import tally, wire
+from holdall.formats.onnx import node_limit, wire
 from holdall.formats.onnx.folding import Folder
 from holdall.ir.sizes import product, symbol
 from holdall.runtime.state import State
@@ -81,7 +81,7 @@ def test_little_is_built_of_a_file_that_expands_to_millions(tmp_path, monkeypatc
 
 
 def test_operators_are_counted_as_they_expand(tmp_path, monkeypatch):
-    monkeypatch.setattr(tally, "MAX_NODES", 100)
+    monkeypatch.setattr(node_limit, "MAX_NODES", 100)
     model = build("(float[50,50] x) => (float[] y) { y = Det(x) }")
     refused(written(tmp_path, model), "more than 100 nodes")
 
@@ -96,9 +96,9 @@ def test_operators_are_counted_as_they_expand(tmp_path, monkeypatch):
         lambda: copies("float[4] x", "{y} = Mish(x)", 40),
     ],
 )
-def test_a_survey_refuses_no_file_within_the_limits(tmp_path, monkeypatch, model):
-    monkeypatch.setattr(tally, "_NODES_BEFORE_SURVEY", -1000)
-    monkeypatch.setattr(tally, "MAX_REBUILT_NODES", 100)
+def test_a_forecast_refuses_no_file_within_the_limits(tmp_path, monkeypatch, model):
+    monkeypatch.setattr(node_limit, "_FORECAST_INTERVAL", 1)
+    monkeypatch.setattr(node_limit, "MAX_UNFORESEEN_NODES", 100)
     path = written(tmp_path, model())
     assert_agrees(ha.load(path), path, {"x": floats(4)})
 

@@ -8,8 +8,6 @@ import torch
 from onnx_harness import Fixed, assert_agrees, assert_close, assert_node_agrees, floats, loaded, one_node, run, run_peer
 
 import holdall as ha
-from holdall.formats.onnx import tally
-from holdall.formats.onnx.importer import Importer
 
 IMAGE, VOLUME, LINE = floats(2, 4, 7, 6), floats(2, 4, 5, 6, 4), floats(2, 4, 9)
 STEPS, LENGTHS = floats(6, 3, 4), np.int32([6, 2, 4])
@@ -143,23 +141,6 @@ SETTINGS = [
 @pytest.mark.parametrize(("op", "inputs", "options"), OLD_OPSETS + SETTINGS)
 def test_against_onnx_runtime(tmp_path, op, inputs, options):
     assert_node_agrees(tmp_path, op, *inputs, **options)
-
-
-@pytest.mark.parametrize(("op", "inputs", "options"), SETTINGS)
-def test_a_survey_finds_the_shapes_and_about_the_nodes_of_an_import(tmp_path, monkeypatch, op, inputs, options):
-    found, graph_of = [], Importer._graph
-
-    def noting(importer, *arguments):
-        graph = graph_of(importer, *arguments)
-        found.append(([y.type for y in graph.outputs.values()], importer.folder.tally.count))
-        return graph
-
-    monkeypatch.setattr(Importer, "_graph", noting)
-    monkeypatch.setattr(tally, "_NODES_BEFORE_SURVEY", -1000)
-    loaded(tmp_path, one_node(op, *inputs, **{key: x for key, x in options.items() if key != "tolerance"})[0])
-    (surveyed, estimate), (built, count) = found[-2:]
-    assert surveyed == built
-    assert count / 2 <= estimate <= count * 1.5
 
 
 def test_quantizing_takes_any_precision(tmp_path):

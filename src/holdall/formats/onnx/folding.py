@@ -16,7 +16,7 @@ from holdall import ops
 from holdall.base.errors import InputError
 from holdall.control.tracing import Inner
 from holdall.formats.onnx.measuring import Measurer, needs_run
-from holdall.formats.onnx.tally import Tally
+from holdall.formats.onnx.node_limit import NodeCounter
 from holdall.ir import sizes
 from holdall.ir.graph import Value
 from holdall.ir.layout import Layout
@@ -144,21 +144,21 @@ def _worked_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] 
 class Folder:
     """Passes to `builder` the primitives that it cannot work out."""
 
-    def __init__(self, builder: GraphBuilder, numbers: Mapping[str, int], tally: Tally) -> None:
-        self.builder, self.measurer, self.tally = builder, Measurer(numbers), tally
+    def __init__(self, builder: GraphBuilder, numbers: Mapping[str, int], counter: NodeCounter) -> None:
+        self.builder, self.measurer, self.counter = builder, Measurer(numbers), counter
         self.shared: dict[Hashable, Tensor] = {}  # For operators that must not do the same work twice.
         self._placed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def inside(self, inner: Inner) -> Folder:
         """For a branch or a body. One that is built again, for a run, counts its nodes from 0."""
         is_rebuilt = inner.numbers != self.measurer.numbers
-        return Folder(inner, inner.numbers, Tally(self.tally.path) if is_rebuilt else self.tally)
+        return Folder(inner, inner.numbers, NodeCounter(self.counter.path) if is_rebuilt else self.counter)
 
     def apply(self, primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor]:
         results = self._applied(primitive, inputs)
         operands, letters = [*inputs, *results], len(self.builder.label.name) if self.builder.label else 0
         symbolic = sum(x.array.size - 1 for x in operands if is_known(x) and x.array.dtype == object and x.array.size)
-        self.tally.add(
+        self.counter.add(
             1 + (len(operands) + symbolic) // _OPERANDS_PER_NODE + len(results) * letters // _LETTERS_PER_NODE
         )
         return results
@@ -177,7 +177,7 @@ class Folder:
             first = len(self.builder.nodes)
             with using(self.builder), self.builder.named(f"{reader}/constant"):
                 self._placed[id(tensor)] = tensor, _as_nodes(tensor.array, tensor.dtype)
-            self.tally.add(len(self.builder.nodes) - first)
+            self.counter.add(len(self.builder.nodes) - first)
         return self._placed[id(tensor)][1] if is_known(tensor) else tensor
 
     def read(self, variable: Variable) -> Tensor:

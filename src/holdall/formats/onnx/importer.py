@@ -7,18 +7,19 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from holdall import _native, ops
-from holdall.base.errors import HoldallError, InputError
+from holdall.base.errors import InputError
 from holdall.control.primitives import Unbuilt
 from holdall.control.tracing import Inner, Site, Tracer
 from holdall.formats.onnx.compressed import NIBBLES, decoded
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.folding import SMALL, Folder, is_known, known, with_numbers
 from holdall.formats.onnx.halves import declared_as, half_code, read_by, typed_results
+from holdall.formats.onnx.node_limit import NodeCounter
 from holdall.formats.onnx.operators import OPERATORS
 from holdall.formats.onnx.operators.repeats import repeated
 from holdall.formats.onnx.operators.table import ABSENT, Operator, Several, Subgraph
@@ -26,7 +27,6 @@ from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Undecided, Unsupported, as_dict, pb
 from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body, require_recent
 from holdall.formats.onnx.structure import count_nodes, inputs_behind, names_read_in
-from holdall.formats.onnx.tally import Tally, TooManyNodes
 from holdall.io.payloads import elements
 from holdall.ir.graph import Graph, Node
 from holdall.ir.sizes import MEASURED, Dim, Shape, must_equal, typical
@@ -83,18 +83,18 @@ class Importer:
         model: pb.ModelProto,
         trained: Mapping[str, Trained],
         numbers: Mapping[str, int] | None = None,
-        tally: Tally | None = None,
     ) -> None:
         self.file, self.model, self.trained, self._numbers = file, model, trained, numbers
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.builder = GraphBuilder()
-        self.folder = Folder(self.builder, numbers or {}, tally or Tally(file.path, count_nodes(model)))
+        self.folder = Folder(self.builder, numbers or {}, NodeCounter(file.path, count_nodes(model)))
         self.weights: dict[str, Weight] = {}
         self.unsupported: set[str] = set()
         self._misfit: InputError | None = None  # Of the first node that does not fit its inputs' types.
         self._may_fit_later = False  # Whether a size was measured before that node, for which it may want a number.
         self._decoding: set[Node] = set()  # The nodes between a stored weight and its initializer's value.
         self._copies: dict[bytes, Array] = {}  # Of large constants, which all calls of a function share.
+        self._signatures: dict[Hashable, set[Hashable]] = {}  # For each function, those of its calls so far.
         self._nibbles: dict[int, Tensor] = {}  # The tensors of 4-bit integers, by identity.
 
     def build(self, inputs: Inputs, assumed: Mapping[str, Shape], defer: bool = False) -> Graph:
@@ -103,22 +103,6 @@ class Importer:
         With `defer`, nodes that do not fit are left for a run to build, with its own sizes.
         """
         self._may_fit_later = defer
-        self.folder.tally.survey = partial(self._survey, inputs, assumed)
-        try:
-            return self._graph(inputs, assumed)
-        finally:
-            self.folder.tally.survey = None
-
-    def _survey(self, inputs: Inputs, assumed: Mapping[str, Shape], tally: Tally) -> None:
-        """Any other fault may be the survey's own, and is left for the import to find."""
-        try:
-            Importer(self.file, self.model, self.trained, self._numbers, tally)._graph(inputs, assumed)
-        except TooManyNodes:
-            raise
-        except HoldallError:
-            pass
-
-    def _graph(self, inputs: Inputs, assumed: Mapping[str, Shape]) -> Graph:
         scope = _Scope({}, _standard_opset(self.model.opset_import, OLDEST_OPSET))
         numbers = self.folder.measurer.numbers
         with self.builder.active(), using(self.folder):
@@ -212,18 +196,19 @@ class Importer:
             self._nibbles[id(result)] = result
         return declared_as(result, tensor.data_type)
 
-    def _run_graph(self, graph: pb.GraphProto, scope: _Scope) -> list[Tensor | None]:
+    def _run_graph(self, graph: pb.GraphProto, scope: _Scope, is_rebuilt: bool = False) -> list[Tensor | None]:
         if graph.sparse_initializer:
             self.unsupported.add("sparse initializers")
             scope.values.update({each.values.name: None for each in graph.sparse_initializer})
-        return self._run_nodes(graph.node, [output.name for output in graph.output], scope)
+        return self._run_nodes(graph.node, [output.name for output in graph.output], scope, is_rebuilt)
 
-    def _run_nodes(self, nodes: Sequence[pb.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor | None]:
+    def _run_nodes(
+        self, nodes: Sequence[pb.NodeProto], outputs: Sequence[str], scope: _Scope, is_rebuilt: bool = False
+    ) -> list[Tensor | None]:
         if scope.depth > MAX_NESTING:
             raise self.file.error(f"nests its functions, branches and loops more than {MAX_NESTING} deep")
-        for node in nodes:
-            self.folder.tally.visit(node)
-            self.folder.tally.add((len(node.input) + len(node.output) + len(node.attribute)) // _PORTS_PER_NODE)
+        for node in self.folder.counter.each(nodes, _kind, is_rebuilt):
+            self.folder.counter.add((len(node.input) + len(node.output) + len(node.attribute)) // _PORTS_PER_NODE)
             results = self._attempt(node, f"{scope.prefix}{node.name or node.op_type}", scope)
             if results is None:
                 results = [None] * len(node.output)
@@ -276,17 +261,16 @@ class Importer:
             function = function_body(node, attributes, inputs, scope.opset)
         if function is not None:
             arguments = [given.get(key, _OMITTED) for key in node.input]
-            results = self.folder.tally.called(
-                partial(self._call, function, arguments, attributes, inside),
-                lambda: (self.builder, kind, node.overload, len(node.output), *_signature(arguments, attributes)),
-            )
+            results = self._call(function, arguments, attributes, inside)
             return results if is_local else typed_results(node, inputs, results)
         require_recent(node, scope.opset)
         if not kind.endswith("DequantizeLinear") and any(id(tensor) in self._nibbles for tensor in inputs):
             raise Unsupported(f"{kind} on 4-bit integers")
         operator = OPERATORS[kind]
         settings = {key: _attribute_value(each) for key, each in attributes.items()}
-        self.folder.tally.add(sum(len(x) for x in settings.values() if isinstance(x, tuple | str)) // _ENTRIES_PER_NODE)
+        self.folder.counter.add(
+            sum(len(x) for x in settings.values() if isinstance(x, tuple | str)) // _ENTRIES_PER_NODE
+        )
         if unknown := sorted(settings.keys() - operator.attributes.keys(), key=str):
             raise Unsupported(f"{node.op_type} with {_printable(', '.join(map(str, unknown)))}")
         if any(tensor is None for tensor in given.values()):
@@ -328,7 +312,11 @@ class Importer:
         defaults = {each.name: each for each in function.attribute_proto}
         opset = _standard_opset(function.opset_import, caller.opset)
         scope = _Scope(values, opset, caller.prefix, caller.path, {**defaults, **attributes}, caller.depth + 1)
-        return self._run_nodes(function.node, function.output, scope)
+        earlier = self._signatures.setdefault((function.domain, function.name, function.overload), set())
+        signature = _signature(arguments, attributes)
+        is_rebuilt = bool(earlier) and signature not in earlier  # No earlier call says how large this one will be.
+        earlier.add(signature)
+        return self._run_nodes(function.node, function.output, scope, is_rebuilt)
 
     def _within(self, folder: Folder) -> Importer:
         """One for a branch or a body, which notes its own failures."""
@@ -343,6 +331,7 @@ class _Subgraph(Subgraph):
     def __init__(self, importer: Importer, graph: pb.GraphProto, scope: _Scope) -> None:
         around = {name: scope.values[name] for name in names_read_in(graph) if name in scope.values}
         self._importer, self._graph, self._scope = importer, graph, scope._replace(values=around, depth=scope.depth + 1)
+        self._was_built = False
 
     def inlined(self, label: str, *inputs: Any) -> list[Any]:
         scope = self._scope._replace(path=self._scope.path + label)
@@ -364,7 +353,8 @@ class _Subgraph(Subgraph):
                 scope.values[tensor.name] = importer._constant(tensor, builder.unique(scope.prefix + tensor.name))
             scope.values.update(zip((each.name for each in graph.input), inputs, strict=True))
             _declare_inputs(scope.values, graph)
-            results = importer._run_graph(graph, scope)
+            is_rebuilt, self._was_built = self._was_built, True
+            results = importer._run_graph(graph, scope, is_rebuilt)
         if importer._misfit and not importer.unsupported:
             raise importer._misfit
         if importer.unsupported or any(result is None for result in results):
@@ -374,7 +364,7 @@ class _Subgraph(Subgraph):
     def tracer(self, trace: Callable[..., Sequence[Any]], operands: Sequence[Tensor] = ()) -> Tracer:
         def traced(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
             importer = self._importer._within(self._importer.folder.inside(inner))
-            importer.folder.tally.add(_NODES_PER_TRACE)
+            importer.folder.counter.add(_NODES_PER_TRACE)
             with using(importer.folder):
                 values = {name: self._moved_in(x, inner, importer) for name, x in self._scope.values.items()}
                 run = partial(self._run, importer, self._scope._replace(values=values))
@@ -432,15 +422,20 @@ def _declare_inputs(values: Values, graph: pb.GraphProto) -> None:
             values[port.name] = declared_as(tensor, code)
 
 
-def _signature(arguments: Sequence[Any], attributes: Mapping[str, pb.AttributeProto]) -> list[Hashable]:
+def _kind(node: pb.NodeProto) -> Hashable:
+    """All that decides what a node becomes, but for its inputs."""
+    return node.domain, node.op_type, node.overload, *(each.SerializeToString() for each in node.attribute)
+
+
+def _signature(arguments: Sequence[Any], attributes: Mapping[str, pb.AttributeProto]) -> Hashable:
     """All that decides what a call of a function becomes."""
 
-    def of_argument(x: Any) -> Hashable:
+    def of_argument(x: Any) -> Any:
         if not isinstance(x, Tensor) or x is _OMITTED or (is_known(x) and x.array.size > SMALL):
-            return cast("Hashable", x)
+            return id(x)
         return x.type, half_code(x), tuple(x.array.flat) if is_known(x) else None
 
-    return [*map(of_argument, arguments), *((name, each.SerializeToString()) for name, each in attributes.items())]
+    return *map(of_argument, arguments), *((name, each.SerializeToString()) for name, each in attributes.items())
 
 
 def _declared(port: pb.ValueInfoProto, size_of_axis: Callable[[int], Dim]) -> ValueType:

@@ -143,7 +143,7 @@ class OnnxModel:
             graph = importer.build({**self._declared, **self._aliases}, self._assumed, defer)
         finally:
             self._required = dict(filter(None, map(_solved, importer.builder.assumptions))) | self._required
-            self._spent_nodes += max(importer.folder.tally.excess, 0)
+            self._spent_nodes += max(importer.folder.counter.excess, 0)
         # What is marked as a weight stays one, though only training reads it, or nothing does.
         marked = {x.name for x in self._model.graph.initializer if TRAINABLE_KEY in as_dict(x.metadata_props)}
         marked -= self._declared.keys()

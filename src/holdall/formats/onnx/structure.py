@@ -6,8 +6,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 
+from holdall.formats.onnx.node_limit import MAX_NODES
 from holdall.formats.onnx.schema import MAX_NESTING, pb, subgraphs
-from holdall.formats.onnx.tally import MAX_NODES
 
 
 class Tangled(Exception):

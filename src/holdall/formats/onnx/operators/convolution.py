@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.formats.onnx.operators.repeats import repeated, turns
+from holdall.formats.onnx.operators.repeats import iterations, repeated
 from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator
 from holdall.formats.onnx.operators.windows import Slide, as_image, like, slides_over, stated_slides, window_of
 from holdall.ir.primitive import same_shape
@@ -39,7 +39,7 @@ def _on_planes(function: Callable[..., Tensor], x: Tensor, *others: object) -> T
 def _convolved(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int) -> Tensor:
     if len(slides) <= 2:
         return like(apply(Conv(window_of(slides), group), as_image(x), as_image(weight)), x)
-    taps = turns([*enumerate(slides[0].seen(x, 2, ops.scalar(0, x.dtype)))])
+    taps = iterations([*enumerate(slides[0].seen(x, 2, ops.scalar(0, x.dtype)))])
     return ops.add_n([_on_planes(_convolved, seen, weight[:, :, tap], slides[1:], group) for tap, seen in taps])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from holdall import ops
 from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.reductions import euclidean_norm
-from holdall.formats.onnx.operators.repeats import turns
+from holdall.formats.onnx.operators.repeats import iterations
 from holdall.formats.onnx.operators.shapes import flatten, pad_axis
 from holdall.formats.onnx.operators.table import Ints, numbers, operator, require, require_among
 from holdall.formats.onnx.operators.transcendental import log1p
@@ -32,7 +32,7 @@ def determinant(x: Tensor) -> Tensor:
     (size,), result = numbers(x.shape[-1:]), ops.ones(x.shape[:-2], x.dtype)
     require(size <= _MAX_DETERMINANT, f"Det of more than {_MAX_DETERMINANT} rows")
     x = ops.reshape(x, (*result.shape, size, size))
-    for rows in turns(range(size, 0, -1)):
+    for rows in iterations(range(size, 0, -1)):
         best = ops.argmax(abs(x[..., :1]), -2, keepdims=True)
         row = ops.take_along_axis(x, best, -2)
         pivot = row[..., :1]
@@ -135,7 +135,7 @@ def batch_norm(
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     require(size <= 1024, "LRN over more than 1024 channels")
     squares = pad_axis(x * x, 1, (size - 1) // 2, size // 2, "constant", ops.scalar(0, x.dtype))
-    total = ops.add_n([squares[:, start : start + x.shape[1]] for start in turns(range(size))])
+    total = ops.add_n([squares[:, start : start + x.shape[1]] for start in iterations(range(size))])
     return x / (bias + total * (alpha / size)) ** beta
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from holdall import ops
 from holdall.formats.onnx.folding import known
-from holdall.formats.onnx.operators.repeats import turns
+from holdall.formats.onnx.operators.repeats import iterations
 from holdall.formats.onnx.operators.table import Floats, Ints, operator, require, require_among
 from holdall.ir.sizes import at_least
 from holdall.ir.types import FLOAT32
@@ -21,7 +21,7 @@ _MAX_SKIPS = 256
 def _occurrences(rows: Tensor, grams: Tensor, skips: int) -> Tensor:
     """How often each of [grams, length] is in each row, with up to `skips` tokens between its own: [grams, rows]."""
     length, total = grams.shape[1], ops.zeros((grams.shape[0], rows.shape[0]))
-    for gap in turns(range(1, 2 if length == 1 else skips + 2)):
+    for gap in iterations(range(1, 2 if length == 1 else skips + 2)):
         starts = rows.shape[1] - (length - 1) * gap
         if not at_least(starts, 1):
             break

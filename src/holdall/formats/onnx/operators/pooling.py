@@ -10,7 +10,7 @@ from typing import Literal
 from holdall import ops
 from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.indexing import scattered
-from holdall.formats.onnx.operators.repeats import repeated, turns
+from holdall.formats.onnx.operators.repeats import iterations, repeated
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require
 from holdall.formats.onnx.operators.windows import (
     MAX_TAPS,
@@ -62,7 +62,7 @@ def _places_of_largest(x: Tensor, largest: Tensor, slides: Sequence[Slide], colu
     image = x.shape[2:]
     zero, nowhere = ops.scalar(0, x.dtype), ops.scalar(product(image), INT64)
     taps = [*zip(_seen(x, slides, zero), _seen(_numbered((1, 1, *image)), slides, nowhere), strict=True)]
-    found = (ops.where(ops.equal(x, largest) | ops.isnan(x), at, nowhere) for x, at in turns(taps))
+    found = (ops.where(ops.equal(x, largest) | ops.isnan(x), at, nowhere) for x, at in iterations(taps))
     first = functools.reduce(ops.minimum, found)
     if column_major:
         first = ops.take(_numbered(image[::-1]).T, first)

@@ -11,7 +11,7 @@ from holdall.base.errors import InputError
 from holdall.control.recurrence import MAX_UNROLLED_STEPS, Recur
 from holdall.formats.onnx.operators import arithmetic
 from holdall.formats.onnx.operators.indexing import reverse_sequence
-from holdall.formats.onnx.operators.repeats import filled, stacked, turns
+from holdall.formats.onnx.operators.repeats import iterations, stacked
 from holdall.formats.onnx.operators.table import Floats, Texts, numbers, operator, require, require_among
 from holdall.formats.onnx.operators.transcendental import softplus
 from holdall.ir.sizes import must_equal
@@ -76,11 +76,11 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
 def _unrolled(cell: Callable[[Tensor, Sequence[Tensor]], list[Tensor]], side: _Direction) -> list[Tensor]:
     (steps,), states, hiddens = numbers(side.projected.shape[:1]), side.states, []
     require(0 < steps <= MAX_UNROLLED_STEPS, f"such a recurrent layer of no steps, or of over {MAX_UNROLLED_STEPS}")
-    for step, projected in turns([*enumerate(ops.split(side.projected, steps))]):
+    for step, projected in iterations([*enumerate(ops.split(side.projected, steps))]):
         new = cell(ops.squeeze(projected, 0), states)
         states = new if side.live is None else list(map(functools.partial(ops.where, side.live[step]), new, states))
         hiddens.append(states[0])
-    return [stacked(filled(hiddens, steps)), *states[1:]]
+    return [stacked(hiddens), *states[1:]]
 
 
 def _in_one_call(recur: Recur, side: _Direction) -> list[Tensor]:

@@ -1,6 +1,6 @@
-"""Every Python loop that makes nodes, and whose length a number in the file decides, goes through one of these.
+"""Loops that count toward the limit on nodes.
 
-In a survey (`tally.py`) such a loop takes one turn, so the shape of what it makes must not depend on the others.
+Every Python loop that makes nodes, and whose length a number in the file decides, goes through one of these.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import TypeVar
 from holdall import ops
 from holdall.formats.onnx.folding import folder
 from holdall.formats.onnx.operators.table import require
-from holdall.ir.layout import replaced
 from holdall.ops.tensor import Tensor
 
 Item = TypeVar("Item")
@@ -25,19 +24,14 @@ def spelt_out(count: int, what: str) -> range:
     return range(count)
 
 
-def turns(items: Sequence[Item]) -> Iterator[Item]:
-    return folder().tally.turns(items)
-
-
-def filled(made: list[Made], count: int) -> list[Made]:
-    """What so many turns made. In a survey, the first stands for all."""
-    return made if len(made) == count else made * count
+def iterations(items: Sequence[Item]) -> Iterator[Item]:
+    """Yields the items of a loop that makes about as many nodes of each."""
+    return folder().counter.each(items)
 
 
 def repeated(make: Callable[[Item], Made], items: Sequence[Item]) -> list[Made]:
-    return filled([*map(make, turns(items))], len(items))
+    return [*map(make, iterations(items))]
 
 
 def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    whole = ops.stack([*turns(parts)], axis)
-    return ops.broadcast_to(whole, replaced(whole.shape, axis % whole.ndim, len(parts)))
+    return ops.stack([*iterations(parts)], axis)

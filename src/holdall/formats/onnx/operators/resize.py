@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from holdall import ops
-from holdall.formats.onnx.operators.repeats import filled, repeated, turns
+from holdall.formats.onnx.operators.repeats import iterations, repeated
 from holdall.formats.onnx.operators.table import Floats, Ints, dims, numbers, operator, require, require_among
 from holdall.formats.onnx.operators.windows import MAX_TAPS
 from holdall.ir.sizes import Dim, at_least
@@ -103,16 +103,16 @@ def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
 
 
 def zero_outside(taps: Taps, size: Dim) -> Taps:
-    return filled([(at, ops.where((at >= 0) & (at < size), weight, 0)) for at, weight in turns(taps)], len(taps))
+    return [(at, ops.where((at >= 0) & (at < size), weight, 0)) for at, weight in iterations(taps)]
 
 
 def _filtered(x: Tensor, axis: int, taps: Taps, exclude_outside: int, rescale: int) -> Tensor:
     if exclude_outside:
         taps = zero_outside(taps, x.shape[axis])
     if exclude_outside or rescale:
-        total = ops.add_n([weight for _, weight in turns(taps)])
+        total = ops.add_n([weight for _, weight in iterations(taps)])
         taps = repeated(lambda tap: (tap[0], tap[1] / ops.where(ops.equal(total, 0), 1, total)), taps)
-    terms = (_entries_at(x, axis, at) * _along(weight, axis, x) for at, weight in turns(taps))
+    terms = (_entries_at(x, axis, at) * _along(weight, axis, x) for at, weight in iterations(taps))
     return functools.reduce(ops.add, terms)
 
 

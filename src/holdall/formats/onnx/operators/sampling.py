@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from holdall import ops
 from holdall.formats.onnx.operators.convolution import kernel_of, with_bias
 from holdall.formats.onnx.operators.indexing import grid
-from holdall.formats.onnx.operators.repeats import turns
+from holdall.formats.onnx.operators.repeats import iterations
 from holdall.formats.onnx.operators.resize import LINEAR, Taps, cubic, zero_outside
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require, require_among
 from holdall.formats.onnx.operators.windows import MAX_TAPS, slides_over
@@ -30,7 +30,7 @@ def _weighted_pixels(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> list[Te
     require(math.prod(map(len, taps)) <= MAX_TAPS, f"a filter of more than {MAX_TAPS} taps")
     table = ops.moveaxis(x, 1, -1).reshape(x.shape[0] * product(x.shape[2:]), x.shape[1])
     terms = []
-    for choice in turns([*itertools.product(*taps)]):
+    for choice in iterations([*itertools.product(*taps)]):
         rows = images
         for size, (at, _) in zip(x.shape[2:], choice, strict=True):
             rows = rows * size + ops.clip(at.astype(INT64), 0, size - 1)

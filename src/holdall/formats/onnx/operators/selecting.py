@@ -10,7 +10,7 @@ from holdall.base.errors import InputError
 from holdall.control.loops import looped
 from holdall.control.tracing import Inner
 from holdall.formats.onnx.folding import folder, is_known
-from holdall.formats.onnx.operators.repeats import spelt_out, turns
+from holdall.formats.onnx.operators.repeats import iterations, spelt_out
 from holdall.formats.onnx.operators.table import dims, numbers, operator
 from holdall.ir.sizes import Dim, at_least, product, smaller
 from holdall.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
@@ -135,7 +135,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     rows = ops.moveaxis(x.astype(INT32) if x.dtype == BOOL else x, axis, 0)
     count, (width,) = rows.shape[0], numbers([product(rows.shape[1:])])
     rows, order = ops.reshape(rows, (count, width)), ops.arange(count)
-    for column in turns(spelt_out(width, "entries in each slice that Unique compares")[::-1]):
+    for column in iterations(spelt_out(width, "entries in each slice that Unique compares")[::-1]):
         order = ops.take(order, _ascending(ops.take(rows[:, column], order)))
     ranked, places = ops.take(rows, order, 0), ops.arange(count)
     is_first = ops.equal(places, 0) | _any(ops.not_equal(ranked, ops.take(ranked, places - 1, 0)), 1)

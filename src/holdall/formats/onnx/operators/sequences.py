@@ -9,11 +9,11 @@ from typing import Any
 from holdall import ops
 from holdall.base.errors import InputError
 from holdall.formats.onnx.folding import known
-from holdall.formats.onnx.operators.repeats import filled, repeated, spelt_out, stacked, turns
+from holdall.formats.onnx.operators.repeats import iterations, repeated, spelt_out, stacked
 from holdall.formats.onnx.operators.table import ABSENT, Several, Subgraph, dims, numbers, operator
 from holdall.ir.types import BOOL, INT64
-from holdall.ops.slicing import slice_axis, split_sizes
-from holdall.ops.tensor import Tensor, checked_axis
+from holdall.ops.slicing import split_sizes
+from holdall.ops.tensor import Tensor
 
 
 def _position(sequence: Several, position: Tensor | None, last: int) -> int:
@@ -63,9 +63,8 @@ def split(x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: in
     if size < 1:
         raise InputError(f"cannot split into parts of {size}")
     indices = spelt_out(-(-whole // size), "tensors in a sequence")
-    counts = [min(size, whole - index * size) for index in turns(indices)]
-    covered = slice_axis(x, checked_axis(axis, x.ndim), 0, sum(counts))  # All of it, but in a survey.
-    parts = filled(split_sizes(covered, counts, axis), len(indices)) if whole else []
+    counts = [min(size, whole - index * size) for index in iterations(indices)]
+    parts = split_sizes(x, counts, axis) if whole else []
     return Several(tuple(parts if keepdims or sizes is not None else repeated(partial(ops.squeeze, axis=axis), parts)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.formats.onnx.operators.repeats import repeated, turns
+from holdall.formats.onnx.operators.repeats import iterations, repeated
 from holdall.formats.onnx.operators.table import Ints, numbers, require, require_among
 from holdall.ir.sizes import Dim, Shape
 from holdall.ops.interpreter import apply
@@ -57,7 +57,7 @@ class Slide:
         """The transpose of `seen`: the sum of the parts, each put back where it was taken from."""
         padded = size + self.before + self.after
         placed = [*zip(parts, self._starts(), strict=True)]
-        spread = [ops.embed(x, axis, at, self.stride, padded) for x, at in turns(placed)]
+        spread = [ops.embed(x, axis, at, self.stride, padded) for x, at in iterations(placed)]
         return cropped(ops.add_n(spread), axis, -self.before, -self.after)
 
     def by_tap(self, x: Tensor, axis: int) -> list[Tensor]:
