@@ -113,6 +113,23 @@ def test_a_new_head_trains_as_in_pytorch_and_is_saved_into_the_files_own_nodes(t
     assert tuned.weights.keys() == trainer.model.weights.keys()
 
 
+@pytest.mark.parametrize("opset", [7, 9, 10, 12, 13, 21])
+@pytest.mark.parametrize(("pool", "masked"), [("mean", True), ("mean", False), ("cls", False), ("none", False)])
+def test_a_head_is_saved_in_the_files_opset_and_can_be_replaced_again(tmp_path, opset, pool, masked):
+    ports = "int64[n,t] input_ids" + ", int64[n,t] attention_mask" * masked
+    proto = build(f"({ports}) => (float[n,t,4] hidden) {{ hidden = Gather(w, input_ids) }}", w=floats(9, 4))
+    proto.opset_import[0].version = opset
+    feed = {"input_ids": np.arange(6).reshape(2, 3)} | ({"attention_mask": np.tri(2, 3, 0, int)} if masked else {})
+    model = loaded(tmp_path, proto)
+    for classes in (3, 5):
+        headed, path = ha.Trainer(model, classes=classes, pool=pool).model, tmp_path / f"{classes}.onnx"
+        headed.save(path)
+        assert onnx.load(path).opset_import[0].version == opset
+        np.testing.assert_allclose(run_peer(path, feed)["logits"], ha.compile(headed)(feed)["logits"], atol=1e-6)
+        model = ha.load(path)
+        assert model.weights.keys() == {"w", "classifier.weight", "classifier.bias"}
+
+
 def test_pixels_are_averaged_for_a_new_head_and_convolutions_take_adapters(tmp_path):
     model, batch = convolutions(tmp_path), {**pictures(), "labels": np.arange(3)}
     trainer = ha.Trainer(model, optimizer=ha.optim.Adam(lr=0.05), classes=4, lora=2, freeze="3.weight")

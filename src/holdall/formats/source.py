@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Shape
-from holdall.ir.types import Array, TensorType
+from holdall.ir.types import Array, TensorType, ValueType
 from holdall.ir.weights import OpenFile, Weights
 
 
@@ -68,6 +68,25 @@ class Contents(NamedTuple):
     metadata: Mapping[str, str]
 
 
+class Head(NamedTuple):
+    """A new output layer, as a small graph of its own.
+
+    Attributes:
+        graph: Its first input is the features, and any other is the model's input of that name. It has one output.
+        weights: The graph's parameters.
+        old_output: The output that it takes the place of.
+        old_matrix: The weight whose product makes that output. The features are what it multiplies, or without one,
+            that output itself.
+        type: That of the new output, in the model's own sizes.
+    """
+
+    graph: Graph
+    weights: Weights
+    old_output: str
+    old_matrix: str | None
+    type: ValueType
+
+
 class Original(Protocol):
     """A model in its file's own terms, so that saving it in that format changes only what was changed."""
 
@@ -97,6 +116,9 @@ class Original(Protocol):
 
     def feeding(self, names: Collection[str]) -> Contents:
         """Reads the model again, with these of its defaults as inputs."""
+
+    def with_head(self, head: Head) -> Original | None:
+        """Makes the head's output the only one. It gives None if the file's nodes do not show the old layer."""
 
     def writer(self, store: Weights, metadata: Mapping[str, str]) -> Writer:
         """Prepares to write the file's own nodes, with the numbers of `store` and this metadata."""

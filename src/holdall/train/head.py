@@ -12,8 +12,10 @@ from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.padding import Padding, paddings
 from holdall.description.signature import LOGITS, prediction_name
+from holdall.formats.source import Head
 from holdall.ir.graph import Graph, Value
-from holdall.ir.types import ValueType
+from holdall.ir.sizes import Dim, symbol
+from holdall.ir.types import INT64, ValueType
 from holdall.ir.weights import Weights, ZeroWeight
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.normalization import Softmax
@@ -89,11 +91,9 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
         kept = {name: each for name, each in source.training(None).parameters.items() if name in graph.parameters}
         source = replace(source, graph=replace(source.graph, parameters=kept | dict(source.graph.parameters)))
     if source.original:
-        from holdall.formats.onnx.heads import Graft, grafted
-
-        graft = Graft(output, layer.weights[0] if layer else None, "pixels" if has_pixels else pool, padding, added)
-        logits = source.graph.outputs[name].type
-        source = replace(source, original=grafted(source.original, graft, name, logits))  # type: ignore[arg-type]
+        small = _head_graph(features, width, added, name, pool, padding)
+        head = Head(small, added, output, layer.weights[0] if layer else None, source.graph.outputs[name].type)
+        source = replace(source, original=source.original.with_head(head))
     return replace(headed, source=source)
 
 
@@ -117,16 +117,36 @@ def _free_prefix(trunk: Graph, old_weight: str) -> str:
 def _headed(graph: Graph, kind: Kind, weights: Weights, name: str, pool: str | None, padding: Padding | None) -> Graph:
     builder = GraphBuilder()
     with builder.active():
-        features = builder.include(_trunk(graph, kind))["features"]
-        with ops.name_scope("head"):
-            if pool == "cls":
-                features = features[:, 0]
-            elif padding:
-                features = _mean_where(features, ops.not_equal(Tensor(builder.inputs[padding.input]), padding.number))
-            elif pool:
-                features = ops.mean(features, (2, 3) if features.ndim == 4 else 1)
-            logits = ops.linear(features, *(builder.parameter(each, x.type, True) for each, x in weights.items()))
+        logits = _logits(builder, builder.include(_trunk(graph, kind))["features"], weights, pool, padding)
     return builder.finish({name: logits})
+
+
+def _head_graph(
+    features: ValueType, width: int, weights: Weights, name: str, pool: str | None, padding: Padding | None
+) -> Graph:
+    """Builds the head alone, for features of this width and of any other sizes."""
+    shape: list[Dim] = [symbol(f"axis_{axis}") for axis in range(features.rank)]
+    shape[1 if pool and features.rank == 4 else -1] = width
+    builder = GraphBuilder()
+    with builder.active():
+        given = builder.input(f"{padding.input if padding else ''}/features", ValueType(features.dtype, tuple(shape)))
+        if padding:
+            builder.input(padding.input, ValueType(INT64, given.shape[:-1]))
+        logits = _logits(builder, given, weights, pool, padding)
+    return builder.finish({name: logits})
+
+
+def _logits(
+    builder: GraphBuilder, features: Tensor, weights: Weights, pool: str | None, padding: Padding | None
+) -> Tensor:
+    with ops.name_scope("head"):
+        if pool == "cls":
+            features = features[:, 0]
+        elif padding:
+            features = _mean_where(features, ops.not_equal(Tensor(builder.inputs[padding.input]), padding.number))
+        elif pool:
+            features = ops.mean(features, (2, 3) if features.ndim == 4 else 1)
+        return ops.linear(features, *(builder.parameter(each, x.type, True) for each, x in weights.items()))
 
 
 def _mean_where(features: Tensor, mask: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -74,16 +74,18 @@ def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> Mod
     model.opset_import.add(domain="", version=_OPSET)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
-    _Exporter(writer).add_graph(lowered(replace(graph, updates={})), weights)
+    Exporter(writer).add_graph(lowered(replace(graph, updates={})), weights)
     _drop_unread(model.graph)
     return fold_transposes(writer)
 
 
-class _Exporter:
+class Exporter:
+    """Appends the nodes of our graphs to `target`. `names` has the ONNX name of each value so far."""
+
     def __init__(self, writer: ModelWriter) -> None:
         self.target, self.writer = writer.model.graph, writer
         self.label = "sizes"
-        self.unique = GraphBuilder().unique
+        self.unique: Callable[[str], str] = GraphBuilder().unique
         self.names: dict[Value, str] = {}
         self.axes: dict[str, tuple[str, int]] = {}  # For each named size, an input and an axis that have it.
         self.made: dict[object, str] = {}
@@ -156,7 +158,17 @@ class _Exporter:
         self.writer.attach(tensor, Payload(weight))
 
     def node(self, op: str, *inputs: str, **settings: Setting) -> str:
-        return add_node(self.target, self.unique(self.label), op, inputs, settings).name
+        """Appends a node, and returns its name, which is also that of its one output."""
+        name = self.unique(self.label)
+        node = self.target.node.add(name=name, op_type=op, input=inputs, output=[name])
+        for key, setting in settings.items():
+            if isinstance(setting, int):
+                node.attribute.add(name=key, type=pb.AttributeProto.INT, i=int(setting))
+            elif isinstance(setting, str):
+                node.attribute.add(name=key, type=pb.AttributeProto.STRING, s=setting.encode())
+            else:
+                node.attribute.add(name=key, type=pb.AttributeProto.INTS, ints=setting)
+        return name
 
     def constant(self, array: Array) -> str:
         name = self.unique(f"{self.label}/constant")
@@ -305,21 +317,6 @@ class _Exporter:
         return self.node(
             "Slice", x, *map(self.sizes, (cut.start, cut.start + cut.count * cut.step, cut.axis, cut.step))
         )
-
-
-def add_node(
-    graph: pb.GraphProto, name: str, op: str, inputs: Sequence[str], settings: Mapping[str, Setting]
-) -> pb.NodeProto:
-    """Its one output has its name."""
-    node: pb.NodeProto = graph.node.add(name=name, op_type=op, input=inputs, output=[name])
-    for key, setting in settings.items():
-        if isinstance(setting, int):
-            node.attribute.add(name=key, type=pb.AttributeProto.INT, i=int(setting))
-        elif isinstance(setting, str):
-            node.attribute.add(name=key, type=pb.AttributeProto.STRING, s=setting.encode())
-        else:
-            node.attribute.add(name=key, type=pb.AttributeProto.INTS, ints=setting)
-    return node
 
 
 def _drop_unread(graph: pb.GraphProto) -> set[str]:

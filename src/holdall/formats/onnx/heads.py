@@ -2,64 +2,96 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableSequence, Sequence
+from typing import Any
 
-from holdall.formats.onnx.exporter import add_node, declare
+from holdall.formats.decomposition import lowered
+from holdall.formats.onnx.exporter import Exporter, Setting, declare
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.reader import OnnxModel
 from holdall.formats.onnx.schema import TYPE_CODES, as_dict, pb, subgraphs
-from holdall.formats.onnx.training import PREFIX
-from holdall.ir.graph import Value
+from holdall.formats.onnx.standard import OLDEST_OPSET, standard_opset
+from holdall.formats.onnx.training import PREFIX, training_info
+from holdall.formats.onnx.writer import ModelWriter
+from holdall.formats.source import Head
+from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import typical
-from holdall.ir.types import ValueType
-from holdall.ir.weights import Weights
+from holdall.ir.types import Array, ValueType
 from holdall.ops.builder import GraphBuilder
 
-
-class Graft(NamedTuple):
-    output: str
-    replaced: str | None  # The features are what this matrix multiplies, or else `output` itself.
-    pool: str | None  # The "mean" over positions or over "pixels", or "cls" for the first position.
-    padding: tuple[str, int] | None  # A mean leaves out the positions where this input holds this number.
-    weights: Weights  # A matrix of [classes, width], and a bias.
+# For the operators of a head that have changed: the opset before which these operands were attributes.
+_WERE_ATTRIBUTES = {"ReduceSum": (13, ["axes"]), "Unsqueeze": (13, ["axes"]), "Slice": (10, ["starts", "ends", "axes"])}
 
 
-def grafted(source: OnnxModel, graft: Graft, name: str, logits: ValueType) -> OnnxModel | None:
-    """A source whose only output is the new layer's. None, if the file's nodes do not show the old layer."""
-    result = copy.copy(source)
-    model = result._model = copy.deepcopy(source._model)
-    del model.training_info[:]  # Any but our own would end in the old layer.
-    modes, updates = {"": model.graph}, dict[str, str]()
-    if source.training:
-        result.training = model.training_info.add()
-        result.training.CopyFrom(source.training)
-        modes[PREFIX], updates = result.training.algorithm, as_dict(result.training.update_binding)
+def splice_head(model: pb.ModelProto, trained: Mapping[str, Trained], head: Head) -> dict[str, Trained] | None:
+    """Edits a model to end in the head, both as it runs and as it trains, and returns the new initializers.
+
+    It gives None, and leaves the model unusable, if the nodes do not show the old layer.
+    """
+    training = training_info(model)
+    _drop(model.training_info, lambda each: each != training)  # Any but our own would end in the old layer.
+    modes = {"": model.graph} | ({PREFIX: training.algorithm} if training else {})
+    updates = as_dict(training.update_binding) if training else {}
     features, needed = {}, set(updates)
     for prefix, graph in modes.items():
-        if (found := _features(graph, prefix + graft.output, graft.replaced, source)) is None:
+        if (found := _features(graph, prefix + head.old_output, head.old_matrix, trained)) is None:
             return None
         features[prefix] = found
         needed |= _keep_only(graph, found, updates.values())
     _drop_initializers(model.graph, needed)
-    unique, code = _namer(modes.values()), TYPE_CODES[logits.dtype]
-    stored = {_initializer(model.graph, unique(each), x.type): each for each, x in graft.weights.items()}
+    unique, [name] = _namer(modes.values()), head.graph.outputs
+    stored = {each: _initializer(model.graph, unique(each), x.type) for each, x in head.weights.items()}
     for prefix, graph in modes.items():
         if (renamed := unique(output := prefix + name)) != output:
             _rename(graph, output, renamed)
-        head = _Head(graph, f"{prefix}head", unique, code)
-        head.linear(head.pooled(renamed if features[prefix] == output else features[prefix], graft), stored, output)
-        declare(graph.output.add(name=output), Value(output, logits))
-    result.trained = {**source.trained, **{each: Trained(parameter, each) for each, parameter in stored.items()}}
-    result.weights, result.outputs = {**source.weights, **graft.weights}, {name: logits.public()}
-    return result
+        source = renamed if features[prefix] == output else features[prefix]
+        _HeadExporter(model, graph, prefix, unique).add_head(lowered(head.graph), source, stored, output)
+        _keep_only(graph, output, updates.values())
+        declare(graph.output.add(name=output), Value(output, head.type))
+    return {each: Trained(parameter, each) for parameter, each in stored.items()}
 
 
-def _features(graph: pb.GraphProto, output: str, replaced: str | None, source: OnnxModel) -> str | None:
+class _HeadExporter(Exporter):
+    """Exports into a graph of an existing model, in that model's opset."""
+
+    def __init__(self, model: pb.ModelProto, target: pb.GraphProto, prefix: str, unique: Callable[[str], str]) -> None:
+        super().__init__(ModelWriter(model))
+        self.target, self.unique = target, lambda name: unique(prefix + name)
+        self._opset = standard_opset(model.opset_import, OLDEST_OPSET)
+        self._constants: dict[str, Array] = {}
+
+    def add_head(self, graph: Graph, features: str, stored: Mapping[str, str], output: str) -> None:
+        self.label = "head/input"
+        for name, value in zip([features, *[*graph.inputs][1:]], graph.inputs.values(), strict=True):
+            self.names[value] = self.cast(name, value.type.dtype)  # The file may compute in float16.
+        self.names |= {each.value: stored[name] for name, each in graph.parameters.items()}
+        self.note_axes(graph.inputs.values())
+        self.add_nodes(graph)
+        [logits] = graph.outputs.values()
+        _rename(self.target, self.names[logits], output)
+
+    def constant(self, array: Array) -> str:
+        name = self.node("Constant")
+        tensor = pb.TensorProto(data_type=TYPE_CODES[array.dtype], dims=array.shape, raw_data=array.tobytes())
+        self.target.node[-1].attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=tensor)
+        self._constants[name] = array
+        return name
+
+    def node(self, op: str, *inputs: str, **settings: Setting) -> str:
+        if op == "Max" and self._opset < 8:  # It did not broadcast yet. This is exact for the counts that it meets.
+            return self.node("Add", self.node("Relu", self.node("Sub", *inputs)), inputs[1])
+        since, keys = _WERE_ATTRIBUTES.get(op, (0, []))
+        if self._opset < since:
+            settings |= {key: self._constants[x].tolist() for key, x in zip(keys, inputs[1:], strict=False)}
+            inputs = inputs[:1]
+        settings.pop("allowzero", None)  # Older opsets lack it, and a head's sizes keep their places.
+        return super().node(op, *inputs, **settings)
+
+
+def _features(graph: pb.GraphProto, output: str, replaced: str | None, trained: Mapping[str, Trained]) -> str | None:
+    """Finds the name of what the `replaced` matrix multiplies on the way to `output`."""
     if replaced is None:
         return output
-    holders = {name for name, held in source.trained.items() if held.parameter == replaced} | {replaced}
+    holders = {name for name, held in trained.items() if held.parameter == replaced} | {replaced}
     needed, features = _needed(graph.node, [output]), None
     for node in graph.node:
         if node.op_type in ("Transpose", "Identity", "Cast") and node.input[0] in holders:
@@ -92,7 +124,7 @@ def _drop(entries: MutableSequence[Any], is_unwanted: Callable[[Any], bool]) -> 
 
 
 def _keep_only(graph: pb.GraphProto, features: str, outputs: Collection[str]) -> set[str]:
-    """Returns the names that these need."""
+    """Drops all that neither `features` nor `outputs` need, and returns the names that they do."""
     needed = _needed(graph.node, [features, *outputs])
     _drop(graph.node, lambda node: needed.isdisjoint(node.output))
     _drop(graph.value_info, lambda each: each.name not in needed)
@@ -118,7 +150,7 @@ def _namer(graphs: Iterable[pb.GraphProto]) -> Callable[[str], str]:
 
 
 def _initializer(graph: pb.GraphProto, name: str, held: ValueType) -> str:
-    """Its numbers are attached when the model is saved."""
+    """Adds a trainable initializer, whose numbers are attached when the model is saved."""
     tensor = graph.initializer.add(name=name, data_type=TYPE_CODES[held.dtype], dims=map(typical, held.shape))
     tensor.metadata_props.add(key=TRAINABLE_KEY, value="true")
     return name
@@ -129,42 +161,3 @@ def _rename(graph: pb.GraphProto, old: str, new: str) -> None:
         names[:] = [new if name == old else name for name in names]
     for info in graph.value_info:
         info.name = new if info.name == old else info.name
-
-
-class _Head:
-    """Its operators mean the same in every opset that Holdall reads."""
-
-    def __init__(self, graph: pb.GraphProto, scope: str, unique: Callable[[str], str], float_code: int) -> None:
-        self._graph, self._scope, self._unique, self._float_code = graph, scope, unique, float_code
-
-    def node(self, op: str, *inputs: str, **settings: int | Sequence[int]) -> str:
-        return add_node(self._graph, self._unique(f"{self._scope}/{op}"), op, inputs, settings).name
-
-    def linear(self, x: str, weights: Iterable[str], output: str) -> None:
-        matrix, bias = weights
-        self.node("Add", self.node("MatMul", x, self.node("Transpose", matrix)), bias)
-        self._graph.node[-1].output[0] = output
-
-    def _constant(self, code: int, **numbers: Sequence[float]) -> str:
-        name, [values] = self.node("Constant"), numbers.values()
-        tensor = pb.TensorProto(data_type=code, dims=[len(values)], **numbers)  # type: ignore[arg-type]
-        self._graph.node[-1].attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=tensor)
-        return name
-
-    def pooled(self, features: str, graft: Graft) -> str:
-        x = self.node("Cast", features, to=self._float_code)
-        if graft.pool is None:
-            return x
-        if graft.pool == "cls":
-            first = self._constant(pb.TensorProto.INT64, int64_data=[0])
-            return self.node("Flatten", self.node("Gather", x, first, axis=1))
-        if graft.pool == "pixels" or graft.padding is None:
-            channels_first = x if graft.pool == "pixels" else self.node("Transpose", x, perm=[0, 2, 1])
-            return self.node("Flatten", self.node("GlobalAveragePool", channels_first))
-        numbers = self.node("Cast", graft.padding[0], to=pb.TensorProto.INT64)
-        is_padding = self.node("Equal", numbers, self._constant(pb.TensorProto.INT64, int64_data=[graft.padding[1]]))
-        counted = self.node("Cast", self.node("Not", is_padding), to=self._float_code)
-        row = self.node("Reshape", counted, self._constant(pb.TensorProto.INT64, int64_data=[0, 1, -1]))
-        count = self.node("MatMul", row, self.node("Transpose", row, perm=[0, 2, 1]))
-        one = self.node("Cast", self._constant(pb.TensorProto.FLOAT, float_data=[1]), to=self._float_code)
-        return self.node("Flatten", self.node("Div", self.node("MatMul", row, x), self.node("Max", count, one)))

@@ -25,7 +25,14 @@ from holdall.formats.onnx.operators.repeats import repeated
 from holdall.formats.onnx.operators.table import ABSENT, Operator, Several, Subgraph
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Undecided, Unsupported, as_dict, pb
-from holdall.formats.onnx.standard import OLDEST_OPSET, function_body, has_body, require_recent
+from holdall.formats.onnx.standard import (
+    OLDEST_OPSET,
+    STANDARD_DOMAINS,
+    function_body,
+    has_body,
+    require_recent,
+    standard_opset,
+)
 from holdall.formats.onnx.structure import count_nodes, inputs_behind, names_read_in
 from holdall.io.payloads import elements
 from holdall.ir.graph import Graph, Node
@@ -44,7 +51,6 @@ from holdall.ops.tensor import Tensor
 Values: TypeAlias = MutableMapping[str, Tensor | Several | Unsupported | None]
 Inputs: TypeAlias = Mapping[str, ValueType | Array | Unsupported | str]  # A text names an earlier input to repeat.
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _NODES_PER_TRACE = 20  # What tracing a branch or body counts for. Each may be tried in several ways.
 _PORTS_PER_NODE, _ENTRIES_PER_NODE = 16, 256  # Reading so many inputs, or entries of attributes, counts for a node.
 _OMITTED = known([])  # An optional input that a function's caller left out.
@@ -65,10 +71,6 @@ class _Scope(NamedTuple):
     path: str = ""
     attributes: Mapping[str, pb.AttributeProto] = {}
     depth: int = 0
-
-
-def _standard_opset(imports: Sequence[pb.OperatorSetIdProto], default: int) -> int:
-    return next((each.version for each in imports if each.domain in _STANDARD_DOMAINS), default)
 
 
 class Importer:
@@ -103,7 +105,7 @@ class Importer:
         With `defer`, nodes that do not fit are left for a run to build, with its own sizes.
         """
         self._may_fit_later = defer
-        scope = _Scope({}, _standard_opset(self.model.opset_import, OLDEST_OPSET))
+        scope = _Scope({}, standard_opset(self.model.opset_import, OLDEST_OPSET))
         numbers = self.folder.measurer.numbers
         with self.builder.active(), using(self.folder):
             for name, value_type in inputs.items():
@@ -250,7 +252,7 @@ class Importer:
         }
         path = scope.path + next(filter(None, node.output), "")
         inside = scope._replace(prefix=f"{name}/", path=f"{path}/")
-        kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        kind = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
         function = self.functions.get((node.domain, node.op_type, node.overload))
         is_local = function is not None
         if function is None and kind not in OPERATORS:
@@ -310,7 +312,7 @@ class Importer:
         values: Values = dict.fromkeys(function.input, _OMITTED)
         values.update(zip(function.input, arguments, strict=False))
         defaults = {each.name: each for each in function.attribute_proto}
-        opset = _standard_opset(function.opset_import, caller.opset)
+        opset = standard_opset(function.opset_import, caller.opset)
         scope = _Scope(values, opset, caller.prefix, caller.path, {**defaults, **attributes}, caller.depth + 1)
         earlier = self._signatures.setdefault((function.domain, function.name, function.overload), set())
         signature = _signature(arguments, attributes)

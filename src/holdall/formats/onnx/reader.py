@@ -22,7 +22,7 @@ from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_paramet
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, Undecided, Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import drop_stale_training, in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.formats.source import Contents, Source
+from holdall.formats.source import Contents, Head, Source
 from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import TYPICAL_SIZE, Assumption, Dim, Shape, Size, symbol, symbol_name
@@ -93,6 +93,20 @@ class OnnxModel:
         fed = copy.copy(self)
         fed._open(fed={*names, *self._declared})
         return fed.contents()
+
+    def with_head(self, head: Head) -> OnnxModel | None:
+        from holdall.formats.onnx.heads import splice_head  # It imports the exporter, which running does not need.
+
+        headed = copy.copy(self)
+        headed._model = copy.deepcopy(self._model)
+        if (added := splice_head(headed._model, self.trained, head)) is None:
+            return None
+        headed.training, headed.outputs = (
+            training_info(headed._model),
+            dict.fromkeys(head.graph.outputs, head.type.public()),
+        )
+        headed.trained, headed.weights = {**self.trained, **added}, {**self.weights, **head.weights}
+        return headed
 
     def header(self) -> tuple[str, str, str, str, str, int]:
         model, graph = self._model, self._model.graph

@@ -10,6 +10,7 @@ from holdall.formats.onnx.schema import TYPE_CODES, Unsupported, pb
 from holdall.ops.tensor import Tensor
 
 OLDEST_OPSET = 7
+STANDARD_DOMAINS = ("", "ai.onnx")
 _PREVIEW = "ai.onnx.preview"
 
 
@@ -105,3 +106,7 @@ def _type_of(tensor: Tensor | None) -> pb.TypeProto:
         for size in tensor.shape:
             described.tensor_type.shape.dim.add(dim_value=size if isinstance(size, int) else None)
     return described
+
+
+def standard_opset(imports: Sequence[pb.OperatorSetIdProto], default: int) -> int:
+    return next((each.version for each in imports if each.domain in STANDARD_DOMAINS), default)
