@@ -15,8 +15,8 @@ from holdall.data.images.folders import ImageExamples
 from holdall.data.request import Request
 from holdall.data.text.files import open_text
 from holdall.data.text.tokenizer import Tokenizer, with_tokenizer
+from holdall.formats.downloads import fetch_companions
 from holdall.formats.transformers.companions import with_companions
-from holdall.io.hub import fetch_companions
 
 pytestmark = pytest.mark.models
 

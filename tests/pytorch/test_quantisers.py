@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import holdall as ha
-from holdall.ir import transposed
+from holdall.ir import weights
 
 WORDS, WIDTH, MATRICES = 70, 32, 15
 TOKENS = np.random.default_rng(0).integers(WORDS, size=(3, 7))
@@ -67,7 +67,7 @@ def test_every_matrix_is_quantised_and_the_result_opens(llama, tmp_path, quantiz
 
 def test_the_file_keeps_the_names_and_layouts_of_the_module(llama, tmp_path, monkeypatch):
     module, model, path = llama
-    monkeypatch.setattr(transposed, "_BAND_BYTES", 700)
+    monkeypatch.setattr(weights, "_BAND_BYTES", 700)
     onnx.checker.check_model(path)
     loaded = ha.load(path)
     assert (list(loaded.weights), trainable(loaded)) == (list(model.weights), trainable(model))
@@ -107,8 +107,8 @@ def test_a_wide_weight_with_an_adapter_is_saved_in_few_reads(tmp_path, monkeypat
     ha.capture(lambda x: ha.tanh(x @ weight.T), floats(1, 800)).save(tmp_path / "model.onnx")
     trainer = ha.Trainer(ha.load(tmp_path / "model.onnx"), "mse", lora=2)
     trainer.step({"x": floats(1, 800), "labels": floats(1, 900)})
-    reads, read_into = [], transposed.TransposedWeight.read_into
-    monkeypatch.setattr(transposed.TransposedWeight, "read_into", lambda *args: reads.append(read_into(*args)))
+    reads, read_into = [], weights.TransposedWeight.read_into
+    monkeypatch.setattr(weights.TransposedWeight, "read_into", lambda *args: reads.append(read_into(*args)))
     trainer.model.save(tmp_path / "tuned.onnx")
     assert len(reads) < 50
     np.testing.assert_array_equal(ha.load(tmp_path / "tuned.onnx").weights["weight"], trainer.model.weights["weight"])

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from holdall.base.errors import InputError
-from holdall.formats.dispatch import model_writer, read_model
-from holdall.formats.locations import locate_model
+from holdall.formats.dispatch import locate_model, model_writer, read_model
 from holdall.formats.metadata import Entry, Metadata
 from holdall.formats.source import Source, Writer
 from holdall.formats.transformers.companions import with_companions

@@ -5,13 +5,24 @@ Each format is imported only once it is chosen, since every import counts agains
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping
 
+from holdall.formats.locations import Location, hub_name, locate_on_disk
 from holdall.formats.source import Contents, Source, Writer
 from holdall.io.safetensors import is_safetensors
 from holdall.ir.weights import HeldWeight, Weights, open_model_file
 from holdall.ops.functional import RANDOM_KEY
+
+
+def locate_model(name: str | os.PathLike[str]) -> Location:
+    """Finds the model that a file, a folder or a hub name stands for, and downloads it if need be."""
+    if on_hub := hub_name(name):
+        from holdall.formats.downloads import fetch_model
+
+        return fetch_model(on_hub)
+    return locate_on_disk(name)
 
 
 def read_model(path: str) -> Contents:

@@ -21,6 +21,8 @@ _SHOWN_FILES = 6
 
 
 class Location(NamedTuple):
+    """Where a model's file and its companions are on this machine."""
+
     path: str
     folders: tuple[str, ...]  # Where its companions may be, the nearest first.
     revision: str | None = None  # The commit, for a model from the hub.
@@ -56,13 +58,8 @@ def at_revision(name: str, revision: str | None) -> str:
     return str(on_hub._replace(revision=revision)) if on_hub and revision else name
 
 
-def locate_model(name: str | os.PathLike[str]) -> Location:
-    if on_hub := hub_name(name):
-        from holdall.io.hub import fetch_model
-
-        root, inside, commit = fetch_model(on_hub)
-        folders = tuple(os.path.join(root, each) for each in companion_folders(inside))
-        return Location(os.path.join(root, inside), folders, commit)
+def locate_on_disk(name: str | os.PathLike[str]) -> Location:
+    """Finds the model that a path names, be it a file or a folder."""
     path = os.fspath(name)
     if _hub_parts(name) and not os.path.lexists(path):
         raise ModelError(

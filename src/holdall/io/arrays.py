@@ -18,8 +18,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from holdall.base.errors import InputError, ModelError, first_line
-from holdall.io import file_signatures as mistaken
-from holdall.io import safetensors
+from holdall.io import file_signatures, safetensors
 from holdall.io.atomic import atomic_write
 from holdall.io.payloads import Payload
 from holdall.io.spool import Spool
@@ -205,7 +204,7 @@ def open_arrays(
         if head.startswith(b"PK") and (sources := _npz(file, _archive(file, where), where, scratch_dir)):
             return sources
     verdict = "an archive with no NumPy arrays" if head.startswith(b"PK") else "no .npz, .npy or .safetensors file"
-    raise InputError(f"{where} {mistaken.what_it_is(file, verdict, 'write the arrays with np.savez')}")
+    raise InputError(f"{where} {file_signatures.what_it_is(file, verdict, 'write the arrays with np.savez')}")
 
 
 def _too_many(where: str, found: str) -> InputError:

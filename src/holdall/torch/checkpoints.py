@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from holdall.base.errors import InputError, ModelError
 from holdall.base.units import MIB
+from holdall.formats.downloads import CHECKPOINT_FILES, fetch_checkpoint
 from holdall.formats.locations import MODEL_SUFFIXES, hub_name
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers.companions import CONFIG, with_companions
-from holdall.io import hub, safetensors
+from holdall.io import safetensors
 from holdall.ir.weights import open_model_file
 
 GENERATION, FEATURES = "text-generation", "feature-extraction"
@@ -48,8 +49,8 @@ def find_checkpoint(name: str, task: str | None) -> Checkpoint | None:
     if task not in (None, *TASKS):
         raise InputError(f"there is no task {task!r}; choose from {', '.join(TASKS)}")
     on_hub = hub_name(name)
-    folder = hub.fetch_checkpoint(on_hub) if on_hub and not on_hub.file else name
-    patterns = hub.CHECKPOINT_FILES if os.path.isfile(Path(folder, CONFIG)) else ()
+    folder = fetch_checkpoint(on_hub) if on_hub and not on_hub.file else name
+    patterns = CHECKPOINT_FILES if os.path.isfile(Path(folder, CONFIG)) else ()
     files = [path for each in patterns for path in Path(folder).glob(each) if path.suffix == ".safetensors"]
     if not files:
         if task or (patterns and not on_hub and not _has_model_file(folder)):

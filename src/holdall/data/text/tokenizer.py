@@ -37,7 +37,7 @@ def with_tokenizer(model: Model, name: str | None) -> Model:
         return model
     path, is_file = Path(name).absolute(), os.path.isfile(name)
     if on_hub := hub_name(name):
-        from holdall.io.hub import fetch_companions
+        from holdall.formats.downloads import fetch_companions
 
         files = companions.tokenizer_in(fetch_companions(on_hub))
     elif is_file and path.name not in (companions.VOCABULARY, companions.MERGES):

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from holdall.base.errors import ModelError
 from holdall.formats.onnx import structure, wire
 from holdall.formats.onnx.compressed import stored_type
-from holdall.formats.onnx.schema import TRANSPOSE_KEY, as_dict, pb, subgraphs
-from holdall.io import file_signatures as mistaken
+from holdall.formats.onnx.schema import TRANSPOSE_KEY, as_dict, pb, subgraphs, tensors
+from holdall.io import file_signatures
 from holdall.ir.sizes import typical
 from holdall.ir.types import MOST_ELEMENTS
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, TransposedWeight, Weight, open_model_file
@@ -58,7 +58,15 @@ class OnnxFile:
                 raise self.error(problem) from None
         finally:
             file.require_unchanged()
-        raise self.error(mistaken.what_it_is(file, "not an ONNX model", "give a model that was exported to ONNX"))
+        raise self.error(
+            file_signatures.what_it_is(file, "not an ONNX model", "give a model that was exported to ONNX")
+        )
+
+    def external_files(self) -> set[str]:
+        """Lists the paths that the file declares for its external data, unchecked."""
+        external = (each for each in tensors(self.parse()) if each.data_location == pb.TensorProto.EXTERNAL)
+        declared = {as_dict(tensor.external_data).get("location") for tensor in external}
+        return {each for each in declared if isinstance(each, str) and each != wire.SAME_FILE}
 
     def weight(self, tensor: pb.TensorProto) -> Weight:
         """The numbers of a tensor. One that `unfold_transposes` has renamed holds them column by column."""
@@ -104,7 +112,7 @@ class OnnxFile:
     def _data_file(self, location: str) -> OpenFile:
         if location not in self.files:
             file = open_model_file(self._data_path(location))
-            if kind := mistaken.stand_in(file):
+            if kind := file_signatures.stand_in(file):
                 raise self.error(f"keeps its weights in {location!r}, which is {kind}")
             self.files[location] = file
         return self.files[location]

@@ -1,0 +1,93 @@
+"""Chooses which files of a repository on the hub a model needs, and fetches them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import posixpath
+from collections.abc import Collection
+from pathlib import Path
+
+from holdall.base.errors import ModelError
+from holdall.formats.locations import HubName, Location, choose_model, companion_folders
+from holdall.formats.transformers import companions
+from holdall.io.hub import Repository, in_own_process
+from holdall.io.safetensors import is_safetensors
+from holdall.ir.weights import open_model_file
+
+CHECKPOINT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+
+
+def fetch_model(name: HubName) -> Location:
+    """Downloads a model, the files that it keeps its weights in, and its companions."""
+    root, model = in_own_process(_fetch, str(name), name, True)
+    folders = tuple(os.path.join(root, each) for each in companion_folders(model))
+    return Location(os.path.join(root, model), folders, os.path.basename(root))
+
+
+def fetch_companions(name: HubName) -> str:
+    """Downloads the tokenizer and configuration at the top, or beside the named file, and returns their folder."""
+    root, _ = in_own_process(_fetch, str(name), name, False)
+    return os.path.join(root, posixpath.dirname(name.file or ""))
+
+
+def fetch_checkpoint(name: HubName) -> str:
+    """Downloads the companions and any weights in Transformers' safetensors files, and returns their folder."""
+    return str(in_own_process(_fetch, str(name), name, False, CHECKPOINT_FILES)[0])
+
+
+def _fetch(parts: HubName, needs_model: bool, patterns: Collection[str] = ()) -> tuple[str, str]:
+    """Returns the folder of the commit, and the model's path inside it if one is needed."""
+    name = HubName(*parts)
+    repository = Repository(name.repository, name.revision, str(name))
+    try:
+        files = repository.files()
+    except ModelError:
+        if cached := _cached(repository, name, needs_model):
+            return cached
+        raise
+    model = _model_among(files, name, needs_model)
+    wanted = [file for file in files if file == model or _is_companion(file, model or name.file or "")]
+    folder = repository.download([*map(glob.escape, wanted), *patterns])
+    if model and (weights := _weight_files(folder, model)):
+        if absent := sorted(weights.difference(files)):
+            raise ModelError(f"{str(name)!r} lacks {absent[0]!r}, which holds weights of {model!r}; name another model")
+        # By the commit, so that a push in between cannot give the graph another model's weights.
+        repository.download(map(glob.escape, weights), commit=folder.name)
+    return str(folder), model
+
+
+def _model_among(files: Collection[str], name: HubName, needs_model: bool) -> str:
+    place = str(name._replace(file=None))
+    if name.file is not None and name.file not in files:
+        raise ModelError(f"{place!r} has no file {name.file!r}; check the name")
+    return (name.file or choose_model(place, files)) if needs_model else ""
+
+
+def _is_companion(file: str, model: str) -> bool:
+    starts = [posixpath.join(folder, "") for folder in companion_folders(model)]
+    return any(file.startswith(start) and companions.is_companion(file.removeprefix(start)) for start in starts)
+
+
+def _cached(repository: Repository, name: HubName, needs_model: bool) -> tuple[str, str] | None:
+    """Finds what an earlier download left in the cache, if that is all that is needed."""
+    if not (folder := repository.cached()):
+        return None
+    try:
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        model = _model_among(files, name, needs_model)
+    except (ModelError, OSError):
+        return None
+    wanted = [posixpath.join(glob.escape(x), each) for x in companion_folders(model) for each in companions.NAMES]
+    return (str(folder), model) if repository.cached(wanted) else None
+
+
+def _weight_files(folder: Path, model: str) -> set[str]:
+    """Lists the further files of the repository that a model keeps its weights in."""
+    if is_safetensors(open_model_file(str(folder / model))):
+        return set()
+    from holdall.formats.onnx.file import OnnxFile
+
+    paths = map(posixpath.normpath, OnnxFile(folder / model).external_files())
+    # One that leads out of the model's folder is not fetched, and is refused when the model is opened.
+    return {posixpath.join(posixpath.dirname(model), path) for path in paths if path.split("/")[0] not in ("", "..")}
