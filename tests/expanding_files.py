@@ -80,7 +80,7 @@ EXPANDING = {
         lambda: doubling(17, "one = Constant<value_int=1>()  b = Add(a, one)", start="Size(x)"),
         UNCOUNTED,
     ),
-    "loop": (lambda: appending(1, 2**40, shape="n"), "more than 10000 turns"),
+    "loop": (lambda: appending(1, 2**40, shape="n"), "more than 10000 iterations"),
     "loops": (lambda: appending(3, 1000), TOO_MANY),
     "loop of Det": (lambda: appending(1, 1000, "v = Det(x)", shape="256,256"), TOO_MANY),
     "loops that may end": (lambda: appending(2, 9000, condition="Less(turn{i}, turns)"), UNCOUNTED),

@@ -10,10 +10,10 @@ from holdall.api.model import Model, load
 from holdall.base.errors import InputError, ModelError
 from holdall.formats.locations import hub_name
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Model
+ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Model
 
 
-def opened(source: ModelSource) -> Model:
+def opened(source: ModelLike) -> Model:
     """Bytes go to a temporary file without a name, so that they too are mapped and can be streamed."""
     if isinstance(source, Model):
         return source

@@ -12,7 +12,7 @@ from holdall.formats.locations import MODEL_SUFFIXES
 from holdall.io.atomic import require_room
 from holdall.jobs.files import embedded_lines
 from holdall.report.terminal import say
-from holdall.torch.checkpoints import Checkpoint, find_checkpoint
+from holdall.torch.checkpoints import PretrainedFiles, find_checkpoint
 from holdall.torch.exporting import reopened, require_exporter
 
 
@@ -33,7 +33,7 @@ def main(arguments: Namespace) -> Result:
     return Result({"weight_bytes": sum(model.store[name].nbytes for name in model.weights)}, lines)
 
 
-def _from_transformers(checkpoint: Checkpoint, output: str) -> Model:
+def _from_transformers(checkpoint: PretrainedFiles, output: str) -> Model:
     if Path(output).exists() and any(map(Path(output).samefile, checkpoint.files)):
         raise InputError(f"the output {output!r} would replace the model's own weights; give it another name")
     require_room(output, checkpoint.float_bytes)

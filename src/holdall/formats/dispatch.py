@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 
 from holdall.formats.locations import Location, hub_name, locate_on_disk
-from holdall.formats.source import Contents, Source, Writer
+from holdall.formats.source import Loaded, Source, Writer
 from holdall.io.safetensors import is_safetensors
 from holdall.ir.weights import HeldWeight, Weights, open_model_file
 from holdall.ops.functional import RANDOM_KEY
@@ -25,16 +25,16 @@ def locate_model(name: str | os.PathLike[str]) -> Location:
     return locate_on_disk(name)
 
 
-def read_model(path: str) -> Contents:
+def read_model(path: str) -> Loaded:
     """Opens a model's file, whose format is told by its first bytes. One that cannot be used raises ModelError."""
     file = open_model_file(path)
     if is_safetensors(file):
         from holdall.formats.hold.reader import HoldModel
 
-        return HoldModel(file).contents()
+        return HoldModel(file).loaded()
     from holdall.formats.onnx.reader import OnnxModel
 
-    return OnnxModel(file.path).contents()  # Last, since ONNX has no first bytes to be told by.
+    return OnnxModel(file.path).loaded()  # Last, since ONNX has no first bytes to be told by.
 
 
 def model_writer(path: str, source: Source, store: Weights, metadata: Mapping[str, str]) -> Writer:

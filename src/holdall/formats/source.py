@@ -60,7 +60,7 @@ class Source:
         return replace(self, graph=graph, rebuild=self.training or self.rebuild, training=None, defaults={})
 
 
-class Contents(NamedTuple):
+class Loaded(NamedTuple):
     """What a format reads from a file. The weights, by the names of the graph's parameters, stay on disk."""
 
     source: Source
@@ -114,7 +114,7 @@ class Original(Protocol):
     def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
         """Builds the graph for these shapes. The inputs in `fixed` become constants, so a branch on one is taken."""
 
-    def feeding(self, names: Collection[str]) -> Contents:
+    def feeding(self, names: Collection[str]) -> Loaded:
         """Reads the model again, with these of its defaults as inputs."""
 
     def with_head(self, head: Head) -> Original | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from holdall import runtime
 from holdall.api.model import Model, compile_session, transformed
-from holdall.api.serving import ModelSource, opened
+from holdall.api.serving import ModelLike, opened
 from holdall.base.errors import InputError, StateError
 from holdall.base.settings import plain_settings
 from holdall.ir.types import TensorType, show_shape
@@ -60,7 +60,7 @@ class Network:
         self._on_finish: Callback | None = None
         self._on_written: Callable[[], object] | None = None
 
-    def load_model(self, source: ModelSource) -> None:
+    def load_model(self, source: ModelLike) -> None:
         """Takes the path of an ONNX or .hold file, its bytes, a binary file, or a `holdall.Model`."""
         self._require_unloaded("load_model")
         self._load(opened(source), None)

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from holdall.api.compiled import Compiled
-from holdall.api.serving import ModelSource, opened
+from holdall.api.serving import ModelLike, opened
 from holdall.base.errors import InputError, StateError
 from holdall.base.settings import single
 from holdall.ir.types import Array, TensorType
@@ -130,7 +130,7 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: ModelSource,
+        path_or_bytes: ModelLike,
         sess_options: SessionOptions | None = None,
         providers: _Providers = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,

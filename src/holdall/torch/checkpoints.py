@@ -30,7 +30,7 @@ TASKS = {
 _EXPORTER_BYTES = 600 * MIB
 
 
-class Checkpoint(NamedTuple):
+class PretrainedFiles(NamedTuple):
     folder: str
     task: str
     metadata: Metadata
@@ -44,7 +44,7 @@ class Checkpoint(NamedTuple):
         return _EXPORTER_BYTES + self.float_bytes + stored_bytes * (stored_bytes < self.float_bytes)
 
 
-def find_checkpoint(name: str, task: str | None) -> Checkpoint | None:
+def find_checkpoint(name: str, task: str | None) -> PretrainedFiles | None:
     """None for a model file, or for a folder or repository that has no such weights."""
     if task not in (None, *TASKS):
         raise InputError(f"there is no task {task!r}; choose from {', '.join(TASKS)}")
@@ -60,7 +60,7 @@ def find_checkpoint(name: str, task: str | None) -> Checkpoint | None:
             )
         return None
     metadata = with_companions({}, folder)
-    return Checkpoint(folder, task or _own_task(metadata), metadata, files, 4 * sum(map(_element_count, files)))
+    return PretrainedFiles(folder, task or _own_task(metadata), metadata, files, 4 * sum(map(_element_count, files)))
 
 
 def _has_model_file(folder: str) -> bool:

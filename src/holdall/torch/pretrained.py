@@ -16,7 +16,7 @@ from holdall.description.decoder import MASK, PAST, POSITIONS, PRESENT, SEGMENTS
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.torch.assembling import Exported, FixedSize, onnx_file
 from holdall.torch.calls import BATCH, SEQUENCE, Call, named_tensors
-from holdall.torch.checkpoints import GENERATION, TASKS, Checkpoint
+from holdall.torch.checkpoints import GENERATION, TASKS, PretrainedFiles
 from holdall.torch.tracing import quietly, summary
 
 _PIXELS = "pixel_values"
@@ -26,7 +26,7 @@ _CACHE_ERROR = 1e-3  # Of the largest logit.
 _OFFSET = 2  # Some models count their positions from there.
 
 
-def exported(checkpoint: Checkpoint, tell: Callable[[str], None]) -> ModelWriter:
+def exported(checkpoint: PretrainedFiles, tell: Callable[[str], None]) -> ModelWriter:
     """With all that can be traced of the model's cache and its dropout. `tell` hears of what is given up."""
     with quietly():
         model, fresh = _loaded(checkpoint)
@@ -46,22 +46,22 @@ def exported(checkpoint: Checkpoint, tell: Callable[[str], None]) -> ModelWriter
     return writer
 
 
-def _best_file(model: Any, checkpoint: Checkpoint, tell: Callable[[str], None]) -> Exported:
-    inputs, losses = _example(model, checkpoint), list[str]()
+def _best_file(model: Any, checkpoint: PretrainedFiles, tell: Callable[[str], None]) -> Exported:
+    inputs, omissions = _example(model, checkpoint), list[str]()
     result = None
     if checkpoint.task == GENERATION:
         try:
-            result = _exported_call(_with_cache(model, inputs), checkpoint, losses)
+            result = _exported_call(_with_cache(model, inputs), checkpoint, omissions)
         except InputError as error:
-            losses.append(f"a cache, so generating reads the whole text again for each token, because {error}")
-    result = result or _exported_call(Call.of(model, inputs), checkpoint, losses)
-    for loss in losses:
-        tell(f"converted without {loss}")
+            omissions.append(f"a cache, so generating reads the whole text again for each token, because {error}")
+    result = result or _exported_call(Call.of(model, inputs), checkpoint, omissions)
+    for omission in omissions:
+        tell(f"converted without {omission}")
     return result
 
 
-def _exported_call(call: Call, checkpoint: Checkpoint, losses: list[str]) -> Exported:
-    """With dropout, or else without it, which is added to `losses`."""
+def _exported_call(call: Call, checkpoint: PretrainedFiles, omissions: list[str]) -> Exported:
+    """With dropout, or else without it, which is added to `omissions`."""
     call.module.train()
     try:
         return onnx_file(call, checkpoint.metadata, or_fixed=False)
@@ -70,11 +70,11 @@ def _exported_call(call: Call, checkpoint: Checkpoint, losses: list[str]) -> Exp
             raise
         call.module.eval()
         result = onnx_file(call, checkpoint.metadata, or_fixed=False)
-        losses.append(f"dropout, because {error}")
+        omissions.append(f"dropout, because {error}")
         return result
 
 
-def _loaded(checkpoint: Checkpoint) -> tuple[Any, list[str]]:
+def _loaded(checkpoint: PretrainedFiles) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that the checkpoint lacks."""
     transformers.utils.logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -107,7 +107,7 @@ def _has_a_head(model: Any) -> bool:
     return model.base_model is not model
 
 
-def _example(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+def _example(model: Any, checkpoint: PretrainedFiles) -> dict[str, torch.Tensor]:
     config = model.config
     if model.main_input_name == _PIXELS:
         sides = getattr(config, "image_size", None) or _USUAL_SIDE

@@ -13,7 +13,7 @@ from holdall.base.errors import InputError, ModelError
 from holdall.formats import hold
 from holdall.formats.hold.graphs import DAMAGE, GraphReader, checked, conditions, text
 from holdall.formats.hold.vocabulary import VOCABULARY_VERSION
-from holdall.formats.source import Contents, Source
+from holdall.formats.source import Loaded, Source
 from holdall.io import safetensors
 from holdall.ir import sizes
 from holdall.ir.graph import Graph
@@ -43,9 +43,9 @@ class HoldModel:
             self.weights = {each["name"]: tensors[each["tensor"]] for each in described["weights"]}
             self.graph = self._reader.symbolic(described)
 
-    def contents(self) -> Contents:
+    def loaded(self) -> Loaded:
         source = Source(self.graph, self.graph_for, self.training_graph if self._training_text else None, (self.file,))
-        return Contents(source, self.weights, self.metadata)
+        return Loaded(source, self.weights, self.metadata)
 
     def graph_for(self, shapes: Mapping[str, Shape]) -> Graph:
         """With the sizes bound, as an empty batch needs them."""

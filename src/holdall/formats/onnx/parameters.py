@@ -50,7 +50,7 @@ class Trained:
     transposed: bool = False
 
 
-class Found(NamedTuple):
+class Initializers(NamedTuple):
     """What became of a file's initializers.
 
     Attributes:
@@ -263,14 +263,14 @@ def _looks_learned(name: str, weight: Weight) -> bool:
     return weight.type.rank > 0 and not is_mask and not _CONSTANT_NAME.search(str(name))
 
 
-def find_parameters(file: OnnxFile, model: pb.ModelProto) -> Found:
+def find_parameters(file: OnnxFile, model: pb.ModelProto) -> Initializers:
     """Finds the initializers that train. Edits `model` so that weights which the exporter merged come apart."""
     parameters = _Parameters(file, model)
     parameters.split_identities()
     parameters.set_buffers_aside(Buffers(model))
     parameters.split_fresh()
     parameters.settle()
-    return Found(parameters.tied(), parameters.copies, parameters.buffers)
+    return Initializers(parameters.tied(), parameters.copies, parameters.buffers)
 
 
 def tied_names(graph: pb.GraphProto, trained: Mapping[str, Trained]) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained, find_paramet
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, Undecided, Unsupported, as_dict, dtype_of, pb, tensors
 from holdall.formats.onnx.training import drop_stale_training, in_training_mode, training_info, with_updates
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.formats.source import Contents, Head, Source
+from holdall.formats.source import Head, Loaded, Source
 from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import TYPICAL_SIZE, Assumption, Dim, Shape, Size, symbol, symbol_name
@@ -84,15 +84,15 @@ class OnnxModel:
             for value in self._model.graph.output
         }
 
-    def contents(self) -> Contents:
+    def loaded(self) -> Loaded:
         training, files = self.training_graph if self.training else None, tuple(self.file.files.values())
         source = Source(self.graph, self.graph_for, training, files, defaults=self.defaults, original=self)
-        return Contents(source, self.weights, self.metadata)
+        return Loaded(source, self.weights, self.metadata)
 
-    def feeding(self, names: Collection[str]) -> Contents:
+    def feeding(self, names: Collection[str]) -> Loaded:
         fed = copy.copy(self)
         fed._open(fed={*names, *self._declared})
-        return fed.contents()
+        return fed.loaded()
 
     def with_head(self, head: Head) -> OnnxModel | None:
         from holdall.formats.onnx.heads import splice_head  # It imports the exporter, which running does not need.

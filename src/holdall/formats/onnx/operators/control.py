@@ -19,10 +19,10 @@ from holdall.ir.sizes import Dim, larger, must_equal
 from holdall.ir.types import BOOL, INT64
 from holdall.ops.tensor import Tensor
 
-# From what runs the body, the turn, the carried values and the operands: whether to go on, the next values, the pieces.
+# From what runs the body, the iteration, the carried values and the operands: whether to go on, and the results.
 Step: TypeAlias = Callable[[Callable[..., list[Any]], Tensor, Sequence[Any], Sequence[Tensor]], list[Any]]
 
-MAX_UNROLLED_TURNS = 10_000
+MAX_UNROLLED_ITERATIONS = 10_000
 
 
 @operator("If")
@@ -40,7 +40,7 @@ def _is_true(condition: Tensor) -> bool:
 
 
 class _Repeat(NamedTuple):
-    """A loop with one limit or none, and `outputs` results. If it `is_steady`, all turns give one condition."""
+    """A loop with one limit or none, and `outputs` results. If it `is_steady`, all iterations give one condition."""
 
     body: Subgraph
     step: Step
@@ -58,8 +58,8 @@ class _Repeat(NamedTuple):
     def _as_node(self, start: Tensor, initial: Sequence[Tensor]) -> list[Tensor]:
         limits, stops_early = self.limits, [not _is_true(start)]
 
-        def allowed(going: Tensor, turn: Tensor, limits: Sequence[Tensor]) -> Tensor:
-            return going & (turn < limits[0]) if limits else going
+        def allowed(going: Tensor, iteration: Tensor, limits: Sequence[Tensor]) -> Tensor:
+            return going & (iteration < limits[0]) if limits else going
 
         def trace(run: Callable[..., list[Any]], carried: list[Tensor], inside: list[Tensor]) -> list[Any]:
             going, *results = self.step(run, carried[0], carried[1:], inside[len(limits) :])
@@ -67,27 +67,27 @@ class _Repeat(NamedTuple):
             following = carried[0] + 1
             return [allowed(going, following, inside[: len(limits)]), following, *results]
 
-        def turns() -> Dim | None:
+        def iterations() -> Dim | None:
             return larger(dims(limits[0])[0], 0) if limits and is_known(limits[0]) and not stops_early[0] else None
 
         zero, tracer = ops.scalar(0, INT64), self.body.tracer(trace, [*limits, *self.operands])
-        return looped(allowed(start, zero, limits), tracer, [zero, *initial], folder().measurer.site, turns)[1:]
+        return looped(allowed(start, zero, limits), tracer, [zero, *initial], folder().measurer.site, iterations)[1:]
 
     def _unrolled(self, going: Tensor, carried: Sequence[Any]) -> list[Any]:
         count, rows = len(carried), list[Sequence[Tensor]]()
-        (limit,) = numbers(self.limits[0]) if self.limits else [MAX_UNROLLED_TURNS + 1]
+        (limit,) = numbers(self.limits[0]) if self.limits else [MAX_UNROLLED_ITERATIONS + 1]
 
-        def take(turn: int) -> Sequence[Tensor]:
+        def take(iteration: int) -> Sequence[Tensor]:
             nonlocal going, carried
-            run = partial(self.body.inlined, f"{turn}/")
-            going, *results = self.step(run, ops.scalar(turn, INT64), carried, self.operands)
+            run = partial(self.body.inlined, f"{iteration}/")
+            going, *results = self.step(run, ops.scalar(iteration, INT64), carried, self.operands)
             carried = results[:count]
             return results[count:]
 
         while len(rows) < limit and numbers(going)[0]:
             certain = math.ceil(limit) if rows and self.is_steady and _is_true(going) else len(rows) + 1
-            if certain > MAX_UNROLLED_TURNS:
-                raise InputError(f"has to be spelt out turn by turn, and takes more than {MAX_UNROLLED_TURNS} turns")
+            if certain > MAX_UNROLLED_ITERATIONS:
+                raise InputError(f"has to be unrolled, and takes more than {MAX_UNROLLED_ITERATIONS} iterations")
             rows += repeated(take, range(len(rows), certain))
         stacks = map(stacked, zip(*rows, strict=True)) if rows else self.body.empty_stacks(self.outputs - count)
         return [*carried, *stacks]
@@ -97,9 +97,11 @@ class _Repeat(NamedTuple):
 def loop(limit: Tensor | None, start: Tensor | None = None, *initial: Any, body: Subgraph, outputs: int) -> list[Any]:
     """As in ONNX Runtime, the body's condition counts even where the node has none."""
 
-    def step(run: Callable[..., list[Any]], turn: Tensor, carried: Sequence[Any], _: Sequence[Tensor]) -> list[Any]:
-        turn_shape, going_shape = ((1,) * body.input_rank(index) for index in range(2))
-        return run(ops.reshape(turn, turn_shape), ops.ones(going_shape, BOOL), *carried)
+    def step(
+        run: Callable[..., list[Any]], iteration: Tensor, carried: Sequence[Any], _: Sequence[Tensor]
+    ) -> list[Any]:
+        iteration_shape, going_shape = ((1,) * body.input_rank(index) for index in range(2))
+        return run(ops.reshape(iteration, iteration_shape), ops.ones(going_shape, BOOL), *carried)
 
     start = ops.scalar(True, BOOL) if start is None else start
     limits = [] if limit is None else [ops.reshape(limit, ())]
@@ -125,8 +127,10 @@ def scan(
         require(inputs[0] is None, "Scan with sequence_lens")
         (batch,) = numbers(inputs[1].shape[:1])
         one = partial(scan, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, opset=9, outputs=outputs)
-        turns = spelt_out(batch, "examples in a Scan of opset 8")
-        examples = repeated(lambda index: one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")), turns)
+        iterations = spelt_out(batch, "examples in a Scan of opset 8")
+        examples = repeated(
+            lambda index: one(*(x[index] for x in inputs[1:]), body=body.again(f"{index}/")), iterations
+        )
         return [*map(stacked, zip(*examples, strict=True))]
     initial, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     axes, backward = (each or (0,) * num_scan_inputs for each in (scan_input_axes, scan_input_directions))
@@ -134,9 +138,12 @@ def scan(
     if not all(must_equal(length, lengths[0]) for length in lengths):
         raise InputError(f"needs inputs of one length, but got {', '.join(map(str, lengths))}")
 
-    def step(run: Callable[..., list[Any]], turn: Tensor, carried: Sequence[Any], xs: Sequence[Tensor]) -> list[Any]:
+    def step(
+        run: Callable[..., list[Any]], iteration: Tensor, carried: Sequence[Any], xs: Sequence[Tensor]
+    ) -> list[Any]:
         rows = (
-            ops.take(x, -1 - turn if back else turn, axis) for x, axis, back in zip(xs, axes, backward, strict=True)
+            ops.take(x, -1 - iteration if back else iteration, axis)
+            for x, axis, back in zip(xs, axes, backward, strict=True)
         )
         return [ops.scalar(True, BOOL), *run(*carried, *rows)]
 

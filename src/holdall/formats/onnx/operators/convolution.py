@@ -9,7 +9,7 @@ from holdall import ops
 from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import iterations, repeated
 from holdall.formats.onnx.operators.table import Ints, dims, numbers, operator
-from holdall.formats.onnx.operators.windows import Slide, as_image, like, slides_over, stated_slides, window_of
+from holdall.formats.onnx.operators.windows import AxisWindow, as_image, like, stated_windows, window_of, windows_over
 from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least, larger, product, smaller
 from holdall.ir.types import ValueType
@@ -36,20 +36,20 @@ def _on_planes(function: Callable[..., Tensor], x: Tensor, *others: object) -> T
     return ops.swapaxes(y.reshape(batch, planes, *y.shape[1:]), 1, 2)
 
 
-def _convolved(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int) -> Tensor:
-    if len(slides) <= 2:
-        return like(apply(Conv(window_of(slides), group), as_image(x), as_image(weight)), x)
-    taps = iterations([*enumerate(slides[0].seen(x, 2, ops.scalar(0, x.dtype)))])
-    return ops.add_n([_on_planes(_convolved, seen, weight[:, :, tap], slides[1:], group) for tap, seen in taps])
+def _convolved(x: Tensor, weight: Tensor, windows: Sequence[AxisWindow], group: int) -> Tensor:
+    if len(windows) <= 2:
+        return like(apply(Conv(window_of(windows), group), as_image(x), as_image(weight)), x)
+    taps = iterations([*enumerate(windows[0].seen(x, 2, ops.scalar(0, x.dtype)))])
+    return ops.add_n([_on_planes(_convolved, seen, weight[:, :, tap], windows[1:], group) for tap, seen in taps])
 
 
-def _transposed(x: Tensor, weight: Tensor, slides: Sequence[Slide], group: int, sizes: Shape) -> Tensor:
+def _transposed(x: Tensor, weight: Tensor, windows: Sequence[AxisWindow], group: int, sizes: Shape) -> Tensor:
     """The input gradient of the convolution that would take a result of these sizes back to the shape of `x`."""
-    if len(slides) > 2:
-        rest = slides[1:], group, sizes[1:]
-        parts = repeated(lambda tap: _on_planes(_transposed, x, tap, *rest), slides[0].by_tap(weight, 2))
-        return slides[0].overlapped(parts, 2, sizes[0])
-    image, filters, window = as_image(x), as_image(weight), window_of(slides)
+    if len(windows) > 2:
+        rest = windows[1:], group, sizes[1:]
+        parts = repeated(lambda tap: _on_planes(_transposed, x, tap, *rest), windows[0].by_tap(weight, 2))
+        return windows[0].overlapped(parts, 2, sizes[0])
+    image, filters, window = as_image(x), as_image(weight), window_of(windows)
     shape = (x.shape[0], weight.shape[1] * group, *(1, *sizes)[-2:])
     (back,) = Conv(window, group).infer([ValueType(x.dtype, shape), filters.type])
     if not same_shape(back.shape, image.shape):
@@ -70,8 +70,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    slides = slides_over(x, kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    return with_bias(_convolved(x, weight, slides, group), bias)
+    windows = windows_over(x, kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return with_bias(_convolved(x, weight, windows, group), bias)
 
 
 @operator("ConvTranspose")
@@ -89,22 +89,22 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    slides = stated_slides(kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    windows = stated_windows(kernel_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
     reached: list[Dim] = []  # By the kernel. Any more of the result is zeros.
     wanted: list[Dim] = []
-    for side, (slide, count) in enumerate(zip(slides, x.shape[2:], strict=True)):
+    for side, (along, count) in enumerate(zip(windows, x.shape[2:], strict=True)):
         extra = output_padding[side] if output_padding else 0
-        size = slide.covered(count) + extra
+        size = along.covered(count) + extra
         if output_shape or auto_pad.startswith("SAME"):
-            whole = size + slide.before + slide.after
-            size = output_shape[side - len(slides)] if output_shape else smaller(count * slide.stride, whole)
-            slide = slide.padded_by(larger(whole - size, 0), auto_pad != "SAME_UPPER")
+            whole = size + along.before + along.after
+            size = output_shape[side - len(windows)] if output_shape else smaller(count * along.stride, whole)
+            along = along.padded_by(larger(whole - size, 0), auto_pad != "SAME_UPPER")
         if not at_least(size, 1):
             raise InputError(f"{x.type} does not fit a weight of {weight.type} with this padding")
-        slides[side] = slide = replace(slide, after=larger(slide.after - extra, 0))
-        reached.append(smaller(size, slide.covered(count) + slide.stride - 1))
+        windows[side] = along = replace(along, after=larger(along.after - extra, 0))
+        reached.append(smaller(size, along.covered(count) + along.stride - 1))
         wanted.append(size)
-    y = _transposed(x, weight, slides, group, tuple(reached))
+    y = _transposed(x, weight, windows, group, tuple(reached))
     for axis, size in enumerate(wanted, 2):
         y = pad_constant(y, axis, 0, size - y.shape[axis], ops.scalar(0, y.dtype))
     return with_bias(y, bias)
@@ -115,9 +115,9 @@ def columns_to_image(
     x: Tensor, image_shape: Tensor, block_shape: Tensor, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
 ) -> Tensor:
     sizes, kernel = dims(image_shape), tuple(numbers(block_shape))
-    slides = stated_slides(kernel, strides, dilations, pads)
-    counts = [slide.positions(size) for slide, size in zip(slides, sizes, strict=True)]
+    windows = stated_windows(kernel, strides, dilations, pads)
+    counts = [along.positions(size) for along, size in zip(windows, sizes, strict=True)]
     x = x.reshape(x.shape[0], x.shape[1] // product(kernel), *kernel, *counts)
-    for side, (slide, size) in enumerate(zip(slides, sizes, strict=True)):
-        x = slide.overlapped(slide.by_tap(x, 2), x.ndim - 1 - len(slides) + side, size)
+    for side, (along, size) in enumerate(zip(windows, sizes, strict=True)):
+        x = along.overlapped(along.by_tap(x, 2), x.ndim - 1 - len(windows) + side, size)
     return x

@@ -1,4 +1,4 @@
-"""Random operators. Each run has new draws. A seed chooses the series, which is not that of any other runtime."""
+"""Random operators. Each run has new numbers. A seed chooses the series, which is not that of any other runtime."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def normal_like(x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 
     return _like(normal, x, dtype, mean=mean, scale=scale, seed=seed)
 
 
-def _like(draw: Callable[..., Tensor], x: Tensor, dtype: int, **settings: float) -> Tensor:
-    return draw(shape=x.shape, dtype=dtype or TYPE_CODES[x.dtype], **settings)
+def _like(sample: Callable[..., Tensor], x: Tensor, dtype: int, **settings: float) -> Tensor:
+    return sample(shape=x.shape, dtype=dtype or TYPE_CODES[x.dtype], **settings)
 
 
 @operator("Bernoulli")
@@ -55,8 +55,8 @@ def multinomial(
     logits: Tensor, *, dtype: int = pb.TensorProto.INT32, sample_size: int = 1, seed: float = 0.0
 ) -> Tensor:
     bounds = ops.cumsum(ops.softmax(logits), -1)[:, None]
-    draws = _uniform((logits.shape[0], sample_size, 1), seed) * bounds[..., -1:]
-    return ops.sum(bounds[..., :-1] <= draws, -1).astype(dtype_of(dtype))
+    samples = _uniform((logits.shape[0], sample_size, 1), seed) * bounds[..., -1:]
+    return ops.sum(bounds[..., :-1] <= samples, -1).astype(dtype_of(dtype))
 
 
 @operator("Dropout")
@@ -65,5 +65,5 @@ def dropout(
 ) -> list[Tensor]:
     if training is None or not numbers(training)[0]:
         return [x, ops.ones(x.shape, "bool" if opset >= 10 else x.dtype)]
-    p, draws = checked_probability(0.5 if ratio is None else numbers(as_tensor(ratio))[0]), _uniform(x.shape, seed)
-    return [dropped(x, p, draws), draws >= p]
+    p, samples = checked_probability(0.5 if ratio is None else numbers(as_tensor(ratio))[0]), _uniform(x.shape, seed)
+    return [dropped(x, p, samples), samples >= p]

@@ -13,7 +13,7 @@ from holdall.formats.onnx.operators.indexing import grid
 from holdall.formats.onnx.operators.repeats import iterations
 from holdall.formats.onnx.operators.resize import LINEAR, Taps, cubic, zero_outside
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require, require_among
-from holdall.formats.onnx.operators.windows import MAX_TAPS, slides_over
+from holdall.formats.onnx.operators.windows import MAX_TAPS, windows_over
 from holdall.ir.sizes import Dim, at_least, product
 from holdall.ir.types import INT64
 from holdall.ops.interpreter import apply
@@ -130,13 +130,13 @@ def deformed_conv(
 ) -> Tensor:
     """Gathers the patches, with each group of offsets as an image of its own, and multiplies them by the weight."""
     kernel = kernel_of(weight, kernel_shape)
-    slides, rank = slides_over(x, kernel, strides, dilations, pads, "NOTSET"), len(kernel)
+    windows, rank = windows_over(x, kernel, strides, dilations, pads, "NOTSET"), len(kernel)
     (batch, channels, *sizes), images = x.shape, x.shape[0] * offset_group
-    counts = [slide.positions(size) for slide, size in zip(slides, sizes, strict=True)]
+    counts = [along.positions(size) for along, size in zip(windows, sizes, strict=True)]
     shifts, taps = ops.moveaxis(offsets.reshape(images, *kernel, rank, *counts), 1 + rank, 0), []
-    for side, (slide, shift) in enumerate(zip(slides, shifts, strict=True)):
-        tap, position = grid(slide.taps, side, 2 * rank), grid(counts[side], rank + side, 2 * rank)
-        source = shift + (tap * slide.dilation + position * slide.stride - slide.before)
+    for side, (along, shift) in enumerate(zip(windows, shifts, strict=True)):
+        tap, position = grid(along.taps, side, 2 * rank), grid(counts[side], rank + side, 2 * rank)
+        source = shift + (tap * along.dilation + position * along.stride - along.before)
         taps.append(zero_outside(LINEAR.taps(source), sizes[side]))
     grouped = x.reshape(images, channels // offset_group, *sizes)
     patches = ops.add_n(_weighted_pixels(grouped, grid(images, 0, 1 + 2 * rank), taps))

@@ -86,7 +86,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    """Each turn picks the best box that is left of every class and example, and drops those that it covers."""
+    """Each iteration picks the best box that is left of every class and example, and drops those that it covers."""
     if most is None or not at_least(product(scores.shape), 1):
         return ops.zeros((0, 3), INT64)
     first, second = boxes[:, None, :, :2], boxes[:, None, :, 2:]
@@ -101,14 +101,19 @@ def non_max_suppression(
     placed = [outside.placed(each) for each in (scores, low, high, ops.reshape(overlap, ()), ops.reshape(most, ()))]
 
     def pick(inner: Inner, carried: list[Tensor]) -> list[Tensor]:
-        (turn, left), (scores, low, high, overlap, most) = carried, map(inner.taken, placed)
+        (iteration, left), (scores, low, high, overlap, most) = carried, map(inner.taken, placed)
         with using(inside := outside.inside(inner)):
             best = ops.argmax(left & ops.equal(scores, ops.max(ops.where(left, scores, -float("inf")), -1, True)), -1)
             own_low, own_high = (ops.take_along_axis(each, best[..., None, None], 2) for each in (low, high))
             shared = _area(ops.maximum(low, own_low), ops.minimum(high, own_high))
             covered = shared / (_area(low, high) + _area(own_low, own_high) - shared) > overlap
             remaining = left & ~covered & ops.not_equal(ops.arange(scores.shape[2]), best[..., None])
-            results = [_any(remaining) & (turn + 1 < most), turn + 1, remaining, ops.where(_any(left, -1), best, -1)]
+            results = [
+                _any(remaining) & (iteration + 1 < most),
+                iteration + 1,
+                remaining,
+                ops.where(_any(left, -1), best, -1),
+            ]
             return [*map(inside.placed, results)]
 
     start = _any(left) & (placed[-1] > 0)

@@ -19,7 +19,7 @@ MAX_TAPS = 1024  # Along one axis, where each is a node of the graph.
 
 
 @dataclass(frozen=True)
-class Slide:
+class AxisWindow:
     taps: int = 1
     stride: int = 1
     dilation: int = 1
@@ -37,15 +37,15 @@ class Slide:
         """The size of the smallest axis with so many positions."""
         return (positions - 1) * self.stride + self.span - self.before - self.after
 
-    def padded_to_same(self, size: Dim, odd_one_first: bool) -> Slide:
+    def padded_to_same(self, size: Dim, odd_one_first: bool) -> AxisWindow:
         same = window_of([self]).padded_to_same((1, size), (1, self.taps))
         return self.padded_by(same.before[1] + same.after[1], odd_one_first)
 
-    def padded_by(self, total: Dim, odd_one_first: bool) -> Slide:
+    def padded_by(self, total: Dim, odd_one_first: bool) -> AxisWindow:
         before = total - total // 2 if odd_one_first else total // 2
         return replace(self, before=before, after=total - before)
 
-    def rounded_up(self, size: Dim) -> Slide:
+    def rounded_up(self, size: Dim) -> AxisWindow:
         return replace(self, after=window_of([self]).rounded_up((1, size), (1, self.taps)).after[1])
 
     def seen(self, x: Tensor, axis: int, fill: Tensor) -> list[Tensor]:
@@ -70,9 +70,9 @@ class Slide:
         return range(0, self.span, self.dilation)
 
 
-def window_of(slides: Sequence[Slide]) -> Window:
+def window_of(windows: Sequence[AxisWindow]) -> Window:
     """For one or two axes. A line is treated as an image of height 1."""
-    down, across = [Slide(), *slides][-2:]
+    down, across = [AxisWindow(), *windows][-2:]
     return Window(*((getattr(down, key), getattr(across, key)) for key in ("stride", "dilation", "before", "after")))
 
 
@@ -84,7 +84,9 @@ def like(image: Tensor, x: Tensor) -> Tensor:
     return image if x.ndim == 4 else ops.squeeze(image, 2)
 
 
-def stated_slides(kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str = "NOTSET") -> list[Slide]:
+def stated_windows(
+    kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str = "NOTSET"
+) -> list[AxisWindow]:
     """Without the padding that `auto_pad` asks for, which depends on the image."""
     require_among(auto_pad, ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad")
     rank = len(kernel)
@@ -92,16 +94,18 @@ def stated_slides(kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, aut
     columns = numbers(kernel), strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:]
     if {len(column) for column in columns} != {rank} or rank == 0:
         raise InputError(f"needs strides, dilations and pads for each of its {rank} spatial axes, and at least one")
-    slides = list(map(Slide, *columns))
-    for slide in slides:
-        window_of([slide])  # Which checks the numbers.
-    return slides
+    windows = list(map(AxisWindow, *columns))
+    for along in windows:
+        window_of([along])  # Which checks the numbers.
+    return windows
 
 
-def slides_over(x: Tensor, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> list[Slide]:
+def windows_over(
+    x: Tensor, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+) -> list[AxisWindow]:
     if len(kernel) != x.ndim - 2:
         raise InputError(f"a kernel of {len(kernel)} dimensions does not fit {x.type}")
-    slides = stated_slides(kernel, strides, dilations, pads, auto_pad)
+    windows = stated_windows(kernel, strides, dilations, pads, auto_pad)
     if not auto_pad.startswith("SAME"):
-        return slides
-    return [slide.padded_to_same(size, "LOWER" in auto_pad) for slide, size in zip(slides, x.shape[2:], strict=True)]
+        return windows
+    return [along.padded_to_same(size, "LOWER" in auto_pad) for along, size in zip(windows, x.shape[2:], strict=True)]
