@@ -14,7 +14,7 @@ ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview |
 
 
 def opened(source: ModelLike) -> Model:
-    """Bytes go to a temporary file without a name, so that they too are mapped and can be streamed."""
+    """Opens a model from a path, a stream or bytes. Those two go to a nameless file, to be mapped and streamed."""
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):

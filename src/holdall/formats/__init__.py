@@ -1,1 +1,1 @@
-"""Model files and array files."""
+"""Model formats, one folder for each, and what they share."""

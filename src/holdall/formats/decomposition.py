@@ -32,7 +32,7 @@ from holdall.rewrite.fusion import taken_apart
 
 
 def lowered(graph: Graph, kept: Callable[[Primitive, int], bool] = lambda *_: False) -> Graph:
-    """In what ONNX has, and the primitives that are `kept` with so many inputs."""
+    """Rewrites a graph in the primitives that ONNX has, and in those that are `kept` with so many inputs."""
     builder = _Lowering(kept)
     with builder.active():
         outputs = builder.include(graph, lambda node, copy: builder.apply(node.primitive, [*map(copy, node.inputs)]))
@@ -119,7 +119,7 @@ def _widened(bits: Tensor, fraction_bits: int, bias: int) -> Tensor:
 
 
 def _matmul(a: Tensor, b: Tensor, batch: int, rows: int, terms: int) -> list[Tensor] | None:
-    """None if NumPy's product of the operands means the same."""
+    """Rewrites a general product as NumPy's, or gives None if it is one already."""
     kept, shared = batch + rows, batch + terms
     if terms == 1 and b.ndim == shared + 1 and (batch == 0 or rows == 1):
         return None
@@ -141,7 +141,7 @@ def _embedded(embed: Embed, x: Tensor) -> Tensor:
 
 
 def _has_plain_padding(window: Window, kernel: Sequence[float] = (math.inf, math.inf)) -> bool:
-    """Attributes cannot be symbolic, and ONNX Runtime wants a pool's padding narrower than its kernel."""
+    """Whether ONNX Runtime takes this padding as attributes: numbers, and for a pool narrower than its kernel."""
     pads = zip(window.before + window.after, [*kernel] * 2, strict=True)
     return all(isinstance(pad, int) and pad < taps for pad, taps in pads)
 
@@ -157,7 +157,7 @@ def _padded(x: Tensor, window: Window, fill: float, sign: int = 1) -> Tensor:
 
 
 def _tap_offsets(window: Window, kernel: Shape) -> Iterator[tuple[int, ...]]:
-    spans = (range(0, typical(taps) * gap, gap) for taps, gap in zip(kernel, window.dilations, strict=True))
+    spans = (range(0, typical(taps) * step, step) for taps, step in zip(kernel, window.dilations, strict=True))
     return itertools.product(*spans)
 
 

@@ -1,4 +1,4 @@
-"""From what the user names, be it a file, a folder or a model on the hub, to files on this machine."""
+"""Finds a model's file and its companions, from the name of a file, a folder or a repository on the hub."""
 
 from __future__ import annotations
 

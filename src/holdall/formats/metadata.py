@@ -33,7 +33,7 @@ class Metadata(Mapping[str, str]):
             raise ModelError(f"{self.where(key)} is not UTF-8 text; make or copy it again") from None
 
     def encoded(self, key: str) -> bytes:
-        """As UTF-8, which may take a quarter of the memory of the text."""
+        """An entry as UTF-8, which may take a quarter of the memory of the text."""
         entry = self._entries[key]
         raw = self.binary(key) if isinstance(entry, Path) else self[key].encode()
         return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")

@@ -90,20 +90,10 @@ class Head(NamedTuple):
 class Original(Protocol):
     """A model in its file's own terms, so that saving it in that format changes only what was changed."""
 
-    @property
-    def inputs(self) -> Mapping[str, TensorType]:
-        """The types that the file declares, which may be narrower than those that the graph computes in."""
-
-    @property
-    def outputs(self) -> Mapping[str, TensorType]: ...
-
-    @property
-    def metadata(self) -> Mapping[str, str]:
-        """The file's own metadata, without that of the files beside it."""
-
-    @property
-    def buffers(self) -> Collection[str]:
-        """The names of stored tensors that look like weights, but must not train."""
+    inputs: Mapping[str, TensorType]  # As the file declares them, which may be narrower than the graph computes.
+    outputs: Mapping[str, TensorType]
+    metadata: Mapping[str, str]  # Without that of the files beside it.
+    buffers: set[str]  # The stored tensors that look like weights, but must not train.
 
     def header(self) -> tuple[str, str, str, str, str, int]:
         """The producer, the graph's name, the domain, the model's and the graph's descriptions, and the version."""

@@ -74,7 +74,7 @@ class ArraySource:
         stream: Callable[[], Iterable[bytes]] | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        """`place` is where the bytes lie, unless they are compressed. `stream` gives them in order, and checks them."""
+        """Describes an array that lies at `place` unless compressed. `stream` gives its bytes, and checks them."""
         if stored.dtype.hasobject:
             raise InputError(
                 f"{where} holds Python objects, which are never unpickled; save numbers, padded to one length"
@@ -159,9 +159,9 @@ class ArraySource:
 
     def _converted(self, array: Array) -> Array:
         if array.dtype == safetensors.BFLOAT16:
-            words = array["upper_half"].astype(np.uint32)
-            words <<= 16
-            return words.view(FLOAT32)
+            bits = array["upper_half"].astype(np.uint32)
+            bits <<= 16
+            return bits.view(FLOAT32)
         return np.asarray(array, self.dtype, order="C")
 
     def _laid_out(self) -> tuple[OpenFile, int]:
@@ -216,7 +216,7 @@ def _too_many(where: str, found: str) -> InputError:
 
 def _archive(file: OpenFile, where: str) -> zipfile.ZipFile:
     class Bounded(io.BufferedReader):
-        """`zipfile` reads the whole list of members in one call, and then makes an object for each."""
+        """A reader that refuses a huge list of members, which `zipfile` would read whole and make objects of."""
 
         def read(self, size: int | None = -1, /) -> bytes:
             if size is not None and size > _MOST_INDEX_BYTES:
@@ -324,7 +324,7 @@ def _write_npy(file: IO[bytes], array: Array | ArraySource) -> None:
 
 
 def _write_safetensors(file: IO[bytes], arrays: Mapping[str, Array | ArraySource]) -> None:
-    names = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # So that each is aligned, with no gaps.
+    names = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # So that each is aligned, with no padding.
     for name, array in arrays.items():
         if array.dtype not in safetensors.CODES:
             raise InputError(f"a .safetensors file cannot hold {name!r}, which is {array.dtype}; name a .npz file")

@@ -60,7 +60,7 @@ def require_file_name(path: str) -> None:
 
 
 def _temporary_beside(path: str) -> SyncedFile:
-    """It is locked while it is open, which tells it from one that a killed process left."""
+    """Creates a hidden file beside `path`, whose lock tells it from one that a killed process left."""
     folder, name = os.path.split(path)
     try:
         require_file_name(path)
@@ -124,7 +124,7 @@ class Reservation:
         self._file: SyncedFile | None = None
 
     def take(self) -> None:
-        """Holds nothing where the space cannot be had. The write itself will say why."""
+        """Reserves the space if it can be had. If not, the write itself will say why."""
         self.release()
         try:
             self._file = _temporary_beside(self._path)

@@ -22,7 +22,7 @@ _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]00?)?")
 
 @dataclass(frozen=True)
 class BufferTable:
-    """Buffer `ids[i]` takes `sizes[i]` bytes over the times `[lower[i], upper[i])`."""
+    """Buffers with lifetimes: `ids[i]` takes `sizes[i]` bytes over the times `[lower[i], upper[i])`."""
 
     ids: list[str]
     lower: NDArray[np.int64]
@@ -31,7 +31,7 @@ class BufferTable:
 
 
 def read_buffers(path: str | os.PathLike[str]) -> BufferTable:
-    """Read a UTF-8 table separated by commas, semicolons or tabs.
+    """Reads a UTF-8 table separated by commas, semicolons or tabs.
 
     Columns may come in any order. Rows above the header, empty rows and other columns, `offset` too, are ignored.
 
@@ -68,7 +68,7 @@ def read_buffers(path: str | os.PathLike[str]) -> BufferTable:
 
 
 def format_buffers(table: BufferTable, offsets: NDArray[np.int64]) -> str:
-    """Return the table as CSV, in its own order, with an `offset` column added."""
+    """Returns the table as CSV, in its own order, with an `offset` column added."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow((*_COLUMNS, "offset"))
@@ -87,7 +87,7 @@ def _read_text(path: str | os.PathLike[str]) -> str:
 
 
 def _rows(path: str | os.PathLike[str], text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    """Yield each row that is not empty, after the file and line that messages call it by."""
+    """Yields each row that is not empty, after the file and line that messages call it by."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:

@@ -13,7 +13,7 @@ from holdall.ir.weights import HeldWeight, Weight, Weights, ZeroWeight
 
 
 def is_finite(weight: Weight, before: Weight | None = None) -> bool:
-    """Whether all its numbers are finite, but for infinities that it had `before` training, as a mask has."""
+    """Whether a weight's numbers are all finite, but for infinities that it had `before` training, as a mask has."""
     if weight.type.dtype.kind != "f" or isinstance(weight, ZeroWeight):
         return True
     start, before = 0, before if before and before.type == weight.type else None
@@ -32,7 +32,7 @@ def first_not_finite(weights: Weights, before: Weights) -> str | None:
 
 
 def require_finite_weights(weights: Weights, before: Weights) -> None:
-    """Raises DivergedError in place of a save."""
+    """Raises DivergedError if training has made a weight NaN or infinite."""
     if name := first_not_finite(weights, before):
         raise DivergedError(
             f"training has made {name!r} NaN or infinite, so it is not saved; "
@@ -41,6 +41,6 @@ def require_finite_weights(weights: Weights, before: Weights) -> None:
 
 
 def require_no_nan(arrays: Mapping[str, Array]) -> None:
-    """The check for variables whose first values are not known, so that an infinity may be meant."""
+    """Raises DivergedError for a NaN, in variables whose first values are not known and may be infinite."""
     weights = {name: HeldWeight(array) for name, array in arrays.items()}
     require_finite_weights(weights, weights)

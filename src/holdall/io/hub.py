@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, in its usual cache.
+"""The client of the Hugging Face hub, which lists a repository's files and downloads them to the usual cache.
 
 Its client stays in a process of its own, which ends before the model is opened: once imported, it would take its
 share of the budget for the whole run.

@@ -32,5 +32,5 @@ def require_joint_room(files: Iterable[Planned]) -> None:
 
 
 def bytes_in_memory(files: Iterable[Planned]) -> int:
-    """What those on tmpfs will take. A container counts that, though no process's resident size shows it."""
+    """The bytes of the files that go to tmpfs. A container counts them, though no resident size shows them."""
     return sum(each.nbytes * each.copies for each in files if is_in_memory(each.path))

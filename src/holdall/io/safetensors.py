@@ -29,7 +29,7 @@ _MOST_DIMENSIONS = 64  # The limit of NumPy.
 
 
 class Entry(NamedTuple):
-    """`offset` counts from the start of the file. `dtype` is None if `code` is not a known one."""
+    """A tensor in a header. `offset` counts from the file's start, and `dtype` is None for an unknown `code`."""
 
     code: str
     dtype: DType | None
@@ -88,7 +88,7 @@ def floats_in(raw: bytes) -> dict[str, Array]:
 def header_bytes(
     tensors: Mapping[str, tuple[DType, tuple[int, ...]]], metadata: Mapping[str, str], alignment: int = 8
 ) -> bytes:
-    """All that precedes the data, which follows in the order of `tensors` with no gaps."""
+    """All that precedes the data, which follows in the order of `tensors` with no padding."""
     entries: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
     end = 0
     for name, (dtype, shape) in tensors.items():
@@ -100,12 +100,12 @@ def header_bytes(
 
 
 def widest_first(weights: Weights) -> Weights:
-    """The format allows no gaps, and in this order each tensor is aligned without any."""
+    """Orders weights by falling element size, which aligns each one although the format allows no padding."""
     return dict(sorted(weights.items(), key=lambda pair: -pair[1].type.dtype.itemsize))
 
 
 class WeightWriter:
-    """A file with these weights, in their order. They are read a chunk at a time as it is written."""
+    """Writes a safetensors file with these weights, in their order, reading them a chunk at a time."""
 
     def __init__(self, weights: Weights, metadata: Mapping[str, str], alignment: int = 8) -> None:
         types = {name: (x.type.dtype, tuple(map(typical, x.type.shape))) for name, x in weights.items()}
@@ -113,7 +113,7 @@ class WeightWriter:
         self.nbytes = len(self.header) + sum(weight.nbytes for weight in weights.values())
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        """Each is valid until the next is asked for."""
+        """Yields the file's bytes in chunks, each valid until the next is asked for."""
         yield self.header
         for weight in self._weights.values():
             yield from weight.chunks()

@@ -27,7 +27,7 @@ def _is_memory(folder: str | os.PathLike[str]) -> bool:
 
 
 def _temporary_folder() -> str | Path:
-    """The system's, unless that is memory and the user's cache folder can be made."""
+    """The system's temporary folder, unless that is memory and the user's cache folder can be made."""
     import tempfile
 
     if _is_memory(folder := tempfile.gettempdir()):
@@ -39,7 +39,7 @@ def _temporary_folder() -> str | Path:
 
 
 class Spool:
-    """`what` names the data in errors. The file goes with the last reference to it, however the process ends."""
+    """A nameless temporary file, which goes however the process ends. `what` names its data in errors."""
 
     def __init__(self, what: str, folder: str | os.PathLike[str] | None) -> None:
         import tempfile
@@ -109,9 +109,9 @@ class Spool:
 
     @property
     def checksum(self) -> int:
-        """Of all that was appended."""
+        """The CRC-32 of all that was appended."""
         return zlib.crc32(self._buffer, self._checksum)
 
     def read(self, start: int, nbytes: int) -> bytes:
-        """Fewer, at the end of the file."""
+        """Reads so many bytes from an offset, or fewer at the end of the file."""
         return os.pread(self.file.descriptor, nbytes, start)

@@ -27,7 +27,7 @@ class LiteIOType(IntEnum):
 
 @dataclass(slots=True)
 class Options:
-    """No option changes any bit of an output. Setting one that is not listed here raises AttributeError.
+    """A network's switches, none of which changes a bit of an output. Setting any other raises AttributeError.
 
     Attributes:
         const_shape: The first shapes that can be planned are the only ones that the network takes.
@@ -48,7 +48,7 @@ class Options:
 
 @dataclass(slots=True)
 class Config:
-    """`budget`, `spill` and `spill_dir` are those of `holdall.compile`."""
+    """A network's options and memory budget. `budget`, `spill` and `spill_dir` are those of `holdall.compile`."""
 
     options: Options = field(default_factory=Options)
     budget: int | str | None = None
@@ -67,15 +67,15 @@ class IO:
 
 @dataclass(slots=True)
 class NetworkIO:
-    """The inputs and outputs that it leaves out are added when the network is loaded."""
+    """The inputs and outputs that a network is configured with. Any others are added when it is loaded."""
 
     inputs: list[IO] = field(default_factory=list)
     outputs: list[IO] = field(default_factory=list)
 
     def add_input(self, io: IO | str, **fields: Any) -> None:
-        """Takes an `IO`, or a name and the other fields of one."""
+        """Adds an input, given as an `IO`, or as a name and the other fields of one."""
         self.inputs.append(io if isinstance(io, IO) else IO(io, **fields))
 
     def add_output(self, io: IO | str, **fields: Any) -> None:
-        """Takes an `IO`, or a name and the other fields of one."""
+        """Adds an output, given as an `IO`, or as a name and the other fields of one."""
         self.outputs.append(io if isinstance(io, IO) else IO(io, **fields))

@@ -25,6 +25,8 @@ from holdall.runtime.feeds import Shapes
 
 
 class Port(NamedTuple):
+    """An input or output of a network: its configuration and its tensor."""
+
     io: IO
     tensor: Tensor
 
@@ -40,9 +42,9 @@ class _Loaded(NamedTuple):
 
 
 class Network:
-    """Fill the inputs, call `forward` and `wait`, and read the outputs. One thread uses a network at a time.
+    """A model that runs on its own thread: fill the inputs, call `forward` and `wait`, and read the outputs.
 
-    It takes a `Config` and a `NetworkIO`, in either order, and keeps copies of them.
+    It takes a `Config` and a `NetworkIO`, in either order, and keeps copies of them. One thread uses it at a time.
     """
 
     def __init__(self, config: Config | NetworkIO | None = None, io: NetworkIO | Config | None = None) -> None:
@@ -61,7 +63,7 @@ class Network:
         self._on_written: Callable[[], object] | None = None
 
     def load_model(self, source: ModelLike) -> None:
-        """Takes the path of an ONNX or .hold file, its bytes, a binary file, or a `holdall.Model`."""
+        """Loads a model from the path of an ONNX or .hold file, its bytes, a binary file, or a `holdall.Model`."""
         self._require_unloaded("load_model")
         self._load(opened(source), None)
 
@@ -73,11 +75,11 @@ class Network:
         self._only_configured = True
 
     def get_all_input_name(self) -> list[str]:
-        """In the model's order, as the indices are."""
+        """The names of the inputs, in the order of their indices, which is the model's."""
         return list(self._loaded.inputs)
 
     def get_all_output_name(self) -> list[str]:
-        """In the model's order, as the indices are."""
+        """The names of the outputs, in the order of their indices, which is the model's."""
         return list(self._loaded.outputs)
 
     def get_input_name(self, index: int) -> str:
@@ -97,7 +99,7 @@ class Network:
         return self._loaded.outputs[self.get_output_name(index)].tensor
 
     def get_io_tensor(self, name: str, phase: LiteTensorPhase = LiteTensorPhase.LITE_IO) -> Tensor:
-        """Inputs are searched first."""
+        """The tensor of the input or output with this name. Inputs are searched first."""
         inputs = {} if phase == LiteTensorPhase.LITE_OUTPUT else self._loaded.inputs
         outputs = {} if phase == LiteTensorPhase.LITE_INPUT else self._loaded.outputs
         if not (port := inputs.get(name) or outputs.get(name)):
@@ -105,17 +107,17 @@ class Network:
         return port.tensor
 
     def set_start_callback(self, callback: Callback | None) -> Network:
-        """`forward` first calls it with the inputs: a dictionary from each name to its `IO` and `Tensor`."""
+        """Sets what `forward` first calls with the inputs: a dictionary from each name to its `IO` and `Tensor`."""
         self._on_start = _checked_callback(callback)
         return self
 
     def set_finish_callback(self, callback: Callback | None) -> Network:
-        """It is called with the outputs, once for each run that succeeds: in `wait`, or after the async callback."""
+        """Sets what gets the outputs of each run that succeeds: in `wait`, or after the async callback."""
         self._on_finish = _checked_callback(callback)
         return self
 
     def set_async_callback(self, callback: Callable[[], object] | None) -> Network:
-        """It is called on the network's thread once all outputs are written."""
+        """Sets what is called on the network's thread once all outputs are written."""
         if callback is not None and self._worker.in_place:
             raise StateError("a network in inplace mode has no thread for an async callback; use set_finish_callback")
         self._on_written = _checked_callback(callback)
@@ -173,10 +175,8 @@ class Network:
             raise InputError(f"the model has no {kind} {_listed(unknown)}; it has {_listed(list(types))}")
         for name, (dtype, shape) in types.items():
             sizes = [size for size in shape if isinstance(size, int)]
-            io, tensor = (
-                configured.get(name) or IO(name),
-                Tensor(Layout(sizes if len(sizes) == len(shape) else None, dtype)),
-            )
+            io = configured.get(name) or IO(name)
+            tensor = Tensor(Layout(sizes if len(sizes) == len(shape) else None, dtype))
             if io.config_layout._shape is not None:
                 tensor.set_layout(io.config_layout)
             tensor._label, tensor._settle = f"{kind} {name!r}", self._worker.settle

@@ -14,33 +14,33 @@ class Runtime:
 
     @staticmethod
     def shared_weight_with_network(dst: Network, src: Network) -> None:
-        """Takes the place of loading `dst`, which keeps its own config, tensors and arena. Either may go first."""
+        """Loads `dst` with the weights of `src`. It keeps its own config, tensors and arena, and may outlive `src`."""
         _checked(dst)._require_unloaded("shared_weight_with_network")
         source = _checked(src)._loaded
         dst._load(source.model, source)
 
     @staticmethod
     def share_runtime_memory_with(dst: Network, src: Network) -> None:
-        """The two use one arena, and their runs take turns in it. `src` need not be loaded yet."""
+        """Gives `dst` the arena of `src`, so that only one runs at a time. `src` need not be loaded yet."""
         _checked(dst)._require_unloaded("share_runtime_memory_with")
         dst._arena = _checked(src)._arena
 
     @staticmethod
     def set_cpu_threads_number(network: Network, count: int) -> None:
-        """How many threads compute. It changes no bit of an output."""
+        """Sets how many threads compute. It changes no bit of an output."""
         _checked(network)._require_unloaded("set_cpu_threads_number")
         network._threads = Options(threads=count).thread_count()
 
     @staticmethod
     def get_cpu_threads_number(network: Network) -> int:
-        """By default, the cores that the process may use."""
+        """The number of threads that compute: by default, the cores that the process may use."""
         if _checked(network)._state:
             return network._loaded.session.threads
         return Options(threads=network._threads).thread_count()
 
     @staticmethod
     def set_cpu_inplace_mode(network: Network) -> None:
-        """`forward` computes on the calling thread, and returns when it is done. Errors still come out of `wait`."""
+        """Makes `forward` compute on the calling thread, and return when done. Errors still come out of `wait`."""
         _checked(network)._require_unloaded("set_cpu_inplace_mode")
         if network._on_written:
             raise StateError("a network with an async callback needs its own thread; use set_finish_callback")
@@ -48,7 +48,7 @@ class Runtime:
 
     @staticmethod
     def is_cpu_inplace_mode(network: Network) -> bool:
-        """Whether `set_cpu_inplace_mode` was called on it."""
+        """Whether `set_cpu_inplace_mode` was called on the network."""
         return _checked(network)._worker.in_place
 
     @staticmethod

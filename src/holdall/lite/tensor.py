@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def shapes(self) -> tuple[int, ...]:
-        """The sizes. Empty if it is unset."""
+        """The size of each axis. It is empty if the layout is unset."""
         return self._shape or ()
 
     @property
@@ -58,7 +58,7 @@ class Layout:
 
 
 class Tensor:
-    """Its memory is taken at first use, and kept until its layout changes. A view keeps that memory alive.
+    """An input or output array, whose memory lasts from first use until its layout changes and no view is left.
 
     While a run is under way, the methods of its network's tensors wait for it.
     """
@@ -78,7 +78,7 @@ class Tensor:
         return self._layout
 
     def set_layout(self, layout: Layout) -> None:
-        """Another layout than the present one starts from new zeros."""
+        """Sets the shape and element type. If they change, the tensor starts from new zeros."""
         if not isinstance(layout, Layout):
             raise InputError(f"set_layout takes a Layout, such as Layout((1, 128)), but got {layout!r}")
         self._settle()
@@ -94,7 +94,7 @@ class Tensor:
     nbytes = property(get_tensor_total_size_in_byte)
 
     def is_continue_memory(self) -> bool:
-        """Whether the elements lie in row-major order with no gaps, which those of a slice may not."""
+        """Whether the elements lie contiguously in row-major order, which those of a slice may not."""
         return self.get_data_by_share().flags.c_contiguous
 
     def get_memory_ptr(self, index: Sequence[int] = ()) -> memoryview:
@@ -105,16 +105,16 @@ class Tensor:
         return array.reshape(-1).view(np.uint8)[sum(map(operator.mul, index, array.strides)) :].data
 
     def get_data_by_share(self) -> Array:
-        """A view, which the next run changes if this is an output."""
+        """A NumPy view of the data, which the next run changes if this is an output."""
         self._settle()
         return self._memory().view()
 
     def to_numpy(self) -> Array:
-        """A copy."""
+        """A copy of the data, as a NumPy array."""
         return self.get_data_by_share().copy()
 
     def set_data_by_copy(self, data: Any, *, layout: Layout | None = None) -> None:
-        """An array imposes its shape and type. Bytes, or a list of numbers, must fill the layout exactly."""
+        """Copies data in. An array imposes its shape and type; bytes or a list must fill the layout exactly."""
         if layout is not None:
             self.set_layout(layout)
         if isinstance(data, np.ndarray | np.generic) and layout is None:
@@ -137,7 +137,7 @@ class Tensor:
         self._borrow(data.view())
 
     def copy_from(self, source: Tensor) -> None:
-        """An unset tensor takes the layout of `source`, and any other must have it."""
+        """Copies another tensor's data. An unset tensor takes its layout, and any other must have it."""
         if self.get_layout()._shape is not None and self._layout != source.get_layout():
             raise InputError(f"{self._label} is {self._layout}, and cannot copy {source._layout}; call set_layout")
         self.set_data_by_copy(source.get_data_by_share())
@@ -152,7 +152,7 @@ class Tensor:
         self.set_data_by_copy(np.broadcast_to(np.zeros((), self.get_layout().dtype), self._memory().shape))
 
     def reshape(self, shape: Sequence[int]) -> None:
-        """In place. One size may be -1."""
+        """Changes the shape in place. One size may be -1."""
         array = self._dense()
         try:
             self._array = array.reshape(shape)
@@ -161,7 +161,7 @@ class Tensor:
         self._layout = Layout(self._array.shape, array.dtype)
 
     def slice(self, start: Sequence[int], end: Sequence[int], step: Sequence[int] = ()) -> Tensor:
-        """A view over the leading axes."""
+        """A tensor that views a range of each leading axis."""
         array, steps = self.get_data_by_share(), step or [1] * len(start)
         cuts = list(zip(start, end, steps, array.shape, strict=False))
         if {len(start), len(end), len(steps)} != {len(cuts)} or not all(

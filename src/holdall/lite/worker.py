@@ -14,7 +14,7 @@ _here = threading.local()  # `worker` is the one whose job this thread is in.
 
 
 class _Outcome:
-    """It lets go of its job before it is done, so that a network is freed as soon as its owner drops it."""
+    """A job and how it ended. It drops the job before it is done, so that a dropped network is freed at once."""
 
     def __init__(self, job: Callable[[], object] | None, error: BaseException | None = None) -> None:
         self.job, self.error, self.done = job, error, threading.Event()
@@ -61,7 +61,7 @@ class Worker(ForkAware):
             self._last.done.wait()
 
     def wait(self) -> None:
-        """Also raises the last job's error."""
+        """Waits for the last job, and raises its error if it had one."""
         self.settle()
         if error := self._last.error:
             raise copy.copy(error) if isinstance(error, HoldallError) else error

@@ -38,7 +38,7 @@ _Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
 
 class GraphOptimizationLevel(IntEnum):
-    """Accepted for ONNX Runtime's callers. It has no effect."""
+    """ONNX Runtime's levels of graph optimization, which are accepted and have no effect."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -48,7 +48,7 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
-    """Accepted for ONNX Runtime's callers. It has no effect."""
+    """ONNX Runtime's sequential and parallel modes, which are accepted and have no effect."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
@@ -56,7 +56,8 @@ class ExecutionMode(IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """`budget`, `spill` and `spill_dir` are those of `holdall.compile`, and `intra_op_num_threads` is its `threads`.
+    """A session's settings, with the `budget`, `spill` and `spill_dir` of `holdall.compile`, and its `threads` as
+    `intra_op_num_threads`.
 
     Without `enable_cpu_mem_arena`, the arena is freed after each run. The rest tune ONNX Runtime, and change nothing.
     """
@@ -80,7 +81,7 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Kept for `get_session_config_entry`. It has no other effect."""
+        """Keeps an entry for `get_session_config_entry`. It has no other effect."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -92,7 +93,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    """With `terminate`, a run is refused. One that has started goes on to its end."""
+    """A run's settings. With `terminate` a run is refused, but one that has started goes on to its end."""
 
     terminate: bool = False
     logid: str = ""
@@ -101,7 +102,7 @@ class RunOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Accepted for ONNX Runtime's callers. It has no effect."""
+        """Accepts an entry, as ONNX Runtime does. It has no effect."""
         self._entries[key] = value
 
 
@@ -126,7 +127,7 @@ class ModelMetadata(NamedTuple):
 
 
 class InferenceSession:
-    """Any thread may call `run`, and the calls take turns. Whatever providers are named, it runs on the CPU."""
+    """A compiled model that any thread may `run`, one at a time. It runs on the CPU, whatever providers are named."""
 
     def __init__(
         self,
@@ -151,7 +152,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Array]:
-        """The named outputs, or all of them."""
+        """Runs the model, and returns the named outputs, or all of them."""
         names = output_names or list(self._outputs)
         if isinstance(names, str) or not all(name in self._outputs for name in names):
             raise InputError(f"output_names is None or a list out of {list(self._outputs)}, but got {output_names!r}")
@@ -165,11 +166,11 @@ class InferenceSession:
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:
-        """In the model's order. A symbolic size is a string."""
+        """The inputs, in the model's order. A symbolic size is a string."""
         return _arguments(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        """In the order in which `run` gives them."""
+        """The outputs, in the order in which `run` gives them."""
         return _arguments(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -177,13 +178,13 @@ class InferenceSession:
         return _arguments(self._model.source.defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
-        """A .hold file keeps only the custom metadata."""
-        source = self._model.source.original
-        custom = dict(source.metadata if source else self._model.metadata)
-        return ModelMetadata(custom, *(source.header() if source else ()))
+        """What the model's file says about itself. A .hold file keeps only the custom metadata."""
+        original = self._model.source.original
+        custom = dict(original.metadata if original else self._model.metadata)
+        return ModelMetadata(custom, *(original.header() if original else ()))
 
     def get_session_options(self) -> SessionOptions:
-        """Those that it was made with. Changing them now has no effect."""
+        """The options that the session was made with. Changing them now has no effect."""
         return self._options
 
     def get_providers(self) -> list[str]:
@@ -191,7 +192,7 @@ class InferenceSession:
         return get_available_providers()
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """The CPU's provider has none."""
+        """The options of each provider. The CPU's has none."""
         return {_PROVIDER: {}}
 
     def set_providers(
@@ -216,13 +217,13 @@ def get_available_providers() -> list[str]:
 
 
 def get_device() -> str:
-    """Always "CPU"."""
+    """The device that models run on, which is always "CPU"."""
     return "CPU"
 
 
 def disable_telemetry_events() -> None:
-    """Holdall has none."""
+    """Does nothing, since Holdall has no telemetry."""
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """Holdall logs nothing, at any severity."""
+    """Does nothing, since Holdall logs nothing at any severity."""

@@ -18,13 +18,13 @@ _Inputs = Mapping[str, Any] | Sequence[Any] | Array
 
 
 class PreparedModel:
-    """What `prepare` gives."""
+    """A compiled model, as `prepare` gives it."""
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
 
     def run(self, inputs: _Inputs) -> list[Array]:
-        """Every output, from inputs by name, a list of them in order, or the only one."""
+        """Returns every output, for inputs by name, a list of them in order, or the only one."""
         if isinstance(inputs, Mapping):
             return self._session.run(None, inputs)
         names = [each.name for each in self._session.get_inputs()]
@@ -35,12 +35,12 @@ class PreparedModel:
 
 
 def supports_device(device: str) -> bool:
-    """Only the CPU is."""
+    """Whether models can run on a device, which is so only for the CPU."""
     return device.partition(":")[0] == "CPU"
 
 
 def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
-    """`options` are those of `SessionOptions`. The suite passes its tolerances too."""
+    """Compiles a model. `options` are those of `SessionOptions`, and the suite's tolerances, which are ignored."""
     if not supports_device(device):
         raise InputError(f"Holdall runs on the device 'CPU', not {device!r}")
     settings = SessionOptions(**{key: value for key, value in options.items() if key not in ("rtol", "atol")})

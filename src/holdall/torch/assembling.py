@@ -36,6 +36,8 @@ class FixedSize(InputError):
 
 
 class _Mode(NamedTuple):
+    """A module's trace in eval or training mode, and its ONNX graph."""
+
     trace: Trace
     graph: ir.Graph
 
@@ -48,7 +50,7 @@ class Exported(NamedTuple):
 
 
 def onnx_file(call: Call, metadata: Mapping[str, str] | None = None, *, or_fixed: bool = True) -> Exported:
-    """Tries each of the call's attempts, and then the sizes of its inputs.
+    """Exports a call, with the first of its attempts that PyTorch can trace, or else at the sizes of its inputs.
 
     Without `or_fixed`, every axis of the first attempt has to vary, or it raises FixedSize.
     """
@@ -77,7 +79,7 @@ def _require_plain_numbers(call: Call) -> None:
 
 
 def _modes(call: Call, axes: Axes, required: Axes) -> list[_Mode]:
-    """For inference, and for training. The second is translated on its own only if it differs."""
+    """Traces a call for inference and for training. The second is translated on its own only if it differs."""
     with evaluating(call.module):
         inference = traced(call, axes)
     _require_varying(call, inference, required, in_training=False)
@@ -107,6 +109,8 @@ def _narrowest(extents: Sequence[Extent | None]) -> Extent | None:
 
 
 class _Assembly:
+    """Puts the graphs of a module's two modes into one ONNX model, over one set of initializers."""
+
     def __init__(self, call: Call, metadata: Mapping[str, str]) -> None:
         self.call, self.unique = call, GraphBuilder().unique
         self.model = pb.ModelProto(ir_version=_IR_VERSION, producer_name="holdall")
@@ -145,7 +149,7 @@ class _Assembly:
         return self.writer
 
     def _initializer(self, name: str, tensor: torch.Tensor, is_weight: bool) -> str:
-        """What is no weight stays a constant, which shape arithmetic may read."""
+        """Stores a tensor once, and returns its name. What is no weight is a constant for shape arithmetic."""
         if id(tensor) not in self.stored:
             array = tensor.detach().cpu().numpy()
             added = self.model.graph.initializer.add(name=self.unique(name), data_type=TYPE_CODES[array.dtype])
@@ -160,7 +164,7 @@ class _Assembly:
         return self.stored[id(tensor)]
 
     def _add_inputs(self, modes: Sequence[_Mode], axes: Axes) -> dict[str, str]:
-        """Returns our name for each of PyTorch's symbols. Two texts may differ in length, whatever the example."""
+        """Declares the inputs, and returns our name for each of PyTorch's symbols. Two texts may differ in length."""
         sizes: dict[str, str] = {}
         examples: dict[str, int] = {}
         for (name, tensor), value in zip(self.call.inputs.items(), modes[0].graph.inputs, strict=True):
@@ -235,7 +239,7 @@ class _Assembly:
                 declared.shape.dim.add(**known)
 
     def _add_bounds(self, target: pb.GraphProto, name: str, prefix: str) -> str:
-        """Has sizes fail for which the module would have taken another branch. Returns the checked input."""
+        """Adds nodes that fail for sizes at which the module would branch otherwise. Returns the checked input."""
         checked = name
         for axis, (_, least, most) in self.bounds.get(name, {}).items():
             label = f"{prefix}{name} was traced for {least or 1} to {most or 'any number'} on axis {axis}"

@@ -20,7 +20,7 @@ _IMAGE_RANK = 4
 
 @dataclass(frozen=True)
 class Call:
-    """`run` takes tensors like `inputs` and calls `module`. `attempts` are tried in order, the most dynamic first."""
+    """A call of `module`, made by `run` on tensors like `inputs`. The `attempts` come most dynamic first."""
 
     module: torch.nn.Module
     inputs: Mapping[str, torch.Tensor]
@@ -47,14 +47,14 @@ class Call:
         return cls(module, inputs, run, [axes, {name: {0: BATCH} for name in inputs if axes[name]}])
 
     def batched(self) -> Call:
-        """With a batch of one doubled, since PyTorch takes every size of 1 for a constant."""
+        """The call with a batch of one doubled, since PyTorch takes every size of 1 for a constant."""
         if any(tensor.ndim and len(tensor) != 1 for tensor in self.inputs.values()):
             return self
         return replace(self, inputs={name: torch.cat([x, x]) if x.ndim else x for name, x in self.inputs.items()})
 
 
 def _likely_axes(name: str, tensor: torch.Tensor) -> dict[int, str]:
-    """Those that the module fixes, such as its features, become numbers as it is traced. Images keep their size."""
+    """Guesses which axes vary. Tracing makes numbers of those that the module fixes, and images keep their size."""
     names = [BATCH, SEQUENCE, f"{name}_2"] if tensor.ndim < _IMAGE_RANK else [BATCH]
     return dict(enumerate(names[: tensor.ndim]))
 
@@ -97,7 +97,7 @@ def _replacing(item: Any, tensors: Mapping[str, torch.Tensor], path: str = "") -
 
 
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:
-    """Named as `capture` names them. What is no tensor is left out."""
+    """Names a module's outputs as `capture` does. What is no tensor is left out."""
     if hasattr(result, "_asdict"):
         result = result._asdict()
     elif isinstance(result, list | tuple):

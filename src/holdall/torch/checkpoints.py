@@ -31,6 +31,8 @@ _EXPORTER_BYTES = 600 * MIB
 
 
 class PretrainedFiles(NamedTuple):
+    """A Transformers model's folder, with its task, its companions and the files of its weights."""
+
     folder: str
     task: str
     metadata: Metadata
@@ -39,13 +41,13 @@ class PretrainedFiles(NamedTuple):
 
     @property
     def converting_bytes(self) -> int:
-        """Weights in a narrower type are held as they are stored, too, while they are widened."""
+        """The memory that converting takes. Narrow weights are held as stored, too, while they are widened."""
         stored_bytes = sum(file.stat().st_size for file in self.files)
         return _EXPORTER_BYTES + self.float_bytes + stored_bytes * (stored_bytes < self.float_bytes)
 
 
 def find_checkpoint(name: str, task: str | None) -> PretrainedFiles | None:
-    """None for a model file, or for a folder or repository that has no such weights."""
+    """Finds a Transformers model's files. A model file, or a place with no such weights, gives None."""
     if task not in (None, *TASKS):
         raise InputError(f"there is no task {task!r}; choose from {', '.join(TASKS)}")
     on_hub = hub_name(name)

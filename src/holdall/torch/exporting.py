@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def from_torch(module: Any, example_inputs: Any) -> Model:
-    """A model with a copy of the module's weights, under the names of its `state_dict`.
+    """Converts a PyTorch module to a `Model` with a copy of its weights, under the names of its `state_dict`.
 
     It runs as `module.eval()` does, and trains as the module does in its present mode, with dropout and batch
     statistics if those are on. The batch and the sequence length are dynamic where the module allows.
@@ -36,7 +36,7 @@ def require_exporter(purpose: str, *others: str) -> None:
 
 
 def reopened(writer: ModelWriter, what: str) -> Model:
-    """Through a file without a name, so that the weights can be streamed like those of any loaded model."""
+    """Loads a written model through a nameless file, so that its weights can be streamed like any others."""
     import tempfile
 
     try:

@@ -49,7 +49,7 @@ def require_same_gradients(call: Call, trace: Trace) -> None:
 
 @contextmanager
 def _keeping_buffers(module: torch.nn.Module) -> Iterator[None]:
-    """A module that changes one in eval mode is refused later, and has to be left as it was."""
+    """Restores a module's buffers. One that changes them in eval mode is refused later, and must stay as it was."""
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     try:
         yield
@@ -76,7 +76,7 @@ def _custom_steps(outputs: Sequence[torch.Tensor]) -> Iterator[str]:
 
 
 def _gradients(outputs: Sequence[torch.Tensor], weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Of the same random mixture of the outputs at each call."""
+    """The weights' gradients of a random mixture of the outputs, which is the same at each call."""
     generator, leaves = torch.Generator().manual_seed(0), list(weights)
     mixtures = [(y, torch.randn(y.shape, generator=generator).to(y)) for y in outputs]
     if not (terms := [(y * mixture).sum() for y, mixture in mixtures if y.requires_grad]):

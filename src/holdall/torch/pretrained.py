@@ -27,7 +27,7 @@ _OFFSET = 2  # Some models count their positions from there.
 
 
 def exported(checkpoint: PretrainedFiles, tell: Callable[[str], None]) -> ModelWriter:
-    """With all that can be traced of the model's cache and its dropout. `tell` hears of what is given up."""
+    """Exports a model with all that can be traced of its cache and its dropout. `tell` hears of what is given up."""
     with quietly():
         model, fresh = _loaded(checkpoint)
     if fresh:
@@ -61,7 +61,7 @@ def _best_file(model: Any, checkpoint: PretrainedFiles, tell: Callable[[str], No
 
 
 def _exported_call(call: Call, checkpoint: PretrainedFiles, omissions: list[str]) -> Exported:
-    """With dropout, or else without it, which is added to `omissions`."""
+    """Exports a call with dropout, or else without it, which is added to `omissions`."""
     call.module.train()
     try:
         return onnx_file(call, checkpoint.metadata, or_fixed=False)
@@ -103,7 +103,7 @@ def _loaded(checkpoint: PretrainedFiles) -> tuple[Any, list[str]]:
 
 
 def _has_a_head(model: Any) -> bool:
-    """An encoder and decoder with a head makes the decoder's inputs itself."""
+    """Whether a model has a head. An encoder and decoder with one makes the decoder's inputs itself."""
     return model.base_model is not model
 
 
@@ -127,7 +127,7 @@ def _layers(cache: Any) -> list[dict[str, torch.Tensor]]:
 
 
 def _with_cache(model: Any, plain: Mapping[str, torch.Tensor]) -> Call:
-    """Raises InputError for a model that remembers something else than keys and values."""
+    """Makes a call that takes and gives keys and values. A model that remembers more raises InputError."""
     tokens = plain[TOKENS]
     try:
         with torch.no_grad(), quietly():
@@ -163,7 +163,7 @@ def _with_cache(model: Any, plain: Mapping[str, torch.Tensor]) -> Call:
 def _require_same_continuation(
     model: Any, run: Callable[[Mapping[str, torch.Tensor]], Any], given: Mapping[str, torch.Tensor]
 ) -> None:
-    """A model with another state beside its keys and values may take a cache of those alone, and forget the rest."""
+    """Refuses a model that has another state beside its keys and values, and would silently forget it."""
     tokens = torch.randint(model.get_input_embeddings().weight.shape[0], (_EXAMPLES, _PAST_LENGTH + _LENGTH))
     try:
         with torch.no_grad(), quietly():

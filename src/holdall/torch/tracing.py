@@ -30,7 +30,7 @@ class Extent(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """The program returns the `outputs`, and then each of the module's buffers as the call leaves it."""
+    """A traced program, which returns the `outputs` and then each of the module's buffers as the call leaves it."""
 
     program: Any
     outputs: list[str]
@@ -39,7 +39,7 @@ class Trace(NamedTuple):
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporter warns of much that has no bearing on a module, and prints whole graphs when it fails."""
+    """Silences the exporter, which warns of much that has no bearing, and prints whole graphs when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -93,7 +93,7 @@ def _extents(program: Any, names: Sequence[str]) -> dict[tuple[str, int], Extent
 
 
 def _extent(size: Any, sizes: Any) -> Extent | None:
-    """None unless the trace holds for a whole range. It does not where the module asks if a length is even."""
+    """The range of sizes for which a trace holds, or None if it is no range, as when the length must be even."""
     if not size.free_symbols or any(size.coeff(symbol) != 1 for symbol in size.free_symbols):
         return None
     if not size.is_symbol:
@@ -106,7 +106,7 @@ def _extent(size: Any, sizes: Any) -> Extent | None:
         return all(each.subs(size, number) for each in conditions)
 
     def is_beyond(number: int) -> bool:
-        """PyTorch also notes single sizes at which only the layout of a tensor would differ."""
+        """Whether the trace ends before this size. At a lone failing one, only a tensor's layout would differ."""
         return not holds(number) and not holds(number + 1)
 
     if least <= SMALLEST_TRACED or holds(least - 1):  # The second is so for a sum of two sizes.
@@ -123,7 +123,7 @@ def _extent(size: Any, sizes: Any) -> Extent | None:
 
 
 def refusal(error: BaseException) -> InputError:
-    """The exporter wraps the reason in pages of advice."""
+    """Makes one line of the reason why an export failed, which the exporter wraps in pages of advice."""
     while error.__cause__ and type(error).__module__.startswith("torch.onnx"):
         error = error.__cause__
     return InputError(f"PyTorch cannot export the module with these inputs: {summary(error)}")

@@ -27,7 +27,7 @@ _STOP_GRADIENT = getattr(torch.ops, DOMAIN).stop_gradient.default
 
 
 def translated(program: Any) -> ir.Model:
-    """Nothing is folded or merged into a weight, so each keeps its name and layout."""
+    """Translates a program to ONNX. Nothing is folded into a weight, so each keeps its name and layout."""
     _mark_stopped_gradients(program.graph_module)
     table = {
         _STOP_GRADIENT: _stopped,
@@ -69,14 +69,14 @@ def _simplify(model: ir.Model) -> None:
 
 
 def _scoped_name(node: ir.Node) -> str:
-    """Such as `layer1.0.conv1/Conv`."""
+    """Names a node after its module, as in `layer1.0.conv1/Conv`."""
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
     path = scopes[-2].partition(".")[2] if len(scopes) > 1 else ""
     return f"{path}/{node.op_type}" if path else node.op_type
 
 
 def _mark_stopped_gradients(module: Any) -> None:
-    """The results of `detach` and of `no_grad` blocks, which the exporter would treat like any other."""
+    """Marks the results of `detach` and of `no_grad` blocks, which the exporter would treat like any other."""
     graph = module.graph
     for node in list(graph.nodes):
         stopped = [node] if node.target in (_aten.detach.default, _aten.detach_.default) else []
@@ -95,7 +95,7 @@ def _mark_stopped_gradients(module: Any) -> None:
 
 
 def _is_in_place(node: Any) -> bool:
-    """Such a reader must keep the tensor itself, which may be a buffer."""
+    """Whether a node writes to its operand. It must then keep the tensor itself, which may be a buffer."""
     return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
 
 
@@ -129,7 +129,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, training: bool, momentum: float,
 def _tracking_batch_norm(
     x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
 ) -> Any:
-    """PyTorch tracks the unbiased variance, where ONNX tracks the biased one."""
+    """Translates a batch norm that tracks the unbiased variance, as PyTorch does and ONNX does not."""
     y, mean, variance = _normalized(x, weight, bias, eps)
     count = op.CastLike(op.Div(op.Size(x), op.Size(running_mean)), x)
     unbiased = op.Mul(variance, op.Div(count, op.Sub(count, 1.0)))

@@ -1,4 +1,4 @@
-"""A new output layer, for a model that scores other classes or none."""
+"""A new output layer, for a model that predicts other classes or none."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ class OutputLayer(NamedTuple):
 
 
 def output_layer(graph: Graph, kind: Kind) -> OutputLayer | None:
+    """Finds the linear layer that makes a graph's prediction, if it ends in one."""
     if kind == Kind.FEATURES:  # Its last layer is part of the encoder.
         return None
     prediction = value = graph.outputs[prediction_name(graph)]
@@ -55,7 +56,7 @@ def output_layer(graph: Graph, kind: Kind) -> OutputLayer | None:
 
 
 def head_weights(model: Model) -> list[str]:
-    """The weights of the layer that scores a model's classes. A language model has none."""
+    """The weights of the layer that makes a model's class logits. A language model has none."""
     kind = describe(model).kind
     layer = output_layer(model.graph, kind)
     return layer.weights if layer and kind != Kind.LANGUAGE else []
@@ -64,7 +65,7 @@ def head_weights(model: Model) -> list[str]:
 def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
     """The model with a fresh linear layer in place of its last one, or after its output if it ends in none.
 
-    Features of positions or pixels are pooled first, unless `pool` is "none". Without a `pool`, a model that scored
+    Features of positions or pixels are pooled first, unless `pool` is "none". Without a `pool`, a model that predicted
     classes at each position still does, and any other takes the mean.
     """
     graph, output, kind = model.graph, prediction_name(model.graph), describe(model).kind
@@ -107,7 +108,7 @@ def _trunk(graph: Graph, kind: Kind) -> Graph:
 
 
 def _free_prefix(trunk: Graph, old_weight: str) -> str:
-    """The old layer's name, where it had one."""
+    """Names the new layer: as the old one if that had a name, and unlike any other weight."""
     prefix = old_weight.removesuffix(".weight") if old_weight.endswith(".weight") else "classifier"
     while any(name.startswith(f"{prefix}.") for name in trunk.parameters):
         prefix = f"{prefix}_new"

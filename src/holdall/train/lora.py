@@ -27,7 +27,7 @@ from holdall.train.fresh import fresh_weight
 
 
 class Adapter(NamedTuple):
-    """The names of the factors, which are [rows, rank] and [rank, all the weight's other axes]."""
+    """The names of one weight's two factors, which are [rows, rank] and [rank, all the weight's other axes]."""
 
     left: str
     right: str
@@ -47,7 +47,7 @@ def _applied(node: Node) -> tuple[Value, bool] | None:
 
 
 def adaptable(graph: Graph) -> dict[str, bool]:
-    """The weights that only such layers read, so not a tied embedding; and whether their rows are outputs."""
+    """The weights that only linear layers and convolutions read, and for each whether its rows are outputs."""
     uses = graph.use_counts()
     layers: defaultdict[Value, list[Node]] = defaultdict(list)
     rows_are_outputs = {}
@@ -69,7 +69,7 @@ def matrix_shape(weight: Weight) -> tuple[int, int]:
 
 
 class Adapters:
-    """As in PEFT, factor A meets the input and is random, and B starts at zero, so that the model is unchanged."""
+    """The factors of all adapted weights. As in PEFT, A meets the input and is random, and B starts at zero."""
 
     def __init__(self, store: Weights, rows_are_outputs: Mapping[str, bool], rank: int, key: int) -> None:
         self.of: dict[str, Adapter] = {}

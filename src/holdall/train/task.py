@@ -30,7 +30,7 @@ FRESH_KEYS = 1 << 40  # How far the keys of new weights lie from those of dropou
 
 
 class Task:
-    """`model` is the one that is saved. `working` is the one that is trained: it has the adapters, apart."""
+    """A model prepared for training. `model` is the one that is saved, and `working`, with any adapters, trains."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Task:
 
     @property
     def judged(self) -> Model:
-        """Like `working`, but as it would be served: a file's own dropout is off, and its statistics are fixed."""
+        """The model to evaluate: `working` as it would be served, with a file's dropout off and statistics fixed."""
         served = without_cache(self.model)
         return self.adapters.added_to(served) if self.adapters else served
 
@@ -79,7 +79,7 @@ class Task:
 
     @property
     def seeded_key(self) -> Weights:
-        """In place of the model's own key for dropout, if there is a seed."""
+        """The key for dropout that takes the place of the model's own, if there is a seed."""
         if self._seed is None:
             return {}
         key = HeldWeight(np.array(key_of_seed(self._seed), np.int64))
@@ -92,7 +92,7 @@ class Task:
             describe(self.model).require_causal(options, "causal_lm", way_out)
 
     def tuned(self, weights: Weights, loss: str) -> Model:
-        """`model` with the numbers that `working` has come to, and declaring what the loss has made of it."""
+        """The model to save: `model` with the trained numbers, and declaring what the loss has made of it."""
         store = {name: weights[name] for name in self.model.store}
         model = replace(self.model, store=store | self.adapters.merged(weights) if self.adapters else store)
         if loss == "causal_lm":

@@ -39,9 +39,9 @@ def stored(node: Node, described: Callable[[Graph], dict[str, Any]]) -> Stored:
     carried = [*primitive.graphs[0].inputs.values()][: primitive.carried]
     outer = names_in(*(size for value in node.inputs for size in value.type.shape))
     changing = tuple(size for x in carried for size in x.type.shape if is_measured(size) and names_in(size) - outer)
-    turns = [y.type.shape[0] for y in node.outputs[primitive.carried :] if y.type.shape[0] not in primitive.measures]
+    counts = [y.type.shape[0] for y in node.outputs[primitive.carried :] if y.type.shape[0] not in primitive.measures]
     attributes |= {"carried": primitive.carried, "changing": _places(carried, changing)}
-    return Stored("loop", attributes | {"turns": [*map(encoded_size, turns[:1])]}, node.inputs, node.outputs)
+    return Stored("loop", attributes | {"turns": [*map(encoded_size, counts[:1])]}, node.inputs, node.outputs)
 
 
 def _places(values: Sequence[Value], sizes: Shape) -> dict[str, list[int]]:
@@ -57,7 +57,7 @@ def _named(places: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Di
 def built(
     op: str, given: Attributes, inputs: Sequence[Tensor], names: MutableMapping[str, Dim], body: Body
 ) -> list[Tensor]:
-    """The node's results. `names` gains the sizes that it measures."""
+    """Builds a stored branch, loop or measure, and returns its results. `names` gains the sizes that it measures."""
     if op == "measure":
         (x,), new = inputs, {name: symbol(new_name()) for name in given.take("names", list)}
         if product(x.shape) != len(new) or x.dtype.kind == "f":
@@ -78,7 +78,7 @@ def built(
     if op == "cond":
         results = branched(condition, [trace, trace], site)
     else:
-        turns, axes = given.sizes("turns"), {(index, axis) for index, axis in changing.values()}
-        results = looped(condition, trace, operands[:count], site, lambda: next(iter(turns), None), axes)
+        counts, axes = given.sizes("turns"), {(index, axis) for index, axis in changing.values()}
+        results = looped(condition, trace, operands[:count], site, lambda: next(iter(counts), None), axes)
     names.update(_named(given.take("names", dict), results))
     return results

@@ -58,7 +58,7 @@ def _window(window: Window) -> dict[str, Any]:
 
 
 def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str, Any]] | None:
-    """The operator and its attributes, or None for a primitive that has to be spelt out in others."""
+    """A primitive's operator and attributes, or None for one that has to be spelt out in others."""
     match primitive:
         case Bilinear(relu=relu) if relu or input_count > 2:
             return None

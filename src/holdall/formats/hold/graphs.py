@@ -28,6 +28,8 @@ DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, R
 
 
 class GraphReader:
+    """Builds graphs from their JSON descriptions, over the tensors of one file."""
+
     def __init__(self, tensors: Weights) -> None:
         self._tensors = tensors
         self._constants: dict[str, Array] = {}  # One copy of a tensor, however many nodes name it.
@@ -117,7 +119,7 @@ def conditions(described: Any, names: Mapping[str, Dim], key: str = "conditions"
 
 
 def _assume(described: Any, names: Mapping[str, Dim], key: str) -> None:
-    """One that is false already stays, to be refused if a run comes that way."""
+    """Records the conditions under `key`. One that is false already stays, to be refused if a run comes that way."""
     listed = conditions(described, names, key) if key in described else ()
     sizes.assume(each for each in listed if not (isinstance(each.difference, int) and each.holds({})))
 

@@ -48,11 +48,11 @@ class HoldModel:
         return Loaded(source, self.weights, self.metadata)
 
     def graph_for(self, shapes: Mapping[str, Shape]) -> Graph:
-        """With the sizes bound, as an empty batch needs them."""
+        """Builds the graph with its sizes bound, as an empty batch needs them."""
         return self._bound(json.loads(self._graph_text), shapes)
 
     def training_graph(self, shapes: Mapping[str, Shape] | None = None) -> Graph:
-        """With dropout and batch statistics. Without `shapes`, it takes the inputs that `graph` does."""
+        """Builds the graph that trains. Without `shapes`, it takes the inputs that `graph` does."""
         declared = {name: value.type.shape for name, value in self.graph.inputs.items()}
         with self._reading():
             described = self._described(self._training_text)

@@ -30,7 +30,7 @@ def _joined(operation: str, operands: list[Any]) -> Any:
 
 
 def decoded_size(stored: Any, names: Mapping[str, Dim]) -> Dim:
-    """`names` says what each named dimension stands for."""
+    """Reads a size from its JSON. `names` says what each named dimension stands for."""
     size: Dim
     match stored:
         case int() if not isinstance(stored, bool):

@@ -41,7 +41,7 @@ _NOT_FINITE = ("inf", "-inf", "nan")
 
 
 def require(condition: bool, problem: str, *shown: object) -> None:
-    """What is `shown` goes into the braces of `problem`, and only if it fails, since showing a type is slow."""
+    """Raises InputError unless the condition holds. Only then is `problem` filled in, since showing types is slow."""
     if not condition:
         raise InputError(problem.format(*shown))
 
@@ -281,5 +281,5 @@ _VERSIONS |= {CONSTANT: 1, **dict.fromkeys(STAGE_OPERATORS, 2)}
 
 
 def oldest_vocabulary(operators: Iterable[str]) -> int:
-    """A file states no later version than it needs, so that an earlier Holdall reads it if it can."""
+    """The first version that has all these operators. A file states it, so that an earlier Holdall may read it."""
     return max((_VERSIONS[name] for name in operators), default=1)

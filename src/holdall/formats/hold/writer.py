@@ -31,7 +31,7 @@ _LEAST_PANEL_BYTES = 64 << 10  # A smaller matrix is packed from the cache, in n
 
 
 class HoldWriter:
-    """A file with these tensors, in their order. Those that have `panels` are stored so."""
+    """Writes a .hold file with these tensors, in their order. Those that have `panels` are stored so."""
 
     def __init__(self, tensors: Weights, panels: Mapping[str, Panels], notes: Mapping[str, str]) -> None:
         self._tensors, self._panels = tensors, panels
@@ -59,7 +59,7 @@ def hold_writer(
     describer = _Describer()
     graphs = {hold.GRAPH_KEY: graph, **({hold.TRAINING_KEY: training} if training else {})}
     described = {key: _json(describer.described(each, weights)) for key, each in graphs.items()}
-    # The format allows no gaps, so the sizes that keep the next tensor best aligned go first.
+    # The format allows no padding, so the sizes that keep the next tensor best aligned go first.
     tensors = dict(sorted(describer.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
     panels = describer.panels()
     layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()}
@@ -119,7 +119,7 @@ class _Describer:
         }
 
     def panels(self) -> dict[str, Panels]:
-        """For the large matrices that only products read, as their right factor and all the same way round."""
+        """Chooses panels for the large matrices that only products read, as right factor and the same way round."""
         return {
             key: panels
             for key, readings in self._readings.items()
@@ -133,7 +133,7 @@ class _Describer:
         return {**described, "outputs": [numbers[value] for value in graph.outputs.values()]}
 
     def _nodes_and_conditions(self, graph: Graph) -> tuple[dict[str, Any], dict[Value, int]]:
-        """And the number of each value."""
+        """Describes a graph's nodes and conditions, and returns that with the number of each value."""
         nodes = self._needed_nodes(graph)
         values = [*graph.inputs.values(), *(each.value for each in graph.parameters.values())]
         values += [value for _, node in nodes for value in node.outputs]
@@ -148,7 +148,7 @@ class _Describer:
         return described, numbers
 
     def _needed_nodes(self, graph: Graph) -> list[tuple[str, Stored]]:
-        """Without those that only make operands which the vocabulary leaves out."""
+        """Lists the nodes to store, without those that only make operands which the vocabulary leaves out."""
         needed: set[Value] = set(graph.results)
         nodes = []
         for node in reversed(graph.nodes):

@@ -65,14 +65,14 @@ class Buffers:
 
 
 def _role(op_type: str, index: int, is_early: bool) -> str:
-    """Layers add their parameters and multiply by them. What is subtracted or divided by is a statistic."""
+    """What a node uses an operand as. Layers add and multiply; what is subtracted or divided by is a statistic."""
     if op_type in ("Sub", "Div") and index == 1:
         return "statistic"
     return "input scaling" if is_early else "layer"
 
 
 def _is_sinusoidal(weight: Weight) -> bool:
-    """Whether it is a table of the sines and cosines of positions, side by side or in turns."""
+    """Whether a weight is a table of the sines and cosines of positions, side by side or interleaved."""
     width = typical(weight.type.shape[-1])
     if width % 2 or not 4 <= width <= _SAMPLED_ELEMENTS or weight.nbytes < 4 * width * weight.type.dtype.itemsize:
         return False
@@ -85,7 +85,7 @@ def _is_sinusoidal(weight: Weight) -> bool:
 
 
 def _is_binary_mask(weight: Weight) -> bool:
-    """Whether it is a triangle of ones. Training may start from other such patterns, as from the identity."""
+    """Whether a weight is a triangle of ones. Training may start from other such patterns, as from the identity."""
     *_, rows, columns = 1, 1, *map(typical, weight.type.shape)
     if rows != columns or not 2 < rows <= _SAMPLED_ELEMENTS:
         return False

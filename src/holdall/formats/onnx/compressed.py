@@ -23,7 +23,7 @@ def stored_type(tensor: pb.TensorProto) -> ValueType:
 
 
 def decoded(stored: Tensor, tensor: pb.TensorProto) -> Tensor:
-    """Halves become float32, and so do 4-bit integers, which only DequantizeLinear may read."""
+    """Decodes stored halves or 4-bit integers to float32. Only DequantizeLinear may read the latter."""
     if tensor.data_type in HALVES:
         return widened(stored, HALVES[tensor.data_type])
     if tensor.data_type not in NIBBLES:

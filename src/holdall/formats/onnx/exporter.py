@@ -20,6 +20,7 @@ from holdall.formats.decomposition import lowered
 from holdall.formats.onnx.factors import fold_transposes
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb, subgraphs
+from holdall.formats.onnx.structure import drop
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.io.payloads import Payload
 from holdall.ir.graph import Graph, Node, Value
@@ -140,7 +141,7 @@ class Exporter:
         return outputs
 
     def add_inner(self, graph: Graph, operands: Sequence[str], carried: int | None) -> None:
-        """A branch, or a body that carries so many values."""
+        """Fills `target` with a branch, or with a loop body that carries so many values."""
         self.target.name, inputs = self.unique(self.label), [*graph.inputs.values()]
         self.names.update(zip(inputs, operands, strict=True))
         if carried is not None:
@@ -215,7 +216,7 @@ class Exporter:
         return self.made[sizes]
 
     def more_outputs(self, count: int) -> list[str]:
-        """Of the latest node."""
+        """Adds so many outputs to the latest node, and returns their names."""
         names = [self.unique(self.label) for _ in range(count)]
         self.target.node[-1].output.extend(names)
         return names
@@ -298,7 +299,7 @@ class Exporter:
         return self.node("ScatterND", table, points, updates, reduction=reduction)
 
     def recurrence(self, recur: Recur, inputs: Sequence[Value]) -> list[str]:
-        """The input has met its weight already, so ONNX's operator is given the identity in that place."""
+        """Exports an LSTM or GRU. Its input has met its weight already, so ONNX's operator gets the identity."""
         projected, weight, bias, *states = (self.names[value] for value in inputs)
         gates, units = inputs[1].type.shape
         identity = self.node("EyeLike", self.node("ConstantOfShape", self.sizes(gates, gates)))
@@ -320,9 +321,9 @@ class Exporter:
 
 
 def _drop_unread(graph: pb.GraphProto) -> set[str]:
-    """Our primitives have operands, such as a table's row numbers, that ONNX's operators do without.
+    """Drops what no output needs, and returns the names that are read.
 
-    It returns the names that are read.
+    Our primitives have operands, such as a table's row numbers, that ONNX's operators do without.
     """
     needed = {output.name for output in graph.output}
     for index in reversed(range(len(graph.node))):
@@ -330,9 +331,7 @@ def _drop_unread(graph: pb.GraphProto) -> set[str]:
             del graph.node[index]
         else:
             needed.update(graph.node[index].input, *map(_drop_unread, subgraphs(graph.node[index].attribute)))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in needed:
-            del graph.initializer[index]
+    drop(graph.initializer, lambda tensor: tensor.name not in needed)
     return needed
 
 

@@ -10,10 +10,9 @@ from collections.abc import Iterator, MutableSequence, Sequence
 
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
 from holdall.formats.onnx.schema import TRANSPOSE_KEY, as_dict, pb
-from holdall.formats.onnx.structure import names_read, names_read_in
+from holdall.formats.onnx.structure import drop, namer, names_read, names_read_in
 from holdall.formats.onnx.training import training_info
 from holdall.formats.onnx.writer import ModelWriter
-from holdall.ops.builder import GraphBuilder
 
 
 def _graphs(model: pb.ModelProto) -> list[pb.GraphProto]:
@@ -30,18 +29,9 @@ def _is_standard(node: pb.NodeProto, op_type: str) -> bool:
     return node.op_type == op_type and not node.domain and len(node.output) == 1
 
 
-def _namer(model: pb.ModelProto) -> GraphBuilder:
-    namer = GraphBuilder()
-    for graph in _graphs(model):
-        names = {each.name for each in (*graph.input, *graph.initializer)}.union(names_read_in(graph))
-        for name in names.union(*((node.name, *node.output) for node in graph.node)):
-            namer.unique(name)
-    return namer
-
-
 class _Folding:
     def __init__(self, writer: ModelWriter) -> None:
-        self.writer, self.main, self.unique = writer, writer.model.graph, _namer(writer.model).unique
+        self.writer, self.main, self.unique = writer, writer.model.graph, namer(_graphs(writer.model))
         fed = {each.name for each in self.main.input}
         self.matrices = {
             tensor.name: tensor
@@ -91,7 +81,7 @@ class _Folding:
 
 
 def fold_transposes(writer: ModelWriter) -> ModelWriter:
-    """Edits the writer's model, for the weights that Holdall marked. A tied embedding is then stored both ways."""
+    """Stores Holdall's marked weights as products read them. A tied embedding is then stored both ways."""
     folding, graphs = _Folding(writer), _graphs(writer.model)
     if not folding.matrices:
         return writer
@@ -104,9 +94,7 @@ def fold_transposes(writer: ModelWriter) -> ModelWriter:
     places = {tensor.name: index for index, tensor in enumerate(tensors)}
     places |= {stored: places[name] for name, stored in folding.transposes.items()}
     tensors.sort(key=lambda tensor: places[tensor.name])
-    for index in reversed(range(len(tensors))):
-        if tensors[index].name in folding.transposes and tensors[index].name not in kept:
-            del tensors[index]
+    drop(tensors, lambda tensor: tensor.name in folding.transposes and tensor.name not in kept)
     return writer
 
 
@@ -119,13 +107,13 @@ def unfold_transposes(model: pb.ModelProto) -> None:
     marked = [(index, x) for index, x in enumerate(main.initializer) if TRANSPOSE_KEY in as_dict(x.metadata_props)]
     if not marked:
         return
-    namer, stored = _namer(model), {tensor.name: tensor for tensor in main.initializer}
+    unique, stored = namer(_graphs(model)), {tensor.name: tensor for tensor in main.initializer}
     ports, matrices = {each.name for each in main.input}, {}
     for index, tensor in reversed(marked):
         name = str(as_dict(tensor.metadata_props)[TRANSPOSE_KEY])
         twin, is_matrix = stored.get(name), len(tensor.dims) == 2 and tensor.name not in ports
         is_matrix &= tensor.data_type == pb.TensorProto.FLOAT
-        if is_matrix and twin is None and namer.unique(name) == name:
+        if is_matrix and twin is None and unique(name) == name:
             matrices[tensor.name], tensor.name, tensor.dims[:] = name, name, tensor.dims[::-1]
         elif is_matrix and twin and _is_plain_twin(twin, tensor):
             matrices[tensor.name] = name
@@ -144,9 +132,7 @@ def unfold_transposes(model: pb.ModelProto) -> None:
 
 def unmark(tensor: pb.TensorProto) -> None:
     """Says that a tensor holds its own numbers, row by row."""
-    for index in reversed(range(len(tensor.metadata_props))):
-        if tensor.metadata_props[index].key == TRANSPOSE_KEY:
-            del tensor.metadata_props[index]
+    drop(tensor.metadata_props, lambda each: each.key == TRANSPOSE_KEY)
 
 
 def _is_plain_twin(twin: pb.TensorProto, tensor: pb.TensorProto) -> bool:

@@ -26,6 +26,8 @@ _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
 class OnnxFile:
+    """Parses an ONNX file, and opens its tensors and the files of its external data."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.files = {wire.SAME_FILE: open_model_file(self.path)}
@@ -42,7 +44,7 @@ class OnnxFile:
                 raise self.error("is damaged: it has names that are not UTF-8 text")
             structure.require_bounded(model)
             structure.sort_nodes(model)
-        except (wire.OverLimit, structure.Tangled) as error:
+        except (wire.OverLimit, structure.BadStructure) as error:
             raise self.error(str(error)) from None
         return model
 

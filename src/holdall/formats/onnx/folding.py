@@ -82,7 +82,7 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def depends_on_data(tensor: Tensor) -> bool:
-    """False for a tensor that would be known if the inputs' sizes were numbers."""
+    """Whether a tensor would be unknown even if the inputs' sizes were numbers."""
     return not is_known(tensor) and needs_run(tensor.value)
 
 
@@ -142,7 +142,7 @@ def _worked_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] 
 
 
 class Folder:
-    """Passes to `builder` the primitives that it cannot work out."""
+    """Works out the primitives whose operands are known, and passes the others to `builder`."""
 
     def __init__(self, builder: GraphBuilder, numbers: Mapping[str, int], counter: NodeCounter) -> None:
         self.builder, self.measurer, self.counter = builder, Measurer(numbers), counter
@@ -150,7 +150,7 @@ class Folder:
         self._placed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def inside(self, inner: Inner) -> Folder:
-        """For a branch or a body. One that is built again, for a run, counts its nodes from 0."""
+        """Makes the folder of a branch or a body. One that is built again, for a run, counts its nodes from 0."""
         is_rebuilt = inner.numbers != self.measurer.numbers
         return Folder(inner, inner.numbers, NodeCounter(self.counter.path) if is_rebuilt else self.counter)
 
@@ -188,7 +188,7 @@ class Folder:
 
 
 def folder() -> Folder:
-    """That of the graph that is being imported."""
+    """The `Folder` of the graph that is being imported."""
     interpreter = current()
     assert isinstance(interpreter, Folder)
     return interpreter

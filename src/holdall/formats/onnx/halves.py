@@ -86,7 +86,7 @@ def read_by(node: pb.NodeProto, inputs: Sequence[Tensor | None]) -> Sequence[Ten
 
 
 def _rounded(x: Tensor, fraction_bits: int, top_exponent: int) -> Tensor:
-    """To nearest, with ties to even. Each step is a sum or a product by a constant, so the gradient passes as it is."""
+    """Rounds to the nearest half, ties to even, by sums and constant factors, so the gradient passes as it is."""
     # The split below overflows in a type that has no more range than the half.
     x = x.astype(FLOAT64 if x.dtype == FLOAT64 or top_exponent > 100 else FLOAT32)
     spare_bits, least_normal = np.finfo(x.dtype).nmant - fraction_bits, 2.0 ** (1 - top_exponent)

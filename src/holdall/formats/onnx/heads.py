@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableSequence, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from holdall.formats.decomposition import lowered
 from holdall.formats.onnx.exporter import Exporter, Setting, declare
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
-from holdall.formats.onnx.schema import TYPE_CODES, as_dict, pb, subgraphs
+from holdall.formats.onnx.schema import TYPE_CODES, as_dict, pb
 from holdall.formats.onnx.standard import OLDEST_OPSET, standard_opset
+from holdall.formats.onnx.structure import drop, namer, nested_nodes
 from holdall.formats.onnx.training import PREFIX, training_info
 from holdall.formats.onnx.writer import ModelWriter
 from holdall.formats.source import Head
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import typical
 from holdall.ir.types import Array, ValueType
-from holdall.ops.builder import GraphBuilder
 
 # For the operators of a head that have changed: the opset before which these operands were attributes.
 _WERE_ATTRIBUTES = {"ReduceSum": (13, ["axes"]), "Unsqueeze": (13, ["axes"]), "Slice": (10, ["starts", "ends", "axes"])}
@@ -28,7 +27,7 @@ def splice_head(model: pb.ModelProto, trained: Mapping[str, Trained], head: Head
     It gives None, and leaves the model unusable, if the nodes do not show the old layer.
     """
     training = training_info(model)
-    _drop(model.training_info, lambda each: each != training)  # Any but our own would end in the old layer.
+    drop(model.training_info, lambda each: each != training)  # Any but our own would end in the old layer.
     modes = {"": model.graph} | ({PREFIX: training.algorithm} if training else {})
     updates = as_dict(training.update_binding) if training else {}
     features, needed = {}, set(updates)
@@ -38,7 +37,7 @@ def splice_head(model: pb.ModelProto, trained: Mapping[str, Trained], head: Head
         features[prefix] = found
         needed |= _keep_only(graph, found, updates.values())
     _drop_initializers(model.graph, needed)
-    unique, [name] = _namer(modes.values()), head.graph.outputs
+    unique, [name] = namer(modes.values()), head.graph.outputs
     stored = {each: _initializer(model.graph, unique(each), x.type) for each, x in head.weights.items()}
     for prefix, graph in modes.items():
         if (renamed := unique(output := prefix + name)) != output:
@@ -102,51 +101,27 @@ def _features(graph: pb.GraphProto, output: str, replaced: str | None, trained: 
     return features
 
 
-def _nested(nodes: Iterable[pb.NodeProto]) -> Iterator[pb.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node.attribute):
-            yield from _nested(graph.node)
-
-
 def _needed(nodes: Sequence[pb.NodeProto], results: Iterable[str]) -> set[str]:
     needed = set(results)
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
-            needed.update(name for inner in _nested([node]) for name in (*inner.input, *inner.output) if name)
+            needed.update(name for inner in nested_nodes([node]) for name in (*inner.input, *inner.output) if name)
     return needed
-
-
-def _drop(entries: MutableSequence[Any], is_unwanted: Callable[[Any], bool]) -> None:
-    for index in reversed(range(len(entries))):
-        if is_unwanted(entries[index]):
-            del entries[index]
 
 
 def _keep_only(graph: pb.GraphProto, features: str, outputs: Collection[str]) -> set[str]:
     """Drops all that neither `features` nor `outputs` need, and returns the names that they do."""
     needed = _needed(graph.node, [features, *outputs])
-    _drop(graph.node, lambda node: needed.isdisjoint(node.output))
-    _drop(graph.value_info, lambda each: each.name not in needed)
-    _drop(graph.output, lambda each: each.name not in outputs)
+    drop(graph.node, lambda node: needed.isdisjoint(node.output))
+    drop(graph.value_info, lambda each: each.name not in needed)
+    drop(graph.output, lambda each: each.name not in outputs)
     return needed
 
 
 def _drop_initializers(graph: pb.GraphProto, needed: set[str]) -> None:
     unread = {tensor.name for tensor in graph.initializer} - needed
     for entries in (graph.input, graph.initializer):
-        _drop(entries, lambda each: each.name in unread)
-
-
-def _namer(graphs: Iterable[pb.GraphProto]) -> Callable[[str], str]:
-    """Gives names that none of the graphs has."""
-    unique, taken = GraphBuilder().unique, set[str]()
-    for graph in graphs:
-        taken.update(name for node in _nested(graph.node) for name in (node.name, *node.output))
-        taken.update(each.name for each in (*graph.input, *graph.initializer))
-    for name in taken:
-        unique(name)
-    return unique
+        drop(entries, lambda each: each.name in unread)
 
 
 def _initializer(graph: pb.GraphProto, name: str, held: ValueType) -> str:
@@ -157,7 +132,7 @@ def _initializer(graph: pb.GraphProto, name: str, held: ValueType) -> str:
 
 
 def _rename(graph: pb.GraphProto, old: str, new: str) -> None:
-    for names in (names for node in _nested(graph.node) for names in (node.input, node.output)):
+    for names in (names for node in nested_nodes(graph.node) for names in (node.input, node.output)):
         names[:] = [new if name == old else name for name in names]
     for info in graph.value_info:
         info.name = new if info.name == old else info.name

@@ -33,7 +33,7 @@ def _large_constant(node: pb.NodeProto) -> pb.TensorProto | None:
 
 
 def hoist_weights(main: pb.GraphProto) -> None:
-    """A weight keeps its name, unless some other graph has a value of that name too."""
+    """Moves large tensors to the main graph. Each keeps its name, unless another graph has that name too."""
     if not (graphs := [*_within(main)]):
         return
     uses = Counter(name for graph in (main, *graphs) for name in _defined(graph))

@@ -22,7 +22,7 @@ from holdall.formats.onnx.halves import declared_as, half_code, read_by, typed_r
 from holdall.formats.onnx.node_limit import NodeCounter
 from holdall.formats.onnx.operators import OPERATORS
 from holdall.formats.onnx.operators.repeats import repeated
-from holdall.formats.onnx.operators.table import ABSENT, Operator, Several, Subgraph
+from holdall.formats.onnx.operators.table import ABSENT, Operator, Subgraph, TensorList
 from holdall.formats.onnx.parameters import TRAINABLE_KEY, Trained
 from holdall.formats.onnx.schema import DTYPES, MAX_NESTING, Undecided, Unsupported, as_dict, pb
 from holdall.formats.onnx.standard import (
@@ -48,7 +48,7 @@ from holdall.ops.tensor import Tensor
 
 # None stands for a value that a node failed to make. Its readers are checked, but not built.
 # An Unsupported stands for an optional output that is a problem only if something reads it.
-Values: TypeAlias = MutableMapping[str, Tensor | Several | Unsupported | None]
+Values: TypeAlias = MutableMapping[str, Tensor | TensorList | Unsupported | None]
 Inputs: TypeAlias = Mapping[str, ValueType | Array | Unsupported | str]  # A text names an earlier input to repeat.
 
 _NODES_PER_TRACE = 20  # What tracing a branch or body counts for. Each may be tried in several ways.
@@ -100,7 +100,7 @@ class Importer:
         self._nibbles: dict[int, Tensor] = {}  # The tensors of 4-bit integers, by identity.
 
     def build(self, inputs: Inputs, assumed: Mapping[str, Shape], defer: bool = False) -> Graph:
-        """The inputs keep their types, but the nodes see those in `assumed` under these shapes. An array is fixed.
+        """Imports the graph. Nodes see the inputs in `assumed` under those shapes, and an array as a constant.
 
         With `defer`, nodes that do not fit are left for a run to build, with its own sizes.
         """
@@ -123,7 +123,7 @@ class Importer:
                 if name in assumed and all(map(must_equal, tensor.shape, shape := bound(assumed[name], numbers))):
                     scope.values[name] = ops.reshape(tensor, shape)
             _declare_inputs(scope.values, self.model.graph)
-            first, stored = len(self.builder.nodes), dict[str, Tensor | Several | Unsupported | None]()
+            first, stored = len(self.builder.nodes), dict[str, Tensor | TensorList | Unsupported | None]()
             self._add_parameters(stored)
             scope.values.update({name: value for name, value in stored.items() if name not in inputs})
             self._decoding.update(self.builder.nodes[first:])
@@ -131,7 +131,7 @@ class Importer:
             for port in (*(each for each in self.model.graph.input if each.name in inputs), *self.model.graph.output):
                 if port.type.tensor_type.elem_type in (pb.TensorProto.BFLOAT16, *NIBBLES):
                     self.unsupported.add(f"{port.name!r} as an input or output, since NumPy lacks its element type")
-            if any(isinstance(result, Several) for result in results):
+            if any(isinstance(result, TensorList) for result in results):
                 self.unsupported.add("a sequence or an optional as an output")
             if self.unsupported:
                 raise self.file.error(f"needs what Holdall does not support: {'; '.join(sorted(self.unsupported))}")
@@ -143,7 +143,7 @@ class Importer:
         return replace(graph, rebuild=partial(_rebuilt, self.file, self.model, self.trained, inputs, assumed, numbers))
 
     def _unbuilt(self) -> list[Tensor]:
-        """The outputs as they are declared. The first import keeps every weight, for the imports that follow."""
+        """Makes stand-ins for the declared outputs. The first import keeps every weight, for those that follow."""
         site, weights = Site(MEASURED), list[Tensor]()
         types = [
             _declared(port, lambda axis, name=port.name: site.size(f"{name}.{axis}"))  # type: ignore[misc]
@@ -219,7 +219,7 @@ class Importer:
         return [self._lookup(name, scope) for name in outputs]
 
     def _attempt(self, node: pb.NodeProto, name: str, scope: _Scope) -> Sequence[Tensor | None] | None:
-        """Notes a failure and goes on, so that one error can list all that is unsupported."""
+        """Imports a node, or notes its failure and goes on, so that one error can list all that is unsupported."""
         try:
             return self._run_node(node, name, scope)
         except Unsupported as error:
@@ -321,7 +321,7 @@ class Importer:
         return self._run_nodes(function.node, function.output, scope, is_rebuilt)
 
     def _within(self, folder: Folder) -> Importer:
-        """One for a branch or a body, which notes its own failures."""
+        """Makes the importer of a branch or a body, which notes its own failures."""
         inner = copy.copy(self)
         inner.builder, inner.folder, inner.unsupported, inner._misfit = folder.builder, folder, set(), None
         if folder is not self.folder:
@@ -330,6 +330,8 @@ class Importer:
 
 
 class _Subgraph(Subgraph):
+    """A node's branch or body, with the values that it reads from the scope around it."""
+
     def __init__(self, importer: Importer, graph: pb.GraphProto, scope: _Scope) -> None:
         around = {name: scope.values[name] for name in names_read_in(graph) if name in scope.values}
         self._importer, self._graph, self._scope = importer, graph, scope._replace(values=around, depth=scope.depth + 1)
@@ -378,9 +380,9 @@ class _Subgraph(Subgraph):
         return traced
 
     def _moved_in(self, value: Any, inner: Inner, importer: Importer) -> Any:
-        """A weight goes in as it is stored, and is decoded inside, so that no copy of it is carried between stages."""
-        if isinstance(value, Several) and value is not ABSENT:
-            return Several(tuple(repeated(lambda each: self._moved_in(each, inner, importer), value.tensors)))
+        """Brings a value into an inner graph. A weight is decoded inside, so that stages carry no copy of it."""
+        if isinstance(value, TensorList) and value is not ABSENT:
+            return TensorList(tuple(repeated(lambda each: self._moved_in(each, inner, importer), value.tensors)))
         if not isinstance(value, Tensor) or value is _OMITTED:
             return value
         if is_known(value):

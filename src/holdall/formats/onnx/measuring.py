@@ -26,7 +26,7 @@ _DEEPEST_PART = 64  # Below so many reshapes and joins, a shape is measured as a
 
 
 def needs_run(value: Value) -> bool:
-    """False for a value that would be known if the inputs' sizes were numbers."""
+    """Whether a value would be unknown even if the inputs' sizes were numbers."""
     pending, seen, sizes = [value], set(), set[Dim]()
     while pending:
         value = pending.pop()
@@ -70,7 +70,7 @@ class Measurer:
         return Site(MEASURED + self._path, self.numbers)
 
     def role_of(self, tensor: Tensor) -> str:
-        """Its place among the node's inputs and what the operator has asked about, whether that was known or not."""
+        """Numbers a tensor by its place among the node's inputs and all else that the operator has asked about."""
         if not any(each is tensor for each in self._operands):
             self._operands.append(tensor)
         return str(next(index for index, each in enumerate(self._operands) if each is tensor))
@@ -81,7 +81,7 @@ class Measurer:
         return self._of(tensor.value, role, 0)
 
     def _of(self, value: Value, operand: str, first: int, depth: int = 0) -> list[Any]:
-        """It looks into a shape that was put together, so that the parts which were known stay so."""
+        """Lists a value's entries. It looks into a shape that was put together, so that known parts stay so."""
         if value not in self._entries:
             primitive, inputs = (value.node.primitive, value.node.inputs) if value.node else (None, ())
             entries: list[Any] = []

@@ -130,6 +130,8 @@ def _exporter_verdicts(graph: pb.GraphProto) -> tuple[dict[str, bool], dict[str,
 
 
 class _Parameters:
+    """The initializers that may train, as `find_parameters` splits, sets aside and ties them."""
+
     def __init__(self, file: OnnxFile, model: pb.ModelProto) -> None:
         self.graph, self.reach = model.graph, _Reach(model)
         self.reached = self._reached()
@@ -170,7 +172,7 @@ class _Parameters:
         self.separated.update((original, name))
 
     def split_identities(self) -> None:
-        """The legacy exporter stores equal weights once, and names each of the others with an Identity node.
+        """Parts the equal weights that the legacy exporter stores once, and names with Identity nodes.
 
         It does that too for what it folded anew at each call of one module, and those stay one weight.
         """
@@ -194,7 +196,7 @@ class _Parameters:
             del self.graph.node[index]
 
     def set_buffers_aside(self, buffers: Buffers) -> None:
-        """They are marked, so that they stay among the model's weights and a saved file says what they are."""
+        """Marks the buffers, so that they stay among the model's weights and a saved file says what they are."""
         for name in [x for x in self.weights if x not in self.settled and x not in self._recorded]:
             if buffers.has(name, self.weights[name]):
                 self.tensors[name].metadata_props.add(key=TRAINABLE_KEY, value="false")
@@ -203,7 +205,7 @@ class _Parameters:
                 del self.weights[name]
 
     def split_fresh(self) -> None:
-        """Weights that start as all 0 or all 1 arrive merged, so each use gets its own."""
+        """Gives each use of a weight of all 0 or all 1 its own copy, since such weights arrive merged."""
         uses = defaultdict(list)
         for node in self.graph.node:
             for index, name in enumerate(node.input if node.op_type not in ("Shape", "Size") else ()):
@@ -216,7 +218,7 @@ class _Parameters:
                     node.input[index] = copy
 
     def settle(self) -> None:
-        """A merged weight may have stood for statistics too. Each part is marked, so that a saved file stays apart."""
+        """Marks each part of a merged weight as trained or as a statistic, so that a saved file keeps them apart."""
         reached = self._reached()
         for name in self.separated:
             self.tensors[name].metadata_props.add(key=TRAINABLE_KEY, value=str(name in reached).lower())
@@ -256,7 +258,7 @@ class _Parameters:
 
 
 def _looks_learned(name: str, weight: Weight) -> bool:
-    """Scalars and masks are an exporter's constants."""
+    """Whether an initializer looks like a weight. Scalars and masks are an exporter's constants."""
     head = elements(weight, 0, 1024)
     lowest = head.min(initial=0)
     is_mask = lowest <= (_MASKED if (head == 0).any() else _FILL) and ((head == 0) | (head == lowest)).all()

@@ -50,7 +50,7 @@ class OnnxModel:
         drop_stale_training(self._model)
         hoist_weights(self._model.graph)
         self.trained, self._copies, self.buffers = find_parameters(self.file, self._model)
-        self.metadata = as_dict(self._model.metadata_props)
+        self.metadata: Mapping[str, str] = as_dict(self._model.metadata_props)
         self.training = training_info(self._model)
         self._open(fed=())
 
@@ -74,12 +74,12 @@ class OnnxModel:
             self.graph, pinned = self._unified(), False
         except InputError as error:
             self.graph, pinned = self._pinned(error), True
-        self.inputs = {
+        self.inputs: Mapping[str, TensorType] = {
             value.name: _as_declared(self.graph.inputs[value.name].type.public(), value)
             for value in self._model.graph.input
             if value.name in self.graph.inputs
         }
-        self.outputs = {
+        self.outputs: Mapping[str, TensorType] = {
             value.name: _as_declared(_output_type(value, self.graph.outputs[value.name].type, pinned), value)
             for value in self._model.graph.output
         }
@@ -101,10 +101,8 @@ class OnnxModel:
         headed._model = copy.deepcopy(self._model)
         if (added := splice_head(headed._model, self.trained, head)) is None:
             return None
-        headed.training, headed.outputs = (
-            training_info(headed._model),
-            dict.fromkeys(head.graph.outputs, head.type.public()),
-        )
+        headed.training = training_info(headed._model)
+        headed.outputs = dict.fromkeys(head.graph.outputs, head.type.public())
         headed.trained, headed.weights = {**self.trained, **added}, {**self.weights, **head.weights}
         return headed
 
@@ -120,7 +118,7 @@ class OnnxModel:
         return Importer(self.file, self._model, self.trained, numbers={}).build(inputs, {})
 
     def training_graph(self, shapes: Mapping[str, Shape] | None = None) -> Graph:
-        """With dropout and batch statistics. Without `shapes`, it takes the inputs that `graph` does."""
+        """Builds the graph that trains. Without `shapes`, it takes the inputs that `graph` does."""
         assert self.training
         importer = Importer(self.file, in_training_mode(self._model, self.training), self.trained)
         graph = importer.build(self._typed(shapes), {}) if shapes else importer.build(self._declared, self._assumed)
@@ -192,7 +190,7 @@ class OnnxModel:
         raise self.file.error(f"cannot be used: {symbolic_error}")
 
     def _informed_trials(self) -> Iterator[dict[str, Dim]]:
-        """With the sizes that allow only one number. Each of those may bring another to light."""
+        """Yields trials with the sizes that allow only one number. Each of those may bring another to light."""
         required: dict[str, Dim] = {}
         while required != self._required:
             required = {**self._required}
@@ -263,7 +261,7 @@ def _declared_size(size: pb.TensorShapeProto.Dimension, unnamed: int | str) -> i
 
 
 def _as_declared(built: TensorType, value: pb.ValueInfoProto) -> TensorType:
-    """The graph computes in float32 where the file says float16."""
+    """Gives a type float16 where the file declares that, although the graph computes in float32."""
     is_half = value.type.tensor_type.elem_type == pb.TensorProto.FLOAT16 and built.dtype == np.float32
     return built._replace(dtype=np.dtype("float16")) if is_half else built
 

@@ -16,7 +16,7 @@ from holdall.ir.types import FLOAT32, DType
 
 
 def _generated_module() -> ModuleType:
-    """Left out of `sys.modules`, so that a later `import onnx` runs as usual. Protobuf gives both the same classes."""
+    """Loads ONNX's protobuf classes outside `sys.modules`. A later `import onnx` runs as usual, and gets the same."""
     if "onnx.onnx_ml_pb2" in sys.modules:
         return sys.modules["onnx.onnx_ml_pb2"]
     package = importlib.util.find_spec("onnx")

@@ -15,7 +15,7 @@ _PREVIEW = "ai.onnx.preview"
 
 
 def _definition(node: pb.NodeProto, opset: int) -> Any:
-    if node.domain not in ("", "ai.onnx", _PREVIEW) or not isinstance(node.op_type, str):
+    if node.domain not in (*STANDARD_DOMAINS, _PREVIEW) or not isinstance(node.op_type, str):
         return None
     from onnx import defs
 
@@ -26,7 +26,7 @@ def _definition(node: pb.NodeProto, opset: int) -> Any:
 
 
 def require_recent(node: pb.NodeProto, opset: int) -> None:
-    """An older opset will do for the operators that have not changed since."""
+    """Refuses a node of too old an opset, unless its operator has not changed since."""
     if opset < OLDEST_OPSET and (oldest := _definition(node, OLDEST_OPSET)) and oldest.since_version > opset:
         raise Unsupported(f"opset {opset} (raise it to {OLDEST_OPSET} with onnx.version_converter.convert_version)")
 
@@ -83,7 +83,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
 
 
 def _is_well_formed(node: pb.NodeProto, definition: Any) -> bool:
-    """The package's native code takes this on trust."""
+    """Whether a node fits its operator's definition, which the package's native code takes on trust."""
     given = {each.name: each.type for each in node.attribute}
     return (
         definition.min_input <= len(node.input) <= definition.max_input

@@ -46,7 +46,7 @@ class CutShort(WireError):
 
 
 class OverLimit(Exception):
-    """The message ends a sentence that starts with the file's name."""
+    """A file passes a limit. The message ends a sentence that starts with the file's name."""
 
 
 class _Field(NamedTuple):
@@ -143,9 +143,7 @@ def without_payloads(file: OpenFile) -> bytes:
     def read(offset: int, count: int) -> bytes:
         nonlocal reads, bytes_read, ahead, ahead_start
         reads, bytes_read = reads + 1, bytes_read + count
-        if (
-            bytes_read >= MAX_MESSAGE_BYTES or reads > 2 * MAX_FIELDS
-        ):  # A field is read once for its tag, and once whole.
+        if bytes_read >= MAX_MESSAGE_BYTES or reads > 2 * MAX_FIELDS:  # A field is read for its tag, and then whole.
             raise OverLimit(f"is over the limit of 2 GiB or {MAX_FIELDS:,} fields beside its raw weights")
         if not ahead_start <= offset <= ahead_start + len(ahead) - count:
             ahead_start, ahead = offset, os.pread(file.descriptor, max(count, READ_AHEAD_BYTES), offset)

@@ -21,7 +21,7 @@ class ModelWriter:
     """Holds the numbers of a model's tensors apart from its messages until they are written."""
 
     def __init__(self, model: pb.ModelProto, protected: Iterable[OpenFile] = ()) -> None:
-        """The files that the numbers come from are never replaced, and neither are the `protected` ones."""
+        """Takes a model to write. Neither the files of its numbers nor the `protected` ones are ever replaced."""
         self.model = model
         self._payloads: list[Payload] = []
         self._protected = set(protected)

@@ -40,7 +40,7 @@ def is_companion(path: str) -> bool:
 
 
 def is_of_pipeline(path: str) -> bool:
-    """Whether it is one of the files with which sentence-transformers makes an encoder's vectors into a text's."""
+    """Whether a file is one of those by which sentence-transformers makes an encoder's vectors into a text's."""
     return path in _PIPELINE_NAMES or bool(re.fullmatch(_MODULE_FILE, path))
 
 

@@ -1,1 +1,1 @@
-"""Found as `onnxruntime.capi` where `holdall.ort` has taken that name in `sys.modules`."""
+"""Stands in for `onnxruntime.capi`, where `holdall.ort` has taken the name `onnxruntime` in `sys.modules`."""

@@ -61,7 +61,7 @@ plain(
 
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The last two attributes are for 8-bit floats only."""
+    """Converts the element type. The last two attributes are for 8-bit floats only."""
     return halves.cast(x, to)
 
 

@@ -42,7 +42,7 @@ def visible_keys(queries: Dim, keys: Dim, offset: Tensor | Dim, before: int, aft
 
 
 def masked(bias: Tensor | None, conditions: Sequence[Tensor], like: Tensor, hidden: float = -math.inf) -> Tensor | None:
-    """What to add to the scores."""
+    """Makes the additive mask: `bias` where all the conditions hold, and `hidden` elsewhere."""
     if not conditions:
         return bias
     seen = functools.reduce(ops.logical_and, conditions)
@@ -50,18 +50,18 @@ def masked(bias: Tensor | None, conditions: Sequence[Tensor], like: Tensor, hidd
 
 
 def attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, softcap: float = 0) -> Tensor:
-    """Heads that share their keys take turns, so that a long cache is never copied for each of them."""
+    """Computes attention. Heads that share their keys run one after another, so a long cache is never copied."""
     if softcap:
         return score_stages(q, k, mask, scale, softcap)[-1] @ _repeated(v, q)
     sharers = q.shape[1] // k.shape[1]
     if not isinstance(sharers, int) or sharers == 1 or k.shape[1] == 1:
         return ops.scaled_dot_product_attention(q, _repeated(k, q), _repeated(v, q), mask, scale=scale)
 
-    def turn(first: int) -> Tensor:
+    def one_of_each_group(first: int) -> Tensor:
         own = mask if mask is None or mask.ndim < 3 or mask.shape[-3] == 1 else mask[..., first::sharers, :, :]
         return ops.swapaxes(ops.scaled_dot_product_attention(q[:, first::sharers], k, v, own, scale=scale), 1, 2)
 
-    joined = stacked(repeated(turn, range(sharers)), 3)
+    joined = stacked(repeated(one_of_each_group, range(sharers)), 3)
     return ops.swapaxes(joined.reshape(*joined.shape[:2], q.shape[1], v.shape[3]), 1, 2)
 
 
@@ -96,7 +96,7 @@ def attention(
     softmax_precision: int = 0,
     outputs: int,
 ) -> list[Tensor]:
-    """The softmax is never in less than float32, whatever `softmax_precision` allows."""
+    """Computes the standard's Attention, with a softmax in float32 at least, whatever `softmax_precision` allows."""
     require_among(qk_matmul_output_mode, range(4), "Attention with qk_matmul_output_mode")
     q, k, v = heads_apart(query, q_num_heads), heads_apart(key, kv_num_heads), heads_apart(value, kv_num_heads)
     offset: Tensor | Dim = 0 if lengths is None else lengths - q.shape[2]
@@ -117,13 +117,13 @@ def attention(
 
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor, width: Dim, interleaved: int) -> Tensor:
-    """With the first `width` features turned in pairs, by angles of [batch, positions, pairs]."""
+    """Rotates the first `width` features in pairs, by angles of [batch, positions, pairs]."""
     if not (at_least(heads.shape[-1], width) and must_equal(width // 2 * 2, width)):
-        raise InputError(f"cannot turn {width} features of {heads.type} in pairs")
-    cos, sin, turned = cos[:, None, :, : width // 2], sin[:, None, :, : width // 2], heads[..., :width]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else ops.split(turned, 2, -1)
-    pairs = ops.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(turned.shape)
-    return pairs if turned is heads else ops.concatenate([pairs, heads[..., width:]], -1)
+        raise InputError(f"cannot rotate {width} features of {heads.type} in pairs")
+    cos, sin, leading = cos[:, None, :, : width // 2], sin[:, None, :, : width // 2], heads[..., :width]
+    a, b = (leading[..., ::2], leading[..., 1::2]) if interleaved else ops.split(leading, 2, -1)
+    pairs = ops.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(leading.shape)
+    return pairs if leading is heads else ops.concatenate([pairs, heads[..., width:]], -1)
 
 
 @operator("RotaryEmbedding")

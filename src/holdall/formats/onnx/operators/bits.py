@@ -28,7 +28,7 @@ plain(
 
 @operator("BitShift")
 def shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
-    """A count that is negative or too large makes the factor 0, and division by 0 gives 0."""
+    """Shifts bits by a product or a quotient. A count out of range makes the factor 0, and division by 0 gives 0."""
     require_among(direction, ("LEFT", "RIGHT"), "BitShift with direction")
     factor = POWER(2, count.astype(x.dtype))
     if direction == "LEFT":
@@ -41,7 +41,7 @@ def shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
 
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    """Halves are computed as float32, so their bits are not at hand."""
+    """Reads bits as another type. Halves are refused, since they are computed as float32."""
     dtype = dtype_of(to)
     require(to not in HALVES and dtype.itemsize == x.dtype.itemsize, "BitCast of halves, or between two widths")
     return x if dtype == x.dtype else apply(Bitcast(dtype), x)

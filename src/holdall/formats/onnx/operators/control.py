@@ -40,7 +40,7 @@ def _is_true(condition: Tensor) -> bool:
 
 
 class _Repeat(NamedTuple):
-    """A loop with one limit or none, and `outputs` results. If it `is_steady`, all iterations give one condition."""
+    """A loop with one limit or none, and `outputs` results. If it `is_steady`, its condition never changes."""
 
     body: Subgraph
     step: Step
@@ -95,7 +95,7 @@ class _Repeat(NamedTuple):
 
 @operator("Loop")
 def loop(limit: Tensor | None, start: Tensor | None = None, *initial: Any, body: Subgraph, outputs: int) -> list[Any]:
-    """As in ONNX Runtime, the body's condition counts even where the node has none."""
+    """Imports a Loop. As in ONNX Runtime, the body's condition counts even where the node has none."""
 
     def step(
         run: Callable[..., list[Any]], iteration: Tensor, carried: Sequence[Any], _: Sequence[Tensor]

@@ -30,7 +30,7 @@ def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _on_planes(function: Callable[..., Tensor], x: Tensor, *others: object) -> Tensor:
-    """With the first spatial axis counted as part of the batch."""
+    """Applies a function with the first spatial axis counted as part of the batch."""
     batch, channels, planes, *rest = x.shape
     y = function(ops.swapaxes(x, 1, 2).reshape(batch * planes, channels, *rest), *others)
     return ops.swapaxes(y.reshape(batch, planes, *y.shape[1:]), 1, 2)

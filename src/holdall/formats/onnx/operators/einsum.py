@@ -19,6 +19,8 @@ _MOST_OPERANDS = 256  # Each product looks at all that are still to come.
 
 
 class _Term(NamedTuple):
+    """An operand or a partial result, with a label for each axis."""
+
     tensor: Tensor
     labels: str
 
@@ -26,7 +28,7 @@ class _Term(NamedTuple):
         return ops.transpose(self.tensor, [self.labels.index(label) for label in labels])
 
     def without_repeats(self) -> _Term:
-        """A label that comes twice picks a diagonal."""
+        """Takes the diagonal for each label that comes twice."""
         for label in self.labels:
             if (count := self.labels.count(label)) > 1:
                 order = sorted(range(len(self.labels)), key=lambda axis: self.labels[axis] != label)

@@ -60,7 +60,7 @@ def scattered(x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, reducti
 
 
 def _means(table: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    """The table's own entry counts too. Integers round down."""
+    """Averages the updates of each row with the table's own entry. Integers round down."""
     wide = table.dtype if table.dtype.kind == "f" or table.dtype.itemsize == 8 else INT64
     counts = scatter_add(ops.ones(table.shape[:1], wide), rows, ops.ones(rows.shape, wide))
     counts = ops.expand_dims(counts, range(1, table.ndim))
@@ -120,7 +120,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 
 @operator("TopK")
 def top_k(x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
-    """Unless `sorted`, any order would do."""
+    """The k largest or smallest entries and their positions, in order even where `sorted` would allow any."""
     (count,) = dims(k) if isinstance(k, Tensor) else [k]
     positions = ops.moveaxis(apply(TopK(count, not largest), ops.moveaxis(x, axis, -1)), -1, axis)
     return [gather_elements(x, positions, axis=axis), positions]

@@ -28,7 +28,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Det")
 def determinant(x: Tensor) -> Tensor:
-    """By elimination, with the largest entry of each column as its pivot."""
+    """Computes determinants by elimination, with the largest entry of each column as its pivot."""
     (size,), result = numbers(x.shape[-1:]), ops.ones(x.shape[:-2], x.dtype)
     require(size <= _MAX_DETERMINANT, f"Det of more than {_MAX_DETERMINANT} rows")
     x = ops.reshape(x, (*result.shape, size, size))
@@ -69,7 +69,7 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The largest term of the sum, which is 1, is kept apart, so that a probability near 1 keeps its logarithm."""
+    """A log-softmax that keeps the sum's largest term, 1, apart, so that a probability near 1 keeps its logarithm."""
     shifted = x - ops.stop_gradient(reduce("max", x, axis, keepdims=True))
     largest = ops.equal(shifted, 0).astype(x.dtype)
     ties = ops.sum(largest, axis, keepdims=True) - 1

@@ -21,11 +21,11 @@ _MAX_SKIPS = 256
 def _occurrences(rows: Tensor, grams: Tensor, skips: int) -> Tensor:
     """How often each of [grams, length] is in each row, with up to `skips` tokens between its own: [grams, rows]."""
     length, total = grams.shape[1], ops.zeros((grams.shape[0], rows.shape[0]))
-    for gap in iterations(range(1, 2 if length == 1 else skips + 2)):
-        starts = rows.shape[1] - (length - 1) * gap
+    for stride in iterations(range(1, 2 if length == 1 else skips + 2)):
+        starts = rows.shape[1] - (length - 1) * stride
         if not at_least(starts, 1):
             break
-        found = ops.take(rows, ops.arange(starts)[:, None] + ops.arange(length) * gap, 1)
+        found = ops.take(rows, ops.arange(starts)[:, None] + ops.arange(length) * stride, 1)
         total = total + ops.sum(ops.min(ops.equal(found, grams[:, None, None]), -1).astype(FLOAT32), -1)
     return total
 

@@ -52,7 +52,7 @@ def _stepwise(
 
 
 def _quantized(x: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """In the type of `zeros`."""
+    """Rounds to codes in the type of `zeros`."""
     whole, limits = ops.round(x.astype(scales.dtype) / scales) + zeros.astype(scales.dtype), np.iinfo(zeros.dtype)
     return ops.minimum(ops.maximum(whole, limits.min), limits.max).astype(zeros.dtype)
 
@@ -69,7 +69,7 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """Whatever the `precision`, it divides in float32 at least."""
+    """Quantises a tensor. Whatever the `precision`, it divides in float32 at least."""
     zero = _or_zero(zero, dtype_of(output_dtype) if output_dtype else _UINT8)
     return _stepwise(_quantized, x, (scale, zero), axis, block_size)
 
@@ -83,7 +83,7 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> list[Tensor]:
-    """The range is that of the whole tensor, so an example's result depends on the rest of its batch."""
+    """Quantises by the range of the whole tensor, so an example's result depends on the rest of its batch."""
     low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
     zero = ops.round(-low / scale).astype(_UINT8)
@@ -135,7 +135,7 @@ def quantized_product(
 def integer_conv(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **window: Any
 ) -> Tensor:
-    """In float32, which is exact for sums below 2**24."""
+    """Convolves integers in float32, which is exact for sums below 2**24."""
     one = ops.scalar(1, FLOAT32)
     return conv(dequantize(x, one, x_zero), dequantize(weight, one, weight_zero, axis=0), **window).astype(INT32)
 
@@ -164,7 +164,7 @@ def blockwise_product(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    """Always in float32: `accuracy_level` only allows less."""
+    """Multiplies by a matrix of quantised blocks, always in float32: `accuracy_level` only allows less."""
     require(bits in (4, 8), f"MatMulNBits with {bits} bits")
     require(groups is None, "MatMulNBits with g_idx")
     blocks = -(-K // block_size)

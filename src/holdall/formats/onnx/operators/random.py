@@ -26,7 +26,7 @@ def uniform(*, shape: Ints, dtype: int = 1, high: float = 1.0, low: float = 0.0,
 
 @operator("RandomNormal")
 def normal(*, shape: Ints, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0) -> Tensor:
-    """By the Box-Muller transform."""
+    """Samples normal numbers by the Box-Muller transform."""
     radius, angle = ops.sqrt(-2 * ops.log(1 - _uniform(shape, seed))), _uniform(shape, seed) * math.tau
     return (radius * ops.cos(angle)).astype(dtype_of(dtype)) * scale + mean
 

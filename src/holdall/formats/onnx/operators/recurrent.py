@@ -55,7 +55,7 @@ Walk: TypeAlias = Callable[[_Direction], list[Tensor]]
 
 
 def _activations(names: Texts, alphas: Floats, betas: Floats) -> Iterator[Activation]:
-    """Each takes the next alpha and beta if it needs them."""
+    """Yields the named activations, each of which takes the next alpha and beta if it needs them."""
     spare = {"alpha": iter(alphas), "beta": iter(betas)}
     for name in names:
         require_among(name.lower(), _ACTIVATIONS, "a recurrent layer with activation")
@@ -105,7 +105,7 @@ def _layer(
     def time_first(each: Tensor) -> Tensor:
         return ops.swapaxes(each, 0, 1) if batch_first else each
 
-    def turned(steps: Tensor) -> Tensor:
+    def backwards(steps: Tensor) -> Tensor:
         return steps[::-1] if lengths is None else reverse_sequence(steps, lengths)
 
     require_among(direction, _BACKWARD, "a recurrent layer with direction")
@@ -118,7 +118,7 @@ def _layer(
     outputs, finals = [], []
     for index, backward in enumerate(_BACKWARD[direction]):
         input_bias, state_bias = ops.split(bias[index], 2)
-        projected = ops.linear(turned(x) if backward else x, inward[index], input_bias)
+        projected = ops.linear(backwards(x) if backward else x, inward[index], input_bias)
         states = [zeros if each is None else time_first(each)[index] for each in initial]
         hiddens, *others = walk(_Direction(index, projected, recurrent[index], state_bias, states, live))
         if live is None or lengths is None:
@@ -126,7 +126,7 @@ def _layer(
         else:
             last = ops.where(live[0], take_points(hiddens, [lengths - 1, ops.arange(x.shape[1])]), states[0])
             hiddens = ops.where(live, hiddens, 0)
-        outputs.append(turned(hiddens) if backward else hiddens)
+        outputs.append(backwards(hiddens) if backward else hiddens)
         finals.append([last, *others])
     y = ops.stack(outputs, 1)
     return [

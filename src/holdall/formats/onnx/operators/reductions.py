@@ -19,7 +19,7 @@ def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def euclidean_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Its gradient at 0 is 0, as in PyTorch, and not NaN."""
+    """The L2 norm, whose gradient at 0 is 0, as in PyTorch, and not NaN."""
     squares = _sum(x * x, axes)
     empty = ops.equal(squares, 0)
     return ops.where(empty, 0, ops.sqrt(ops.where(empty, 1, squares)))
@@ -89,7 +89,7 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 
 
 def _running_product(x: Tensor, axis: int) -> Tensor:
-    """Each pass doubles the stretch that an entry has taken in."""
+    """A cumulative product, in passes that each double the stretch that an entry has taken in."""
     (size,), reach = numbers([x.shape[axis]]), 1
     while reach < size:
         x, reach = x * pad_constant(x, axis, reach, -reach, ops.scalar(1, x.dtype)), 2 * reach

@@ -47,7 +47,7 @@ class Filter(NamedTuple):
     weight: Callable[[Tensor], Tensor]
 
     def taps(self, source: Tensor, shrink: float = 1) -> Taps:
-        """Shrinking an image widens the filter."""
+        """The neighbours of each point and their weights. Shrinking an image widens the filter."""
         reach, below = math.ceil(self.reach / shrink), ops.floor(source)
         require(2 * reach <= MAX_TAPS, f"a filter of more than {MAX_TAPS} taps")
 
@@ -90,7 +90,7 @@ def _targets(
 
 
 def _keeps_sizes(x: Tensor, axes: Sequence[int], targets: Sequence[tuple[Dim, Tensor]]) -> bool:
-    """Such a tensor is copied, whatever the scales, as in ONNX Runtime and PyTorch."""
+    """Whether no size changes. The tensor is then copied, whatever the scales, as in ONNX Runtime and PyTorch."""
     return all(new == x.shape[axis] for axis, (new, _) in zip(axes, targets, strict=True))
 
 

@@ -40,7 +40,7 @@ def _weighted_pixels(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> list[Te
 
 
 def _reflected(positions: Tensor, size: Dim, align_corners: int) -> Tensor:
-    """At the centres of the outermost pixels, or else at their edges."""
+    """Reflects positions into the image, at the centres of the outermost pixels, or else at their edges."""
     if not at_least(size, 2):
         return ops.zeros_like(positions)
     low, width = (0.0, size - 1) if align_corners else (-0.5, size)

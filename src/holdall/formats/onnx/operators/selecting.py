@@ -22,20 +22,20 @@ from holdall.ops.tensor import Tensor, checked_axis
 
 
 def _counted(count: Tensor) -> Dim:
-    """Unlike `dims`, it also measures a count that depends on the inputs' sizes alone."""
+    """Measures a count, even one that depends on the inputs' sizes alone, which `dims` would not."""
     measurer = folder().measurer
     return dims(count)[0] if is_known(count) else measurer.entries(count, measurer.role_of(count))[0]
 
 
 def _true_positions(mask: Tensor) -> Tensor:
-    """In the flattened mask. The false entries all land in a first slot, which is dropped."""
+    """The flat positions of a mask's true entries. The false ones all land in a first slot, which is dropped."""
     ones = ops.reshape(mask.astype(BOOL), product(mask.shape)).astype(INT64)
     slots = ops.zeros(_counted(ops.sum(ones)) + 1, INT64)
     return scatter_add(slots, ops.cumsum(ones, 0) * ones, ops.arange(ones.shape[0]))[1:]
 
 
 def _coordinates(positions: Tensor, shape: Sequence[Dim]) -> list[Tensor]:
-    """ONNX Runtime refuses to divide even nothing by 0, should this be exported."""
+    """Unravels flat positions. No divisor is 0, which ONNX Runtime would refuse should this be exported."""
     sizes = (ops.scalar(product(shape[axis:]), INT64) for axis in range(len(shape) + 1))
     spans = [ops.maximum(size if is_known(positions) else folder().placed(size), 1) for size in sizes]
     return [apply(DIVIDE, FMOD(positions, outer), inner) for outer, inner in pairwise(spans)]
@@ -43,7 +43,7 @@ def _coordinates(positions: Tensor, shape: Sequence[Dim]) -> list[Tensor]:
 
 @operator("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    """Exporters repeat it for each use of a mask. Those share one count, and so one stage."""
+    """Finds the nonzero entries. Exporters repeat it for each use of a mask, so those share one count and stage."""
     found = folder().shared
     if (key := ("NonZero", x)) not in found:
         positions = _true_positions(x)
@@ -66,7 +66,7 @@ def measured_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 def measured_slice(x: Tensor, axis: int, start: Tensor, end: Tensor, step: int) -> Tensor:
-    """Only the count is measured, so that a window which moves needs no new plan."""
+    """Slices between bounds that are data. Only the count is measured, so a window that moves needs no new plan."""
     if step == 0:
         raise InputError("a step cannot be 0")
     size = x.shape[axis]
@@ -86,16 +86,13 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    """Each iteration picks the best box that is left of every class and example, and drops those that it covers."""
+    """Picks, in each iteration, the best box left of every class and example, and drops those that it covers."""
     if most is None or not at_least(product(scores.shape), 1):
         return ops.zeros((0, 3), INT64)
     first, second = boxes[:, None, :, :2], boxes[:, None, :, 2:]
     corners = (first - second / 2, first + second / 2) if center_point_box else (first, second)
-    low, high, overlap = (
-        ops.minimum(*corners),
-        ops.maximum(*corners),
-        ops.scalar(0, FLOAT32) if overlap is None else overlap,
-    )
+    low, high = ops.minimum(*corners), ops.maximum(*corners)
+    overlap = ops.scalar(0, FLOAT32) if overlap is None else overlap
     left = ~ops.isnan(scores) if threshold is None else scores > ops.reshape(threshold, ())
     outside = folder()
     placed = [outside.placed(each) for each in (scores, low, high, ops.reshape(overlap, ()), ops.reshape(most, ()))]
@@ -108,12 +105,8 @@ def non_max_suppression(
             shared = _area(ops.maximum(low, own_low), ops.minimum(high, own_high))
             covered = shared / (_area(low, high) + _area(own_low, own_high) - shared) > overlap
             remaining = left & ~covered & ops.not_equal(ops.arange(scores.shape[2]), best[..., None])
-            results = [
-                _any(remaining) & (iteration + 1 < most),
-                iteration + 1,
-                remaining,
-                ops.where(_any(left, -1), best, -1),
-            ]
+            goes_on = _any(remaining) & (iteration + 1 < most)
+            results = [goes_on, iteration + 1, remaining, ops.where(_any(left, -1), best, -1)]
             return [*map(inside.placed, results)]
 
     start = _any(left) & (placed[-1] > 0)
@@ -135,7 +128,7 @@ def _any(mask: Tensor, axis: int | None = None) -> Tensor:
 
 @operator("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
-    """Stable sorts, from the last column to the first, bring equal rows together in the order that they came."""
+    """Finds distinct rows by stable sorts, from the last column to the first, which keep equal rows in order."""
     x, axis = (ops.reshape(x, product(x.shape)), 0) if axis is None else (x, checked_axis(axis, x.ndim))
     rows = ops.moveaxis(x.astype(INT32) if x.dtype == BOOL else x, axis, 0)
     count, (width,) = rows.shape[0], numbers([product(rows.shape[1:])])

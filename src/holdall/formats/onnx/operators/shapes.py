@@ -188,7 +188,7 @@ def pad(
 
 
 def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Tensor) -> Tensor:
-    """A negative width crops."""
+    """Pads one axis in any of ONNX's modes. A negative width crops."""
     if mode == "constant":
         return pad_constant(x, axis, before, after, fill)
     x, before, after = cropped(x, axis, before, after), larger(before, 0), larger(after, 0)
@@ -209,7 +209,7 @@ def pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Ten
 
 
 def _is_narrower(width: int, size: Dim) -> bool:
-    """Assumes nothing about a symbolic size unless the answer is yes."""
+    """Whether a width is less than a size. It assumes nothing about a symbolic one unless the answer is yes."""
     return typical(size) > width and at_least(size, width + 1)
 
 

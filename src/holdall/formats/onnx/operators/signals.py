@@ -18,7 +18,7 @@ from holdall.ops.tensor import Tensor, checked_axis
 
 _LONGEST_DIRECT = 512  # A longer transform is made of shorter ones, if its length has a small enough factor.
 # Exporters spell a phase as atan(imaginary / real), plus pi if imaginary > 0 and else minus pi. For a negative bin with
-# no imaginary part that is -pi, where PyTorch and ONNX Runtime's rounding give pi. A turn far below rounding gives pi.
+# no imaginary part that is -pi, where PyTorch and ONNX Runtime's rounding give pi. A tilt far below rounding gives pi.
 _TILT = 1e-18
 
 
@@ -46,8 +46,8 @@ def _transformed(x: Tensor, sign: int, bins: int) -> Tensor:
     columns = ops.swapaxes(x.reshape(rows, first, second, parts), 1, 2).reshape(rows * second, first, parts)
     inner = _transformed(columns, sign, first).reshape(rows, second, first, 2)
     twiddles = _roots(second, first, length, sign, x.dtype)
-    turned = inner[..., :1] * twiddles + inner[..., 1:] * _times_i(twiddles)
-    outer = _transformed(ops.swapaxes(turned, 1, 2).reshape(rows * first, second, 2), sign, second)
+    twiddled = inner[..., :1] * twiddles + inner[..., 1:] * _times_i(twiddles)
+    outer = _transformed(ops.swapaxes(twiddled, 1, 2).reshape(rows * first, second, 2), sign, second)
     return ops.swapaxes(outer.reshape(rows, first, second, 2), 1, 2).reshape(rows, length, 2)[:, :bins]
 
 
@@ -56,7 +56,7 @@ def _with_length(x: Tensor, length: int) -> Tensor:
 
 
 def _fourier(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
-    """Along the last axis but one."""
+    """Transforms along the last axis but one."""
     if length < 1 or x.shape[-1] not in (1, 2):
         raise InputError(f"needs a length from 1 on and a last axis of 1 or 2, but got {length} and {x.type}")
     half = length // 2 + 1

@@ -30,13 +30,13 @@ _ENTRY_TYPES = {"Ints": int, "Listed": int, "Floats": float, "Texts": str}
 
 
 @dataclass(frozen=True, eq=False)
-class Several:
+class TensorList:
     """A sequence of tensors."""
 
     tensors: tuple[Tensor, ...]
 
 
-ABSENT = Several(())  # An optional that holds nothing.
+ABSENT = TensorList(())  # An optional that holds nothing.
 
 
 class Subgraph(ABC):
@@ -44,11 +44,11 @@ class Subgraph(ABC):
 
     @abstractmethod
     def inlined(self, label: str, *inputs: Any) -> list[Any]:
-        """Its outputs, made in the current graph. `label` tells this run of it from the node's others."""
+        """Builds the subgraph's nodes in the current graph. `label` tells this use of it from the node's others."""
 
     @abstractmethod
     def again(self, label: str) -> Subgraph:
-        """For another use by the same node."""
+        """Copies the subgraph for another use by the same node."""
 
     @abstractmethod
     def tracer(self, trace: Callable[..., Sequence[Any]], operands: Sequence[Tensor] = ()) -> Tracer:
@@ -63,12 +63,14 @@ class Subgraph(ABC):
 
     @abstractmethod
     def empty_stacks(self, count: int) -> list[Tensor]:
-        """For each of so many last outputs, as it is declared, a stack of none."""
+        """Makes an empty stack for each of so many last outputs, in its declared type."""
 
 
 @dataclass(frozen=True)
 class Operator:
-    build: Callable[..., Tensor | Several | Sequence[Any]]
+    """The function that builds an ONNX operator, and the attributes that it takes."""
+
+    build: Callable[..., Tensor | TensorList | Sequence[Any]]
     attributes: Mapping[str, str]  # The annotation of each parameter.
 
     def __call__(self, inputs: Sequence[Tensor | None], settings: Mapping[str, Any], **context: int) -> list[Any]:
@@ -78,7 +80,7 @@ class Operator:
         own = self.build.__annotations__ if self.attributes else {}  # One that is only passed on comes from the node.
         wanted = {name: context[name] for name in _CONTEXT if name in own}
         results = self.build(*inputs, **settings, **wanted)
-        return [results] if isinstance(results, Tensor | Several) else list(results)
+        return [results] if isinstance(results, Tensor | TensorList) else list(results)
 
 
 def _is_of_kind(setting: object, kind: str) -> bool:
@@ -91,7 +93,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, passing_to: Callable[..., object] | None = None) -> Callable[[Builder], Builder]:
-    """A function that takes further attributes as keywords says which other function it is `passing_to`."""
+    """Registers a function as these operators. One that passes attributes on names the function in `passing_to`."""
 
     def register(build: Builder) -> Builder:
         attributes = {**(passing_to.__annotations__ if passing_to else {}), **build.__annotations__}

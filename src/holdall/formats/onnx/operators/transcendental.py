@@ -13,7 +13,7 @@ _HUGE = 2.0**28  # From here on, x * x + 1 rounds to x * x in either float type.
 
 
 def log1p(x: Tensor) -> Tensor:
-    """The second term gives back what the sum with 1 rounded away."""
+    """log(1 + x), with a second term that gives back what the sum with 1 rounded away."""
     total = 1 + x
     ordinary = (total > 0) & (total < _HUGE)
     return ops.log(total) - ops.where(ordinary, total - 1 - x, 0) / ops.where(ordinary, total, 1)

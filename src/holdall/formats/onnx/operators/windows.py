@@ -20,6 +20,8 @@ MAX_TAPS = 1024  # Along one axis, where each is a node of the graph.
 
 @dataclass(frozen=True)
 class AxisWindow:
+    """A kernel's taps, stride, dilation and padding along one spatial axis."""
+
     taps: int = 1
     stride: int = 1
     dilation: int = 1
@@ -71,7 +73,7 @@ class AxisWindow:
 
 
 def window_of(windows: Sequence[AxisWindow]) -> Window:
-    """For one or two axes. A line is treated as an image of height 1."""
+    """Joins one or two axes into a `Window`. A line is treated as an image of height 1."""
     down, across = [AxisWindow(), *windows][-2:]
     return Window(*((getattr(down, key), getattr(across, key)) for key in ("stride", "dilation", "before", "after")))
 
@@ -87,7 +89,7 @@ def like(image: Tensor, x: Tensor) -> Tensor:
 def stated_windows(
     kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str = "NOTSET"
 ) -> list[AxisWindow]:
-    """Without the padding that `auto_pad` asks for, which depends on the image."""
+    """Reads a node's window on each axis, without the padding that `auto_pad` asks for, which needs the image."""
     require_among(auto_pad, ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad")
     rank = len(kernel)
     pads = pads if pads and auto_pad in ("NOTSET", "") else (0,) * 2 * rank

@@ -110,14 +110,14 @@ def _present(*inputs: Tensor | None) -> list[Tensor]:
 
 
 def _cached(past: Tensor | None, new: Tensor, positions: Tensor, total: Dim) -> Tensor:
-    """The past may be just long enough, or a buffer with room for more."""
+    """Writes new keys or values into the past, which may be just long enough, or a buffer with room for more."""
     past = new[:, :, :0] if past is None else past
     room = pad_constant(past, 2, 0, larger(total, past.shape[2]) - past.shape[2], ops.scalar(0, new.dtype))
     return scattered(room, [grid(new.shape[0], 0, 3), grid(new.shape[1], 1, 3), positions[:, None]], new)
 
 
 def _with_sink(k: Tensor, v: Tensor, mask: Tensor, scores: Tensor) -> list[Tensor]:
-    """One more key, which has a fixed score for each head and adds nothing to the result."""
+    """Adds one more key, which has a fixed score for each head and adds nothing to the result."""
     shape = (mask.shape[0], larger(mask.shape[1], scores.shape[0]), mask.shape[2])
     columns = [ops.broadcast_to(each, (*shape, each.shape[-1])) for each in (mask, scores[:, None, None])]
     return [*(pad_constant(x, 2, 0, 1, ops.scalar(0, x.dtype)) for x in (k, v)), ops.concatenate(columns, -1)]
@@ -153,7 +153,7 @@ def group_query_attention(
     qk_output: int = 0,
     sliding_window_cache: int = 0,
 ) -> list[Tensor]:
-    """Each sequence fills its cache from the start, and `last_positions` says how far."""
+    """Attends to a cache that each sequence fills from the start, as far as `last_positions` says."""
     unusual = _present(*others) or sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}
     require(not unusual, "GroupQueryAttention with norms, query_seqlens, or a quantised or sliding cache")
     if key is None or value is None:
@@ -165,8 +165,8 @@ def group_query_attention(
     starts = ops.relu(lasts + 1 - steps)
     positions = starts + ops.arange(steps)
     if do_rotary and cos is not None and sin is not None:
-        turns = positions if position_ids is None else position_ids
-        q, k = (rotated(x, cos[turns], sin[turns], 2 * cos.shape[1], rotary_interleaved) for x in (q, k))
+        rows = positions if position_ids is None else position_ids
+        q, k = (rotated(x, cos[rows], sin[rows], 2 * cos.shape[1], rotary_interleaved) for x in (q, k))
     present = [_cached(past_key, k, positions, total), _cached(past_value, v, positions, total)]
     k, v = (each[:, :, :total] for each in present)
     conditions = visible_keys(steps, total, starts, max(local_window_size - 1, -1), 0 if causal else -1)

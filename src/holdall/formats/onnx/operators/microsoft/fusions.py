@@ -54,10 +54,8 @@ def fused_conv(
     activation_params: Floats = (),
     **window: Any,
 ) -> Tensor:
-    y, settings = (
-        conv(x, weight, bias, **window),
-        zip(_ACTIVATIONS.get(activation, ()), activation_params, strict=False),
-    )
+    y = conv(x, weight, bias, **window)
+    settings = zip(_ACTIVATIONS.get(activation, ()), activation_params, strict=False)
     return _activated(y if addend is None else y + addend, activation, dict(settings))
 
 
@@ -91,7 +89,7 @@ def fused_matmul(
 
 @operator("SimplifiedLayerNormalization")
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> list[Tensor]:
-    """ONNX Runtime puts this one in the standard's domain."""
+    """ONNX Runtime's RMS norm, which it puts in the standard's domain."""
     y, factor = normalize(x, x.ndim - checked_axis(axis, x.ndim), epsilon, centered=False)
     return [y * scale, factor]
 
@@ -123,7 +121,7 @@ def skip_rms_norm(
 def embed_layer_norm(
     ids: Tensor,
     segment_ids: Tensor | None,
-    words: Tensor,
+    tokens: Tensor,
     positions: Tensor,
     segments: Tensor | None,
     scale: Tensor,
@@ -135,7 +133,7 @@ def embed_layer_norm(
     mask_index_type: int = 1,
 ) -> list[Tensor]:
     require_among(mask_index_type, (0, 1), "EmbedLayerNormalization with mask_index_type")
-    total = words[ids] + positions[ops.arange(ids.shape[1]) if position_ids is None else position_ids]
+    total = tokens[ids] + positions[ops.arange(ids.shape[1]) if position_ids is None else position_ids]
     total = total if segments is None or segment_ids is None else total + segments[segment_ids]
     return normalized_embeddings(total, scale, shift, mask, epsilon)
 
@@ -143,6 +141,6 @@ def embed_layer_norm(
 def normalized_embeddings(
     total: Tensor, scale: Tensor, shift: Tensor, mask: Tensor | None, epsilon: float
 ) -> list[Tensor]:
-    """With the length of each sequence, and the embeddings as they were."""
+    """Returns the normalized embeddings, the length of each sequence, and the embeddings as they were."""
     lengths = ops.zeros(total.shape[:1], INT32) if mask is None else ops.sum(ops.equal(mask, 1), -1).astype(INT32)
     return [layer_norm(total, scale, shift, epsilon=epsilon)[0], lengths, total]

@@ -71,7 +71,7 @@ def where(condition: Tensor, *inputs: Tensor) -> Tensor:
 
 @operator("com.microsoft.DynamicQuantizeLSTM", passing_to=lstm)
 def coded_lstm(x: Tensor, inward: Tensor, recurrent: Tensor, *inputs: Any, **settings: Any) -> list[Tensor]:
-    """Its inputs are an LSTM's, and then the scale and zero point of each weight. `x` and the states stay floats."""
+    """An LSTM whose inputs end in the scale and zero point of each weight. `x` and the states stay floats."""
 
     def decoded(codes: Tensor, *steps: Tensor) -> Tensor:
         scale, zero = (each.reshape(codes.shape[0], 1, -1) for each in steps)
@@ -120,9 +120,9 @@ def attention(
 
 @operator("com.microsoft.QEmbedLayerNormalization")
 def embed(ids: Tensor, segment_ids: Tensor | None, *inputs: Any, epsilon: float = 1e-12) -> list[Tensor]:
-    """Its inputs are five tensors of codes, the mask, five scales and five zero points."""
-    (words, positions, segments, scale, shift), scales, zeros = inputs[:5], inputs[6:11], inputs[11:]
-    picks = (words, ids), (positions, ops.arange(ids.shape[1])), (segments, segment_ids)
+    """Embeds and normalizes, from five tensors of codes, the mask, five scales and five zero points."""
+    (tokens, positions, segments, scale, shift), scales, zeros = inputs[:5], inputs[6:11], inputs[11:]
+    picks = (tokens, ids), (positions, ops.arange(ids.shape[1])), (segments, segment_ids)
     parts = [dequantize(table[rows], scales[i], zeros[i]) for i, (table, rows) in enumerate(picks) if rows is not None]
     scale, shift = dequantize(scale, scales[3], zeros[3]), dequantize(shift, scales[4], zeros[4])
     return normalized_embeddings(ops.add_n(parts), scale, shift, inputs[5], epsilon)
@@ -140,7 +140,7 @@ def gather_blocks(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Only the rows that are picked are decoded."""
+    """Gathers rows of a quantised table, and decodes only those."""
     axes = checked_axis(gather_axis, codes.ndim), checked_axis(quantize_axis, codes.ndim)
     usual = codes.dtype == "uint8" and bits in (4, 8) and axes == (0, codes.ndim - 1) and codes.ndim > 1
     require(usual, "GatherBlockQuantized on other than rows of uint8 with 4 or 8 bits")
