@@ -187,7 +187,7 @@ def hold_file(rng, folder):
         graph = notes["holdall.graph"]
         with_settings = [node for node in graph["nodes"] if len(node) > 3]
         part = rng.choice([header, graph, graph["inputs"], *rng.choices(with_settings or [graph], k=3)])
-        mutate_json(rng, part, [*BUILDERS, "chain", "epilogue", "float64", "int32", "uint8", "bool", "F16", "I64"])
+        mutate_json(rng, part, [*BUILDERS, "float64", "int32", "uint8", "bool", "F16", "I64"])
         put_together(path, header, data)
     use_model(rng, path)
 

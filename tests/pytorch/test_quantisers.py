@@ -67,7 +67,7 @@ def test_every_matrix_is_quantised_and_the_result_opens(llama, tmp_path, quantiz
 
 def test_the_file_keeps_the_names_and_layouts_of_the_module(llama, tmp_path, monkeypatch):
     module, model, path = llama
-    monkeypatch.setattr(weights, "_BAND_BYTES", 700)
+    monkeypatch.setattr(weights, "BAND_BYTES", 700)
     onnx.checker.check_model(path)
     loaded = ha.load(path)
     assert (list(loaded.weights), trainable(loaded)) == (list(model.weights), trainable(model))
