@@ -53,7 +53,7 @@ struct Holding {
   Range range;
   int64_t value = kNone;
   Shares shares{};
-  size_t depth = 0;      // How many of the open loops were open when it was written.
+  size_t depth = 0;  // How many of the open loops were open when it was written.
   Panels panels{};
   bool resumed = false;  // A tile fresh from the very place that it will be written back to.
 };
@@ -180,7 +180,7 @@ class Verifier {
     for (size_t depth = loops_.size(); depth-- > 0;) {
       const Share share = shares[depth];
       if (in_tile && share.kind == Share::sum) {
-        require(find(buffer) && find(buffer)->resumed, "a sum's total is lost between turns");
+        require(find(buffer) && find(buffer)->resumed, "a sum's total is lost between iterations");
       }
       in_tile |= share.kind == Share::tile;
       const int64_t stride = in_tile || panels.second ? 0 : share.span_bytes;
@@ -295,8 +295,8 @@ class Verifier {
       if (cut.span == 0) continue;
       require(cut.span == span, "a tile has the wrong span");
       for (size_t outer = 0; outer < depth; ++outer) {
-        const bool advances = shares_[index][outer].kind == Share::advancing &&
-                              operand.strides[step.cut(outer, index).axis] != 0;
+        const bool advances =
+            shares_[index][outer].kind == Share::advancing && operand.strides[step.cut(outer, index).axis] != 0;
         require(!advances, "a tile is cut from an operand that advances");
       }
       narrow(operand, meaning.offset, cut, tiling, 0);
@@ -349,10 +349,11 @@ class Verifier {
               "a stream writes another piece");
       Shares shares = holding->shares;
       shares[depth].kind = Share::advancing;
-      for (size_t outer = 0; outer < depth; ++outer) require(shares[outer].kind == Share::sum, "turns write one place");
+      for (size_t outer = 0; outer < depth; ++outer)
+        require(shares[outer].kind == Share::sum, "iterations write one place");
       write(stream.target.buffer, holding->value, shares, panels_of(stream, stream.target));
     }
-    require_turns_apart(loops_.back().accesses);
+    require_iterations_apart(loops_.back().accesses);
     for (const Access& access : loops_.back().accesses) {
       const auto found = holdings_.find(access.range.start);
       if (found == holdings_.end() || found->second.depth <= depth) continue;
@@ -393,18 +394,18 @@ class Verifier {
     loops_[depth].accesses.push_back({range_of(stream.tile), 0, true, true});
   }
 
-  void require_turns_apart(std::vector<Access>& accesses) const {
+  void require_iterations_apart(std::vector<Access>& accesses) const {
     std::ranges::sort(accesses, {}, [](const Access& access) { return access.range.start; });
     std::vector<const Access*> lasting, passing;
     for (const Access& access : accesses) {
       const auto behind = [&](const Access* other) { return other->range.end <= access.range.start; };
       std::erase_if(lasting, behind);
       std::erase_if(passing, behind);
-      require(!access.lasts || passing.empty(), "a turn writes over bytes that another turn needs");
+      require(!access.lasts || passing.empty(), "an iteration writes over bytes that another needs");
       for (const Access* other : lasting) {
         const bool together =
             access.stride > 0 && access.stride == other->stride && access.range.start == other->range.start;
-        require(together || !(access.writes || other->writes), "a turn writes over bytes that another turn needs");
+        require(together || !(access.writes || other->writes), "an iteration writes over bytes that another needs");
       }
       (access.lasts ? lasting : passing).push_back(&access);
     }

@@ -29,7 +29,7 @@ class Execution {
   }
 
  private:
-  struct Turn {
+  struct Iteration {
     Tiling tiling;
     int64_t index;
   };
@@ -71,14 +71,15 @@ class Execution {
     const Kernel& kernel = kernel_at(reference_.kernel);
     team_.set_scratch(addresses_[step.buffers.back()], scratch_per_worker(kernel, reference_.call()));
     bool first = true, last = true;
-    for (size_t depth = 0; depth < turns_.size(); ++depth) {
-      const auto [tiling, turn] = turns_[depth];
+    for (size_t depth = 0; depth < iterations_.size(); ++depth) {
+      const auto [tiling, iteration] = iterations_[depth];
       for (size_t index = 0; index < step.operand_count(); ++index) {
-        narrow(reference_.operands[index], reference_.meanings[index].offset, step.cut(depth, index), tiling, turn);
+        narrow(reference_.operands[index], reference_.meanings[index].offset, step.cut(depth, index), tiling,
+               iteration);
       }
       if (step.cut(depth, reference_.input_count).axis != kNone) continue;
-      first &= turn == 0;
-      last &= turn == tiling.turns() - 1;
+      first &= iteration == 0;
+      last &= iteration == tiling.iterations() - 1;
     }
     for (size_t index = 0; index < step.operand_count(); ++index) {
       Operand& operand = reference_.operands[index];
@@ -113,19 +114,19 @@ class Execution {
     return outcome_.disk_error.code == 0;
   }
 
-  std::byte* slot_of(const Stream& stream, int64_t turn) const {
+  std::byte* slot_of(const Stream& stream, int64_t iteration) const {
     const Buffer& tile = program_.buffers[stream.tile];
-    return locations_[tile.space].address + tile.offset + turn % stream.slots * (tile.bytes / stream.slots);
+    return locations_[tile.space].address + tile.offset + iteration % stream.slots * (tile.bytes / stream.slots);
   }
 
-  int64_t start_piece(const Stream& stream, Tiling tiling, int64_t turn, bool writes) {
+  int64_t start_piece(const Stream& stream, Tiling tiling, int64_t iteration, bool writes) {
     const auto [file, panel_bytes] = writes ? stream.target : stream.source;
     const int64_t unit_bytes = stream.span_bytes / tiling.units, pitch = tiling.piece * unit_bytes;
-    const int64_t bytes = tiling.count_at(turn) * unit_bytes, step = panel_bytes != 0 ? panel_bytes : bytes;
+    const int64_t bytes = tiling.count_at(iteration) * unit_bytes, step = panel_bytes != 0 ? panel_bytes : bytes;
     int64_t ticket = kNone;
     for (int64_t done = 0; done < bytes; done += step) {
-      Transfer part = between(file, slot_of(stream, turn) + done, writes);
-      part.offset += (turn * pitch + done) * (panel_bytes != 0 ? stream.rows : 1);
+      Transfer part = between(file, slot_of(stream, iteration) + done, writes);
+      part.offset += (iteration * pitch + done) * (panel_bytes != 0 ? stream.rows : 1);
       part.bytes = std::min(step, bytes - done);
       part.rows = stream.rows;
       part.file_pitch = panel_bytes != 0 ? part.bytes : stream.span_bytes;
@@ -137,32 +138,32 @@ class Execution {
 
   // A slot is refilled as soon as its iteration is over. The queue's order puts that behind the slot's write-back.
   bool loop(const Step& step) {
-    const int64_t turns = step.tiling.turns();
+    const int64_t iterations = step.tiling.iterations();
     int64_t awaited[2] = {kNone, kNone};  // The last transfer that the next even and the next odd iteration wait for.
-    const auto fill = [&](const Stream& stream, int64_t turn) {
-      if (stream.source.buffer != kNone && turn < turns) {
-        awaited[turn % 2] = start_piece(stream, step.tiling, turn, false);
+    const auto fill = [&](const Stream& stream, int64_t iteration) {
+      if (stream.source.buffer != kNone && iteration < iterations) {
+        awaited[iteration % 2] = start_piece(stream, step.tiling, iteration, false);
       }
     };
-    for (const int64_t turn : {0, 1}) {
+    for (const int64_t iteration : {0, 1}) {
       for (const Stream& stream : step.streams) {
-        if (turn < stream.slots) fill(stream, turn);
+        if (iteration < stream.slots) fill(stream, iteration);
       }
     }
-    turns_.push_back({step.tiling, 0});
+    iterations_.push_back({step.tiling, 0});
     const size_t first_position = position_;
-    for (int64_t turn = 0; turn < turns; ++turn) {
-      turns_.back().index = turn;
+    for (int64_t iteration = 0; iteration < iterations; ++iteration) {
+      iterations_.back().index = iteration;
       position_ = first_position;
-      for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, turn);
-      if (!wait(awaited[turn % 2]) || !run(step.body)) return false;
+      for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, iteration);
+      if (!wait(awaited[iteration % 2]) || !run(step.body)) return false;
       for (const Stream& stream : step.streams) {
-        const int64_t next = turn + stream.slots;
-        if (stream.target.buffer != kNone) awaited[next % 2] = start_piece(stream, step.tiling, turn, true);
+        const int64_t next = iteration + stream.slots;
+        if (stream.target.buffer != kNone) awaited[next % 2] = start_piece(stream, step.tiling, iteration, true);
         fill(stream, next);
       }
     }
-    turns_.pop_back();
+    iterations_.pop_back();
     for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, 0);
     return wait(std::max(awaited[0], awaited[1]));
   }
@@ -175,7 +176,7 @@ class Execution {
   Outcome& outcome_;
   std::vector<std::byte*> addresses_;
   std::vector<int64_t> tickets_;
-  std::vector<Turn> turns_;
+  std::vector<Iteration> iterations_;
   Reference reference_;
   size_t position_ = 0;
   const Clock::time_point began_ = is_profiled() ? Clock::now() : Clock::time_point();

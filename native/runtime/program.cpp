@@ -93,14 +93,9 @@ std::vector<Step> read_steps(Reader& reader, const Program& program, int depth) 
         }
         step.body = read_steps(reader, program, depth + 1);
         break;
-      case StepKind::transfer:
-        step.buffers = {reader.next(0, buffer_count), reader.next(0, buffer_count)};
-        break;
-      case StepKind::wait:
-        step.index = reader.next();
-        break;
-      case StepKind::commit:
-        break;
+      case StepKind::transfer: step.buffers = {reader.next(0, buffer_count), reader.next(0, buffer_count)}; break;
+      case StepKind::wait: step.index = reader.next(); break;
+      case StepKind::commit: break;
     }
   }
   steps.shrink_to_fit();
@@ -150,12 +145,12 @@ Program::Program(Words call_words, Words plan, Words buffer_words, Words space_w
   if (!reader.done()) throw PlanBug("words follow the last step");
 }
 
-void narrow(Operand& operand, int64_t& offset, Cut cut, Tiling tiling, int64_t turn) {
+void narrow(Operand& operand, int64_t& offset, Cut cut, Tiling tiling, int64_t iteration) {
   if (cut.axis == kNone) return;
   const int64_t per_unit = operand.shape[cut.axis] / tiling.units;
-  operand.shape[cut.axis] = tiling.count_at(turn) * per_unit;
+  operand.shape[cut.axis] = tiling.count_at(iteration) * per_unit;
   if (cut.span == 0) {
-    offset += turn * tiling.piece * per_unit * operand.strides[cut.axis];
+    offset += iteration * tiling.piece * per_unit * operand.strides[cut.axis];
     return;
   }
   const int64_t tile_span = cut.span / tiling.units * tiling.piece;

@@ -105,8 +105,8 @@ struct Tiling {
   int64_t units;
   int64_t piece;
 
-  int64_t turns() const { return (units + piece - 1) / piece; }
-  int64_t count_at(int64_t turn) const { return std::min(piece, units - turn * piece); }
+  int64_t iterations() const { return (units + piece - 1) / piece; }
+  int64_t count_at(int64_t iteration) const { return std::min(piece, units - iteration * piece); }
 };
 
 enum class StepKind : int64_t { call, loop, transfer, wait, commit };
@@ -137,6 +137,6 @@ struct Program {
 };
 
 // Makes an operand, whose first element is at `offset` in its buffer, that of one iteration.
-void narrow(Operand& operand, int64_t& offset, Cut cut, Tiling tiling, int64_t turn);
+void narrow(Operand& operand, int64_t& offset, Cut cut, Tiling tiling, int64_t iteration);
 
 }  // namespace holdall
