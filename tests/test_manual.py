@@ -182,6 +182,21 @@ def test_the_links_to_headings_find_them(page):
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
 
 
+def test_the_paths_that_the_manual_names_exist():
+    text = "".join(text for page, text in PAGES.items() if page != "CHANGELOG.md")
+    paths = set(re.findall(r"`((?:\w+/)+\w+\.(?:py|cpp|h|c|txt))`", text))
+    assert paths
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/holdall"))] == []
+
+
+def test_what_the_benchmarks_import_from_holdall_exists():
+    """They use internal names, some only inside a worker that nothing else here starts."""
+    text = "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))
+    imports = re.findall(r"^ *(from holdall\S* import .*)", text, re.MULTILINE)
+    assert imports
+    exec("\n".join(imports), {})
+
+
 def public_names(path):
     return REFERENCE.public_names(importlib.import_module(path), path)
 
