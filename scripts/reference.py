@@ -43,7 +43,8 @@ def signature(function, skip=0):
     """Spells the parameters with their defaults, but without types and private ones."""
     given = list(inspect.signature(function).parameters.values())[skip:]
     shown = [each.replace(annotation=each.empty) for each in given if not each.name.startswith("_")]
-    return re.sub(r"<(?:class '|function )?([\w.]+)[^>]*>", r"\1", str(inspect.Signature(shown)))
+    text = str(inspect.Signature(shown)).replace("<factory>", "...")
+    return re.sub(r"<(?:class '|function )?([\w.]+)[^>]*>", r"\1", text)
 
 
 def prose(thing):
