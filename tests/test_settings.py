@@ -5,9 +5,12 @@ import re
 
 import numpy as np
 import pytest
+import small_data
+import small_models as small
 
 import holdall as ha
 from holdall import fluid, lite, ort
+from holdall.api.model import with_metadata
 
 X, IMAGES, CLASSES = np.ones((2, 2), "f4"), np.ones((1, 2, 4, 4), "f4"), np.zeros(2, "i8")
 ARRAYS = [
@@ -54,6 +57,10 @@ def use(function, **settings):
     weight = ha.Variable(X)
     given = GIVEN | {"model": ha.capture(lambda x: x @ weight, X), "x": IMAGES if "2d" in function.__name__ else X}
     given |= {"shape": (2, 2) if function in (ha.reshape, ha.broadcast_to) else 2}
+    given |= {"data": {"x": X, "labels": X}, "input": {"x": X}}
+    if function is ha.TextGenerator:
+        files = {"tokenizer.json": small_data.byte_tokenizer().to_str()}
+        given["model"] = with_metadata(small.language_model(), files)
     required = [x.name for x in inspect.signature(function).parameters.values() if x.default is x.empty]
     required += ["loss"] * (function is ha.Trainer)
     result = function(**{name: given[name] for name in required} | settings)
