@@ -180,7 +180,10 @@ def test_a_budget_that_is_refused_names_one_that_works():
         assert job("classifier.onnx", "labelled.npz", budget=needed, **settings).figures["peak_bytes"] <= needed
 
 
-def test_ctrl_c_keeps_the_work_and_the_same_call_goes_on(monkeypatch):
+def test_ctrl_c_keeps_the_work_and_the_same_call_goes_on(monkeypatch, request):
+    # A shell starts a background job with this signal ignored, and a training leaves it so.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     settings, step = {"steps": 6, "output": "tuned.onnx"}, Training.step
     expected = ha.finetune("classifier.onnx", small.labelled(10), steps=6)
 
