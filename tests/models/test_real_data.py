@@ -16,6 +16,7 @@ from holdall.data.request import Request
 from holdall.data.text.files import open_text
 from holdall.data.text.tokenizer import Tokenizer, with_tokenizer
 from holdall.formats.downloads import fetch_companions
+from holdall.formats.locations import hub_name
 from holdall.formats.transformers.companions import with_companions
 
 pytestmark = pytest.mark.models
@@ -30,7 +31,7 @@ def transformers_tokenizer(name):
 
 
 def companions_of(name, model):
-    return replace(model, metadata=with_companions({}, fetch_companions(zoo.SOURCES[name].repository)))
+    return replace(model, metadata=with_companions({}, fetch_companions(hub_name(zoo.SOURCES[name].repository))))
 
 
 @pytest.mark.parametrize("name", ["distilbert", "distilgpt2", "smollm2", "minilm"])

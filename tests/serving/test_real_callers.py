@@ -22,8 +22,8 @@ if sys.argv[1] == "holdall":
     import holdall.ort
     sys.modules["onnxruntime"] = holdall.ort
 from fastembed import TextEmbedding
-from fastembed.common.model_description import ModelLike, PoolingType
-TextEmbedding.add_custom_model("local/minilm", PoolingType.MEAN, True, ModelLike(hf="local/minilm"), 384)
+from fastembed.common.model_description import ModelSource, PoolingType
+TextEmbedding.add_custom_model("local/minilm", PoolingType.MEAN, True, ModelSource(hf="local/minilm"), 384)
 model = TextEmbedding("local/minilm", specific_model_path=sys.argv[2], cache_dir=sys.argv[3], threads=1)
 assert type(model.model.model).__module__.startswith(sys.argv[1])
 print(json.dumps([each.tolist() for each in model.embed(sys.argv[4:])]))
