@@ -1,5 +1,6 @@
 """The jobs as functions: against their commands, and on data in memory."""
 
+import functools
 import inspect
 import io
 import json
@@ -178,6 +179,18 @@ def test_a_budget_that_is_refused_names_one_that_works():
             job("classifier.onnx", "labelled.npz", budget=1, **settings)
         needed = refusal.value.minimum_bytes
         assert job("classifier.onnx", "labelled.npz", budget=needed, **settings).figures["peak_bytes"] <= needed
+
+
+def test_a_model_with_adapters_runs_in_the_budget_of_its_saved_file():
+    layers = [ha.nn.Linear(256, 256) for _ in range(8)]
+    rows = ha.TensorType(np.dtype("float32"), ("batch", 256))
+    ha.capture(lambda x: functools.reduce(lambda y, layer: ha.tanh(layer(y)), layers, x), rows).save("deep.onnx")
+    x = np.random.default_rng(0).standard_normal((4, 256), np.float32)
+    data = {"x": x, "labels": x}
+    tuned = ha.finetune("deep.onnx", data, lora=2, lr=0.01, output="tuned.hold").model
+    for job in (ha.evaluate, ha.finetune):
+        assert job(tuned, data, budget="1MiB").figures["peak_bytes"] <= 1 << 20
+    assert ha.evaluate(tuned, data, budget="1MiB") == ha.evaluate(tuned, data) == ha.evaluate("tuned.hold", data)
 
 
 def test_ctrl_c_keeps_the_work_and_the_same_call_goes_on(monkeypatch, request):

@@ -29,11 +29,11 @@ def main(arguments: Namespace) -> Result:
     shapes = dict(arguments.shape or ())
     if twice := [name for name, shape in arguments.shape or () if shapes[name] != shape]:
         raise InputError(f"--shape gives {twice[0]!r} two shapes; keep the one that you mean")
-    settings = Recipe.among(given) if arguments.train else None, Reading.among(given), Resources.among(given)
-    model = open_model(arguments.model, arguments.tokenizer)
+    recipe, resources = Recipe.among(given) if arguments.train else None, Resources.among(given)
+    model = open_model(arguments.model, arguments.tokenizer, resources)
     if arguments.html is not None:
         require_output(arguments.html, 0, [*model_files(model), *paths_among(arguments.input)], "--html")
-    fit, model, training = plan_job(model, arguments.input, shapes, *settings)
+    fit, model, training = plan_job(model, arguments.input, shapes, recipe, Reading.among(given), resources)
     heading = (
         [f"a step of {training.objective.name} on {trained_parameters(training):,} parameters"] if training else []
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,10 +23,14 @@ from holdall.description import describe
 from holdall.description.decoder import MASK, SEGMENTS, Decoder, without_cache
 from holdall.description.signature import LABELS
 from holdall.io.arrays import ArraySource, open_arrays
+from holdall.io.spool import Spool
 from holdall.ir.types import TensorType, show_types
+from holdall.ir.weights import FileWeight
 from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Reading, Resources
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
+from holdall.system.limits import auto_budget
+from holdall.train.lora import Merged
 
 # A path; or rows, texts, a data frame or arrays in memory.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -34,10 +40,26 @@ _QUICKLY_READ_BYTES = 64 * MIB
 _OFTEN_SPARE = (LABELS, MASK, SEGMENTS)
 
 
-def open_model(model: ModelName, tokenizer: str | os.PathLike[str] | None = None) -> Model:
+def open_model(model: ModelName, tokenizer: str | os.PathLike[str] | None, resources: Resources) -> Model:
     """Loads a model unless it is one, and gives it another tokenizer if one is named. It keeps that when saved."""
-    loaded = model if isinstance(model, Model) else load(model)
+    loaded = _streamable(model, resources) if isinstance(model, Model) else load(model)
     return with_tokenizer(loaded, None if tokenizer is None else os.fspath(tokenizer))
+
+
+def _streamable(model: Model, resources: Resources) -> Model:
+    """The model with its merged adapters written to disk, if memory is short, so that a run can stream them."""
+    merged = {name: weight for name, weight in model.store.items() if isinstance(weight, Merged)}
+    nbytes = sum(weight.nbytes for weight in merged.values())
+    if not merged or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
+        return model
+    spool, offsets = Spool("the merged adapters", scratch_folder(resources)), {}
+    for name, weight in merged.items():
+        spool.append(bytes(-spool.nbytes % mmap.PAGESIZE))
+        offsets[name] = spool.nbytes
+        for chunk in weight.chunks():
+            spool.append(bytes(chunk))
+    written = {name: FileWeight(spool.file, offsets[name], weight.type) for name, weight in merged.items()}
+    return replace(model, store={**model.store, **written})
 
 
 def scratch_folder(resources: Resources) -> str | None:

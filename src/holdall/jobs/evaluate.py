@@ -65,7 +65,7 @@ def evaluate(
     given = locals()
     reading, resources = Reading.among(given), Resources.among(given)
     require_choice("loss", loss, NAMED_LOSSES)
-    served = without_cache(opened := open_model(model, reading.tokenizer))
+    served = without_cache(opened := open_model(model, reading.tokenizer, resources))
     examples = Dataset(data, served, reading, resources).labelled(served, loss, keeps_head=True)
     if examples.loss == "causal_lm":
         describe(opened).require_causal(resources.options, "causal_lm", "evaluate it on labels")

@@ -182,7 +182,8 @@ class _Run:
         """Trains, and gives the result, or the signal that stopped it, or None if `revision` is another job's."""
         recipe, outputs, ranks = self.recipe, self.outputs, self.ranks
         try:
-            model = open_model(at_revision(name, revision) if isinstance(name, str) else name, self.reading.tokenizer)
+            pinned = at_revision(name, revision) if isinstance(name, str) else name
+            model = open_model(pinned, self.reading.tokenizer, self.resources)
         except ModelError as error:
             if revision is None or self.names.folder is not None:
                 raise

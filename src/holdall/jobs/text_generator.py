@@ -83,7 +83,7 @@ class TextGenerator:
         spill_dir: Path | None = None,
     ) -> None:
         self._resources = Resources.among(locals())
-        opened = open_model(model, tokenizer)
+        opened = open_model(model, tokenizer, self._resources)
         self._vocabulary, self._tokenizer, described = vocabulary_size(opened), Tokenizer(opened), describe(opened)
         # The last token is written but never read, so a text may be one longer than an input.
         by_graph = described.longest_input and described.longest_input + 1
