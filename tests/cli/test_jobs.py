@@ -181,13 +181,14 @@ def test_a_budget_that_is_refused_names_one_that_works():
         assert job("classifier.onnx", "labelled.npz", budget=needed, **settings).figures["peak_bytes"] <= needed
 
 
-def test_a_model_with_adapters_runs_in_the_budget_of_its_saved_file():
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_model_that_was_just_tuned_runs_in_less_than_its_weights(lora):
     layers = [ha.nn.Linear(256, 256) for _ in range(8)]
     rows = ha.TensorType(np.dtype("float32"), ("batch", 256))
     ha.capture(lambda x: functools.reduce(lambda y, layer: ha.tanh(layer(y)), layers, x), rows).save("deep.onnx")
     x = np.random.default_rng(0).standard_normal((4, 256), np.float32)
     data = {"x": x, "labels": x}
-    tuned = ha.finetune("deep.onnx", data, lora=2, lr=0.01, output="tuned.hold").model
+    tuned = ha.finetune("deep.onnx", data, lora=lora, lr=0.01, output="tuned.hold").model
     for job in (ha.evaluate, ha.finetune):
         assert job(tuned, data, budget="1MiB").figures["peak_bytes"] <= 1 << 20
     assert ha.evaluate(tuned, data, budget="1MiB") == ha.evaluate(tuned, data) == ha.evaluate("tuned.hold", data)

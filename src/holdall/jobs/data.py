@@ -29,6 +29,7 @@ from holdall.ir.weights import FileWeight
 from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Reading, Resources
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
+from holdall.runtime.state import Snapshot
 from holdall.system.limits import auto_budget
 from holdall.train.lora import Merged
 
@@ -47,18 +48,18 @@ def open_model(model: ModelName, tokenizer: str | os.PathLike[str] | None, resou
 
 
 def _streamable(model: Model, resources: Resources) -> Model:
-    """The model with its merged adapters written to disk, if memory is short, so that a run can stream them."""
-    merged = {name: weight for name, weight in model.store.items() if isinstance(weight, Merged)}
-    nbytes = sum(weight.nbytes for weight in merged.values())
-    if not merged or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
+    """The model with the weights that a training left written to a file, to be streamed, if memory is short."""
+    tuned = {name: weight for name, weight in model.store.items() if isinstance(weight, Merged | Snapshot)}
+    nbytes = sum(weight.nbytes for weight in tuned.values())
+    if not tuned or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
         return model
-    spool, offsets = Spool("the merged adapters", scratch_folder(resources)), {}
-    for name, weight in merged.items():
+    spool, offsets = Spool("the tuned weights", scratch_folder(resources)), {}
+    for name, weight in tuned.items():
         spool.append(bytes(-spool.nbytes % mmap.PAGESIZE))
         offsets[name] = spool.nbytes
         for chunk in weight.chunks():
             spool.append(bytes(chunk))
-    written = {name: FileWeight(spool.file, offsets[name], weight.type) for name, weight in merged.items()}
+    written = {name: FileWeight(spool.file, offsets[name], weight.type) for name, weight in tuned.items()}
     return replace(model, store={**model.store, **written})
 
 
