@@ -88,7 +88,8 @@ def _row(case, options):
     with open_bench(options) as bench:
         model, data = _model_folder(case.model, bench.folder / "model"), case.make(bench.folder, case.mebibytes * MIB)
         arguments = ["-m", "holdall", "train", model, "--data", data, "--budget", f"{case.mebibytes}MiB", "--json"]
-        arguments += ["--steps", 1 + options.steps, "--batch-size", 4, "--max-length", 128, "--threads", bench.threads]
+        arguments += ["--steps", 1 + options.steps, "--batch-size", 4, "--threads", bench.threads]
+        arguments += [] if zoo.takes_images(case.model) else ["--max-length", 128]
         arguments += ["--spill-dir", bench.folder, "--output", bench.folder / "tuned.onnx", "--no-checkpoint"]
         started = time.perf_counter()
         (measured,) = bench.measure([Job(case.description, tuple(map(str, arguments)))]).values()
