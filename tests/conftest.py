@@ -1,5 +1,8 @@
 import os
+import threading
+from pathlib import Path
 
+import mock_hub
 import pytest
 
 from holdall import _native, nn
@@ -33,3 +36,17 @@ def fresh_fluid_defaults(monkeypatch, spill_dir):
     programs = fluid.program_guard(fluid.Program(), fluid.Program())
     with programs, fluid.unique_name.guard(), fluid.scope_guard(fluid.Scope()):
         yield
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A mock of the Hugging Face hub on the loopback address, with its cache in the current folder."""
+    with mock_hub.MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
+        monkeypatch.setenv("HF_HOME", str(Path("home").absolute()))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield server
+        server.shutdown()

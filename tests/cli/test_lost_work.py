@@ -7,11 +7,9 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
-import mock_hub
 import numpy as np
 import pytest
 import small_data
@@ -326,19 +324,6 @@ def test_a_warm_up_of_100_percent_takes_all_steps(command):
     rates = [json.loads(line)["lr"] for line in Path("log.jsonl").read_text().splitlines()]
     assert rates == pytest.approx([0, 0.01, 0.02, 0.03, 0.04])
     assert command(f"{TRAIN} --warmup 101% --output other.onnx").status == 2
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with mock_hub.MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
-        monkeypatch.setenv("HF_HOME", str(Path("home").absolute()))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield server
-        server.shutdown()
 
 
 def test_a_push_to_the_hub_changes_no_resumed_run_but_reaches_a_new_one(hub, command, stopped):

@@ -1,5 +1,4 @@
 import shutil
-import threading
 from pathlib import Path
 
 import mock_hub
@@ -13,19 +12,6 @@ import holdall as ha
 from holdall import lite, ort
 from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with mock_hub.MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
-        monkeypatch.setenv("HF_HOME", str(Path("home").absolute()))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield server
-        server.shutdown()
 
 
 def test_a_revision_is_the_same_model_after_a_push(hub, monkeypatch):
