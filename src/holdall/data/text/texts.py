@@ -64,9 +64,8 @@ class TextExamples(Examples):
         usual = max(length * _CHARACTERS_FOR_EACH_TOKEN, _LEAST_CHARACTERS)
         for count in (usual, _MOST_STRETCH * usual):
             kept = text[-count:] if tokenizer.cuts_left else text[:count]
-            if (
-                len(kept) == len(text) or len(kept.split(None, length + 1)) > length + 1
-            ):  # Each word is a token or more.
+            # Each word is a token or more, so counting words spares most texts the tokenizer.
+            if len(kept) == len(text) or len(kept.split(None, length + 1)) > length + 1:
                 break
             if len(tokenizer.encode(kept, special=False)) > length:
                 break
