@@ -194,21 +194,41 @@ def test_a_model_that_was_just_tuned_runs_in_less_than_its_weights(lora):
     assert ha.evaluate(tuned, data, budget="1MiB") == ha.evaluate(tuned, data) == ha.evaluate("tuned.hold", data)
 
 
-def test_ctrl_c_keeps_the_work_and_the_same_call_goes_on(monkeypatch, request):
+@pytest.fixture
+def interrupted(monkeypatch, request):
+    """Calls `finetune` with a Ctrl-C in step 3, and gives the error."""
     # A shell starts a background job with this signal ignored, and a training leaves it so.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    settings, step = {"steps": 6, "output": "tuned.onnx"}, Training.step
-    expected = ha.finetune("classifier.onnx", small.labelled(10), steps=6)
+    step = Training.step
 
-    def interrupted(training, *given, **named):
+    def signalling(training, *given, **named):
         if training.steps_done == 2:
             signal.raise_signal(signal.SIGINT)
         return step(training, *given, **named)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Training, "step", interrupted)
-        ha.finetune("classifier.onnx", small.labelled(10), **settings)
+    def interrupted(*given, **settings):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
+            patch.setattr(Training, "step", signalling)
+            ha.finetune(*given, **settings)
+        return caught.value
+
+    return interrupted
+
+
+@pytest.mark.parametrize("settings", [{}, {"budget": "1MiB"}, {"lora": 2}])
+def test_ctrl_c_without_an_output_hands_over_the_model_so_far(interrupted, settings):
+    expected = ha.finetune("classifier.onnx", small.labelled(10), steps=3, **settings)
+    error = interrupted("classifier.onnx", small.labelled(10), steps=6, **settings)
+    assert signal.getsignal(signal.SIGINT) == signal.default_int_handler
+    assert same_weights(error.model, expected.model)
+    assert not same_weights(error.model, ha.load("classifier.onnx"))
+
+
+def test_ctrl_c_keeps_the_work_and_the_same_call_goes_on(interrupted):
+    settings = {"steps": 6, "output": "tuned.onnx"}
+    expected = ha.finetune("classifier.onnx", small.labelled(10), steps=6)
+    interrupted("classifier.onnx", small.labelled(10), **settings)
     assert signal.getsignal(signal.SIGINT) == signal.default_int_handler
     resumed = ThreadPoolExecutor().submit(ha.finetune, "classifier.onnx", small.labelled(10), **settings).result()
     assert (resumed.losses, Path("tuned.onnx.checkpoint").exists()) == (expected.losses[3:], False)

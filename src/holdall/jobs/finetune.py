@@ -114,7 +114,8 @@ def finetune(
         progress: Whether to show a progress bar on standard error.
 
     Raises:
-        KeyboardInterrupt: A signal has stopped the training. With a checkpoint, the same call goes on.
+        KeyboardInterrupt: A signal has stopped the training. With a checkpoint, the same call goes on. With neither
+            a checkpoint nor `output`, the error's `model` is the model as tuned so far.
     """
     given = locals()
     recipe, reading, resources = Recipe.among(given), Reading.among(given), Resources.among(given)
@@ -139,7 +140,7 @@ def finetune(
         result = next(filter(None, attempts))
     if isinstance(result, Finetuned):
         return result
-    raise Stopped(result)
+    raise result
 
 
 def _share_or_data(given: Data | float | None) -> Data | float | None:
@@ -178,8 +179,10 @@ class _Run:
     trace: Path | None
     _datasets: list[Dataset] = field(default_factory=list)  # Kept between attempts: an iterator can be read once.
 
-    def attempt(self, name: ModelName, revision: str | None, shows_bar: bool, verbose: bool) -> Finetuned | int | None:
-        """Trains, and gives the result, or the signal that stopped it, or None if `revision` is another job's."""
+    def attempt(
+        self, name: ModelName, revision: str | None, shows_bar: bool, verbose: bool
+    ) -> Finetuned | Stopped | None:
+        """Trains, and gives the result, or the stop by a signal, or None if `revision` is another job's."""
         recipe, outputs, ranks = self.recipe, self.outputs, self.ranks
         try:
             pinned = at_revision(name, revision) if isinstance(name, str) else name
@@ -221,7 +224,10 @@ class _Run:
             progress = Progress(training, steps, fit, resumed, shows_bar and ranks.rank == 0)
             stack.enter_context(loop.signals_deferred())
             if signal_number := loop.run(progress):
-                return signal_number
+                if not self.names.writes_no_weights:
+                    return Stopped(signal_number)
+                say(f"stopped after step {loop.done}; the KeyboardInterrupt's `model` keeps the work")
+                return Stopped(signal_number, training.tuned if loop.done else model)
             tuned = training.tuned
             training.close()
             with loop.finishing():

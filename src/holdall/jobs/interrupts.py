@@ -11,7 +11,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from holdall.api.model import Model
 
 # All that end a process and can be caught, but for faults such as SIGSEGV, after which it cannot go on.
 _NAMES = "HUP INT QUIT TRAP ABRT USR1 USR2 ALRM TERM STKFLT XCPU VTALRM PROF POLL PWR SYS"
@@ -24,10 +27,14 @@ ECHO_SECONDS = 0.5  # `timeout` and launchers pass on a signal that the process 
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal has ended the command. It unwinds as Ctrl-C does, so that no partial file is left."""
+    """A signal has ended the command. It unwinds as Ctrl-C does, so that no partial file is left.
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    Attributes:
+        model: The model as tuned so far, if the training had no file to keep its work in.
+    """
+
+    def __init__(self, number: int, model: Model | None = None) -> None:
+        self.number, self.model = number, model
 
 
 def signal_name(number: int) -> str:
@@ -71,7 +78,7 @@ class Interrupts:
     def deferred(self, notice: str) -> AbstractContextManager[None]:
         """Puts signals off: the first only sets `number`. A second Ctrl-C or SIGTERM acts at once."""
         self._notice = notice
-        return _handled(_handled_by(_stop), self._note)
+        return _handled(_handled_by(_stop, signal.default_int_handler), self._note)
 
     def _hang_up(self, number: int, frame: FrameType | None) -> None:
         self.has_hung_up = True

@@ -33,6 +33,7 @@ class FileNames(Settings):
         self.model, self.log_path = checked_path("output", self.output), checked_path("log", self.log)
         self.folder = None if isinstance(self.checkpoint, bool) else checked_path("checkpoint", self.checkpoint)
         self.keeps_checkpoint = self.folder is not None or (self.checkpoint is not False and self.model is not None)
+        self.writes_no_weights = self.model is None and self.folder is None
         if self.checkpoint is False and self.checkpoint_every:
             raise InputError("--no-checkpoint contradicts --checkpoint-every; leave one of them out")
         if (self.checkpoint or self.checkpoint_every) and not self.keeps_checkpoint:

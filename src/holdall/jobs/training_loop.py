@@ -49,6 +49,7 @@ class TrainingLoop:
     ) -> None:
         self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, training.ranks
         self._every, self._source, self._interrupts = names.checkpoint_every, source, interrupts
+        self._writes_no_weights = names.writes_no_weights
         self._log_path = names.log_path if self._ranks.rank == 0 else None
         adjustable = {"lr": training.optimizer.lr} | {name: getattr(recipe, name) for name in _ADJUSTABLE}
         self._settings = adjustable | {"steps": steps, "ranks": self._ranks.size}
@@ -129,7 +130,7 @@ class TrainingLoop:
         return [Planned(self.keeper.path, self._checkpoint().nbytes, copies)]
 
     def signals_deferred(self) -> AbstractContextManager[None]:
-        if self.folder is None and self._ranks.size == 1:
+        if self.folder is None and self._ranks.size == 1 and not self._writes_no_weights:
             return nullcontext()
         notice = "stopping after this step; Ctrl-C or SIGTERM again stops now"
         return self._interrupts.deferred(notice * (self._ranks.rank == 0))
