@@ -12,7 +12,7 @@ from holdall.ir.layout import Layout
 from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive, broadcast_shapes, real, same_shape
 from holdall.ir.sizes import Dim, product
 from holdall.ir.types import ValueType
-from holdall.ops import reductions
+from holdall.ops import functional, reductions
 from holdall.ops.creation import arange, grads_or_zeros, scalar
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import softmax, softmax_gradient
@@ -138,3 +138,36 @@ def scaled_dot_product_attention(
         mask = where(arange(key.shape[-2]) <= arange(query.shape[-2])[:, None], zero if mask is None else mask, hidden)
     scale = 1 / math.sqrt(features or 1) if scale is None else checked_number("scale", scale)
     return attend(Attention(scale, zero_empty_rows=True), query, key, value, mask)
+
+
+def attend_positions(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: int | None = None,
+    real_keys: Tensor | None = None,
+    dropout: float = 0,
+) -> Tensor:
+    """Attention of queries that are the last positions of the keys. Neighbouring query heads may share a key head.
+
+    A query sees the keys that are less than `window` positions from it, and that are true in `real_keys`
+    [batch, keys]. One that sees none gives zeros.
+    """
+    (batch, heads, queries, _), (_, shared, keys, _) = query.shape, key.shape
+    distance = arange(keys - queries, keys)[:, None] - arange(keys)
+    visible = distance >= 0 if causal else None
+    if window is not None:
+        visible = (distance < window) & (distance > -window if visible is None else visible)
+    if real_keys is not None:
+        visible = real_keys[:, None, None] if visible is None else visible & real_keys[:, None, None]
+    mask = [] if visible is None else [where(visible, scalar(0, query.dtype), scalar(-math.inf, query.dtype))]
+    if shared != heads:
+        grouped = (broadcast_to(x[:, :, None], (batch, shared, heads // shared, *x.shape[2:])) for x in (key, value))
+        key, value = (reshape(x, (batch, heads, *x.shape[3:])) for x in grouped)
+    primitive = Attention(scale, zero_empty_rows=True)
+    if dropout:
+        return functional.dropout(primitive.weights(query, key, *mask), dropout) @ value
+    return attend(primitive, query, key, value, mask[0] if mask else None)

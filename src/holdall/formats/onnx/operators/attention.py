@@ -7,10 +7,10 @@ import math
 from collections.abc import Sequence
 
 from holdall import ops
-from holdall.base.errors import InputError
 from holdall.formats.onnx.operators.repeats import repeated, stacked
 from holdall.formats.onnx.operators.table import numbers, operator, require_among
-from holdall.ir.sizes import Dim, at_least, must_equal
+from holdall.ir.sizes import Dim
+from holdall.ops.rotary import rotated
 from holdall.ops.slicing import pad_constant
 from holdall.ops.tensor import Tensor
 
@@ -114,16 +114,6 @@ def attention(
     y = attended(q, k, v, mask, scale, softcap)
     scores = [score_stages(q, k, mask, scale, softcap)[qk_matmul_output_mode]] if outputs > 3 else []
     return [y if query.ndim == 4 else heads_joined(y), k, v, *scores]
-
-
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor, width: Dim, interleaved: int) -> Tensor:
-    """Rotates the first `width` features in pairs, by angles of [batch, positions, pairs]."""
-    if not (at_least(heads.shape[-1], width) and must_equal(width // 2 * 2, width)):
-        raise InputError(f"cannot rotate {width} features of {heads.type} in pairs")
-    cos, sin, leading = cos[:, None, :, : width // 2], sin[:, None, :, : width // 2], heads[..., :width]
-    a, b = (leading[..., ::2], leading[..., 1::2]) if interleaved else ops.split(leading, 2, -1)
-    pairs = ops.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(leading.shape)
-    return pairs if leading is heads else ops.concatenate([pairs, heads[..., width:]], -1)
 
 
 @operator("RotaryEmbedding")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from holdall import ops
-from holdall.formats.onnx.operators.attention import attended, heads_apart, heads_joined, masked, rotated, visible_keys
+from holdall.formats.onnx.operators.attention import attended, heads_apart, heads_joined, masked, visible_keys
 from holdall.formats.onnx.operators.indexing import grid, scattered
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require
 from holdall.ir.sizes import Dim, larger
 from holdall.ir.types import INT64
+from holdall.ops.rotary import rotated
 from holdall.ops.slicing import pad_constant, split_sizes
 from holdall.ops.tensor import Tensor
 
