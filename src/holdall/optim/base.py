@@ -10,7 +10,7 @@ from numbers import Integral, Real
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.ir.types import FLOAT64, DType
+from holdall.ir.types import FLOAT64, DType, ValueType
 from holdall.ops.interpreter import at_once
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor
 
@@ -71,6 +71,10 @@ class Optimizer(ABC):
         changed._weight_decay = checked_setting("weight_decay", weight_decay)
         return changed
 
+    def _slot_types(self, weight: ValueType) -> dict[str, ValueType]:
+        """The name and type of each tensor that is kept for a weight, in the order of `_updated`."""
+        return dict.fromkeys(self._slots, weight)
+
     @abstractmethod
     def _coefficients(self, step: Tensor, lr: Tensor) -> Coefficients:
         """One step's scalars, from an int64 count that is 1 on the first step, and a float64 rate."""
@@ -79,7 +83,7 @@ class Optimizer(ABC):
     def _updated(
         self, weight: Tensor, grad: Tensor, slots: Sequence[Tensor], coefficients: Coefficients
     ) -> tuple[Tensor, list[Tensor]]:
-        """The new weight and slots. Purely pointwise, so that it fuses into one pass over the weight."""
+        """The new weight and slots. It keeps the weight's rows apart, so that a large one can be streamed."""
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[TensorLike | None, Variable]]) -> None:
         """Takes one step for each pair of gradient and variable. A gradient of None leaves its variable alone."""
@@ -98,10 +102,12 @@ class Optimizer(ABC):
         """The weight's own count of steps, then its slots."""
         if weight not in self._state:
             with at_once():
-                prefix, zeros = weight.name or "variable", ops.zeros(weight.shape, weight.dtype)
+                types = self._slot_types(weight.type)
+                zeros = {slot: ops.zeros(each.shape, each.dtype) for slot, each in types.items()}
+            prefix = weight.name or "variable"
             self._state[weight] = [
                 Variable(0, name=f"{prefix}/step"),
-                *(Variable(zeros, name=f"{prefix}/{slot}", trainable=False) for slot in self._slots),
+                *(Variable(each, name=f"{prefix}/{slot}", trainable=False) for slot, each in zeros.items()),
             ]
         return self._state[weight]
 

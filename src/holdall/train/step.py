@@ -148,7 +148,7 @@ def _add_updates(builder: GraphBuilder, optimizer: Optimizer, grads: Mapping[str
     coefficients = optimizer._coefficients(count, builder.input(RATE, ValueType(FLOAT64, ())))
     for name, grad in grads.items():
         weight = Tensor(builder.parameters[name].value)
-        slot_names = [f"optimizer/{slot}/{name}" for slot in optimizer._slots]
-        slots = [builder.parameter(slot, weight.type, False) for slot in slot_names]
+        slot_types = {f"optimizer/{slot}/{name}": each for slot, each in optimizer._slot_types(weight.type).items()}
+        slots = [builder.parameter(slot, each, False) for slot, each in slot_types.items()]
         builder.updates[name], new_slots = optimizer._updated(weight, grad, slots, coefficients)
-        builder.updates.update(zip(slot_names, new_slots, strict=True))
+        builder.updates.update(zip(slot_types, new_slots, strict=True))
