@@ -106,7 +106,7 @@ def finetune(
         data: A path; or in memory any iterable of dictionaries, a data frame, or a dictionary of arrays.
         output: Where to save the tuned model. Without it, none is written.
         eval: Other data to evaluate on after each epoch, or a share of `data` to hold out: 0.1 or "10%".
-        optimizer: "adamw" (the default), "adam", "sgd", or an object from `holdall.optim`.
+        optimizer: "adamw" (the default), "adamw8bit", "adam", "sgd", or an object from `holdall.optim`.
         checkpoint: A folder to save in and resume from, or False for none. By default there is one beside `output`.
         overwrite: Whether `output` may replace a file.
         budget: The most that Holdall holds for the model, as for `Trainer`.

@@ -13,14 +13,14 @@ from holdall.description import Kind, describe
 from holdall.description.padding import with_pad_token
 from holdall.description.signature import LABELS
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
-from holdall.optim import SGD, Adam, AdamW, Optimizer
+from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.train.head import NO_POOL
 from holdall.train.losses import NAMED_LOSSES
 from holdall.train.names import Patterns
 from holdall.train.trainer import FINE_TUNING_RATE, Trainer
 from holdall.train.training import Training
 
-OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "adamw8bit": AdamW8bit}
 DEFAULT_OPTIMIZER, DEFAULT_EPOCHS = "adamw", 3
 _AS_FOR_TRAINER = (
     *("classes", "pool", "freeze", "train_only", "lora"),
