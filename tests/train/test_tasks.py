@@ -242,23 +242,41 @@ def test_a_frozen_weight_costs_no_gradient_and_no_state():
     )
 
 
-def test_lora_follows_the_usual_formula_and_is_merged(tmp_path):
+@pytest.mark.parametrize(("alpha", "scale"), [(None, 1), (3, 1.5)])
+def test_lora_follows_the_usual_formula_and_is_merged(tmp_path, alpha, scale):
     weights, batch = small.classifier_weights(), small.labelled(6)
-    trainer = ha.Trainer(small.classifier(), optimizer=ha.optim.SGD(lr=0.5), lora=2)
+    trainer = ha.Trainer(small.classifier(), optimizer=ha.optim.SGD(lr=0.5), lora=2, lora_alpha=alpha)
     assert changed(small.classifier(), trainer.model) == set()
     a, b = (torch.tensor(trainer._training.weights[f"hidden/lora_{x}"].array(), requires_grad=True) for x in "AB")
     head, bias = (torch.tensor(weights[name], requires_grad=True) for name in ("head", "bias"))
     optimizer = torch.optim.SGD([a, b, head, bias], lr=0.5)
     for _ in range(4):
-        twins = {"hidden": torch.tensor(weights["hidden"]) + a @ b, "head": head, "bias": bias}
+        twins = {"hidden": torch.tensor(weights["hidden"]) + scale * a @ b, "head": head, "bias": bias}
         logits = small.classifier_logits(torch, twins, torch.tensor(batch["x"]))
         optimizer.zero_grad()
         (loss := functional.cross_entropy(logits, torch.tensor(batch["labels"]))).backward()
         optimizer.step()
         assert trainer.step(batch) == pytest.approx(loss.item(), rel=1e-5)
-    np.testing.assert_allclose(trainer.model.weights["hidden"], weights["hidden"] + (a @ b).detach().numpy(), atol=1e-6)
+    merged = weights["hidden"] + scale * (a @ b).detach().numpy()
+    np.testing.assert_allclose(trainer.model.weights["hidden"], merged, atol=1e-6)
     assert trainer.model.weights.keys() == weights.keys()
     assert_file_agrees(trainer, batch, tmp_path / "tuned.onnx")
+
+
+def test_lora_dropout_is_on_what_the_adapter_reads_and_new_at_each_step():
+    weight = ha.Variable(np.ones((4000, 3), np.float32), name="weight")
+    model = ha.capture(lambda x: ha.tanh(x @ weight * 1e-4), ha.TensorType(np.dtype("float32"), ("batch", 4000)))
+    trainer = ha.Trainer(model, "mse", ha.optim.SGD(lr=1e6), lora=1, lora_dropout=0.25)
+    batch = {"x": np.ones((1, 4000), np.float32), "labels": np.zeros((1, 3), np.float32)}
+    assert trainer.evaluate(batch)["loss"] == pytest.approx(trainer.step(batch), rel=1e-6)  # The layer reads all.
+    factors = [trainer._training.weights["weight/lora_A"].array()]
+    trainer._training.optimizer.lr = 100
+    for _ in range(2):
+        trainer.step(batch)
+        factors.append(trainer._training.weights["weight/lora_A"].array())
+    first, second = np.diff(factors, axis=0) == 0  # An input that is dropped gives its row no gradient.
+    assert [first.mean(), second.mean(), (first & second).mean()] == pytest.approx([1 / 4, 1 / 4, 1 / 16], abs=0.025)
+    assert trainer.evaluate(batch) == trainer.evaluate(batch)
 
 
 def test_a_merged_weight_has_the_same_bits_however_it_is_read():
@@ -306,7 +324,9 @@ def test_clipping_refuses_a_gradient_that_is_not_finite():
     assert changed(small.classifier(), trainer.model) == set()
 
 
-@pytest.mark.parametrize("options", [{"clip_norm": 0.1}, {"lora": 4, "warmup": 2}, {"classes": 5, "freeze": "w"}])
+@pytest.mark.parametrize(
+    "options", [{"clip_norm": 0.1}, {"lora": 4, "lora_dropout": 0.5, "warmup": 2}, {"classes": 5, "freeze": "w"}]
+)
 def test_the_bits_are_the_same_at_any_budget(spill_dir, options):
     def trained(**memory):
         loss = "cross_entropy" if "classes" in options else "causal_lm"
@@ -327,6 +347,9 @@ def test_the_bits_are_the_same_at_any_budget(spill_dir, options):
         ({"train_only": 3}, "a pattern or a list"),
         ({"freeze": "*"}, "all 3 trainable weights are frozen"),
         ({"lora": 0}, "lora must be a whole number"),
+        ({"lora": 2, "lora_alpha": 0}, "would stop all learning"),
+        ({"lora": 2, "lora_dropout": 1}, "at least 0 and below 1"),
+        ({"lora_alpha": 16}, "--lora-alpha is for adapters"),
         ({"lora": 10**9}, "no matrix here has a rank above 5"),
         ({"lora": 2, "freeze": "hidden"}, "leave lora out"),
         ({"classes": ["a", "a"]}, "different names"),

@@ -13,6 +13,7 @@ import numpy as np
 
 from holdall.base.errors import InputError
 from holdall.formats.dispatch import locate_model, model_writer, read_model
+from holdall.formats.merging import Adapter, adapted_among, taken_apart
 from holdall.formats.metadata import Entry, Metadata
 from holdall.formats.source import Source, Writer
 from holdall.formats.transformers.companions import with_companions
@@ -25,6 +26,7 @@ from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
+from holdall.rewrite.adapters import adaptable, adapted
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
@@ -38,11 +40,13 @@ class Model:
         source: For Holdall's own use: the model's graphs, and the files that they came from.
         store: For Holdall's own use: where the numbers of each weight are. `weights` gives them as arrays.
         metadata: What the file says about the model, and the text of its config.json, tokenizer.json and the like.
+        adapter: For Holdall's own use: what is known of the model's adapter, if it has one that is not merged.
     """
 
     source: Source
     store: Weights
     metadata: Metadata = field(default_factory=lambda: Metadata({}))
+    adapter: Adapter | None = None
     _before_training: Weights = field(default_factory=dict)  # The earlier numbers of weights that must stay finite.
 
     @property
@@ -62,7 +66,7 @@ class Model:
 
     @property
     def weights(self) -> Mapping[str, Array]:
-        """Each weight as a read-only array, by name."""
+        """Each weight as a read-only array, by name, with any adapter merged in."""
         return _Arrays(self.graph.parameters, self.store)
 
     def __call__(self, /, *args: Any, **named: TensorLike) -> dict[str, Tensor]:
@@ -73,7 +77,8 @@ class Model:
         if fed := self.source.defaults.keys() & given.keys():
             in_order = {} if given is not named else dict(zip(self.inputs, args, strict=False))
             return feeding(self, fed)({**in_order, **given})
-        outputs = call_graph(self.graph, self.store, checked_feed(self.graph, args, named), partial(bound_graph, self))
+        run = unmerged(self)
+        outputs = call_graph(run.graph, run.store, checked_feed(run.graph, args, named), partial(bound_graph, run))
         for file in files_of(self):
             file.require_unchanged()
         return outputs
@@ -128,7 +133,19 @@ class _Arrays(Mapping[str, Array]):
 
 def compile_session(model: Model, options: Options, like: Session | None = None, arena: Arena | None = None) -> Session:
     """Compiles a model into a session. `like` and `arena` are as for `Session`."""
+    model = unmerged(model)
     return Session(model.graph, model.store, options, partial(bound_graph, model), like=like, arena=arena)
+
+
+def unmerged(model: Model) -> Model:
+    """The model as it is run: with each adapter as nodes beside its layer, whose weight stays where it lies."""
+    weights = adapted_among(model.store)
+    layers = adaptable(model.graph) if weights else {}
+    if not (weights := {name: each for name, each in weights.items() if name in layers}):
+        return model
+    adapters, factors = taken_apart(weights)
+    bases = {name: each.base for name, each in weights.items()}
+    return transformed(model, partial(adapted, adapters=adapters, factors=factors), bases | factors)
 
 
 def files_of(model: Model) -> list[OpenFile]:

@@ -134,7 +134,9 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     patterns: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
     add("--freeze", **patterns, help="leave these weights as they are, such as embeddings or 'layer.[0-3]'")
     add("--train-only", **patterns, help="leave all others as they are, but for a new head")
-    add("--lora", type=_count, metavar="RANK", help="train adapters of this rank, and merge them on saving")
+    add("--lora", type=_count, metavar="RANK", help="train adapters of this rank, in place of the layers' own weights")
+    add("--lora-alpha", type=float, metavar="X", help="scales the adapters by X / RANK (default: the rank)")
+    add("--lora-dropout", type=float, metavar="P", help="the rate of dropout on what the adapters read (default: 0)")
 
 
 def _add_profile_flag(parser: argparse.ArgumentParser) -> None:

@@ -22,6 +22,7 @@ from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
 from holdall.description.decoder import MASK, SEGMENTS, Decoder, without_cache
 from holdall.description.signature import LABELS
+from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
 from holdall.io.spool import Spool
 from holdall.ir.types import TensorType, show_types
@@ -31,7 +32,6 @@ from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
 from holdall.runtime.state import Snapshot
 from holdall.system.limits import auto_budget
-from holdall.train.lora import Merged
 
 # A path; or rows, texts, a data frame or arrays in memory.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -49,7 +49,7 @@ def open_model(model: ModelName, tokenizer: str | os.PathLike[str] | None, resou
 
 def _streamable(model: Model, resources: Resources) -> Model:
     """The model with the weights that a training left written to a file, to be streamed, if memory is short."""
-    tuned = {name: weight for name, weight in model.store.items() if isinstance(weight, Merged | Snapshot)}
+    tuned = {name: weight for name, weight in model.store.items() if type(weight) in (Merged, Snapshot)}
     nbytes = sum(weight.nbytes for weight in tuned.values())
     if not tuned or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
         return model

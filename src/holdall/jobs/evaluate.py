@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from holdall.api.model import Model
+from holdall.api.model import Model, unmerged
 from holdall.base.errors import DivergedError, InputError
 from holdall.base.uses import Use
 from holdall.data.batches import Batches
@@ -76,7 +76,7 @@ def evaluate(
     measure = _measure(served, batches, feeds[0][LABELS])
     uses = [Use(batches.reading_bytes, "reading the examples"), Use(measure.nbytes if measure else 0, "the measures")]
 
-    with closing(predicting_session(served, objective, resources.options, measure is not None)) as session:
+    with closing(predicting_session(unmerged(served), objective, resources.options, measure is not None)) as session:
         fit = fit_budget(resources, session, feeds, uses=uses, inputs=batch_inputs(batches), runs=batches)
         reserve_disk(fit, "batch")
         stopwatch, bar = Stopwatch(session), ProgressBar(examples.count, "example", is_shown=progress)

@@ -77,6 +77,8 @@ def finetune(
     freeze: Patterns = None,
     train_only: Patterns = None,
     lora: int | None = None,
+    lora_alpha: float | None = None,
+    lora_dropout: float | None = None,
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
     encoding: str | None = None,

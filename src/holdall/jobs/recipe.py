@@ -23,7 +23,7 @@ from holdall.train.training import Training
 OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "adamw8bit": AdamW8bit}
 DEFAULT_OPTIMIZER, DEFAULT_EPOCHS = "adamw", 3
 _AS_FOR_TRAINER = (
-    *("classes", "pool", "freeze", "train_only", "lora"),
+    *("classes", "pool", "freeze", "train_only", "lora", "lora_alpha", "lora_dropout"),
     *("warmup", "schedule", "clip_norm", "weight_decay", "seed"),
 )
 
@@ -40,6 +40,8 @@ class Recipe(Settings):
     freeze: Patterns = None
     train_only: Patterns = None
     lora: int | None = None
+    lora_alpha: float | None = None
+    lora_dropout: float | None = None
     warmup: float | str = 0
     schedule: str = "constant"
     clip_norm: float | None = None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
+from holdall.api.model import unmerged
 from holdall.base.errors import InputError, StateError
 from holdall.base.uses import Use
 from holdall.data.text.chats import checked_messages
@@ -88,7 +89,7 @@ class TextGenerator:
         # The last token is written but never read, so a text may be one longer than an input.
         by_graph = described.longest_input and described.longest_input + 1
         self._longest = min(filter(None, (described.declared_length, by_graph)), default=None)
-        self._decoder = open_decoder(opened, self._resources.options)
+        self._decoder = open_decoder(unmerged(opened), self._resources.options)
         self._current: list[int] | None = []  # The tokens of the text that may go on. None once it is closed.
 
     @job

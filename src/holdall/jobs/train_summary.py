@@ -37,10 +37,10 @@ def introduction(
 
 def _weight_lines(training: Training, recipe: Recipe, verbose: bool) -> Iterator[str]:
     task = training.task
-    adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair} if task.adapters else {}
+    adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair[:2]} if task.adapters else {}
     trained = dict.fromkeys(adapted.get(name, name) for name in training.trained)
     kept = [name for name in task.model.weights if name not in trained]
-    through = f" through adapters of rank {recipe.lora}" if adapted else ""
+    through = f" through adapters of rank {task.adapters.rank}" if task.adapters else ""
     head = f", including a new head with {counted(task.classes, 'output')}" * (task.model is not task.original)
     rest = f"; {len(kept):,} left as they are (--verbose)" * (bool(kept) and not verbose)
     parameters = f"{trained_parameters(training):,} parameters"
@@ -61,6 +61,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
         yield f"weight decay {recipe.weight_decay:g}"
     if recipe.clip_norm is not None:
         yield f"gradients clipped to a norm of {recipe.clip_norm:g}"
+    if (adapters := training.task.adapters) and adapters.scale != 1:
+        yield f"lora alpha {adapters.scale * adapters.rank:g}"
     yield f"batch size {batches.size}"
     order = f"shuffled with seed {recipe.seed}" if recipe.shuffle else "in order"
     held = f"; {loop.held_out.used:,} held out" if loop.held_out else ""

@@ -1,66 +1,57 @@
-"""Low-rank adapters: a frozen weight W acts as W + left @ right, and only the two thin factors train."""
+"""Training with low-rank adapters: the weights are frozen, and two thin factors for each layer train in their place."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from holdall import ops
 from holdall.api.model import Model, transformed
-from holdall.ir.graph import Graph, Node, Value
+from holdall.base.errors import InputError
+from holdall.formats.merging import Adapted, Merged, taken_apart
 from holdall.ir.sizes import typical
-from holdall.ir.types import Array, ValueType
-from holdall.ir.weights import CHUNK_BYTES, Weight, Weights, ZeroWeight
-from holdall.ops.builder import GraphBuilder
-from holdall.ops.interpreter import apply, at_once
-from holdall.ops.products import Matmul
-from holdall.ops.tensor import Tensor
-from holdall.ops.views import Reshape, Transpose
-from holdall.ops.windows import Conv
-from holdall.rewrite.matching import Copier, origin, rewritten
+from holdall.ir.types import ValueType
+from holdall.ir.weights import HeldWeight, Weight, Weights, ZeroWeight
+from holdall.ops.functional import RANDOM_KEY
+from holdall.optim.base import checked_count, checked_setting
+from holdall.rewrite.adapters import Rows, adapted
 from holdall.train.fresh import fresh_weight
 
 
-class Adapter(NamedTuple):
-    """The names of one weight's two factors, which are [rows, rank] and [rank, all the weight's other axes]."""
+class Lora(NamedTuple):
+    """The settings of adapters, each None unless it was given."""
 
-    left: str
-    right: str
+    rank: int | None = None
+    alpha: float | None = None
+    dropout: float | None = None
 
+    def checked(self) -> Lora:
+        rank, alpha, dropout = self
+        if alpha is not None and not checked_setting("lora_alpha", alpha):
+            raise InputError("a lora_alpha of 0 would stop all learning; leave it out for one that equals the rank")
+        return Lora(
+            None if rank is None else checked_count("lora", rank),
+            None if alpha is None else float(alpha),
+            None if dropout is None else checked_setting("lora_dropout", dropout, below=1),
+        )
 
-def _applied(node: Node) -> tuple[Value, bool] | None:
-    """What a linear layer or a convolution applies to its input, and whether that has a row for each output."""
-    match node.primitive, node.inputs:
-        case Conv(groups=1, relu=False), (_, kernel, *_):
-            maker, sources = origin(kernel)
-            is_lifted = isinstance(maker, Reshape) and sources[0].type.shape[:2] == kernel.type.shape[:2]  # From 1-D.
-            return sources[0] if is_lifted else kernel, True
-        case Matmul(batch=0, terms=1, relu=False), (_, matrix, *_) if matrix.type.rank == 2:
-            maker, sources = origin(matrix)
-            return (sources[0], True) if isinstance(maker, Transpose) else (matrix, False)
-    return None
+    def require_unused(self) -> None:
+        """Refuses the further settings, for a training without adapters."""
+        for flag, given in (("--lora-alpha", self.alpha), ("--lora-dropout", self.dropout)):
+            if given is not None:
+                raise InputError(f"{flag} is for adapters; add --lora with their rank, or leave it out")
 
-
-def adaptable(graph: Graph) -> dict[str, bool]:
-    """The weights that only linear layers and convolutions read, and for each whether its rows are outputs."""
-    uses = graph.use_counts()
-    layers: defaultdict[Value, list[Node]] = defaultdict(list)
-    rows_are_outputs = {}
-    for node in graph.nodes:
-        if (applied := _applied(node)) and applied[0].name in graph.parameters:
-            layers[applied[0]].append(node)
-            rows_are_outputs[applied[0]] = applied[1]
-    found = {}
-    for weight, nodes in layers.items():
-        views = {node.inputs[1] for node in nodes} - {weight}
-        if uses[weight] + sum(uses[each] - 1 for each in views) == len(nodes):
-            found[weight.name] = rows_are_outputs[weight]
-    return found
+    def require_like(self, weights: Mapping[str, Adapted]) -> None:
+        """Refuses a rank or an alpha that the adapter which training goes on from does not have."""
+        for each in weights.values():
+            for flag, given, own in (("--lora", self.rank, each.rank), ("--lora-alpha", self.alpha, each.alpha)):
+                if given is not None and not math.isclose(given, own):
+                    raise InputError(
+                        f"{flag} is {given:g}, but training goes on from the model's adapter, which has {own:g}; "
+                        "leave the flag out, or first merge that adapter with `holdall convert`"
+                    )
 
 
 def matrix_shape(weight: Weight) -> tuple[int, int]:
@@ -68,67 +59,34 @@ def matrix_shape(weight: Weight) -> tuple[int, int]:
     return rows, math.prod(others)
 
 
+def with_new_adapter(base: Weight, rows: Rows, rank: int, scale: float, key: int) -> Adapted:
+    """A weight with an adapter that changes nothing yet. As in PEFT, A is random and B starts at zero."""
+    dtype, (height, width) = base.type.dtype, matrix_shape(base)
+    down, up = ((rank, width), (height, rank)) if rows == Rows.OUTPUTS else ((height, rank), (rank, width))
+    a, b = fresh_weight(down, dtype, math.prod(down) // rank, key), ZeroWeight(ValueType(dtype, up))
+    return Adapted(base, b, a, scale, rows) if rows == Rows.OUTPUTS else Adapted(base, a, b, scale, rows)
+
+
 class Adapters:
-    """The factors of all adapted weights. As in PEFT, A meets the input and is random, and B starts at zero."""
+    """The adapters of a training, as they start. `of` has the names of each weight's factors."""
 
-    def __init__(self, store: Weights, rows_are_outputs: Mapping[str, bool], rank: int, key: int) -> None:
-        self.of: dict[str, Adapter] = {}
-        self.factors: dict[str, Weight] = {}
-        for index, (name, is_mirrored) in enumerate(rows_are_outputs.items()):
-            dtype, (rows, columns) = store[name].type.dtype, matrix_shape(store[name])
-            down, up = ((rank, columns), (rows, rank)) if is_mirrored else ((rows, rank), (rank, columns))
-            a, b = f"{name}/lora_A", f"{name}/lora_B"
-            self.factors[a] = fresh_weight(down, dtype, math.prod(down) // rank, key + index)
-            self.factors[b] = ZeroWeight(ValueType(dtype, up))
-            self.of[name] = Adapter(b, a) if is_mirrored else Adapter(a, b)
+    def __init__(self, weights: dict[str, Adapted], dropout: float) -> None:
+        self._weights, self.dropout = weights, dropout
+        self.of, self.factors = taken_apart(weights)
+        self.rank = max(each.rank for each in weights.values())
+        self.scale = max(each.scale for each in weights.values())
 
-    def added_to(self, model: Model) -> Model:
-        return transformed(model, partial(_adapted, adapters=self.of, factors=self.factors), self.factors)
+    def added_to(self, model: Model, *, trains: bool) -> Model:
+        dropout = self.dropout * trains
+        key = {str(RANDOM_KEY.name): HeldWeight(RANDOM_KEY.numpy())} if dropout else {}
+        store = {**key, **model.store, **{name: each.base for name, each in self._weights.items()}}
+        change = partial(adapted, adapters=self.of, factors=self.factors, dropout=dropout)
+        return transformed(replace(model, store=store), change, self.factors)
 
-    def merged(self, weights: Weights) -> dict[str, Weight]:
-        return {name: Merged(weights[name], weights[x.left], weights[x.right]) for name, x in self.of.items()}
-
-
-def _adapted(graph: Graph, adapters: Mapping[str, Adapter], factors: Weights) -> Graph:
-    builder = GraphBuilder()
-    tensors = {name: builder.parameter(name, weight.type, True) for name, weight in factors.items()}
-
-    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
-        applied = _applied(node)
-        if applied is None or applied[0].name not in adapters:
-            return None
-        (weight, rows_are_outputs), x = applied, copy(node.inputs[0])
-        left, right = (tensors[name] for name in adapters[weight.name])
-        frozen = apply(node.primitive, *map(copy, node.inputs))
-        with builder.named(f"{node.name}/lora", node.hints):
-            if isinstance(node.primitive, Conv):
-                narrow = apply(node.primitive, x, ops.reshape(right, (-1, *node.inputs[1].type.shape[1:])))
-                return [frozen + ops.moveaxis(ops.linear(ops.moveaxis(narrow, 1, -1), left), -1, 1)]
-            return [frozen + (x @ right.T @ left.T if rows_are_outputs else x @ left @ right)]
-
-    return rewritten(graph, rule, builder)
-
-
-class Merged(Weight):
-    """A weight with its adapter added, a few rows at a time as it is read."""
-
-    def __init__(self, base: Weight, left: Weight, right: Weight) -> None:
-        self.type, self._base, self._left, self._right = base.type, base, left, right
-
-    def array(self) -> Array:
-        raw = np.empty(self.nbytes, np.uint8)
-        self.read_into(raw)
-        return self.shaped(raw)
-
-    def read_into(self, target: Array, start: int = 0) -> None:
-        left, right, end = self._left.array(), self._right.array(), start + len(target)
-        row_bytes = right[0].nbytes
-        step, last = max(CHUNK_BYTES // 4 // row_bytes, 1), -(-end // row_bytes)
-        for top in range(start // row_bytes, last, step):
-            factor, offset = left[top : min(top + step, last)], top * row_bytes
-            raw = np.empty(len(factor) * row_bytes, np.uint8)
-            self._base.read_into(raw, offset)
-            with at_once():  # Our own product gives a row the same bits, whichever rows come with it.
-                raw.view(self.type.dtype)[:] += ops.matmul(factor, right).numpy().reshape(-1)
-            part = raw[max(start - offset, 0) : end - offset]
-            target[max(offset - start, 0) :][: len(part)] = part
+    def trained(self, weights: Weights, *, kept_apart: bool) -> dict[str, Weight]:
+        """The adapted weights, with the factors that `weights` has."""
+        kind = Adapted if kept_apart else Merged
+        return {
+            name: kind(each.base, weights[self.of[name].left], weights[self.of[name].right], each.scale, each.rows)
+            for name, each in self._weights.items()
+        }

@@ -14,14 +14,16 @@ from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import as_trained, without_cache
 from holdall.description.tuning import Tuning, tuning_of, with_tuning
+from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.transformers.companions import CONFIG, is_of_pipeline
 from holdall.ir.graph import Graph, Parameter
 from holdall.ir.weights import HeldWeight, Weights
 from holdall.ops.functional import RANDOM_KEY, key_of_seed
 from holdall.optim.base import checked_count
+from holdall.rewrite.adapters import Rows, adaptable
 from holdall.runtime import Options
 from holdall.train.head import NO_POOL, POOLS, head_weights, output_layer, with_head
-from holdall.train.lora import Adapters, adaptable, matrix_shape
+from holdall.train.lora import Adapters, Lora, matrix_shape, with_new_adapter
 from holdall.train.names import Patterns, known_names, matching
 
 MOST_OUTPUTS = 1_000_000
@@ -40,7 +42,7 @@ class Task:
         pool: str | None,
         freeze: Patterns,
         train_only: Patterns,
-        lora: int | None,
+        lora: Lora,
         seed: int | None,
     ) -> None:
         if pool not in (None, *POOLS, NO_POOL):
@@ -48,20 +50,27 @@ class Task:
         if pool and classes is None:
             raise InputError("pool is for a new head, and this model keeps its own; leave it out, or give classes")
         key = key_of_seed(seed or 0) + FRESH_KEYS
-        self.original, self._seed, self._pool, self._lora = model, seed, pool, lora
+        self.original, self._seed, self._pool, lora = model, seed, pool, lora.checked()
         self.model = model if classes is None else _for_classes(model, classes, pool, key)
         self.classes = describe(self.model).class_count or 0
         self.working, self.head = as_trained(self.model), head_weights(self.model)
         self.adapters: Adapters | None = None
-        if freeze is None and train_only is None and lora is None:
-            return
+        carried = {name: x for name, x in adapted_among(self.model.store).items() if name in self.model.weights}
+        if lora.rank is None and not carried:
+            lora.require_unused()
+            if freeze is None and train_only is None:
+                return
         names = known_names(self.model)
         chosen = matching(names, train_only, "train_only") or set(names)
         chosen = chosen.union(() if classes is None else self.head) - matching(names, freeze, "freeze")
-        if lora is not None:
-            self.adapters = _adapters(self.working, chosen, checked_count("lora", lora), key + 1)
-            self.working = self.adapters.added_to(self.working)
-            chosen = chosen.intersection(self.head).union(self.adapters.factors)
+        if carried or lora.rank:
+            lora.require_like(carried)
+            before = model.adapter or Adapter()
+            weights = carried or _new_adapters(self.working, chosen, lora, key + 1)
+            self.adapters = Adapters(weights, before.dropout if lora.dropout is None else lora.dropout)
+            self.working = self.adapters.added_to(self.working, trains=True)
+            factors = [each for name, pair in self.adapters.of.items() if name in chosen for each in pair[:2]]
+            chosen = chosen.intersection([*self.head, *before.whole]).difference(weights).union(factors)
         if not chosen:
             raise InputError(f"there is nothing to train: all {len(names)} trainable weights are frozen")
         self.working = transformed(self.working, partial(_training_only, chosen))
@@ -70,12 +79,18 @@ class Task:
     def judged(self) -> Model:
         """The model to evaluate: `working` as it would be served, with a file's dropout off and statistics fixed."""
         served = without_cache(self.model)
-        return self.adapters.added_to(served) if self.adapters else served
+        return self.adapters.added_to(served, trains=False) if self.adapters else served
 
     @property
     def identity(self) -> dict[str, object]:
         """What a checkpoint must agree on, beside the names and types of its weights."""
-        return {"lora": self._lora and int(self._lora), "pool": self._pool}
+        adapters = self.adapters
+        return {
+            "lora": adapters and adapters.rank,
+            "lora_alpha": adapters.scale * adapters.rank if adapters and adapters.scale != 1 else None,
+            "lora_dropout": (adapters and adapters.dropout) or None,
+            "pool": self._pool,
+        }
 
     @property
     def seeded_key(self) -> Weights:
@@ -93,8 +108,9 @@ class Task:
 
     def tuned(self, weights: Weights, loss: str) -> Model:
         """The model to save: `model` with the trained numbers, and declaring what the loss has made of it."""
-        store = {name: weights[name] for name in self.model.store}
-        model = replace(self.model, store=store | self.adapters.merged(weights) if self.adapters else store)
+        model = replace(self.model, store={name: weights[name] for name in self.model.store})
+        if self.adapters:
+            model = self._with_adapters(model, self.adapters, weights)
         if loss == "causal_lm":
             return with_tuning(model, tuning_of(model)._replace(is_causal=True))
         config = model.metadata.settings(CONFIG)
@@ -102,6 +118,14 @@ class Task:
             return model
         config["problem_type"] = _PROBLEM_TYPES[loss]
         return with_metadata(model, {CONFIG: json.dumps(config)})
+
+    def _with_adapters(self, model: Model, adapters: Adapters, weights: Weights) -> Model:
+        """Gives a model its trained adapters. They are merged if it came in a format that cannot keep them apart."""
+        before = self.original.adapter
+        kept_apart = before is not None
+        whole = tuple(dict.fromkeys([*(before.whole if before else ()), *self.head]))
+        store = {**model.store, **adapters.trained(weights, kept_apart=kept_apart)}
+        return replace(model, store=store, adapter=Adapter(whole, adapters.dropout, True) if kept_apart else None)
 
 
 def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, key: int) -> Model:
@@ -128,16 +152,20 @@ def _training_only(names: set[str], graph: Graph) -> Graph:
     return replace(graph, parameters=parameters)
 
 
-def _adapters(model: Model, chosen: set[str], rank: int, key: int) -> Adapters:
+def _new_adapters(model: Model, chosen: set[str], lora: Lora, key: int) -> dict[str, Adapted]:
     layer = output_layer(model.graph, describe(model).kind)
     inner = chosen - set(layer.weights if layer else ())
-    targets = {name: rows_are_outputs for name, rows_are_outputs in adaptable(model.graph).items() if name in inner}
+    targets = {name: x[-1] for name, x in adaptable(model.graph).items() if name in inner and Rows.TOKENS not in x}
     if not targets:
         raise InputError(
             f"lora adapts linear layers and convolutions before the output layer, but none of the {len(chosen)} "
             "weights that may train is one; leave lora out, or freeze less"
         )
-    widest = max(min(matrix_shape(model.store[name])) for name in targets)
+    rank, widest = lora.rank or 0, max(min(matrix_shape(model.store[name])) for name in targets)
     if rank > widest:
         raise InputError(f"lora is {rank}, but no matrix here has a rank above {widest}; 8 is a usual choice")
-    return Adapters(model.store, targets, rank, key)
+    scale = (lora.alpha or rank) / rank
+    return {
+        name: with_new_adapter(model.store[name], rows, rank, scale, key + index)
+        for index, (name, rows) in enumerate(targets.items())
+    }

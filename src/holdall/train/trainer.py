@@ -19,6 +19,7 @@ from holdall.rewrite.config import RewriterConfig
 from holdall.runtime import Options
 from holdall.runtime.feeds import Shapes
 from holdall.train import checkpoints
+from holdall.train.lora import Lora
 from holdall.train.losses import LossFunction
 from holdall.train.names import Patterns
 from holdall.train.task import Task
@@ -36,7 +37,9 @@ class Trainer:
         classes: Their number or their names. The model gets a new head for them.
         pool: What that head reads of a vector for each position: their "mean", "cls" for the first, or "none" for each.
         freeze, train_only: Patterns for the names of weights, such as "embeddings" or "layer.[0-3]".
-        lora: The rank of adapters, which train in place of the layers' own weights and are merged in `model`.
+        lora: The rank of adapters, which train in place of the layers' own weights.
+        lora_alpha: Their product is scaled by this over the rank. By default it equals the rank.
+        lora_dropout: The rate of dropout on what they read.
         warmup: The steps over which the rate rises from 0, or their share of `steps`, such as 0.1 or "10%".
         schedule: "constant", or "linear" or "cosine", which bring the rate down to 0 after `steps`.
         clip_norm: The most that the norm of all gradients together may be.
@@ -59,6 +62,8 @@ class Trainer:
         freeze: Patterns = None,
         train_only: Patterns = None,
         lora: int | None = None,
+        lora_alpha: float | None = None,
+        lora_dropout: float | None = None,
         warmup: float | str = 0,
         schedule: str = "constant",
         steps: int | None = None,
@@ -79,7 +84,8 @@ class Trainer:
         if clip_norm is not None and not checked_setting("clip_norm", clip_norm):
             raise InputError("a clip_norm of 0 would stop all learning; leave it out for no clipping")
         rates = Schedule(schedule, warmup, steps)
-        task = Task(model, classes=classes, pool=pool, freeze=freeze, train_only=train_only, lora=lora, seed=seed)
+        adapters = Lora(lora, lora_alpha, lora_dropout)
+        task = Task(model, classes=classes, pool=pool, freeze=freeze, train_only=train_only, lora=adapters, seed=seed)
         options = Options(budget, threads, spill, spill_dir, optimize, rewriter)
         optimizer = optimizer or AdamW(FINE_TUNING_RATE)
         self._training = Training(task, loss, optimizer, rates, options, clip_norm=clip_norm, weight_decay=weight_decay)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from holdall.api.model import Model, trained_from
+from holdall.api.model import Model, trained_from, unmerged
 from holdall.base.errors import DivergedError, HoldallError, InputError
 from holdall.compiler.summary import PlanSummary
 from holdall.io.finite import first_not_finite
@@ -169,7 +169,7 @@ class Training:
 
     @cached_property
     def _fingerprint(self) -> int:
-        return checkpoints.model_fingerprint(self.task.original)
+        return checkpoints.model_fingerprint(unmerged(self.task.original))
 
     def _identity(self, data: str) -> dict[str, object]:
         recipe = {"loss": self.objective.name, "optimizer": type(self.optimizer).__name__}
