@@ -1,12 +1,13 @@
 // inputs:  a[batch..., M, K], b[batch..., K, N], and up to two addends of the output's shape.
 // outputs: c[batch..., M, N], with dense rows.
-// attrs:   period, relu.
+// attrs:   period, relu, and for a uint16 b its encoding: it holds the bits of 16-bit floats, and c is float32.
 //
 // The last piece of the sum leaves c = (total + addend 0) + addend 1, rectified if `relu` is set.
 //
 // A float32 b with no batch may be a weight in P stored panels, or its transpose. The axis that runs across the panels
 // is then two axes, which in every other operand are evenly spaced as one:
 //   a[M, K] b[K, P, 16] c[M, P, 16], or a[M, P, 16] b[P, 16, N] c[M, N].
+#include "kernels/halves.h"
 #include "kernels/kernels.h"
 #include "kernels/thin_product.h"
 
@@ -17,7 +18,7 @@ namespace {
 constexpr int64_t kLeastThinTask = 1 << 14;
 constexpr int64_t kMostThinTask = 1 << 22;
 
-template <class T>
+template <class T, class Stored = T>
 class Matmul : public Product<T> {
  public:
   explicit Matmul(const Call& call) : call_(call), batch_rank_(call.outputs[0].rank - 2) {
@@ -45,7 +46,12 @@ class Matmul : public Product<T> {
   }
 
   void pack_right(int64_t item, Chunk chunk, Range columns, Panels<T> panels, Prefetcher* ahead) const override {
-    panels.pack(right_of(item).from(chunk.begin, columns.begin), columns.count, ahead);
+    const Matrix<Stored> corner = right_of(item).from(chunk.begin, columns.begin);
+    if constexpr (Half<Stored>) {
+      pack_widened(panels, corner, columns.count, ahead);
+    } else {
+      panels.pack(corner, columns.count, ahead);
+    }
   }
 
   Region left_region(int64_t item, Range rows, Chunk chunk) const override {
@@ -68,7 +74,7 @@ class Matmul : public Product<T> {
   bool is_thin() const {
     const int64_t most_rows = this->stored ? kMaxThinPanelRows : kMaxThinRows;
     if (this->batch == 0 || this->rows == 0 || this->rows > most_rows) return false;
-    const Matrix<T> right = right_of(0);
+    const Matrix<Stored> right = right_of(0);
     return this->depth * this->columns >= kLeastThinTask && left_of(0).column_stride == 1 &&
            (right.row_stride == 1 || right.column_stride == 1);
   }
@@ -77,7 +83,7 @@ class Matmul : public Product<T> {
     const int64_t size = this->depth * this->columns,
                   sharers = std::min(ceil_div(team.workers(), this->batch), size / kLeastThinTask);
     const int64_t parts = round_up(ceil_div(size, kMostThinTask), sharers);
-    const int64_t width = round_up(ceil_div(this->columns, parts), kLineBytes / sizeof(T)),
+    const int64_t width = round_up(ceil_div(this->columns, parts), kLineBytes / sizeof(Stored)),
                   strips = ceil_div(this->columns, width);
     team.for_each(this->batch * strips, [&](int64_t task, Worker) {
       const int64_t item = task / strips, begin = task % strips * width;
@@ -94,8 +100,9 @@ class Matmul : public Product<T> {
            std::all_of(call_.inputs.begin() + 2, call_.inputs.end(), continues);
   }
 
-  Matrix<T> matrix_of(const Operand& operand, int64_t item, int row_axis) const {
-    const T* data = elements<T>(operand);
+  template <class Element = T>
+  Matrix<Element> matrix_of(const Operand& operand, int64_t item, int row_axis) const {
+    const Element* data = elements<Element>(operand);
     for (int axis = batch_rank_ - 1; axis >= 0; --axis) {
       const int64_t size = call_.outputs[0].shape[axis];
       data += item % size * operand.strides[axis];
@@ -105,7 +112,9 @@ class Matmul : public Product<T> {
   }
 
   Matrix<T> left_of(int64_t item) const { return matrix_of(call_.inputs[0], item, row_axis_); }
-  Matrix<T> right_of(int64_t item) const { return matrix_of(call_.inputs[1], item, call_.inputs[1].rank - 2); }
+  Matrix<Stored> right_of(int64_t item) const {
+    return matrix_of<Stored>(call_.inputs[1], item, call_.inputs[1].rank - 2);
+  }
 
   const Call& call_;
   int batch_rank_;
@@ -187,7 +196,13 @@ void matmul(const Call& call, Team& team) {
   if (c.dtype == DType::f64) return multiply(Matmul<double>(call), team);
   if (a.rank < c.rank) return ByPanels(Joined(call), b).run(team);
   if (a.rank > c.rank) return multiply(ByTransposedPanels(Joined(call), b), team);
-  Matmul<float>(call).run(team);
+  if (b.dtype != DType::u16) return Matmul<float>(call).run(team);
+  switch (static_cast<Encoding>(call.attrs[2])) {
+    case Encoding::float16:
+      return Matmul<float, Float16>(call).run(team);
+    case Encoding::bfloat16:
+      return Matmul<float, Bfloat16>(call).run(team);
+  }
 }
 
 }  // namespace

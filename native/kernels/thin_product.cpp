@@ -1,6 +1,6 @@
 #include "kernels/thin_product.h"
 
-#include "kernels/transpose.h"
+#include "kernels/halves.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
@@ -13,20 +13,25 @@ constexpr int64_t kMaxSums = 6144;  // They stay in the first-level cache.
 constexpr int64_t kStripColumns = 6 * kStoredColumns;
 constexpr int kPanelSlabTerms = 4;
 
+constexpr int64_t kHalfColumns = 2 * kWidth;
+
 // Continues the chains in `sums`, whose rows are `pitch` apart, by some terms.
+template <class Stored>
 struct Step {
   float* sums;
   int64_t pitch;
-  Matrix<float> left, right;
+  Matrix<float> left;
+  Matrix<Stored> right;
   StoredPanels<float> stored;
   int64_t terms, columns;
+  Span ahead;  // The part of the next strip of dense columns that is to be fetched meanwhile.
 };
 
 template <int Rows>
 struct Chains {
   Vec<float> sums[Rows];
 
-  HOLDALL_INLINE Chains(const Step& step, int64_t column) {
+  HOLDALL_INLINE Chains(const auto& step, int64_t column) {
     HOLDALL_UNROLL
     for (int row = 0; row < Rows; ++row) sums[row] = load(step.sums + row * step.pitch + column);
   }
@@ -36,31 +41,37 @@ struct Chains {
     for (int row = 0; row < Rows; ++row) sums[row] = fma(splat(read(left.from(row, term).data)), factors, sums[row]);
   }
 
-  HOLDALL_INLINE void save(const Step& step, int64_t column) const {
+  HOLDALL_INLINE void save(const auto& step, int64_t column) const {
     HOLDALL_UNROLL
     for (int row = 0; row < Rows; ++row) store(step.sums + row * step.pitch + column, sums[row]);
   }
 };
 
+HOLDALL_INLINE Vec<float> load_factors(const float* from, int64_t count) { return load_up_to(from, count); }
+HOLDALL_INLINE Vec<float> load_factors(const Half auto* from, int64_t count) { return load_widened(from, 1, count); }
+
 // At most kSlabTerms terms.
-template <int Rows>
-void add_dense_rows(const Step step) {
+template <int Rows, class Stored>
+void add_dense_rows(const Step<Stored> step) {
   float copied[Rows][kSlabTerms];
   for (int row = 0; row < Rows; ++row) {
     for (int term = 0; term < step.terms; ++term) copied[row][term] = read(step.left.from(row, term).data);
   }
-  const Matrix<float> left{copied[0], kSlabTerms, 1}, right{step.right.data, step.right.row_stride, 1};
+  const Matrix<float> left{copied[0], kSlabTerms, 1};
+  const Matrix<Stored> right{step.right.data, step.right.row_stride, 1};
   int64_t column = 0;
   for (; step.terms == kSlabTerms && column + kWidth <= step.columns; column += kWidth) {
     Chains<Rows> chains(step, column);
     HOLDALL_UNROLL
-    for (int term = 0; term < kSlabTerms; ++term) chains.add(left, term, load(right.from(term, column).data));
+    for (int term = 0; term < kSlabTerms; ++term) {
+      chains.add(left, term, load_factors(right.from(term, column).data, kWidth));
+    }
     chains.save(step, column);
   }
   for (; column < step.columns; column += kWidth) {
     Chains<Rows> chains(step, column);
     for (int term = 0; term < step.terms; ++term) {
-      chains.add(left, term, load_up_to(right.from(term, column).data, step.columns - column));
+      chains.add(left, term, load_factors(right.from(term, column).data, step.columns - column));
     }
     chains.save(step, column);
   }
@@ -68,7 +79,7 @@ void add_dense_rows(const Step step) {
 
 // At most one vector of columns.
 template <int Rows>
-void add_dense_columns(const Step step) {
+void add_dense_columns(const Step<float> step) {
   const Matrix<float> left{step.left.data, step.left.row_stride, 1};
   Chains<Rows> chains(step, 0);
   for_each_transposed(
@@ -79,8 +90,52 @@ void add_dense_columns(const Step step) {
   chains.save(step, 0);
 }
 
+// Continues the chains of a vector of columns by a vector of pairs of terms, and asks for those of the next strip.
+template <int Rows, Half Stored>
+HOLDALL_INLINE void add_square(Chains<Rows>& chains, Matrix<float> left, Matrix<Stored> right, Span ahead) {
+  Vec<float> square[kWidth];
+  HOLDALL_UNROLL
+  for (int line = 0; line < kWidth; ++line) {
+    square[line] = load(reinterpret_cast<const float*>(right.from(0, line).data));
+  }
+  prefetch<kWidth * kVectorBytes>(ahead);
+  transpose<float>(square);
+  HOLDALL_UNROLL
+  for (int line = 0; line < kWidth; ++line) {
+    chains.add(left, 2 * line, Stored::first((Words)square[line]));
+    chains.add(left, 2 * line + 1, Stored::second((Words)square[line]));
+  }
+}
+
+// At most kHalfColumns columns. One vector's chain would take longer than memory takes for so few bytes, so two run
+// side by side. That is more streams than the hardware follows, and the next columns are fetched in their own order.
+template <int Rows, Half Stored>
+void add_dense_columns(const Step<Stored> step) {
+  const Matrix<float> left{step.left.data, step.left.row_stride, 1};
+  const Matrix<Stored> right{step.right.data, 1, step.right.column_stride};
+  int64_t done = 0;
+  if (step.columns == kHalfColumns) {
+    Chains<Rows> low(step, 0), high(step, kWidth);
+    constexpr int square_bytes = kWidth * kVectorBytes;
+    for (Span ahead = step.ahead; done + 2 * kWidth <= step.terms; done += 2 * kWidth, ahead += 2 * square_bytes) {
+      add_square(low, left.from(0, done), right.from(done, 0), ahead);
+      add_square(high, left.from(0, done), right.from(done, kWidth), ahead + square_bytes);
+    }
+    low.save(step, 0);
+    high.save(step, kWidth);
+  }
+  for (int64_t column = 0; done < step.terms && column < step.columns; column += kWidth) {
+    Chains<Rows> chains(step, column);
+    for_each_widened(right.from(done, column), step.terms - done, std::min<int64_t>(kWidth, step.columns - column),
+                     nullptr, [&](int64_t term, Vec<float> factors) __attribute__((always_inline)) {
+                       chains.add(left, done + term, factors);
+                     });
+    chains.save(step, column);
+  }
+}
+
 template <int Rows, int Terms>
-HOLDALL_INLINE void add_panel_slab(const Step& step, int64_t first) {
+HOLDALL_INLINE void add_panel_slab(const Step<float>& step, int64_t first) {
   float copied[Rows][Terms];
   for (int row = 0; row < Rows; ++row) std::memcpy(copied[row], step.left.from(row, first).data, sizeof copied[row]);
   for (int64_t column = 0; column < step.columns; column += kWidth) {
@@ -94,7 +149,7 @@ HOLDALL_INLINE void add_panel_slab(const Step& step, int64_t first) {
 }
 
 template <int Rows>
-void add_panels(const Step step) {
+void add_panels(const Step<float> step) {
   int64_t term = 0;
   for (; term + kPanelSlabTerms <= step.terms; term += kPanelSlabTerms) {
     add_panel_slab<Rows, kPanelSlabTerms>(step, term);
@@ -102,16 +157,21 @@ void add_panels(const Step step) {
   for (; term < step.terms; ++term) add_panel_slab<Rows, 1>(step, term);
 }
 
-using Add = void (*)(Step);
-constexpr Add kAddDenseRows[] = {add_dense_rows<1>, add_dense_rows<2>, add_dense_rows<3>,
-                                 add_dense_rows<4>, add_dense_rows<5>, add_dense_rows<6>};
-constexpr Add kAddDenseColumns[] = {add_dense_columns<1>, add_dense_columns<2>, add_dense_columns<3>,
-                                    add_dense_columns<4>, add_dense_columns<5>, add_dense_columns<6>};
-constexpr Add kAddPanels[] = {add_panels<1>, add_panels<2>, add_panels<3>, add_panels<4>, add_panels<5>, add_panels<6>};
+template <class Stored>
+using Add = void (*)(Step<Stored>);
+template <class Stored>
+constexpr Add<Stored> kAddDenseRows[] = {add_dense_rows<1>, add_dense_rows<2>, add_dense_rows<3>,
+                                         add_dense_rows<4>, add_dense_rows<5>, add_dense_rows<6>};
+template <class Stored>
+constexpr Add<Stored> kAddDenseColumns[] = {add_dense_columns<1>, add_dense_columns<2>, add_dense_columns<3>,
+                                            add_dense_columns<4>, add_dense_columns<5>, add_dense_columns<6>};
+constexpr Add<float> kAddPanels[] = {add_panels<1>, add_panels<2>, add_panels<3>,
+                                     add_panels<4>, add_panels<5>, add_panels<6>};
 
+template <class Stored>
 class ThinTask {
  public:
-  ThinTask(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<float> right)
+  ThinTask(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<Stored> right)
       : product_(product), left_(left), right_(right) {
     for (int operand = 0; operand <= product.addend_count; ++operand) {
       places_[operand].starts = starts_[operand];
@@ -120,7 +180,8 @@ class ThinTask {
   }
 
   void run(Range columns) {
-    const int64_t most = stored_ ? kStripColumns : dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : kWidth;
+    const int64_t fewest = Half<Stored> ? kHalfColumns : kWidth;
+    const int64_t most = stored_ ? kStripColumns : dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : fewest;
     const int64_t step = stored_ ? kStoredColumns : kWidth;
     const int64_t width = round_up(ceil_div(columns.count, ceil_div(columns.count, most)), step);
     for (int64_t column = columns.begin; column < columns.end(); column += width) {
@@ -137,14 +198,17 @@ class ThinTask {
  private:
   void sum_block(Range block, Range columns, int64_t pitch) {
     std::fill_n(sums_, product_.rows * pitch, 0.0f);
-    const Add* const add = stored_ ? kAddPanels : dense_rows_ ? kAddDenseRows : kAddDenseColumns;
+    const Add<Stored>* add = dense_rows_ ? kAddDenseRows<Stored> : kAddDenseColumns<Stored>;
+    if constexpr (!Half<Stored>) add = stored_ ? kAddPanels : add;
+    const int64_t next_strip = columns.end() * right_.column_stride + block.begin * columns.count;
+    const Span ahead = reinterpret_cast<Span>(right_.data) + next_strip * sizeof(Stored);
     for (int64_t term = block.begin, terms; term < block.end(); term += terms) {
       terms = std::min<int64_t>(block.end() - term, dense_rows_ ? kSlabTerms : kSumBlock);
       const StoredPanels<float> stored = stored_ ? stored_.from(term, columns.begin) : stored_;
       for (int64_t top = 0, height; top < product_.rows; top += height) {
         height = next_band_rows(product_.rows - top);
         add[height - 1]({sums_ + top * pitch, pitch, left_.from(top, term), right_.from(term, columns.begin), stored,
-                         terms, columns.count});
+                         terms, columns.count, ahead});
       }
     }
   }
@@ -166,7 +230,8 @@ class ThinTask {
   }
 
   const Product<float>& product_;
-  const Matrix<float> left_, right_;
+  const Matrix<float> left_;
+  const Matrix<Stored> right_;
   const StoredPanels<float> stored_ = product_.stored;
   const bool dense_rows_ = !stored_ && right_.column_stride == 1;
   const float* starts_[1 + kMaxAddends][kMaxThinRows];
@@ -176,9 +241,14 @@ class ThinTask {
 
 }  // namespace
 
-void multiply_thin(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<float> right,
+template <class Stored>
+void multiply_thin(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<Stored> right,
                    Range columns) {
-  ThinTask(product, item, left, right).run(columns);
+  ThinTask<Stored>(product, item, left, right).run(columns);
 }
+
+template void multiply_thin(const Product<float>&, int64_t, Matrix<float>, Matrix<float>, Range);
+template void multiply_thin(const Product<float>&, int64_t, Matrix<float>, Matrix<Float16>, Range);
+template void multiply_thin(const Product<float>&, int64_t, Matrix<float>, Matrix<Bfloat16>, Range);
 
 }  // namespace holdall::HOLDALL_ISA

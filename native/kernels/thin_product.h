@@ -10,7 +10,9 @@ constexpr int64_t kMaxThinRows = 2 * kTileRows;
 constexpr int64_t kMaxThinPanelRows = kTileRows;  // The tile has no packing to wait for, and takes over sooner.
 
 // The left factor has dense rows, and the right has dense rows or dense columns. `product` gives the sizes, the blocks,
-// the epilogue, and any stored panels.
-void multiply_thin(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<float> right, Range columns);
+// the epilogue, and any stored panels. `Stored` is float, or one of halves.h.
+template <class Stored>
+void multiply_thin(const Product<float>& product, int64_t item, Matrix<float> left, Matrix<Stored> right,
+                   Range columns);
 
 }  // namespace holdall::HOLDALL_ISA

@@ -4,6 +4,7 @@ import pytest
 from kernel_harness import run_kernel
 
 import holdall as ha
+from holdall.ir.encodings import ENCODINGS
 from holdall.ops.compressed import CODINGS, widened
 
 SIZES = [(1, 1, 1), (7, 33, 17), (3, 0, 5), (13, 1030, 150), (200, 64, 40), (2, 300, 2100)]
@@ -66,3 +67,21 @@ def test_coded_products_have_the_bits_of_plain_ones(isa, coding, order, block):
         (actual,) = run_kernel("coded_matmul", inputs, [output], [CODINGS.index(coding), block], skew=1)
         assert actual.tobytes() == run_kernel("matmul", [a, plain], [output], [256, 0])[0].tobytes()
         np.testing.assert_allclose(actual, a.astype(float) @ plain, atol=1e-4 * np.abs(plain).max(initial=0))
+
+
+@pytest.mark.parametrize("encoding", HALVES)
+@pytest.mark.parametrize("order", "CF")
+def test_products_by_halves_have_the_bits_of_plain_ones(isa, encoding, order):
+    rng = np.random.default_rng(0)
+    thin = [(1, 576, 80), (5, 1030, 53), (12, 301, 70), (1, 40, 1000)]
+    for case, (m, k, n) in enumerate([*SIZES, *thin, (250, 260, 130)]):
+        a, bias = rng.standard_normal((m, k), "f4"), np.broadcast_to(rng.standard_normal(n, "f4"), (m, n))
+        halves = rng.standard_normal((k, n)).astype(HALVES[encoding])
+        addends, attrs, output = [bias] * (case % 3), [256, case % 2], np.ones((m, n), "f4")
+        inputs = [a, np.asarray(halves.view("u2"), order=order), *addends]
+        options = {"workers": 1 + case % 3, "skew": case % 2}
+        (actual,) = run_kernel("matmul", inputs, [output], [*attrs, ENCODINGS.index(encoding)], **options)
+        (plain,) = run_kernel("matmul", [a, halves.astype("f4"), *addends], [output], attrs)
+        expected = a.astype(float) @ halves.astype(float) + sum(addends)
+        assert actual.tobytes() == plain.tobytes()
+        np.testing.assert_allclose(actual, expected.clip(0) if case % 2 else expected, atol=1e-3)

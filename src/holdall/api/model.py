@@ -19,6 +19,7 @@ from holdall.formats.source import Source, Writer
 from holdall.formats.transformers.companions import with_companions
 from holdall.io.atomic import refuse_replacing
 from holdall.io.finite import require_finite_weights
+from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape
 from holdall.ir.types import Array, TensorType, ValueType, show_shapes
@@ -150,7 +151,7 @@ def unmerged(model: Model) -> Model:
 
 def files_of(model: Model) -> list[OpenFile]:
     """The files that a model was loaded from, and those that hold its weights."""
-    weights = (weight.file for weight in model.store.values() if isinstance(weight, FileWeight))
+    weights = (weight.file for weight in map(stored_form, model.store.values()) if isinstance(weight, FileWeight))
     return list(dict.fromkeys([*model.source.files, *weights]))
 
 

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall.ir import sizes
+from holdall.ir.encodings import HALF_BITS, EncodedWeight
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.primitive import WHOLE, Primitive, View
 from holdall.ir.sizes import Dim
-from holdall.ir.types import Array, ValueType
-from holdall.ir.weights import FileWeight, TransposedWeight, Weights
+from holdall.ir.types import FLOAT32, Array, ValueType
+from holdall.ir.weights import FileWeight, TransposedWeight, Weight, Weights
 from holdall.ops.creation import Constant
+from holdall.ops.indexing import Take
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.products import PanelMatmul
+from holdall.ops.widening import WideningMap, widening
 from holdall.plan.problem import Home
 from holdall.plan.tile.geometry import NO_LABEL
 
@@ -62,8 +65,20 @@ class Call(NamedTuple):
 
 
 class Located(NamedTuple):
+    """Where a value is. With an `encoding`, it is float32 and its slot holds that encoding's bits."""
+
     slot: Slot
     layout: Layout
+    encoding: str | None = None
+
+    @property
+    def stored(self) -> Located:
+        """The value as its slot holds it."""
+        return Located(self.slot, self.layout._replace(dtype=HALF_BITS)) if self.encoding else self
+
+    def decoded(self, encoding: str) -> Located:
+        """The float32 value that these bits encode."""
+        return Located(self.slot, self.layout._replace(dtype=FLOAT32), encoding)
 
 
 @dataclass(eq=False, slots=True)
@@ -141,15 +156,10 @@ class _Lowering:
         for name, value in graph.inputs.items():
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
         for name, parameter in graph.parameters.items():
-            unchanged = Home.FILE if isinstance(weights[name], FileWeight) else Home.HELD
-            home = Home.STATE if name in graph.updates or name in changing else unchanged
-            self.located[parameter.value] = located = self._new(name, Layout.dense(parameter.value.type), home)
-            if home == Home.FILE and isinstance(weight := weights[name], PanelWeight):
-                located.slot.panels = weight.panels
-            elif home == Home.FILE and isinstance(weight, TransposedWeight):
-                self.located[parameter.value] = Located(
-                    located.slot, Layout.dense(weight.stored.type).transpose((1, 0))
-                )
+            if name in graph.updates or name in changing:
+                self.located[parameter.value] = self._new(name, Layout.dense(parameter.value.type), Home.STATE)
+            else:
+                self.located[parameter.value] = self._unchanging(name, weights[name])
         with sizes.recording(self.lowered.assumptions):
             for node in graph.nodes:
                 self.located.update(zip(node.outputs, self._lower(node), strict=True))
@@ -160,6 +170,17 @@ class _Lowering:
         slots, value_type = self.lowered.slots, layout.type
         slots.append(Slot(len(slots), name, value_type, value_type.nbytes, home))
         return Located(slots[-1], layout)
+
+    def _unchanging(self, name: str, weight: Weight) -> Located:
+        """Gives a slot to a weight that runs read in the form in which it is kept."""
+        if isinstance(weight, EncodedWeight):
+            return self._unchanging(name, weight.stored).decoded(weight.encoding)
+        located = self._new(name, Layout.dense(weight.type), Home.FILE if isinstance(weight, FileWeight) else Home.HELD)
+        if isinstance(weight, PanelWeight):
+            located.slot.panels = weight.panels
+        elif isinstance(weight, TransposedWeight):
+            return Located(located.slot, Layout.dense(weight.stored.type).transpose((1, 0)))
+        return located
 
     def _lower(self, node: Node) -> list[Located]:
         primitive, types = node.primitive, [value.type for value in node.outputs]
@@ -180,7 +201,7 @@ class _Lowering:
                 self.dense_copies[each] = self._copy(f"{node.name}/dense", each)
             inputs[index] = self.dense_copies[each]
         if isinstance(primitive, View):
-            return [Located(inputs[0].slot, layout) for layout in layouts]
+            return [Located(inputs[0].slot, layout, inputs[0].encoding) for layout in layouts]
         outputs = [self._new(value.name, layout) for value, layout in zip(node.outputs, layouts, strict=True)]
         outputs[0].slot.swapped = isinstance(primitive, SwapOut)
         self._emit(node.name, primitive, inputs, outputs)
@@ -194,7 +215,11 @@ class _Lowering:
     def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
         """Appends a call. A product reads a weight's panels in place; any other reader gets a short-lived copy."""
         reads = list(inputs)
-        for index, (slot, layout) in enumerate(inputs):
+        if any(each.encoding for each in inputs):
+            if isinstance(primitive, Take):
+                return self._take_encoded(name, inputs, outputs[0])
+            primitive, reads = self._reading_encoded(name, primitive, inputs, outputs)
+        for index, (slot, layout, _) in enumerate(reads):
             if slot.panels and index == 1 and (product := PanelMatmul.of(primitive, layout, slot.panels)):
                 primitive = product
             elif slot.panels:
@@ -204,12 +229,34 @@ class _Lowering:
                 reads[index] = Located(plain.slot, layout)
         self._append(name, primitive, reads, outputs)
 
+    def _reading_encoded(
+        self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]
+    ) -> tuple[Primitive, list[Located]]:
+        """A call's primitive and inputs, with a short-lived copy of each encoded one that its kernel cannot read."""
+        dtypes = [each.layout.dtype for each in outputs]
+        primitive, as_stored = widening(primitive, tuple([each.encoding for each in inputs]), dtypes)
+        reads = [each.stored for each in inputs]
+        for index, (slot, layout, encoding) in enumerate(inputs):
+            if encoding and index not in as_stored:
+                whole = Located(slot, Layout.dense(slot.type))
+                plain = self._new(f"{name}/plain", whole.decoded(encoding).layout)
+                self._append(plain.slot.name, WideningMap(Copy(), (encoding,)), [whole], [plain])
+                reads[index] = Located(plain.slot, layout)
+        return primitive, reads
+
+    def _take_encoded(self, name: str, inputs: Sequence[Located], output: Located) -> None:
+        """Picks rows of a table as they are stored, and widens only those."""
+        table, *others = inputs
+        rows = self._new(f"{name}/stored", output.layout._replace(dtype=HALF_BITS))
+        self._emit(name, Take(), [table.stored, *others], [rows])
+        self._append(f"{name}/plain", WideningMap(Copy(), (table.encoding,)), [rows], [output])
+
     def _append(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
         is_copy = name.startswith(RECOMPUTED)
         checks_data = primitive.checks_data and not (is_copy and name.removeprefix(RECOMPUTED) in self.checked)
         if checks_data:
             self.checked.add(name)
-        slots, layouts = zip(*inputs, *outputs, strict=True)
+        slots, layouts, _ = zip(*inputs, *outputs, strict=True)
         nbytes, storages = tuple([slot.nbytes for slot in slots]), tuple(map(slots.index, slots[: len(inputs)]))
         use = primitive, layouts, nbytes, storages, checks_data
         if (number := self.seen.get(use)) is None:
@@ -217,8 +264,9 @@ class _Lowering:
         self.lowered.calls.append(Call(name, number, slots, is_copy and not checks_data))
 
     def _fills_slot(self, located: Located) -> bool:
-        slot, layout = located
-        return slot.home == Home.TEMPORARY and layout == Layout.dense(layout.type) and layout.type.nbytes == slot.nbytes
+        slot, layout, encoding = located
+        is_whole = not encoding and layout == Layout.dense(layout.type) and layout.type.nbytes == slot.nbytes
+        return slot.home == Home.TEMPORARY and is_whole
 
     def _deliver(self, graph: Graph) -> None:
         """Has each result written straight to its place where that is safe, and copied there otherwise."""

@@ -21,6 +21,7 @@ from holdall.control.branches import Cond
 from holdall.control.loops import Loop
 from holdall.control.stages import Course, Stage
 from holdall.control.walk import Sizes, Walk
+from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import evaluate, is_measured, typical
 from holdall.ir.types import Array, ValueType
@@ -136,7 +137,7 @@ class Staged:
             if name in self.graph.updates and name not in used:
                 totals[self.settings.spill] += aligned(weight.nbytes, mmap.PAGESIZE)
             elif name not in used:
-                totals[isinstance(weight, FileWeight)] += weight.nbytes
+                totals[isinstance(stored_form(weight), FileWeight)] += stored_form(weight).nbytes
         return totals[0], totals[1]
 
 
@@ -230,7 +231,7 @@ class _StageTotals:
         """The figures of the whole run, with the buffers of its largest stage."""
         largest = self._largest or self._staged.compiler(Graph({}, {}, (), {})).executable({}, None).plan
         figures: dict[str, Any] = {**self._added, **self._most}
-        figures["weight_bytes"] = sum(weight.nbytes for weight in self._staged.weights.values())
+        figures["weight_bytes"] = sum(stored_form(weight).nbytes for weight in self._staged.weights.values())
         return replace(
             largest, largest_stage=largest, peak_bytes=self.peak_bytes, plain_bytes=self._plain_bytes, **figures
         )

@@ -13,6 +13,7 @@ import numpy as np
 from holdall import _native
 from holdall.base.errors import HoldallError, ModelError
 from holdall.compiler.encoding import External
+from holdall.ir.encodings import stored_form
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.plan.problem import Home, aligned
@@ -196,7 +197,7 @@ class State(Mapping[str, Weight], ForkAware):
     def spill_all(self) -> None:
         """Moves to the spill file each changing weight that is in no file yet."""
         with self.lock:
-            names = [x for x in sorted(self.changing) if not isinstance(self.current[x], FileWeight | Spilled)]
+            names = [x for x in sorted(self.changing) if not isinstance(self._stored(x), FileWeight | Spilled)]
             self._reserve(names, 0)
             for name in names:
                 self._in_file(name)
@@ -209,8 +210,10 @@ class State(Mapping[str, Weight], ForkAware):
     @property
     def mapped_bytes(self) -> int:
         """The bytes of the weights that are mapped from their files. It may be asked during a run."""
-        weights = self.current
-        return sum(weights[name].nbytes for name in list(self._arrays) if isinstance(weights[name], FileWeight))
+        return sum(each.nbytes for each in map(self._stored, list(self._arrays)) if isinstance(each, FileWeight))
+
+    def _stored(self, name: str) -> Weight:
+        return stored_form(self.current[name])
 
     def arrange(self, externals: Sequence[External], *, resident: bool) -> dict[int, Place]:
         """Moves the weights to where a plan wants them, and returns their places by their number among `externals`.
@@ -231,7 +234,7 @@ class State(Mapping[str, Weight], ForkAware):
 
     def mapped(self, names: Iterable[str]) -> list[Array]:
         """Maps now those of the named weights that runs will read from a mapping of their file."""
-        kept = [name for name in names if name not in self.changing and isinstance(self.current[name], FileWeight)]
+        kept = [name for name in names if name not in self.changing and isinstance(self._stored(name), FileWeight)]
         return [self._in_memory(name, resident=False) for name in kept]
 
     def require_unchanged_files(self) -> None:
@@ -247,6 +250,7 @@ class State(Mapping[str, Weight], ForkAware):
                 self.current[name] = Spilled(weight, self._file, self._offsets[name], zeroed=name in self._unwritten)
                 self._unwritten.discard(name)
             return self._file.descriptor, self._offsets[name]
+        weight = stored_form(weight)
         assert isinstance(weight, FileWeight)
         self._files_read.add(weight.file)
         return self._reader(weight.file).descriptor, weight.offset
@@ -266,6 +270,7 @@ class State(Mapping[str, Weight], ForkAware):
                 weight = self.current[name] = InMemory(weight)
             return weight.raw
         if name not in self._arrays:
+            weight = stored_form(weight)
             if isinstance(weight, FileWeight):
                 self._arrays[name] = weight.mapped()
                 self._files_read.add(weight.file)
@@ -278,7 +283,7 @@ class State(Mapping[str, Weight], ForkAware):
     def failure(self, code: int, descriptor: int) -> HoldallError:
         if self._file and descriptor == self._file.descriptor:
             return self._file.failure(code)
-        files = {weight.file for weight in self.current.values() if isinstance(weight, FileWeight)}
+        files = {weight.file for weight in map(self._stored, self.current) if isinstance(weight, FileWeight)}
         path = next(file.path for file in files if self._reader(file).descriptor == descriptor)
         reason = os.strerror(code) if code > 0 else "it was cut short"
         return ModelError(f"cannot read weights from {path!r}: {reason}; restore the file and load it again")

@@ -20,6 +20,7 @@ from holdall.io.atomic import atomic_write, remove_abandoned, require_room
 from holdall.io.finite import first_not_finite, require_finite_weights
 from holdall.io.locks import try_lock
 from holdall.io.payloads import elements
+from holdall.ir.encodings import stored_form
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.train.step import STEP_COUNT
@@ -167,7 +168,7 @@ def is_locked(folder: Folder) -> bool:
 def model_fingerprint(model: Model) -> int:
     """A checksum of a model's files, and of whatever does not come from them. No name or date counts."""
     files = [_bytes_of(file, file.size) for file in files_of(model)]
-    others = [weight for weight in model.store.values() if not isinstance(weight, FileWeight)]
+    others = [weight for weight in map(stored_form, model.store.values()) if not isinstance(weight, FileWeight)]
     ops = "" if model.source.files else " ".join(node.op for node in model.graph.nodes)
     return _checksum([*files, *others], zlib.crc32(ops.encode()))
 
