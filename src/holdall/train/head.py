@@ -24,7 +24,7 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
-from holdall.train.fresh import fresh_weight
+from holdall.models.fresh import fresh_weight
 
 POOLS, NO_POOL = ("mean", "cls"), "none"
 

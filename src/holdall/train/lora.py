@@ -17,7 +17,7 @@ from holdall.ir.weights import HeldWeight, Weight, Weights, ZeroWeight
 from holdall.ops.functional import RANDOM_KEY
 from holdall.optim.base import checked_count, checked_setting
 from holdall.rewrite.adapters import Rows, adapted
-from holdall.train.fresh import fresh_weight
+from holdall.models.fresh import fresh_weight
 
 
 class Lora(NamedTuple):

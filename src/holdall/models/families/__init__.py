@@ -1,0 +1,1 @@
+"""A module for each `model_type` of Transformers, which defines its `FAMILY`."""

@@ -1,0 +1,81 @@
+"""A family of architectures: its settings, its body and its heads, and the graph that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from holdall.ir.graph import Graph
+from holdall.ir.types import ValueType
+from holdall.models.config import Config
+from holdall.models.net import Net, Supply, Text
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.tensor import Tensor
+
+GENERATION, FILL_MASK, FEATURES = "text-generation", "fill-mask", "feature-extraction"
+SEQUENCES, TAGS, ANSWERS = "text-classification", "token-classification", "question-answering"
+CLASS_ENDINGS = {
+    GENERATION: "ForCausalLM",
+    FILL_MASK: "ForMaskedLM",
+    SEQUENCES: "ForSequenceClassification",
+    TAGS: "ForTokenClassification",
+    ANSWERS: "ForQuestionAnswering",
+    FEATURES: "Model",
+}
+
+Body: TypeAlias = Callable[[Net, Text], Tensor]
+Head: TypeAlias = Callable[[Net, Tensor, Text], Tensor | Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """The definition of one `model_type` of Transformers.
+
+    Attributes:
+        name: The `model_type`.
+        class_prefix: How the names of its classes start, as in `architectures`.
+        body: Gives a vector for each token.
+        heads: For each task, what makes the logits or the named outputs from those vectors.
+        defaults: The keys of config.json that it reads, with the value of each that a file leaves out.
+        fixed: The keys of which it supports one value only.
+        ignored: The keys that change nothing that it computes.
+        base: The module that holds the body, in a model with a head.
+        classes: The class for a task, where the name is not the usual one.
+        synonyms: For each further name of a key, the one that it reads.
+        section: The key that holds the settings, in a model of which only the text part is read.
+        renamed: For each way in which files start a weight's name, how the model's own name starts.
+    """
+
+    name: str
+    class_prefix: str
+    body: Body
+    heads: Mapping[str, Head]
+    defaults: Mapping[str, Any]
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    ignored: Collection[str] = ()
+    base: str = "model"
+    classes: Mapping[str, str] = field(default_factory=dict)
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    section: str | None = None
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def class_name(self, task: str) -> str:
+        """The class of Transformers that does a task."""
+        return self.classes.get(task, self.class_prefix + CLASS_ENDINGS[task])
+
+    def body_prefix(self, task: str) -> str:
+        """How the names of the body's weights start. A model with no head is the body itself."""
+        outer = self.base.partition(".")[2] if task == FEATURES else self.base
+        return f"{outer}." if outer else ""
+
+    def build(
+        self, config: Config, task: str, inputs: Mapping[str, ValueType], supply: Supply, is_training: bool
+    ) -> tuple[Graph, Text]:
+        """Builds the graph for a task, and returns it with its inputs, which know the shapes of the cache."""
+        builder = GraphBuilder()
+        with builder.active():
+            text = Text({name: builder.input(name, each) for name, each in inputs.items()})
+            net = Net(builder, config, supply, is_training, self.body_prefix(task))
+            result = self.heads[task](net, self.body(net.body, text), text)
+        return builder.finish({**({"logits": result} if isinstance(result, Tensor) else result), **text.presents}), text
