@@ -30,7 +30,7 @@ class Compiled:
         self._session = compile_session(model, options)
         self._halves = [name for name, each in model.outputs.items() if each.dtype == np.float16]
         self._model, self._options = model, options
-        self._fed, self._switching = frozenset[str](), Lock()
+        self._fed, self._switching = frozenset(model.source.defaults.keys() & model.inputs.keys()), Lock()
 
     @property
     def graph(self) -> Graph:

@@ -75,9 +75,9 @@ class Model:
         from holdall.eager.models import call_graph, checked_feed
 
         given = {**args[0], **named} if len(args) == 1 and isinstance(args[0], Mapping) else named
-        if fed := self.source.defaults.keys() & given.keys():
-            in_order = {} if given is not named else dict(zip(self.inputs, args, strict=False))
-            return feeding(self, fed)({**in_order, **given})
+        in_order = {} if given is not named else dict(zip(self.inputs, args, strict=False))
+        if (fed := feeding(self, [*in_order, *given])) is not self and fed.inputs.keys() != self.inputs.keys():
+            return fed({**in_order, **given})
         run = unmerged(self)
         outputs = call_graph(run.graph, run.store, checked_feed(run.graph, args, named), partial(bound_graph, run))
         for file in files_of(self):
@@ -171,12 +171,13 @@ def with_metadata(model: Model, entries: Mapping[str, Entry], dropped: Iterable[
 
 
 def feeding(model: Model, names: Iterable[str]) -> Model:
-    """The same model, in which those of the names that are among its source's `defaults` are inputs."""
-    if not (model.source.original and (fed := model.source.defaults.keys() & names)):
+    """The same model, of whose source's `defaults` just those among the names are inputs."""
+    optional = model.source.defaults.keys()
+    if not model.source.original or (fed := optional & names) == optional & model.inputs.keys():
         return model
     source, weights, _ = model.source.original.feeding(fed)
-    source = replace(source, training=None, files=tuple(files_of(model)), revision=model.source.revision)
-    return Model(source, {**weights, **model.store}, model.metadata)
+    source = replace(source, files=tuple(files_of(model)), revision=model.source.revision)
+    return replace(model, source=source, store={**weights, **model.store})
 
 
 def transformed(model: Model, change: Callable[[Graph], Graph], added: Weights | None = None) -> Model:
@@ -222,7 +223,7 @@ def _allows(declared: int | str, size: int) -> bool:
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Opens an ONNX or .hold file, told by content, or the one in a folder or under a hub name such as "owner/name".
+    """Opens an ONNX or .hold file, a Transformers folder, or any of those under a hub name such as "owner/name".
 
     The weights stay on disk until something needs them, and the file is never written to.
     """

@@ -19,6 +19,7 @@ from holdall.description.signature import LOGITS, prediction_name, takes_text, t
 from holdall.description.tuning import tuning_of
 from holdall.formats.transformers.companions import CONFIG, MODULES, TOKENIZER_CONFIG
 from holdall.ir.sizes import Shape, typical
+from holdall.models.names import MASK, PAST
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import SIGMOID, Cast, Copy
 from holdall.ops.views import Reshape, Transpose
@@ -29,6 +30,7 @@ _FEATURE_NAMES = (
     *(SENTENCE_EMBEDDING, "text_embeds", "image_embeds"),
 )
 _LENGTH_KEYS = ("model_max_length", "max_position_embeddings", "n_positions")
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 _NO_LIMIT = 1 << 30  # Transformers writes 1e30 where it knows none.
 
 
@@ -49,7 +51,11 @@ class Description:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        return self._files.settings(CONFIG)
+        config = self._files.settings(CONFIG)
+        text_part = config.get("text_config")
+        return (
+            text_part | config if isinstance(text_part, dict) and "pixel_values" not in self._model.inputs else config
+        )
 
     def _is_declared(self, ending: str) -> bool:
         """Whether the name of the model's class in Transformers ends so. A new head may have outdated that."""
@@ -161,7 +167,7 @@ class Description:
     @property
     def pads_left(self) -> bool:
         """Whether the model may score a text by its last position, so that padding has to go before the text."""
-        if self.kind != Kind.CLASSES:
+        if self.kind != Kind.CLASSES or MASK in self._model.source.defaults:  # Our own families go by the mask.
             return False
         finds_no_padding = self._is_declared("ForSequenceClassification") and self.pad_token is None
         return finds_no_padding or self._files.settings(TOKENIZER_CONFIG).get("padding_side") == "left"
@@ -171,6 +177,13 @@ class Description:
         """The most tokens that the model was made for, if its files say."""
         stated = map((self._config | self._files.settings(TOKENIZER_CONFIG)).get, _LENGTH_KEYS)
         return min((each for each in stated if isinstance(each, int) and 0 < each < _NO_LIMIT), default=None)
+
+    @property
+    def short_rotation_length(self) -> int | None:
+        """The length beyond which all of a text's positions are rotated otherwise, for a model with longrope."""
+        rope, key = self._config.get("rope_scaling") or self._config.get("rope_parameters"), _ORIGINAL_LENGTH
+        length = self._config.get(key) or rope.get(key) if isinstance(rope, dict) and "long_factor" in rope else None
+        return length if isinstance(length, int) else None
 
     @cached_property
     def longest_input(self) -> int | None:
@@ -191,7 +204,9 @@ class Description:
             return self.tuning.is_causal
         # The family of BERT has such a class too, which looks ahead unless it is told that it is a decoder.
         is_decoder = config.get("is_decoder", "type_vocab_size" not in config) and config.get("is_causal", True)
-        if Decoder(model).cache or (self._is_declared("ForCausalLM") and is_decoder):
+        has_cache = Decoder(model).cache or any(name.startswith(PAST) for name in model.source.defaults)
+        is_decoder = is_decoder and not config.get("use_bidirectional_attention")
+        if has_cache or (self._is_declared("ForCausalLM") and is_decoder):
             return True
         if self._is_declared("ForMaskedLM") and self.is_language_model:
             return False

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import ops
-from holdall.api.model import Model, files_of, for_training
+from holdall.api.model import Model, feeding, files_of, for_training
 from holdall.base.errors import InputError
 from holdall.formats.source import Source
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Dim, Shape, symbol
 from holdall.ir.types import ValueType
+from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.tensor import Tensor
 
-TOKENS, MASK, POSITIONS, SEGMENTS = "input_ids", "attention_mask", "position_ids", "token_type_ids"
-PAST, PRESENT, BRANCH = "past_key_values", "present", "use_cache_branch"
+BRANCH = "use_cache_branch"
 
 
 class CacheEntry(NamedTuple):
@@ -79,6 +79,12 @@ class Decoder:
         if model.source.rebuild is None:
             raise InputError("this graph cannot take other sizes; use the model that it came from")
         return model.source.rebuild(shapes)
+
+
+def with_cache(model: Model) -> Model:
+    """The model with its key-value cache as inputs and outputs, if it can have one and has left it out."""
+    cache = [name for name in model.source.defaults if name.startswith(PAST)]
+    return feeding(model, [*model.inputs, *cache]) if cache else model
 
 
 def without_cache(model: Model) -> Model:

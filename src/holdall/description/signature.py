@@ -6,10 +6,10 @@ import numpy as np
 
 from holdall.api.model import Model, bound_graph
 from holdall.base.errors import InputError
-from holdall.description.decoder import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import evaluate
 from holdall.ir.types import Array
+from holdall.models.names import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes
 
 LABELS, LOGITS = "labels", "logits"

@@ -26,7 +26,14 @@ def locate_model(name: str | os.PathLike[str]) -> Location:
 
 
 def read_model(path: str) -> Loaded:
-    """Opens a model's file, whose format is told by its first bytes. One that cannot be used raises ModelError."""
+    """Opens a model's file, whose format is told by its first bytes, or a folder of safetensors.
+
+    One that cannot be used raises ModelError. If it is sound, and only no family defines it, that is UnsupportedModel.
+    """
+    if os.path.isdir(path):
+        from holdall.formats.transformers.reader import open_folder
+
+        return open_folder(path).loaded()
     file = open_model_file(path)
     if is_safetensors(file):
         from holdall.formats.hold.reader import HoldModel

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import posixpath
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from holdall.base.errors import ModelError
 from holdall.formats.locations import HubName, Location, choose_model, companion_folders
 from holdall.formats.transformers import companions
+from holdall.formats.transformers.companions import WEIGHT_INDEX, WEIGHTS
+from holdall.formats.transformers.shards import shard_of_each
 from holdall.io.hub import Repository, in_own_process
 from holdall.io.safetensors import is_safetensors
 from holdall.ir.weights import open_model_file
@@ -22,7 +25,7 @@ def fetch_model(name: HubName) -> Location:
     """Downloads a model, the files that it keeps its weights in, and its companions."""
     root, model = in_own_process(_fetch, str(name), name, True)
     folders = tuple(os.path.join(root, each) for each in companion_folders(model))
-    return Location(os.path.join(root, model), folders, os.path.basename(root))
+    return Location(os.path.normpath(os.path.join(root, model)), folders, os.path.basename(root))
 
 
 def fetch_companions(name: HubName) -> str:
@@ -46,22 +49,28 @@ def _fetch(parts: HubName, needs_model: bool, patterns: Collection[str] = ()) ->
         if cached := _cached(repository, name, needs_model):
             return cached
         raise
-    model = _model_among(files, name, needs_model)
-    wanted = [file for file in files if file == model or _is_companion(file, model or name.file or "")]
-    folder = repository.download([*map(glob.escape, wanted), *patterns])
-    if model and (weights := _weight_files(folder, model)):
+
+    @functools.cache
+    def small_files(model: str) -> Path:
+        wanted = [file for file in files if _is_companion(file, model or name.file or "")]
+        wanted += [model] if model else [WEIGHT_INDEX] * (needs_model and WEIGHTS not in files)
+        return repository.download([*map(glob.escape, wanted), *patterns])
+
+    model = _model_among(files, name, needs_model, lambda: small_files(""))
+    folder = small_files(model)
+    if needs_model and (weights := _weight_files(folder, model, files)):
         if absent := sorted(weights.difference(files)):
-            raise ModelError(f"{str(name)!r} lacks {absent[0]!r}, which holds weights of {model!r}; name another model")
+            raise ModelError(f"{str(name)!r} lacks {absent[0]!r}, which holds some of its weights; name another model")
         # By the commit, so that a push in between cannot give the graph another model's weights.
         repository.download(map(glob.escape, weights), commit=folder.name)
     return str(folder), model
 
 
-def _model_among(files: Collection[str], name: HubName, needs_model: bool) -> str:
+def _model_among(files: Collection[str], name: HubName, needs_model: bool, small_files: Callable[[], Path]) -> str:
     place = str(name._replace(file=None))
     if name.file is not None and name.file not in files:
         raise ModelError(f"{place!r} has no file {name.file!r}; check the name")
-    return (name.file or choose_model(place, files)) if needs_model else ""
+    return (name.file or choose_model(place, files, lambda: str(small_files()))) if needs_model else ""
 
 
 def _is_companion(file: str, model: str) -> bool:
@@ -69,21 +78,25 @@ def _is_companion(file: str, model: str) -> bool:
     return any(file.startswith(start) and companions.is_companion(file.removeprefix(start)) for start in starts)
 
 
-def _cached(repository: Repository, name: HubName, needs_model: bool) -> tuple[str, str] | None:
+def _cached(
+    repository: Repository, name: HubName, needs_model: bool, families: Collection[str]
+) -> tuple[str, str] | None:
     """Finds what an earlier download left in the cache, if that is all that is needed."""
     if not (folder := repository.cached()):
         return None
     try:
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        model = _model_among(files, name, needs_model)
+        model = _model_among(files, name, needs_model, lambda: folder)
     except (ModelError, OSError):
         return None
     wanted = [posixpath.join(glob.escape(x), each) for x in companion_folders(model) for each in companions.NAMES]
     return (str(folder), model) if repository.cached(wanted) else None
 
 
-def _weight_files(folder: Path, model: str) -> set[str]:
+def _weight_files(folder: Path, model: str, files: Collection[str]) -> set[str]:
     """Lists the further files of the repository that a model keeps its weights in."""
+    if not model:
+        return {WEIGHTS} if WEIGHTS in files else set(shard_of_each(folder / WEIGHT_INDEX).values())
     if is_safetensors(open_model_file(str(folder / model))):
         return set()
     from holdall.formats.onnx.file import OnnxFile

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from holdall.base.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
+from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHTS
 
 MODEL_SUFFIXES = (".hold", ".onnx")
 _HUB_NAME = r"(?a)(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w+-]*(?:[./][\w+-]+)*))?(?::(.+))?"
 _FILE_SUFFIXES = (*MODEL_SUFFIXES, ".safetensors", ".json", ".txt")
 _PRECISION = r"(fp|bf|u?int|q)\d+(f16)?|quantized|optimized"
 _EXPORT_FOLDER = rf"(?i)onnx([-_.]({_PRECISION}))*"
-_USUAL_FILES = (FOLDER_MODEL, "model.hold", "model.onnx", "onnx/model.onnx")
+_TOP_FILES, _USUAL_COPY = (FOLDER_MODEL, "model.hold", "model.onnx"), "onnx/model.onnx"
 _SHOWN_FILES = 6
 
 
 class Location(NamedTuple):
     """Where a model's file and its companions are on this machine."""
 
-    path: str
+    path: str  # A folder, for a model in safetensors.
     folders: tuple[str, ...]  # Where its companions may be, the nearest first.
     revision: str | None = None  # The commit, for a model from the hub.
 
@@ -68,7 +69,10 @@ def locate_on_disk(name: str | os.PathLike[str]) -> Location:
         )
     if os.path.isdir(path):
         files = [*_files_in(path), *(f"onnx/{each}" for each in _files_in(Path(path, "onnx")))]
-        path = os.path.join(path, choose_model(path, files))
+        model = choose_model(path, files, lambda: path)
+        if not model:
+            return Location(path, (path,))
+        path = os.path.join(path, model)
     folder = os.path.dirname(os.path.abspath(path))
     above, last = os.path.split(folder)
     return Location(path, (folder, above) if re.fullmatch(_EXPORT_FOLDER, last) else (folder,))
@@ -84,19 +88,35 @@ def companion_folders(model: str) -> list[str]:
     return list(dict.fromkeys(folders))
 
 
-def choose_model(place: str, files: Collection[str]) -> str:
-    """The usual file of a folder or repository, or else its only model."""
+def choose_model(place: str, files: Collection[str], small_files: Callable[[], str]) -> str:
+    """The usual file of a folder or repository, or else its only model. For its safetensors, that is "".
+
+    Those win if a family of ours defines them, which is told from the folder that `small_files` gives.
+    """
+    if top := next((name for name in _TOP_FILES if name in files), None):
+        return top
     models = sorted(name for name in files if name.lower().endswith(MODEL_SUFFIXES))
-    if usual := next((name for name in _USUAL_FILES if name in files), None):
-        return usual
+    models = [_USUAL_COPY] if _USUAL_COPY in models else models
+    if CONFIG in files and (WEIGHTS in files or WEIGHT_INDEX in files):
+        from holdall.formats.transformers.reader import lacking
+
+        if not (error := lacking(small_files(), place)):
+            return ""
+        if not models:
+            raise error
     if len(models) == 1:
         return models[0]
     if models:
         listed = abridged(models, _SHOWN_FILES)
         example = os.path.join(place, models[0]) if os.path.isdir(place) else f"{place}:{models[0]}"
         raise ModelError(f"{place!r} has {len(models)} models ({listed}); name one, as in {example}")
-    if "config.json" in files:
-        raise ModelError(f"{place!r} has no ONNX file; make one with `holdall convert {place} model.onnx`")
+    if CONFIG in files:
+        raise ModelError(
+            f"{place!r} has a {CONFIG}, but no {WEIGHTS} or ONNX file; write one with `save_pretrained` "
+            "(weights in a .bin file are pickled, and are never read)"
+        )
+    if WEIGHTS in files or WEIGHT_INDEX in files:
+        raise ModelError(f"{place!r} has weights, but no {CONFIG} to say what they are; fetch or copy that too")
     raise ModelError(f"{place!r} is a folder with no .onnx or .hold file; name the model file")
 
 

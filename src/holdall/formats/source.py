@@ -23,7 +23,7 @@ class Source:
             Given None for the shapes, that graph takes the inputs that `graph` does.
         files: The files that the model was read from, which are never saved over.
         revision: The commit, for a model from the hub.
-        defaults: The inputs that may be left out, since the file has a value for each.
+        defaults: The inputs that may be given or left out. Those that the graph takes are among `inputs` too.
         original: The file's own form of the model, for a format that says more than a graph does.
     """
 
@@ -91,9 +91,11 @@ class Original(Protocol):
     """A model in its file's own terms, so that saving it in that format changes only what was changed."""
 
     inputs: Mapping[str, TensorType]  # As the file declares them, which may be narrower than the graph computes.
-    outputs: Mapping[str, TensorType]
     metadata: Mapping[str, str]  # Without that of the files beside it.
     buffers: set[str]  # The stored tensors that look like weights, but must not train.
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]: ...
 
     def header(self) -> tuple[str, str, str, str, str, int]:
         """The producer, the graph's name, the domain, the model's and the graph's descriptions, and the version."""

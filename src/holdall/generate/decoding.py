@@ -14,7 +14,7 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
-from holdall.description.decoder import CacheEntry, Decoder
+from holdall.description.decoder import CacheEntry, Decoder, with_cache
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Dim, Shape, must_equal, symbol, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
@@ -75,7 +75,7 @@ class TextDecoder(ABC):
 
 def open_decoder(model: Model, options: Options) -> TextDecoder:
     """A decoder for a causal language model, which uses the model's key-value cache if it has one."""
-    decoder = Decoder(model)
+    decoder = Decoder(with_cache(model))
     if decoder.unknown or decoder.tokens not in model.inputs:
         taken = ", ".join(f"{name!r} {model.inputs[name]}" for name in decoder.unknown or model.inputs)
         raise InputError(f"generate needs a language model that takes tokens, but this one takes {taken or 'nothing'}")
@@ -112,6 +112,9 @@ class CachedDecoder(TextDecoder):
         self._room, self._cached, length = room, 0, len(self._tokens)
         vars(self).pop("_cache", None)
         shapes = [*(self._shapes(1, past) for past in (room - 1, length) if room > length), self._shapes(length, 0)]
+        self._short_length = describe(self._decoder.model).short_rotation_length
+        if self._short_length and length <= self._short_length < room:
+            shapes.append(self._shapes(self._short_length + 1, 0))
         if isinstance(self._session, GrowingSession):
             self._session.largest = shapes[0]
         else:
@@ -132,7 +135,8 @@ class CachedDecoder(TextDecoder):
         return np.empty((self._room, sum(self._widths)), FLOAT32)
 
     def logits(self) -> Array:
-        start, end = self._cached, len(self._tokens)
+        end = len(self._tokens)
+        start = 0 if end - 1 == self._short_length else self._cached  # The cached keys have the wrong rotation now.
         feed = {_TOKENS: np.array([self._tokens[start:]], INT64), _CACHE: self._cache[:start]}
         logits = self.session.run(feed, {_ENTRIES: self._cache[start:end]})[_LOGITS]
         self._cached = end

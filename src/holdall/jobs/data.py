@@ -20,7 +20,7 @@ from holdall.data.examples import Examples
 from holdall.data.request import Request
 from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
-from holdall.description.decoder import MASK, SEGMENTS, Decoder, without_cache
+from holdall.description.decoder import Decoder, without_cache
 from holdall.description.signature import LABELS
 from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
@@ -28,6 +28,7 @@ from holdall.io.spool import Spool
 from holdall.ir.types import TensorType, show_types
 from holdall.ir.weights import FileWeight
 from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Reading, Resources
+from holdall.models.names import MASK, SEGMENTS
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
 from holdall.runtime.state import Snapshot
@@ -194,7 +195,7 @@ def types_of(arrays: Mapping[str, ArraySource]) -> dict[str, TensorType]:
 
 def as_fed(model: Model, names: Collection[str]) -> Model:
     """The model with the inputs of these names: any initializers among them, and a past only if they hold one."""
-    model = feeding(model, names)
+    model = feeding(model, names) if names else model
     return model if any(name in names for name in Decoder(model).cache) else without_cache(model)
 
 

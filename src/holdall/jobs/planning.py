@@ -8,7 +8,7 @@ from typing import NamedTuple
 from holdall.api.model import Model, compile_session
 from holdall.base.errors import InputError
 from holdall.data.arrays import implied_loss
-from holdall.description.decoder import MASK, without_cache
+from holdall.description.decoder import without_cache
 from holdall.description.signature import LABELS
 from holdall.ir.sizes import Dim
 from holdall.ir.types import INT64, TensorType, show_types
@@ -16,6 +16,7 @@ from holdall.jobs.data import Data, Dataset, as_fed, batches_of, refuse_for_one_
 from holdall.jobs.memory import Fit, fit_budget
 from holdall.jobs.recipe import Recipe
 from holdall.jobs.settings import DEFAULT_BATCH_SIZE, Reading, Resources
+from holdall.models.names import MASK
 from holdall.runtime.feeds import Shapes
 from holdall.train.training import Training
 

@@ -4,9 +4,9 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.batches import Batches
 from holdall.description import describe
-from holdall.description.decoder import MASK
 from holdall.description.lookups import index_limits
 from holdall.description.signature import LABELS
+from holdall.models.names import MASK
 from holdall.ops.functional import IGNORED_LABEL
 
 

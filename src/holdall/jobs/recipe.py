@@ -10,6 +10,7 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.description import Kind, describe
+from holdall.description.family import family_model
 from holdall.description.padding import with_pad_token
 from holdall.description.signature import LABELS
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
@@ -83,7 +84,11 @@ class Recipe(Settings):
         pool, labels = self.pool, examples.types(1)[0].get(LABELS)
         if classes and not pool and labels is not None:
             is_per_example = len(labels.shape) <= 1 + (examples.loss == "mse")
-            pool = "mean" if is_per_example else None if describe(model).kind == Kind.TAGS else NO_POOL
+            is_tagger = describe(model).kind == Kind.TAGS
+            if is_per_example:
+                pool = None if family_model(model) and not is_tagger else "mean"
+            else:
+                pool = None if is_tagger else NO_POOL
         model = examples.recorded_in(model)
         model = with_pad_token(model, examples.pad_token) if classes else model
         return self.training(model, str(examples.loss), resources, classes=classes, pool=pool, **changed)

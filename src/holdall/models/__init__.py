@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
+from typing import TYPE_CHECKING
 
-from holdall.models.family import Family
+if TYPE_CHECKING:
+    from holdall.models.family import Family
 
 _registered: dict[str, Family] = {}
 
@@ -13,10 +15,6 @@ _registered: dict[str, Family] = {}
 def register(family: Family) -> None:
     """Makes `load` open the models of a further family, in this process."""
     _registered[family.name] = family
-
-
-def registered_names() -> list[str]:
-    return list(_registered)
 
 
 def own_names() -> list[str]:

@@ -13,7 +13,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 def heads_of(x: Tensor, features: int) -> Tensor:
     """[batch, length, width] as [batch, heads, length, features]."""
-    return x.reshape(*x.shape[:2], x.shape[2] // features, features).transpose(0, 2, 1, 3)
+    return ops.swapaxes(x.reshape(*x.shape[:2], x.shape[2] // features, features), 1, 2)
 
 
 def attention(
@@ -47,4 +47,4 @@ def attention(
             real_keys=text.is_real,
             dropout=net.config.rate(dropout) * net.is_training,
         )
-        return result.transpose(0, 2, 1, 3).reshape(batch, length, heads * features)
+        return ops.swapaxes(result, 1, 2).reshape(batch, length, heads * features)

@@ -8,8 +8,9 @@ from holdall import ops
 from holdall.models import rope
 from holdall.models.attention import FULL, SLIDING, attention, heads_of
 from holdall.models.config import MOST_LAYERS
-from holdall.models.family import ANSWERS, FEATURES, GENERATION, SEQUENCES, TAGS, Head
-from holdall.models.heads import answer_bounds, features, last_token
+from holdall.models.family import Head
+from holdall.models.heads import features, last_token
+from holdall.models.names import FEATURES, GENERATION, SEQUENCES, TAGS
 from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
@@ -122,6 +123,5 @@ HEADS: dict[str, Head] = {
     GENERATION: lambda net, x, text: net.unembedding("lm_head", x, "embed_tokens"),
     SEQUENCES: lambda net, x, text: net.classifier("score", last_token(net, x, text), bias=False),
     TAGS: _tags,
-    ANSWERS: answer_bounds,
     FEATURES: features,
 }

@@ -9,12 +9,11 @@ from typing import Any, TypeAlias
 from holdall.ir.graph import Graph
 from holdall.ir.types import ValueType
 from holdall.models.config import Config
+from holdall.models.names import ANSWERS, FEATURES, FILL_MASK, GENERATION, SEQUENCES, TAGS
 from holdall.models.net import Net, Supply, Text
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.tensor import Tensor
 
-GENERATION, FILL_MASK, FEATURES = "text-generation", "fill-mask", "feature-extraction"
-SEQUENCES, TAGS, ANSWERS = "text-classification", "token-classification", "question-answering"
 CLASS_ENDINGS = {
     GENERATION: "ForCausalLM",
     FILL_MASK: "ForMaskedLM",

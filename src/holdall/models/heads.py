@@ -12,15 +12,18 @@ def features(net: Net, x: Tensor, text: Text) -> dict[str, Tensor]:
     return {"last_hidden_state": x}
 
 
-def answer_bounds(net: Net, x: Tensor, text: Text) -> dict[str, Tensor]:
+def answer_bounds(net: Net, x: Tensor, text: Text, name: str = "qa_outputs") -> dict[str, Tensor]:
     """The logits of an answer's starting and ending at each position."""
-    logits = net.linear("qa_outputs", x, 2)
+    logits = net.linear(name, x, 2)
     return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}
 
 
 def last_token(net: Net, x: Tensor, text: Text) -> Tensor:
     """The vector of each text's last token that is no padding, which in a decoder has seen all the others."""
-    places, padding = ops.broadcast_to(ops.arange(1, x.shape[1] + 1), text.tokens.shape), net.config.token("pad_token_id")
+    places, padding = (
+        ops.broadcast_to(ops.arange(1, x.shape[1] + 1), text.tokens.shape),
+        net.config.token("pad_token_id"),
+    )
     if padding is not None:
         places = ops.where(ops.equal(text.tokens, padding), 0, places)
     if text.is_real is not None:

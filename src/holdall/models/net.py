@@ -13,11 +13,9 @@ from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim
 from holdall.ir.types import FLOAT32, ValueType
 from holdall.models.config import Config
+from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.tensor import Tensor
-
-TOKENS, MASK, POSITIONS, SEGMENTS = "input_ids", "attention_mask", "position_ids", "token_type_ids"
-PAST, PRESENT = "past_key_values", "present"
 
 _TANH_GELU = partial(ops.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

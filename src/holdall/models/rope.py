@@ -57,7 +57,9 @@ def _yarn(rope: Config, periods: Array) -> Frequencies:
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     stretched = np.clip((np.arange(pairs, dtype=FLOAT32) - first) / (last - first or 0.001), 0, 1)
     gain = 1 + 0.1 * math.log(max(factor, 1))
-    return Frequencies(stretched / (factor * periods) + (1 - stretched) / periods, rope.number("attention_factor", gain))
+    return Frequencies(
+        stretched / (factor * periods) + (1 - stretched) / periods, rope.number("attention_factor", gain)
+    )
 
 
 def _longrope(rope: Config, periods: Array) -> Frequencies:
@@ -86,7 +88,7 @@ _KEYS_OF_ALL = ("rope_type", "type", "rope_theta", "factor", "partial_rotary_fac
 
 
 def rope_settings(config: Config, given: Mapping[str, Any] | None = None, theta: str = "rope_theta") -> Config:
-    """The rotary settings, which older files spread over several keys. `theta` is the key that has the base in those."""
+    """The rotary settings, which older files spread over several keys. `theta` is their key for the base."""
     own = dict((config.section("rope_scaling") or config.section("rope_parameters")) if given is None else given)
     if config.get(ORIGINAL_LENGTH) is not None:
         own[ORIGINAL_LENGTH] = config.get(ORIGINAL_LENGTH)
@@ -129,7 +131,9 @@ class Rotation:
                 is_long = ops.sum(positions >= rope.count(ORIGINAL_LENGTH)) > 0
                 rates = ops.where(is_long, ops.constant(found.long, FLOAT32), rates)
             angles = positions.astype(FLOAT32)[..., None] * rates
-            self._cos, self._sin = (x * found.gain if found.gain != 1 else x for x in (ops.cos(angles), ops.sin(angles)))
+            self._cos, self._sin = (
+                x * found.gain if found.gain != 1 else x for x in (ops.cos(angles), ops.sin(angles))
+            )
 
     def __call__(self, heads: Tensor) -> Tensor:
         return rotated(heads, self._cos, self._sin, self._width)

@@ -12,8 +12,8 @@ import transformers
 
 from holdall.base.errors import InputError, ModelError, abridged
 from holdall.data.images.preprocessor_config import declared_size
-from holdall.description.decoder import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.formats.onnx.writer import ModelWriter
+from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.torch.assembling import Exported, FixedSize, onnx_file
 from holdall.torch.calls import BATCH, SEQUENCE, Call, named_tensors
 from holdall.torch.checkpoints import GENERATION, TASKS, PretrainedFiles

@@ -10,13 +10,17 @@ from holdall import ops
 from holdall.api.model import Model, transformed
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
+from holdall.description.family import family_model, for_task
 from holdall.description.padding import Padding, paddings
 from holdall.description.signature import LOGITS, prediction_name
+from holdall.formats.metadata import Metadata
 from holdall.formats.source import Head
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Dim, symbol
 from holdall.ir.types import INT64, ValueType
 from holdall.ir.weights import Weights, ZeroWeight
+from holdall.models.fresh import fresh_weight
+from holdall.models.names import SEQUENCES, TAGS
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import ADD, Cast, Copy
@@ -24,7 +28,6 @@ from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
 from holdall.rewrite.matching import either_order, operands, origin, viewed
-from holdall.models.fresh import fresh_weight
 
 POOLS, NO_POOL = ("mean", "cls"), "none"
 
@@ -56,18 +59,24 @@ def output_layer(graph: Graph, kind: Kind) -> OutputLayer | None:
 
 
 def head_weights(model: Model) -> list[str]:
-    """The weights of the layer that makes a model's class logits. A language model has none."""
+    """The weights of the layers that make a model's class logits from its body. A language model has none."""
     kind = describe(model).kind
+    if (own := family_model(model)) and kind != Kind.LANGUAGE:
+        return own.head
     layer = output_layer(model.graph, kind)
     return layer.weights if layer and kind != Kind.LANGUAGE else []
 
 
-def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
+def with_head(model: Model, classes: int, pool: str | None, key: int, files: Metadata) -> Model:
     """The model with a fresh linear layer in place of its last one, or after its output if it ends in none.
 
     Features of positions or pixels are pooled first, unless `pool` is "none". Without a `pool`, a model that predicted
-    classes at each position still does, and any other takes the mean.
+    classes at each position still does, and any other takes the mean. A model of one of our families gets the head
+    that Transformers has for it, unless `pool` is one of `POOLS`. `files` are the new metadata, with the classes.
     """
+    if family_model(model) and pool not in POOLS:
+        task = TAGS if pool == NO_POOL or describe(model).kind == Kind.TAGS else SEQUENCES
+        return for_task(replace(model, metadata=files), task, key)
     graph, output, kind = model.graph, prediction_name(model.graph), describe(model).kind
     layer, features = output_layer(graph, kind), _features(graph, kind).type
     replaces = layer is not None and kind != Kind.LANGUAGE
@@ -95,7 +104,7 @@ def with_head(model: Model, classes: int, pool: str | None, key: int) -> Model:
         small = _head_graph(features, width, added, name, pool, padding)
         head = Head(small, added, output, layer.weights[0] if layer else None, source.graph.outputs[name].type)
         source = replace(source, original=source.original.with_head(head))
-    return replace(headed, source=source)
+    return replace(headed, source=source, metadata=files)
 
 
 def _features(graph: Graph, kind: Kind) -> Value:

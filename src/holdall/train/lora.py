@@ -14,10 +14,10 @@ from holdall.formats.merging import Adapted, Merged, taken_apart
 from holdall.ir.sizes import typical
 from holdall.ir.types import ValueType
 from holdall.ir.weights import HeldWeight, Weight, Weights, ZeroWeight
+from holdall.models.fresh import fresh_weight
 from holdall.ops.functional import RANDOM_KEY
 from holdall.optim.base import checked_count, checked_setting
 from holdall.rewrite.adapters import Rows, adapted
-from holdall.models.fresh import fresh_weight
 
 
 class Lora(NamedTuple):

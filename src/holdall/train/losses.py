@@ -9,11 +9,11 @@ import numpy as np
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.description.decoder import MASK
 from holdall.description.signature import LABELS, prediction_name
 from holdall.ir.graph import Graph
 from holdall.ir.primitive import same_shape
 from holdall.ir.types import INT64, Array, ValueType
+from holdall.models.names import MASK
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor
 

@@ -11,10 +11,10 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import describe
-from holdall.description.decoder import MASK
 from holdall.description.signature import LABELS, output_shapes, prediction_name, tokens_name
 from holdall.ir.sizes import Dim, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
+from holdall.models.names import MASK
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import Shapes

@@ -140,7 +140,7 @@ def _for_classes(model: Model, classes: int | Sequence[str], pool: str | None, k
     config = model.metadata.settings(CONFIG)
     config.update(id2label=dict(enumerate(names)), label2id={name: number for number, name in enumerate(names)})
     files = model.metadata.changed({CONFIG: json.dumps(config)}, dropped=[*filter(is_of_pipeline, model.metadata)])
-    headed = replace(with_head(without_cache(model), len(names), pool, key), metadata=files)
+    headed = with_head(without_cache(model), len(names), pool, key, files)
     [logits] = headed.graph.outputs.values()
     before = tuning_of(model)
     kind = Kind.CLASSES if logits.type.rank == 2 else Kind.TAGS

@@ -92,7 +92,8 @@ class OnnxModel:
     def feeding(self, names: Collection[str]) -> Loaded:
         fed = copy.copy(self)
         fed._open(fed={*names, *self._declared})
-        return fed.loaded()
+        loaded = fed.loaded()
+        return loaded._replace(source=replace(loaded.source, training=None))
 
     def with_head(self, head: Head) -> OnnxModel | None:
         from holdall.formats.onnx.heads import splice_head  # It imports the exporter, which running does not need.

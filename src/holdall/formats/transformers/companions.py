@@ -20,7 +20,8 @@ TOKENIZER, WORD_LIST, VOCABULARY, MERGES = "tokenizer.json", "vocab.txt", "vocab
 TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 CHAT_TEMPLATE, PROCESSOR = "chat_template.jinja", "processor_config.json"
 ADDED_TOKENS, TOOL_TEMPLATE = "added_tokens.json", "additional_chat_templates/tool_use.jinja"
-MODULES, MODULE_WEIGHTS = "modules.json", "model.safetensors"
+WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+MODULES, MODULE_WEIGHTS = "modules.json", WEIGHTS
 ENCODER_CONFIG, PIPELINE_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
 
 _TOKENIZER_FORMS = ((TOKENIZER,), (WORD_LIST,), (VOCABULARY, MERGES))  # The best first.

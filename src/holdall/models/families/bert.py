@@ -3,9 +3,10 @@
 from holdall import ops
 from holdall.models.attention import attention, heads_of
 from holdall.models.config import MOST_LAYERS
-from holdall.models.family import ANSWERS, FEATURES, FILL_MASK, SEQUENCES, TAGS, Family
+from holdall.models.family import Family
 from holdall.models.heads import answer_bounds, features
-from holdall.models.net import SEGMENTS, Net, Text
+from holdall.models.names import ANSWERS, FEATURES, FILL_MASK, SEGMENTS, SEQUENCES, TAGS
+from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
 DROPOUT = "hidden_dropout_prob"

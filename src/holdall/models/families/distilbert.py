@@ -3,8 +3,9 @@
 from holdall import ops
 from holdall.models.attention import attention, heads_of
 from holdall.models.config import MOST_LAYERS
-from holdall.models.family import ANSWERS, FEATURES, FILL_MASK, SEQUENCES, TAGS, Family
+from holdall.models.family import Family
 from holdall.models.heads import answer_bounds, features
+from holdall.models.names import ANSWERS, FEATURES, FILL_MASK, SEQUENCES, TAGS
 from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
@@ -24,7 +25,9 @@ def _body(net: Net, text: Text) -> Tensor:
         heads = [heads_of(own.linear(name, x, width), head_width) for name in ("q_lin", "k_lin", "v_lin")]
         x = layer.layer_norm("sa_layer_norm", own.linear("out_lin", attention(own, text, *heads), width) + x, _EPS)
         inner = layer.activation("activation", layer.linear("ffn.lin1", x, config.count("hidden_dim")))
-        x = layer.layer_norm("output_layer_norm", net.dropout(layer.linear("ffn.lin2", inner, width), "dropout") + x, _EPS)
+        x = layer.layer_norm(
+            "output_layer_norm", net.dropout(layer.linear("ffn.lin2", inner, width), "dropout") + x, _EPS
+        )
     return x
 
 
@@ -63,7 +66,8 @@ FAMILY = Family(
         "tie_word_embeddings": True,
         **dict.fromkeys(("dropout", "attention_dropout", "qa_dropout"), 0.1),
     },
-    ignored=("sinusoidal_pos_embds", "tie_weights_"),  # The first says only how the stored table was made.
+    # The first says only how the stored table was made.
+    ignored=("sinusoidal_pos_embds", "tie_weights_", "classifier_dropout"),
     base="distilbert",
     synonyms={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from holdall.models.decoder import HEADS
 from holdall.models.families import gemma3_text
-from holdall.models.family import FEATURES, GENERATION, SEQUENCES
+from holdall.models.names import FEATURES, GENERATION, SEQUENCES
 
 FAMILY = replace(
     gemma3_text.FAMILY,

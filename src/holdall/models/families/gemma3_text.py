@@ -5,7 +5,8 @@ from typing import Any
 from holdall import ops
 from holdall.models import decoder
 from holdall.models.attention import FULL, SLIDING
-from holdall.models.family import FEATURES, GENERATION, SEQUENCES, Family
+from holdall.models.family import Family
+from holdall.models.names import FEATURES, GENERATION, SEQUENCES
 from holdall.models.net import Net, Text
 from holdall.models.rope import Rotation, rope_settings_of
 from holdall.ops.tensor import Tensor

@@ -4,7 +4,9 @@ from holdall import ops
 from holdall.models.attention import attention, heads_of
 from holdall.models.config import MOST_LAYERS
 from holdall.models.decoder import HEADS
-from holdall.models.family import GENERATION, TAGS, Family
+from holdall.models.family import Family
+from holdall.models.heads import answer_bounds
+from holdall.models.names import ANSWERS, GENERATION, TAGS
 from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
@@ -16,7 +18,11 @@ def _linear(net: Net, name: str, x: Tensor, width: int) -> Tensor:
 
 def _body(net: Net, text: Text) -> Tensor:
     config = net.config
-    width, eps, features = config.count("n_embd"), config.number("layer_norm_epsilon"), config.share_of("n_embd", "n_head")
+    width, eps, features = (
+        config.count("n_embd"),
+        config.number("layer_norm_epsilon"),
+        config.share_of("n_embd", "n_head"),
+    )
     x = net.embedding("wte", text.tokens, config.count("vocab_size"), width)
     x = net.dropout(x + net.embedding("wpe", text.positions, config.count("n_positions"), width), "embd_pdrop")
     for index in range(config.count("n_layer", most=MOST_LAYERS)):
@@ -39,6 +45,7 @@ FAMILY = Family(
     _body,
     {
         **HEADS,
+        ANSWERS: answer_bounds,
         GENERATION: lambda net, x, text: net.unembedding("lm_head", x, "wte"),
         TAGS: lambda net, x, text: net.classifier("classifier", net.dropout(x, "classifier_dropout", "hidden_dropout")),
     },

@@ -4,8 +4,9 @@ from holdall import ops
 from holdall.models import rope
 from holdall.models.attention import FULL, SLIDING, attention, heads_of
 from holdall.models.config import MOST_LAYERS
-from holdall.models.family import ANSWERS, FEATURES, FILL_MASK, SEQUENCES, TAGS, Family
+from holdall.models.family import Family
 from holdall.models.heads import answer_bounds, features, mean_token
+from holdall.models.names import ANSWERS, FEATURES, FILL_MASK, SEQUENCES, TAGS
 from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
@@ -41,7 +42,9 @@ def _body(net: Net, text: Text) -> Tensor:
 def _mlp(net: Net, x: Tensor) -> Tensor:
     bias = net.config.flag("mlp_bias")
     inner, gate = ops.split(net.linear("Wi", x, 2 * net.config.count("intermediate_size"), bias), 2, -1)
-    return net.linear("Wo", net.dropout(net.activation("hidden_activation", inner) * gate, "mlp_dropout"), x.shape[-1], bias)
+    return net.linear(
+        "Wo", net.dropout(net.activation("hidden_activation", inner) * gate, "mlp_dropout"), x.shape[-1], bias
+    )
 
 
 def _transformed(net: Net, x: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ FAMILY = Family(
         FILL_MASK: _masked,
         SEQUENCES: _classes,
         TAGS: lambda net, x, text: net.classifier("classifier", _dropped(net, x)),
-        ANSWERS: lambda net, x, text: answer_bounds(net, _dropped(net, x), text),
+        ANSWERS: lambda net, x, text: answer_bounds(net, _dropped(net, x), text, "classifier"),
     },
     {
         "vocab_size": 50368,

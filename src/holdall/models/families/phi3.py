@@ -29,7 +29,9 @@ class Phi3(Decoder):
 
     def mlp(self, net: Net, x: Tensor, activation: str = "hidden_act") -> Tensor:
         gate, up = ops.split(net.linear("gate_up_proj", x, 2 * self.config.count("intermediate_size"), False), 2, -1)
-        return net.dropout(net.linear("down_proj", up * net.activation(activation, gate), self.width, False), "resid_pdrop")
+        return net.dropout(
+            net.linear("down_proj", up * net.activation(activation, gate), self.width, False), "resid_pdrop"
+        )
 
 
 _OWN = {

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from holdall import ops
 from holdall.models.families import bert
-from holdall.models.family import FILL_MASK, SEQUENCES
-from holdall.models.net import POSITIONS, Net, Text
+from holdall.models.names import FILL_MASK, POSITIONS, SEQUENCES
+from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
 

@@ -1,0 +1,30 @@
+"""Models that a family of ours defines, and their heads for other tasks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from holdall.api.model import Model, with_metadata
+from holdall.formats.transformers.companions import CONFIG
+
+if TYPE_CHECKING:
+    from holdall.formats.transformers.reader import TransformersModel
+
+
+def family_model(model: Model) -> TransformersModel | None:
+    """The family's own form of a model, if it has one."""
+    original = model.source.original
+    return cast("TransformersModel", original) if hasattr(original, "architecture") else None  # Spares ONNX an import.
+
+
+def for_task(model: Model, task: str, key: int) -> Model:
+    """A family's model under Transformers' head for a task, with the classes of its config.json. `key` seeds it."""
+    own, settings = family_model(model), model.metadata.settings(CONFIG)
+    assert own
+    if "id2label" in settings:
+        settings.pop("num_labels", None)  # It would win in Transformers.
+    headed = own.for_task(task, settings, model.store, key)
+    source, weights, _ = headed.loaded()
+    model = replace(model, source=replace(source, revision=model.source.revision), store=weights)
+    return with_metadata(model, {CONFIG: headed.declared_in(settings)})

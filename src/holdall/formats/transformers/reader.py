@@ -1,0 +1,173 @@
+"""A Transformers folder as a model: its family's graph over the tensors of its safetensors files."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import zlib
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from holdall.base.errors import InputError, ModelError
+from holdall.formats.source import Head, Loaded, Source, Writer
+from holdall.formats.transformers.architecture import Architecture, architecture_of, config_for
+from holdall.formats.transformers.binding import Binding, Fresh
+from holdall.formats.transformers.companions import CONFIG, with_companions
+from holdall.formats.transformers.shards import open_shards
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import Shape, typical
+from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
+from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
+from holdall.models.config import UnsupportedModel
+from holdall.models.names import GENERATION, MASK, PAST, POSITIONS, SEGMENTS, TOKENS
+
+_ROWS = TensorType(INT64, ("batch", "sequence"))
+
+
+class TransformersModel:
+    """A model that one of our families defines. Its weights have the names and layouts of Transformers' `state_dict`.
+
+    Attributes:
+        architecture: Its family, task and settings.
+        file_names: The name that each weight has in the files. One that a new head brought has none.
+        tied: For each further name of a weight, its first.
+        unread: The tensors of the files that no graph reads, such as a vision tower, by their names there.
+        head: The weights of its head, with any that are new, which an adapter must hold whole.
+        defaults: The inputs that may be given or left out.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        tensors: Weights,
+        files: tuple[OpenFile, ...],
+        place: str,
+        fresh: Fresh | None = None,
+    ) -> None:
+        self.architecture, self.files, self._tensors, self._place = architecture, files, tensors, place
+        family, task, config = architecture
+        self.metadata: Mapping[str, str] = {}
+        self.buffers: set[str] = set()
+        self._binding = binding = Binding(family, task, tensors, place, fresh)
+        has_types = "type_vocab_size" in family.defaults
+        usual = [] if task == GENERATION else [MASK, *[SEGMENTS] * (has_types and config.count("type_vocab_size") > 1)]
+        self.inputs: Mapping[str, TensorType] = dict.fromkeys([TOKENS, *usual], _ROWS)
+        self.graph, text = family.build(config, task, _value_types(self.inputs), binding, False)
+        self.weights, self.file_names, self.tied = binding.weights, binding.file_names, binding.tied
+        self.unread, body = binding.unread(), family.body_prefix(task)
+        self.head = [name for name in self.weights if not name.startswith(body) or name not in self.file_names]
+        self.defaults = dict.fromkeys([MASK, POSITIONS, *[SEGMENTS] * has_types], _ROWS)
+        for name, (heads, features) in text.cache_shapes.items() if task == GENERATION else ():
+            self.defaults[name] = TensorType(FLOAT32, ("batch", typical(heads), "past_sequence", typical(features)))
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        return {name: value.type.public() for name, value in self.graph.outputs.items()}
+
+    def loaded(self) -> Loaded:
+        training = partial(self._built, is_training=True)
+        source = Source(self.graph, self.graph_for, training, self.files, defaults=self.defaults, original=self)
+        return Loaded(source, self.weights, self.metadata)
+
+    def graph_for(self, shapes: Mapping[str, Shape], fixed: Mapping[str, Array] | None = None) -> Graph:
+        return self._built(shapes, is_training=False)
+
+    def _built(self, shapes: Mapping[str, Shape] | None, is_training: bool) -> Graph:
+        types = _value_types(self.inputs)
+        types = {name: x._replace(shape=tuple(shapes[name])) for name, x in types.items()} if shapes else types
+        family, task, config = self.architecture
+        return family.build(config, task, types, self._binding, is_training)[0]
+
+    def feeding(self, names: Collection[str]) -> Loaded:
+        """The model with these of its defaults as inputs, and no others. Any part of the cache brings all of it."""
+        has_past = any(name.startswith(PAST) for name in names)
+        given = {x: each for x, each in self.defaults.items() if x in names or (has_past and x.startswith(PAST))}
+        if has_past and MASK in given:
+            given[MASK] = TensorType(INT64, ("batch", "total_sequence"))
+        fed = copy.copy(self)
+        fed.inputs = {TOKENS: _ROWS, **given}
+        fed.graph = fed._built(None, is_training=False)
+        return fed.loaded()
+
+    def for_task(self, task: str, settings: Mapping[str, Any], store: Weights, key: int) -> TransformersModel:
+        """The same body, with the numbers of `store`, under the head for a task and the classes of `settings`.
+
+        The layer for the classes is new, as is any other of the head that the files lack.
+        """
+        family, before, config = self.architecture
+        if task not in family.heads:
+            raise InputError(f"a {family.name} has no head for {task}, only for {', '.join(family.heads)}")
+        body = family.body_prefix(before)
+        own = {f"{family.base}.{x.removeprefix(body)}" if x.startswith(body) else x: store[x] for x in self.weights}
+        others = {name: each for name, each in self._tensors.items() if name in self.unread}
+        architecture = Architecture(family, task, config_for(family, settings, config.where))
+        headed = TransformersModel(architecture, {**others, **own}, self.files, self._place, partial(_fresh, key))
+        if not family.section:
+            headed.unread = {}  # They are the heads of other tasks.
+        return headed
+
+    def declared_in(self, settings: Mapping[str, Any]) -> str:
+        """The text of a config.json with these settings, which names the class that this model is in Transformers."""
+        family, task, _ = self.architecture
+        return json.dumps({**settings, "architectures": [family.class_name(task)]}, indent=2)
+
+    def header(self) -> tuple[str, str, str, str, str, int]:
+        return "transformers", self.architecture.family.name, "", "", "", 0
+
+    def tied_names(self) -> Mapping[str, list[str]]:
+        return {first: [name for name in self.tied if self.tied[name] == first] for first in self.tied.values()}
+
+    def with_head(self, head: Head) -> None:
+        """Gives None, since no class of Transformers has a head of Holdall's own. `for_task` gives one of theirs."""
+
+    def writer(self, store: Weights, metadata: Mapping[str, str]) -> Writer:
+        raise InputError("a model from safetensors is saved as .hold, .onnx or .safetensors")
+
+
+def open_folder(folder: str) -> TransformersModel:
+    """Opens the config.json and the safetensors of a folder."""
+    architecture, shards = _declared(folder), open_shards(folder)
+    files = (open_model_file(os.path.join(folder, CONFIG)), *shards.files)
+    return TransformersModel(architecture, shards.tensors, files, repr(folder))
+
+
+def lacking(folder: str, place: str) -> ModelError | None:
+    """The error for a folder's config.json if no family defines it, which is told without its weights."""
+    try:
+        family, task, config = _declared(folder)
+        family.build(config, task, _value_types({TOKENS: _ROWS}), _AnyWeights(), False)
+    except UnsupportedModel as error:
+        return UnsupportedModel(f"{error}; `holdall convert {place} model.onnx` makes a usable copy, with PyTorch")
+    return None
+
+
+class _AnyWeights:
+    def require(self, name: str, shape: tuple[int, ...], is_for_classes: bool) -> None: ...
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def ties(self, name: str, first: str) -> bool:
+        return False
+
+
+def _declared(folder: str) -> Architecture:
+    return architecture_of(with_companions({}, folder).changed({CONFIG: Path(folder, CONFIG)}))
+
+
+def _value_types(types: Mapping[str, TensorType]) -> dict[str, ValueType]:
+    return {name: ValueType.of(each) for name, each in types.items()}
+
+
+def _fresh(key: int, name: str, shape: tuple[int, ...]) -> Weight:
+    """The first value of a weight of a new head: a random matrix, a norm's ones, or a bias of zeros."""
+    from holdall.models.fresh import fresh_weight
+
+    if len(shape) == 2:
+        return fresh_weight((shape[0], shape[1]), FLOAT32, shape[1], key - zlib.crc32(name.encode()))
+    return ZeroWeight(ValueType(FLOAT32, shape)) if name.endswith("bias") else HeldWeight(np.ones(shape, FLOAT32))

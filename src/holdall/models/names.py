@@ -1,0 +1,7 @@
+"""The names that Transformers gives to the inputs of a model of text, to its key-value cache and to its tasks."""
+
+TOKENS, MASK, POSITIONS, SEGMENTS = "input_ids", "attention_mask", "position_ids", "token_type_ids"
+PAST, PRESENT = "past_key_values", "present"
+
+GENERATION, FILL_MASK, FEATURES = "text-generation", "fill-mask", "feature-extraction"
+SEQUENCES, TAGS, ANSWERS = "text-classification", "token-classification", "question-answering"

@@ -1,0 +1,76 @@
+"""A small random model of each family, made and saved by Transformers."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+
+VOCABULARY = 61
+_SIZES = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+_DECODER = {**_SIZES, **_LAYERS, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_ENCODER = {**_SIZES, **_LAYERS, "max_position_embeddings": 40}
+_GEMMA = {**_DECODER, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 12}
+_GEMMA["layer_types"] = ["sliding_attention", "full_attention"]
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+DECODERS = {
+    "llama": {**_DECODER, "tie_word_embeddings": True},
+    "mistral": {**_DECODER, "sliding_window": 5, "head_dim": 12},
+    "qwen2": {**_DECODER, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "qwen3": {**_DECODER, "head_dim": 16},
+    "gemma3_text": _GEMMA,
+    "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
+    "phi3": {**_DECODER, "original_max_position_embeddings": 64, "sliding_window": 6},
+    "smollm3": {**_DECODER, "no_rope_layer_interval": 2},
+    "gpt2": {**_SIZES, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
+}
+ENCODERS = {
+    "bert": _ENCODER,
+    "distilbert": {**_SIZES, "dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 40},
+    "roberta": {**_ENCODER, "pad_token_id": 1, "type_vocab_size": 1},
+    "xlm-roberta": {**_ENCODER, "pad_token_id": 1, "type_vocab_size": 1},
+    "modernbert": {**_ENCODER, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+}
+FAMILIES = DECODERS | ENCODERS
+
+
+def saved(folder, family, head=None, *, dtype=torch.float32, shard="1GB", dropout=False, **settings):
+    """Saves a model, and returns it as Transformers then loads it in float32. `head` is as in `AutoModelFor...`."""
+    head = ("ForCausalLM" if family in DECODERS else "") if head is None else head
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(FAMILIES[family] | settings)))
+    for key, value in config.to_dict().items():
+        if not dropout and key.endswith(("dropout", "pdrop", "dropout_prob")) and value:
+            setattr(config, key, 0.0)
+    if not dropout and head == "ForTokenClassification":
+        config.classifier_dropout = 0.0
+    auto = getattr(transformers, f"AutoModel{head}")
+    torch.manual_seed(0)
+    model = auto.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():  # Norms and biases start as ones and zeros, which would hide mistakes.
+            weight.add_(torch.randn_like(weight) * 0.15)
+    transformers.utils.logging.disable_progress_bar()
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return auto.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, size=shape)
+
+
+def tensors(feed):
+    return {name: torch.from_numpy(np.asarray(array)) for name, array in feed.items()}
+
+
+def assert_close(ours, theirs):
+    theirs = theirs.detach().numpy()
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * np.abs(theirs).max())
+
+
+def change_config(folder, **settings):
+    """Sets keys of a config.json, and removes those that are given as `...`."""
+    path = folder / "config.json"
+    merged = json.loads(path.read_text()) | settings
+    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not ...}))
