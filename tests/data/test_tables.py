@@ -138,5 +138,6 @@ def test_the_tokenizer_and_the_length_must_suit_the_model(labelled):
 def test_a_table_that_is_only_sampled_gives_the_same_tokens(labelled, monkeypatch):
     whole = labelled(write_table("a.csv", REVIEWS * 100)).read([4, 1])
     monkeypatch.setattr("holdall.data.text.texts.MEASURED_BYTES", 0)
-    sampled = labelled("a.csv").read([4, 1])
+    monkeypatch.setattr("holdall.data.text.tokenizer_process.LEAST_BYTES", 0)
+    sampled = labelled("a.csv", most_examples=2).read([4, 1])
     np.testing.assert_array_equal(*(each["input_ids"][each["attention_mask"] == 1] for each in (whole, sampled)))

@@ -188,8 +188,9 @@ def test_long_texts_keep_the_tokens_that_transformers_keeps(labelled, side):
 def test_every_text_that_is_cut_is_counted(labelled, monkeypatch):
     monkeypatch.setattr("holdall.data.text.texts.MEASURED_BYTES", 1000)
     rows = [("good " * (40 if number % 500 == 7 else 30 if number == 1 else 2), "pos") for number in range(10_000)]
-    notes = labelled(write_table("a.csv", rows), max_length=32).notes
-    assert "20 of 10,000 texts have over 32 tokens and are cut (--max-length)" in notes
+    for most_examples in (None, 8):
+        notes = labelled(write_table("a.csv", rows), max_length=32, most_examples=most_examples).notes
+        assert "20 of 10,000 texts have over 32 tokens and are cut (--max-length)" in notes
 
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Is it <warm>?", "parameters": {}}}]

@@ -156,7 +156,7 @@ def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-header", dest="header", action="store_false", help="the first row is data, and the columns are 1, 2, ...")
     add("--skip-bad-rows", action="store_true", help="leave out the rows that cannot be used, and count them")
     _add_tokenizer_flag(add)
-    add("--max-length", type=_count, metavar="N", help="the most tokens in an example (default: up to 512)")
+    add("--max-length", type=_count, metavar="N", help="the most tokens in an example (default: whole chats, or 512)")
 
 
 def _add_plan_flags(parser: argparse.ArgumentParser) -> None:

@@ -51,6 +51,11 @@ class Metadata(Mapping[str, str]):
         """The files that lie outside the model, and that saving it copies in."""
         return [entry for entry in self._entries.values() if isinstance(entry, Path)]
 
+    def path(self, key: str) -> Path | None:
+        """The file of an entry that is one."""
+        entry = self._entries[key]
+        return entry if isinstance(entry, Path) else None
+
     def __contains__(self, key: object) -> bool:
         return key in self._entries
 

@@ -173,6 +173,7 @@ def request_for(reading: Reading, name: str, model: Model, *, is_training: bool 
         text_columns=reading.text_columns,
         label_column=None if reading.label_column is None else str(reading.label_column),
         max_length=reading.max_length,
+        batch_size=reading.batch_size or DEFAULT_BATCH_SIZE,
         encoding=reading.encoding,
         header=reading.header,
         skip_bad_rows=reading.skip_bad_rows,

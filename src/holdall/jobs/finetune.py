@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from holdall.api.model import Model
@@ -25,13 +26,14 @@ from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Path, Reading, 
 from holdall.jobs.train_files import FileNames, Outputs
 from holdall.jobs.train_memory import fit_training
 from holdall.jobs.train_summary import introduction
-from holdall.jobs.training_loop import TrainingLoop
+from holdall.jobs.training_loop import FOLLOWS_DATA, TrainingLoop
 from holdall.optim import Optimizer
 from holdall.report.terminal import say
 from holdall.rewrite import RewriterConfig
 from holdall.system.limits import peak_resident_bytes
 from holdall.system.ranks import EXCHANGE_BYTES, Ranks, may_have_peers, world
 from holdall.system.threads import default_threads
+from holdall.train.checkpoints import notes_in
 from holdall.train.keeper import Keeper, recorded_revisions
 from holdall.train.names import Patterns
 
@@ -196,7 +198,10 @@ class _Run:
             return None
         outputs.require_writable(model)
         profile = Profile(self.trace, name, outputs.inputs)
-        batches, held_out = self._batches(without_cache(model))
+        # The job of a checkpoint that does not say otherwise began with its chats cut at 512 tokens, and goes on so.
+        notes = {} if self.names.folder is None else notes_in(self.names.folder)
+        follows_data = not notes or bool(notes.get(FOLLOWS_DATA))
+        batches, held_out = self._batches(without_cache(model), follows_data)
         steps = recipe.steps or (recipe.epochs or DEFAULT_EPOCHS) * batches.per_epoch
         rewriter = RewriterConfig(auto_parallel={"enable": ranks.size > 1})
 
@@ -208,6 +213,7 @@ class _Run:
                 require_in_range(training.model, each, steps if each is batches else each.per_epoch)
             source = name if isinstance(name, str) else None
             loop = TrainingLoop(training, batches, held_out, steps, recipe, self.names, source, self.interrupts)
+            loop.notes[FOLLOWS_DATA] = follows_data
             self._resume(loop, stack)
             if revision and self.names.folder is None and not loop.done:
                 return None
@@ -240,7 +246,7 @@ class _Run:
         figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
         return Finetuned(tuned, figures["losses"], loop.evaluations, figures)
 
-    def _batches(self, model: Model) -> tuple[Batches, Batches | None]:
+    def _batches(self, model: Model, follows_data: bool) -> tuple[Batches, Batches | None]:
         """This rank's share of the batches to train on, and of those to evaluate on."""
         recipe, size, share = self.recipe, self.reading.batch_size, self.held_out
         if not self._datasets:
@@ -249,8 +255,9 @@ class _Run:
         first, *others = self._datasets
         most = recipe.steps and recipe.steps * (size or DEFAULT_BATCH_SIZE)
         is_mixed = any(not each.is_arrays for each in others)
-        examples = first.labelled(model, recipe.loss, shares_settings=is_mixed, most_examples=most)
-        held_out = others[0].labelled(model, examples.loss, shares_settings=True, like=examples) if others else None
+        read = partial(Dataset.labelled, model=model, follows_data=follows_data)
+        examples = read(first, loss=recipe.loss, shares_settings=is_mixed, most_examples=most)
+        held_out = read(others[0], loss=examples.loss, shares_settings=True, like=examples) if others else None
         if isinstance(share, float):
             examples, held_out = examples.split(share)
         batches = batches_of(examples, model, size, recipe.seed if recipe.shuffle else None, self.ranks.size)

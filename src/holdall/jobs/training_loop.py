@@ -26,6 +26,7 @@ from holdall.train.training import Training
 
 # Like the rate, these may change when a named checkpoint is resumed. The others are its identity.
 _ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay")
+FOLLOWS_DATA = "length_follows_data"
 _REMEDY = "lower --lr, add --clip-norm 1 or check the data"
 
 
@@ -48,7 +49,7 @@ class TrainingLoop:
         interrupts: Interrupts,
     ) -> None:
         self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, training.ranks
-        self._every, self._source, self._interrupts = names.checkpoint_every, source, interrupts
+        self._every, self._interrupts = names.checkpoint_every, interrupts
         self._writes_no_weights = names.writes_no_weights
         self._log_path = names.log_path if self._ranks.rank == 0 else None
         adjustable = {"lr": training.optimizer.lr} | {name: getattr(recipe, name) for name in _ADJUSTABLE}
@@ -59,6 +60,7 @@ class TrainingLoop:
             "steps": None if recipe.schedule == "constant" else steps,
             "seed": recipe.seed,
         }
+        self.notes: dict[str, Any] = {"settings": self._settings, "recipe": self._recipe, "source": source}
         self.steps, self.done = steps, 0
         self.folder: str | None = None
         self.keeper: Keeper | None = None  # Only the first rank has one.
@@ -224,8 +226,7 @@ class TrainingLoop:
 
     def _checkpoint(self) -> Checkpoint:
         checkpoint = self._training.checkpoint(self._data)
-        notes: dict[str, Any] = {"settings": self._settings, "recipe": self._recipe, "source": self._source}
-        notes |= {"evaluations": self.evaluations, "held_out": self._held_out_data}
+        notes = self.notes | {"evaluations": self.evaluations, "held_out": self._held_out_data}
         return checkpoint._replace(notes={**checkpoint.notes, **notes})
 
     def _save(self) -> None:

@@ -3,7 +3,7 @@
 import os
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from holdall.base.units import MIB
@@ -13,6 +13,8 @@ SMALLEST_MARGIN_BYTES = 16 * MIB
 MARGIN_SHARE = 20  # A twentieth of the room is left for page tables, dirty pages and neighbours.
 HEAP_SPACE_BYTES = 64 * MIB  # The addresses that glibc reserves for the heap of a thread that allocates.
 DEFAULT_STACK_BYTES = 8 * MIB
+
+_peak_with_children = 0
 
 
 def auto_budget(root: Path = cgroups.ROOT, *, threads: int = 1, own_bytes: int = 0, mapped_bytes: int = 0) -> int:
@@ -79,9 +81,17 @@ def _status_bytes(key: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def count_children(process_ids: Sequence[int]) -> None:
+    """Counts children that are about to end in the peak of this process, since a container counts them too."""
+    global _peak_with_children
+    peaks = (cgroups.read_table(Path(f"/proc/{each}/status")).get("VmHWM", 0) * 1024 for each in process_ids)
+    if nbytes := sum(peaks):
+        _peak_with_children = max(_peak_with_children, current_resident_bytes() + nbytes)
+
+
 def peak_resident_bytes() -> int:
-    """The most that this process has had resident."""
-    return _status_bytes("VmHWM")
+    """The most that this process has had resident, with the children that were counted."""
+    return max(_status_bytes("VmHWM"), _peak_with_children)
 
 
 def current_resident_bytes() -> int:

@@ -12,9 +12,11 @@ from holdall.data.examples import digest
 from holdall.data.request import Request
 from holdall.data.tables.column_names import key_of
 from holdall.data.tables.table import JsonLines
+from holdall.data.text.lengths import cheapest_lengths
 from holdall.data.text.templates import ChatTemplates
 from holdall.data.text.texts import TextExamples
 from holdall.data.text.tokens import TokenInputs
+from holdall.system.limits import count_children
 
 
 class ChatExamples(TextExamples):
@@ -22,9 +24,19 @@ class ChatExamples(TextExamples):
 
     def __init__(self, request: Request, inputs: TokenInputs, table: JsonLines, name: str) -> None:
         self._checksum = 0  # Of the chats as they were given.
+        self._follows_data = inputs.follow_chats()
         with inputs.tokenizer.chat_templates() as templates:
             self._is_dated = templates.reads_the_clock
             super().__init__(request, inputs, self._rendered(table, name, templates))
+            count_children([*templates.process_ids, *inputs.tokenizer.process_ids])
+
+    def _chosen_lengths(self, request: Request) -> list[int]:
+        if not self._follows_data or self._tokens is None:
+            return super()._chosen_lengths(request)
+        return cheapest_lengths(self._tokens.lengths, request.batch_size, self.inputs.max_length)
+
+    def _is_tokenized_at_once(self, request: Request) -> bool:
+        return self._follows_data or super()._is_tokenized_at_once(request)
 
     def _rendered(self, table: JsonLines, name: str, templates: ChatTemplates) -> Iterator[list[str]]:
         for line, row in table.objects():
@@ -40,7 +52,7 @@ class ChatExamples(TextExamples):
 
     def fingerprint(self) -> str:
         """Leaves out a date that the template writes, so that a run resumes on another day."""
-        if self._is_dated:
+        if self._is_dated or self._follows_data:
             return digest(self._checksum, self.inputs.tokenizer.checksums, self.inputs.max_length)
         return super().fingerprint()
 

@@ -21,7 +21,7 @@ from holdall.ir.types import Array
 
 END_OF_DOCUMENT = NOT_UTF8
 TOKENIZED_BYTES = 64 << 20  # A longer text keeps step 1 waiting for minutes, so it is sampled if little of it is used.
-_SAMPLED_SHARE = 0.1
+SAMPLED_SHARE = 0.1
 _PIECE_BYTES = 4096
 _SAMPLED_PIECES = 64
 _TOKEN_BYTES = array("I").itemsize
@@ -50,16 +50,18 @@ class Corpus(Examples):
         for piece in text:
             self._text.append(piece)
         total = self._estimated_tokens() if self._text.nbytes > TOKENIZED_BYTES else 0
-        if request.most_examples is None or request.most_examples * self._length >= _SAMPLED_SHARE * total:
+        if request.most_examples is None or request.most_examples * self._length >= SAMPLED_SHARE * total:
             self._tokens = Spool(repr(request.path), request.scratch_dir)
             for tokens in self._encoded(0, self._text.nbytes):
                 self._tokens.append(array("I", tokens).tobytes())
             total = self._tokens.nbytes // _TOKEN_BYTES
+        else:
+            inputs.keep_tokenizer()
         if total < 2:
             raise InputError(f"{request.path!r} has {total} token(s), which leaves nothing to predict")
         self._length = min(self._length, total)
         self.count = (total + self._length - 2) // self._length  # A last block of one token would predict nothing.
-        self.reading_bytes = inputs.reading_bytes(0 if self._tokens else 2 * _PIECE_BYTES)
+        self.reading_bytes = 0 if self._tokens else inputs.reading_bytes(2 * _PIECE_BYTES)
         self.row_bytes = inputs.row_bytes(self._length)
         blocks = f"in blocks of {self._length} (--max-length)"
         self.notes = [f"{total:,} tokens, {blocks}" if self._tokens else f"about {total:,} tokens, sampled {blocks}"]

@@ -40,10 +40,14 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
     try:
         table = JsonLines(file) if rows else _table(request, file)
         examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
+        if request.is_training and not request.like and not request.keeps_head:
+            inputs.prepare_record(request.scratch_dir, continued=examples.loss == "causal_lm")
     except InputError as error:
         if left_out := file.bad_rows.skipped():  # Which may be why too little is left.
             raise InputError(f"{error} [{left_out}]") from None
         raise
+    finally:
+        inputs.tokenizer.close()
     if isinstance(examples, TextExamples):
         examples.unit = file.unit
     examples.notes = [*notes, *file.bad_rows.notes(), *examples.notes]

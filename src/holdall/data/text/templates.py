@@ -42,6 +42,10 @@ class ChatTemplates:
     def reads_the_clock(self) -> bool:
         return any("strftime_now" in text for text in self._texts.values())
 
+    @property
+    def process_ids(self) -> list[int]:
+        return [each.pid for each in self._processes.values()]
+
     def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """The chat as text that holds its own special tokens. `variables` are such as `tools`."""
         usual = {"tools": None, "documents": None, "add_generation_prompt": False}

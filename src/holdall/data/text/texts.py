@@ -1,4 +1,4 @@
-"""Examples that are each a text, a pair of texts or a chat. They are tokenized as their batch is read."""
+"""Examples that are each a text, a pair of texts or a chat."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, Origin, digest
 from holdall.data.labels import Labels
 from holdall.data.request import Request
-from holdall.data.text.records import Records
+from holdall.data.text.corpus import SAMPLED_SHARE
+from holdall.data.text.lengths import LENGTH_STEP, halved_lengths
+from holdall.data.text.records import Records, TokenRecords
 from holdall.data.text.tokenizer import Encoded
 from holdall.data.text.tokens import TokenInputs
 from holdall.description import Kind, describe
@@ -22,12 +24,14 @@ _SAMPLED_TEXTS = 200
 _CHARACTERS_FOR_EACH_TOKEN = 16  # Far more than any tokenizer averages, so what lies beyond would be cut anyway.
 _LEAST_CHARACTERS = 2048
 _MOST_STRETCH = 8  # For a text that is mostly blanks.
-_MOST_LENGTHS = 4  # Each costs a plan.
-_LENGTH_STEP = 8
+_CHARACTERS_AT_ONCE = 1 << 14  # For each call of the tokenizer, which may be in another process.
 
 
 class TextExamples(Examples):
     """Texts, pairs or chats. A batch is padded to the shortest of a few lengths, which depend only on the data.
+
+    They are tokenized once, to disk, unless they are many and a job needs its first results soon: a run, or a training
+    that reads few of them. Then each is tokenized when its batch is read.
 
     Args:
         rows: Each example's label, or its line if it has none, and then its texts.
@@ -46,7 +50,7 @@ class TextExamples(Examples):
         for tag, *texts in rows:
             empty += not any(texts)
             self._records.append([tag, *map(self._shortened, inputs.prepared(texts))])
-        self.count, self.reading_bytes = self._records.count, inputs.reading_bytes(self._records.longest_bytes)
+        self.count = self._records.count
         if empty == self.count:
             raise InputError(f"{request.path!r} has no examples{' with any text' * bool(empty)}")
         self.notes = [f"warning: {empty:,} of the {self.count:,} texts are empty"] * bool(empty)
@@ -54,7 +58,12 @@ class TextExamples(Examples):
         if labels:
             labels.refuse_stray_words()
             self._adopt(labels)
-        self._lengths = self._chosen_lengths()
+        self._tokens = self._tokenized(request) if self._is_tokenized_at_once(request) else None
+        if self._tokens is None:
+            inputs.keep_tokenizer()
+        if self._tokens is None or self._is_tagged:
+            self.reading_bytes = inputs.reading_bytes(self._records.longest_bytes)
+        self._lengths = self._chosen_lengths(request)
         self.row_bytes = inputs.row_bytes(self._lengths[-1], self._records.longest_bytes)
         self.notes = [*self.notes, *self._cut_notes()]
 
@@ -71,37 +80,58 @@ class TextExamples(Examples):
                 break
         return kept
 
+    def _is_tokenized_at_once(self, request: Request) -> bool:
+        reads_few = request.most_examples is not None and request.most_examples < SAMPLED_SHARE * self.count
+        return self._records.nbytes <= MEASURED_BYTES or (request.is_training and not reads_few)
+
+    def _tokenized(self, request: Request) -> TokenRecords:
+        tokens, inputs = TokenRecords(repr(request.path), request.scratch_dir), self.inputs
+        waiting, characters = [], 0
+        for row in range(self.count):
+            waiting.append(self._records[row][1:])
+            characters += sum(map(len, waiting[-1])) + LENGTH_STEP
+            if characters >= _CHARACTERS_AT_ONCE or row == self.count - 1:
+                for each in inputs.tokenizer.encode_examples(waiting, inputs.max_length, not self._is_continued):
+                    tokens.append(each)
+                waiting, characters = [], 0
+        return tokens
+
     def _cut_notes(self) -> Iterator[str]:
-        """A note that counts the texts that are cut. Only those with nearly a byte for each token are tokenized."""
+        cut, is_estimate = (self._tokens.cut_count, False) if self._tokens else self._count_cut()
+        if cut or is_estimate:
+            share = f"{'about ' * is_estimate}{cut:,} of {self.count:,}"
+            yield f"{share} texts have over {self.inputs.max_length} tokens and are cut (--max-length)"
+
+    def _count_cut(self) -> tuple[int, bool]:
+        """How many texts are cut, and whether that is an estimate. It tokenizes those with a byte for each token."""
         length = self.inputs.max_length
-        if self._records.longest_bytes + _LENGTH_STEP <= length:
-            return
+        if self._records.longest_bytes + LENGTH_STEP <= length:
+            return 0, False
         cut = measured = unmeasured = nbytes = 0
         for record in map(self._records.__getitem__, range(self.count)):
-            if (size := sum(len(text.encode(errors="replace")) for text in record[1:])) + _LENGTH_STEP <= length:
+            if (size := sum(len(text.encode(errors="replace")) for text in record[1:])) + LENGTH_STEP <= length:
                 continue
             if nbytes > COUNTED_BYTES:
                 unmeasured += 1
             else:
                 cut, measured, nbytes = cut + self._encode(record).is_cut, measured + 1, nbytes + size
-        if cut or unmeasured:
-            share = f"{'about ' * bool(unmeasured)}{cut + cut * unmeasured // measured:,} of {self.count:,}"
-            yield f"{share} texts have over {length} tokens and are cut (--max-length)"
+        return cut + cut * unmeasured // max(measured, 1), bool(unmeasured)
 
-    def _chosen_lengths(self) -> list[int]:
-        """The lengths that batches are padded to, from the median text's up to the longest's."""
+    def _chosen_lengths(self, request: Request) -> list[int]:
+        """The lengths that batches are padded to. A checkpoint's fingerprint has them, so they must never change."""
         inputs, is_whole = self.inputs, self._records.nbytes <= MEASURED_BYTES
         rows = range(0, self.count, 1 if is_whole else max(self.count // _SAMPLED_TEXTS, 1))
-        lengths = [len(self._encode(self._records[row]).tokens) for row in rows]
-        longest = max(lengths) if is_whole else min(inputs.max_length, self._records.longest_bytes + _LENGTH_STEP)
+        lengths = [len(self._example(row).tokens) for row in rows]
+        longest = max(lengths) if is_whole else min(inputs.max_length, self._records.longest_bytes + LENGTH_STEP)
+        longest = max(longest, *self._tokens.lengths) if self._tokens else longest
         if self.is_unpadded:
             return [max(longest, 1)]
         if inputs.fixed_length or not (inputs.has_mask or self._is_continued):
             return [inputs.max_length]  # The model sees the padding, so it always gets the same.
-        chosen, median = [longest], sorted(lengths)[len(lengths) // 2]
-        while len(chosen) < _MOST_LENGTHS and chosen[-1] > max(1.5 * median, 4 * _LENGTH_STEP):
-            chosen.append(min(chosen[-1] // 2, 4 * max(lengths)))
-        return sorted({min(max(each + -each % _LENGTH_STEP, _LENGTH_STEP), inputs.max_length) for each in chosen})
+        return halved_lengths(lengths, longest, inputs.max_length)
+
+    def _example(self, row: int, length: int | None = None) -> Encoded:
+        return self._tokens[row] if self._tokens else self._encode(self._records[row], length)
 
     def _encode(self, record: Sequence[str], length: int | None = None) -> Encoded:
         tokenizer, special = self.inputs.tokenizer, not self._is_continued
@@ -112,12 +142,11 @@ class TextExamples(Examples):
         return [self.inputs.type(size, each, continued=self._is_continued) | labels for each in self._lengths[::-1]]
 
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
-        records = [self._records[row] for row in rows]
-        encoded = [self._encode(record, self._lengths[-1]) for record in records]
+        encoded = [self._example(row, self._lengths[-1]) for row in rows]
         longest = max(1, *(len(each.tokens) for each in encoded))
         length = longest if self.is_unpadded else next(each for each in self._lengths if longest <= each)
         batch = self.inputs.batch(encoded, length, continued=self._is_continued)
-        return batch | ({LABELS: self._labels.encode([record[0] for record in records])} if self._labels else {})
+        return batch | ({LABELS: self._labels.encode([self._records[row][0] for row in rows])} if self._labels else {})
 
     def origin(self, row: int) -> Origin:
         line, *texts = self._records[row]

@@ -8,16 +8,16 @@ import zlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from holdall.api.model import Model, with_metadata
 from holdall.base.errors import InputError
 from holdall.data.text.tokenizer_files import built_tokenizer, declared_settings, special_tokens
-from holdall.formats.locations import hub_name
 from holdall.formats.transformers import companions
 
 if TYPE_CHECKING:
+    from holdall.api.model import Model
     from holdall.data.text.templates import ChatTemplates
+    from holdall.formats.metadata import Metadata
 
 _CACHE_BYTES = 4 << 20
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
@@ -31,8 +31,18 @@ class Encoded(NamedTuple):
     is_cut: bool = False
 
 
+class HasFiles(Protocol):
+    """A model, as far as its tokenizer needs it."""
+
+    @property
+    def metadata(self) -> Metadata: ...
+
+
 def with_tokenizer(model: Model, name: str | None) -> Model:
     """The same model with the tokenizer of a file, a folder or a hub name. It will be saved with that one."""
+    from holdall.api.model import with_metadata  # Late, so that a tokenizer's own process needs no NumPy.
+    from holdall.formats.locations import hub_name
+
     if name is None:
         return model
     path, is_file = Path(name).absolute(), os.path.isfile(name)
@@ -53,7 +63,7 @@ def with_tokenizer(model: Model, name: str | None) -> Model:
 class Tokenizer:
     """Takes 20 MiB or much more, so make it before the process is measured. It pads and truncates nothing unasked."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: HasFiles) -> None:
         self._files = files = model.metadata
         if not companions.has_tokenizer(files):
             raise InputError(
@@ -65,12 +75,23 @@ class Tokenizer:
         self.checksums = [zlib.crc32(files.encoded(each)) for each in _FINGERPRINTED if each in files]
         self._settings = declared_settings(files)
         self._special = special_tokens(self._settings, key)
-        self._backend = built_tokenizer(files, key, self._settings)
+        self._build(key)
+
+    def _build(self, key: str) -> None:
+        self._backend = built_tokenizer(self._files, key, self._settings)
         self._file_padding, file_truncation = self._backend.padding or {}, self._backend.truncation or {}
         self.is_preset = bool(self._file_padding or file_truncation)  # Its file pads or cuts of its own accord.
         self.cuts_left = self._settings.get("truncation_side", file_truncation.get("direction")) == "left"
         self._backend.no_padding()
         self._backend.no_truncation()
+
+    @property
+    def process_ids(self) -> list[int]:
+        """The children that work for it now."""
+        return []
+
+    def close(self) -> None:
+        """Ends those children."""
 
     def as_json(self, max_length: int | None, padded_length: int | None, pads_left: bool) -> str:
         """A tokenizer.json that makes batches as Holdall does. Without a `max_length` it neither cuts nor pads."""
@@ -114,6 +135,9 @@ class Tokenizer:
         kept = _kept_places(encoding.sequence_ids, max_length, self.cuts_left)
         return Encoded([tokens[place] for place in kept], [types[place] for place in kept], is_cut=True)
 
+    def encode_examples(self, examples: Sequence[Sequence[str]], length: int | None, special: bool) -> list[Encoded]:
+        return [self.encode_example(texts, length, special=special) for texts in examples]
+
     def spell_example(self, texts: Sequence[str], max_length: int) -> list[str | None]:
         """How each token of `encode_example` is spelt, with None for those that were added around the texts."""
         encoding = self._encoding(texts, special=True)
@@ -127,7 +151,7 @@ class Tokenizer:
         tokens = encoding.ids
         return tokens, encoding.token_to_chars(len(tokens) - from_end)[0] if len(tokens) > from_end else 0
 
-    @cached_property
+    @property
     def opening_ids(self) -> list[int]:
         """The tokens that it puts before every text, such as BOS."""
         encoding = self._encoding(["a"], special=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -12,28 +11,41 @@ from holdall.base.errors import InputError
 from holdall.data.examples import BatchType
 from holdall.data.request import Request
 from holdall.data.text.tokenizer import Encoded, Tokenizer
+from holdall.data.text.tokenizer_process import for_reading
 from holdall.description import describe
 from holdall.description.signature import LABELS, MASKS, takes_text, text_feed, token_input
 from holdall.description.tuning import tuning_of, with_tuning
 from holdall.formats.transformers import companions
+from holdall.io.spool import Spool
 from holdall.ir.types import INT64, Array, TensorType, show_types
 from holdall.ops.functional import IGNORED_LABEL
 
 DEFAULT_LENGTH = 512
+_ANY_LENGTH = 1 << 24  # More than a line of a file can hold.
 _BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
 _BYTES_FOR_EACH_ROW = 500  # Its lists and strings, when they are empty.
 _BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
 
 
 class TokenInputs:
-    """Makes a model's inputs from texts and tokens."""
+    """Makes a model's inputs from texts and tokens. Close its tokenizer once the data is read."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None = None) -> None:
         self._model = model = request.model
         if not takes_text(model):
             expected = show_types(model.inputs)
             raise InputError(f"{request.path!r} is text, but the model takes {expected}; give it arrays in a .npz file")
-        described, self.tokenizer = describe(model), tokenizer or Tokenizer(model)
+        self.tokenizer = tokenizer or (for_reading if request.is_training else Tokenizer)(model)
+        self._tuned_tokenizer: Spool | None = None
+        try:
+            self._settle(request)
+        except BaseException:
+            self.tokenizer.close()
+            raise
+
+    def _settle(self, request: Request) -> None:
+        """Checks the tokenizer and the length against the model, and chooses how to cut and pad."""
+        model, described = request.model, describe(request.model)
         if self.tokenizer.size > (rows := described.vocabulary_size or self.tokenizer.size):
             raise InputError(
                 f"{self.tokenizer.where} has {self.tokenizer.size:,} tokens, but the model has only {rows:,}; "
@@ -53,10 +65,23 @@ class TokenInputs:
         if self._embedding:
             usual = self._embedding.max_length or declared or usual
         self.max_length = asked or self.fixed_length or min(tuned or usual, limit or tuned or usual)
+        follows_data = request.follows_data and not (asked or self.fixed_length)
+        self._chat_length = (limit or declared or _ANY_LENGTH) if follows_data else None
         # Padding changes what such a model computes, so it gets none unless it was tuned with some or is told to.
         sees_padding = self._pads_left if self.has_mask else not (asked or tuned)
         takes_any_text = not self.fixed_length and (batch == 1 or isinstance(batch, str))
         self.is_unpadded = sees_padding and takes_any_text and (request.keeps_head or not request.is_training)
+
+    def follow_chats(self) -> bool:
+        """Lets examples be as long as the model can read, and says so, unless their length is given."""
+        self.max_length = self._chat_length or self.max_length
+        return self._chat_length is not None
+
+    def keep_tokenizer(self) -> None:
+        """Brings the tokenizer into this process, for data that is tokenized only as its batches are read."""
+        self.tokenizer.close()
+        if type(self.tokenizer) is not Tokenizer:
+            self.tokenizer = Tokenizer(self._model)
 
     def prepared(self, texts: Sequence[str]) -> list[str]:
         """The texts with the prompt and in the letter case that an embedding model declares."""
@@ -65,15 +90,21 @@ class TokenInputs:
         prompted = [self._embedding.prompt + texts[0], *texts[1:]]
         return [text.lower() for text in prompted] if self._embedding.is_lowered else prompted
 
-    def recorded_in(self, model: Model, columns: Sequence[str], *, continued: bool) -> Model:
-        """A model that is to be tuned on these inputs, with what its users need to make the same ones."""
+    def prepare_record(self, scratch_dir: str | None, *, continued: bool) -> None:
+        """Puts aside the tuned model's tokenizer.json, if it needs its own, while the tokenizer is at hand."""
         if continued and not self.tokenizer.is_preset:
-            return model
+            return
         # A language model goes on to read prompts of any length.
         length, padded = None if continued else self.max_length, self.fixed_length if self.has_mask else self.max_length
-        tokenizer = partial(self.tokenizer.as_json, length, padded, self._pads_left)
-        model = with_metadata(model, {companions.TOKENIZER: tokenizer})
-        record = tuning_of(model)._replace(text_columns=tuple(columns), max_length=length)
+        self._tuned_tokenizer = Spool("the tokenizer", scratch_dir)
+        self._tuned_tokenizer.append(self.tokenizer.as_json(length, padded, self._pads_left).encode())
+
+    def recorded_in(self, model: Model, columns: Sequence[str], *, continued: bool) -> Model:
+        """A model that is to be tuned on these inputs, with what its users need to make the same ones."""
+        if (spool := self._tuned_tokenizer) is None:
+            return model
+        model = with_metadata(model, {companions.TOKENIZER: lambda: spool.read(0, spool.nbytes).decode()})
+        record = tuning_of(model)._replace(text_columns=tuple(columns), max_length=self.max_length)
         return model if continued else with_tuning(model, record)
 
     def _width(self, length: int) -> int:
