@@ -76,15 +76,16 @@ def grouped(kernel: str, images: int, side: int, channels: int, taps: int, width
 
 
 def attention(kernel: str, batch: int, length: int, features: int, causal: bool) -> Case:
-    """Twelve heads. Keys that the mask hides count as work, so a causal figure can pass the machine's peak."""
-    q, k, v, out, *grads = (filled(batch, length, 12, features).swapaxes(1, 2) for _ in range(8))
-    mask = np.where(np.tri(length) + (not causal), 0, -np.inf).astype(np.float32)
-    mask, stats = np.broadcast_to(mask, (batch, 12, length, length)), filled(batch, 12, length, 2)
-    attrs, product = [real(features**-0.5), 0], 2 * q.size * length
+    """Twelve heads. Hidden keys count as work, so a causal figure can pass the machine's peak."""
+    k, v, dk, dv = (filled(batch, length, 12, features).swapaxes(1, 2) for _ in range(4))
+    q, out, g, dq = (filled(batch, length, 12, features).swapaxes(1, 2)[:, :, None] for _ in range(4))
+    numbers, stats = np.arange(length), filled(batch, 12, 1, length, 2)
+    spans = [np.broadcast_to(each, q.shape[:4]) for each in (0, numbers + 1) if causal]
+    attrs, product = [real(features**-0.5), 1, causal, real(-np.inf), real(0)], 2 * q.size * length
     if kernel == "attention":
-        return Case(kernel, [q, k, v, mask], [out, stats], attrs, 2 * product)
+        return Case(kernel, [q, k, v, *spans], [out, stats], attrs, 2 * product)
     stats[...] = features, 1
-    return Case(kernel, [q, k, v, out, stats, grads[3], mask], grads[:3], attrs, 5 * product)
+    return Case(kernel, [q, k, v, out, stats, g, numbers, numbers, *spans], [dq, dk, dv], attrs, 5 * product)
 
 
 def cases() -> Iterator[partial[Case]]:

@@ -5,9 +5,11 @@ from onnx_harness import floats
 
 import holdall as ha
 from holdall.autodiff import gradients
+from holdall.ops.attention import attend_positions
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import ARCTAN, BITWISE_AND, Bitcast
+from holdall.ops.rotary import rotated
 from holdall.ops.selection import UPDATES, TopK, scatter
 from holdall.rewrite.passes import optimized
 
@@ -19,6 +21,13 @@ MATRIX, VECTOR, FILTERS = (ha.Variable(floats(*shape)) for shape in [(4, 4), (4,
 def attention(x):
     heads = ha.swapaxes((x @ MATRIX).reshape(*x.shape[:2], 2, 2), 1, 2)
     return ha.scaled_dot_product_attention(heads, heads * 2, ha.tanh(heads), is_causal=True)
+
+
+def positions(x):
+    heads, angles = ha.swapaxes((x @ MATRIX).reshape(*x.shape[:2], 2, 2), 1, 2), x[:1, :, :1]
+    query, shared = rotated(heads, ha.cos(angles), ha.sin(angles), 2), ha.tanh(heads[:, :1])
+    near = attend_positions(query[:, :, 2:], shared, shared, scale=1, causal=True, window=3, real_keys=x[..., 0] > -1)
+    return near + attend_positions(query[:, :, 2:], shared, shared * 2, scale=0.5, causal=False)
 
 
 def scatters(x):
@@ -41,6 +50,7 @@ FUNCTIONS = {
     "products": lambda x: ha.relu(ha.linear(x, MATRIX, VECTOR)) @ ha.swapaxes(x, 1, 2) + (x @ VECTOR)[..., None],
     "loss": lambda x: ha.cross_entropy(x, ha.where(x[..., 0] > 1, -100, ha.argmin(x, -1))),
     "attention": attention,
+    "positions": positions,
     "bits": lambda x: ARCTAN(x) * BITWISE_AND(apply(Bitcast(np.dtype("i4")), x), 7),
     "top k": lambda x: ha.take_along_axis(x, apply(TopK(3, True), x)) * apply(TopK(1, False), x),
     "scatters": scatters,

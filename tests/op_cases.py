@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import holdall as ha
+from holdall.ops.attention import attend_positions
+from holdall.ops.rotary import rotated
+from holdall.ops.tensor import as_tensor
 
 
 class Case(NamedTuple):
@@ -206,4 +209,34 @@ case(
     lambda *x: peer_attention(*x, is_causal=True, scale=0.3),
     HEADS,
 )
+REAL_KEYS = np.array([[1, 1, 0, 1], [0, 0, 1, 1]], bool)
+DISTANCES = np.arange(1, 4)[:, None] - np.arange(4)
+for name, limits, seen in [
+    ("shared_heads", {"causal": False}, DISTANCES < 9),
+    ("causal_window", {"causal": True, "window": 2}, (DISTANCES >= 0) & (DISTANCES < 2)),
+    ("two_sided_window", {"causal": False, "window": 2}, abs(DISTANCES) < 2),
+    ("real_keys", {"causal": True, "real_keys": ha.constant(REAL_KEYS)}, (DISTANCES >= 0) & REAL_KEYS[:, None, None]),
+]:
+    case(
+        name,
+        lambda *x, limits=limits: attend_positions(*map(as_tensor, x), scale=0.3, **limits),
+        lambda *x, seen=seen: peer_attention(*x, torch.tensor(seen), scale=0.3, enable_gqa=True),
+        [(2, 4, 3, 2), *HEADS[1:]],
+    )
+
+
+def peer_rotated(x, cos, sin, interleaved):
+    pairs = x[..., :4].unflatten(-1, (2, 2))
+    turned = torch.complex(*pairs.unbind(-1 if interleaved else -2)) * torch.complex(cos, sin)[:, None, :, :2]
+    return torch.cat([torch.stack([turned.real, turned.imag], -1 if interleaved else -2).flatten(-2), x[..., 4:]], -1)
+
+
+for interleaved in (False, True):
+    case(
+        f"rotated_{interleaved}",
+        lambda *x, interleaved=interleaved: rotated(*map(as_tensor, x), 4, interleaved),
+        lambda *x, interleaved=interleaved: peer_rotated(*x, interleaved),
+        [(2, 2, 3, 4), (1, 3, 2), (1, 3, 2)],
+        [(2, 1, 2, 5), (2, 2, 3), (2, 2, 3)],
+    )
 case("masked", lambda *x: attention(*x, VISIBLE), lambda *x: peer_attention(*x, torch.tensor(VISIBLE)), HEADS)

@@ -1,138 +1,273 @@
-// inputs:  q, k, v, out and stats as in attention, g (the gradient of out), and optionally the mask.
+// inputs:  q, k, v, out and stats as in attention, g (the gradient of out), int64[S] and int64[T] that count the
+//          queries and the keys of the whole call from 0, and those that attention_scores.h lists, as it does the attrs.
 // outputs: dq, dk, dv, with dense rows.
-// attrs:   as in attention.
 //
-// The weights are recomputed from `stats`. One task owns a head, and adds to dk and dv one block of queries at a time.
-#include "kernels/attention_head.h"
+// The weights are recomputed from `stats`. dq is a sum over keys, and dk and dv are sums over queries, so a piece of
+// the call resumes dq unless it starts at key 0, and the other two unless it starts at query 0.
+//
+// A task owns a block of keys, with its part of dk and dv, and walks down the rows. It adds to each block of dq after
+// the task with the keys before its own has, so the threads can share one head and still add in order.
+#include <atomic>
+#include <thread>
+
+#include "kernels/attention_scores.h"
 #include "kernels/kernels.h"
 #include "kernels/vector_math.h"
 
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-// The block of the sums over queries, so changing it changes the bits of dk and dv.
-constexpr int64_t kQueryBlock = 8 * kTileRows;
+enum Input : size_t { kQ, kK, kV, kOut, kStats, kGradient, kQueryNumbers, kKeyNumbers, kOptional };
 
-enum Input : size_t { kQ, kK, kV, kOut, kStats, kGradient, kMask };
+// How many steps each running task has done. Tasks start in order and wait only for earlier ones, so one always runs.
+class Progress {
+ public:
+  explicit Progress(int64_t steps) : steps_(steps) {}
+
+  int64_t next_task() { return started_.fetch_add(1, std::memory_order_relaxed); }
+
+  // Waits until the task's counter is free. False if the run stops first.
+  bool start(int64_t task, Team& team, Worker worker) const {
+    return task < kCounters || await(task - kCounters, steps_, team, worker);
+  }
+
+  void report(int64_t task, int64_t done) {
+    counters_[task % kCounters].mark.store(task * steps_ + done, std::memory_order_release);
+  }
+
+  void finish(int64_t task) { report(task, steps_); }
+
+  bool await(int64_t task, int64_t done, Team& team, Worker worker) const {
+    while (counters_[task % kCounters].mark.load(std::memory_order_acquire) < task * steps_ + done) {
+      if (team.should_stop(worker)) return false;
+      std::this_thread::yield();
+    }
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kCounters = 64;
+  struct alignas(kLineBytes) Counter {
+    std::atomic<int64_t> mark{0};  // It only rises, from one task to the next.
+  };
+
+  const int64_t steps_;
+  std::atomic<int64_t> started_{0};
+  Counter counters_[kCounters];
+};
+
+// A task's place among the others. Without `progress` it has all the keys of its heads.
+struct Turn {
+  Team& team;
+  Worker worker;
+  Progress* progress;
+  int64_t task, earlier;  // The latter has the keys before, or is negative.
+  int64_t done = 0;
+
+  bool await_step() const { return earlier < 0 || progress->await(earlier, done + 1, team, worker); }
+
+  void end_step() {
+    if (progress != nullptr) progress->report(task, ++done);
+  }
+};
+
+inline int64_t first_number(const Operand& numbers) {
+  return numbers.shape[0] == 0 ? 0 : read(typed<int64_t>(numbers.data));
+}
 
 template <class T>
 class AttentionGrad {
  public:
   AttentionGrad(const Call& call, Carver<T>& scratch)
       : call_(call),
-        keys_(call.inputs[kK].shape[2]),
+        settings_(call, kOptional),
+        rows_(rows_per_head(call.inputs[kQ])),
+        most_keys_(std::min(call.inputs[kK].shape[2], kKeyBlock)),
         depth_(call.inputs[kK].shape[3]),
         width_(call.inputs[kV].shape[3]),
-        keys_as_columns_(scratch.panels(depth_, keys_)),
-        values_as_columns_(scratch.panels(width_, keys_)),
-        keys_as_terms_(scratch.panels(keys_, depth_)),
-        query_panels_(scratch.panels(kQueryBlock, depth_)),
-        gradient_panels_(scratch.panels(kQueryBlock, width_)),
-        weights_(scratch.rows(kQueryBlock, keys_)),
-        slopes_(scratch.rows(kQueryBlock, keys_)),
-        key_totals_(scratch.rows(keys_, depth_)),
-        value_totals_(scratch.rows(keys_, width_)) {}
+        keys_as_columns_(scratch.panels(depth_, most_keys_)),
+        values_as_columns_(scratch.panels(width_, most_keys_)),
+        keys_as_terms_(scratch.panels(most_keys_, depth_)),
+        query_panels_(scratch.panels(kRowBlock, depth_)),
+        gradient_panels_(scratch.panels(kRowBlock, width_)),
+        queries_(scratch.rows(kRowBlock, depth_)),
+        gradients_(scratch.rows(kRowBlock, width_)),
+        weights_(scratch.rows(kRowBlock, most_keys_)),
+        slopes_(scratch.rows(kRowBlock, most_keys_)),
+        key_totals_(scratch.rows(most_keys_, depth_)),
+        value_totals_(scratch.rows(most_keys_, width_)) {}
 
-  void run(int64_t head, bool has_next, Team& team, Worker worker) {
-    const int64_t queries = call_.inputs[kQ].shape[2];
-    next_ = {};
-    if (has_next) {
-      for (const Input index : {kK, kV}) next_.add<T>(call_.inputs[index], head + 1, {0, keys_});
-      for (const Input index : {kQ, kOut, kGradient}) next_.add<T>(call_.inputs[index], head + 1, {0, queries});
-      next_.add<T>(call_.outputs[0], head + 1, {0, queries}, Use::write);
-    }
-    for (const int index : {1, 2}) next_.add<T>(call_.outputs[index], head, {0, keys_}, Use::write);
-    next_.spread_over(queries * keys_ * (2 * depth_ + width_));
-
-    const Matrix<T> k = input(kK, head);
-    keys_as_columns_.pack(k.transposed(), keys_);
+  // False if the run stops.
+  bool run(int64_t head, Range keys, bool has_next, Turn& turn) {
+    const Matrix<T> k = head_of<T>(call_.inputs[kK], head).from(keys.begin, 0);
+    keys_as_columns_.pack(k.transposed(), keys.count);
+    keys_as_terms_.depth = keys.count;
     keys_as_terms_.pack(k, depth_);
-    values_as_columns_.pack(input(kV, head).transposed(), keys_);
-    std::fill_n(key_totals_.data, keys_ * key_totals_.pitch, T{0});
-    std::fill_n(value_totals_.data, keys_ * value_totals_.pitch, T{0});
-    const Scoring<T> scoring(call_, kMask, head);
-    for (int64_t begin = 0; begin < queries; begin += kQueryBlock) {
-      if (team.should_stop(worker)) return;
-      run_block(head, scoring, {begin, std::min(kQueryBlock, queries - begin)});
+    values_as_columns_.pack(head_of<T>(call_.inputs[kV], head).from(keys.begin, 0).transposed(), keys.count);
+    const Matrix<T> dk = head_of<T>(call_.outputs[1], head).from(keys.begin, 0);
+    const Matrix<T> dv = head_of<T>(call_.outputs[2], head).from(keys.begin, 0);
+    start_totals(key_totals_, dk, keys.count, depth_);
+    start_totals(value_totals_, dv, keys.count, width_);
+
+    const int64_t origin = first_number(call_.inputs[kKeyNumbers]);
+    for (int64_t top = 0; top < rows_; top += kRowBlock) {
+      const RowBlock block(block_at(top, kRowBlock, rows_), call_.inputs[kQ].shape[2]);
+      const Scoring<T> scoring(settings_, head, block, keys, origin);
+      const Range visible = scoring.visible_keys(BlockRows<T>(call_.inputs[kStats], head, block));
+      if (visible.count > 0) {
+        foresee(head, top + block.count, keys, has_next, block.count * visible.count);
+        find_slopes(head, block, scoring, visible);
+        add_to_totals(key_totals_, slopes_, query_panels_, queries_, block.count, visible, depth_);
+        add_to_totals(value_totals_, weights_, gradient_panels_, gradients_, block.count, visible, width_);
+      }
+      const bool resumes = origin + keys.begin > 0, adds = visible.count > 0 || !resumes;
+      if (adds) {
+        multiply_rows(queries_, block.count, slopes_.matrix(), visible, keys_as_terms_,
+                      in_whole_vectors<T>({0, depth_}), next_);
+      }
+      // A step that adds nothing waits too, since later tasks take its report for those of all earlier ones.
+      if (turn.team.stopped() || !turn.await_step()) return false;
+      if (adds) add_to_queries(BlockRows<T>(call_.outputs[0], head, block), block.count, resumes);
+      turn.end_step();
+      if (top % kSumBlock == 0 && top > 0 && turn.team.should_stop(turn.worker)) return false;
     }
-    write(output(1, head), key_totals_, depth_);
-    write(output(2, head), value_totals_, width_);
+    write(dk, key_totals_, keys.count, depth_);
+    write(dv, value_totals_, keys.count, width_);
+    return true;
   }
 
  private:
-  Matrix<T> input(Input index, int64_t head) const { return head_of<T>(call_.inputs[index], head); }
-  Rows<T> output(int index, int64_t head) const { return Rows<T>::of(head_of<T>(call_.outputs[index], head)); }
-
-  void run_block(int64_t head, const Scoring<T>& scoring, Range block) {
-    const auto rows_of = [&](Input index) { return input(index, head).from(block.begin, 0); };
-    const Matrix<T> q = rows_of(kQ), gradient = rows_of(kGradient), out = rows_of(kOut), stats = rows_of(kStats);
-    const Range visible = scoring.visible_keys(block), columns = in_whole_vectors<T>(visible);
-    const Panels<T> query_panels{query_panels_.data, block.count}, gradient_panels{gradient_panels_.data, block.count};
-    query_panels.pack(q, depth_);
-    gradient_panels.pack(gradient, width_);
-    T means[kQueryBlock];
-    for (int64_t row = 0; row < block.count; ++row) means[row] = dot(gradient.from(row, 0), out.from(row, 0));
-    multiply_rows(weights_, block.count, q, {0, depth_}, keys_as_columns_, columns, next_);
-    multiply_rows(slopes_, block.count, gradient, {0, width_}, values_as_columns_, columns, next_);
-
-    for (int64_t row = 0; row < block.count; ++row) {
-      const T shift = shift_for(read(stats.from(row, 0).data)), mean = means[row], scale = scoring.scale;
-      const T reciprocal = reciprocal_of(read(stats.from(row, 1).data), call_.attrs[1] != 0);
-      T *weights = weights_[row], *slopes = slopes_[row];
-      scoring.for_each_vector(block.begin + row, weights, visible, [=](int64_t key, Vec<T> score) {
-        const Vec<T> weight = exp_of_negative(score - shift) * reciprocal;
-        store(weights + key, weight);
-        store(slopes + key, weight * ((load(slopes + key) - mean) * scale));
-      });
-    }
-
-    multiply_rows(output(0, head).from(block.begin, 0), block.count, slopes_.matrix(), visible, keys_as_terms_,
-                  {0, depth_}, next_);
-    const auto accumulate = [&](Rows<T> totals, Rows<T> factors, Panels<T> panels, int64_t count) {
-      multiply_rows(totals.from(visible.begin, 0), visible.count, factors.matrix().from(0, visible.begin).transposed(),
-                    {0, block.count}, panels, in_whole_vectors<T>({0, count}), next_, true);
-    };
-    accumulate(key_totals_, slopes_, query_panels, depth_);
-    accumulate(value_totals_, weights_, gradient_panels, width_);
+  void start_totals(Rows<T> totals, Matrix<T> stored, int64_t keys, int64_t columns) const {
+    std::fill_n(totals.data, keys * totals.pitch, T{0});
+    if (first_number(call_.inputs[kQueryNumbers]) > 0) copy_matrix(totals.data, totals.pitch, stored, keys, columns);
   }
 
-  T dot(Matrix<T> a, Matrix<T> b) const {
+  void foresee(int64_t head, int64_t next_row, Range keys, bool has_next, int64_t scores) {
+    next_.clear();
+    const bool goes_on = next_row < rows_;
+    if (!goes_on) {
+      for (const int index : {1, 2}) next_.add_keys<T>(call_.outputs[index], head, keys, Use::write);
+    }
+    if (!goes_on && has_next) {
+      for (const Input index : {kK, kV}) next_.add_keys<T>(call_.inputs[index], head + 1, keys);
+    }
+    if (goes_on || has_next) {
+      const Range rows = block_at(goes_on ? next_row : 0, kRowBlock, rows_);
+      for (const Input index : {kQ, kOut, kGradient}) next_.add_rows<T>(call_.inputs[index], head + !goes_on, rows);
+      next_.add_rows<T>(call_.outputs[0], head + !goes_on, rows, Use::write);
+    }
+    next_.spread_over(scores * 2 * (depth_ + width_));
+  }
+
+  // Fills `weights_` and `slopes_`, and copies the block's queries and gradients on the way.
+  void find_slopes(int64_t head, const RowBlock& block, const Scoring<T>& scoring, Range visible) {
+    const BlockRows<T> out(call_.inputs[kOut], head, block), stats(call_.inputs[kStats], head, block);
+    BlockRows<T>(call_.inputs[kQ], head, block).copy_to(queries_.data, queries_.pitch, depth_);
+    BlockRows<T>(call_.inputs[kGradient], head, block).copy_to(gradients_.data, gradients_.pitch, width_);
+    T means[kRowBlock];
+    for (int64_t row = 0; row < block.count; ++row) means[row] = dot(gradients_[row], out[row], out.step);
+    const Range columns = in_whole_vectors<T>(visible);
+    multiply_rows(weights_, block.count, queries_.matrix(), {0, depth_}, keys_as_columns_, columns, next_);
+    multiply_rows(slopes_, block.count, gradients_.matrix(), {0, width_}, values_as_columns_, columns, next_);
+
+    for (int64_t row = 0; row < block.count; ++row) {
+      const T shift = shift_for(read(stats[row])), mean = means[row], scale = settings_.scale;
+      const T reciprocal = reciprocal_of(read(stats[row] + stats.step), settings_.zero_empty_rows);
+      const Range own = scoring.within_span(row, visible);
+      T *weights = weights_[row], *slopes = slopes_[row];
+      if (settings_.seeds == nullptr) {
+        scoring.for_each_vector(row, weights, own, [=](int64_t key, Vec<T> score) {
+          const Vec<T> weight = exp_of_negative(score - shift) * reciprocal;
+          store(weights + key, weight);
+          store(slopes + key, weight * ((load(slopes + key) - mean) * scale));
+        });
+      } else {
+        T factors[kKeyBlock];
+        scoring.draw(row, in_whole_vectors<T>(own), factors);
+        scoring.for_each_vector(row, weights, own, [=, &factors](int64_t key, Vec<T> score) {
+          const Vec<T> weight = exp_of_negative(score - shift) * reciprocal, factor = load(factors + key);
+          store(weights + key, weight * factor);
+          store(slopes + key, weight * ((load(slopes + key) * factor - mean) * scale));
+        });
+      }
+      clear_around(weights, visible, own);
+      clear_around(slopes, visible, own);
+    }
+  }
+
+  // totals[visible] += factors[:, visible]^T x terms
+  void add_to_totals(Rows<T> totals, Rows<T> factors, Panels<T> panels, Rows<T> terms, int64_t rows, Range visible,
+                     int64_t columns) {
+    panels.depth = rows;
+    panels.pack(terms.matrix(), columns);
+    multiply_rows(totals.from(visible.begin, 0), visible.count, factors.matrix().from(0, visible.begin).transposed(),
+                  {0, rows}, panels, in_whole_vectors<T>({0, columns}), next_, true);
+  }
+
+  void add_to_queries(const BlockRows<T>& dq, int64_t rows, bool resumes) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      const T* part = queries_[row];
+      T* total = dq[row];
+      for (int64_t column = 0, depth = depth_; column < depth; column += kLanes<T>) {
+        const Vec<T> sum = load(part + column);
+        store_up_to(total + column, resumes ? load_up_to(total + column, depth - column) + sum : sum, depth - column);
+      }
+    }
+  }
+
+  T dot(const T* padded, const T* other, int64_t step) const {
     Vec<T> sum{};
     for (int64_t column = 0; column < width_; column += kLanes<T>) {
-      sum = fma(load_strided(a.from(0, column).data, a.column_stride, width_ - column),
-                load_strided(b.from(0, column).data, b.column_stride, width_ - column), sum);
+      sum = fma(load(padded + column), load_strided(other + column * step, step, width_ - column), sum);
     }
     return sum_lanes<T>(sum);
   }
 
-  void write(Rows<T> to, Rows<T> totals, int64_t columns) const {
-    for (int64_t key = 0; key < keys_; ++key) {
+  static void write(Matrix<T> to, Rows<T> totals, int64_t keys, int64_t columns) {
+    for (int64_t key = 0; key < keys; ++key) {
       for (int64_t column = 0; column < columns; column += kLanes<T>) {
-        store_up_to(to[key] + column, load(totals[key] + column), columns - column);
+        store_up_to(const_cast<T*>(to.from(key, 0).data) + column, load(totals[key] + column), columns - column);
       }
     }
   }
 
   const Call& call_;
-  const int64_t keys_, depth_, width_;
-  const Panels<T> keys_as_columns_, values_as_columns_, keys_as_terms_, query_panels_, gradient_panels_;
-  const Rows<T> weights_;
+  const Settings<T> settings_;
+  const int64_t rows_, most_keys_, depth_, width_;
+  Panels<T> keys_as_columns_, values_as_columns_, keys_as_terms_, query_panels_, gradient_panels_;
+  const Rows<T> queries_;  // And then their part of dq.
+  const Rows<T> gradients_, weights_;
   const Rows<T> slopes_;  // The gradient of the weights, and then of the dot products.
   const Rows<T> key_totals_, value_totals_;
-  NextHead next_;
+  Upcoming next_;
 };
 
 template <class T>
 void differentiate(const Call& call, Team& team) {
   const Operand &q = call.inputs[kQ], &v = call.inputs[kV];
-  const int64_t heads = q.shape[0] * q.shape[1];
-  const int64_t head_work = (q.shape[2] + kTileRows) * (v.shape[2] + 1) * (3 * q.shape[3] + 2 * v.shape[3] + 1);
+  const int64_t heads = q.shape[0] * q.shape[1], rows = rows_per_head(q), keys = v.shape[2];
+  const int64_t head_work = (rows + kTileRows) * (keys + 1) * (3 * q.shape[4] + 2 * v.shape[3] + 1);
   const int64_t task_heads = heads_per_task(heads, head_work, team.workers());
-  team.for_each(ceil_div(heads, task_heads), [&](int64_t task, Worker worker) {
-    Carver<T> scratch(worker.scratch);
+  const int64_t runs = ceil_div(heads, task_heads), key_blocks = std::max<int64_t>(ceil_div(keys, kKeyBlock), 1);
+  const auto run_task = [&](Turn turn) {
+    Carver<T> scratch(turn.worker.scratch);
     AttentionGrad<T> gradient(call, scratch);
-    const int64_t end = std::min(heads, (task + 1) * task_heads);
-    for (int64_t head = task * task_heads; head < end; ++head) gradient.run(head, head + 1 < end, team, worker);
+    const Range own_keys = block_at(turn.task / runs * kKeyBlock, kKeyBlock, keys);
+    const Range own_heads = block_at(turn.task % runs * task_heads, task_heads, heads);
+    for (int64_t head = own_heads.begin; head < own_heads.end(); ++head) {
+      if (!gradient.run(head, own_keys, head + 1 < own_heads.end(), turn)) return false;
+    }
+    return true;
+  };
+  if (key_blocks == 1) {
+    return team.for_each(runs, [&](int64_t task, Worker worker) { run_task({team, worker, nullptr, task, -1}); });
+  }
+  Progress progress(task_heads * ceil_div(rows, kRowBlock) + 1);
+  team.for_each(runs * key_blocks, [&](int64_t, Worker worker) {
+    const int64_t task = progress.next_task();
+    if (progress.start(task, team, worker) && run_task({team, worker, &progress, task, task - runs})) {
+      progress.finish(task);
+    }
   });
 }
 

@@ -1,4 +1,7 @@
-// What attention and its gradient share: one head's matrices, products of them in scratch, and the mask.
+// What attention and its gradient share: one head's matrices, and products of them in scratch.
+//
+// A head is one of the keys and values. The C heads of queries that share it are interleaved as its rows, so row r is
+// query r / C of the sharer r % C. One block of rows then serves all sharers from one packing of the keys.
 #pragma once
 
 #include <limits>
@@ -11,21 +14,84 @@ namespace holdall::HOLDALL_ISA {
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
-// The matrix of one head of a [B, H, rows, columns] operand. Heads are counted across the batch.
+// The blocks of the sums over keys and over rows, so changing either changes bits. Both divide a block of a sum.
+constexpr int64_t kKeyBlock = kSumBlock;
+constexpr int64_t kRowBlock = 64;
+
+// Where a head starts in an operand of [B, H, ...]. Heads are counted across the batch.
+template <class T>
+T* start_of_head(const Operand& operand, int64_t head) {
+  const int64_t heads = operand.shape[1];
+  return typed<T>(operand.data) + head / heads * operand.strides[0] + head % heads * operand.strides[1];
+}
+
+// The matrix of one head of a [B, H, keys, columns] operand.
 template <class T>
 Matrix<T> head_of(const Operand& operand, int64_t head) {
-  const int64_t heads = operand.shape[1];
-  return {elements<T>(operand) + head / heads * operand.strides[0] + head % heads * operand.strides[1],
-          operand.strides[2], operand.strides[3]};
+  return {start_of_head<T>(operand, head), operand.strides[2], operand.strides[3]};
 }
+
+// Which query of which sharer each of some neighbouring rows is.
+struct RowBlock {
+  int64_t count;
+  int64_t sharers[kRowBlock], queries[kRowBlock];
+
+  RowBlock(Range rows, int64_t sharing) : count(rows.count) {
+    int64_t query = rows.begin / sharing, sharer = rows.begin % sharing;
+    for (int64_t row = 0; row < count; ++row) {
+      sharers[row] = sharer;
+      queries[row] = query;
+      if (++sharer == sharing) sharer = 0, ++query;
+    }
+  }
+};
+
+// A block's rows in one head of a [B, H, C, queries, ...] operand.
+template <class T>
+class BlockRows {
+ public:
+  BlockRows(const Operand& operand, int64_t head, const RowBlock& block)
+      : block_(block),
+        data_(start_of_head<T>(operand, head)),
+        sharer_stride_(operand.strides[2]),
+        query_stride_(operand.strides[3]),
+        step(operand.strides[operand.rank - 1]) {}
+
+  HOLDALL_INLINE T* operator[](int64_t row) const {
+    return data_ + block_.sharers[row] * sharer_stride_ + block_.queries[row] * query_stride_;
+  }
+
+  // Each row is filled up with zeros to a whole number of vectors.
+  void copy_to(T* to, int64_t pitch, int64_t columns) const {
+    for (int64_t row = 0; row < block_.count; ++row, to += pitch) {
+      const T* from = (*this)[row];
+      int64_t column = 0;
+      for (; step == 1 && column + kLanes<T> <= columns; column += kLanes<T>) store(to + column, load(from + column));
+      for (; column < columns; column += kLanes<T>) {
+        store(to + column, load_strided(from + column * step, step, columns - column));
+      }
+    }
+  }
+
+ private:
+  const RowBlock& block_;
+  T* const data_;
+  const int64_t sharer_stride_, query_stride_;
+
+ public:
+  const int64_t step;  // From one column to the next.
+};
+
+inline int64_t rows_per_head(const Operand& query) { return query.shape[2] * query.shape[3]; }
+
+// The block of at most `size` that starts at `begin`.
+inline Range block_at(int64_t begin, int64_t size, int64_t end) { return {begin, std::min(size, end - begin)}; }
 
 // Dense rows that a kernel writes.
 template <class T>
 struct Rows {
   T* data;
   int64_t pitch;
-
-  static Rows of(Matrix<T> output) { return {const_cast<T*>(output.data), output.row_stride}; }
 
   T* operator[](int64_t row) const { return data + row * pitch; }
   Rows from(int64_t row, int64_t column) const { return {data + row * pitch + column, pitch}; }
@@ -70,18 +136,27 @@ size_t carved_bytes(const Call& call) {
   });
 }
 
-// Fetches the matrices of the next head, a share with each tile of this one. Their rows lie far apart.
-class NextHead {
+// Fetches what the next step reads and writes, a share with each tile of this one. Its rows lie far apart.
+class Upcoming {
  public:
   template <class T>
-  void add(const Operand& operand, int64_t head, Range rows, Use use = Use::read) {
-    const Matrix<T> matrix = head_of<T>(operand, head).from(rows.begin, 0);
-    uses_[count_] = use;
-    total_ += (matrices_[count_++] = Prefetcher(region_of(matrix, rows.count, operand.shape[3]))).left();
+  void add_keys(const Operand& operand, int64_t head, Range keys, Use use = Use::read) {
+    add(region_of(head_of<T>(operand, head).from(keys.begin, 0), keys.count, operand.shape[3]), use);
   }
 
-  // `work` counts the multiply-adds that are sure to come before the next head.
+  // Of sharers that do not lie side by side, only the first is fetched.
+  template <class T>
+  void add_rows(const Operand& operand, int64_t head, Range rows, Use use = Use::read) {
+    const int64_t sharing = operand.shape[2], columns = operand.shape[4];
+    const Matrix<T> first{start_of_head<T>(operand, head), operand.strides[3], operand.strides[4]};
+    const int64_t together = operand.strides[2] == columns && first.column_stride == 1 ? sharing : 1;
+    add(region_of(first.from(rows.begin / sharing, 0), ceil_div(rows.count, sharing), together * columns), use);
+  }
+
+  // `work` counts the multiply-adds that are sure to come before the next step.
   void spread_over(int64_t work) { spans_per_work_ = static_cast<float>(total_) / static_cast<float>(work + 1); }
+
+  void clear() { total_ = count_ = current_ = 0; }
 
   HOLDALL_INLINE void deal(SpanList& list, int64_t work) {
     list.clear();
@@ -92,6 +167,11 @@ class NextHead {
   }
 
  private:
+  void add(Region region, Use use) {
+    uses_[count_] = use;
+    total_ += (matrices_[count_++] = Prefetcher(region)).left();
+  }
+
   Prefetcher matrices_[8];
   Use uses_[8];
   int count_ = 0;
@@ -104,7 +184,7 @@ class NextHead {
 // Blocks restart at multiples of kSumBlock counted from term 0, so leaving out terms that are zero changes no bit.
 template <class T>
 void multiply_rows(Rows<T> result, int64_t rows, Matrix<T> left, Range terms, Panels<T> right, Range columns,
-                   NextHead& next, bool resume = false) {
+                   Upcoming& next, bool resume = false) {
   Band<T> band;
   band.block = kSumBlock;
   int64_t term = terms.begin;
@@ -122,83 +202,6 @@ void multiply_rows(Rows<T> result, int64_t rows, Matrix<T> left, Range terms, Pa
     term += band.depth;
   } while (term < terms.end());
 }
-
-// Turns a head's dot products into scores.
-template <class T>
-struct Scoring {
-  T scale;
-  int64_t keys;
-  Matrix<T> mask;  // Without data if there is none.
-
-  Scoring(const Call& call, size_t mask_input, int64_t head)
-      : scale(static_cast<T>(call.real(0))),
-        keys(call.inputs[1].shape[2]),
-        mask(call.inputs.size() > mask_input ? head_of<T>(call.inputs[mask_input], head) : Matrix<T>{}) {}
-
-  // Calls visit(key, scores) for each vector of `visible` keys. Lanes past the last key score minus infinity.
-  template <class Visit>
-  HOLDALL_INLINE void for_each_vector(int64_t query, const T* products, Range visible, Visit visit) const {
-    const int64_t whole = std::min(visible.end(), keys / kLanes<T> * kLanes<T>), step = mask.column_stride;
-    const T* biases = mask.from(query, 0).data;
-    const T factor = scale;
-    int64_t key = visible.begin;
-    if (biases == nullptr) {
-      for (; key < whole; key += kLanes<T>) visit(key, load(products + key) * factor);
-    } else if (step == 1) {
-      for (; key < whole; key += kLanes<T>) visit(key, load(products + key) * factor + load(biases + key));
-    }
-    for (; key < visible.end(); key += kLanes<T>) {
-      Vec<T> scores = load(products + key) * factor;
-      if (biases != nullptr) scores += load_strided(biases + key * step, step, keys - key);
-      const T left = static_cast<T>(std::min<int64_t>(keys - key, kLanes<T>));
-      visit(key, lane_numbers() < left ? scores : splat(-kInfinity<T>));
-    }
-  }
-
-  // The keys that can matter to some queries, from a multiple of the lanes. A key that the mask hides has weight
-  // exactly zero, but only in a row that sees some other key.
-  Range visible_keys(Range queries) const {
-    const Range all{0, keys};
-    if (mask.data == nullptr || mask.column_stride == 0) return all;
-    const int64_t vectors = ceil_div(keys, kLanes<T>);
-    int64_t begin = vectors, end = 0;
-    // The last query first: under a causal mask it sees the most, and the others then only confirm it.
-    for (int64_t query = mask.row_stride == 0 ? queries.begin : queries.end() - 1; query >= queries.begin; --query) {
-      int64_t first = 0;
-      while (first < vectors && !sees(query, first, first + 1)) ++first;
-      if (first == vectors) return all;
-      begin = std::min(begin, first);
-      end = std::max(end, first + 1);
-      if (end < vectors && sees(query, end, vectors)) {
-        for (end = vectors; !sees(query, end - 1, end);) --end;
-      }
-    }
-    return {begin * kLanes<T>, std::min(end * kLanes<T>, keys) - begin * kLanes<T>};
-  }
-
- private:
-  static constexpr T kHidden = static_cast<T>(-1e30);
-
-  static HOLDALL_INLINE Vec<T> lane_numbers() {
-    static constexpr T numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load(numbers);
-  }
-
-  // Whether the mask lets a query see any key in some vectors of keys. A NaN counts as seen.
-  HOLDALL_INLINE bool sees(int64_t query, int64_t first_vector, int64_t end_vector) const {
-    const T* biases = mask.from(query, 0).data;
-    const int64_t step = mask.column_stride, end = std::min(end_vector * kLanes<T>, keys);
-    int64_t key = first_vector * kLanes<T>;
-    Vec<T> seen{};
-    for (; step == 1 && key + kLanes<T> <= end; key += kLanes<T>)
-      seen = load(biases + key) <= kHidden ? seen : splat(T{1});
-    if (max_lanes<T>(seen) > 0) return true;
-    for (; key < end; ++key) {
-      if (!(read(biases + key * step) <= kHidden)) return true;
-    }
-    return false;
-  }
-};
 
 // What a row's scores are lowered by before the exponential. A row of minus infinities has a sum of zero.
 template <class T>

@@ -29,6 +29,7 @@
   X(pool_grad)             \
   X(recur)                 \
   X(recur_grad)            \
+  X(rotate)                \
   X(attention)             \
   X(attention_grad)
 

@@ -8,6 +8,7 @@
 
 #include "kernels/codes.h"
 #include "kernels/dtypes.h"
+#include "kernels/random.h"
 #include "kernels/vector_math.h"
 
 #if defined(__clang__)
@@ -120,21 +121,6 @@ MapRoutine cast_routine(DType to, DType from) {
       return with_wrapping(to, to_type);
     }
   });
-}
-
-// The SplitMix64 finaliser: every bit of the result depends on every bit of the argument.
-uint64_t mix(uint64_t bits) {
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
-}
-
-template <class T>
-T uniform(uint64_t counter, uint64_t key) {
-  constexpr int kDigits = std::numeric_limits<T>::digits;
-  using Whole = std::conditional_t < kDigits<32, int32_t, int64_t>;
-  const uint64_t bits = mix(mix(key) + (counter + 1) * 0x9e3779b97f4a7c15);
-  return T(Whole(bits >> (64 - kDigits))) * (T{1} / T(uint64_t{1} << kDigits));
 }
 
 template <class T>

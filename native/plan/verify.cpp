@@ -302,7 +302,6 @@ class Verifier {
       narrow(operand, meaning.offset, cut, tiling, 0);
     }
     if (summed_outputs == 0) return;
-    require(summed_outputs == step.operand_count() - reference_.input_count, "only some outputs are sums");
     const int64_t period = reference_.period, piece_terms = times(extent / tiling.units * tiling.piece, terms);
     const bool even_blocks = period % kSumBlock == 0 || period >= times(extent, terms);
     require(piece_terms % (even_blocks ? kSumBlock : period) == 0, "a sum is cut inside a block");

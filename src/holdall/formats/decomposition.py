@@ -20,10 +20,11 @@ from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen, wide_integer_product
 from holdall.ops.interpreter import apply
-from holdall.ops.normalization import Normalize, SoftmaxStats, softmax_gradient
+from holdall.ops.normalization import Normalize, SoftmaxStats
 from holdall.ops.pointwise import AddN, Function
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import Reduce
+from holdall.ops.rotary import Rotate
 from holdall.ops.slicing import Embed, Slice, pad_constant, slice_axis
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import transposed
@@ -88,13 +89,13 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             largest, chosen = ops.max(logits, -1), ops.equal(classes, labels.astype(INT32)[..., None])
             total = ops.sum(ops.exp(logits - largest[..., None]), -1)
             return [largest, total, ops.sum(ops.where(chosen, logits, 0), -1)]
-        case Attention(), [query, key, value, *mask]:
+        case Attention(), [query, *_]:
             # Only AttentionGrad reads the statistics, and its lowering does without them.
-            return [primitive.weights(query, key, *mask) @ value, ops.zeros((*query.shape[:3], 2), query.dtype)]
-        case AttentionGrad(scale), [query, key, value, _, _, grad, *mask]:
-            weights = primitive.weights(query, key, *mask)
-            scores = softmax_gradient(grad @ transposed(value), weights) * scale
-            return [scores @ key, transposed(scores) @ query, transposed(weights) @ grad]
+            return [primitive.spelt_out(*inputs), ops.zeros((*query.shape[:3], 2), query.dtype)]
+        case AttentionGrad(), _:
+            return primitive.spelt_out(*inputs)
+        case Rotate(), _:
+            return [primitive.spelt_out(*inputs)]
         case RecurGrad(), _:
             return primitive.unrolled(*inputs)
         case Function("where"), [condition, a, b] if a.dtype == BOOL:

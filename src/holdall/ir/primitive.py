@@ -28,8 +28,8 @@ CHANNELS_LAST = (0, 2, 3, 1)
 class KernelCall(NamedTuple):
     """A kernel with its attributes, its loop axes, and a layout for each of its node's operands, in order.
 
-    `axes` reads like an einsum: a label for each dimension of each operand, inputs first. A label that no output
-    has is summed, and may be cut only between the blocks of its sum, which restart at each multiple of `period`.
+    `axes` reads like an einsum: a label for each dimension of each operand, inputs first. An output is summed
+    over each label that it lacks. That may be cut only between blocks, which restart at each multiple of `period`.
     Dimensions of one operand that share a label form one axis.
     """
 

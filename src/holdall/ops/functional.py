@@ -60,8 +60,18 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
 
 def keyed_uniform(shape: Shape, key: Tensor | Variable) -> Tensor:
     """Uniform random numbers from an int64 key. Each row has its own, so that no counter is as large as the result."""
-    rows = reshape(arange(product(shape[:-1])), (*shape[:-1], 1))
-    return reshape(UNIFORM(arange(product(shape[-1:])), key * KEY_STRIDE + rows), shape)
+    return reshape(UNIFORM(arange(product(shape[-1:])), _row_seeds((*shape[:-1], 1), key)), shape)
+
+
+def _row_seeds(shape: Shape, key: Tensor | Variable) -> Tensor:
+    return key * KEY_STRIDE + reshape(arange(product(shape)), shape)
+
+
+def random_row_seeds(shape: Shape) -> Tensor:
+    """The seeds that `random_uniform` would give its rows, for a kernel that draws for itself."""
+    seeds = _row_seeds(shape, RANDOM_KEY)
+    RANDOM_KEY.assign_add(1)
+    return seeds
 
 
 def random_uniform(shape: Shape, seed: int = 0) -> Tensor:

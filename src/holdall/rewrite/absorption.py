@@ -48,6 +48,8 @@ def _projections(node: Node, uses: Counter[Value]) -> tuple[_Projection, _Projec
     """The projections that make an attention's keys and values, if it is much cheaper without them."""
     if not isinstance(node.primitive, Attention) or uses[node.outputs[1]]:
         return None
+    if node.inputs[0].type.shape[1] != node.inputs[1].type.shape[1]:
+        return None
     keys, values = (_projection(each, uses) for each in node.inputs[1:3])
     queries, (_, _, positions, features) = node.inputs[0].type.shape[2], node.inputs[1].type.shape
     if not (keys and values and isinstance(queries, int)):
@@ -86,14 +88,16 @@ def _attended(node: Node, keys: _Projection, values: _Projection, copy: Copier) 
     scores = apply(_FOR_EACH_LEADING, pulled_back, transposed(copy(keys.x)))
     if keys.bias:  # The softmax cancels it, but it has to stay among the weights that train.
         scores = scores + ops.sum(query * ops.reshape(copy(keys.bias), (heads, 1, key_features)), -1, keepdims=True)
-    weights = _weights(attention, scores * attention.scale, *map(copy, node.inputs[3:]))
+    limits = attention.limits([*map(copy, node.inputs[3:])])
+    mask = attention.whole_mask(limits, scores.shape[3], scores.dtype)
+    weights = attention.dropped(_weights(attention, scores * attention.scale, mask), limits)
     result = by_head(apply(_FOR_EACH_LEADING, weights, copy(values.x)), split(values.weight, value_features))
     if values.bias is None:
         return result
     return result + ops.sum(weights, -1, keepdims=True) * ops.reshape(copy(values.bias), (heads, 1, value_features))
 
 
-def _weights(attention: Attention, scores: Tensor, mask: Tensor | None = None) -> Tensor:
+def _weights(attention: Attention, scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return ops.softmax(scores)
     if not attention.zero_empty_rows:

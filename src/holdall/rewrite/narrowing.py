@@ -18,6 +18,7 @@ from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, Softmax
 from holdall.ops.pointwise import Copy, Mapped
 from holdall.ops.products import Matmul
+from holdall.ops.rotary import Rotate
 from holdall.ops.slicing import Slice
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape, Transpose
@@ -79,7 +80,9 @@ def _input_axes(node: Node, axis: int) -> Sequence[int | None]:
         case Matmul(batch=batch, rows=rows) if axis < batch + rows:
             return [None if index == 1 and axis >= batch else axis for index in range(count)]
         case Attention() if axis == _QUERIES:
-            return [axis, None, None, axis][:count]
+            return [axis, None, None, *[axis] * (count - 3)]
+        case Rotate() if axis == _QUERIES:
+            return [axis, *(None if x.type.shape[1] == 1 else 1 for x in node.inputs[1:])]
         case Normalize() | Softmax() if axis < len(shape) - 1:
             return [axis]
         case Transpose(axes=axes):

@@ -20,6 +20,7 @@ from holdall.description.signature import LABELS
 from holdall.ir.graph import Graph, Node
 from holdall.ir.types import Array
 from holdall.ir.weights import FileWeight, OpenFile, Weights, ZeroWeight
+from holdall.ops.attention import Attention
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.pointwise import LESS_EQUAL, MULTIPLY, UNIFORM, WHERE
 from holdall.ops.tensor import Tensor
@@ -168,9 +169,11 @@ def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objec
 
 
 def _without_dropout(graph: Graph) -> Graph:
-    """The graph with x in place of each dropout, which is where(p <= uniform, x * scale, 0)."""
+    """The graph with x in place of each dropout, which is where(p <= uniform, x * scale, 0) or inside attention."""
 
     def rule(node: Node, copy: Copier) -> list[Tensor] | None:
+        if isinstance(node.primitive, Attention) and node.primitive.dropout:
+            return node.primitive.without_dropout(*map(copy, node.inputs))
         match operands(node.outputs[0], WHERE):
             case (kept, scaled_up, _) if (compared := operands(kept, LESS_EQUAL)) and (
                 x := operands(scaled_up, MULTIPLY)

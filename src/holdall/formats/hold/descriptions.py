@@ -21,6 +21,7 @@ from holdall.ops.normalization import Normalize, RequireFinite, Softmax, Softmax
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.products import Bilinear, Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
+from holdall.ops.rotary import Rotate
 from holdall.ops.selection import Scatter, TopK
 from holdall.ops.slicing import Concatenate, Embed, Slice, Split
 from holdall.ops.views import Broadcast, Reshape, StopGradient, Transpose
@@ -38,6 +39,8 @@ class Stored(NamedTuple):
 
 def stored(node: Node) -> Stored:
     described = described_as(node.primitive, len(node.inputs))
+    if isinstance(node.primitive, Attention) and node.inputs[0].type.shape[1] != node.inputs[1].type.shape[1]:
+        described = _positional_attention(node.primitive)
     if described is None:
         raise InputError(f"node {node.name!r} ({node.op}) has no form in a .hold file")
     inputs = node.inputs[:-1] if isinstance(node.primitive, Take | ScatterAdd | Scatter | SoftmaxStats) else node.inputs
@@ -55,6 +58,14 @@ def _sizes(sizes: Shape) -> list[Any]:
 
 def _window(window: Window) -> dict[str, Any]:
     return {key: _sizes(getattr(window, key)) for key in ("strides", "dilations", "before", "after")}
+
+
+def _positional_attention(attention: Attention) -> tuple[str, dict[str, Any]]:
+    attributes = {"scale": _real(attention.scale), "zero_empty_rows": bool(attention.zero_empty_rows)}
+    attributes |= {"dropout": attention.dropout, "spans": attention.spans is not None}
+    if spans := attention.spans:
+        attributes |= {"outside": _real(spans.outside), "causal": bool(spans.causal), "width": spans.width or 0}
+    return "positional_attention", attributes
 
 
 def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str, Any]] | None:
@@ -124,6 +135,10 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return "integer_matmul", {}
         case CodedMatmul(coding, block):
             return "coded_matmul", {"coding": coding, "block": block}
+        case Attention(spans=spans, dropout=dropout) if spans or dropout:
+            return _positional_attention(primitive)
+        case Rotate(interleaved, backwards):
+            return "rotate", {"interleaved": interleaved, "backwards": backwards}
         case Attention(scale, zero_empty_rows):
             return "attention", {"scale": _real(scale), "zero_empty_rows": bool(zero_empty_rows)}
         case Conv(window, groups):

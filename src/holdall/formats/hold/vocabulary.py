@@ -16,15 +16,17 @@ from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least
 from holdall.ir.types import BOOL, INT32, INT64, DType, ValueType
 from holdall.ops import pointwise
-from holdall.ops.attention import Attention
+from holdall.ops.attention import HIDDEN, Attention, Spans
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
 from holdall.ops.creation import Iota
+from holdall.ops.functional import checked_probability
 from holdall.ops.indexing import Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, label_statistics
 from holdall.ops.pointwise import Bitcast, Cast
 from holdall.ops.products import Matmul
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
+from holdall.ops.rotary import Rotate
 from holdall.ops.selection import UPDATES, TopK, scatter
 from holdall.ops.slicing import Concatenate, Embed, Slice, Split
 from holdall.ops.tensor import DTYPES, Tensor
@@ -227,6 +229,25 @@ def _attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, mas
     return apply(Attention(given.real("scale"), given.flag("zero_empty_rows")), *operands)
 
 
+def _positional_attention(given: Attributes, query: Tensor, key: Tensor, value: Tensor, *rest: Tensor) -> Tensor:
+    spans, dropout = None, checked_probability(given.real("dropout"))
+    if given.flag("spans"):
+        spans = Spans(given.flag("causal"), given.integer("width") or None, given.real("outside"))
+        require(spans.outside <= HIDDEN and (spans.width or 0) >= 0, "its `outside` or `width` is out of range")
+    count = 2 * bool(spans) + bool(dropout)
+    require(len(rest) - count in (0, 1), "it takes {} inputs, and perhaps a mask", 3 + count)
+    fits = all(x.ndim == 4 and same_shape(x.shape[:1], query.shape[:1]) for x in (query, key, value))
+    fits = fits and all(x.dtype == INT64 and same_shape(x.shape, query.shape[:3]) for x in rest[:count])
+    fits = fits and all(same_shape(x.shape, (*query.shape[:3], key.shape[2])) for x in rest[count:])
+    require(fits, "its inputs must agree in batch, heads and positions, and its spans and seeds be int64")
+    attention = Attention(given.real("scale"), given.flag("zero_empty_rows"), spans, dropout)
+    return apply(attention, query, key, value, *rest)
+
+
+def _rotate(given: Attributes, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return apply(Rotate(given.flag("interleaved"), given.flag("backwards")), x, cos, sin)
+
+
 _FIRST_BUILDERS: dict[str, Builder] = {
     **{name: _function(name, 1) for name in _UNARY.split()},
     **{name: _function(name, 2) for name in _BINARY.split()},
@@ -273,7 +294,11 @@ _SECOND_BUILDERS: dict[str, Builder] = {
     "lstm": _recurrence("lstm"),
     "gru": _recurrence("gru"),
 }
-_VOCABULARIES = (_FIRST_BUILDERS, _SECOND_BUILDERS)  # What each version added, from 1 on.
+_THIRD_BUILDERS: dict[str, Builder] = {
+    "positional_attention": _positional_attention,
+    "rotate": _rotate,
+}
+_VOCABULARIES = (_FIRST_BUILDERS, _SECOND_BUILDERS, _THIRD_BUILDERS)  # What each version added, from 1 on.
 VOCABULARY_VERSION = len(_VOCABULARIES)
 BUILDERS = {name: builder for added in _VOCABULARIES for name, builder in added.items()}
 _VERSIONS = {name: version for version, added in enumerate(_VOCABULARIES, 1) for name in added}

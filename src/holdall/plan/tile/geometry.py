@@ -58,7 +58,7 @@ class Axis(NamedTuple):
     quantum: int  # A piece is a multiple of this, which keeps the blocks of a sum whole.
     dims: tuple[int, ...]
     span_bytes: tuple[int, ...]
-    summed: bool
+    summed: bool  # Some output is a sum along it. Those are the uncut ones.
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,9 @@ class Geometry:
             spans.append(operand.span(long[0]) * operand.item_bytes if long else 0)
             if long:
                 extent, terms = operand.shape[long[0]], math.prod(operand.shape[dim] for dim in long[1:])
-        summed = max(dims[self.input_count :]) < 0
-        if extent == 1 or not (summed or all(spans[self.input_count :])):
+        outputs = list(zip(dims, spans, strict=True))[self.input_count :]
+        summed = any(dim < 0 for dim, _ in outputs)
+        if extent == 1 or not all(dim < 0 or span for dim, span in outputs):
             return None
         even = self.period % _native.SUM_BLOCK == 0 or self.period >= extent * terms
         block = 1 if not summed or self.period == 1 else _native.SUM_BLOCK if even else self.period

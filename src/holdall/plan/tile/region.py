@@ -181,7 +181,7 @@ class Region:
                 self.saving += rules.disk.of(storage.size, writes=False)
         before = self.tile_bytes
         for storage, span in zip(task.writes, axis.span_bytes[len(task.reads) :], strict=True):
-            if axis.summed:
+            if not span:  # A sum.
                 self.deferred.add(storage)
                 self._account(storage, 0, writes=True, sign=1)
             else:
