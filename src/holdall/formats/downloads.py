@@ -78,9 +78,7 @@ def _is_companion(file: str, model: str) -> bool:
     return any(file.startswith(start) and companions.is_companion(file.removeprefix(start)) for start in starts)
 
 
-def _cached(
-    repository: Repository, name: HubName, needs_model: bool, families: Collection[str]
-) -> tuple[str, str] | None:
+def _cached(repository: Repository, name: HubName, needs_model: bool) -> tuple[str, str] | None:
     """Finds what an earlier download left in the cache, if that is all that is needed."""
     if not (folder := repository.cached()):
         return None

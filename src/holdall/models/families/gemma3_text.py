@@ -1,5 +1,6 @@
 """Gemma 3 and EmbeddingGemma: four norms in a layer, and a short window with its own rotation in most layers."""
 
+import math
 from typing import Any
 
 from holdall import ops
@@ -14,7 +15,7 @@ from holdall.ops.tensor import Tensor
 
 class Gemma3(decoder.Decoder):
     def embedded(self) -> Tensor:
-        return super().embedded() * self.width**0.5
+        return super().embedded() * math.sqrt(self.width)
 
     def norm(self, net: Net, name: str, x: Tensor) -> Tensor:
         return net.rms_norm(name, x, self.config.number("rms_norm_eps"), offset=1)
