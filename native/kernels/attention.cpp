@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/attention_scores.h"
+#include "kernels/attention_thin.h"
 #include "kernels/kernels.h"
 #include "kernels/vector_math.h"
 
@@ -14,9 +15,20 @@ namespace holdall::HOLDALL_ISA {
 namespace {
 
 // So many rows share one packing of the keys, and stay in the cache between two blocks of them.
-constexpr int64_t kMostTaskRows = 12 * kRowBlock;
+constexpr int64_t kMostTaskRows = 768;
+constexpr int64_t kRows = 8 * kTileRows;  // Of one step. No bit depends on it.
+
+constexpr int64_t kKeysAhead = 32;  // Of those that a few rows are reading.
 
 enum Input : size_t { kQ, kK, kV, kOptional };
+
+// What some rows have met so far. `fading` is what their totals from before the latest block are worth now.
+template <class T>
+struct Running {
+  T maxima[kRowBlock], sums[kRowBlock] = {}, fading[kRowBlock];
+
+  Running() { std::fill_n(maxima, kRowBlock, -kInfinity<T>); }
+};
 
 template <class T>
 class Attention {
@@ -30,35 +42,32 @@ class Attention {
         width_(call.inputs[kV].shape[3]),
         key_panels_(scratch.panels(depth_, std::min(keys_, kKeyBlock))),
         value_panels_(scratch.panels(std::min(keys_, kKeyBlock), width_)),
-        queries_(scratch.rows(kRowBlock, depth_)),
-        scores_(scratch.rows(kRowBlock, std::min(keys_, kKeyBlock))),
-        mixed_(scratch.rows(kRowBlock, width_)) {}
+        queries_(scratch.rows(kRows, depth_)),
+        scores_(scratch.rows(kRows, std::min(keys_, kKeyBlock))),
+        mixed_(scratch.rows(kRows, width_)) {}
 
   void run(int64_t head, Range rows, bool has_next, Team& team, Worker worker) {
-    const Range reach = start_rows(head, rows);
+    const Range reach = reach_of(head, rows);
     int64_t key = reach.begin;
     do {
       const Range keys = block_at(key, kKeyBlock, reach.end());
-      const bool last = keys.end() == reach.end();
       foresee(head, rows, keys, reach, has_next);
       is_packed_ = false;
-      for (int64_t row = rows.begin; row < rows.end(); row += kRowBlock) {
-        run_block(head, RowBlock(block_at(row, kRowBlock, rows.end()), sharing_), keys, last);
+      for (int64_t row = rows.begin; row < rows.end(); row += kRows) {
+        const RowBlock block(block_at(row, kRows, rows.end()), sharing_);
+        run_block(head, block, keys, key == reach.begin, keys.end() == reach.end(), is_thin(rows));
       }
       key += kKeyBlock;
     } while (key < reach.end() && !team.should_stop(worker));
   }
 
  private:
-  // Resets the rows' statistics, and returns the keys that their spans reach, from the start of a block.
-  Range start_rows(int64_t head, Range rows) const {
-    const bool is_bounded = settings_.firsts != nullptr && settings_.outside == -kInfinity<T>;
-    int64_t begin = is_bounded ? keys_ : 0, end = is_bounded ? 0 : keys_;
+  // The keys that the rows' spans reach, from the start of a block.
+  Range reach_of(int64_t head, Range rows) const {
+    if (settings_.firsts == nullptr || settings_.outside != -kInfinity<T> || keys_ <= kKeyBlock) return {0, keys_};
+    int64_t begin = keys_, end = 0;
     for (int64_t top = rows.begin; top < rows.end(); top += kRowBlock) {
       const RowBlock block(block_at(top, kRowBlock, rows.end()), sharing_);
-      const BlockRows<T> stats(call_.outputs[1], head, block);
-      for (int64_t row = 0; row < block.count; ++row) stats[row][0] = -kInfinity<T>, stats[row][1] = 0;
-      if (!is_bounded) continue;
       const BlockRows<int64_t> firsts(*settings_.firsts, head, block), ends(*settings_.ends, head, block);
       for (int64_t row = 0; row < block.count; ++row) {
         begin = std::min(begin, read(firsts[row])), end = std::max(end, read(ends[row]));
@@ -67,6 +76,12 @@ class Attention {
     end = std::min(end, keys_);
     begin = std::clamp<int64_t>(begin, 0, end) / kKeyBlock * kKeyBlock;
     return {begin, end - begin};
+  }
+
+  // Whether the rows are too few to repay packing, as in decoding.
+  bool is_thin(Range rows) const {
+    const bool are_dense = call_.inputs[kK].strides[3] == 1 && call_.inputs[kV].strides[3] == 1;
+    return std::is_same_v<T, float> && rows.count <= kMostThinRows && are_dense && depth_ <= kSumBlock;
   }
 
   void foresee(int64_t head, Range rows, Range keys, Range reach, bool has_next) {
@@ -82,62 +97,93 @@ class Attention {
     next_.spread_over(rows.count * keys.count * (depth_ + width_) * 2 / 3);
   }
 
-  void run_block(int64_t head, const RowBlock& block, Range keys, bool last) {
+  void run_block(int64_t head, const RowBlock& block, Range keys, bool first, bool last, bool thin) {
     const Scoring<T> scoring(settings_, head, block, keys, 0);
     const BlockRows<T> stats(call_.outputs[1], head, block), out(call_.outputs[0], head, block);
-    const Range visible = scoring.visible_keys(stats);
-    if (visible.count == 0 && !last) return;
-    const Panels<T> value_panels{value_panels_.data, keys.count};
-    if (visible.count > 0) {
-      if (!std::exchange(is_packed_, true)) {
-        key_panels_.pack(head_of<T>(call_.inputs[kK], head).from(keys.begin, 0).transposed(), keys.count);
-        value_panels.pack(head_of<T>(call_.inputs[kV], head).from(keys.begin, 0), width_);
-      }
-      BlockRows<T>(call_.inputs[kQ], head, block).copy_to(queries_.data, queries_.pitch, depth_);
-      multiply_rows(scores_, block.count, queries_.matrix(), {0, depth_}, key_panels_, in_whole_vectors<T>(visible),
-                    next_);
+    const int64_t rows = block.count;
+    Running<T> running;
+    for (int64_t row = 0; !first && row < rows; ++row) {
+      running.maxima[row] = stats[row][0], running.sums[row] = stats[row][1];
     }
-    T fading[kRowBlock] = {};
-    weigh(scoring, block.count, visible, stats, fading);
-    multiply_rows(mixed_, block.count, scores_.matrix(), visible, value_panels, in_whole_vectors<T>({0, width_}), next_);
+    const Range visible = scoring.visible_keys({0, rows}, running.maxima);
+    if (visible.count == 0 && !first && !last) return;
 
-    for (int64_t row = 0; row < block.count; ++row) {
-      const T factor = last ? reciprocal_of(stats[row][1], settings_.zero_empty_rows || keys_ == 0) : 1;
-      const T fade = fading[row], *mixed = mixed_[row];
-      T* total = out[row];
-      for (int64_t column = 0, width = width_; column < width; column += kLanes<T>) {
+    const Matrix<T> k = head_of<T>(call_.inputs[kK], head).from(keys.begin, 0);
+    const Matrix<T> v = head_of<T>(call_.inputs[kV], head).from(keys.begin, 0);
+    const Panels<T> value_panels{value_panels_.data, keys.count};
+    if (visible.count > 0) BlockRows<T>(call_.inputs[kQ], head, block).copy_to(queries_.data, queries_.pitch, depth_);
+    if (thin && visible.count > 0) {
+      if constexpr (std::is_same_v<T, float>) mix_few_rows(scoring, rows, k, v, keys, visible, running);
+    } else {
+      if (visible.count > 0 && !std::exchange(is_packed_, true)) {
+        key_panels_.pack(k.transposed(), keys.count);
+        value_panels.pack(v, width_);
+      }
+      multiply_rows(scores_, rows, queries_.matrix(), {0, depth_}, key_panels_, in_whole_vectors<T>(visible), next_);
+      weigh(scoring, rows, visible, running);
+      multiply_rows(mixed_, rows, scores_.matrix(), visible, value_panels, in_whole_vectors<T>({0, width_}), next_);
+    }
+
+    const bool zero_empty_rows = settings_.zero_empty_rows || keys_ == 0;
+    for (int64_t row = 0, width = width_; row < rows; ++row) {
+      T *total = out[row], *statistics = stats[row];
+      statistics[0] = running.maxima[row], statistics[1] = running.sums[row];
+      const T factor = last ? reciprocal_of(running.sums[row], zero_empty_rows) : 1;
+      const T fade = running.fading[row], *mixed = mixed_[row];
+      // Adding zero settles the sign of a zero, which a block of hidden keys would change.
+      int64_t column = 0;
+      for (; fade == 0 && column + kLanes<T> <= width; column += kLanes<T>) {
+        store(total + column, load(mixed + column) * factor + T{0});
+      }
+      for (; column < width; column += kLanes<T>) {
         Vec<T> sum = load(mixed + column);
         if (fade != 0) sum += load_up_to(total + column, width - column) * fade;
-        // Adding zero settles the sign of a zero, which a block of hidden keys would change.
         store_up_to(total + column, sum * factor + T{0}, width - column);
       }
     }
   }
 
-  // Turns the products into weights, and updates the statistics. `fading` gets what each earlier total is worth now.
-  // Each pass goes over all rows, so that one row's fold of lanes overlaps the next row's work.
-  void weigh(const Scoring<T>& scoring, int64_t rows, Range visible, const BlockRows<T>& stats, T* fading) const {
+  void mix_few_rows(const Scoring<T>& scoring, int64_t rows, Matrix<T> k, Matrix<T> v, Range keys, Range visible,
+                    Running<T>& running) const {
+    const Range columns = block_at(visible.begin, round_up(visible.count, kLanes<T>), keys.count);
+    const int64_t lead = std::min(visible.begin + kKeysAhead, keys_ - keys.begin - 1);
+    Prefetcher later_keys(region_of(k.from(lead, 0), columns.count, depth_));
+    Prefetcher values(region_of(v.from(visible.begin, 0), visible.count, width_));
+    for_each_band(rows, [&](int64_t top, auto height) {
+      score_unpacked<height>(scores_.from(top, 0), queries_.from(top, 0), k, depth_, columns, later_keys, values);
+    });
+    weigh(scoring, rows, visible, running);
+    for_each_band(rows, [&](int64_t top, auto height) {
+      mix_unpacked<height>(mixed_.from(top, 0), scores_.from(top, 0), v, visible, width_);
+    });
+  }
+
+  // Turns the products into weights, and brings `running` up to date. Each pass goes over all rows, so that one row's
+  // fold of lanes overlaps the next row's work.
+  void weigh(const Scoring<T>& scoring, int64_t rows, Range visible, Running<T>& running) const {
+    const Rows<T> scores = scores_;
+    T shifts[kRowBlock], sums[kRowBlock] = {};
+    std::copy_n(running.maxima, kRowBlock, running.fading);
     for (int64_t row = 0; row < rows; ++row) {
-      T *scores = scores_[row], &maximum = stats[row][0];
-      Vec<T> highest = splat(maximum);
-      scoring.for_each_vector(row, scores, scoring.within_span(row, visible), [&](int64_t key, Vec<T> score) {
-        store(scores + key, score);
+      Vec<T> highest = splat(running.maxima[row]);
+      scoring.for_each_vector(row, scores[row], visible, [&highest, own = scores[row]](int64_t key, Vec<T> score) {
+        store(own + key, score);
         highest = score > highest ? score : highest;
       });
-      const T earlier = std::exchange(maximum, max_lanes<T>(highest));
-      fading[row] = earlier - shift_for(maximum);
+      running.maxima[row] = max_lanes<T>(highest);
     }
-    for (int64_t row = 0; row < rows; row += kLanes<T>) store(fading + row, exp_of_negative(load(fading + row)));
-    for (int64_t row = 0; row < rows; ++row) {
-      const Range own = scoring.within_span(row, visible);
-      T* weights = scores_[row];
-      stats[row][1] = stats[row][1] * fading[row] + exponentiate(weights, own, shift_for(stats[row][0]));
-      clear_around(weights, visible, own);
-      if (settings_.seeds == nullptr) continue;
+    for (int64_t row = 0; row < kRowBlock; ++row) shifts[row] = shift_for(running.maxima[row]);
+    for (int64_t row = 0; row < rows; ++row) sums[row] = exponentiate(scores[row], visible, shifts[row]);
+    for (int64_t row = 0; row < rows; row += kLanes<T>) {
+      const Vec<T> fading = exp_of_negative(load(running.fading + row) - load(shifts + row));
+      store(running.fading + row, fading);
+      store(running.sums + row, load(running.sums + row) * fading + load(sums + row));
+    }
+    for (int64_t row = 0; settings_.seeds != nullptr && row < rows; ++row) {
       T factors[kKeyBlock];
-      scoring.draw(row, in_whole_vectors<T>(own), factors);
-      for (int64_t key = own.begin; key < own.end(); key += kLanes<T>) {
-        store(weights + key, load(weights + key) * load(factors + key));
+      scoring.draw(row, in_whole_vectors<T>(visible), factors);
+      for (int64_t key = visible.begin; key < visible.end(); key += kLanes<T>) {
+        store(scores[row] + key, load(scores[row] + key) * load(factors + key));
       }
     }
   }
@@ -171,7 +217,7 @@ void attend(const Call& call, Team& team) {
   const int64_t head_work = (rows + kTileRows) * (v.shape[2] + 1) * (q.shape[4] + v.shape[3] + 1);
   const int64_t task_heads = rows > kMostTaskRows ? 1 : heads_per_task(heads, head_work, workers);
   const int64_t to_share = task_heads > 1 ? 1 : workers / std::gcd(heads, workers);
-  const int64_t task_rows = round_up(ceil_div(rows, round_up(ceil_div(rows, kMostTaskRows), to_share)), kRowBlock);
+  const int64_t task_rows = round_up(ceil_div(rows, round_up(ceil_div(rows, kMostTaskRows), to_share)), kRows);
   const int64_t parts = ceil_div(rows, task_rows);
   team.for_each(ceil_div(heads, task_heads) * parts, [&](int64_t task, Worker worker) {
     Carver<T> scratch(worker.scratch);

@@ -71,6 +71,53 @@ struct Turn {
   }
 };
 
+constexpr int64_t kStripRows = 3 * kTileRows;
+
+// A block of rows as a few strips, each with the keys that it sees. They follow the edge of a causal mask closely.
+class Strips {
+ public:
+  struct Strip {
+    Range rows, visible;
+  };
+
+  Range keys{0, 0};  // Those that any strip sees.
+  int64_t scores = 0;
+
+  std::span<const Strip> all() const { return {strips_, count_}; }
+
+  void add(Range rows, Range visible) {
+    scores += rows.count * visible.count;
+    Strip& last = strips_[count_ - (count_ > 0)];
+    if (count_ > 0 && last.visible.begin == visible.begin && last.visible.count == visible.count) {
+      last.rows.count += rows.count;
+      return;
+    }
+    strips_[count_++] = {rows, visible};
+    if (visible.count == 0) return;
+    const int64_t begin = keys.count == 0 ? visible.begin : std::min(keys.begin, visible.begin);
+    keys = {begin, std::max(keys.end(), visible.end()) - begin};
+  }
+
+  // Rows that include all that see a key from `key` to `end`, which it sets to a whole number of tiles further on.
+  Range rows_that_see(int64_t key, int64_t& end) const {
+    end = keys.end();
+    for (const Strip& strip : all()) {
+      for (const int64_t edge : {strip.visible.begin, strip.visible.end()}) {
+        if (edge > key) end = std::min(end, key + round_up(edge - key, kTileRows));
+      }
+    }
+    int64_t top = kRowBlock, bottom = 0;
+    for (const auto& [rows, visible] : all()) {
+      if (visible.begin < end && key < visible.end()) top = std::min(top, rows.begin), bottom = rows.end();
+    }
+    return bottom == 0 ? Range{0, 0} : Range{top, bottom - top};
+  }
+
+ private:
+  Strip strips_[ceil_div(kRowBlock, kStripRows)];
+  size_t count_ = 0;
+};
+
 inline int64_t first_number(const Operand& numbers) {
   return numbers.shape[0] == 0 ? 0 : read(typed<int64_t>(numbers.data));
 }
@@ -113,17 +160,17 @@ class AttentionGrad {
     for (int64_t top = 0; top < rows_; top += kRowBlock) {
       const RowBlock block(block_at(top, kRowBlock, rows_), call_.inputs[kQ].shape[2]);
       const Scoring<T> scoring(settings_, head, block, keys, origin);
-      const Range visible = scoring.visible_keys(BlockRows<T>(call_.inputs[kStats], head, block));
-      if (visible.count > 0) {
-        foresee(head, top + block.count, keys, has_next, block.count * visible.count);
-        find_slopes(head, block, scoring, visible);
-        add_to_totals(key_totals_, slopes_, query_panels_, queries_, block.count, visible, depth_);
-        add_to_totals(value_totals_, weights_, gradient_panels_, gradients_, block.count, visible, width_);
+      const Strips strips = strips_of(head, block, scoring);
+      if (strips.keys.count > 0) {
+        foresee(head, top + block.count, keys, has_next, strips.scores);
+        find_slopes(head, block, scoring, strips);
+        add_to_totals(key_totals_, slopes_, query_panels_, queries_, strips, depth_);
+        add_to_totals(value_totals_, weights_, gradient_panels_, gradients_, strips, width_);
       }
-      const bool resumes = origin + keys.begin > 0, adds = visible.count > 0 || !resumes;
-      if (adds) {
-        multiply_rows(queries_, block.count, slopes_.matrix(), visible, keys_as_terms_,
-                      in_whole_vectors<T>({0, depth_}), next_);
+      const bool resumes = origin + keys.begin > 0, adds = strips.keys.count > 0 || !resumes;
+      for (const auto& [rows, visible] : adds ? strips.all() : strips.all().first(0)) {
+        multiply_rows(queries_.from(rows.begin, 0), rows.count, slopes_.from(rows.begin, 0).matrix(), visible,
+                      keys_as_terms_, in_whole_vectors<T>({0, depth_}), next_);
       }
       // A step that adds nothing waits too, since later tasks take its report for those of all earlier ones.
       if (turn.team.stopped() || !turn.await_step()) return false;
@@ -159,56 +206,92 @@ class AttentionGrad {
     next_.spread_over(scores * 2 * (depth_ + width_));
   }
 
+  Strips strips_of(int64_t head, const RowBlock& block, const Scoring<T>& scoring) const {
+    const BlockRows<T> stats(call_.inputs[kStats], head, block);
+    T maxima[kRowBlock];
+    for (int64_t row = 0; row < block.count; ++row) maxima[row] = read(stats[row]);
+    Strips strips;
+    for (int64_t top = 0; top < block.count; top += kStripRows) {
+      const Range rows = block_at(top, kStripRows, block.count);
+      strips.add(rows, scoring.visible_keys(rows, maxima));
+    }
+    return strips;
+  }
+
   // Fills `weights_` and `slopes_`, and copies the block's queries and gradients on the way.
-  void find_slopes(int64_t head, const RowBlock& block, const Scoring<T>& scoring, Range visible) {
+  void find_slopes(int64_t head, const RowBlock& block, const Scoring<T>& scoring, const Strips& strips) {
     const BlockRows<T> out(call_.inputs[kOut], head, block), stats(call_.inputs[kStats], head, block);
     BlockRows<T>(call_.inputs[kQ], head, block).copy_to(queries_.data, queries_.pitch, depth_);
     BlockRows<T>(call_.inputs[kGradient], head, block).copy_to(gradients_.data, gradients_.pitch, width_);
-    T means[kRowBlock];
-    for (int64_t row = 0; row < block.count; ++row) means[row] = dot(gradients_[row], out[row], out.step);
-    const Range columns = in_whole_vectors<T>(visible);
-    multiply_rows(weights_, block.count, queries_.matrix(), {0, depth_}, keys_as_columns_, columns, next_);
-    multiply_rows(slopes_, block.count, gradients_.matrix(), {0, width_}, values_as_columns_, columns, next_);
-
+    T means[kRowBlock], shifts[kRowBlock], reciprocals[kRowBlock];
     for (int64_t row = 0; row < block.count; ++row) {
-      const T shift = shift_for(read(stats[row])), mean = means[row], scale = settings_.scale;
-      const T reciprocal = reciprocal_of(read(stats[row] + stats.step), settings_.zero_empty_rows);
-      const Range own = scoring.within_span(row, visible);
-      T *weights = weights_[row], *slopes = slopes_[row];
-      if (settings_.seeds == nullptr) {
-        scoring.for_each_vector(row, weights, own, [=](int64_t key, Vec<T> score) {
-          const Vec<T> weight = exp_of_negative(score - shift) * reciprocal;
-          store(weights + key, weight);
-          store(slopes + key, weight * ((load(slopes + key) - mean) * scale));
-        });
-      } else {
-        T factors[kKeyBlock];
-        scoring.draw(row, in_whole_vectors<T>(own), factors);
-        scoring.for_each_vector(row, weights, own, [=, &factors](int64_t key, Vec<T> score) {
-          const Vec<T> weight = exp_of_negative(score - shift) * reciprocal, factor = load(factors + key);
-          store(weights + key, weight * factor);
-          store(slopes + key, weight * ((load(slopes + key) * factor - mean) * scale));
-        });
+      means[row] = dot(gradients_[row], out[row], out.step);
+      shifts[row] = shift_for(read(stats[row]));
+      reciprocals[row] = reciprocal_of(read(stats[row] + stats.step), settings_.zero_empty_rows);
+    }
+    for (const auto& [rows, visible] : strips.all()) {
+      const auto multiply = [&, rows = rows, columns = in_whole_vectors<T>(visible)](
+                                Rows<T> result, Rows<T> left, int64_t terms, Panels<T> right) {
+        multiply_rows(result.from(rows.begin, 0), rows.count, left.from(rows.begin, 0).matrix(), {0, terms}, right,
+                      columns, next_);
+      };
+      multiply(weights_, queries_, depth_, keys_as_columns_);
+      multiply(slopes_, gradients_, width_, values_as_columns_);
+      for (int64_t row = rows.begin; row < rows.end(); ++row) {
+        differentiate_row(scoring, row, visible, shifts[row], reciprocals[row], means[row]);
+        if (visible.count == strips.keys.count) continue;
+        clear_around(weights_[row], visible, strips.keys);
+        clear_around(slopes_[row], visible, strips.keys);
       }
-      clear_around(weights, visible, own);
-      clear_around(slopes, visible, own);
     }
   }
 
-  // totals[visible] += factors[:, visible]^T x terms
-  void add_to_totals(Rows<T> totals, Rows<T> factors, Panels<T> panels, Rows<T> terms, int64_t rows, Range visible,
+  HOLDALL_INLINE void differentiate_row(const Scoring<T>& scoring, int64_t row, Range visible, T shift, T reciprocal,
+                                        T mean) const {
+    const T scale = settings_.scale;
+    T *weights = weights_[row], *slopes = slopes_[row];
+    if (settings_.seeds == nullptr) {
+      return scoring.for_each_vector(row, weights, visible, [=](int64_t key, Vec<T> score) {
+        const Vec<T> weight = exp_of_negative(score - shift) * reciprocal;
+        store(weights + key, weight);
+        store(slopes + key, weight * ((load(slopes + key) - mean) * scale));
+      });
+    }
+    T factors[kKeyBlock];
+    scoring.draw(row, in_whole_vectors<T>(visible), factors);
+    scoring.for_each_vector(row, weights, visible, [=, &factors](int64_t key, Vec<T> score) {
+      const Vec<T> weight = exp_of_negative(score - shift) * reciprocal, factor = load(factors + key);
+      store(weights + key, weight * factor);
+      store(slopes + key, weight * ((load(slopes + key) * factor - mean) * scale));
+    });
+  }
+
+  static HOLDALL_INLINE void clear_around(T* row, Range kept, Range keys) {
+    for (int64_t key = keys.begin; key < kept.begin; key += kLanes<T>) store(row + key, Vec<T>{});
+    for (int64_t key = std::max(keys.begin, round_up(kept.end(), kLanes<T>)); key < keys.end(); key += kLanes<T>) {
+      store(row + key, Vec<T>{});
+    }
+  }
+
+  // totals += factors^T x terms, where each stretch of keys takes only the rows that see it.
+  void add_to_totals(Rows<T> totals, Rows<T> factors, Panels<T> panels, Rows<T> terms, const Strips& strips,
                      int64_t columns) {
-    panels.depth = rows;
+    panels.depth = strips.all().back().rows.end();
     panels.pack(terms.matrix(), columns);
-    multiply_rows(totals.from(visible.begin, 0), visible.count, factors.matrix().from(0, visible.begin).transposed(),
-                  {0, rows}, panels, in_whole_vectors<T>({0, columns}), next_, true);
+    for (int64_t key = strips.keys.begin, end; key < strips.keys.end(); key = end) {
+      const Range rows = strips.rows_that_see(key, end);
+      multiply_rows(totals.from(key, 0), end - key, factors.matrix().from(0, key).transposed(), rows, panels,
+                    in_whole_vectors<T>({0, columns}), next_, true);
+    }
   }
 
   void add_to_queries(const BlockRows<T>& dq, int64_t rows, bool resumes) const {
-    for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t row = 0, depth = depth_; row < rows; ++row) {
       const T* part = queries_[row];
       T* total = dq[row];
-      for (int64_t column = 0, depth = depth_; column < depth; column += kLanes<T>) {
+      int64_t column = 0;
+      for (; !resumes && column + kLanes<T> <= depth; column += kLanes<T>) store(total + column, load(part + column));
+      for (; column < depth; column += kLanes<T>) {
         const Vec<T> sum = load(part + column);
         store_up_to(total + column, resumes ? load_up_to(total + column, depth - column) + sum : sum, depth - column);
       }

@@ -63,10 +63,14 @@ class BlockRows {
 
   // Each row is filled up with zeros to a whole number of vectors.
   void copy_to(T* to, int64_t pitch, int64_t columns) const {
-    for (int64_t row = 0; row < block_.count; ++row, to += pitch) {
+    const int64_t whole = step == 1 ? columns - columns % (2 * kLanes<T>) : 0;
+    for (int64_t row = 0, rows = block_.count; row < rows; ++row, to += pitch) {
       const T* from = (*this)[row];
       int64_t column = 0;
-      for (; step == 1 && column + kLanes<T> <= columns; column += kLanes<T>) store(to + column, load(from + column));
+      for (; column < whole; column += 2 * kLanes<T>) {
+        store(to + column, load(from + column));
+        store(to + column + kLanes<T>, load(from + column + kLanes<T>));
+      }
       for (; column < columns; column += kLanes<T>) {
         store(to + column, load_strided(from + column * step, step, columns - column));
       }

@@ -56,19 +56,19 @@ class Scoring {
     }
   }
 
-  // The keys that can matter to some row, from a multiple of the lanes. A hidden key has weight exactly zero, but only
-  // in a row that sees some other key: here, or elsewhere, as the highest score in its `stats` shows.
-  Range visible_keys(const BlockRows<T>& stats) const {
+  // The keys that can matter to some rows, from a multiple of the lanes. A hidden key has weight exactly zero, but only
+  // in a row that sees some other key: here, or elsewhere, as its entry in `maxima` shows.
+  Range visible_keys(Range rows, const T* maxima) const {
     int64_t begin = keys_, end = 0;
     // The last row first: under a causal mask it sees the most, and the others then only confirm it.
-    for (int64_t row = block_.count - 1; row >= 0 && (begin > 0 || end < keys_); --row) {
+    for (int64_t row = rows.end() - 1; row >= rows.begin && (begin > 0 || end < keys_); --row) {
       int64_t first = firsts_[row], stop = ends_[row];
       if (biases_[row] != nullptr) {
-        if (row + 1 < block_.count && sees_as_next(row) && read(stats[row]) > kOrdinary) continue;
-        while (first < stop && !sees(row, first, std::min(stop, first + kLanes<T>), kHidden)) first += kLanes<T>;
+        if (row + 1 < rows.end() && sees_as_next(row) && maxima[row] > kOrdinary) continue;
+        first = first_seen(row, first, stop);
       }
       if (first >= stop) {
-        if (!(read(stats[row]) > kOrdinary) && weighs_hidden_keys(row)) return {0, keys_};
+        if (!(maxima[row] > kOrdinary) && weighs_hidden_keys(row)) return {0, keys_};
         continue;
       }
       if (biases_[row] != nullptr) {
@@ -104,14 +104,9 @@ class Scoring {
     } else if (step == 1) {
       for (; key < whole; key += kLanes<T>) visit(key, load(products + key) * scale + load(biases + key));
     }
-    for (; key < visible.end(); key += kLanes<T>) visit(key, at_edge(key));
-  }
-
-  // The part of `visible` that is left when whole vectors outside a row's span go, if they are sure to weigh nothing.
-  HOLDALL_INLINE Range within_span(int64_t row, Range visible) const {
-    if (settings_.outside != -kInfinity<T> || !settings_.zero_empty_rows) return visible;
-    const int64_t begin = std::clamp(firsts_[row] / kLanes<T> * kLanes<T>, visible.begin, visible.end());
-    return {begin, std::clamp(round_up(ends_[row], kLanes<T>), begin, visible.end()) - begin};
+    for (const int64_t stop = std::min(visible.end(), outside == -kInfinity<T> ? end : keys); key < stop; key += kLanes<T>)
+      visit(key, at_edge(key));
+    for (; key < visible.end(); key += kLanes<T>) visit(key, splat(-kInfinity<T>));
   }
 
   // Writes what dropout multiplies a row's weights by.
@@ -131,6 +126,15 @@ class Scoring {
   static HOLDALL_INLINE Vec<T> lane_numbers() {
     static constexpr T numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load(numbers);
+  }
+
+  // At most a vector before the first key that the mask lets a row see, or `end`.
+  HOLDALL_INLINE int64_t first_seen(int64_t row, int64_t key, int64_t end) const {
+    const auto sees_here = [&] { return sees(row, key, std::min(end, key + kLanes<T>), kHidden); };
+    if (sees_here()) return key;
+    if (!sees(row, key, end, kHidden)) return end;
+    while (!sees_here()) key += kLanes<T>;
+    return key;
   }
 
   bool is_one_row_of_mask() const {
@@ -169,12 +173,5 @@ class Scoring {
   int64_t firsts_[kRowBlock], ends_[kRowBlock];
   const T* biases_[kRowBlock];
 };
-
-// Zeroes the vectors of `visible` that lie outside `kept`.
-template <class T>
-HOLDALL_INLINE void clear_around(T* row, Range visible, Range kept) {
-  for (int64_t key = visible.begin; key < kept.begin; key += kLanes<T>) store(row + key, Vec<T>{});
-  for (int64_t key = round_up(kept.end(), kLanes<T>); key < visible.end(); key += kLanes<T>) store(row + key, Vec<T>{});
-}
 
 }  // namespace holdall::HOLDALL_ISA

@@ -159,12 +159,12 @@ def test_spans_shared_heads_and_dropout_match_numpy(limits):
 
 @pytest.mark.parametrize("limits", [{"mask": mask} for mask in MASKS] + LIMITS, ids=str)
 def test_threads_strides_and_pieces_change_no_bit(limits):
-    case = problem((290, 540, 11, 9), **limits)
+    case = problem((290, 540, 19, 35), **limits)
     whole = attend(case, workers=1)
     assert_same_bits(attend(case, workers=3), whole)
     assert_same_bits(attend(case.mapped(np.asfortranarray), skew=2), whole)
     assert_same_bits(attend(case.mapped(lambda x: x[1:, :1]), workers=3), [array[1:, :1] for array in whole])
-    for rows in (slice(0, 1), slice(7, 70), slice(275, 290)):
+    for rows in (slice(0, 1), slice(7, 70), slice(275, 290), slice(280, 284), slice(130, 141)):
         piece = forward(case.mapped(lambda x, rows=rows: x[:, :, :, rows], lambda x: x))
         assert_same_bits(piece, [array[:, :, :, rows] for array in whole[:2]])
 
