@@ -87,11 +87,13 @@ class Line(NamedTuple):
     limit: float | None = 1
 
     def cells(self):
-        digits = 2 if self.unit == "s" else 1
+        digits = {"s": 2, "nats": 4}.get(self.unit, 1)
         figure, reference = (f"{each:,.{digits}f} {self.unit}" for each in (self.figure, self.reference))
-        ratio = self.figure / self.reference
-        verdict = ["", ""] if self.limit is None else [f"≤ {self.limit:.3g}", MET if ratio <= self.limit else MISSED]
-        return [self.measure, figure, f"{self.source}: {reference}", f"{ratio:.3f}", *verdict]
+        ratio = f"{self.figure / self.reference:.3f}" if self.reference else ""
+        verdict = ["", ""]
+        if self.limit is not None:
+            verdict = [f"≤ {self.limit:.3g}", MET if self.figure <= self.limit * self.reference else MISSED]
+        return [self.measure, figure, f"{self.source}: {reference}", ratio, *verdict]
 
 
 class Trial(NamedTuple):
@@ -125,7 +127,7 @@ class Bench:
 
     def pytorch(self, workload, mode):
         settings = {"mode": mode, "rate": LEARNING_RATE, "repeat": 1 + self.steps, "threads": self.threads}
-        return _worker(f"PyTorch {mode}, {workload}", "pytorch", **workload._asdict(), **settings)
+        return worker_job(f"PyTorch {mode}, {workload}", "pytorch", **workload._asdict(), **settings)
 
     def infer(self, engine, workload, repeat, suffix=".onnx"):
         """Through the engine's Python library."""
@@ -134,22 +136,22 @@ class Bench:
             source, path = path, self.folder / f"{workload.model}{suffix}"
             ha.load(source).save(path)
         settings = {"engine": engine, "path": str(path), "repeat": repeat, "threads": self.threads}
-        return _worker(f"{engine} from {suffix}, {workload}", "infer", **workload._asdict(), **settings)
+        return worker_job(f"{engine} from {suffix}, {workload}", "infer", **workload._asdict(), **settings)
 
     def decode(self, engine, workload, repeat):
         path = zoo.converted_path(workload.model)
         settings = {"engine": engine, "path": str(path), "repeat": repeat, "threads": self.threads}
-        return _worker(f"{engine} decoding, {workload}", "decode", **workload._asdict(), **settings)
+        return worker_job(f"{engine} decoding, {workload}", "decode", **workload._asdict(), **settings)
 
     def new_shapes(self, model, shapes):
         zoo.model_path(model)
-        return _worker(f"{model} at new shapes", "new_shapes", model=model, shapes=shapes, threads=self.threads)
+        return worker_job(f"{model} at new shapes", "new_shapes", model=model, shapes=shapes, threads=self.threads)
 
     def fma_peak(self):
-        return _worker("the FMA peak", "fma_peak", folder=str(self.folder), threads=self.threads)
+        return worker_job("the FMA peak", "fma_peak", folder=str(self.folder), threads=self.threads)
 
     def disk(self):
-        return _worker("the disk", "disk", folder=str(self.folder))
+        return worker_job("the disk", "disk", folder=str(self.folder))
 
     def measure(self, jobs, starts=1):
         """Runs the jobs, in reverse order every other time, so that a drift in the machine's speed favours none."""
@@ -177,7 +179,7 @@ class Bench:
         return path
 
 
-def _worker(label, worker, /, **arguments):
+def worker_job(label, worker, /, **arguments):
     return Job(label, (str(Path(__file__).with_name("workers.py")), worker, json.dumps(arguments)))
 
 
@@ -200,7 +202,7 @@ def positive(text):
 def parser_with_shared_flags(description):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=positive, default=2, help="default: 2")
-    parser.add_argument("--steps", type=positive, default=2, help="timed training steps, after a first (default: 2)")
+    parser.add_argument("--steps", type=positive, default=2, help="timed steps, after a first (default: %(default)s)")
     parser.add_argument("--rounds", type=positive, default=1, help="times to start each process (default: 1)")
     scratch = Path(__file__).resolve().parents[1] / "build"
     parser.add_argument("--scratch", type=Path, default=scratch, help="a folder on the disk to test (default: build/)")
@@ -219,7 +221,7 @@ def conditions(options):
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     machine = f"{named[1] if named else platform.machine()} ({_native.current_isa()}), {options.threads} threads"
     versions = [f"Python {platform.python_version()}"]
-    for package in ("holdall", "torch", "onnxruntime", "openvino"):
+    for package in ("holdall", "torch", "peft", "onnxruntime", "openvino"):
         with contextlib.suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     return f"{machine}; {', '.join(versions)}; `--steps {options.steps} --rounds {options.rounds}`."

@@ -1,4 +1,4 @@
-"""What is measured other than through the `holdall` command. Each runs in a process of its own, and prints JSON.
+"""What is measured other than by the `holdall` command alone. Each runs in a process of its own, and prints JSON.
 
     python benchmarks/workers.py WORKER '{"argument": ...}'
 
@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -49,6 +50,48 @@ def pytorch(model, sizes, mode, rate, repeat, threads):
         optimizer.zero_grad()
 
     return {"step_seconds": [timed(step) for _ in range(repeat)]}
+
+
+def peft(model, sizes, rank, repeat, threads):
+    """Steps of AdamW in float32, with adapters on every linear layer but the last."""
+    import torch
+    import transformers
+    from peft import LoraConfig, get_peft_model
+
+    torch.set_num_threads(threads)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
+    module = get_peft_model(base, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW([each for each in module.parameters() if each.requires_grad], lr=5e-5, fused=True)
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(base.config.vocab_size, size=sizes))
+
+    def step():
+        module(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {"step_seconds": [timed(step) for _ in range(repeat)]}
+
+
+def command(words, scratch, until):
+    """The figures of a `holdall` command, and the seconds before its first step or before a line that begins `until`.
+
+    It runs in a folder of its own, so that what it saves is in the way of no later command.
+    """
+    with tempfile.TemporaryDirectory(dir=scratch) as folder, tempfile.TemporaryFile("w+") as out:
+        started, seconds, line = time.perf_counter(), None, ""
+        argv = [sys.executable, "-m", "holdall", *words, "--json"]
+        with subprocess.Popen(argv, cwd=folder, stdout=out, stderr=subprocess.PIPE, text=True) as process:
+            for line in process.stderr:
+                if seconds is None and re.match(until or r"step +1/", line):
+                    seconds = time.perf_counter() - started
+                    if until:
+                        process.kill()
+                        return {"start_seconds": seconds}
+        if process.returncode:
+            sys.exit(line.strip() or f"exit status {process.returncode}")
+        out.seek(0)
+        figures = json.load(out)
+    return figures | ({"start_seconds": seconds - figures["step_seconds"][0]} if seconds else {})
 
 
 def _checkpoint_blocks(module):
@@ -175,9 +218,9 @@ def disk(folder):
     return rates
 
 
-WORKERS = {worker.__name__: worker for worker in (pytorch, infer, decode, fma_peak, new_shapes, disk)}
+WORKERS = {worker.__name__: worker for worker in (pytorch, peft, command, infer, decode, fma_peak, new_shapes, disk)}
 
 if __name__ == "__main__":
     figures = WORKERS[sys.argv[1]](**json.loads(sys.argv[2]))
     kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    print(json.dumps(figures | {"measured_process_bytes": int(kibibytes) * 1024}))
+    print(json.dumps({"measured_process_bytes": int(kibibytes) * 1024} | figures))

@@ -35,7 +35,7 @@ def files(llama, workplace):
 
 def trained(run, flags, name, steps, **options):
     """The losses of a run, and the bytes of all that it has changed."""
-    outcome = run(f"{LINE} --steps {steps} --checkpoint {name} --output {name}-{steps} {flags}".strip(), **options)
+    outcome = run(f"{LINE} --steps {steps} --checkpoint {name} --output {name}.safetensors {flags}".strip(), **options)
     assert outcome.status == 0, outcome.err
     state = {key: weight.array().tobytes() for key, weight in checkpoints.read(name).weights.items()}
     return outcome.figures["losses"], state
@@ -53,7 +53,7 @@ def test_a_resumed_run_has_the_bits_of_one_that_never_stopped(command, flags):
 
 def test_a_checkpoint_of_another_optimizer_is_refused(command):
     trained(command, "--optimizer adamw8bit", "run", 1)
-    refused = command(f"{LINE} --steps 2 --checkpoint run")
+    refused = command(f"{LINE} --steps 2 --checkpoint run --output a.safetensors")
     assert (refused.status, "made with optimizer AdamW8bit, not AdamW" in refused.err) == (2, True)
 
 
@@ -63,6 +63,7 @@ def test_two_ranks_train_as_one_process_does_and_resume_to_the_bit(command, proc
     alone, _ = trained(command, flags, "alone", 4)
     losses, state = trained(process, flags, "whole", 4, ranks=2)
     assert losses == pytest.approx(alone, rel=1e-3)
-    first, _ = trained(process, flags, "parts", 2, ranks=2)
-    rest, resumed = trained(process, flags, "parts", 4, ranks=2)
-    assert (first + rest, resumed) == (losses, state)
+    if flags == RECIPES[-1]:  # It has every kind of state.
+        first, _ = trained(process, flags, "parts", 2, ranks=2)
+        rest, resumed = trained(process, flags, "parts", 4, ranks=2)
+        assert (first + rest, resumed) == (losses, state)
