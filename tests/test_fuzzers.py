@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 from fuzz.targets import TARGETS
 
-CASES = {"onnx": 600, "hold": 800, "arrays": 1000, "sizes": 1000, "buffers": 500, "graphs": 60, "programs": 3}
+CASES = {
+    "onnx": 600,
+    "hold": 800,
+    "folders": 100,
+    "arrays": 1000,
+    "sizes": 1000,
+    "buffers": 500,
+    "graphs": 60,
+    "programs": 3,
+}
 
 
 @pytest.mark.parametrize("name", TARGETS)

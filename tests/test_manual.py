@@ -18,6 +18,7 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import small_data
+import small_families
 import small_models as small
 import tokenizers
 import torch
@@ -84,6 +85,13 @@ def for_jobs():
     return {}
 
 
+def for_families():
+    small_families.saved("HuggingFaceTB/SmolLM2-135M-Instruct", "llama")
+    small_families.saved("granite", "llama")
+    small_families.change_config(Path("granite"), model_type="granite", architectures=["GraniteForCausalLM"])
+    return {}
+
+
 def for_any_page():
     small.language_model().save("model.onnx")
     return {"model": ha.load("model.onnx")}
@@ -100,6 +108,7 @@ SETTINGS = {
     **dict.fromkeys(("README.md", "getting-started.md"), for_the_first_pages),
     "training.md": for_training,
     "jobs.md": for_jobs,
+    "families.md": for_families,
     "serving.md": for_serving,
     "data.md": for_data,
     "from-pytorch.md": for_conversion,

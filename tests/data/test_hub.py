@@ -118,8 +118,8 @@ def test_a_download_that_was_cut_short_is_not_used_without_a_connection(hub, mon
         ha.load("someone/tiny")
 
 
-def test_a_repository_without_an_onnx_file_is_sent_to_convert(hub):
+def test_a_repository_with_no_safe_weights_says_how_to_write_them(hub):
     shutil.rmtree(Path(small_data.text_model("theirs"), "onnx"))
     hub.push("someone/tiny", "theirs")
-    with pytest.raises(ha.ModelError, match="holdall convert someone/tiny@main"):
+    with pytest.raises(ha.ModelError, match="save_pretrained"):
         ha.load("someone/tiny@main")

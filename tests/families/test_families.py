@@ -1,6 +1,7 @@
 """Each family against Transformers: its logits, its training and its greedy text."""
 
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -194,3 +195,14 @@ def test_a_new_head_is_that_of_transformers(tmp_path, family, head, pool):
         feed, is_real = padded_feed(model, reference)
         chosen = is_real if pool else ...
         assert_close(ha.compile(model)(feed)["logits"][chosen], reference(**tensors(feed)).logits[chosen])
+
+
+def test_the_family_that_the_manual_adds_is_that_of_transformers(tmp_path, monkeypatch):
+    own = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 6.0}
+    monkeypatch.setitem(FAMILIES, "granite", FAMILIES["llama"] | own)
+    monkeypatch.setattr(ha.models, "_registered", {})
+    monkeypatch.chdir(tmp_path)
+    reference, names = saved("granite", "granite", "ForCausalLM"), {"ha": ha}
+    exec((Path(__file__).parents[2] / "docs/families.md").read_text().split("```python")[-1].split("```")[0], names)
+    feed = {"input_ids": tokens(2, 9)}
+    assert_close(ha.compile(names["model"])(feed)["logits"], reference(**tensors(feed)).logits)

@@ -192,6 +192,33 @@ def hold_file(rng, folder):
     use_model(rng, path)
 
 
+@functools.cache
+def family_folders():
+    import small_families  # It imports PyTorch, which the other fuzzers do without.
+
+    folders = []
+    for family in small_families.FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            small_families.saved(folder, family, shard="20KB")
+            folders.append({path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())})
+    return folders
+
+
+@may_be_refused
+def transformers_folder(rng, folder):
+    files = dict(rng.choice(family_folders()))
+    name = "config.json" if rng.random() < 0.7 else rng.choice([*files])
+    if name.endswith(".json") and rng.random() < 0.9:
+        settings = json.loads(files[name])
+        mutate_json(rng, settings, ["yarn", "longrope", "llama3", "sliding_attention", "gemma3", "bert", "relu"])
+        files[name] = json.dumps(settings).encode()
+    else:
+        files[name] = mutated_bytes(rng, files[name][:2000]) + files[name][2000:]
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    use_model(rng, folder)
+
+
 DESCRIPTIONS = ["<f4", ">i8", "|b1", "<f2", "<c8", "|S0", "<U3", "|V0", "O", "<M8[s]", "(2,)f4", "(0,)i1", "f4,i2"]
 
 
@@ -307,6 +334,7 @@ def valid_program(rng, folder):
 TARGETS = {
     "onnx": Target(onnx_file, standard_models),
     "hold": Target(hold_file, held_models),
+    "folders": Target(transformers_folder, family_folders),
     "arrays": Target(array_file),
     "sizes": Target(size_text),
     "buffers": Target(buffer_table),

@@ -6,10 +6,11 @@ import functools
 import glob
 import os
 import posixpath
+import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from holdall.base.errors import ModelError
+from holdall.base.errors import ModelError, printable
 from holdall.formats.locations import HubName, Location, choose_model, companion_folders
 from holdall.formats.transformers import companions
 from holdall.formats.transformers.companions import WEIGHT_INDEX, WEIGHTS
@@ -51,19 +52,30 @@ def _fetch(parts: HubName, needs_model: bool, patterns: Collection[str] = ()) ->
         raise
 
     @functools.cache
-    def small_files(model: str) -> Path:
+    def small_files(model: str = "") -> Path:
         wanted = [file for file in files if _is_companion(file, model or name.file or "")]
-        wanted += [model] if model else [WEIGHT_INDEX] * (needs_model and WEIGHTS not in files)
-        return repository.download([*map(glob.escape, wanted), *patterns])
+        wanted += [WEIGHT_INDEX] * (needs_model and not model and WEIGHTS not in files)
+        return repository.download([*map(glob.escape, wanted), *patterns], is_large=bool(patterns))
 
-    model = _model_among(files, name, needs_model, lambda: small_files(""))
-    folder = small_files(model)
+    model = _model_among(files, name, needs_model, small_files)
+    folder = small_files(model) if model else small_files()
+    if model:
+        _fetch_large(repository, name, folder, {model})
     if needs_model and (weights := _weight_files(folder, model, files)):
         if absent := sorted(weights.difference(files)):
             raise ModelError(f"{str(name)!r} lacks {absent[0]!r}, which holds some of its weights; name another model")
-        # By the commit, so that a push in between cannot give the graph another model's weights.
-        repository.download(map(glob.escape, weights), commit=folder.name)
+        _fetch_large(repository, name, folder, weights)
     return str(folder), model
+
+
+def _fetch_large(repository: Repository, name: HubName, folder: Path, files: Collection[str]) -> None:
+    """Downloads those of the files that a commit's folder lacks, and says so."""
+    missing = [file for file in sorted(files) if not (folder / file).exists()]
+    for number, file in enumerate(missing, 1):
+        count = f" ({number} of {len(missing)})" * (len(missing) > 1)
+        print(printable(f"downloading {file} of {name.repository}{count}"), file=sys.stderr, flush=True)
+        # By the commit, so that a push in between cannot give the graph another model's weights.
+        repository.download([glob.escape(file)], commit=folder.name, is_large=True)
 
 
 def _model_among(files: Collection[str], name: HubName, needs_model: bool, small_files: Callable[[], Path]) -> str:

@@ -110,6 +110,8 @@ def choose_model(place: str, files: Collection[str], small_files: Callable[[], s
         listed = abridged(models, _SHOWN_FILES)
         example = os.path.join(place, models[0]) if os.path.isdir(place) else f"{place}:{models[0]}"
         raise ModelError(f"{place!r} has {len(models)} models ({listed}); name one, as in {example}")
+    if any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name) for name in files) and WEIGHT_INDEX not in files:
+        raise ModelError(f"{place!r} has shards, but no {WEIGHT_INDEX} to list them; fetch or copy that too")
     if CONFIG in files:
         raise ModelError(
             f"{place!r} has a {CONFIG}, but no {WEIGHTS} or ONNX file; write one with `save_pretrained` "

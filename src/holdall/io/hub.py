@@ -67,8 +67,12 @@ class Repository:
             problem = f"{self._unknown} the hub did not give it ({_reason(error)})"
             raise self._refusal(error) or ModelError(f"{problem}; check the name and the connection") from None
 
-    def download(self, patterns: Iterable[str], commit: str | None = None) -> Path:
+    def download(self, patterns: Iterable[str], commit: str | None = None, *, is_large: bool) -> Path:
         """Downloads the files that match, and returns their folder in the cache, whose name is its commit."""
+        from huggingface_hub import utils
+
+        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            (utils.enable_progress_bars if is_large else utils.disable_progress_bars)()
         try:
             return self._snapshot(commit or self._revision, patterns)
         except Exception as error:

@@ -33,7 +33,8 @@ class HoldModel:
         with self._reading():
             notes, entries = safetensors.read_header(file)
             if hold.FORMAT_KEY not in notes:
-                raise self._error("is a safetensors file with weights but no graph; export the model to ONNX")
+                way_out = "name its folder if that has a config.json, or else export the model to ONNX"
+                raise self._error(f"is a safetensors file with weights but no graph; {way_out}")
             self._require_version("format", json.loads(notes[hold.FORMAT_KEY]), hold.FORMAT_VERSION)
             self._graph_text, self._training_text = notes[hold.GRAPH_KEY], notes.get(hold.TRAINING_KEY, "")
             layouts = json.loads(notes[hold.LAYOUTS_KEY])

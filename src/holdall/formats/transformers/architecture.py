@@ -20,7 +20,7 @@ _BOOKKEEPING = """
     id2label label2id num_labels problem_type finetuning_task task_specific_params initializer_range prefix
     gradient_checkpointing use_cache cache_implementation attn_implementation return_dict torchscript use_bfloat16
     tf_legacy_loss chunk_size_feed_forward tie_encoder_decoder unsloth_fixed sentence_transformers
-    sbert_ce_default_activation_function
+    sbert_ce_default_activation_function max_sequence_length
     bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
     exponential_decay_length_penalty length_penalty max_length min_length no_repeat_ngram_size num_beam_groups
     num_beams num_return_sequences remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens
