@@ -75,6 +75,7 @@ class Matmul : public Product<T> {
     const int64_t most_rows = this->stored ? kMaxThinPanelRows : kMaxThinRows;
     if (this->batch == 0 || this->rows == 0 || this->rows > most_rows) return false;
     const Matrix<Stored> right = right_of(0);
+    if (Half<Stored> && right.column_stride != 1 && this->rows > kMaxThinWidenedRows) return false;
     return this->depth * this->columns >= kLeastThinTask && left_of(0).column_stride == 1 &&
            (right.row_stride == 1 || right.column_stride == 1);
   }

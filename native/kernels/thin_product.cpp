@@ -13,7 +13,8 @@ constexpr int64_t kMaxSums = 6144;  // They stay in the first-level cache.
 constexpr int64_t kStripColumns = 6 * kStoredColumns;
 constexpr int kPanelSlabTerms = 4;
 
-constexpr int64_t kHalfColumns = 2 * kWidth;
+// One chain takes longer than memory takes to deliver its halves, so the chains of several blocks run side by side.
+constexpr int64_t kBlocksAbreast = 4;
 
 // Continues the chains in `sums`, whose rows are `pitch` apart, by some terms.
 template <class Stored>
@@ -90,48 +91,42 @@ void add_dense_columns(const Step<float> step) {
   chains.save(step, 0);
 }
 
-// Continues the chains of a vector of columns by a vector of pairs of terms, and asks for those of the next strip.
+// Several whole blocks of a whole vector of columns, whose chains take turns.
 template <int Rows, Half Stored>
-HOLDALL_INLINE void add_square(Chains<Rows>& chains, Matrix<float> left, Matrix<Stored> right, Span ahead) {
-  Vec<float> square[kWidth];
-  HOLDALL_UNROLL
-  for (int line = 0; line < kWidth; ++line) {
-    square[line] = load(reinterpret_cast<const float*>(right.from(0, line).data));
-  }
-  prefetch<kWidth * kVectorBytes>(ahead);
-  transpose<float>(square);
-  HOLDALL_UNROLL
-  for (int line = 0; line < kWidth; ++line) {
-    chains.add(left, 2 * line, Stored::first((Words)square[line]));
-    chains.add(left, 2 * line + 1, Stored::second((Words)square[line]));
+void add_blocks(const Step<Stored> step) {
+  const Matrix<float> left{step.left.data, step.left.row_stride, 1};
+  const Matrix<Stored> right{step.right.data, 1, step.right.column_stride};
+  Span ahead = step.ahead;
+  for (int64_t done = 0; done < kSumBlock; done += 2 * kWidth) {
+    for (int64_t term = done, column = 0; term < step.terms; term += kSumBlock, column += kWidth) {
+      Vec<float> square[kWidth];
+      HOLDALL_UNROLL
+      for (int line = 0; line < kWidth; ++line) {
+        square[line] = load(reinterpret_cast<const float*>(right.from(term, line).data));
+      }
+      prefetch<sizeof square>(std::exchange(ahead, ahead + sizeof square));
+      transpose<float>(square);
+      Chains<Rows> chains(step, column);
+      HOLDALL_UNROLL
+      for (int line = 0; line < kWidth; ++line) {
+        chains.add(left.from(0, term), 2 * line, Stored::first((Words)square[line]));
+        chains.add(left.from(0, term), 2 * line + 1, Stored::second((Words)square[line]));
+      }
+      chains.save(step, column);
+    }
   }
 }
 
-// At most kHalfColumns columns. One vector's chain would take longer than memory takes for so few bytes, so two run
-// side by side. That is more streams than the hardware follows, and the next columns are fetched in their own order.
 template <int Rows, Half Stored>
 void add_dense_columns(const Step<Stored> step) {
+  if (step.terms % kSumBlock == 0 && step.columns == kWidth) return add_blocks<Rows>(step);
   const Matrix<float> left{step.left.data, step.left.row_stride, 1};
-  const Matrix<Stored> right{step.right.data, 1, step.right.column_stride};
-  int64_t done = 0;
-  if (step.columns == kHalfColumns) {
-    Chains<Rows> low(step, 0), high(step, kWidth);
-    constexpr int square_bytes = kWidth * kVectorBytes;
-    for (Span ahead = step.ahead; done + 2 * kWidth <= step.terms; done += 2 * kWidth, ahead += 2 * square_bytes) {
-      add_square(low, left.from(0, done), right.from(done, 0), ahead);
-      add_square(high, left.from(0, done), right.from(done, kWidth), ahead + square_bytes);
-    }
-    low.save(step, 0);
-    high.save(step, kWidth);
-  }
-  for (int64_t column = 0; done < step.terms && column < step.columns; column += kWidth) {
-    Chains<Rows> chains(step, column);
-    for_each_widened(right.from(done, column), step.terms - done, std::min<int64_t>(kWidth, step.columns - column),
-                     nullptr, [&](int64_t term, Vec<float> factors) __attribute__((always_inline)) {
-                       chains.add(left, done + term, factors);
-                     });
-    chains.save(step, column);
-  }
+  Chains<Rows> chains(step, 0);
+  Prefetcher ahead({reinterpret_cast<const void*>(step.ahead), 1, step.terms * kWidth * int64_t{sizeof(Stored)}});
+  for_each_widened(
+      step.right, step.terms, step.columns, &ahead,
+      [&](int64_t term, Vec<float> factors) __attribute__((always_inline)) { chains.add(left, term, factors); });
+  chains.save(step, 0);
 }
 
 template <int Rows, int Terms>
@@ -180,8 +175,7 @@ class ThinTask {
   }
 
   void run(Range columns) {
-    const int64_t fewest = Half<Stored> ? kHalfColumns : kWidth;
-    const int64_t most = stored_ ? kStripColumns : dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : fewest;
+    const int64_t most = stored_ ? kStripColumns : dense_rows_ ? kMaxSums / product_.rows / kWidth * kWidth : kWidth;
     const int64_t step = stored_ ? kStoredColumns : kWidth;
     const int64_t width = round_up(ceil_div(columns.count, ceil_div(columns.count, most)), step);
     for (int64_t column = columns.begin; column < columns.end(); column += width) {
@@ -189,21 +183,36 @@ class ThinTask {
       for (Range block{0, 0}; (block.begin = block.end()) < product_.depth;) {
         const Chunk chunk = product_.chunk_at(block.begin);
         block.count = std::min(chunk.block, chunk.depth);
-        sum_block(block, strip, width);
-        add_to_totals(block, strip, width);
+        const int64_t blocks = blocks_abreast(block, strip), pitch = blocks * width;
+        sum_blocks({block.begin, blocks * block.count}, strip, pitch);
+        for (int64_t index = 0; index < blocks; ++index) {
+          if (index > 0) block.begin = block.end();
+          add_to_totals(block, strip, sums_ + index * width, pitch);
+        }
       }
     }
   }
 
  private:
-  void sum_block(Range block, Range columns, int64_t pitch) {
+  // How many blocks are summed at once, from this one on.
+  int64_t blocks_abreast(Range first, Range columns) const {
+    if (!Half<Stored> || dense_rows_ || first.count != kSumBlock || columns.count != kWidth) return 1;
+    int64_t count = 1;
+    for (; count < kBlocksAbreast && first.end() + count * kSumBlock <= product_.depth; ++count) {
+      const Chunk next = product_.chunk_at(first.begin + count * kSumBlock);
+      if (std::min(next.block, next.depth) != kSumBlock) break;
+    }
+    return count;
+  }
+
+  void sum_blocks(Range block, Range columns, int64_t pitch) {
     std::fill_n(sums_, product_.rows * pitch, 0.0f);
     const Add<Stored>* add = dense_rows_ ? kAddDenseRows<Stored> : kAddDenseColumns<Stored>;
     if constexpr (!Half<Stored>) add = stored_ ? kAddPanels : add;
     const int64_t next_strip = columns.end() * right_.column_stride + block.begin * columns.count;
     const Span ahead = reinterpret_cast<Span>(right_.data) + next_strip * sizeof(Stored);
     for (int64_t term = block.begin, terms; term < block.end(); term += terms) {
-      terms = std::min<int64_t>(block.end() - term, dense_rows_ ? kSlabTerms : kSumBlock);
+      terms = std::min<int64_t>(block.end() - term, dense_rows_ ? kSlabTerms : block.count);
       const StoredPanels<float> stored = stored_ ? stored_.from(term, columns.begin) : stored_;
       for (int64_t top = 0, height; top < product_.rows; top += height) {
         height = next_band_rows(product_.rows - top);
@@ -213,12 +222,12 @@ class ThinTask {
     }
   }
 
-  void add_to_totals(Range block, Range columns, int64_t pitch) const {
+  void add_to_totals(Range block, Range columns, const float* sums, int64_t pitch) const {
     const bool resume = product_.resume || block.begin > 0, last = block.end() == product_.depth;
     for (int64_t row = 0; row < product_.rows; ++row) {
       for (int64_t column = columns.begin; column < columns.end(); column += kWidth) {
         const int64_t count = columns.end() - column;
-        Vec<float> sum = load(sums_ + row * pitch + column - columns.begin);
+        Vec<float> sum = load(sums + row * pitch + column - columns.begin);
         for (int operand = resume ? 0 : 1; operand <= (last ? product_.addend_count : 0); ++operand) {
           const int64_t stride = operand == 0 ? 1 : places_[operand].column_stride;
           sum += load_strided(starts_[operand][row] + column * stride, stride, count);

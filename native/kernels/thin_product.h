@@ -8,6 +8,7 @@ namespace holdall::HOLDALL_ISA {
 
 constexpr int64_t kMaxThinRows = 2 * kTileRows;
 constexpr int64_t kMaxThinPanelRows = kTileRows;  // The tile has no packing to wait for, and takes over sooner.
+constexpr int64_t kMaxThinWidenedRows = 4;        // Of halves with dense columns, which are packed in half the time.
 
 // The left factor has dense rows, and the right has dense rows or dense columns. `product` gives the sizes, the blocks,
 // the epilogue, and any stored panels. `Stored` is float, or one of halves.h.
