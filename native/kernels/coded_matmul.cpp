@@ -1,9 +1,9 @@
 // A float32 product whose right factor stays compressed: it is decoded as it is packed, and never exists whole.
 //
-// inputs:  a[M, K], codes[K or more, N] (for 4 bits, two terms to a row, the first in the low half), and for integer
-//          codes scales[blocks, N] and zeros[blocks, N]. Term k is (code - zeros[k / block]) * scales[k / block].
+// inputs:  a[M, K], codes[K or more, N] (for 4 bits, two terms to a row, the first in the low half), scales[blocks, N]
+//          and zeros[blocks, N]. Term k is (code - zeros[k / block]) * scales[k / block].
 // outputs: c[M, N], with dense rows.
-// attrs:   coding, block.
+// attrs:   coding, block, transposed. If that is set, a is [M, N] and c is [M, K], and the sum may be cut.
 //
 // The bits are those of `matmul` on the decoded factor.
 #include "kernels/codes.h"
@@ -13,16 +13,15 @@
 namespace holdall::HOLDALL_ISA {
 namespace {
 
-enum class Coding : int64_t { float16, bfloat16, int8, uint8, uint4 };
+enum class Coding : int64_t { int8, uint8, uint4 };
 
 constexpr int kWidth = kLanes<float>;
 
 template <Coding kCoding>
 class CodedMatmul final : public Product<float> {
-  static constexpr bool kScaled = kCoding >= Coding::int8;
-  static constexpr int kBits = !kScaled ? 16 : kCoding == Coding::uint4 ? 4 : 8;
-  using Code = std::conditional_t<kScaled, uint8_t, uint16_t>;
-  static constexpr int kTermsPerCode = 8 * sizeof(Code) / kBits, kTermsPerWord = 32 / kBits;
+  static constexpr int kBits = kCoding == Coding::uint4 ? 4 : 8;
+  using Code = uint8_t;
+  static constexpr int kTermsPerCode = 8 / kBits, kTermsPerWord = 32 / kBits;
 
  public:
   explicit CodedMatmul(const Call& call)
@@ -30,6 +29,7 @@ class CodedMatmul final : public Product<float> {
     rows = call.outputs[0].shape[0];
     columns = call.outputs[0].shape[1];
     depth = call.inputs[0].shape[1];
+    resume = !call.first;
     choose_left(left_.row_stride, left_.column_stride);
   }
 
@@ -40,15 +40,11 @@ class CodedMatmul final : public Product<float> {
   }
 
   void pack_right(int64_t, Chunk chunk, Range columns, Panels<float> panels, Prefetcher* ahead) const override {
-    const int64_t block = kScaled ? call_.attrs[1] : depth;
+    const Range terms{chunk.begin, chunk.depth};
+    if (transposed_) return pack_transposed(columns, terms, panels, ahead);
     for (int64_t done = 0; done < columns.count; done += kWidth) {
-      if (ahead != nullptr) ahead->fetch(ceil_div(chunk.depth * kWidth * kBits / 8, kSpanBytes));
-      const Range lanes{columns.begin + done, std::min<int64_t>(kWidth, columns.count - done)};
-      for (int64_t term = chunk.begin, index = term / block; term < chunk.end(); ++index) {
-        const int64_t end = std::min(chunk.end(), (index + 1) * block);
-        decode({term, end - term}, lanes, index, panels.at(term - chunk.begin, done));
-        term = end;
-      }
+      fetch_for(terms, ahead);
+      decode(terms, vector_of(columns, done), panels.at(0, done), kTileColumns<float>);
     }
   }
 
@@ -57,8 +53,10 @@ class CodedMatmul final : public Product<float> {
   }
 
   Region right_region(int64_t, Chunk chunk, Range columns) const override {
-    const Matrix<Code> corner = codes_.from(chunk.begin / kTermsPerCode, columns.begin);
-    return region_of(corner, ceil_div(chunk.depth, kTermsPerCode), columns.count);
+    Range terms{chunk.begin, chunk.depth};
+    if (transposed_) std::swap(terms, columns);
+    const Matrix<Code> corner = codes_.from(terms.begin / kTermsPerCode, columns.begin);
+    return region_of(corner, ceil_div(terms.count, kTermsPerCode), columns.count);
   }
 
   void locate(int, int64_t, Range rows, RowPlaces<float>& places) const override {
@@ -74,22 +72,48 @@ class CodedMatmul final : public Product<float> {
   }
 
   Vec<float> of_block(int input, int64_t block, Range lanes) const {
-    if (!kScaled) return Vec<float>{};
     const Matrix<float> numbers = matrix_of<float>(call_.inputs[input]).from(block, lanes.begin);
     return load_strided(numbers.data, numbers.column_stride, lanes.count);
   }
 
-  // Writes the terms of one block, for a vector of columns, down a panel.
-  void decode(Range terms, Range lanes, int64_t block, float* to) const {
+  static Range vector_of(Range columns, int64_t done) {
+    return {columns.begin + done, std::min<int64_t>(kWidth, columns.count - done)};
+  }
+
+  static void fetch_for(Range terms, Prefetcher* ahead) {
+    if (ahead != nullptr) ahead->fetch(ceil_div(terms.count * kWidth * kBits / 8, kSpanBytes));
+  }
+
+  // The ranges are those of the codes, whose terms are the panels' columns.
+  void pack_transposed(Range terms, Range columns, Panels<float> panels, Prefetcher* ahead) const {
+    alignas(kVectorBytes) float decoded[kTileColumns<float> * kWidth];
+    for (int64_t done = 0; done < columns.count; done += kWidth) {
+      fetch_for(terms, ahead);
+      const Range lanes = vector_of(columns, done);
+      for_each_panel(terms, panels, [&](Range part, float* panel) {
+        decode(part, lanes, decoded, kWidth);
+        copy_matrix(panel + done * kTileColumns<float>, kTileColumns<float>, {decoded, 1, kWidth}, lanes.count,
+                    part.count);
+      });
+    }
+  }
+
+  // Writes a vector of columns for each term, `pitch` apart.
+  void decode(Range terms, Range lanes, float* to, int64_t pitch) const {
+    const int64_t block = call_.attrs[1];
+    for (int64_t term = terms.begin, index = term / block; term < terms.end(); ++index) {
+      const int64_t end = std::min(terms.end(), (index + 1) * block);
+      decode_block({term, end - term}, lanes, index, to + (term - terms.begin) * pitch, pitch);
+      term = end;
+    }
+  }
+
+  void decode_block(Range terms, Range lanes, int64_t block, float* to, int64_t pitch) const {
     const Vec<float> scales = of_block(2, block, lanes), zeros = of_block(3, block, lanes);
     const auto put = [&](Words bits) __attribute__((always_inline)) {
-      if constexpr (kCoding == Coding::float16) store(to, from_float16(bits));
-      if constexpr (kCoding == Coding::bfloat16) store(to, from_bfloat16(bits));
-      if constexpr (kScaled) {
-        const Words whole = kCoding == Coding::int8 ? bits << 24 >> 24 : bits & ((1 << kBits) - 1);
-        store(to, (as_floats(whole) - zeros) * scales);
-      }
-      to += kTileColumns<float>;
+      const Words whole = kCoding == Coding::int8 ? bits << 24 >> 24 : bits & ((1 << kBits) - 1);
+      store(to, (as_floats(whole) - zeros) * scales);
+      to += pitch;
     };
     const Matrix<Code> codes = codes_.from(0, lanes.begin);
     int64_t term = terms.begin;
@@ -114,6 +138,7 @@ class CodedMatmul final : public Product<float> {
   const Call& call_;
   const Matrix<float> left_;
   const Matrix<Code> codes_;
+  const bool transposed_ = call_.attrs[2] != 0;
 };
 
 size_t coded_matmul_scratch(const Call& call) {
@@ -123,10 +148,6 @@ size_t coded_matmul_scratch(const Call& call) {
 
 void coded_matmul(const Call& call, Team& team) {
   switch (static_cast<Coding>(call.attrs[0])) {
-    case Coding::float16:
-      return multiply(CodedMatmul<Coding::float16>(call), team);
-    case Coding::bfloat16:
-      return multiply(CodedMatmul<Coding::bfloat16>(call), team);
     case Coding::int8:
       return multiply(CodedMatmul<Coding::int8>(call), team);
     case Coding::uint8:

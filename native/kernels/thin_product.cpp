@@ -91,8 +91,8 @@ void add_dense_columns(const Step<float> step) {
   chains.save(step, 0);
 }
 
-// Several whole blocks of a whole vector of columns, whose chains take turns.
-template <int Rows, Half Stored>
+// Several whole blocks of one row and a whole vector of columns, whose chains take turns.
+template <Half Stored>
 void add_blocks(const Step<Stored> step) {
   const Matrix<float> left{step.left.data, step.left.row_stride, 1};
   const Matrix<Stored> right{step.right.data, 1, step.right.column_stride};
@@ -106,7 +106,7 @@ void add_blocks(const Step<Stored> step) {
       }
       prefetch<sizeof square>(std::exchange(ahead, ahead + sizeof square));
       transpose<float>(square);
-      Chains<Rows> chains(step, column);
+      Chains<1> chains(step, column);
       HOLDALL_UNROLL
       for (int line = 0; line < kWidth; ++line) {
         chains.add(left.from(0, term), 2 * line, Stored::first((Words)square[line]));
@@ -119,7 +119,7 @@ void add_blocks(const Step<Stored> step) {
 
 template <int Rows, Half Stored>
 void add_dense_columns(const Step<Stored> step) {
-  if (step.terms % kSumBlock == 0 && step.columns == kWidth) return add_blocks<Rows>(step);
+  if (step.terms > kSumBlock) return add_blocks(step);
   const Matrix<float> left{step.left.data, step.left.row_stride, 1};
   Chains<Rows> chains(step, 0);
   Prefetcher ahead({reinterpret_cast<const void*>(step.ahead), 1, step.terms * kWidth * int64_t{sizeof(Stored)}});
@@ -196,7 +196,7 @@ class ThinTask {
  private:
   // How many blocks are summed at once, from this one on.
   int64_t blocks_abreast(Range first, Range columns) const {
-    if (!Half<Stored> || dense_rows_ || first.count != kSumBlock || columns.count != kWidth) return 1;
+    if (!Half<Stored> || dense_rows_ || product_.rows > 1 || first.count != kSumBlock || columns.count != kWidth) return 1;
     int64_t count = 1;
     for (; count < kBlocksAbreast && first.end() + count * kSumBlock <= product_.depth; ++count) {
       const Chunk next = product_.chunk_at(first.begin + count * kSumBlock);

@@ -146,7 +146,7 @@ def test_its_own_file_is_never_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda notes: notes.update({"holdall.format": 2}), "format 2.*upgrade"),
+        (lambda notes: notes.update({"holdall.format": 3}), "format 3.*upgrade"),
         (lambda notes: notes["holdall.graph"].update(vocabulary=9), "vocabulary 9.*upgrade"),
         (lambda notes: notes["holdall.layouts"].update(w="packed"), "'w' in the layout 'packed'"),
         (lambda notes: notes["holdall.graph"]["nodes"][0].update(op="fused"), "fused: there is no such operator"),

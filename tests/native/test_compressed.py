@@ -5,7 +5,8 @@ from kernel_harness import run_kernel
 
 import holdall as ha
 from holdall.ir.encodings import ENCODINGS
-from holdall.ops.compressed import CODINGS, widened
+from holdall.ops.compressed import CODINGS
+from holdall.ops.widening import widened
 
 SIZES = [(1, 1, 1), (7, 33, 17), (3, 0, 5), (13, 1030, 150), (200, 64, 40), (2, 300, 2100)]
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -51,29 +52,26 @@ def test_small_weights_take_the_fast_way_only_where_it_cannot_saturate(isa, type
 @pytest.mark.parametrize(("order", "block"), [("C", 32), ("F", 32), ("F", 5), ("F", 512)])
 def test_coded_products_have_the_bits_of_plain_ones(isa, coding, order, block):
     rng = np.random.default_rng(0)
-    for m, k, n in SIZES[:5]:
-        a, steps = rng.standard_normal((m, k), "f4"), []
-        if coding in HALVES:
-            halves = rng.standard_normal((k, n)).astype(HALVES[coding])
-            codes, plain = halves.view("u2"), halves.astype("f4")
-        else:
-            whole = codes = codes_of(rng, coding.replace("4", "8"), -(-k // 2) if coding == "uint4" else k, n)
-            if coding == "uint4":
-                whole = np.stack([codes & 15, codes >> 4], 1).reshape(-1, n)[:k]
-            steps = list(rng.standard_normal((2, -(-k // block), n), "f4"))
-            scales, zeros = (each.repeat(block, 0)[:k] for each in steps)
-            plain = (whole.astype("f4") - zeros) * scales
-        inputs, output = [a, *(np.asarray(x, order=order) for x in (codes, *steps))], np.ones((m, n), "f4")
-        (actual,) = run_kernel("coded_matmul", inputs, [output], [CODINGS.index(coding), block], skew=1)
-        assert actual.tobytes() == run_kernel("matmul", [a, plain], [output], [256, 0])[0].tobytes()
-        np.testing.assert_allclose(actual, a.astype(float) @ plain, atol=1e-4 * np.abs(plain).max(initial=0))
+    for m, k, n in [*SIZES[:5], (5, 150, 600)]:
+        whole = codes = codes_of(rng, coding.replace("4", "8"), -(-k // 2) if coding == "uint4" else k, n)
+        if coding == "uint4":
+            whole = np.stack([codes & 15, codes >> 4], 1).reshape(-1, n)[:k]
+        steps = list(rng.standard_normal((2, -(-k // block), n), "f4"))
+        scales, zeros = (each.repeat(block, 0)[:k] for each in steps)
+        decoded = (whole.astype("f4") - zeros) * scales
+        for transposed, plain in enumerate([decoded, decoded.T]):
+            a, output = rng.standard_normal((m, len(plain)), "f4"), np.ones((m, plain.shape[1]), "f4")
+            inputs = [a, *(np.asarray(x, order=order) for x in (codes, *steps))]
+            (actual,) = run_kernel("coded_matmul", inputs, [output], [CODINGS.index(coding), block, transposed], skew=1)
+            assert actual.tobytes() == run_kernel("matmul", [a, plain], [output], [256, 0])[0].tobytes()
+            np.testing.assert_allclose(actual, a.astype(float) @ plain, atol=1e-4 * np.abs(plain).max(initial=0))
 
 
 @pytest.mark.parametrize("encoding", HALVES)
 @pytest.mark.parametrize("order", "CF")
 def test_products_by_halves_have_the_bits_of_plain_ones(isa, encoding, order):
     rng = np.random.default_rng(0)
-    thin = [(1, 576, 80), (5, 1030, 53), (12, 301, 70), (1, 40, 1000)]
+    thin = [(1, 576, 80), (1, 1400, 45), (4, 520, 48), (5, 1030, 53), (12, 301, 70), (1, 40, 1000)]
     for case, (m, k, n) in enumerate([*SIZES, *thin, (250, 260, 130)]):
         a, bias = rng.standard_normal((m, k), "f4"), np.broadcast_to(rng.standard_normal(n, "f4"), (m, n))
         halves = rng.standard_normal((k, n)).astype(HALVES[encoding])

@@ -20,7 +20,7 @@ from holdall.ops.creation import Constant
 from holdall.ops.indexing import Take
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.products import PanelMatmul
-from holdall.ops.widening import WideningMap, widening
+from holdall.ops.widening import Widen, widening
 from holdall.plan.problem import Home
 from holdall.plan.tile.geometry import NO_LABEL
 
@@ -191,6 +191,8 @@ class _Lowering:
         inputs = [self.located[value] for value in node.inputs]
         if isinstance(primitive, SwapOut | SwapIn) and not self.swaps:
             return inputs
+        if isinstance(primitive, Widen):
+            return [inputs[0].decoded(primitive.encoding)]
         delivered = tuple([value in self.results for value in node.outputs])
         use = primitive, tuple([each.layout for each in inputs]), delivered
         if (placed := self.placed.get(use)) is None:
@@ -240,16 +242,17 @@ class _Lowering:
             if encoding and index not in as_stored:
                 whole = Located(slot, Layout.dense(slot.type))
                 plain = self._new(f"{name}/plain", whole.decoded(encoding).layout)
-                self._append(plain.slot.name, WideningMap(Copy(), (encoding,)), [whole], [plain])
+                self._append(plain.slot.name, Widen(encoding), [whole], [plain])
                 reads[index] = Located(plain.slot, layout)
         return primitive, reads
 
     def _take_encoded(self, name: str, inputs: Sequence[Located], output: Located) -> None:
         """Picks rows of a table as they are stored, and widens only those."""
         table, *others = inputs
+        assert table.encoding
         rows = self._new(f"{name}/stored", output.layout._replace(dtype=HALF_BITS))
         self._emit(name, Take(), [table.stored, *others], [rows])
-        self._append(f"{name}/plain", WideningMap(Copy(), (table.encoding,)), [rows], [output])
+        self._append(f"{name}/plain", Widen(table.encoding), [rows], [output])
 
     def _append(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
         is_copy = name.startswith(RECOMPUTED)

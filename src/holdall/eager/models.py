@@ -10,6 +10,7 @@ from holdall.base.errors import InputError
 from holdall.control.stages import Course, Stage
 from holdall.control.walk import Sizes, Walk
 from holdall.ir import sizes
+from holdall.ir.encodings import EncodedWeight, stored_form
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import Weights
@@ -17,6 +18,7 @@ from holdall.ops.builder import capturing
 from holdall.ops.storage import borrowed
 from holdall.ops.substitution import bound, replayed
 from holdall.ops.tensor import Tensor, as_tensor
+from holdall.rewrite.bits import taking_bits
 
 
 def checked_feed(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -44,7 +46,11 @@ def call_graph(
         graph, bindings = rebuild({name: tensor.shape for name, tensor in feed.items()}), {}
     if graph.is_staged and not capturing():
         return _EagerWalk(store).results(Course(graph), [*feed.values()], bindings)
-    return replayed(graph, [*feed.values(), *map(_EagerWalk(store).weight, graph.parameters)], bindings)
+    # An encoded weight is widened for its readers only, so that the model is never float32 all at once.
+    weights = {name: store[name] for name in graph.parameters}
+    graph = taking_bits(graph, {name: x.encoding for name, x in weights.items() if isinstance(x, EncodedWeight)})
+    stored = (Tensor(*borrowed(stored_form(each).array())) for each in weights.values())
+    return replayed(graph, [*feed.values(), *stored], bindings)
 
 
 class _EagerWalk(Walk[Tensor]):

@@ -18,7 +18,7 @@ from holdall.ir.sizes import Shape, product, typical
 from holdall.ir.types import BOOL, FLOAT32, INT32
 from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen, wide_integer_product
+from holdall.ops.compressed import CodedMatmul, CodedMatmulGrad, IntegerMatmul, wide_integer_product
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats
 from holdall.ops.pointwise import AddN, Function
@@ -28,6 +28,7 @@ from holdall.ops.rotary import Rotate
 from holdall.ops.slicing import Embed, Slice, pad_constant, slice_axis
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import transposed
+from holdall.ops.widening import Widen
 from holdall.ops.windows import Conv, ConvInputGrad, ConvWeightGrad, Pool, PoolGrad, Window
 from holdall.rewrite.fusion import taken_apart
 
@@ -66,6 +67,8 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             return [wide_integer_product(*inputs)]
         case CodedMatmul(), [a, *factor]:
             return [a @ primitive.decoded(a.shape[-1], *factor)]
+        case CodedMatmulGrad(forward, terms), [grad, *factor]:
+            return [grad @ forward.decoded(terms, *factor).T]
         case Widen(coding), [bits]:
             return [_widened(bits, *{"float16": (10, 15), "bfloat16": (7, 127)}[coding])]
         case Conv(window), [x, weight] if not _has_plain_padding(window):

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from holdall.io.atomic import atomic_write, require_room
+from holdall.ir import encodings
+from holdall.ir.encodings import HALF_BITS, EncodedWeight
 from holdall.ir.sizes import typical
-from holdall.ir.types import Array, DType
-from holdall.ir.weights import CHUNK_BYTES, OpenFile, Weights
+from holdall.ir.types import Array, DType, ValueType
+from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights
 
 METADATA = "__metadata__"
 BFLOAT16 = np.dtype([("upper_half", "<u2")])
@@ -24,6 +26,7 @@ DTYPES: dict[str, DType] = {
     **{f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+ENCODINGS = {"F16": encodings.FLOAT16, "BF16": encodings.BFLOAT16}
 MAX_HEADER_BYTES = 100_000_000  # The limit of the format.
 _MOST_DIMENSIONS = 64  # The limit of NumPy.
 
@@ -71,6 +74,32 @@ def read_header(file: OpenFile) -> tuple[Any, dict[str, Entry]]:
     return metadata, entries
 
 
+def weight_at(file: OpenFile, entry: Entry) -> Weight:
+    """A tensor of a known type, where it lies. One of 16-bit floats is a float32 weight in that encoding."""
+    if encoding := ENCODINGS.get(entry.code):
+        return EncodedWeight(FileWeight(file, entry.offset, ValueType(HALF_BITS, entry.shape)), encoding)
+    return FileWeight(file, entry.offset, ValueType(np.dtype(entry.dtype), entry.shape))
+
+
+class _Halves(Weight):
+    """The bits of an encoded weight, under the element type that a header gives them."""
+
+    def __init__(self, weight: EncodedWeight) -> None:
+        [code] = (code for code, encoding in ENCODINGS.items() if encoding == weight.encoding)
+        self.type, self._stored = weight.type._replace(dtype=DTYPES[code]), weight.stored
+
+    def array(self) -> Array:
+        return self._stored.array().view(self.type.dtype)
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        self._stored.read_into(target, start)
+
+
+def as_stored(weight: Weight) -> Weight:
+    """What to write so that `weight_at` gives this weight back, in its own encoding."""
+    return _Halves(weight) if isinstance(weight, EncodedWeight) else weight
+
+
 def floats_in(raw: bytes) -> dict[str, Array]:
     """The tensors of a small file, as float32. A damaged file raises ValueError, TypeError or LookupError."""
     start = 8 + int.from_bytes(raw[:8], "little")
@@ -80,7 +109,7 @@ def floats_in(raw: bytes) -> dict[str, Array]:
             begin, end = entry["data_offsets"]
             stored = np.frombuffer(memoryview(raw)[start + begin : start + end], DTYPES[entry["dtype"]])
             if stored.dtype == BFLOAT16:
-                stored = (stored.view("<u2").astype("<u4") << 16).view("<f4")
+                stored = encodings.decoded(stored.view(HALF_BITS), encodings.BFLOAT16)
             arrays[name] = stored.astype(np.float32, copy=False).reshape(entry["shape"])
     return arrays
 

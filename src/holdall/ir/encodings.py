@@ -34,6 +34,43 @@ class EncodedWeight(Weight):
             part[:] = decoded(bits, self.encoding).view(np.uint8)[skipped:][: len(part)]
 
 
+class _RoundedBits(Weight):
+    """The bits of the nearest halves to a float32 weight, worked out as they are read."""
+
+    def __init__(self, source: Weight, encoding: str) -> None:
+        self.type, self._source, self._encoding = source.type._replace(dtype=HALF_BITS), source, encoding
+
+    def array(self) -> Array:
+        raw = _native.allocate(self.nbytes)
+        self.read_into(raw)
+        return self.shaped(raw)
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        step = CHUNK_BYTES // 8  # Rounding takes a few float32 copies.
+        for done in range(0, len(target), step):
+            part, (first, skipped) = target[done : done + step], divmod(start + done, HALF_BITS.itemsize)
+            numbers = np.empty(-(-(skipped + len(part)) // HALF_BITS.itemsize), FLOAT32)
+            self._source.read_into(numbers.view(np.uint8), first * FLOAT32.itemsize)
+            part[:] = nearest_bits(numbers, self._encoding).view(np.uint8)[skipped:][: len(part)]
+
+
+def encoded(weight: Weight, encoding: str) -> EncodedWeight:
+    """A float32 weight in an encoding. Unless it has that already, each number is rounded to the nearest."""
+    if isinstance(weight, EncodedWeight) and weight.encoding == encoding:
+        return weight
+    return EncodedWeight(_RoundedBits(weight, encoding), encoding)
+
+
+def nearest_bits(numbers: Array, encoding: str) -> Array:
+    """The bits of the halves that are nearest to float32 numbers. A tie goes to the even one."""
+    if encoding == FLOAT16:
+        with np.errstate(over="ignore"):
+            return numbers.astype(np.float16).view(HALF_BITS)
+    bits = numbers.view(np.uint32)
+    rounded = np.where(np.isnan(numbers), bits | 0x400000, bits + (0x7FFF + (bits >> 16 & 1)))
+    return (rounded >> 16).astype(HALF_BITS)
+
+
 def decoded(bits: Array, encoding: str) -> Array:
     """The float32 numbers that these bits encode."""
     if encoding == FLOAT16:
@@ -44,3 +81,8 @@ def decoded(bits: Array, encoding: str) -> Array:
 def stored_form(weight: Weight) -> Weight:
     """The bytes that a run reads for a weight which it does not change."""
     return weight.stored if isinstance(weight, EncodedWeight) else weight
+
+
+def moved_to(weight: Weight, stored: Weight) -> Weight:
+    """The weight, with its stored form in another place."""
+    return EncodedWeight(stored, weight.encoding) if isinstance(weight, EncodedWeight) else stored

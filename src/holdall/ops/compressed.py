@@ -1,4 +1,4 @@
-"""Numbers stored in fewer than 32 bits, and the products that read them as they are."""
+"""Numbers stored as integer codes, and the products that read them as they are."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from holdall import _native
+from holdall.base.errors import InputError
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ir.sizes import Dim, must_equal, product, typical
@@ -14,33 +16,14 @@ from holdall.ir.types import FLOAT32, INT32, INT64, ValueType
 from holdall.ops.creation import arange, scalar
 from holdall.ops.indexing import take
 from holdall.ops.interpreter import apply
-from holdall.ops.pointwise import DIVIDE, Pointwise, floor
+from holdall.ops.pointwise import DIVIDE, floor
 from holdall.ops.slicing import stack
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import reshape
 
-CODINGS = ("float16", "bfloat16", "int8", "uint8", "uint4")  # In the order of native/kernels/coded_matmul.cpp.
+CODINGS = ("int8", "uint8", "uint4")  # In the order of native/kernels/coded_matmul.cpp.
 BYTES = (np.dtype("int8"), np.dtype("uint8"))
-_CODE_TYPES = dict(zip(CODINGS, map(np.dtype, ("uint16", "uint16", "int8", "uint8", "uint8")), strict=True))
-
-
-@dataclass(frozen=True)
-class Widen(Pointwise):
-    """The float32 for the bits of a float16 or a bfloat16, given as an int32."""
-
-    coding: str
-
-    @property
-    def name(self) -> str:
-        return f"from_{self.coding}"
-
-    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
-        self.require(inputs[0].dtype == INT32 and self.coding in CODINGS[:2], "needs a half's bits as int32", inputs)
-        return [ValueType(FLOAT32, inputs[0].shape)]
-
-
-def widened(bits: Tensor, coding: str) -> Tensor:
-    return apply(Widen(coding), bits.astype(INT32))
+_CODE_TYPES = dict(zip(CODINGS, map(np.dtype, ("int8", "uint8", "uint8")), strict=True))
 
 
 def dequantized(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
@@ -55,7 +38,7 @@ def nibbles(packed: Tensor) -> Tensor:
 
 
 class _RowsByMatrix(Primitive):
-    """A product of [rows..., terms] and a matrix, whose sum is never cut."""
+    """A product of [rows..., terms] and a matrix."""
 
     def result_shape(self, inputs: Sequence[ValueType], terms_per_row: int = 1) -> tuple[Dim, ...]:
         a, b = inputs[0].shape, inputs[1].shape
@@ -100,37 +83,56 @@ def wide_integer_product(a: Tensor, b: Tensor, a_zeros: Tensor, b_zeros: Tensor)
 class CodedMatmul(_RowsByMatrix):
     """A float32 product with the matrix that `decoded` gives, to the bit, though that is never made.
 
-    Integer codes come with float32 scales and zero points, in a row for each `block` terms.
+    The codes come with float32 scales and zero points, in a row for each `block` terms.
     """
 
     coding: str
-    block: int = 0
+    block: int
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         shape = self.result_shape(inputs, 2 if self.coding == "uint4" else 1)
         a, codes, *steps = inputs
         known = self.coding in CODINGS and codes.dtype == _CODE_TYPES[self.coding]
         self.require(known and a.dtype == FLOAT32, f"multiplies float32 by codes of {self.coding!r}", inputs)
-        if codes.dtype in BYTES:
-            wanted = (a.shape[-1] + self.block - 1) // max(self.block, 1), shape[-1]
-            fits = [each.dtype == FLOAT32 and same_shape(each.shape, wanted) for each in steps] == [True, True]
-            self.require(self.block > 0 and fits, f"needs a scale and a zero for each {self.block} terms", inputs)
-        else:
-            self.require(not steps, "takes no scales for floats", inputs)
+        wanted = (a.shape[-1] + self.block - 1) // max(self.block, 1), shape[-1]
+        fits = [each.dtype == FLOAT32 and same_shape(each.shape, wanted) for each in steps] == [True, True]
+        self.require(self.block > 0 and fits, f"needs a scale and a zero for each {self.block} terms", inputs)
         return [ValueType(FLOAT32, shape)]
 
     def decoded(self, terms: Dim, codes: Tensor, *steps: Tensor) -> Tensor:
-        if not steps:
-            return widened(codes, self.coding)
         blocks = apply(DIVIDE, arange(terms), scalar(self.block, INT64))
         whole = nibbles(codes.T).T[: typical(terms)] if self.coding == "uint4" else codes
         return dequantized(whole, *(take(each, blocks, 0) for each in steps))
 
     def gradient(self, back: Backward) -> Gradients:
-        a, *factor = back.inputs
-        self.require(not any(back.wanted[1:]), "has a gradient for its first input only", [x.type for x in factor])
-        return [back.grad @ self.decoded(a.shape[-1], *factor).T]
+        return _first_gradient(CodedMatmulGrad(self, back.inputs[0].shape[-1]), back)
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        attrs = CODINGS.index(self.coding), self.block
-        return self.product_call("coded_matmul", inputs, outputs[0], attrs, [(WHOLE, "n")] * (len(inputs) - 2))
+        attrs = CODINGS.index(self.coding), self.block, 0
+        return self.product_call("coded_matmul", inputs, outputs[0], attrs, [(WHOLE, "n")] * 2)
+
+
+@dataclass(frozen=True)
+class CodedMatmulGrad(_RowsByMatrix):
+    """The product with the transpose of the matrix that `forward` reads, which has so many `terms`."""
+
+    forward: CodedMatmul
+    terms: Dim
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        return [ValueType(FLOAT32, (*inputs[0].shape[:-1], self.terms))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return _first_gradient(self.forward, back)
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        attrs = CODINGS.index(self.forward.coding), self.forward.block, 1
+        call = self.product_call("coded_matmul", inputs, outputs[0], attrs, ())
+        return call._replace(axes=["mn", *[(WHOLE, "n")] * 3, ("m", WHOLE)], period=_native.SUM_BLOCK)
+
+
+def _first_gradient(transposed: Primitive, back: Backward) -> Gradients:
+    factor = back.inputs[1:]
+    if any(back.wanted[1:]):
+        raise InputError(f"a product by codes has no gradient for its {', '.join(str(x.type) for x in factor)}")
+    return [apply(transposed, back.grad, *factor)]

@@ -1,4 +1,4 @@
-"""Kernel calls that read 16-bit floats as they are stored, and widen them in registers. No bit changes."""
+"""Floats that are kept as 16 bits: widening and rounding them, and the kernel calls that read them as they are."""
 
 from __future__ import annotations
 
@@ -6,15 +6,49 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from holdall import _native
-from holdall.ir.encodings import ENCODINGS
+from holdall.ir.encodings import ENCODINGS, HALF_BITS
 from holdall.ir.layout import Layout
-from holdall.ir.primitive import KernelCall, Primitive
+from holdall.ir.primitive import Backward, Gradients, KernelCall, Primitive
 from holdall.ir.sizes import Dim, typical
-from holdall.ir.types import FLOAT32, INT32, DType
-from holdall.ops.pointwise import Cast, Mapped
+from holdall.ir.types import FLOAT32, INT32, DType, ValueType
+from holdall.ops.interpreter import apply
+from holdall.ops.pointwise import BITWISE_AND, Bitcast, Cast, Mapped
 from holdall.ops.products import Matmul
+from holdall.ops.tensor import Tensor
 
 _INSTRUCTION_WORDS = 5
+DROPPED = 1 << 16  # How many float32 numbers share the upper bits that bfloat16 keeps.
+
+
+@dataclass(frozen=True)
+class Widen(Mapped):
+    """The float32 numbers that uint16 bits encode. A compiled run leaves that to each of their readers."""
+
+    encoding: str
+
+    def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
+        self.require(inputs[0].dtype == HALF_BITS and self.encoding in ENCODINGS, "needs the bits of halves", inputs)
+        return [ValueType(FLOAT32, inputs[0].shape)]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return []
+
+    def program(self, inputs: int, outputs: Sequence[DType]) -> list[Dim]:
+        return [2, *_instructions(self.encoding, 0, 1), 2]
+
+
+def widened(bits: Tensor, encoding: str) -> Tensor:
+    return apply(Widen(encoding), bits)
+
+
+def rounded_at_random(x: Tensor, noise: Tensor) -> Tensor:
+    """The bits of one of the two bfloat16 numbers around `x`, which is right on average.
+
+    The low 16 bits of the int32 `noise` must be uniform. A number that bfloat16 holds stays as it is.
+    """
+    upper = BITWISE_AND(apply(Bitcast(INT32), x) + BITWISE_AND(noise, DROPPED - 1), -DROPPED)
+    shifted = upper.astype(FLOAT32) * (1 / DROPPED)  # This is exact, and much faster than dividing integers.
+    return shifted.astype(INT32).astype(HALF_BITS)
 
 
 def _instructions(encoding: str, bits: int, first_result: int) -> list[Dim]:

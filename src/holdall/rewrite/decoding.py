@@ -1,4 +1,4 @@
-"""Has products and lookups read a compressed weight as it is, so that it is never decoded whole. No bit changes."""
+"""Has products and lookups read a quantised weight as it is, so that it is never decoded whole. No bit changes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from holdall import ops
 from holdall.ir.graph import Node, Value
 from holdall.ir.sizes import typical
-from holdall.ir.types import FLOAT32, INT32
-from holdall.ops.compressed import BYTES, CodedMatmul, Widen, dequantized, widened
+from holdall.ir.types import FLOAT32
+from holdall.ops.compressed import BYTES, CodedMatmul, dequantized
 from holdall.ops.indexing import Take
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import MULTIPLY, SUBTRACT, Cast
@@ -20,11 +20,11 @@ from holdall.rewrite.matching import Copier, operands, origin, viewed
 
 
 class _Coded(NamedTuple):
-    """A compressed weight. `steps` are the scales and zero points of integer codes, with the rank of the codes."""
+    """A quantised weight. `steps` are its scales and zero points, with the rank of the codes."""
 
     coding: str
     codes: Tensor
-    steps: tuple[Tensor, ...] = ()
+    steps: tuple[Tensor, ...]
 
 
 def read_codes(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tensor] | None:
@@ -41,8 +41,6 @@ def _coded(value: Value, copy: Copier) -> _Coded | None:
         case Transpose(axes), (x,) if coded := _coded(x, copy):
             codes, *steps = (ops.transpose(each, axes) for each in (coded.codes, *coded.steps))
             return _Coded(coded.coding, codes, tuple(steps))
-        case Widen(coding), (x,) if (bits := _stored(operands(x, Cast(INT32)))) and bits.type.dtype == "uint16":
-            return _Coded(coding, copy(bits))
     scaled, *scales = operands(value, MULTIPLY) or (value,)
     whole, *zeros = operands(scaled, SUBTRACT) or (scaled,)
     stored = _stored(operands(whole, Cast(FLOAT32)))
@@ -61,13 +59,11 @@ def _stored(inputs: tuple[Value, ...]) -> Value | None:
 
 def _product(a: Tensor, coded: _Coded) -> Tensor:
     terms, columns = map(typical, coded.codes.shape)
-    blocks = max((typical(each.shape[0]) for each in coded.steps), default=1)
+    blocks = max(typical(each.shape[0]) for each in coded.steps)
     steps = (ops.broadcast_to(each, (blocks, columns)) for each in coded.steps)
     return apply(CodedMatmul(coded.coding, terms // blocks), a, coded.codes, *steps)
 
 
 def _rows(coded: _Coded, indices: Tensor) -> Tensor:
     codes = ops.take(coded.codes, indices, 0)
-    if not coded.steps:
-        return widened(codes, coded.coding)
     return dequantized(codes, *(each[0] if each.shape[0] == 1 else ops.take(each, indices, 0) for each in coded.steps))

@@ -120,6 +120,7 @@ def test_half_weights_give_the_bits_of_their_float32_values(tmp_path, dtype):
     model = loaded(tmp_path / "half", file)
     assert_close(run(model, FEED), expected, 0)
     assert_stays_compressed(model, 0.51)
+    assert model.weights["up_half"].tobytes() == halves["up"].astype("f4").tobytes() and not trainable(model)
     assert_keeps_its_bits(model, FEED, tmp_path)
 
 
@@ -140,3 +141,17 @@ def test_gradients_pass_through_a_four_bit_product(tmp_path):
     once.step(batch)
     moved = sum(((once.model.weights[name] - model.weights[name]) ** 2).sum() for name in trainable(model))
     assert before - after == pytest.approx(moved / 1e-3, rel=0.05)
+
+
+@pytest.mark.parametrize(("quantize", "options"), [(blockwise, {"is_symmetric": False}), (blockwise, {"bits": 8})])
+def test_gradients_read_the_codes_as_they_are(tmp_path, spill_dir, quantize, options):
+    model, _ = quantized(tmp_path, build(TEXT, **WEIGHTS), quantize, FEED, **options)
+    model.with_graph(model.graph).save(tmp_path / "decoded.onnx")  # There, a plain product reads the decoded matrix.
+    batch, tuned = {**FEED, "labels": np.zeros((3, 5, WIDTH), "f4")}, []
+    for each, budget in (ha.load(tmp_path / "decoded.onnx"), None), (model, "min"), (model, None):
+        trainer = ha.Trainer(each, "mse", ha.optim.SGD(lr=1.0), threads=1, budget=budget, spill_dir=spill_dir)
+        trainer.step(batch)
+        tuned.append({name: trainer.model.weights[name].tobytes() for name in ("table", "bias")})
+    assert tuned[0] == tuned[1] == tuned[2] and tuned[0]["table"] != WEIGHTS["table"].tobytes()
+    plan = trainer.plan({name: each.shape for name, each in batch.items()})
+    assert not [each.name for each in plan.buffers if each.size == MATRIX_BYTES]

@@ -14,7 +14,7 @@ from holdall.ir.graph import Node, Value
 from holdall.ir.primitive import Primitive
 from holdall.ir.sizes import Shape, Size
 from holdall.ops.attention import Attention
-from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
+from holdall.ops.compressed import CodedMatmul, IntegerMatmul
 from holdall.ops.creation import Iota, Scalar
 from holdall.ops.indexing import ScatterAdd, Take
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
@@ -25,6 +25,7 @@ from holdall.ops.rotary import Rotate
 from holdall.ops.selection import Scatter, TopK
 from holdall.ops.slicing import Concatenate, Embed, Slice, Split
 from holdall.ops.views import Broadcast, Reshape, StopGradient, Transpose
+from holdall.ops.widening import Widen
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
 
 
@@ -129,8 +130,8 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return "normalize", {"eps": _real(eps), "centered": bool(centered)}
         case Matmul(batch, _, terms):
             return "matmul", {"batch": batch, "terms": terms}
-        case Widen(coding):
-            return "widen", {"coding": coding}
+        case Widen(encoding):
+            return "widen_halves", {"coding": encoding}
         case IntegerMatmul():
             return "integer_matmul", {}
         case CodedMatmul(coding, block):

@@ -19,8 +19,8 @@ from holdall.ir import sizes
 from holdall.ir.graph import Graph
 from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.sizes import Shape
-from holdall.ir.types import ValueType
-from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weight
+from holdall.ir.types import FLOAT32, ValueType
+from holdall.ir.weights import HeldWeight, OpenFile, Weight
 from holdall.ops.functional import RANDOM_KEY
 from holdall.ops.tensor import DTYPES
 
@@ -35,7 +35,8 @@ class HoldModel:
             if hold.FORMAT_KEY not in notes:
                 way_out = "name its folder if that has a config.json, or else export the model to ONNX"
                 raise self._error(f"is a safetensors file with weights but no graph; {way_out}")
-            self._require_version("format", json.loads(notes[hold.FORMAT_KEY]), hold.FORMAT_VERSION)
+            self._format = json.loads(notes[hold.FORMAT_KEY])
+            self._require_version("format", self._format, hold.FORMAT_VERSION)
             self._graph_text, self._training_text = notes[hold.GRAPH_KEY], notes.get(hold.TRAINING_KEY, "")
             layouts = json.loads(notes[hold.LAYOUTS_KEY])
             tensors = {key: self._tensor(key, entry, layouts[key]) for key, entry in entries.items()}
@@ -106,7 +107,8 @@ class HoldModel:
     def _tensor(self, key: str, entry: safetensors.Entry, layout: Any) -> Weight:
         if layout != hold.PLAIN_LAYOUT and layout not in hold.PANEL_LAYOUTS:
             raise self._error(f"stores {key!r} in the layout {layout!r}, which is unknown here; upgrade Holdall")
-        if entry.dtype is None or entry.dtype not in DTYPES:
+        is_half = entry.code in safetensors.ENCODINGS and self._format >= hold.FIRST_WITH_HALVES
+        if entry.dtype is None or not (is_half or entry.dtype in DTYPES):
             raise self._error(f"stores {key!r} as {entry.code!r}, which Holdall does not support")
         value_type = checked(ValueType(entry.dtype, entry.shape))
         if layout != hold.PLAIN_LAYOUT:
@@ -114,5 +116,5 @@ class HoldModel:
                 raise ValueError(f"{key!r} is {value_type}, which no tensor in the layout {layout!r} can be")
             return PanelWeight(self.file, entry.offset, panels)
         if value_type.nbytes == 0:
-            return HeldWeight(np.empty(entry.shape, entry.dtype))
-        return FileWeight(self.file, entry.offset, value_type)
+            return HeldWeight(np.empty(entry.shape, FLOAT32 if is_half else entry.dtype))
+        return safetensors.weight_at(self.file, entry)

@@ -12,12 +12,13 @@ from typing import Any
 from holdall import ops
 from holdall.base.errors import InputError
 from holdall.formats.hold.sizes import decoded_size
+from holdall.ir.encodings import ENCODINGS, HALF_BITS
 from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape, at_least
-from holdall.ir.types import BOOL, INT32, INT64, DType, ValueType
+from holdall.ir.types import BOOL, FLOAT32, INT32, INT64, DType, ValueType
 from holdall.ops import pointwise
 from holdall.ops.attention import HIDDEN, Attention, Spans
-from holdall.ops.compressed import CodedMatmul, IntegerMatmul, Widen
+from holdall.ops.compressed import CodedMatmul, IntegerMatmul
 from holdall.ops.creation import Iota
 from holdall.ops.functional import checked_probability
 from holdall.ops.indexing import Take, scatter_add, take_rows
@@ -31,7 +32,9 @@ from holdall.ops.selection import UPDATES, TopK, scatter
 from holdall.ops.slicing import Concatenate, Embed, Slice, Split
 from holdall.ops.tensor import DTYPES, Tensor
 from holdall.ops.views import Broadcast, Reshape, StopGradient, Transpose
+from holdall.ops.widening import widened
 from holdall.ops.windows import Conv, ConvInputGrad, Pool, Window
+from holdall.rewrite.matching import operands
 
 CONSTANT = "constant"  # Its numbers are a tensor of the file, so the reader and the writer see to it.
 STAGE_OPERATORS = ("measure", "cond", "loop")  # They hold graphs or name sizes, so `control.py` sees to them.
@@ -202,7 +205,19 @@ def _matmul(given: Attributes, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _coded_matmul(given: Attributes, a: Tensor, codes: Tensor, *steps: Tensor) -> Tensor:
-    return apply(CodedMatmul(given.take("coding", str), given.integer("block")), a, codes, *steps)
+    coding, block = given.take("coding", str), given.integer("block")
+    if coding in ENCODINGS:
+        require(not steps and codes.ndim == 2 and a.dtype == FLOAT32, "it multiplies float32 by a matrix of halves")
+        return a @ widened(codes, coding)
+    return apply(CodedMatmul(coding, block), a, codes, *steps)
+
+
+def _widen(given: Attributes, bits: Tensor) -> Tensor:
+    """Looks through the cast that made the int32, so that products read a weight's bits where they lie."""
+    require(bits.dtype == INT32, "it needs a half's bits as int32")
+    [source] = operands(bits.value, Cast(INT32)) or [bits.value]
+    halves = Tensor(source) if source.type.dtype == HALF_BITS else bits.astype(HALF_BITS)
+    return widened(halves, given.take("coding", str))
 
 
 def _conv_transpose(given: Attributes, x: Tensor, weight: Tensor) -> Tensor:
@@ -276,7 +291,7 @@ _FIRST_BUILDERS: dict[str, Builder] = {
     "softmax_statistics": _softmax_statistics,
     "normalize": lambda given, x: apply_all(Normalize(given.real("eps"), given.flag("centered")), _with_rows(x)),
     "matmul": _matmul,
-    "widen": lambda given, bits: apply(Widen(given.take("coding", str)), bits),
+    "widen": _widen,
     "integer_matmul": lambda given, a, b, a_zero, b_zeros: apply(IntegerMatmul(), a, b, a_zero, b_zeros),
     "coded_matmul": _coded_matmul,
     "attention": _attention,
@@ -297,6 +312,7 @@ _SECOND_BUILDERS: dict[str, Builder] = {
 _THIRD_BUILDERS: dict[str, Builder] = {
     "positional_attention": _positional_attention,
     "rotate": _rotate,
+    "widen_halves": lambda given, bits: widened(bits, given.take("coding", str)),
 }
 _VOCABULARIES = (_FIRST_BUILDERS, _SECOND_BUILDERS, _THIRD_BUILDERS)  # What each version added, from 1 on.
 VOCABULARY_VERSION = len(_VOCABULARIES)

@@ -63,8 +63,9 @@ def hold_writer(
     tensors = dict(sorted(describer.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
     panels = describer.panels()
     layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()}
+    has_halves = any(safetensors.CODES[each.type.dtype] in safetensors.ENCODINGS for each in tensors.values())
     notes = {
-        hold.FORMAT_KEY: _json(hold.FORMAT_VERSION),
+        hold.FORMAT_KEY: _json(hold.FIRST_WITH_HALVES if has_halves else 1),
         **described,
         hold.LAYOUTS_KEY: _json(dict.fromkeys(tensors, hold.PLAIN_LAYOUT) | layouts),
         hold.METADATA_KEY: _json(dict(metadata)),
@@ -88,7 +89,7 @@ class _Describer:
 
     def _tensor(self, name: str, weight: Weight) -> str:
         key = self._unique(name)
-        self.tensors[key] = weight
+        self.tensors[key] = safetensors.as_stored(weight)
         return key
 
     def described(self, graph: Graph, weights: Weights) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from holdall import _native, ops
 from holdall.base.errors import InputError
 from holdall.control.primitives import Unbuilt
 from holdall.control.tracing import Inner, Site, Tracer
-from holdall.formats.onnx.compressed import NIBBLES, decoded
+from holdall.formats.onnx.compressed import NIBBLES, as_parameter, decoded
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.folding import SMALL, Folder, is_known, known, with_numbers
 from holdall.formats.onnx.halves import declared_as, half_code, read_by, typed_results
@@ -189,7 +189,7 @@ class Importer:
                 self._copies[key] = np.array(weight.array())
             stored = literal(self._copies[key])
         elif is_large or (TRAINABLE_KEY in as_dict(tensor.metadata_props) and not isinstance(self.builder, Inner)):
-            stored = self._parameter(name, weight, trainable=False)
+            stored = self._parameter(name, as_parameter(weight, tensor), trainable=False)
         else:
             stored = known(elements(weight, 0, SMALL).reshape([*map(typical, shape)]), dtype)
         with self.builder.named(f"{name}/decoded"):

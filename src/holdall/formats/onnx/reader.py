@@ -14,6 +14,7 @@ import numpy as np
 
 from holdall import _native
 from holdall.base.errors import InputError
+from holdall.formats.onnx.compressed import as_initializer
 from holdall.formats.onnx.factors import fold_transposes, unfold_transposes, unmark
 from holdall.formats.onnx.file import OnnxFile
 from holdall.formats.onnx.hoisting import hoist_weights
@@ -144,7 +145,7 @@ class OnnxModel:
         for tensor in model.graph.initializer:
             holds = self.trained.get(tensor.name) or Trained(tensor.name, tensor.name)
             if holds.parameter in self.weights:
-                writer.attach(tensor, Payload(store[holds.parameter], holds.transposed))
+                writer.attach(tensor, Payload(as_initializer(store[holds.parameter], tensor), holds.transposed))
             unmark(tensor)
         return fold_transposes(writer)
 

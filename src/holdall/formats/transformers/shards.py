@@ -11,11 +11,9 @@ from holdall.formats.metadata import Metadata
 from holdall.formats.transformers.companions import WEIGHT_INDEX, WEIGHTS
 from holdall.io import safetensors
 from holdall.io.file_signatures import what_it_is
-from holdall.ir.encodings import BFLOAT16, FLOAT16, HALF_BITS, EncodedWeight, stored_form
-from holdall.ir.types import ValueType
-from holdall.ir.weights import FileWeight, OpenFile, Weight, open_model_file
+from holdall.ir.encodings import stored_form
+from holdall.ir.weights import OpenFile, Weight, open_model_file
 
-_ENCODINGS = {"BF16": BFLOAT16, "F16": FLOAT16}
 _AGAIN = "fetch or copy the folder again"
 
 
@@ -72,9 +70,7 @@ def _tensors(file: OpenFile) -> dict[str, Weight]:
 
 
 def _weight(file: OpenFile, name: str, entry: safetensors.Entry) -> Weight:
-    if entry.code in _ENCODINGS:
-        return EncodedWeight(FileWeight(file, entry.offset, ValueType(HALF_BITS, entry.shape)), _ENCODINGS[entry.code])
     if entry.dtype is None:
         way_out = "name a copy in float32, float16 or bfloat16"
         raise ModelError(f"{file.path!r} stores {name[:200]!r} as {str(entry.code)[:20]}; {way_out}")
-    return FileWeight(file, entry.offset, ValueType(entry.dtype, entry.shape))
+    return safetensors.weight_at(file, entry)
