@@ -82,6 +82,8 @@ if __name__ == "__main__":
     found = {
         "free": trained(own),
         "mixed": trained(own, **[{"budget": "min"}, {"optimize": False}, {"budget": "2MiB"}][own]),
+        "narrow": trained(own, dtype="bfloat16"),
+        "narrow and mixed": trained(own, dtype="bfloat16", budget=["min", None, "2MiB"][own]),
         "clipped": trained(own, clip_norm=0.1),
         "clipped and small": trained(own, clip_norm=0.1, budget="min", spill=own > 0),
         "errors": after_errors(own),

@@ -39,7 +39,7 @@ def test_ragged_batches_give_the_losses_of_one_padded_batch(found, name, options
 
 
 def test_the_bits_are_the_same_on_each_rank_whatever_its_plan(found):
-    for names in (("free", "mixed"), ("clipped", "clipped and small")):
+    for names in (("free", "mixed"), ("clipped", "clipped and small"), ("narrow", "narrow and mixed")):
         assert all(each[name] == found[0][names[0]] for each in found for name in names)
 
 

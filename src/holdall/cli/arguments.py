@@ -15,6 +15,7 @@ from holdall.jobs.settings import DEFAULT_BATCH_SIZE, NEW_TOKENS
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.head import POOLS
 from holdall.train.losses import NAMED_LOSSES
+from holdall.train.rounding import DEFAULT_DTYPE, DTYPES
 
 DEMO_STEPS = 150
 
@@ -126,6 +127,7 @@ def _add_memory_flags(parser: argparse.ArgumentParser, budget: str = "auto") -> 
 def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, type=str.lower, help=f"default: {DEFAULT_OPTIMIZER}")
+    parser.add_argument("--dtype", choices=DTYPES, help=f"how trained weights are kept (default: {DEFAULT_DTYPE})")
     parser.add_argument("--weight-decay", type=float, metavar="X", help="default: 0.01 for adamw, and otherwise 0")
     parser.add_argument("--clip-norm", type=float, metavar="X", help="the most that the gradients' norm may be")
     add = parser.add_argument_group("what is trained").add_argument

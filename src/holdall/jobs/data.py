@@ -25,6 +25,7 @@ from holdall.description.signature import LABELS
 from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
 from holdall.io.spool import Spool
+from holdall.ir.encodings import moved_to, stored_form
 from holdall.ir.types import TensorType, show_types
 from holdall.ir.weights import FileWeight
 from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Reading, Resources
@@ -50,7 +51,7 @@ def open_model(model: ModelName, tokenizer: str | os.PathLike[str] | None, resou
 
 def _streamable(model: Model, resources: Resources) -> Model:
     """The model with the weights that a training left written to a file, to be streamed, if memory is short."""
-    tuned = {name: weight for name, weight in model.store.items() if type(weight) in (Merged, Snapshot)}
+    tuned = {name: x for name, weight in model.store.items() if type(x := stored_form(weight)) in (Merged, Snapshot)}
     nbytes = sum(weight.nbytes for weight in tuned.values())
     if not tuned or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
         return model
@@ -60,7 +61,9 @@ def _streamable(model: Model, resources: Resources) -> Model:
         offsets[name] = spool.nbytes
         for chunk in weight.chunks():
             spool.append(bytes(chunk))
-    written = {name: FileWeight(spool.file, offsets[name], weight.type) for name, weight in tuned.items()}
+    written = {
+        name: moved_to(model.store[name], FileWeight(spool.file, offsets[name], x.type)) for name, x in tuned.items()
+    }
     return replace(model, store={**model.store, **written})
 
 

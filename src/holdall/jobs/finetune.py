@@ -69,6 +69,7 @@ def finetune(
     schedule: str = "constant",
     clip_norm: float | None = None,
     weight_decay: float | None = None,
+    dtype: str | None = None,
     batch_size: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,

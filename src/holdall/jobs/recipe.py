@@ -18,6 +18,7 @@ from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.train.head import NO_POOL
 from holdall.train.losses import NAMED_LOSSES
 from holdall.train.names import Patterns
+from holdall.train.rounding import DTYPES
 from holdall.train.trainer import FINE_TUNING_RATE, Trainer
 from holdall.train.training import Training
 
@@ -25,7 +26,7 @@ OPTIMIZERS = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "adamw8bit": AdamW8bit}
 DEFAULT_OPTIMIZER, DEFAULT_EPOCHS = "adamw", 3
 _AS_FOR_TRAINER = (
     *("classes", "pool", "freeze", "train_only", "lora", "lora_alpha", "lora_dropout"),
-    *("warmup", "schedule", "clip_norm", "weight_decay", "seed"),
+    *("warmup", "schedule", "clip_norm", "weight_decay", "dtype", "seed"),
 )
 
 
@@ -47,6 +48,7 @@ class Recipe(Settings):
     schedule: str = "constant"
     clip_norm: float | None = None
     weight_decay: float | None = None
+    dtype: str | None = None
     steps: int | None = None
     epochs: int | None = None
     shuffle: bool = True
@@ -55,6 +57,7 @@ class Recipe(Settings):
     def __post_init__(self) -> None:
         self._check_counts("steps", "epochs")
         self.seed = checked_seed(self.seed)
+        require_choice("dtype", self.dtype, DTYPES)
         require_choice("loss", self.loss, NAMED_LOSSES)
         if self.steps and self.epochs:
             raise InputError("steps and epochs both say how long to train; give one of them")

@@ -57,6 +57,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     yield f"loss {batches.examples.loss}"
     yield f"optimizer {type(optimizer).__name__.lower()}"
     yield f"{recipe.schedule} lr {optimizer.lr:g}" + f" after {counted(warmup, 'step')} of warm-up" * bool(warmup)
+    if recipe.dtype is not None:
+        yield f"weights in {recipe.dtype}"
     if recipe.weight_decay is not None:
         yield f"weight decay {recipe.weight_decay:g}"
     if recipe.clip_norm is not None:

@@ -86,9 +86,9 @@ class Session(ForkAware):
         self._emptied: tuple[tuple[str, ...], Compiler | Staged] | None = None
         self._team = new_team(self._settings.workers)
         disk = new_disk(self._settings.direct_io, self._budget if isinstance(self._budget, int) else 0)
-        self._state: State | None = State(store, graph.updates, self.spill_folder, disk, self._settings.direct_io)
+        self._state: State | None = State(graph, store, self.spill_folder, disk, self._settings.direct_io)
         self._lock = self._state.lock
-        first_phase = partial(self._compiled, graph, store)
+        first_phase = partial(self._compiled, graph, self._state.current)
         if like and like._settings._replace(workers=self._settings.workers) == self._settings:
             self._compiler: Compiler | Staged = like._compiler.with_settings(self._settings)
         elif (

@@ -13,7 +13,8 @@ import numpy as np
 from holdall import _native
 from holdall.base.errors import HoldallError, ModelError
 from holdall.compiler.encoding import External
-from holdall.ir.encodings import stored_form
+from holdall.ir.encodings import EncodedWeight, encoded, stored_form
+from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.plan.problem import Home, aligned
@@ -78,16 +79,24 @@ class Snapshot(Weight):
 
 
 class State(Mapping[str, Weight], ForkAware):
-    """The weights of one session, which it moves to where each plan wants them. A lookup gives a snapshot."""
+    """The weights of one session, which it moves to where each plan wants them. A lookup gives a snapshot.
 
-    def __init__(
-        self, store: Weights, changing: Iterable[str], folder: Path, disk: _native.Disk, direct_io: bool
-    ) -> None:
+    An encoded weight that changes is widened when it first moves, unless the graph takes and updates its bits. Then
+    `current` has those, and all else sees the encoded weight.
+    """
+
+    def __init__(self, graph: Graph, store: Weights, folder: Path, disk: _native.Disk, direct_io: bool) -> None:
         self.lock = Lock()
-        self.current = dict(store)
+        self._encodings = {
+            name: weight.encoding
+            for name in graph.updates
+            if isinstance(weight := store[name], EncodedWeight)
+            and graph.parameters[name].value.type == weight.stored.type
+        }
+        self.current = self._as_kept(store)
         self.folder, self.disk, self._direct_io = folder, disk, direct_io
         self.torn = False
-        self.changing = set(changing)
+        self.changing = set(graph.updates)
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
         self._direct_files: dict[OpenFile, OpenFile] = {}
@@ -114,7 +123,19 @@ class State(Mapping[str, Weight], ForkAware):
         with self.lock:
             if name not in self.changing:
                 return self.current[name]
-            return self._snapshots.get(name) or self._snapshots.setdefault(name, Snapshot(self, name))
+            snapshot = self._snapshots.get(name) or self._snapshots.setdefault(name, Snapshot(self, name))
+            return self._as_seen(name, snapshot)
+
+    def _as_kept(self, weights: Weights) -> dict[str, Weight]:
+        bits = {name: encoded(weights[name], x).stored for name, x in self._encodings.items() if name in weights}
+        return {**weights, **bits}
+
+    def _as_seen(self, name: str, kept: Weight) -> Weight:
+        return EncodedWeight(kept, self._encodings[name]) if name in self._encodings else kept
+
+    def seen_with(self, moved: Weights) -> dict[str, Weight]:
+        """All the weights, were some of `current` elsewhere."""
+        return {name: self._as_seen(name, moved.get(name, each)) for name, each in self.current.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.current)
@@ -145,7 +166,7 @@ class State(Mapping[str, Weight], ForkAware):
         """Gives new numbers to all the weights that change."""
         with self.lock:
             self.detach_snapshots(spill=spill)
-            self.current.update(weights)
+            self.current.update(self._as_kept(weights))
             self.torn = False
 
     def in_place(self) -> dict[str, Weight]:
@@ -153,7 +174,7 @@ class State(Mapping[str, Weight], ForkAware):
         with self.lock:
             spilled = {name: weight for name, weight in self.intact().items() if isinstance(weight, Spilled)}
             files = {file: OpenFile(f"/dev/fd/{file.descriptor}") for file in {each.file for each in spilled.values()}}
-            return self.current | {name: FileWeight(files[x.file], x.offset, x.type) for name, x in spilled.items()}
+            return self.seen_with({name: FileWeight(files[x.file], x.offset, x.type) for name, x in spilled.items()})
 
     def _new_file(self) -> SpillFile:
         return SpillFile(self.folder, self.disk, self._direct_io)

@@ -20,7 +20,7 @@ from holdall.io.atomic import atomic_write, remove_abandoned, require_room
 from holdall.io.finite import first_not_finite, require_finite_weights
 from holdall.io.locks import try_lock
 from holdall.io.payloads import elements
-from holdall.ir.encodings import stored_form
+from holdall.ir.encodings import EncodedWeight, stored_form
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.train.step import STEP_COUNT
@@ -28,12 +28,13 @@ from holdall.train.step import STEP_COUNT
 Folder: TypeAlias = str | os.PathLike[str]
 
 NAMES = FILE_NAME, LOCK_NAME = "checkpoint.safetensors", "lock"
-VERSION = 1
+VERSIONS = _PLAIN, _WITH_HALVES = 1, 2  # A file states the first that will do.
 _NOTES_KEY = "holdall.checkpoint"
 _CHECKSUM, _CHECKSUM_TYPE = "checkpoint/crc32", np.dtype("<u4")  # The last tensor. It covers all bytes before it.
 _START_AGAIN = "name another folder, or delete this one to start again"
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _IDENTITY = {"model": "another model", "data": "other data, or another batch size or order of it"}
+_UNSTATED = {"dtype": "float32"}  # What a checkpoint that is older than a setting was made with.
 
 
 class Checkpoint(NamedTuple):
@@ -46,8 +47,10 @@ class Checkpoint(NamedTuple):
 
     def _writer(self) -> safetensors.WeightWriter:
         """The writer of the checkpoint's file, with zeros in place of the checksum."""
-        described = json.dumps({"version": VERSION, "identity": self.identity, "notes": self.notes})
-        weights = {**safetensors.widest_first(self.weights), _CHECKSUM: ZeroWeight(ValueType(_CHECKSUM_TYPE, ()))}
+        version = _WITH_HALVES if any(isinstance(each, EncodedWeight) for each in self.weights.values()) else _PLAIN
+        described = json.dumps({"version": version, "identity": self.identity, "notes": self.notes})
+        stored = {name: safetensors.as_stored(each) for name, each in self.weights.items()}
+        weights = {**safetensors.widest_first(stored), _CHECKSUM: ZeroWeight(ValueType(_CHECKSUM_TYPE, ()))}
         return safetensors.WeightWriter(weights, {_NOTES_KEY: described})
 
     @property
@@ -76,7 +79,7 @@ class Checkpoint(NamedTuple):
 
     def require_identity(self, identity: Mapping[str, object], folder: Folder) -> None:
         for key, own in identity.items():
-            if (saved := self.identity.get(key)) != own:
+            if (saved := self.identity.get(key, _UNSTATED.get(key))) != own:
                 made_with = _IDENTITY.get(key, f"{key} {saved}, not {own}")
                 if key == "model" and (revision := self.notes.get("revision")):
                     made_with += f", which came from the hub's revision {revision} (owner/name@{revision})"
@@ -127,15 +130,15 @@ def _parsed(file: OpenFile) -> Checkpoint:
         raise ValueError("it has no header")
     metadata, entries = safetensors.read_header(file)
     described = json.loads(metadata[_NOTES_KEY])
-    if described["version"] != VERSION:
+    if described["version"] not in VERSIONS:
         raise ModelError(
-            f"{file.path!r} is a checkpoint of version {described['version']}, but this Holdall reads {VERSION}; "
-            "resume with the Holdall that wrote it"
+            f"{file.path!r} is a checkpoint of version {described['version']}, but this Holdall reads up to "
+            f"{VERSIONS[-1]}; resume with the Holdall that wrote it"
         )
     end = entries.pop(_CHECKSUM).offset
     if os.pread(file.descriptor, 5, end) != np.array(_checksum([_bytes_of(file, end)]), _CHECKSUM_TYPE).tobytes():
         raise ValueError("its checksum is wrong")
-    weights = {name: FileWeight(file, x.offset, ValueType(np.dtype(x.dtype), x.shape)) for name, x in entries.items()}
+    weights = {name: safetensors.weight_at(file, entry) for name, entry in entries.items()}
     return Checkpoint(weights, dict(described["identity"]), dict(described["notes"]))
 
 

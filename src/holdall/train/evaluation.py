@@ -17,6 +17,7 @@ from holdall.api.model import Model
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import format_size
 from holdall.description.signature import LABELS
+from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph, Node
 from holdall.ir.types import Array
 from holdall.ir.weights import FileWeight, OpenFile, Weights, ZeroWeight
@@ -94,7 +95,7 @@ class Evaluator:
         if self._session is None or targets != self._targets:
             self.close()
             weights = self._weights.in_place() if isinstance(self._weights, State) else self._weights
-            in_memory = [name for name, weight in weights.items() if isinstance(weight, InMemory)]
+            in_memory = [name for name, weight in weights.items() if isinstance(stored_form(weight), InMemory)]
             self._idle_bytes = _idle_bytes(self._model, weights, in_memory)
             self._session = _open_session(
                 self._model, self._objective, targets, weights, self._options, self._idle_bytes
@@ -113,8 +114,9 @@ def evaluation_budget(
 ) -> int:
     """A budget in which every evaluation of these batches will work: `wanted_bytes`, or else more. It runs nothing."""
     nowhere = OpenFile(os.devnull)
-    weights, types = dict(state.current), {name: state.current[name].type for name in state.changing}
-    weights.update({name: FileWeight(nowhere, 0, x) if options.spill else ZeroWeight(x) for name, x in types.items()})
+    types = {name: state.current[name].type for name in state.changing}
+    moved = {name: FileWeight(nowhere, 0, x) if options.spill else ZeroWeight(x) for name, x in types.items()}
+    weights = state.seen_with(moved)
     idle_bytes = _idle_bytes(model, weights, () if options.spill else types)
     with closing(_open_session(model, objective, objective.targets({}), weights, options, 0)) as session:
         while True:
@@ -136,7 +138,7 @@ def predicting_session(model: Model, objective: NamedObjective, options: Options
 
 def _idle_bytes(model: Model, weights: Weights, in_memory: Iterable[str]) -> int:
     """What the trainer has in memory and the plan does not count: the optimizer's state, and the ends of pages."""
-    sizes = ((weights[name].nbytes, name in model.graph.parameters) for name in in_memory)
+    sizes = ((stored_form(weights[name]).nbytes, name in model.graph.parameters) for name in in_memory)
     return sum(aligned(nbytes, mmap.PAGESIZE) - nbytes * is_read for nbytes, is_read in sizes)
 
 

@@ -11,10 +11,11 @@ from holdall import ops
 from holdall.api.model import Model, bound_graph
 from holdall.autodiff import gradients
 from holdall.base.errors import InputError
+from holdall.ir.encodings import BFLOAT16
 from holdall.ir.graph import Graph
 from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Shape, product, symbol
-from holdall.ir.types import FLOAT64, INT64, ValueType, show_shape
+from holdall.ir.types import FLOAT32, FLOAT64, INT64, ValueType, show_shape
 from holdall.ir.weights import HeldWeight, Weight, ZeroWeight
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.faults import GRADIENT_NORM, OPERANDS
@@ -22,11 +23,13 @@ from holdall.ops.normalization import require_finite
 from holdall.ops.tensor import Tensor, as_tensor
 from holdall.optim import Optimizer
 from holdall.optim.base import Coefficients
+from holdall.rewrite.bits import taking_bits
 from holdall.rewrite.config import RewriterConfig
 from holdall.rewrite.passes import optimized
 from holdall.runtime.feeds import Shapes
 from holdall.train.losses import LossFunction
 from holdall.train.operands import first_operands
+from holdall.train.rounding import Rounding
 
 LOSS = "loss"
 RATE = "optimizer/lr"
@@ -56,6 +59,7 @@ class TrainingStep(NamedTuple):
     graph: Graph
     trained: list[str]
     state: dict[str, Weight]  # The first values of the parameters that the model does not have.
+    encodings: dict[str, str]  # Of the weights whose bits the graph takes.
 
 
 class _Batch(dict[str, Tensor]):
@@ -89,7 +93,9 @@ def training_step(
     rewriter: RewriterConfig | None = None,
     clip_norm: float | None = None,
     is_replica: bool = False,
+    rounding_seed: int | None = None,
 ) -> TrainingStep:
+    """Builds a step. With a `rounding_seed`, it takes and updates its trained float32 weights as bfloat16 bits."""
     builder, operands = GraphBuilder(), first_operands(model)
     watched = {f"{OPERANDS}/{index}": value for index, value in enumerate(operands)}
 
@@ -113,13 +119,15 @@ def training_step(
                 sums = [ops.sum(each * 0).astype(FLOAT64) for each in used]
                 checks[OPERANDS] = require_finite(functools.reduce(ops.add, sums))
         with ops.name_scope("optimizer"):
-            _add_updates(builder, optimizer, reached if clip_norm is None else _clipped(reached, clip_norm))
-    graph = builder.finish(checks)
+            clipped = reached if clip_norm is None else _clipped(reached, clip_norm)
+            _add_updates(builder, optimizer, clipped, rounding_seed)
+    narrow = {name: BFLOAT16 for name in reached if rounding_seed is not None and weights[name].dtype == FLOAT32}
+    graph = taking_bits(builder.finish(checks), narrow)
     state: dict[str, Weight] = {name: HeldWeight(array.copy()) for name, array in builder.initial_weights.items()}
     for name, parameter in graph.parameters.items():
         if name not in model.parameters:
             state.setdefault(name, ZeroWeight(parameter.value.type))
-    return TrainingStep(graph, list(reached), state)
+    return TrainingStep(graph, list(reached), state, narrow)
 
 
 def _input(builder: GraphBuilder, name: str, target: Target) -> Tensor:
@@ -143,12 +151,16 @@ def _clipped(grads: Mapping[str, Tensor], most: float) -> dict[str, Tensor]:
     return {name: grad * factor.get("factor", grad.dtype) for name, grad in grads.items()}
 
 
-def _add_updates(builder: GraphBuilder, optimizer: Optimizer, grads: Mapping[str, Tensor]) -> None:
+def _add_updates(
+    builder: GraphBuilder, optimizer: Optimizer, grads: Mapping[str, Tensor], rounding_seed: int | None
+) -> None:
     count = builder.updates[STEP_COUNT] = builder.parameter(STEP_COUNT, ValueType(INT64, ()), False) + 1
     coefficients = optimizer._coefficients(count, builder.input(RATE, ValueType(FLOAT64, ())))
+    rounding = None if rounding_seed is None else Rounding(rounding_seed, count)
     for name, grad in grads.items():
         weight = Tensor(builder.parameters[name].value)
         slot_types = {f"optimizer/{slot}/{name}": each for slot, each in optimizer._slot_types(weight.type).items()}
         slots = [builder.parameter(slot, each, False) for slot, each in slot_types.items()]
-        builder.updates[name], new_slots = optimizer._updated(weight, grad, slots, coefficients)
+        new, new_slots = optimizer._updated(weight, grad, slots, coefficients)
+        builder.updates[name] = rounding.bits(name, new) if rounding and new.dtype == FLOAT32 else new
         builder.updates.update(zip(slot_types, new_slots, strict=True))

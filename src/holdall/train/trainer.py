@@ -22,6 +22,7 @@ from holdall.train import checkpoints
 from holdall.train.lora import Lora
 from holdall.train.losses import LossFunction
 from holdall.train.names import Patterns
+from holdall.train.rounding import DEFAULT_DTYPE, DTYPES
 from holdall.train.task import Task
 from holdall.train.training import Training
 
@@ -44,7 +45,8 @@ class Trainer:
         schedule: "constant", or "linear" or "cosine", which bring the rate down to 0 after `steps`.
         clip_norm: The most that the norm of all gradients together may be.
         weight_decay: In place of the optimizer's own.
-        seed: Decides the first values of a new head and of adapters, and the masks of dropout.
+        dtype: How the trained weights are kept: "float32" (the default), or "bfloat16", rounded at random.
+        seed: Decides the first values of a new head and of adapters, the masks of dropout, and that rounding.
 
     The other options are those of `compile`. With `rewriter.auto_parallel`, every rank of an MPI job makes the same
     calls, each with its own part of the batch.
@@ -69,6 +71,7 @@ class Trainer:
         steps: int | None = None,
         clip_norm: float | None = None,
         weight_decay: float | None = None,
+        dtype: str | None = None,
         budget: int | str | None = None,
         threads: int | None = None,
         spill: bool = True,
@@ -83,12 +86,24 @@ class Trainer:
             raise InputError(f"optimizer is an object such as ha.optim.AdamW(lr=5e-5), but got {optimizer!r}")
         if clip_norm is not None and not checked_setting("clip_norm", clip_norm):
             raise InputError("a clip_norm of 0 would stop all learning; leave it out for no clipping")
+        if dtype is not None and not (isinstance(dtype, str) and dtype in DTYPES):
+            raise InputError(f"dtype is one of {', '.join(map(repr, DTYPES))}, but got {dtype!r}")
         rates = Schedule(schedule, warmup, steps)
         adapters = Lora(lora, lora_alpha, lora_dropout)
         task = Task(model, classes=classes, pool=pool, freeze=freeze, train_only=train_only, lora=adapters, seed=seed)
         options = Options(budget, threads, spill, spill_dir, optimize, rewriter)
         optimizer = optimizer or AdamW(FINE_TUNING_RATE)
-        self._training = Training(task, loss, optimizer, rates, options, clip_norm=clip_norm, weight_decay=weight_decay)
+        self._training = Training(
+            task,
+            loss,
+            optimizer,
+            rates,
+            options,
+            clip_norm=clip_norm,
+            weight_decay=weight_decay,
+            dtype=dtype or DEFAULT_DTYPE,
+            seed=seed,
+        )
 
     @property
     def model(self) -> Model:

@@ -16,6 +16,7 @@ from holdall.base.errors import DivergedError, HoldallError, InputError
 from holdall.compiler.summary import PlanSummary
 from holdall.io.finite import first_not_finite
 from holdall.io.payloads import elements
+from holdall.ir.encodings import encoded
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.ir.weights import Weights
@@ -28,6 +29,7 @@ from holdall.system.ranks import Ranks, world
 from holdall.train import checkpoints
 from holdall.train.losses import LossFunction
 from holdall.train.objectives import CustomObjective, NamedObjective, Objective
+from holdall.train.rounding import DEFAULT_DTYPE
 from holdall.train.step import LOSS, RATE, SHARE, STEP_COUNT, Target, TrainingStep, graph_for, training_step
 from holdall.train.task import Task
 
@@ -50,7 +52,10 @@ class Training:
         *,
         clip_norm: float | None,
         weight_decay: float | None,
+        dtype: str,
+        seed: int | None,
     ) -> None:
+        self.dtype = dtype
         self.task, self.optimizer, self.schedule, self._options = task, optimizer, schedule, options
         self.model = model = task.working
         self._replicas = options.rewriter._replicas() if options.rewriter else 1
@@ -63,6 +68,7 @@ class Training:
             rewriter=options.rewriter,
             clip_norm=clip_norm,
             is_replica=self._replicas > 1,
+            rounding_seed=None if dtype == DEFAULT_DTYPE else seed or 0,
         )
         self._opened: Session | None = None
         self._evaluator: Evaluator | None = None
@@ -172,7 +178,7 @@ class Training:
         return checkpoints.model_fingerprint(unmerged(self.task.original))
 
     def _identity(self, data: str) -> dict[str, object]:
-        recipe = {"loss": self.objective.name, "optimizer": type(self.optimizer).__name__}
+        recipe = {"loss": self.objective.name, "optimizer": type(self.optimizer).__name__, "dtype": self.dtype}
         return {"model": self._fingerprint, **recipe, **self.task.identity, "data": str(data)}
 
     def checkpoint(self, data: str) -> checkpoints.Checkpoint:
@@ -231,7 +237,9 @@ class Training:
             if self._restored:
                 checkpoints.require_same_weights(self._restored, {name: store[name] for name in step.graph.updates})
             rebuild = partial(graph_for, self.model, targets, partial(_step_graph, self.build_step))
-            self._opened = Session(step.graph, {**store, **self._restored}, self._options, rebuild)
+            store |= self._restored
+            store |= {name: encoded(store[name], encoding) for name, encoding in step.encodings.items()}
+            self._opened = Session(step.graph, store, self._options, rebuild)
             self.targets, self.trained, self._changing = targets, step.trained, list(step.graph.updates)
         return self._opened
 
