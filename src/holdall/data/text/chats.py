@@ -14,7 +14,7 @@ from holdall.data.tables.column_names import key_of
 from holdall.data.tables.table import JsonLines
 from holdall.data.text.lengths import cheapest_lengths
 from holdall.data.text.templates import ChatTemplates
-from holdall.data.text.texts import TextExamples
+from holdall.data.text.texts import COUNTED_BYTES, TextExamples
 from holdall.data.text.tokens import TokenInputs
 from holdall.system.limits import count_children
 
@@ -36,7 +36,8 @@ class ChatExamples(TextExamples):
         return cheapest_lengths(self._tokens.lengths, request.batch_size, self.inputs.max_length)
 
     def _is_tokenized_at_once(self, request: Request) -> bool:
-        return self._follows_data or super()._is_tokenized_at_once(request)
+        """Chats are long, so counting those that are cut would take as long."""
+        return self._follows_data or self._records.nbytes <= COUNTED_BYTES or super()._is_tokenized_at_once(request)
 
     def _rendered(self, table: JsonLines, name: str, templates: ChatTemplates) -> Iterator[list[str]]:
         for line, row in table.objects():
