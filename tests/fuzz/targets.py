@@ -68,8 +68,9 @@ def use_model(rng, path):
     numbers = np.random.default_rng(0)
     feed = {name: numbers.integers(-1, 3, shapes[name]).astype(x.dtype) for name, x in model.inputs.items()}
     if run.plan(shapes).flops < MOST_FLOPS:
-        with interrupted_soon() if re.search(rb"Loop|Scan|loop", path.read_bytes()) else contextlib.nullcontext():
-            run(feed)
+        may_loop = path.is_file() and re.search(rb"Loop|Scan|loop", path.read_bytes())
+    with interrupted_soon() if may_loop else contextlib.nullcontext():
+        run(feed)
 
 
 @contextlib.contextmanager
