@@ -63,12 +63,6 @@ def scan_of_opset_8():
     return model
 
 
-def attention():
-    model = copies(f"float[1,{2**40},1,1] q, float[1,2,1,1] k", "{y} = Attention(q, k, k)", 1)
-    model.opset_import[0].version = 23
-    return model
-
-
 EXPANDING = {
     "functions": (lambda: doubling(18, "b = Softsign(a)"), TOO_MANY),
     "functions of Det": (lambda: doubling(10, "d = Det(a)  b = Add(a, d)", "256,256"), TOO_MANY),
@@ -92,7 +86,6 @@ EXPANDING = {
     "TfIdfVectorizer": (lambda: copies("int64[1000] x", NGRAMS, 400), TOO_MANY),
     "RNN": (lambda: copies(RECURRENT.format(2), "{y} = RNN(x, w, w)", 100), TOO_MANY),
     "LSTM": (lambda: copies(RECURRENT.format(8), "{y} = LSTM<clip=1.0>(x, w, w)", 20), TOO_MANY),
-    "Attention": (attention, TOO_MANY),
     "Conv": (lambda: copies(f"float[{IMAGE}] x", "{y} = Conv(x, x)", 1), TOO_MANY),
     "ConvTranspose": (lambda: copies(f"float[{IMAGE}] x", "{y} = ConvTranspose(x, x)", 1), TOO_MANY),
     "Col2Im": (

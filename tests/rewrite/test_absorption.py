@@ -5,7 +5,7 @@ import pytest
 from rewrite_harness import assert_close_with_gradients, differentiated, evaluate, kernel_names, random_feed, traced
 
 import holdall as ha
-from holdall.ops.attention import Attention, attend
+from holdall.ops.attention import Attention, Limits, attend
 from holdall.rewrite import RewriterConfig
 from holdall.rewrite.absorption import absorb_projections
 
@@ -22,7 +22,10 @@ def attention_graph(queries=1, bias=(HEADS * FEATURES,), masked=True, zero_empty
         if bias:
             key, value = key + key_bias, value_bias + value
         primitive = Attention(0.05, zero_empty_rows)
-        return [attend(primitive, query, by_heads(key), by_heads(value), mask if masked else None), *also(key)]
+        return [
+            attend(primitive, query, by_heads(key), by_heads(value), Limits(mask=mask if masked else None)),
+            *also(key),
+        ]
 
     return traced(
         attended,

@@ -175,7 +175,8 @@ class Attention(_AttentionBase):
         fits = same_shape(query[3:], key[3:]) and same_shape(key[:3], value[:3])
         self.require(fits, "query and key need equal features, and key and value equal positions", inputs)
         divides = query[1] == key[1] or (key[1] != 0 and must_equal(query[1] // key[1] * key[1], query[1]))
-        self.require(divides, "the key's heads must divide the query's", inputs)
+        fits = divides and same_shape(query[:1], key[:1])
+        self.require(fits, "query and key need one batch, and the key's heads must divide the query's", inputs)
         return [ValueType(inputs[0].dtype, (*query[:3], last)) for last in (value[3], 2)]
 
     def gradient(self, back: Backward) -> Gradients:
@@ -270,25 +271,23 @@ def attend_heads(primitive: Attention, query: Tensor, key: Tensor, value: Tensor
     return apply(primitive, query, key, value, *given)
 
 
-def attend(
-    primitive: Attention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spans: Sequence[Tensor] = ()
-) -> Tensor:
-    """Attention over any leading axes, which broadcast. `spans` are the firsts and the ends, [..., queries]."""
+def attend(primitive: Attention, query: Tensor, key: Tensor, value: Tensor, limits: Limits) -> Tensor:
+    """Attention over any leading axes, which broadcast."""
     queries, keys = query.shape[-2], key.shape[-2]
-    operands = [(query, query.shape[-2:]), (key, key.shape[-2:]), (value, value.shape[-2:])]
-    operands += [(each, (queries,)) for each in spans] + ([] if mask is None else [(mask, (queries, keys))])
+    lasts = [query.shape[-2:], key.shape[-2:], value.shape[-2:], *[(queries,)] * 3, (queries, keys)]
+    operands = [(x, last) for x, last in zip((query, key, value, *limits), lasts, strict=True) if x is not None]
     leading = broadcast_shapes("attention", [x.shape[: -len(last)] for x, last in operands])
     batch = (product(leading[:-1]), product(leading[-1:])) if len(leading) != 1 else (leading[0], 1)
     stacked = [reshape(broadcast_to(x, leading + last), batch + last) for x, last in operands]
     return reshape(apply(primitive, *stacked), (*leading, queries, value.shape[-1]))
 
 
-def spans_around(positions: Tensor, keys: Dim, before: int | None, after: int | None) -> tuple[Spans, Tensor, Tensor]:
+def spans_around(positions: Tensor, keys: Dim, before: int | None, after: int | None) -> tuple[Spans, Limits]:
     """The spans of queries that see so many keys before and after their positions. None is no limit."""
     width = None if before is None or after is None else before + after + 1
     firsts = scalar(0, INT64) if before is None else positions - before
     ends = scalar(keys, INT64) if after is None else positions + (after + 1)
-    return Spans(after == 0, width), firsts, ends
+    return Spans(after == 0, width), Limits(firsts, ends)
 
 
 @plain_settings
@@ -310,9 +309,9 @@ def scaled_dot_product_attention(
     mask = None if attn_mask is None else as_tensor(attn_mask)
     if mask is not None:
         mask = where(mask, zero, hidden) if mask.dtype.kind == "b" else mask.astype(query.dtype)
-    spans, *bounds = spans_around(arange(query.shape[-2]), key.shape[-2], None, 0) if is_causal else (None,)
+    spans, limits = spans_around(arange(query.shape[-2]), key.shape[-2], None, 0) if is_causal else (None, Limits())
     scale = 1 / math.sqrt(features or 1) if scale is None else checked_number("scale", scale)
-    return attend(Attention(scale, True, spans), query, key, value, mask, bounds)
+    return attend(Attention(scale, True, spans), query, key, value, limits._replace(mask=mask))
 
 
 def attend_positions(
@@ -332,10 +331,11 @@ def attend_positions(
     [batch, keys]. One that sees none gives zeros.
     """
     queries, keys = query.shape[2], key.shape[2]
-    spans, firsts, ends = None, None, None
+    spans, limits = None, Limits()
     if causal or window is not None:
         reach = None if window is None else window - 1
-        spans, firsts, ends = spans_around(arange(keys - queries, keys), keys, reach, 0 if causal else reach)
+        spans, limits = spans_around(arange(keys - queries, keys), keys, reach, 0 if causal else reach)
     mask = None if real_keys is None else where(real_keys[:, None, None], scalar(0, query.dtype), -math.inf)
     seeds = functional.random_row_seeds(query.shape[:3]) if functional.checked_probability(dropout) else None
-    return attend_heads(Attention(scale, True, spans, dropout), query, key, value, Limits(firsts, ends, seeds, mask))
+    limits = limits._replace(seeds=seeds, mask=mask)
+    return attend_heads(Attention(scale, True, spans, dropout), query, key, value, limits)

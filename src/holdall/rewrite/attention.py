@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from holdall import ops
 from holdall.ir.graph import Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import View
-from holdall.ops.attention import Attention, attend
+from holdall.ir.types import INT64
+from holdall.ops.attention import Attention, Limits, attend, attend_heads
+from holdall.ops.creation import Iota
 from holdall.ops.normalization import Softmax
-from holdall.ops.pointwise import ADD, ISNAN, WHERE
+from holdall.ops.pointwise import ADD, ISNAN, LESS_EQUAL, UNIFORM, WHERE
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Broadcast, Reshape, Transpose, transposed
 from holdall.rewrite.matching import Copier, either_order, number, operands, origin, scaled
+from holdall.rewrite.spans import band_of
 
 HIDING_FILL = -1e9  # A score at or below this has no weight beside any ordinary one.
 MOST_MASKS = 3
@@ -42,7 +45,8 @@ class _Scores:
 def fuse_attention(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tensor] | None:
     if not _is_batched_product(node.outputs[0]) or uses[node.inputs[0]] > 1:
         return None
-    weights, value = node.inputs
+    dropped, value = node.inputs
+    weights, dropout, seeds = _behind_dropout(dropped, uses) or (dropped, 0, None)
     guarded = _behind_nan_guard(weights, uses)
     logits = operands(guarded or weights, Softmax())
     scores = _match_scores(logits[0], uses, MOST_MASKS) if logits else None
@@ -51,14 +55,40 @@ def fuse_attention(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tenso
     if len(scores.masks) > 1 and any(map(_is_finite_fill, scores.masks)):
         return None  # Another mask could bring the visible scores down to the fill, which is then no sum.
     query, mask = _query_and_mask(scores, copy)
-    attention = Attention(scores.scale, guarded is not None)
-    if query.shape[-2] == 1 and (shared := _shared_heads(scores.transposed_key, value)):
-        # One position's heads become the queries of the keys that they share, so a cache is not copied for each.
+    spans, limits = (mask is not None and band_of(mask, weights.type.shape)) or (None, Limits(mask=mask))
+    limits = limits._replace(seeds=None if seeds is None else ops.squeeze(copy(seeds), -1))
+    attention = Attention(scores.scale, guarded is not None, spans, dropout)
+    if shared := _shared_heads(scores.transposed_key, value):
         keys, values = (copy(each)[:, :, 0] for each in shared)
-        grouped, heads = shared[0].type.shape[:3], node.outputs[0].type.shape[:3]
-        mask = None if mask is None else ops.broadcast_to(mask, (*heads, keys.shape[2])).reshape(*grouped, -1)
-        return [attend(attention, query.reshape(*grouped, -1), keys, values, mask).reshape(*heads, -1)]
-    return [attend(attention, query, transposed(copy(scores.transposed_key)), copy(value), mask)]
+        return [attend_heads(attention, query, keys, values, limits)]
+    return [attend(attention, query, transposed(copy(scores.transposed_key)), copy(value), limits)]
+
+
+def find_spans(node: Node, copy: Copier, uses: Counter[Value]) -> list[Tensor] | None:
+    """Gives spans to an attention that was built with a mask, where the mask comes to that."""
+    attention = node.primitive
+    if not isinstance(attention, Attention) or attention.spans or uses[node.outputs[1]]:
+        return None
+    query, key, value, *rest = map(copy, node.inputs)
+    given = attention.limits(rest)
+    if given.mask is None or not (band := band_of(given.mask, given.mask.shape)):
+        return None
+    spans, limits = band
+    # Nothing reads the statistics, so the result stands in for them.
+    return [attend_heads(replace(attention, spans=spans), query, key, value, limits._replace(seeds=given.seeds))] * 2
+
+
+def _behind_dropout(value: Value, uses: Counter[Value]) -> tuple[Value, float, Value] | None:
+    """The `x`, `p` and `seeds` of where(p <= uniform(0 1 2 ..., seeds), x / (1 - p), 0), if nothing else reads `x`."""
+    match operands(value, WHERE):
+        case (kept, raised, zero) if number(zero) == 0 and (pair := operands(kept, LESS_EQUAL)) and uses[raised] == 1:
+            p, (x, factor), draw = number(pair[0]), scaled(raised) or (raised, 0), operands(pair[1], UNIFORM)
+            if p and 0 < p < 1 and draw and math.isclose(factor * (1 - p), 1, rel_tol=1e-6) and uses[x] == 1:
+                (counters, seeds), shape = draw, x.type.shape
+                counts_keys = origin(counters)[0] == Iota(shape[-1], INT64)
+                fits = x.type == value.type and seeds.type.shape == (*shape[:-1], 1)
+                return (x, p, seeds) if counts_keys and fits else None
+    return None
 
 
 def _shared_heads(transposed_key: Value, value: Value) -> tuple[Value, Value] | None:

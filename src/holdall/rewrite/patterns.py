@@ -9,7 +9,7 @@ from holdall.ops.pointwise import ADD
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Transpose
-from holdall.rewrite.attention import fuse_attention
+from holdall.rewrite.attention import find_spans, fuse_attention
 from holdall.rewrite.decoding import read_codes
 from holdall.rewrite.matching import Copier, either_order, is_recomputed, number, operands, origin, rewritten
 from holdall.rewrite.norms import fuse_norm
@@ -37,7 +37,7 @@ def scatter_in_place(node: Node, copy: Copier, uses: Counter[Value]) -> list[Ten
     return None
 
 
-PATTERNS = (read_codes, fuse_attention, fuse_norm, scatter_in_place, swap_transposed_product)
+PATTERNS = (read_codes, fuse_attention, find_spans, fuse_norm, scatter_in_place, swap_transposed_product)
 
 
 def replace_patterns(graph: Graph) -> Graph:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from holdall import ops
-from holdall.formats.onnx.operators.repeats import repeated, stacked
 from holdall.formats.onnx.operators.table import numbers, operator, require_among
+from holdall.ir.primitive import broadcast_shapes
 from holdall.ir.sizes import Dim
+from holdall.ops.attention import Attention, Limits, Spans, attend_heads, for_each_head, spans_around
 from holdall.ops.rotary import rotated
 from holdall.ops.slicing import pad_constant
-from holdall.ops.tensor import Tensor
+from holdall.ops.tensor import Tensor, promoted
 
 
 def heads_apart(x: Tensor, heads: Dim) -> Tensor:
@@ -24,50 +24,51 @@ def heads_joined(y: Tensor) -> Tensor:
     return ops.swapaxes(y, 1, 2).reshape(batch, positions, heads * features)
 
 
-def _repeated(x: Tensor, like: Tensor) -> Tensor:
-    """Keys or values with one head for each of the query's."""
-    batch, heads, *rest = x.shape
-    copies = ops.broadcast_to(x[:, :, None], (batch, heads, like.shape[1] // heads, *rest))
-    return x if heads == like.shape[1] else copies.reshape(batch, like.shape[1], *rest)
+class Sight(NamedTuple):
+    """What each query sees: spans of keys, and an additive mask inside them."""
+
+    spans: Spans | None
+    limits: Limits
+
+    def whole_mask(self, k: Tensor) -> Tensor | None:
+        if self.spans is None:
+            return self.limits.mask
+        mask = ops.scalar(0, k.dtype) if self.limits.mask is None else self.limits.mask
+        return self.limits.inside(mask, k.shape[2], -math.inf)
 
 
-def visible_keys(queries: Dim, keys: Dim, offset: Tensor | Dim, before: int, after: int) -> list[Tensor]:
-    """The conditions that a key lies at most so far before and after a query; -1 is no limit.
+def sight_of(
+    q: Tensor, k: Tensor, mask: Tensor | None, offset: Tensor | Dim, before: int, after: int, ends: Tensor | None = None
+) -> Sight:
+    """Lets each query see so many keys before and after itself, where -1 is no limit, but none from `ends` on.
 
-    `offset` is the first query's position, perhaps for each example.
+    `offset` is the first query's position. It may differ between examples, as `ends` does.
     """
-    start = ops.reshape(offset, (-1, 1, 1, 1)) if isinstance(offset, Tensor) else offset
-    at, key = ops.arange(queries)[:, None] + start, ops.arange(keys)
-    return [*([key >= at - before] if before >= 0 else []), *([key <= at + after] if after >= 0 else [])]
+    if before < 0 and after < 0 and ends is None:
+        return Sight(None, Limits(mask=mask))
+    positions = ops.arange(q.shape[2]) + (ops.reshape(offset, (-1, 1, 1)) if isinstance(offset, Tensor) else offset)
+    # Farther than this is as good as no limit, and cannot overflow.
+    spans, limits = spans_around(
+        positions, k.shape[2], *(each if 0 <= each < 2**48 else None for each in (before, after))
+    )
+    if ends is not None and limits.ends is not None:
+        limits = limits._replace(ends=ops.minimum(limits.ends, ops.reshape(ends, (-1, 1, 1))))
+    return Sight(spans, limits._replace(mask=mask))
 
 
-def masked(bias: Tensor | None, conditions: Sequence[Tensor], like: Tensor, hidden: float = -math.inf) -> Tensor | None:
-    """Makes the additive mask: `bias` where all the conditions hold, and `hidden` elsewhere."""
-    if not conditions:
-        return bias
-    seen = functools.reduce(ops.logical_and, conditions)
-    return ops.where(seen, ops.scalar(0, like.dtype) if bias is None else bias, hidden)
-
-
-def attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, softcap: float = 0) -> Tensor:
-    """Computes attention. Heads that share their keys run one after another, so a long cache is never copied."""
+def attended(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float | None, softcap: float = 0) -> Tensor:
     if softcap:
-        return score_stages(q, k, mask, scale, softcap)[-1] @ _repeated(v, q)
-    sharers = q.shape[1] // k.shape[1]
-    if not isinstance(sharers, int) or sharers == 1 or k.shape[1] == 1:
-        return ops.scaled_dot_product_attention(q, _repeated(k, q), _repeated(v, q), mask, scale=scale)
-
-    def one_of_each_group(first: int) -> Tensor:
-        own = mask if mask is None or mask.ndim < 3 or mask.shape[-3] == 1 else mask[..., first::sharers, :, :]
-        return ops.swapaxes(ops.scaled_dot_product_attention(q[:, first::sharers], k, v, own, scale=scale), 1, 2)
-
-    joined = stacked(repeated(one_of_each_group, range(sharers)), 3)
-    return ops.swapaxes(joined.reshape(*joined.shape[:2], q.shape[1], v.shape[3]), 1, 2)
+        return score_stages(q, k, sight.whole_mask(k), scale, softcap)[-1] @ for_each_head(v, q)
+    scale = (numbers(q.shape[3:])[0] or 1) ** -0.5 if scale is None else scale
+    batch = broadcast_shapes("attention", [x.shape[:1] for x in (q, k, v)])
+    q, k, v = (ops.broadcast_to(x, batch + x.shape[1:]) for x in promoted(q, k, v))
+    mask = None if sight.limits.mask is None else sight.limits.mask.astype(q.dtype)
+    return attend_heads(Attention(scale, True, sight.spans), q, k, v, sight.limits._replace(mask=mask))
 
 
 def score_stages(q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None, softcap: float) -> list[Tensor]:
     """The scores, whole: as they come, capped, masked, and as weights."""
-    raw = q @ ops.swapaxes(_repeated(k, q), 2, 3) * (numbers(q.shape[3:])[0] ** -0.5 if scale is None else scale)
+    raw = q @ ops.swapaxes(for_each_head(k, q), 2, 3) * (numbers(q.shape[3:])[0] ** -0.5 if scale is None else scale)
     capped = ops.tanh(raw / softcap) * softcap if softcap else raw
     if mask is None:
         return [raw, capped, capped, ops.softmax(capped)]
@@ -104,15 +105,12 @@ def attention(
         k, v, offset = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2), past_key.shape[2]
     keys = k.shape[2]
     if mask is not None:
-        mask = masked(None, [mask], q) if mask.dtype.kind == "b" else mask.astype(q.dtype)
+        mask = ops.where(mask, ops.scalar(0, q.dtype), -math.inf) if mask.dtype.kind == "b" else mask.astype(q.dtype)
     if mask is not None and isinstance(missing := keys - mask.shape[-1], int) and mask.shape[-1] != 1:
         mask = pad_constant(mask, mask.ndim - 1, 0, missing, ops.scalar(-math.inf, q.dtype))
-    conditions = visible_keys(q.shape[2], keys, offset, left_window_size, 0 if is_causal else right_window_size)
-    if lengths is not None:
-        conditions.append(ops.arange(keys) < ops.reshape(lengths, (-1, 1, 1, 1)))
-    mask = masked(mask, conditions, q)
-    y = attended(q, k, v, mask, scale, softcap)
-    scores = [score_stages(q, k, mask, scale, softcap)[qk_matmul_output_mode]] if outputs > 3 else []
+    sight = sight_of(q, k, mask, offset, left_window_size, 0 if is_causal else right_window_size, lengths)
+    y = attended(q, k, v, sight, scale, softcap)
+    scores = [score_stages(q, k, sight.whole_mask(k), scale, softcap)[qk_matmul_output_mode]] if outputs > 3 else []
     return [y if query.ndim == 4 else heads_joined(y), k, v, *scores]
 
 

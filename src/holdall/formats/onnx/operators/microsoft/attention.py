@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from holdall import ops
-from holdall.formats.onnx.operators.attention import attended, heads_apart, heads_joined, masked, visible_keys
+from holdall.formats.onnx.operators.attention import Sight, attended, heads_apart, heads_joined, sight_of
 from holdall.formats.onnx.operators.indexing import grid, scattered
 from holdall.formats.onnx.operators.table import Ints, dims, operator, require
 from holdall.ir.sizes import Dim, larger
 from holdall.ir.types import INT64
+from holdall.ops.attention import Limits
 from holdall.ops.rotary import rotated
 from holdall.ops.slicing import pad_constant, split_sizes
 from holdall.ops.tensor import Tensor
@@ -41,8 +42,8 @@ def _attended(
     if mask is not None:
         padding = ops.where(_unpadded(mask, q.shape[0], k.shape[2]), ops.scalar(0, q.dtype), hidden)
         bias = padding if bias is None else bias + padding
-    bias = masked(bias, visible_keys(q.shape[2], k.shape[2], offset, -1, 0 if causal else -1), q)
-    return [heads_joined(attended(q, k, v, bias, scale or None)), k, v]
+    sight = sight_of(q, k, bias, offset, -1, 0 if causal else -1)
+    return [heads_joined(attended(q, k, v, sight, scale or None)), k, v]
 
 
 def self_attention(
@@ -170,11 +171,11 @@ def group_query_attention(
         q, k = (rotated(x, cos[rows], sin[rows], 2 * cos.shape[1], rotary_interleaved) for x in (q, k))
     present = [_cached(past_key, k, positions, total), _cached(past_value, v, positions, total)]
     k, v = (each[:, :, :total] for each in present)
-    conditions = visible_keys(steps, total, starts, max(local_window_size - 1, -1), 0 if causal else -1)
-    mask = masked(bias, [*conditions, ops.arange(total) <= lasts[:, None, None]], q)
-    if mask is not None and (sinks is not None or smooth_softmax == 1):
+    sight = sight_of(q, k, bias, starts, max(local_window_size - 1, -1), 0 if causal else -1, lasts + 1)
+    if (sinks is not None or smooth_softmax == 1) and (mask := sight.whole_mask(k)) is not None:
         k, v, mask = _with_sink(k, v, mask, ops.zeros(1, q.dtype) if sinks is None else sinks)
-    return [heads_joined(attended(q, k, v, mask, scale or None, softcap)), *present]
+        sight = Sight(None, Limits(mask=mask))
+    return [heads_joined(attended(q, k, v, sight, scale or None, softcap)), *present]
 
 
 @operator("com.microsoft.RotaryEmbedding")
