@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import small_models as small
 from captured_cases import FUNCTIONS, TRANSFORMS, captured
@@ -18,8 +19,11 @@ from safetensors.numpy import save_file
 
 import holdall as ha
 from holdall.formats.hold.vocabulary import BUILDERS
+from holdall.ops.attention import attend_positions
+from holdall.ops.rotary import rotated
 
 FIRST_VERSION = Path(__file__).with_name("version-1.hold")
+THIRD_VERSION = Path(__file__).with_name("version-3-attention.hold")  # Of `third_version_source`.
 SECOND_VERSION = Path(__file__).with_name("version-2.hold")  # Of `second_version_source`.
 
 
@@ -129,6 +133,31 @@ def second_version_source():
 def test_a_file_of_vocabulary_2_still_runs(tmp_path):
     onnx.save(second_version_source(), tmp_path / "source.onnx")
     assert_agrees(ha.load(SECOND_VERSION), tmp_path / "source.onnx", {"x": floats(5, 2, 3), "turns": np.array(3)})
+
+
+def third_version_source():
+    def attention(q, k, cos, sin, real):
+        turned = rotated(q, cos, sin, 4), rotated(k, cos, sin, 4, interleaved=True)
+        limits = {"scale": 0.5, "causal": True, "window": 3, "real_keys": real}
+        return {
+            "y": attend_positions(*turned, k, **limits),
+            "dropped": attend_positions(*turned, k, **limits, dropout=0.5),
+        }
+
+    shapes = (2, 4, "n", 6), (2, 2, "n", 6), (1, "n", 2), (1, "n", 2)
+    return ha.capture(attention, *(ha.TensorType("f4", shape) for shape in shapes), ha.TensorType("bool", (2, "n")))
+
+
+def test_a_file_of_vocabulary_3_still_attends_and_rotates(tmp_path):
+    source, feed = third_version_source(), {"q": floats(2, 4, 7, 6), "k": floats(2, 2, 7, 6), "real": floats(2, 7) < 1}
+    feed |= {"cos": np.cos(floats(1, 7, 2)), "sin": np.sin(floats(1, 7, 2))}
+    source.save(tmp_path / "source.onnx")
+    y, dropped = onnxruntime.InferenceSession(tmp_path / "source.onnx").run(["y", "dropped"], feed)
+    results = run(ha.load(THIRD_VERSION), feed)
+    np.testing.assert_allclose(results["y"], y, atol=1e-5)
+    for each in (results["dropped"], dropped):  # The first query sees one key, which is dropped or doubled.
+        ratios = each[:, :, 0, 0][feed["real"][:, 0]] / y[:, :, 0, 0][feed["real"][:, 0]]
+        assert set(ratios.round(3).flat) <= {0, 2}
 
 
 def test_a_file_states_the_oldest_vocabulary_that_will_do(tmp_path):
