@@ -37,9 +37,23 @@ def test_a_lost_cache_is_named_and_any_length_runs(command):
         np.testing.assert_allclose(logits, expected, atol=1e-5)
 
 
+def test_a_setting_that_no_family_knows_goes_through_pytorch(command):
+    config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1, "hidden_act": "tanh"})
+    (module := transformers.LlamaForCausalLM(config)).save_pretrained("llama")
+    assert "has to go through PyTorch" in command("convert llama llama.onnx --budget 100MiB").err
+    assert "a folder is for" in command("convert llama folder").err
+    assert "another machine" in command("convert llama llama.onnx").err
+    assert "present.0.key" in ha.load("llama.onnx").outputs
+    tokens = np.arange(6).reshape(2, 3)
+    logits = ha.predict("llama.onnx", {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}).outputs["logits"]
+    np.testing.assert_allclose(logits, module.eval()(torch.from_numpy(tokens)).logits.detach(), atol=1e-5)
+
+
 def test_a_checkpoint_that_lacks_a_layer_is_refused(command):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).save_pretrained("llama")
     transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 3}).save_pretrained("llama")
     outcome = command("convert llama llama.onnx --task text-generation")
     assert outcome.status == 2
-    assert "lacks 9 of the weights" in outcome.err
+    assert "lack 'model.layers.2." in outcome.err
+    transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 3, "hidden_act": "tanh"}).save_pretrained("llama")
+    assert "lacks 9 of the weights" in command("convert llama llama.onnx").err

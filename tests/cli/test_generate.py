@@ -180,12 +180,12 @@ def test_run_and_plan_give_a_decoder_an_empty_past(made, command):
 
 def test_a_converted_model_gets_a_head_for_its_task_and_takes_text(command):
     config = transformers.BertConfig(
-        vocab_size=256, hidden_size=8, num_hidden_layers=0, num_attention_heads=1, id2label={0: "no", 1: "yes"}
+        vocab_size=256, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, id2label={0: "no", 1: "yes"}
     )
     for each in (transformers.BertForMaskedLM(config), byte_tokenizer()):
         each.save_pretrained("bert")
     outcome = command("convert bert bert.hold --task text-classification")
-    assert "another machine" in outcome.err
+    assert "PyTorch" not in outcome.err
     assert "new and random (bert.pooler.dense.bias, " in outcome.err
     Path("reviews.csv").write_text("text,label\ngood,yes\nawful,no\n")
     assert "dropout on" in command("train bert.hold --data reviews.csv --steps 2").err

@@ -7,15 +7,17 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from holdall.base.errors import InputError
-from holdall.formats.dispatch import locate_model, model_writer, read_model
+from holdall.formats.dispatch import family_of, locate_model, model_writer, names_file, read_model
+from holdall.formats.locations import HubName, Location, hub_name
 from holdall.formats.merging import Adapter, adapted_among, taken_apart
 from holdall.formats.metadata import Entry, Metadata
-from holdall.formats.source import Source, Writer
+from holdall.formats.peft import ADAPTER_FILES
+from holdall.formats.source import Origin, Source, Writer
 from holdall.formats.transformers.companions import with_companions
 from holdall.io.atomic import refuse_replacing
 from holdall.io.finite import require_finite_weights
@@ -32,6 +34,11 @@ from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
 
+if TYPE_CHECKING:
+    from holdall.formats.peft.reader import PeftAdapter
+    from holdall.formats.transformers.writer import TransformersWriter
+    from holdall.io.folders import FolderWriter
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -42,12 +49,14 @@ class Model:
         store: For Holdall's own use: where the numbers of each weight are. `weights` gives them as arrays.
         metadata: What the file says about the model, and the text of its config.json, tokenizer.json and the like.
         adapter: For Holdall's own use: what is known of the model's adapter, if it has one that is not merged.
+        origin: For Holdall's own use: the name and revision of a model that came as safetensors.
     """
 
     source: Source
     store: Weights
     metadata: Metadata = field(default_factory=lambda: Metadata({}))
     adapter: Adapter | None = None
+    origin: Origin | None = None
     _before_training: Weights = field(default_factory=dict)  # The earlier numbers of weights that must stay finite.
 
     @property
@@ -89,20 +98,34 @@ class Model:
         for name, parameter in graph.parameters.items():
             if name not in self.store or self.store[name].type != parameter.value.type:
                 raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
-        return replace(self, source=Source(graph))
+        return replace(self, source=Source(graph), origin=None)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .hold file, or the weights alone as .safetensors, if the name ends so, and otherwise ONNX.
+    def save(self, path: str | os.PathLike[str], *, merge: bool | None = None) -> None:
+        """Writes a .hold or .onnx file, or the weights alone as .safetensors, if the name ends so.
 
-        The file is whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+        Any other name is a folder for a model that came as safetensors, and otherwise ONNX. What is written is whole or
+        absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+
+        Args:
+            merge: Whether a folder gets the whole model, or its adapter alone, for PEFT. By default an adapter that has
+                just been trained is written alone, and one that `load` has opened is merged.
 
         Raises:
             DivergedError: Training has made a weight NaN or infinite.
         """
-        writer = _writer(self, os.fspath(path))
-        trained = {name: weight for name, weight in self.store.items() if name in self._before_training}
+        name, model = os.fspath(path), self if merge is None else to_be_merged(self, merge)
+        if merge is not None and not merge and not _saves_adapter(model, name):
+            raise InputError(
+                f"merge=False writes the adapter of a model that came as safetensors to a folder, but {name!r} would "
+                "get a whole model; leave it out"
+            )
+        writer = writer_for(model, name)
+        trained = {each: weight for each, weight in self.store.items() if each in self._before_training}
+        if _saves_adapter(model, name):  # That spares reading all of the base.
+            adapted = adapted_among(trained)
+            trained = {each: trained[each] for each in trained if each not in adapted} | taken_apart(adapted)[1]
         require_finite_weights(trained, self._before_training)
-        writer.write(os.fspath(path))
+        write_model(writer, name)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -157,12 +180,55 @@ def files_of(model: Model) -> list[OpenFile]:
 
 def check_save(model: Model, path: str | os.PathLike[str]) -> None:
     """Raises what `save` would before it starts to write: for the name, the permission or the room."""
-    _writer(model, os.fspath(path)).check(os.fspath(path))
+    writer_for(model, os.fspath(path)).check(os.fspath(path))
 
 
-def _writer(model: Model, path: str) -> Writer:
+def saves_folder(model: Model, path: str) -> bool:
+    """Whether saving a model under this name makes a folder."""
+    return model.origin is not None and not names_file(path)
+
+
+def _saves_adapter(model: Model, path: str) -> bool:
+    return saves_folder(model, path) and model.adapter is not None and model.adapter.is_saved_alone
+
+
+def to_be_merged(model: Model, merge: bool) -> Model:
+    """The same model, whose folder gets the whole of it or its adapter alone."""
+    return replace(model, adapter=model.adapter and model.adapter._replace(is_saved_alone=not merge))
+
+
+def writer_for(model: Model, path: str) -> Writer:
+    """Prepares to save a model. One that the name's format cannot hold raises InputError."""
+    if saves_folder(model, path):
+        return folder_writer(model, path)
     refuse_replacing(path, files_of(model))
     return model_writer(path, model.source, model.store, model.metadata)
+
+
+def folder_writer(model: Model, path: str) -> FolderWriter | TransformersWriter:
+    """Prepares to write a model that came as safetensors for Transformers, or its adapter for PEFT."""
+    from holdall.formats.peft.writer import adapter_writer
+    from holdall.formats.transformers.writer import TransformersWriter
+
+    if path.lower().endswith(".gguf"):
+        raise InputError(f"cannot write {path!r}, since Holdall writes no GGUF; name a folder, and convert that")
+    if not (family := family_of(model.source)) or not model.origin:
+        raise InputError(
+            f"{path!r} would be a folder for Transformers, which has no class for the head that --pool gives; "
+            "leave that out, or end the name in .hold or .onnx"
+        )
+    if model.adapter and model.adapter.is_saved_alone:
+        return adapter_writer(family, model.store, model.metadata, model.adapter, model.origin, files_of(model))
+    return TransformersWriter(family, model.store, model.metadata, files_of(model))
+
+
+def write_model(writer: Writer, path: str) -> None:
+    """Writes a prepared model, and tells of a type that differs from its own."""
+    writer.write(path)
+    for note in getattr(writer, "notes", ()):
+        from holdall.report.terminal import say
+
+        say(note)
 
 
 def with_metadata(model: Model, entries: Mapping[str, Entry], dropped: Iterable[str] = ()) -> Model:
@@ -222,16 +288,50 @@ def _allows(declared: int | str, size: int) -> bool:
     return size >= 0 if isinstance(declared, str) else size == declared
 
 
-def load(path: str | os.PathLike[str]) -> Model:
+def load(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None) -> Model:
     """Opens an ONNX or .hold file, a Transformers folder, or any of those under a hub name such as "owner/name".
 
     The weights stay on disk until something needs them, and the file is never written to.
+
+    Args:
+        path: It may also be the folder or hub name of a PEFT adapter, which opens its base model with the adapter.
+        adapter: Such an adapter, for the model of `path`. It stays apart from the weights when the model runs.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes the path of a model file, but got a {type(path).__name__}")
+    if adapter is not None:
+        from holdall.formats.peft.locating import open_adapter, pinned
+
+        opened = open_adapter(adapter)
+        return with_adapter(load_located(locate_model(pinned(path, opened)), path), opened)
     location = locate_model(path)
+    if os.path.basename(location.path) not in ADAPTER_FILES:
+        return load_located(location, path)
+    from holdall.formats.peft.locating import locate_base
+    from holdall.formats.peft.reader import PeftAdapter
+
+    opened = PeftAdapter(os.path.dirname(location.path) or os.curdir)
+    model = with_adapter(load_located(*locate_base(opened)), opened)
+    return replace(model, source=replace(model.source, revision=location.revision))
+
+
+def load_located(location: Location, name: str | os.PathLike[str] | HubName) -> Model:
+    """Opens the model that a name has been found to stand for."""
+    if os.path.basename(location.path) in ADAPTER_FILES:
+        raise InputError(f"{str(name)!r} is an adapter, and cannot take another; first merge it with `holdall convert`")
     source, weights, metadata = read_model(location.path)
-    return Model(replace(source, revision=location.revision), weights, with_companions(metadata, *location.folders))
+    on_hub = name if isinstance(name, HubName) else hub_name(name)
+    origin = Origin(on_hub.repository if on_hub else os.path.abspath(location.path), location.revision)
+    source, metadata = replace(source, revision=location.revision), with_companions(metadata, *location.folders)
+    return Model(source, weights, metadata, origin=origin if family_of(source) else None)
+
+
+def with_adapter(model: Model, adapter: PeftAdapter) -> Model:
+    """A model that has no adapter yet, with this one."""
+    if model.adapter:
+        raise InputError("the model is an adapter, and cannot take another; first merge it with `holdall convert`")
+    source, store, metadata, known = adapter.added_to(model.source, model.store, model.metadata)
+    return replace(model, source=source, store=store, metadata=metadata, adapter=known)
 
 
 def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:

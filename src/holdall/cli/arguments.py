@@ -150,6 +150,10 @@ def _add_tokenizer_flag(add: Callable[..., object]) -> None:
     add("--tokenizer", metavar="PATH", help="a tokenizer.json, vocab.txt, folder or hub name (default: the model's)")
 
 
+def _add_adapter_flag(add: Callable[..., object]) -> None:
+    add("--adapter", metavar="DIR", help="the folder or hub name of a PEFT adapter for the model")
+
+
 def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text").add_argument
     add("--text-column", action="append", metavar="NAME", help="give it twice for pairs (default: the obvious one)")
@@ -202,7 +206,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling and new weights"
     )
-    add("--output", metavar="FILE", help="default: <model>-tuned.onnx (or .hold) in the current folder, if it is new")
+    add("--output", metavar="NAME", help="default: the folder <model>-tuned, or <model>-tuned.onnx (or .hold), if new")
+    add("--merge", action="store_true", help="write a folder with the whole model, and not the adapter alone")
     add = parser.add_argument_group("evaluation and checkpoints").add_argument
     add("--eval", metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
     add("--log", metavar="FILE", help="write a line of JSON for each step and each evaluation")
@@ -253,13 +258,18 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     ):
         added = command(name, summary)
         added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, its folder, or a hub name")
+        _add_adapter_flag(added.add_argument)
         add_flags(added)
         _add_memory_flags(added)
 
-    add = command("convert", "write a model in another file format, or bring one in from Transformers").add_argument
+    convert = command("convert", "write a model in another format, with any adapter merged")
+    add = convert.add_argument
     add("model", metavar="IN", help="an ONNX or .hold file, or the folder or hub name of a Transformers model")
-    add("output", metavar="OUT", help="a name that ends in .hold or .onnx, or in .safetensors for the weights alone")
+    add("output", metavar="OUT", help="a .hold or .onnx file, .safetensors for the weights alone, or else a folder")
     add("--task", metavar="T", help="such as text-classification (default: the one that the model was made for)")
+    _add_adapter_flag(add)
+    meaning = "the most that the whole process may hold, as for train (default: auto)"
+    add("--budget", type=_budget, default="auto", metavar="SIZE", help=meaning)
 
     add = command("pack", "place buffers with known lifetimes in one arena").add_argument
     add("buffers", metavar="BUFFERS.csv", help="with the columns id,lower,upper,size")

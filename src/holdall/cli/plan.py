@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> Result:
     if twice := [name for name, shape in arguments.shape or () if shapes[name] != shape]:
         raise InputError(f"--shape gives {twice[0]!r} two shapes; keep the one that you mean")
     recipe, resources = Recipe.among(given) if arguments.train else None, Resources.among(given)
-    model = open_model(arguments.model, arguments.tokenizer, resources)
+    model = open_model(arguments.model, arguments.tokenizer, resources, arguments.adapter)
     if arguments.html is not None:
         require_output(arguments.html, 0, [*model_files(model), *paths_among(arguments.input)], "--html")
     fit, model, training = plan_job(model, arguments.input, shapes, recipe, Reading.among(given), resources)

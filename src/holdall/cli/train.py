@@ -11,6 +11,7 @@ from holdall.cli.arguments import keywords
 from holdall.cli.result import Result
 from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.jobs.finetune import finetune
+from holdall.jobs.train_files import DefaultOutput
 from holdall.jobs.train_summary import outcome
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
@@ -20,15 +21,15 @@ from holdall.system.ranks import joining_note, may_have_peers, world
 def main(arguments: Namespace) -> Result:
     if may_have_peers():
         _silence_other_ranks()
-    suffix = next(filter(arguments.model.lower().endswith, MODEL_SUFFIXES), ".onnx")
-    is_named = arguments.output is not None
-    output = arguments.output if is_named else f"{model_stem(arguments.model)}-tuned{suffix}"
+    suffix = next(filter(arguments.model.lower().endswith, MODEL_SUFFIXES), arguments.pool and ".onnx")
+    is_named, stem = arguments.output is not None, f"{model_stem(arguments.model)}-tuned"
+    output = arguments.output if is_named else stem + suffix if suffix else DefaultOutput(stem)
     settings = keywords(arguments)
     settings.update(output=output, overwrite=is_named)
     figures = finetune(**settings).figures
     peak = f"the process took {format_size(figures['measured_process_bytes'])}"
     shown = {key: each for key, each in figures.items() if each != [] and (arguments.verbose or key == "profile")}
-    lines = ["; ".join([f"saved {output}", *outcome(figures), peak]), *figure_lines(shown)]
+    lines = ["; ".join([f"saved {os.fspath(output)}", *outcome(figures), peak]), *figure_lines(shown)]
     return Result(figures, lines, is_summary=True)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from holdall.api.model import Model, with_metadata
+from holdall.formats.dispatch import family_of
 from holdall.formats.transformers.companions import CONFIG
 
 if TYPE_CHECKING:
@@ -14,8 +15,7 @@ if TYPE_CHECKING:
 
 def family_model(model: Model) -> TransformersModel | None:
     """The family's own form of a model, if it has one."""
-    original = model.source.original
-    return cast("TransformersModel", original) if hasattr(original, "architecture") else None  # Spares ONNX an import.
+    return family_of(model.source)
 
 
 def for_task(model: Model, task: str, key: int) -> Model:

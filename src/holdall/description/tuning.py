@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from holdall.api.model import Model, with_metadata
 from holdall.base.errors import ModelError
+from holdall.formats.metadata import TUNING_KEY as KEY
 
-KEY, VERSION = "holdall.tuning", 1
+VERSION = 1
 
 
 class Tuning(NamedTuple):

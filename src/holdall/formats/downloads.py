@@ -12,6 +12,7 @@ from pathlib import Path
 
 from holdall.base.errors import ModelError, printable
 from holdall.formats.locations import HubName, Location, choose_model, companion_folders
+from holdall.formats.peft import ADAPTER_FILES
 from holdall.formats.transformers import companions
 from holdall.formats.transformers.companions import WEIGHT_INDEX, WEIGHTS
 from holdall.formats.transformers.shards import shard_of_each
@@ -107,6 +108,8 @@ def _weight_files(folder: Path, model: str, files: Collection[str]) -> set[str]:
     """Lists the further files of the repository that a model keeps its weights in."""
     if not model:
         return {WEIGHTS} if WEIGHTS in files else set(shard_of_each(folder / WEIGHT_INDEX).values())
+    if posixpath.basename(model) in ADAPTER_FILES:
+        return {posixpath.join(posixpath.dirname(model), each) for each in ADAPTER_FILES}
     if is_safetensors(open_model_file(str(folder / model))):
         return set()
     from holdall.formats.onnx.file import OnnxFile

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from holdall.base.errors import ModelError, abridged
 from holdall.formats.hold import FOLDER_MODEL
+from holdall.formats.peft import ADAPTER_CONFIG
 from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHTS
 
 MODEL_SUFFIXES = (".hold", ".onnx")
@@ -112,6 +113,8 @@ def choose_model(place: str, files: Collection[str], small_files: Callable[[], s
         raise ModelError(f"{place!r} has {len(models)} models ({listed}); name one, as in {example}")
     if any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name) for name in files) and WEIGHT_INDEX not in files:
         raise ModelError(f"{place!r} has shards, but no {WEIGHT_INDEX} to list them; fetch or copy that too")
+    if ADAPTER_CONFIG in files:
+        return ADAPTER_CONFIG
     if CONFIG in files:
         raise ModelError(
             f"{place!r} has a {CONFIG}, but no {WEIGHTS} or ONNX file; write one with `save_pretrained` "

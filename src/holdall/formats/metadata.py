@@ -11,6 +11,9 @@ from typing import Any, TypeAlias
 
 from holdall.base.errors import ModelError
 
+TUNING_KEY = "holdall.tuning"  # The record of how a model was tuned.
+_CHUNK_BYTES = 1 << 20
+
 # A text, a file, or a function that makes the text when it is needed.
 Entry: TypeAlias = str | Path | Callable[[], str]
 
@@ -43,6 +46,21 @@ class Metadata(Mapping[str, str]):
         entry = self._entries[key]
         try:
             return entry.read_bytes() if isinstance(entry, Path) else binascii.a2b_base64(self[key])
+        except OSError as error:
+            raise ModelError(f"cannot read {self.where(key)}: {error.strerror}") from None
+
+    def file_size(self, key: str) -> int:
+        return sum(map(len, self.file_chunks(key)))
+
+    def file_chunks(self, key: str) -> Iterator[bytes]:
+        """The bytes of an entry as a file of its own. One that is a file already is read a piece at a time."""
+        entry = self._entries[key]
+        if not isinstance(entry, Path):
+            yield self.binary(key) if key.endswith(".safetensors") else self[key].encode()
+            return
+        try:
+            with entry.open("rb") as file:
+                yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
         except OSError as error:
             raise ModelError(f"cannot read {self.where(key)}: {error.strerror}") from None
 

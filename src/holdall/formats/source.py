@@ -60,6 +60,13 @@ class Source:
         return replace(self, graph=graph, rebuild=self.training or self.rebuild, training=None, defaults={})
 
 
+class Origin(NamedTuple):
+    """Where a model that came as safetensors can be had again: a hub name with its commit, or a folder."""
+
+    name: str
+    revision: str | None = None
+
+
 class Loaded(NamedTuple):
     """What a format reads from a file. The weights, by the names of the graph's parameters, stay on disk."""
 

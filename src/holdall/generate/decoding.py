@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from holdall import ops
-from holdall.api.model import Model
+from holdall.api.model import Model, unmerged
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import CacheEntry, Decoder, with_cache
@@ -75,7 +75,7 @@ class TextDecoder(ABC):
 
 def open_decoder(model: Model, options: Options) -> TextDecoder:
     """A decoder for a causal language model, which uses the model's key-value cache if it has one."""
-    decoder = Decoder(with_cache(model))
+    decoder = Decoder(unmerged(with_cache(model)))
     if decoder.unknown or decoder.tokens not in model.inputs:
         taken = ", ".join(f"{name!r} {model.inputs[name]}" for name in decoder.unknown or model.inputs)
         raise InputError(f"generate needs a language model that takes tokens, but this one takes {taken or 'nothing'}")

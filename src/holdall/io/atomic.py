@@ -59,11 +59,12 @@ def require_file_name(path: str) -> None:
         raise InputError(f"cannot write {path!r}: it is a folder or a device; name a file")
 
 
-def _temporary_beside(path: str) -> SyncedFile:
+def _temporary_beside(path: str, is_folder: bool = False) -> SyncedFile:
     """Creates a hidden file beside `path`, whose lock tells it from one that a killed process left."""
-    folder, name = os.path.split(path)
+    folder, name = os.path.split(os.path.realpath(path) if is_folder else path)
     try:
-        require_file_name(path)
+        if not is_folder:
+            require_file_name(path)
         remove_abandoned(path)
         while True:
             temporary = f".{name[:SHORT_NAME_CHARACTERS]}.{os.urandom(6).hex()}.partial"
@@ -93,18 +94,22 @@ def refuse_replacing(path: str, inputs: Iterable[OpenFile]) -> None:
             raise InputError(f"{path!r} is the file that the model was loaded from; save it under another name")
 
 
-def require_room(path: str | os.PathLike[str], nbytes: int) -> None:
-    """Raises InputError unless a file of this size could be written now. Leaves nothing behind."""
-    with _temporary_beside(os.fspath(path)) as file:
+def require_room(path: str | os.PathLike[str], nbytes: int, *, is_folder: bool = False) -> None:
+    """Raises InputError unless a file, or a folder, of this size could be written now. Leaves nothing behind."""
+    with _temporary_beside(os.fspath(path), is_folder) as file:
         os.unlink(file.name)
         disk = os.fstatvfs(file.fileno())
     problem = f"cannot write {os.fspath(path)!r}: it takes {nbytes:,} bytes"
     if disk.f_blocks and (free := disk.f_bavail * disk.f_frsize) < nbytes:
         raise InputError(f"{problem}, and the disk has {free:,} free")
-    if (most := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY and most < nbytes:
-        raise InputError(f"{problem}, and `ulimit -f` allows a file {most:,}")
+    require_file_size(os.fspath(path), 0 if is_folder else nbytes)
     if nbytes and is_in_memory(path) and (free := free_memory()) < nbytes:
         raise InputError(f"{problem}, and its folder is in memory (tmpfs), of which {free:,} are free; use a disk")
+
+
+def require_file_size(path: str, nbytes: int) -> None:
+    if (most := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY and most < nbytes:
+        raise InputError(f"cannot write {path!r}: it takes {nbytes:,} bytes, and `ulimit -f` allows a file {most:,}")
 
 
 def folder_of(path: str | os.PathLike[str]) -> str:
@@ -119,15 +124,15 @@ def is_in_memory(path: str | os.PathLike[str]) -> bool:
 class Reservation:
     """Disk space that is held for a later write beside `path`, in a file without a name."""
 
-    def __init__(self, path: str | os.PathLike[str], nbytes: int) -> None:
-        self._path, self._nbytes = os.fspath(path), nbytes
+    def __init__(self, path: str | os.PathLike[str], nbytes: int, *, is_folder: bool = False) -> None:
+        self._path, self._nbytes, self._is_folder = os.fspath(path), nbytes, is_folder
         self._file: SyncedFile | None = None
 
     def take(self) -> None:
         """Reserves the space if it can be had. If not, the write itself will say why."""
         self.release()
         try:
-            self._file = _temporary_beside(self._path)
+            self._file = _temporary_beside(self._path, self._is_folder)
             os.unlink(self._file.name)
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._file.fileno(), 0, self._nbytes)
@@ -152,7 +157,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[SyncedFile]:
             yield file
             file.sync()
             os.replace(file.name, path)  # While it is still locked.
-        _sync_folder(folder_of(path))
+        sync_folder(folder_of(path))
     except OSError as error:
         raise HoldallError(f"cannot write {path!r}: {error.strerror or error}") from error
     finally:
@@ -160,7 +165,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[SyncedFile]:
             os.unlink(file.name)
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     with contextlib.suppress(OSError):  # Not every file system can.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

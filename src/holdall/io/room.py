@@ -11,18 +11,19 @@ from holdall.io.atomic import folder_of, is_in_memory, require_room
 
 
 class Planned(NamedTuple):
-    """A file that a job will write, and how many copies of it will exist at once, beyond those there now."""
+    """A file or folder that a job will write, and how many copies of it will exist at once, beyond those there now."""
 
     path: str
     nbytes: int
     copies: int = 1
+    is_folder: bool = False
 
 
 def require_joint_room(files: Iterable[Planned]) -> None:
     """Raises InputError unless each file could be written now, and those on one disk fit there together."""
     on_disk: dict[int, list[Planned]] = {}
     for file in (each for each in files if each.copies):
-        require_room(file.path, file.nbytes)
+        require_room(file.path, file.nbytes, is_folder=file.is_folder)
         on_disk.setdefault(os.stat(folder_of(file.path)).st_dev, []).append(file)
     for together in on_disk.values():
         disk, nbytes = os.statvfs(folder_of(together[0].path)), sum(each.nbytes * each.copies for each in together)

@@ -43,9 +43,16 @@ _QUICKLY_READ_BYTES = 64 * MIB
 _OFTEN_SPARE = (LABELS, MASK, SEGMENTS)
 
 
-def open_model(model: ModelName, tokenizer: str | os.PathLike[str] | None, resources: Resources) -> Model:
+def open_model(
+    model: ModelName,
+    tokenizer: str | os.PathLike[str] | None,
+    resources: Resources,
+    adapter: str | os.PathLike[str] | None = None,
+) -> Model:
     """Loads a model unless it is one, and gives it another tokenizer if one is named. It keeps that when saved."""
-    loaded = _streamable(model, resources) if isinstance(model, Model) else load(model)
+    if isinstance(model, Model) and adapter is not None:
+        raise InputError("adapter goes with a model's name; give it to ha.load, which opens the two together")
+    loaded = _streamable(model, resources) if isinstance(model, Model) else load(model, adapter=adapter)
     return with_tokenizer(loaded, None if tokenizer is None else os.fspath(tokenizer))
 
 

@@ -40,6 +40,7 @@ def evaluate(
     model: ModelName,
     data: Data,
     *,
+    adapter: Path | None = None,
     loss: str | None = None,
     batch_size: int | None = None,
     text_column: str | Sequence[str] | None = None,
@@ -65,7 +66,7 @@ def evaluate(
     given = locals()
     reading, resources = Reading.among(given), Resources.among(given)
     require_choice("loss", loss, NAMED_LOSSES)
-    served = without_cache(opened := open_model(model, reading.tokenizer, resources))
+    served = without_cache(opened := open_model(model, reading.tokenizer, resources, adapter))
     examples = Dataset(data, served, reading, resources).labelled(served, loss, keeps_head=True)
     if examples.loss == "causal_lm":
         describe(opened).require_causal(resources.options, "causal_lm", "evaluate it on labels")

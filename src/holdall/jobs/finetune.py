@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from holdall.api.model import Model
+from holdall.api.model import Model, to_be_merged
 from holdall.base.errors import InputError, ModelError
 from holdall.data.batches import Batches
 from holdall.description.decoder import without_cache
@@ -36,6 +36,7 @@ from holdall.system.threads import default_threads
 from holdall.train.checkpoints import notes_in
 from holdall.train.keeper import Keeper, recorded_revisions
 from holdall.train.names import Patterns
+from holdall.train.training import Training
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Finetuned:
     """The result of `finetune`.
 
     Attributes:
-        model: The tuned model, with any adapters merged.
+        model: The tuned model. Saving it to a folder writes what `output` would hold.
         losses: Each step's loss. After a checkpoint was resumed, they begin with the first new step.
         evaluations: For each, its `step` and `epoch`, the `loss`, and `accuracy` or `perplexity`.
         figures: All that `holdall train --json` prints.
@@ -60,6 +61,7 @@ def finetune(
     model: ModelName,
     data: Data,
     *,
+    adapter: Path | None = None,
     output: Path | None = None,
     eval: Data | float | None = None,
     loss: str | None = None,
@@ -82,6 +84,7 @@ def finetune(
     lora: int | None = None,
     lora_alpha: float | None = None,
     lora_dropout: float | None = None,
+    merge: bool = False,
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
@@ -109,11 +112,12 @@ def finetune(
     Args:
         model: A `Model`, or whatever `load` takes. It is not changed.
         data: A path; or in memory any iterable of dictionaries, a data frame, or a dictionary of arrays.
+        adapter: A PEFT adapter for the model, which the training goes on from.
         output: Where to save the tuned model. Without it, none is written.
         eval: Other data to evaluate on after each epoch, or a share of `data` to hold out: 0.1 or "10%".
         optimizer: "adamw" (the default), "adamw8bit", "adam", "sgd", or an object from `holdall.optim`.
         checkpoint: A folder to save in and resume from, or False for none. By default there is one beside `output`.
-        overwrite: Whether `output` may replace a file.
+        overwrite: Whether `output` may replace a file, or a folder that Holdall wrote.
         budget: The most that Holdall holds for the model, as for `Trainer`.
         process_budget: The most that the whole process holds, which is the command's `--budget`.
         progress: Whether to show a progress bar on standard error.
@@ -140,7 +144,9 @@ def finetune(
             keeper = stack.enter_context(closing(Keeper(names.folder, is_default=False)))
         outputs.claim(stack)
         trace = profile if ranks.rank == 0 else None
-        run = _Run(data, held_out, recipe, reading, resources, names, outputs, ranks, interrupts, keeper, trace)
+        run = _Run(
+            data, held_out, adapter, recipe, reading, resources, names, outputs, ranks, interrupts, keeper, trace
+        )
         attempts = (run.attempt(model, revision, progress, verbose) for revision in _revisions(model, names))
         result = next(filter(None, attempts))
     if isinstance(result, Finetuned):
@@ -164,7 +170,8 @@ def _revisions(model: ModelName, names: FileNames) -> list[str | None]:
     """The revisions of a hub model to try: first those of checkpoints, since the hub may have moved on."""
     if not isinstance(model, str) or not names.keeps_checkpoint:
         return [None]
-    return [*recorded_revisions(model, names.model or "", names.folder), None]
+    found = (each for output in names.possible_models for each in recorded_revisions(model, output, names.folder))
+    return [*dict.fromkeys(found), None]
 
 
 @dataclass
@@ -173,6 +180,7 @@ class _Run:
 
     data: Data
     held_out: Data | float | None
+    adapter: Path | None
     recipe: Recipe
     reading: Reading
     resources: Resources
@@ -191,7 +199,7 @@ class _Run:
         recipe, outputs, ranks = self.recipe, self.outputs, self.ranks
         try:
             pinned = at_revision(name, revision) if isinstance(name, str) else name
-            model = open_model(pinned, self.reading.tokenizer, self.resources)
+            model = open_model(pinned, self.reading.tokenizer, self.resources, self.adapter)
         except ModelError as error:
             if revision is None or self.names.folder is not None:
                 raise
@@ -209,7 +217,7 @@ class _Run:
         with ExitStack() as stack:
             training = recipe.training_for(batches.examples, model, self.resources, steps=steps, rewriter=rewriter)
             stack.callback(training.close)
-            outputs.require_format(training.task.model)
+            outputs.require_format(self._result(training))
             for each in filter(None, (batches, held_out)):
                 require_in_range(training.model, each, steps if each is batches else each.per_epoch)
             source = name if isinstance(name, str) else None
@@ -236,8 +244,8 @@ class _Run:
                 if not self.names.writes_no_weights:
                     return Stopped(signal_number)
                 say(f"stopped after step {loop.done}; the KeyboardInterrupt's `model` keeps the work")
-                return Stopped(signal_number, training.tuned if loop.done else model)
-            tuned = training.tuned
+                return Stopped(signal_number, self._result(training) if loop.done else model)
+            tuned = self._result(training)
             training.close()
             with loop.finishing():
                 outputs.save(tuned)  # In the room that the arena has left.
@@ -246,6 +254,11 @@ class _Run:
         highest = ranks.gathered(figures["process_bytes"], peak_resident_bytes()).max(0)
         figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
         return Finetuned(tuned, figures["losses"], loop.evaluations, figures)
+
+    def _result(self, training: Training) -> Model:
+        if self.names.merge and not training.task.adapters:
+            raise InputError("--merge is for adapters; add --lora with their rank, or leave it out")
+        return to_be_merged(training.tuned, True) if self.names.merge else training.tuned
 
     def _batches(self, model: Model, follows_data: bool) -> tuple[Batches, Batches | None]:
         """This rank's share of the batches to train on, and of those to evaluate on."""

@@ -86,6 +86,7 @@ def predict(
     model: ModelName,
     input: Data,
     *,
+    adapter: Path | None = None,
     output: Path | None = None,
     pool: str | None = None,
     normalize: bool = False,
@@ -125,7 +126,7 @@ def predict(
     require_choice("pool", pool, POOLS)
     if output is not None and on_row:
         raise InputError("output and on_row would both take the rows; give one of them")
-    opened = open_model(model, reading.tokenizer, resources)
+    opened = open_model(model, reading.tokenizer, resources, adapter)
     dataset = Dataset(input, opened, reading, resources)
     fed, inputs = (
         as_fed(opened, dataset.arrays if dataset.is_arrays else ()),

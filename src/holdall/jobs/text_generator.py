@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from holdall.api.model import unmerged
 from holdall.base.errors import InputError, StateError
 from holdall.base.uses import Use
 from holdall.data.text.chats import checked_messages
@@ -64,6 +63,7 @@ class TextGenerator:
 
     Args:
         model: A `Model`, or whatever `load` takes.
+        adapter: The folder or hub name of a PEFT adapter for it.
         tokenizer: A tokenizer's file, folder or hub name, in place of the model's own.
         budget: The most that Holdall holds for the model, its key-value cache included.
         process_budget: The most that the whole process holds, which is the command's `--budget`.
@@ -76,6 +76,7 @@ class TextGenerator:
         self,
         model: ModelName,
         *,
+        adapter: Path | None = None,
         tokenizer: Path | None = None,
         budget: int | str | None = None,
         process_budget: int | str | None = None,
@@ -84,12 +85,12 @@ class TextGenerator:
         spill_dir: Path | None = None,
     ) -> None:
         self._resources = Resources.among(locals())
-        opened = open_model(model, tokenizer, self._resources)
+        opened = open_model(model, tokenizer, self._resources, adapter)
         self._vocabulary, self._tokenizer, described = vocabulary_size(opened), Tokenizer(opened), describe(opened)
         # The last token is written but never read, so a text may be one longer than an input.
         by_graph = described.longest_input and described.longest_input + 1
         self._longest = min(filter(None, (described.declared_length, by_graph)), default=None)
-        self._decoder = open_decoder(unmerged(opened), self._resources.options)
+        self._decoder = open_decoder(opened, self._resources.options)
         self._current: list[int] | None = []  # The tokens of the text that may go on. None once it is closed.
 
     @job

@@ -12,6 +12,7 @@ from holdall.base.units import MIB
 from holdall.formats.downloads import CHECKPOINT_FILES, fetch_checkpoint
 from holdall.formats.locations import MODEL_SUFFIXES, hub_name
 from holdall.formats.metadata import Metadata
+from holdall.formats.peft import ADAPTER_CONFIG
 from holdall.formats.transformers.companions import CONFIG, with_companions
 from holdall.io import safetensors
 from holdall.ir.weights import open_model_file
@@ -38,6 +39,15 @@ class PretrainedFiles(NamedTuple):
     metadata: Metadata
     files: list[Path]
     float_bytes: int
+
+    def has_family(self, task: str | None) -> bool:
+        """Whether a family of ours defines the model, with a head for this task or for its own."""
+        from holdall.formats.transformers.architecture import architecture_of
+        from holdall.formats.transformers.reader import lacking
+
+        if lacking(self.folder, self.folder):
+            return False
+        return task is None or task in architecture_of(self.metadata).family.heads
 
     @property
     def converting_bytes(self) -> int:
@@ -66,7 +76,8 @@ def find_checkpoint(name: str, task: str | None) -> PretrainedFiles | None:
 
 
 def _has_model_file(folder: str) -> bool:
-    return any(path.suffix.lower() in MODEL_SUFFIXES for each in ("*", "onnx/*") for path in Path(folder).glob(each))
+    paths = (path for each in ("*", "onnx/*") for path in Path(folder).glob(each))
+    return any(path.suffix.lower() in MODEL_SUFFIXES or path.name == ADAPTER_CONFIG for path in paths)
 
 
 def _own_task(metadata: Metadata) -> str:

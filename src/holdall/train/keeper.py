@@ -44,7 +44,7 @@ class Pace:
 
 def default_folder(output: str, number: int) -> str:
     """The folder beside an output for a job's checkpoint. Unfinished jobs with one output get the numbers from 1 on."""
-    folder, name = os.path.split(output)
+    folder, name = os.path.split(output.rstrip(os.sep))
     name = os.fsencode(name)[:_MOST_NAME_BYTES].decode(errors="ignore")
     return os.path.join(folder, f"{name}.checkpoint" + f"-{number}" * (number > 1))
 

@@ -66,7 +66,7 @@ class Task:
         if carried or lora.rank:
             lora.require_like(carried)
             before = model.adapter or Adapter()
-            weights = carried or _new_adapters(self.working, chosen, lora, key + 1)
+            weights = carried or _new_adapters(self.working, chosen.difference(self.head), lora, key + 1)
             self.adapters = Adapters(weights, before.dropout if lora.dropout is None else lora.dropout)
             self.working = self.adapters.added_to(self.working, trains=True)
             factors = [each for name, pair in self.adapters.of.items() if name in chosen for each in pair[:2]]
@@ -122,7 +122,7 @@ class Task:
     def _with_adapters(self, model: Model, adapters: Adapters, weights: Weights) -> Model:
         """Gives a model its trained adapters. They are merged if it came in a format that cannot keep them apart."""
         before = self.original.adapter
-        kept_apart = before is not None
+        kept_apart = before is not None or model.origin is not None
         whole = tuple(dict.fromkeys([*(before.whole if before else ()), *self.head]))
         store = {**model.store, **adapters.trained(weights, kept_apart=kept_apart)}
         return replace(model, store=store, adapter=Adapter(whole, adapters.dropout, True) if kept_apart else None)

@@ -17,6 +17,7 @@ from holdall.control.loops import Loop
 from holdall.control.primitives import Measure
 from holdall.control.recurrence import Recur
 from holdall.formats.decomposition import lowered
+from holdall.formats.onnx import training
 from holdall.formats.onnx.factors import fold_transposes
 from holdall.formats.onnx.parameters import TRAINABLE_KEY
 from holdall.formats.onnx.schema import TYPE_CODES, pb, subgraphs
@@ -65,7 +66,8 @@ _FUNCTIONS = {
 _REDUCTIONS = {"replace": "none", "multiply": "mul", "maximum": "max", "minimum": "min"}
 
 
-def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> ModelWriter:
+def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str], trains: Graph | None = None) -> ModelWriter:
+    """Prepares the file of a graph. `trains` is its form with dropout, on the same inputs and weights."""
     if assigned := sorted(graph.updates.keys() - {RANDOM_KEY.name}):
         raise InputError(
             f"the model assigns {assigned[0]!r}, which an ONNX file cannot; name a .hold file, or only read it"
@@ -75,7 +77,10 @@ def exported(graph: Graph, weights: Weights, metadata: Mapping[str, str]) -> Mod
     model.opset_import.add(domain="", version=_OPSET)
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
-    Exporter(writer).add_graph(lowered(replace(graph, updates={})), weights)
+    exporter = Exporter(writer)
+    exporter.add_graph(plain := lowered(replace(graph, updates={})), weights)
+    if trains and (trains.updates or any(isinstance(node.primitive, StopGradient) for node in trains.nodes)):
+        exporter.add_training(lowered(replace(trains, updates={})), plain)
     _drop_unread(model.graph)
     return fold_transposes(writer)
 
@@ -85,7 +90,7 @@ class Exporter:
 
     def __init__(self, writer: ModelWriter) -> None:
         self.target, self.writer = writer.model.graph, writer
-        self.label = "sizes"
+        self.label, self.trains = "sizes", False
         self.unique: Callable[[str], str] = GraphBuilder().unique
         self.names: dict[Value, str] = {}
         self.axes: dict[str, tuple[str, int]] = {}  # For each named size, an input and an axis that have it.
@@ -111,6 +116,21 @@ class Exporter:
             if name not in graph.inputs:
                 self.target.node.add(op_type="Identity", input=[self.names[value]], output=[name])
             declare(self.target.output.add(name=name), value)
+
+    def add_training(self, graph: Graph, inference: Graph) -> None:
+        """Adds the graph that trains, as `training_info`, once the one for inference has been added."""
+        self.writer.model.opset_import.add(domain=training.DOMAIN, version=1)
+        self.target, self.made, self.trains = self.writer.model.training_info.add().algorithm, {}, True
+        self.target.name = training.GRAPH_NAME
+        self.names |= {value: name for name, value in graph.inputs.items()}
+        for name, each in graph.parameters.items():  # ONNX's random operators take no key.
+            is_key = name == RANDOM_KEY.name
+            self.names[each.value] = self.size(0) if is_key else self.names[inference.parameters[name].value]
+        self.add_nodes(graph)
+        for name, value in graph.outputs.items():
+            self.target.node.add(op_type="Identity", input=[self.names[value]], output=[training.PREFIX + name])
+            declare(self.target.output.add(name=training.PREFIX + name), value)
+        _drop_unread(self.target)
 
     def add_nodes(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -156,7 +176,10 @@ class Exporter:
     def fill(self, tensor: pb.TensorProto, weight: Weight) -> None:
         tensor.data_type = TYPE_CODES[weight.type.dtype]
         tensor.dims.extend(map(typical, weight.type.shape))
-        self.writer.attach(tensor, Payload(weight))
+        if self.trains:  # The writer does not look into that graph, which has only small constants.
+            tensor.raw_data = weight.array().tobytes()
+        else:
+            self.writer.attach(tensor, Payload(weight))
 
     def node(self, op: str, *inputs: str, **settings: Setting) -> str:
         """Appends a node, and returns its name, which is also that of its one output."""
@@ -240,6 +263,10 @@ class Exporter:
                 return self.constant(array)
             case Iota(count, dtype):
                 return self.cast(self.node("Range", self.size(0), self.size(count), self.size(1)), dtype)
+            case StopGradient() if self.trains:
+                name = self.node(training.STOP_GRADIENT, *inputs)
+                self.target.node[-1].domain = training.DOMAIN
+                return name
             case Copy() | StopGradient() | RequireFinite():
                 return inputs[0]
             case Cast(dtype):

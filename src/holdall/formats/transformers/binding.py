@@ -44,19 +44,22 @@ class Binding:
         bare = full.partition(".")[2] if name.startswith(self._body) else full
         return self._stored.get(full) or self._stored.get(bare)
 
+    def place_of(self, name: str) -> str | None:
+        """A weight's name in the files. Of the two names of a tied table, they may have kept either."""
+        is_table = name.endswith(("embed_tokens.weight", "wte.weight"))
+        return self._found(name) or (self._found("lm_head.weight") if is_table else None)
+
     def has(self, name: str) -> bool:
         return self._found(name) is not None
 
     def require(self, name: str, shape: tuple[int, ...], is_for_classes: bool) -> None:
         if name in self.weights:
             return
-        found = self._found(name)
+        found = self.place_of(name)
         is_in_head = not name.startswith(self._body) or name.startswith(f"{self._body}pooler.")
         if self._fresh and is_in_head and (is_for_classes or not found):
             self.weights[name] = self._fresh(name, shape)
             return
-        if not found and name.endswith(("embed_tokens.weight", "wte.weight")):  # Of two tied names, either may be kept.
-            found = self._found("lm_head.weight")
         if not found:
             raise ModelError(
                 f"the weights of {self._place} lack {name!r}, which its config.json calls for; {_MISMATCH}"

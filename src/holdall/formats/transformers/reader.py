@@ -9,16 +9,17 @@ import zlib
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from holdall.base.errors import InputError, ModelError
-from holdall.formats.source import Head, Loaded, Source, Writer
+from holdall.formats.metadata import TUNING_KEY, Metadata
+from holdall.formats.source import Head, Loaded, Source
 from holdall.formats.transformers.architecture import Architecture, architecture_of, config_for
 from holdall.formats.transformers.binding import Binding, Fresh
 from holdall.formats.transformers.companions import CONFIG, with_companions
-from holdall.formats.transformers.shards import open_shards
+from holdall.formats.transformers.shards import notes_of, open_shards
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
@@ -26,7 +27,17 @@ from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.models.config import UnsupportedModel
 from holdall.models.names import GENERATION, MASK, PAST, POSITIONS, SEGMENTS, TOKENS
 
+if TYPE_CHECKING:
+    from holdall.formats.transformers.writer import TransformersWriter
+
 _ROWS = TensorType(INT64, ("batch", "sequence"))
+
+
+class Stored(NamedTuple):
+    """The tensors of a folder, by their names there, and the task that it declares."""
+
+    task: str
+    tensors: Weights
 
 
 class TransformersModel:
@@ -39,6 +50,7 @@ class TransformersModel:
         unread: The tensors of the files that no graph reads, such as a vision tower, by their names there.
         head: The weights of its head, with any that are new, which an adapter must hold whole.
         defaults: The inputs that may be given or left out.
+        stored: What its folder holds, whichever head or adapter it has been given since.
     """
 
     def __init__(
@@ -53,6 +65,7 @@ class TransformersModel:
         family, task, config = architecture
         self.metadata: Mapping[str, str] = {}
         self.buffers: set[str] = set()
+        self.stored = Stored(task, tensors)
         self._binding = binding = Binding(family, task, tensors, place, fresh)
         has_types = "type_vocab_size" in family.defaults
         usual = [] if task == GENERATION else [MASK, *[SEGMENTS] * (has_types and config.count("type_vocab_size") > 1)]
@@ -99,17 +112,44 @@ class TransformersModel:
 
         The layer for the classes is new, as is any other of the head that the files lack.
         """
-        family, before, config = self.architecture
+        family = self.architecture.family
         if task not in family.heads:
             raise InputError(f"a {family.name} has no head for {task}, only for {', '.join(family.heads)}")
-        body = family.body_prefix(before)
-        own = {f"{family.base}.{x.removeprefix(body)}" if x.startswith(body) else x: store[x] for x in self.weights}
+        own = self._in_full(self.architecture.task, {name: store[name] for name in self.weights})
+        return self._remade(task, settings, own, partial(_fresh, key), keeps_unread=False)
+
+    def with_weights(self, task: str, settings: Mapping[str, Any], weights: Weights) -> TransformersModel:
+        """The model for a task and these settings, in which `weights` take the place of its own or add to them."""
+        own = {**self._in_full(self.architecture.task, self.weights), **self._in_full(task, weights)}
+        return self._remade(task, settings, own, None, keeps_unread=task == self.architecture.task)
+
+    def _in_full(self, task: str, weights: Weights) -> Weights:
+        """The weights of a model for a task, under the names that they have in any model with a head."""
+        family = self.architecture.family
+        body = family.body_prefix(task)
+        return {f"{family.base}.{x.removeprefix(body)}" if x.startswith(body) else x: y for x, y in weights.items()}
+
+    def _remade(
+        self, task: str, settings: Mapping[str, Any], own: Weights, fresh: Fresh | None, *, keeps_unread: bool
+    ) -> TransformersModel:
+        family, _, config = self.architecture
         others = {name: each for name, each in self._tensors.items() if name in self.unread}
         architecture = Architecture(family, task, config_for(family, settings, config.where))
-        headed = TransformersModel(architecture, {**others, **own}, self.files, self._place, partial(_fresh, key))
-        if not family.section:
+        headed = TransformersModel(architecture, {**others, **own}, self.files, self._place, fresh)
+        headed.stored = self.stored
+        if not (keeps_unread or family.section):
             headed.unread = {}  # They are the heads of other tasks.
         return headed
+
+    def places_in_files(self) -> dict[str, str]:
+        """For each weight of which `stored` has a version, the name of that."""
+        binding = Binding(*self.architecture[:2], self.stored.tensors, self._place, None)
+        return {name: place for name in self.weights if (place := binding.place_of(name))}
+
+    def state_ties(self) -> dict[str, str]:
+        """All the further names in Transformers' `state_dict`: `tied`, and that of a tied output layer's bias."""
+        heads = [name.removesuffix("decoder.weight") for name in self.tied if name.endswith(".decoder.weight")]
+        return self.tied | {f"{head}decoder.bias": f"{head}bias" for head in heads if f"{head}bias" in self.weights}
 
     def declared_in(self, settings: Mapping[str, Any]) -> str:
         """The text of a config.json with these settings, which names the class that this model is in Transformers."""
@@ -125,15 +165,19 @@ class TransformersModel:
     def with_head(self, head: Head) -> None:
         """Gives None, since no class of Transformers has a head of Holdall's own. `for_task` gives one of theirs."""
 
-    def writer(self, store: Weights, metadata: Mapping[str, str]) -> Writer:
-        raise InputError("a model from safetensors is saved as .hold, .onnx or .safetensors")
+    def writer(self, store: Weights, metadata: Mapping[str, str]) -> TransformersWriter:
+        from holdall.formats.transformers.writer import TransformersWriter
+
+        return TransformersWriter(self, store, Metadata(metadata), self.files)
 
 
 def open_folder(folder: str) -> TransformersModel:
     """Opens the config.json and the safetensors of a folder."""
     architecture, shards = _declared(folder), open_shards(folder)
     files = (open_model_file(os.path.join(folder, CONFIG)), *shards.files)
-    return TransformersModel(architecture, shards.tensors, files, repr(folder))
+    model = TransformersModel(architecture, shards.tensors, files, repr(folder))
+    model.metadata = {key: each for key, each in notes_of(shards.files[0]).items() if key == TUNING_KEY}
+    return model
 
 
 def lacking(folder: str, place: str) -> ModelError | None:

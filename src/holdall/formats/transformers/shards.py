@@ -39,12 +39,12 @@ def open_shards(folder: str) -> Shards:
     """Opens a folder's weights, and checks that each shard holds what the index says. A single file wins over those."""
     if os.path.lexists(Path(folder, WEIGHTS)):
         file = open_model_file(os.path.join(folder, WEIGHTS))
-        return Shards((file,), _tensors(file))
+        return Shards((file,), tensors_of(file))
     places = shard_of_each(Path(folder, WEIGHT_INDEX))
     files = {name: open_model_file(os.path.join(folder, name)) for name in sorted(set(places.values()))}
     tensors: dict[str, Weight] = {}
     for shard, file in files.items():
-        held = _tensors(file)
+        held = tensors_of(file)
         if absent := next((name for name, place in places.items() if place == shard and name not in held), None):
             raise ModelError(f"{file.path!r} lacks {absent[:200]!r}, which {WEIGHT_INDEX} says that it holds; {_AGAIN}")
         if stray := next((name for name in held if places.get(name, shard) != shard or name in tensors), None):
@@ -53,7 +53,14 @@ def open_shards(folder: str) -> Shards:
     return Shards(tuple(files.values()), tensors)
 
 
-def _tensors(file: OpenFile) -> dict[str, Weight]:
+def notes_of(file: OpenFile) -> dict[str, str]:
+    """The texts in the header of a file that `tensors_of` has accepted."""
+    notes = safetensors.read_header(file)[0]
+    return {key: each for key, each in notes.items() if isinstance(each, str)} if isinstance(notes, dict) else {}
+
+
+def tensors_of(file: OpenFile) -> dict[str, Weight]:
+    """The tensors of one file, whose header is checked against its size."""
     if not safetensors.is_safetensors(file):
         raise ModelError(f"{file.path!r} {what_it_is(file, 'no safetensors file', _AGAIN)}")
     try:
