@@ -97,7 +97,7 @@ class _Halves(Weight):
 
 def as_stored(weight: Weight) -> Weight:
     """What to write so that `weight_at` gives this weight back, in its own encoding."""
-    return _Halves(weight) if isinstance(weight, EncodedWeight) else weight
+    return _Halves(weight) if isinstance(weight, EncodedWeight) and weight.encoding in ENCODINGS.values() else weight
 
 
 def floats_in(raw: bytes) -> dict[str, Array]:

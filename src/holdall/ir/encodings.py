@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from holdall import _native
-from holdall.ir.types import FLOAT32, Array, DType
+from holdall.ir.blocks import BLOCK_BYTES, BLOCKS, Block, decoded_blocks
+from holdall.ir.types import FLOAT32, Array, DType, ValueType
 from holdall.ir.weights import CHUNK_BYTES, Weight
 
 ENCODINGS = FLOAT16, BFLOAT16 = "float16", "bfloat16"  # In the order of native/kernels/halves.h.
@@ -13,13 +14,14 @@ HALF_BITS: DType = np.dtype("uint16")
 
 
 class EncodedWeight(Weight):
-    """A float32 weight whose `stored` form is the uint16 bits of the `encoding` "float16" or "bfloat16".
+    """A float32 weight whose `stored` form is in an `encoding` of fewer bits.
 
+    For "float16" and "bfloat16" that is uint16 bits. For one of `BLOCKS` it is uint8 [..., rows, bytes in a row].
     A compiled run reads the stored form where it lies. All else reads float32, like that of any other weight.
     """
 
     def __init__(self, stored: Weight, encoding: str) -> None:
-        self.type, self.stored, self.encoding = stored.type._replace(dtype=FLOAT32), stored, encoding
+        self.type, self.stored, self.encoding = decoded_type(stored.type, encoding), stored, encoding
 
     def array(self) -> Array:
         raw = _native.allocate(self.nbytes)
@@ -27,11 +29,13 @@ class EncodedWeight(Weight):
         return self.shaped(raw)
 
     def read_into(self, target: Array, start: int = 0) -> None:
+        block = BLOCKS.get(self.encoding, Block(1, HALF_BITS.itemsize))
+        decoded_bytes = block.weights * FLOAT32.itemsize
         for done in range(0, len(target), CHUNK_BYTES):
-            part, (first, skipped) = target[done : done + CHUNK_BYTES], divmod(start + done, FLOAT32.itemsize)
-            bits = np.empty(-(-(skipped + len(part)) // FLOAT32.itemsize), HALF_BITS)
-            self.stored.read_into(bits.view(np.uint8), first * HALF_BITS.itemsize)
-            part[:] = decoded(bits, self.encoding).view(np.uint8)[skipped:][: len(part)]
+            part, (first, skipped) = target[done : done + CHUNK_BYTES], divmod(start + done, decoded_bytes)
+            raw = np.empty(-(-(skipped + len(part)) // decoded_bytes) * block.nbytes, np.uint8)
+            self.stored.read_into(raw, first * block.nbytes)
+            part[:] = decoded(raw.view(self.stored.type.dtype), self.encoding).view(np.uint8)[skipped:][: len(part)]
 
 
 class _RoundedBits(Weight):
@@ -72,10 +76,20 @@ def nearest_bits(numbers: Array, encoding: str) -> Array:
 
 
 def decoded(bits: Array, encoding: str) -> Array:
-    """The float32 numbers that these bits encode."""
+    """The float32 numbers that these bits or blocks encode."""
+    if encoding in BLOCKS:
+        return decoded_blocks(bits, encoding)
     if encoding == FLOAT16:
         return bits.view(np.float16).astype(FLOAT32)
     return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(FLOAT32)
+
+
+def decoded_type(stored: ValueType, encoding: str) -> ValueType:
+    if encoding not in BLOCKS:
+        return stored._replace(dtype=FLOAT32)
+    (*leading, row_bytes), block = stored.shape, BLOCKS[encoding]
+    assert stored.dtype == BLOCK_BYTES and row_bytes % block.nbytes == 0
+    return ValueType(FLOAT32, (*leading, row_bytes // block.nbytes * block.weights))
 
 
 def stored_form(weight: Weight) -> Weight:
