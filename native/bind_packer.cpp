@@ -1,4 +1,4 @@
-// The arena packer on NumPy arrays.
+// The arena packer and the planner's other loops, on NumPy arrays.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "plan/pack.h"
+#include "plan/room.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,6 +20,16 @@ using Column = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device:
 using OutputColumn = nb::ndarray<int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 std::span<const int64_t> span_of(const Column& column) { return {column.data(), column.size()}; }
+
+std::span<int64_t> span_of(const OutputColumn& column) { return {column.data(), column.size()}; }
+
+template <typename Row>
+using Rows = nb::ndarray<int64_t, nb::shape<-1, sizeof(Row) / sizeof(int64_t)>, nb::c_contig, nb::device::cpu>;
+
+template <typename Row>
+std::span<Row> rows_of(const Rows<Row>& rows) {
+  return {reinterpret_cast<Row*>(rows.data()), rows.shape(0)};
+}
 
 void raise_pending_signal() {
   nb::gil_scoped_acquire acquired;
@@ -39,6 +50,25 @@ std::pair<int64_t, int64_t> pack_into(const Column& lower, const Column& upper, 
 void bind_packer(nb::module_& module) {
   module.def("pack", pack_into, "lower"_a.noconvert(), "upper"_a.noconvert(), "sizes"_a.noconvert(),
              "offsets"_a.noconvert(), "capacity"_a.none(), "effort"_a);
+  module.def(
+      "grant",
+      [](const OutputColumn& live, int64_t room, const Rows<Claim>& claims, const Rows<Request>& requests,
+         const OutputColumn& held, const OutputColumn& granted) {
+        grant(span_of(live), room, rows_of<Claim>(claims), rows_of<Request>(requests), span_of(held), span_of(granted));
+      },
+      "live"_a.noconvert(), "room"_a, "claims"_a, "requests"_a, "held"_a.noconvert(), "granted"_a.noconvert());
+  module.def(
+      "stretch",
+      [](const OutputColumn& live, int64_t room, const Rows<Wish>& wishes) {
+        stretch(span_of(live), room, rows_of<Wish>(wishes));
+      },
+      "live"_a.noconvert(), "room"_a, "wishes"_a.noconvert());
+  module.def(
+      "next_tenants",
+      [](const Rows<Tenancy>& all, const Rows<Tenancy>& asked, int64_t never, const OutputColumn& times) {
+        next_tenants(rows_of<Tenancy>(all), rows_of<Tenancy>(asked), never, span_of(times));
+      },
+      "tenancies"_a, "asked"_a, "never"_a, "times"_a.noconvert());
 }
 
 }  // namespace holdall

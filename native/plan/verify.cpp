@@ -2,11 +2,12 @@
 //
 // Straight-line steps are checked directly: each read must find its value, and nothing may touch bytes that a
 // transfer is still using. A loop's body is replayed once, for any iteration. That speaks for all of them because of
-// three further checks:
+// four further checks:
 //  - each call is cut along one of its labelled axes, into pieces that cover it once and in order, and a sum only
 //    between its blocks;
 //  - what an iteration writes is read in that loop only through the same cut, and an unfinished sum not at all;
-//  - bytes that must last between iterations are written by nothing else, unless both sides advance together.
+//  - bytes that must last between iterations are written by nothing else, unless both sides advance together;
+//  - a transfer that an iteration starts ends within it, and what it moved is lost to the next.
 #include "plan/verify.h"
 
 #include <algorithm>
@@ -171,12 +172,12 @@ class Verifier {
     }
   }
 
-  void write(int64_t buffer, int64_t value, const Shares& shares, Panels panels = {}) {
+  void write(int64_t buffer, int64_t value, const Shares& shares, Panels panels = {}, bool is_copy = false) {
     const Range range = range_of(buffer);
     require(space_of(buffer).writable, "a read-only space is written");
     require(committed_ || !space_of(buffer).lasting, "a weight changes before the commit");
     require_settled(range, true);
-    bool in_tile = value == kNone;
+    bool in_tile = value == kNone || is_copy;
     for (size_t depth = loops_.size(); depth-- > 0;) {
       const Share share = shares[depth];
       if (in_tile && share.kind == Share::sum) {
@@ -192,8 +193,7 @@ class Verifier {
   void replay(const std::vector<Step>& steps) {
     for (const Step& step : steps) {
       ++step_count_;
-      require(loops_.empty() || step.kind == StepKind::call || step.kind == StepKind::loop,
-              "a loop holds a bare transfer");
+      require(loops_.empty() || step.kind != StepKind::commit, "a loop holds the commit");
       switch (step.kind) {
         case StepKind::call: call(step); break;
         case StepKind::loop: loop(step); break;
@@ -212,8 +212,13 @@ class Verifier {
     const Holding* holding = find(source);
     require(holding || range_of(source).empty(), "a transfer finds nothing to move");
     require(!holding || holding->panels == Panels{}, "a transfer finds panels in place of rows");
-    require_settled(range_of(source), false);
-    write(target, holding ? holding->value : kNone, {});
+    const Shares shares = holding ? holding->shares : Shares{};
+    for (size_t depth = 0; depth < loops_.size(); ++depth) {
+      require(shares[depth].kind == Share::all || shares[depth].kind == Share::tile, "a transfer moves a part");
+      require(!stream_of(source, depth) && !stream_of(target, depth), "a transfer uses a stream's tile");
+    }
+    if (holding) read(source, *holding, shares);
+    write(target, holding ? holding->value : kNone, shares, {}, true);
     in_flight_.push_back({range_of(fills ? target : source), fills});
   }
 
@@ -238,6 +243,7 @@ class Verifier {
     require(program_.buffers[scratch].offset % kAlignment == 0, "the scratch is not aligned");
 
     shares_.assign(step.operand_count(), {});
+    pieces_ = reference.operands;
     for (size_t depth = 0; depth < loops_.size(); ++depth) cut(step, depth);
     for (size_t index = 0; index < step.operand_count(); ++index) require_inside(step.buffers[index], index);
     require_apart(step);
@@ -255,7 +261,8 @@ class Verifier {
     if (!range_of(scratch).empty()) write(scratch, kNone, {});
   }
 
-  // Finds each operand's share of one loop, and moves those in tiles to their tile's coordinates.
+  // Finds each operand's share of one loop, and moves those in tiles to their tile's coordinates. An axis that is cut
+  // into equal pieces may be cut again by an inner loop.
   void cut(const Step& step, size_t depth) {
     const Tiling tiling = loops_[depth].step->tiling;
     std::optional<int64_t> label;
@@ -270,26 +277,28 @@ class Verifier {
     for (size_t index = 0; index < step.operand_count(); ++index) {
       Operand& operand = reference_.operands[index];
       Meaning& meaning = reference_.meanings[index];
+      auto& shape = pieces_[index].shape;
       const Cut cut = step.cut(depth, index);
       const bool is_output = index >= reference_.input_count;
       // Dimensions of one label form one axis, which is cut at the outermost that is longer than 1.
       int64_t axis = kNone, inner = 1;
       for (int each = 0; each < operand.rank; ++each) {
         if (meaning.labels[each] != *label) continue;
-        if (axis != kNone) inner = times(inner, operand.shape[each]);
-        if (axis == kNone && operand.shape[each] > 1) axis = each;
-        meaning.labels[each] = kNone;
+        if (axis != kNone) inner = times(inner, shape[each]);
+        if (axis == kNone && shape[each] > 1) axis = each;
+        if (tiling.units % tiling.piece != 0) meaning.labels[each] = kNone;
       }
       require(cut.axis == axis, "operands are cut along different axes");
       if (axis == kNone) {
         if (is_output) shares_[index][depth].kind = Share::sum, ++summed_outputs;
         continue;
       }
-      require(extent == 0 || extent == operand.shape[axis], "operands disagree on the length of the axis");
-      extent = operand.shape[axis];
+      require(extent == 0 || extent == shape[axis], "operands disagree on the length of the axis");
+      extent = shape[axis];
       terms = inner;
       require(extent % tiling.units == 0, "the pieces do not cover the axis");
-      const int64_t span = span_of(operand, meaning.offset, axis);
+      shape[axis] = extent / tiling.units * tiling.piece;
+      const int64_t span = span_of(operand, meaning.offset, axis) ? times(operand.strides[axis], extent) : 0;
       require(span != 0 || (cut.span == 0 && !is_output), "a piece is not a part of each row");
       shares_[index][depth] = {cut.span ? Share::tile : Share::advancing, times(span, item_bytes(operand.dtype))};
       if (cut.span == 0) continue;
@@ -340,7 +349,10 @@ class Verifier {
     const size_t depth = loops_.size();
     loops_.push_back({&step, {}});
     for (const Stream& stream : step.streams) open(stream, depth);
+    const int64_t earlier_transfers = finished_ + std::ssize(in_flight_);
     replay(step.body);
+    require(in_flight_.empty() || finished_ + std::ssize(in_flight_) == earlier_transfers,
+            "a transfer outlasts its iteration");
     for (const Stream& stream : step.streams) {
       if (stream.target.buffer == kNone) continue;
       const Holding* holding = find(stream.tile);
@@ -348,8 +360,9 @@ class Verifier {
               "a stream writes another piece");
       Shares shares = holding->shares;
       shares[depth].kind = Share::advancing;
-      for (size_t outer = 0; outer < depth; ++outer)
-        require(shares[outer].kind == Share::sum, "iterations write one place");
+      for (size_t outer = 0; outer < depth; ++outer) {
+        require(shares[outer].kind == Share::sum || shares[outer].kind == Share::tile, "iterations write one place");
+      }
       write(stream.target.buffer, holding->value, shares, panels_of(stream, stream.target));
     }
     require_iterations_apart(loops_.back().accesses);
@@ -385,6 +398,9 @@ class Verifier {
     const Holding* source = stream.source.buffer == kNone ? nullptr : find(stream.source.buffer);
     if (source && source->panels != panels_of(stream, stream.source)) source = nullptr;
     Shares shares{};
+    for (size_t outer = 0; source && outer < depth; ++outer) {
+      if (source->shares[outer].kind == Share::tile) shares[outer] = source->shares[outer];
+    }
     shares[depth] = {Share::advancing, stream.span_bytes};
     if (source && !resumed) read(stream.source.buffer, *source, shares);
     shares[depth].kind = Share::tile;
@@ -395,18 +411,22 @@ class Verifier {
 
   void require_iterations_apart(std::vector<Access>& accesses) const {
     std::ranges::sort(accesses, {}, [](const Access& access) { return access.range.start; });
-    std::vector<const Access*> lasting, passing;
+    std::vector<const Access*> lasting;
+    Range::Point passing_end{kNone, 0};
     for (const Access& access : accesses) {
       const auto behind = [&](const Access* other) { return other->range.end <= access.range.start; };
       std::erase_if(lasting, behind);
-      std::erase_if(passing, behind);
-      require(!access.lasts || passing.empty(), "an iteration writes over bytes that another needs");
+      require(!access.lasts || passing_end <= access.range.start, "an iteration writes over bytes that another needs");
       for (const Access* other : lasting) {
         const bool together =
             access.stride > 0 && access.stride == other->stride && access.range.start == other->range.start;
         require(together || !(access.writes || other->writes), "an iteration writes over bytes that another needs");
       }
-      (access.lasts ? lasting : passing).push_back(&access);
+      if (access.lasts) {
+        lasting.push_back(&access);
+      } else {
+        passing_end = std::max(passing_end, access.range.end);
+      }
     }
   }
 
@@ -420,6 +440,7 @@ class Verifier {
   int64_t step_count_ = 0, last_call_ = kNone;
   Reference reference_;
   std::vector<Shares> shares_;
+  std::vector<Operand> pieces_;  // Their shapes are those of one iteration, also where the operand advances.
 };
 
 }  // namespace

@@ -151,10 +151,11 @@ class Execution {
       }
     }
     iterations_.push_back({step.tiling, 0});
-    const size_t first_position = position_;
+    const size_t first_position = position_, earlier_transfers = tickets_.size();
     for (int64_t iteration = 0; iteration < iterations; ++iteration) {
       iterations_.back().index = iteration;
       position_ = first_position;
+      tickets_.resize(earlier_transfers);
       for (const Stream& stream : step.streams) addresses_[stream.tile] = slot_of(stream, iteration);
       if (!wait(awaited[iteration % 2]) || !run(step.body)) return false;
       for (const Stream& stream : step.streams) {

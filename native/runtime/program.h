@@ -11,7 +11,7 @@ namespace holdall {
 
 using Words = std::span<const int64_t>;
 
-constexpr int kMaxLoopDepth = 3;
+constexpr int kMaxLoopDepth = 4;
 constexpr int64_t kNone = -1;
 
 // The plan does not do what its graph says. That is a fault of the planner, never of the user's input.
@@ -113,7 +113,7 @@ enum class StepKind : int64_t { call, loop, transfer, wait, commit };
 
 struct Step {
   StepKind kind;
-  int64_t index = kNone;         // The call; or the transfer, counted in order, to wait for.
+  int64_t index = kNone;         // The call; or the transfer to wait for, counted with each body once.
   std::vector<int64_t> buffers;  // A call's operands and then its scratch; a transfer's source and target.
   std::vector<Cut> cuts;         // For each loop around a call, one for each operand.
   Tiling tiling{};

@@ -6,7 +6,10 @@ Only their ratios matter.
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from holdall import _native
+from holdall.ir.types import Array
 
 CALL_SECONDS = 5e-6
 HANDOVER_SECONDS = 20e-6  # Of one piece, to the I/O thread and back.
@@ -31,6 +34,9 @@ class DiskCosts:
 
     def of(self, size: int, *, writes: bool, runs: int = 1) -> float:
         return size * (self.write if writes else self.read) + runs * self.run
+
+    def of_each(self, sizes: Array, writes: Array | bool, runs: Array | int = 1) -> Array:
+        return np.asarray(sizes * np.where(writes, self.write, self.read) + runs * self.run)
 
 
 # How long the I/O thread is busy, which arithmetic can hide.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, TypeAlias
@@ -22,6 +22,7 @@ class Home(IntEnum):
     HELD = 3  # A weight that exists only in memory.
     FILE = 4  # A weight that can be read again from its file.
     STATE = 5  # A weight that the run changes. It stays in memory or in the spill file.
+    CARRIED = 6  # A temporary that enters or leaves the loop over micro-batches. It stays whole, in the arena.
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +65,11 @@ class Task:
     loads: ClassVar[tuple[Storage, ...]] = ()
     stores: ClassVar[tuple[Storage, ...]] = ()
 
+    def on(self, reads: tuple[Storage, ...], writes: tuple[Storage, ...]) -> Task:
+        """A copy with other operands. A search makes very many, and `dataclasses.replace` takes five times as long."""
+        traits = self.overwrites, self.checks_data, self.recomputed, self.repeatable, self.cuts
+        return Task(self.call, reads, writes, self.scratch, self.seconds, *traits)
+
 
 class Stream(NamedTuple):
     """A tile that each iteration fills from a storage on disk, or writes to it, or both."""
@@ -105,6 +111,28 @@ class Loop:
 
 
 Block: TypeAlias = Task | Loop
+
+
+class Repeat(NamedTuple):
+    """The blocks `[start, end)` of a list run once for each micro-batch: a `piece` of the batch's `units`."""
+
+    start: int = 0
+    end: int = 0
+    units: int = 1
+    piece: int = 1
+
+    @property
+    def iterations(self) -> int:
+        return self.units // self.piece
+
+    def counts(self, length: int) -> Array:
+        """How often each block runs."""
+        counts = np.ones(length, np.int64)
+        counts[self.start : self.end] = self.iterations
+        return counts
+
+
+ONCE = Repeat()
 
 
 def aligned(size: int, alignment: int = _native.ALIGNMENT) -> int:
@@ -152,13 +180,13 @@ def streams_in(blocks: Iterable[Block], repeats: int = 1) -> Iterator[tuple[Stre
 def reading(block: Block, substitutes: Mapping[Storage, Storage]) -> Block:
     """The block with other storages in place of some that it reads."""
 
-    def swapped(storages: Iterable[Storage]) -> tuple[Storage, ...]:
-        return tuple(substitutes.get(storage, storage) for storage in storages)
+    def swapped(storages: Collection[Storage]) -> tuple[Storage, ...]:
+        return tuple(map(substitutes.get, storages, storages))
 
     if substitutes.keys().isdisjoint(inputs_of(block)):
         return block
     if isinstance(block, Task):
-        return replace(block, reads=swapped(block.reads))
+        return block.on(swapped(block.reads), block.writes)
     return replace(
         block,
         body=[reading(each, substitutes) for each in block.body],

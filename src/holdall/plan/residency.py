@@ -7,19 +7,20 @@ time that they save for the scarce memory that they take, and what room is left 
 
 import math
 import mmap
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
+from holdall import _native
 from holdall.ir.types import Array
 from holdall.plan.alias import Roots
 from holdall.plan.costs import DiskCosts
-from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned, live_bytes
-from holdall.plan.traffic import Move, panel_widths, simulate
+from holdall.plan.problem import ONCE, Block, Home, Loop, Repeat, Storage, Task, aligned
+from holdall.plan.traffic import Moves, Player, panel_widths
+from holdall.plan.uses import Uses, summed
 
 TRANSFER_SHARES = (0.15, 0.08, 0.04)  # Of the room: what may be kept free for transfers in flight,
 TRANSFER_BYTES = 96 << 20  # up to this much.
@@ -27,46 +28,37 @@ LEADS = (1, 3, 8)  # Every transfer gets its own duration to hide in, and then m
 
 
 @dataclass(eq=False, slots=True)
-class Stay:
-    """A stretch of blocks during which a storage has bytes in the arena. It is used from `first` to `last`.
+class Stays:
+    """Stretches of blocks during which a root has bytes in the arena. Each is used from `first` to `last`.
 
     For its transfers' sake it holds them from `start` to `end`, which stay between `earliest` and `latest`.
     """
 
-    root: Storage
-    first: int
-    last: int
-    loaded: bool
-    start: int
-    end: int
-    earliest: int
-    latest: int
-    stores: list[tuple[int, int | None]] = field(default_factory=list)  # After which block, and which next writes it.
+    root: Array
+    size: Array
+    count: Array  # How often it happens in a run.
+    loaded: Array
+    first: Array
+    last: Array
+    start: Array
+    end: Array
+    earliest: Array
+    latest: Array
+    # For each store: its stay, the block that it follows, and the stay's next block that writes, or -1.
+    stores: tuple[Array, Array, Array]
 
-    def moves(self) -> Iterator[Move]:
-        if self.loaded:
-            yield Move(self.start, self.first, self.root.size, writes=False)
-        for write, rewrite in self.stores:
-            yield Move(write + 1, self.end + 1 if rewrite is None else rewrite, self.root.size, writes=True)
+    def moves(self) -> Moves:
+        loaded, (stored, write, rewrite) = np.flatnonzero(self.loaded), self.stores
+        stay = np.concatenate([loaded, stored])
+        start = np.concatenate([self.start[loaded], write + 1])
+        due = np.concatenate([self.first[loaded], np.where(rewrite < 0, self.end[stored] + 1, rewrite)])
+        return Moves(stay, start, due, self.size[stay], np.arange(len(stay)) >= len(loaded), self.count[stay])
 
-
-@dataclass(eq=False, slots=True)
-class Usage:
-    """The positions of the blocks that use a root and its successors."""
-
-    uses: list[int] = field(default_factory=list)
-    writes: list[int] = field(default_factory=list)
-    streamed: list[int] = field(default_factory=list)
-    swaps: list[int] = field(default_factory=list)  # The writes after which it must leave memory.
-    read_first: bool = False
-
-
-class Interval(NamedTuple):
-    """The blocks between two uses of a storage, which it spends in memory or on disk."""
-
-    root: Storage
-    after: int
-    before: int
+    def last_stores(self) -> tuple[Array, Array]:
+        """The stays that store, and the block that the last store of each follows."""
+        written = np.full(len(self.root), -1)
+        np.maximum.at(written, *self.stores[:2])
+        return np.flatnonzero(written >= 0), written[written >= 0]
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +66,7 @@ class Residency:
     """What is in memory when, and what that costs."""
 
     pinned: list[Storage]  # In memory for the whole run, outside the arena.
-    stays: list[Stay]
+    stays: Stays
     fixed_bytes: int
     peak_bytes: int
     read_bytes: int
@@ -109,183 +101,172 @@ def workspace_bytes(block: Block, roots: Roots) -> int:
     """What a block needs besides the storages that it reads and writes."""
     if isinstance(block, Task):
         return block.scratch
-    live = np.array([workspace_bytes(each, roots) for each in block.body])
+    changes = [0] * (len(block.body) + 1)
     for root, (first, last) in tile_spans(block, roots).items():
-        live[first : last + 1] += aligned(root.size)
-    return int(live.max()) + block.slots * sum(aligned(root.size) for root in {roots[s.tile] for s in block.streams})
+        changes[first] += aligned(root.size)
+        changes[last + 1] -= aligned(root.size)
+    live = (held + workspace_bytes(each, roots) for each, held in zip(block.body, accumulate(changes), strict=False))
+    return max(live) + block.slots * sum(aligned(root.size) for root in {roots[each.tile] for each in block.streams})
 
 
 class Timeline:
-    """The memory that a list of blocks needs at each of them, with every interval kept and with none."""
+    """The memory that a list of blocks needs at each of them, with every interval kept and with none.
 
-    def __init__(self, blocks: Sequence[Block], roots: Roots, disk: DiskCosts, spill: bool) -> None:
-        self.blocks, self.roots, self.disk = blocks, roots, disk
-        self.usages = _usages(blocks, roots)
+    An interval goes by the number of the use before it. No stay crosses an edge of the blocks that `repeat`, since
+    each iteration must find the arena as the first did.
+    """
+
+    def __init__(
+        self, blocks: Sequence[Block], roots: Roots, disk: DiskCosts, spill: bool, repeat: Repeat = ONCE
+    ) -> None:
+        self.blocks, self.roots, self.disk, self.repeat = blocks, roots, disk, repeat
+        self.uses = uses = Uses(blocks, roots)
         self.clock = np.cumsum([0.0, *(block.seconds for block in blocks)])
-        movable = movable_homes(spill)
-        self.fixed = [root for root in self.usages if root.home not in (Home.TEMPORARY, *movable)]
-        self.fixed_bytes = sum(pinned_bytes(root) for root in self.fixed if root.home != Home.FEED)
-        never_whole = {root for root, usage in self.usages.items() if root.home == Home.TEMPORARY and not usage.uses}
-        self.panels = panel_widths(blocks, never_whole)
-        self.intervals: list[Interval] = []
-        self.swaps: list[Interval] = []  # Never kept.
-        self.pinnable: list[Storage] = []
-        spans: list[tuple[int, int, int]] = []
-        for root, usage in self.usages.items():
-            if not usage.uses or root.home not in (Home.TEMPORARY, *movable):
-                continue
-            if root.home != Home.TEMPORARY and not usage.streamed:
-                self.pinnable.append(root)
-            intervals = [Interval(root, a, b) for a, b in pairwise(usage.uses) if b > a + 1 and root.home in movable]
-            swaps = [Interval(root, a, b) for a, b in pairwise(usage.uses) if a in usage.swaps] if usage.swaps else []
-            self.intervals += [interval for interval in intervals if interval not in swaps]
-            self.swaps += swaps
-            intervals += [interval for interval in swaps if interval not in intervals]
-            spans.append((usage.uses[0], usage.uses[-1] + 1, aligned(root.size)))
-            spans += [(interval.after + 1, interval.before, -aligned(root.size)) for interval in intervals]
-        self.needed = live_bytes(spans, len(blocks))
-        self._workspaces = [workspace_bytes(block, roots) for block in blocks]
-        self.needed[:-1] += np.array(self._workspaces, np.int64)
+        is_movable = uses.at(*movable_homes(spill))
+        self._is_fixed = ~(is_movable | uses.at(Home.TEMPORARY, Home.CARRIED))
+        self._is_pinnable = is_movable & ~uses.at(Home.TEMPORARY) & ~uses.is_streamed
+        self._pinned_sizes = np.zeros_like(uses.sizes)
+        outside = np.flatnonzero((self._is_pinnable | self._is_fixed) & ~uses.at(Home.FEED))
+        self._pinned_sizes[outside] = [pinned_bytes(uses.roots[each]) for each in outside.tolist()]
+        self.fixed_bytes = int(self._pinned_sizes[self._is_fixed].sum())
+
+        self._edges = np.array([0, repeat.start, repeat.end, len(blocks)])
+        self._section = self._edges.searchsorted(uses.position, "right") - 1
+        self._next = np.roll(uses.position, -1)
+        self._in_arena = ~self._is_fixed[uses.root]
+        is_inner, may_move = self._in_arena & ~uses.is_last, is_movable[uses.root] & ~uses.is_last
+        self._crosses = may_move & (self._section != np.roll(self._section, -1))  # Kept only by pinning.
+        self._swaps = is_inner & uses.swaps  # Never kept.
+        self._optional = may_move & (self._next > uses.position + 1) & ~self._crosses & ~self._swaps
+        self._use_sizes = uses.aligned_sizes[uses.root] * self._in_arena
+        lasts = is_inner & ~(self._optional | self._crosses | self._swaps)
+        upper = np.where(lasts, self._next, uses.position + 1)
+        self.needed = summed(uses.position, upper, self._use_sizes, len(blocks))
+        self._workspaces = np.array([*(workspace_bytes(block, roots) for block in blocks), 0], np.int64)
+        self.needed += self._workspaces
         self.floor_bytes = self.fixed_bytes + int(self.needed.max())
+
+    @property
+    def arithmetic_seconds(self) -> float:
+        """The time of a run if transfers were free, which no residency beats."""
+        start, end = self.clock[[self.repeat.start, self.repeat.end]]
+        return float(self.clock[-1] + (end - start) * (self.repeat.iterations - 1))
 
     @property
     def widest_bytes(self) -> int:
         """What the largest block needs by itself, which no recomputing can lower."""
-        widths, fixed = list(self._workspaces), set(self.fixed)
-        for root, usage in self.usages.items():
-            for position in () if root in fixed else usage.uses:
-                widths[position] += root.size
-        return self.fixed_bytes + max(widths, default=0)
+        position = self.uses.position
+        widths = summed(position, position + 1, self._use_sizes, len(self.blocks)) + self._workspaces
+        return self.fixed_bytes + int(widths.max())
 
-    def _wanted(self) -> Array:
-        """The memory needed with every interval kept and every weight pinned."""
-        spans = [(after + 1, before, aligned(root.size)) for root, after, before in self.intervals]
-        for root in self.pinnable:
-            uses = self.usages[root].uses
-            spans.append((uses[0], uses[-1] + 1, -aligned(root.size)))
-        return np.asarray(self.needed + live_bytes(spans, len(self.blocks)) + sum(map(pinned_bytes, self.pinnable)))
+    @cached_property
+    def panels(self) -> dict[Storage, int]:
+        never_whole = np.flatnonzero(self.uses.at(Home.TEMPORARY) & ~self.uses.is_used).tolist()
+        return panel_widths(self.blocks, {self.uses.roots[each] for each in never_whole}) if never_whole else {}
 
-    def _by_worth(self, shortage: Array) -> list[Interval | Storage]:
-        """Sorts the intervals to keep and the weights to pin, by the time saved for the scarce memory taken."""
-        scarcity = np.concatenate([[0], np.cumsum(np.maximum(shortage, 0) + 1)]).tolist()
+    @cached_property
+    def _player(self) -> Player:
+        return Player(self.blocks, self.repeat, self.panels, self.disk)
 
-        def worth(choice: Interval | Storage) -> float:
-            if isinstance(choice, Interval):
-                root, scarce = choice.root, scarcity[choice.before] - scarcity[choice.after + 1]
-            else:
-                root, scarce = choice, scarcity[-1]
-            stored = root.home == (Home.TEMPORARY if isinstance(choice, Interval) else Home.STATE)
-            saving = self.disk.of(root.size, writes=False) + stored * self.disk.of(root.size, writes=True)
-            return float(saving / (root.size + 1) / scarce)
+    def _keep(self, live: Array, room: float, share: float) -> tuple[Array, Array]:
+        """Chooses the intervals to keep and the weights to pin, and adds them to `live`.
 
-        choices: list[Interval | Storage] = [*self.intervals, *self.pinnable]
-        return sorted(choices, key=worth, reverse=True)
-
-    def _keep(self, live: Array, room: float, share: float) -> tuple[set[Interval], list[Storage]]:
-        """Chooses the intervals and weights to keep, and adds them to `live`."""
-        wanted = self._wanted()
+        They are taken in order of the time that they save for the scarce memory that they take.
+        """
+        uses, length = self.uses, len(self.blocks)
+        pinnable, is_pinnable = np.flatnonzero(self._is_pinnable), self._is_pinnable[uses.root]
+        # Each use has a claim on the blocks before it, if it is a weight's first, and one on the blocks after it.
+        claims = np.zeros((len(uses.root), 2, 3), np.int64)
+        claims[:, 0, 1], claims[:, 0, 2] = uses.position * (uses.is_first & is_pinnable), self._use_sizes
+        claims[:, 1, 0], claims[:, 1, 2] = uses.position + 1, self._use_sizes
+        upper = np.where(uses.is_last, length + 1, self._next)
+        claims[:, 1, 1] = np.where(self._optional | is_pinnable, upper, uses.position + 1)
+        claims = claims.reshape(-1, 3)
+        slack = self._pinned_sizes[pinnable] - uses.aligned_sizes[pinnable]
+        wanted = live + summed(claims[:, 0], claims[:, 1], claims[:, 2], length + 1)[:-1] + slack.sum()
         if wanted.max() <= room:
             live[:] = wanted
-            return set(self.intervals), self.pinnable
+            return self._optional, self._is_pinnable
         room -= min(share * room, TRANSFER_BYTES)
-        kept: set[Interval] = set()
-        pinned = []
-        inner: dict[Storage, list[Interval]] = {root: [] for root in self.pinnable}
-        for interval in self.intervals:
-            inner.get(interval.root, []).append(interval)
-        for choice in self._by_worth(wanted - room):
-            if isinstance(choice, Interval):
-                stretch, size = live[choice.after + 1 : choice.before], aligned(choice.root.size)
-                if choice not in kept and stretch.max() + size <= room:
-                    stretch += size
-                    kept.add(choice)
-                continue
-            uses, size, extra = self.usages[choice].uses, aligned(choice.size), pinned_bytes(choice)
-            absent = [live[: uses[0]], live[uses[-1] + 1 :]]
-            absent += [live[each.after + 1 : each.before] for each in inner[choice] if each not in kept]
-            if max(stretch.max(initial=0) for stretch in absent) + extra <= room:
-                for stretch in absent:
-                    stretch += size
-                live += extra - size
-                kept.update(inner[choice])
-                pinned.append(choice)
-        return kept, pinned
 
-    def _stays(self, root: Storage, dropped: Sequence[Interval]) -> Iterator[Stay]:
-        usage, end = self.usages[root], len(self.blocks)
-        firsts = [usage.uses[0], *(interval.before for interval in dropped)]
-        lasts = [*(interval.after for interval in dropped), usage.uses[-1]]
-        from_disk = [*firsts[1:], *usage.streamed, *[end] * (root.home == Home.STATE)]
-        for first, last, previous, following in zip(firsts, lasts, [-1, *lasts], [*firsts[1:], end], strict=False):
-            # It cannot be loaded before it is on disk.
-            earliest = 1 + max([previous, *(position for position in usage.streamed if position < first)])
-            stay = Stay(root, first, last, previous >= 0 or usage.read_first, first, last, earliest, following - 1)
-            for write, rewrite in zip(usage.writes, [*usage.writes[1:], end], strict=False):
-                if first <= write <= last and any(write < position <= rewrite for position in from_disk):
-                    stay.stores.append((write, rewrite if rewrite <= last else None))
-            yield stay
+        intervals = np.flatnonzero(self._optional)
+        begins = np.concatenate([2 * intervals + 1, 2 * np.flatnonzero(uses.is_first & is_pinnable)])
+        ends = np.concatenate([2 * intervals + 2, 2 * np.flatnonzero(uses.is_last & is_pinnable) + 2])
+        requests = np.column_stack([begins, ends, np.concatenate([np.zeros_like(intervals), slack])])
+        scarcity = np.concatenate([[0], np.cumsum(np.maximum(wanted - room, 0) + 1)])
+        scarce = scarcity[self._next[intervals]] - scarcity[uses.position[intervals] + 1]
+        scarce = np.concatenate([scarce, np.full(len(pinnable), scarcity[-1])])
+        sizes = uses.sizes[np.concatenate([uses.root[intervals], pinnable])]
+        stored = np.concatenate([uses.at(Home.TEMPORARY)[uses.root[intervals]], uses.at(Home.STATE)[pinnable]])
+        saving = self.disk.of_each(sizes, False) + stored * self.disk.of_each(sizes, True)
+        order = np.argsort(-(saving / (sizes + 1) / np.maximum(scarce, 1)), kind="stable")
 
-    def _overlap(self, stays: Sequence[Stay], live: Array, room: float, leads: Sequence[int]) -> None:
+        held, granted = np.zeros(len(claims), np.int64), np.zeros(len(order), np.int64)
+        _native.grant(live, int(room), claims, requests[order], held, granted)
+        is_pinned, chosen = np.zeros_like(self._is_pinnable), order[granted == 1] - len(intervals)
+        is_pinned[pinnable[chosen[chosen >= 0]]] = True
+        return held[1::2] == 1, is_pinned
+
+    def _stays(self, is_kept: Array, is_pinned: Array) -> Stays:
+        uses, length = self.uses, len(self.blocks)
+        closes = uses.is_last | self._swaps | self._crosses | (self._optional & ~is_kept)
+        in_arena = self._in_arena & ~is_pinned[uses.root]
+        opens = np.roll(closes, 1) & in_arena
+        heads, tails = np.flatnonzero(opens), np.flatnonzero(closes & in_arena)
+        root, first, last = uses.root[heads], uses.position[heads], uses.position[tails]
+        is_later = ~uses.is_first[heads]
+        # It cannot be loaded before it is on disk.
+        gone = np.maximum(np.where(is_later, uses.position[heads - 1], -1), uses.last_stream_before(root, first))
+        earliest = np.maximum(gone + 1, self._edges[self._section[heads]])
+        following = np.where(uses.is_last[tails], length, self._next[tails])
+        latest = np.minimum(following, self._edges[self._section[tails] + 1]) - 1
+
+        # A write is stored if the disk is asked for it before the next write.
+        writes = np.flatnonzero(uses.writes & in_arena)
+        written, stay = uses.keys[writes], opens.cumsum()[writes] - 1
+        rewritten = np.minimum(np.append(written[1:], 1 << 62)[: len(writes)], uses.key(uses.root[writes], length))
+        at_end = uses.key(np.flatnonzero(uses.at(Home.STATE)), length)
+        asked = np.sort(np.concatenate([uses.keys[heads[is_later]], uses.streams, at_end]))
+        is_stored = asked.searchsorted(written, "right") < asked.searchsorted(rewritten, "right")
+        rewrite = uses.position[writes] + rewritten - written
+        rewrite[rewrite > last[stay]] = -1
+        stores = stay[is_stored], uses.position[writes][is_stored], rewrite[is_stored]
+        counts, loaded = self.repeat.counts(length)[first], is_later | uses.is_read_first[root]
+        return Stays(
+            root, uses.sizes[root], counts, loaded, first, last, first.copy(), last.copy(), earliest, latest, stores
+        )
+
+    def _overlap(self, stays: Stays, live: Array, room: int, leads: Sequence[int]) -> None:
         """Starts loads early and ends stores late, where there is room."""
-        clock = self.clock.tolist()
-
-        def stretched(stay: Stay, writes: bool, lead: int) -> bool:
-            size = aligned(stay.root.size)
-            seconds = lead * self.disk.of(size, writes=writes)
-            if writes:
-                end = min(bisect_left(clock, clock[stay.stores[-1][0] + 1] + seconds), stay.latest + 1)
-                stretch = live[stay.end + 1 : end]
-            else:
-                start = max(bisect_right(clock, clock[stay.first] - seconds) - 1, stay.earliest)
-                stretch = live[start : stay.start][::-1]
-            count = next((index for index, held in enumerate(stretch.tolist()) if held + size > room), len(stretch))
-            if count:
-                stretch[:count] += size
-                stay.start, stay.end = (stay.start, stay.end + count) if writes else (stay.start - count, stay.end)
-            return count == len(stretch)
-
-        wishes = [(stay, False) for stay in stays if stay.loaded] + [(stay, True) for stay in stays if stay.stores]
-        wishes.sort(key=lambda wish: wish[0].last if wish[1] else wish[0].first)
+        loaded, (stored, written) = np.flatnonzero(stays.loaded), stays.last_stores()
+        order = np.argsort(np.concatenate([stays.first[loaded], stays.last[stored]]), kind="stable")
+        stay, writes = np.concatenate([loaded, stored])[order], order >= len(loaded)
+        moment = self.clock[np.concatenate([stays.first[loaded], written + 1])[order]]
         for lead in leads:
-            wishes = [wish for wish in wishes if stretched(*wish, lead)]
+            sizes = self.uses.aligned_sizes[stays.root[stay]]
+            seconds = lead * self.disk.of_each(sizes, writes)
+            start, end = stays.start[stay], stays.end[stay] + 1
+            sooner = (self.clock.searchsorted(moment - seconds, "right") - 1).clip(stays.earliest[stay], start)
+            later = self.clock.searchsorted(moment + seconds).clip(end, stays.latest[stay] + 1)
+            wishes = np.column_stack([np.where(writes, end, start), np.where(writes, later, sooner), sizes])
+            _native.stretch(live, room, wishes)
+            stays.start[stay[~writes]], stays.end[stay[writes]] = wishes[~writes, 0], wishes[writes, 0] - 1
+            is_met = wishes[:, 0] == wishes[:, 1]
+            stay, writes, moment = stay[is_met], writes[is_met], moment[is_met]
 
     def residency(self, capacity: float, share: float = TRANSFER_SHARES[0], leads: Sequence[int] = LEADS) -> Residency:
         """The cheapest residency that it finds within `capacity`, or one at `floor_bytes` if that is larger."""
         live, room = self.needed.copy(), max(capacity, self.floor_bytes) - self.fixed_bytes
-        kept, pinned = self._keep(live, room, share)
-        dropped: dict[Storage, list[Interval]] = {root: [] for root, usage in self.usages.items() if usage.uses}
-        for root in self.fixed + pinned:
-            dropped.pop(root, None)
-        for interval in self.intervals + self.swaps:
-            if interval not in kept:
-                dropped[interval.root].append(interval)
-        stays = [stay for root, intervals in dropped.items() for stay in self._stays(root, sorted(intervals))]
+        is_kept, is_pinned = self._keep(live, room, share)
+        stays = self._stays(is_kept, is_pinned)
         if capacity == math.inf:
             room = live.max()  # Or a swap's transfers would take back the memory that it frees.
-        self._overlap(stays, live, room, leads)
-        traffic = simulate(self.blocks, (move for stay in stays for move in stay.moves()), self.panels, self.disk)
-        fixed_bytes = self.fixed_bytes + sum(map(pinned_bytes, pinned))
-        return Residency(self.fixed + pinned, stays, fixed_bytes, self.fixed_bytes + int(live.max()), *traffic)
-
-
-def _usages(blocks: Sequence[Block], roots: Roots) -> dict[Storage, Usage]:
-    usages: dict[Storage, Usage] = {}
-
-    def usage_of(storage: Storage) -> Usage:
-        return usages.get(roots[storage]) or usages.setdefault(roots[storage], Usage())
-
-    for position, block in enumerate(blocks):
-        for storages, writes in ((block.reads, False), (block.writes, True)):
-            for usage in map(usage_of, storages):
-                if not usage.uses:
-                    usage.read_first = not writes
-                if usage.uses[-1:] != [position]:
-                    usage.uses.append(position)
-                if writes and usage.writes[-1:] != [position]:
-                    usage.writes.append(position)
-        for storage in block.writes:
-            if storage.swapped:
-                usage_of(storage).swaps.append(position)
-        for storage in block.loads + block.stores:
-            usage_of(storage).streamed.append(position)
-    return usages
+        self._overlap(stays, live, int(room), leads)
+        outside = np.concatenate([np.flatnonzero(self._is_fixed), np.flatnonzero(is_pinned)])
+        return Residency(
+            [self.uses.roots[each] for each in outside.tolist()],
+            stays,
+            int(self._pinned_sizes[outside].sum()),
+            self.fixed_bytes + int(live.max()),
+            *self._player.played(stays.moves()),
+        )

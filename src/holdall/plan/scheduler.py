@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import _native
+from holdall.ir.types import Array
 from holdall.plan.pack import pack
-from holdall.plan.problem import Block, Home, Storage, Task, aligned, live_bytes, replaced_by, tasks_in
-from holdall.plan.residency import Residency, Stay, Timeline, tile_spans
+from holdall.plan.problem import Block, Home, Loop, Storage, Task, aligned, replaced_by, tasks_in
+from holdall.plan.residency import Residency, Timeline, tile_spans
 from holdall.plan.schedule import (
     Buffer,
     CallStep,
@@ -26,6 +27,7 @@ from holdall.plan.schedule import (
     WaitStep,
     columns,
 )
+from holdall.plan.uses import summed
 
 LOOKAHEAD_SHARE = 0.05  # Of a run's time: the furthest that a transfer is moved from its use.
 
@@ -55,27 +57,32 @@ class Scheduler:
         calls = self.starts[-1]
         self.memory = {root: self._add(Place.MEMORY, root, root.size, 0, calls) for root in residency.pinned}
         self.files: dict[Storage, Buffer] = {}
-        self.homes = [self._add(Place.ARENA, stay.root, stay.root.size, *self._calls(stay)) for stay in self.stays]
-        arriving: dict[int, list[Buffer]] = defaultdict(list)
-        for stay, buffer in zip(self.stays, self.homes, strict=True):
-            arriving[stay.first].append(buffer)
+        self._extents = dict(zip(timeline.uses.roots, np.column_stack(timeline.uses.extents()).tolist(), strict=True))
+        self.homes: list[Buffer] = []
+        arriving: dict[int, dict[Storage, Buffer]] = defaultdict(dict)
+        for number, first, (lower, upper) in zip(
+            self.stays.root.tolist(), self.stays.first.tolist(), self._calls().tolist(), strict=True
+        ):
+            root = timeline.uses.roots[number]
+            arriving[first][root] = buffer = self._add(Place.ARENA, root, root.size, lower, upper)
+            self.homes.append(buffer)
         self.work: list[Step] = []
         for position, block in enumerate(timeline.blocks):
-            self.memory.update((each.owner, each) for each in arriving[position] if isinstance(each.owner, Storage))
+            self.memory.update(arriving.get(position, ()))
             self.work.append(self._step(block, self.starts[position], self.memory))
 
     def _add(self, place: Place, owner: Storage | Task, size: int, lower: int, upper: int) -> Buffer:
         self.schedule.buffers.append(Buffer(len(self.schedule.buffers), place, owner, size, lower, upper))
         return self.schedule.buffers[-1]
 
-    def _calls(self, stay: Stay) -> tuple[int, int]:
-        return self.starts[stay.start], self.starts[stay.end + 1]
+    def _calls(self) -> Array:
+        """For each stay, the first call during which it holds its bytes, and the one after the last."""
+        return np.asarray(np.array(self.starts)[np.column_stack([self.stays.start, self.stays.end + 1])])
 
     def _file(self, storage: Storage) -> int:
         root = self.roots[storage]
         if root not in self.files:
-            usage = self.timeline.usages[root]
-            lower, upper = min(usage.uses + usage.streamed), max(usage.uses + usage.streamed) + 1
+            lower, upper = self._extents[root]
             place = Place.SPILL if root.home == Home.TEMPORARY else Place.FILE
             self.files[root] = self._add(place, root, root.size, self.starts[lower], self.starts[upper])
         return self.files[root].index
@@ -111,55 +118,62 @@ class Scheduler:
 
     def _use_holes(self) -> None:
         """Lets each transfer begin or end further from its use, for as long as its bytes lie idle anyway."""
+        stays, starts, clock = self.stays, np.array(self.starts), self.timeline.clock
+        stored, loaded = stays.last_stores()[0], np.flatnonzero(stays.loaded)
+        if not len(stored) + len(loaded):
+            return
+        # The stays are the first buffers of the arena.
         arena = self.schedule.at(Place.ARENA)
-        lower, upper, sizes = columns(arena)
-        offsets = np.array([buffer.offset for buffer in arena], np.int64)
-        ends, row = offsets + sizes, {buffer: index for index, buffer in enumerate(arena)}
-        starts, clock = np.array(self.starts), self.timeline.clock
+        rows = np.array([(x.lower, x.upper, x.offset, x.offset + aligned(x.size)) for x in arena], np.int64)
         reach = clock[-1] * LOOKAHEAD_SHARE
-        for writes in (True, False):
-            for stay, buffer in zip(self.stays, self.homes, strict=True):
-                if not (stay.stores if writes else stay.loaded):
-                    continue
-                sharing = (offsets < buffer.offset + buffer.size) & (ends > buffer.offset)
-                if writes:
-                    taken = lower[sharing & (lower >= buffer.upper)].min(initial=starts[-1])
-                    free = int(starts.searchsorted(taken, "right")) - 2
-                    # Half of a hole is left for the load that may come next.
-                    wanted = min(int(clock.searchsorted(clock[stay.last] + reach)), (stay.end + free + 1) // 2)
-                    stay.end = max(stay.end, min(free, stay.latest, wanted))
-                else:
-                    free = int(starts.searchsorted(upper[sharing & (upper <= buffer.lower)].max(initial=0)))
-                    wanted = int(clock.searchsorted(clock[stay.first] - reach))
-                    stay.start = min(stay.start, max(free, stay.earliest, wanted))
-                buffer.lower, buffer.upper = lower[row[buffer]], upper[row[buffer]] = self._calls(stay)
+
+        taken = np.empty_like(stored)
+        _native.next_tenants(rows, rows[stored], self.starts[-1], taken)
+        free, end = starts.searchsorted(taken, "right") - 2, stays.end[stored]
+        # Half of a hole is left for the load that may come next.
+        wanted = np.minimum(clock.searchsorted(clock[stays.last[stored]] + reach), (end + free + 1) // 2)
+        stays.end[stored] = np.maximum(end, np.minimum.reduce([free, stays.latest[stored], wanted]))
+        rows[: len(self.homes), :2] = self._calls()
+
+        taken, backwards = np.empty_like(loaded), np.column_stack([-rows[:, 1], -rows[:, 0], rows[:, 2:]])
+        _native.next_tenants(backwards, backwards[loaded], 0, taken)
+        wanted = clock.searchsorted(clock[stays.first[loaded]] - reach)
+        sooner = np.maximum.reduce([starts.searchsorted(-taken), stays.earliest[loaded], wanted])
+        stays.start[loaded] = np.minimum(stays.start[loaded], sooner)
+        for buffer, calls in zip(self.homes, self._calls().tolist(), strict=True):
+            buffer.lower, buffer.upper = calls
 
     def finish(self) -> Schedule:
         self._use_holes()
-        starting: dict[int, list[tuple[bool, int, TransferStep]]] = defaultdict(list)
-        for stay, buffer in zip(self.stays, self.homes, strict=True):
-            for move in stay.moves():
-                ends = (buffer.index, self._file(stay.root))
-                starting[move.start].append(
-                    (not move.writes, move.due, TransferStep(*ends[:: 1 if move.writes else -1]))
-                )
+        moves, roots = self.stays.moves(), self.timeline.uses.roots
+        starting: dict[tuple[int, bool], list[tuple[int, TransferStep]]] = defaultdict(list)
+        for stay, root, start, due, writes in np.column_stack(
+            [moves.stay, self.stays.root[moves.stay], moves.start, moves.due, moves.writes]
+        ).tolist():
+            memory, file = self.homes[stay].index, self._file(roots[root])
+            starting[start, writes].append((due, TransferStep(memory, file) if writes else TransferStep(file, memory)))
 
         steps, due_at = self.schedule.steps, dict[int, int]()  # The last transfer that a position waits for.
-        started, awaited = 0, -1
+        started, awaited, repeat = 0, -1, self.timeline.repeat
         commit = next((position for position, block in enumerate(self.timeline.blocks) if replaced_by(block)), None)
         for position in range(len(self.work) + 1):
             # Stores go first, and those that are due are awaited, since a load may take over their bytes.
-            for loading in (False, True):
-                for _, due, transfer in sorted(each for each in starting[position] if each[0] == loading):
+            for writes in (True, False):
+                for due, transfer in sorted(starting.get((position, writes), ())):
                     steps.append(transfer)
                     due_at[due], started = started, started + 1
                 if due_at.get(position, -1) > awaited:
                     awaited = due_at[position]
                     steps.append(WaitStep(awaited))
+                if writes and position == repeat.end:
+                    steps = self.schedule.steps
+                elif writes and position == repeat.start:
+                    loop = Loop(repeat.units, repeat.piece, 1, [], [], (), (), (), (), frozenset(), 0)
+                    self.schedule.steps.append(LoopStep(loop, [], steps := []))
             steps += [CommitStep()] * (position == commit) + self.work[position : position + 1]
         self.schedule.spill_bytes = _pack(self.schedule.at(Place.SPILL), _native.DISK_BLOCK_BYTES, 0)
-        spans = columns(self.schedule.at(Place.ARENA), self.timeline.disk.alignment).T.tolist()
-        self.schedule.max_live_bytes = int(live_bytes(spans, self.starts[-1]).max())
+        lower, upper, sizes = columns(self.schedule.at(Place.ARENA), self.timeline.disk.alignment)
+        self.schedule.max_live_bytes = int(summed(lower, upper, sizes, self.starts[-1]).max())
         return self.schedule
 
 

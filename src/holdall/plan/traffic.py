@@ -2,23 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+import numpy as np
+
+from holdall.ir.types import Array
 from holdall.plan.costs import TOLL, DiskCosts
-from holdall.plan.problem import Block, Loop, Storage, streams_in
+from holdall.plan.problem import Block, Loop, Repeat, Storage, streams_in
 
 NARROWEST_PANEL_BYTES = 256
 
 
-class Move(NamedTuple):
-    """A transfer that starts before the block at `start`, and must be done before the one at `due`."""
+class Moves(NamedTuple):
+    """Transfers, each of which starts before the block at `start` and must be done before the one at `due`."""
 
-    start: int
-    due: int
-    size: int
-    writes: bool
-    runs: int = 1
+    stay: Array
+    start: Array
+    due: Array
+    size: Array
+    writes: Array
+    count: Array  # How often it is made in a run.
 
 
 class Traffic(NamedTuple):
@@ -41,35 +45,57 @@ def panel_widths(blocks: Iterable[Block], never_whole: Set[Storage]) -> dict[Sto
     return {each: widths[each] for each in alike if widths[each] >= NARROWEST_PANEL_BYTES}
 
 
-def _streamed(loop: Loop, position: int, panels: Mapping[Storage, int]) -> Iterator[Move]:
-    for (_, whole, span_bytes, loads, stores), inner, repeats in streams_in([loop]):
-        runs = span_bytes // panels[whole] if whole in panels else whole.size // span_bytes * inner.iterations
-        for writes in [False] * loads + [True] * stores:
-            yield Move(position, position, whole.size * repeats, writes, runs * repeats)
+class Player:
+    """Plays a list of blocks, with the streams of its loops, against any transfers between them."""
 
+    def __init__(self, blocks: Sequence[Block], repeat: Repeat, panels: Mapping[Storage, int], disk: DiskCosts) -> None:
+        self._repeat, self._disk = repeat, disk
+        self._seconds = [*(block.seconds for block in blocks), 0.0]
+        self._streams = [False] * len(self._seconds)  # Such a loop first waits for the disk, and then has it alone.
+        self._bytes, self._toll = [0, 0], 0.0
+        for position, loop in enumerate(blocks):
+            if isinstance(loop, Loop):
+                count = repeat.iterations if repeat.start <= position < repeat.end else 1
+                streaming = self._streaming(loop, count, panels)
+                hidden = min(streaming, loop.seconds) * (1 - 1 / loop.iterations) if loop.slots == 2 else 0
+                self._seconds[position] += streaming - hidden
+                self._streams[position] = streaming > 0
 
-def simulate(blocks: Sequence[Block], moves: Iterable[Move], panels: Mapping[Storage, int], disk: DiskCosts) -> Traffic:
-    starting: dict[int, list[Move]] = defaultdict(list)
-    for move in sorted(moves, key=lambda move: (not move.writes, move.due)):
-        starting[move.start].append(move)
-    done_by: dict[int, float] = {}
-    now = disk_free = toll = 0.0
-    totals = [0, 0]
+    def _streaming(self, loop: Loop, count: int, panels: Mapping[Storage, int]) -> float:
+        """Counts the streams of a loop that runs `count` times, and returns how long one run keeps the disk busy."""
+        seconds = 0.0
+        for (_, whole, span_bytes, loads, stores), inner, repeats in streams_in([loop]):
+            runs = span_bytes // panels[whole] if whole in panels else whole.size // span_bytes * inner.iterations
+            for writes in [False] * loads + [True] * stores:
+                self._bytes[writes] += whole.size * repeats * count
+                self._toll += TOLL.of(whole.size, writes=writes, runs=runs) * repeats * count
+                seconds += self._disk.of(whole.size, writes=writes, runs=runs) * repeats
+        return seconds
 
-    def busy(move: Move) -> float:
-        nonlocal toll
-        totals[move.writes] += move.size
-        toll += disk.takes_a_core * TOLL.of(move.size, writes=move.writes, runs=move.runs)
-        return disk.of(move.size, writes=move.writes, runs=move.runs)
-
-    for position, block in enumerate([*blocks, None]):
-        now = max(now, done_by.get(position, 0.0))
-        for move in starting.get(position, ()):
-            disk_free = done_by[move.due] = max(disk_free, now) + busy(move)
-        now = max(now, done_by.get(position, 0.0))
-        if isinstance(block, Loop) and (streaming := sum(map(busy, _streamed(block, position, panels)))):
-            hidden = min(streaming, block.seconds) * (1 - 1 / block.iterations) if block.slots == 2 else 0
-            now = disk_free = max(now, disk_free) + block.seconds + streaming - hidden
-        elif block:
-            now += block.seconds
-    return Traffic(totals[False], totals[True], now + toll)
+    def played(self, moves: Moves) -> Traffic:
+        order = np.lexsort((moves.due, ~moves.writes, moves.start))
+        starts, dues = [*moves.start[order].tolist(), -1], moves.due[order].tolist()
+        busy = self._disk.of_each(moves.size, moves.writes)[order].tolist()
+        done_by, arrivals = [0.0] * len(self._seconds), []
+        now, disk_free, index = 0.0, 0.0, 0
+        for position, (seconds, streams) in enumerate(zip(self._seconds, self._streams, strict=True)):
+            arrivals.append(now)
+            if done_by[position] > now:
+                now = done_by[position]
+            if starts[index] == position:
+                disk_free = max(disk_free, now)
+                while starts[index] == position:
+                    disk_free = done_by[dues[index]] = disk_free + busy[index]
+                    index += 1
+                now = max(now, done_by[position])
+            if streams:
+                now = disk_free = max(now, disk_free) + seconds
+            else:
+                now += seconds
+        now += (arrivals[self._repeat.end] - arrivals[self._repeat.start]) * (self._repeat.iterations - 1)
+        toll = self._toll + float((TOLL.of_each(moves.size, moves.writes) * moves.count).sum())
+        moved = moves.size * moves.count
+        read_bytes, written_bytes = int(moved[~moves.writes].sum()), int(moved[moves.writes].sum())
+        return Traffic(
+            self._bytes[0] + read_bytes, self._bytes[1] + written_bytes, now + toll * self._disk.takes_a_core
+        )

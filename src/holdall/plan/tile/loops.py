@@ -13,6 +13,8 @@ from holdall.plan.problem import Block, Cut, Home, Loop, Storage, Stream, Task, 
 from holdall.plan.tile.geometry import Geometry
 from holdall.plan.tile.region import Proposal, Region, Rules, is_better
 
+MOST_DEPTH = _native.MAX_LOOP_DEPTH - 1  # One more may run over micro-batches.
+
 
 def count_readers(tasks: Iterable[Task]) -> Counter[Storage]:
     return Counter(storage for task in tasks for storage in task.reads)
@@ -40,7 +42,7 @@ def _choose(seed: Task, waiting: deque[Block], rules: Rules, depth: int) -> tupl
     if need <= rules.limit and not any(each.home == Home.TEMPORARY and each.size > rules.large for each in seed.writes):
         return None
     best: tuple[Proposal, Rules] | None = None
-    for each in (rules, replace(rules, nests=True))[: 1 + (depth + 1 < _native.MAX_LOOP_DEPTH)]:
+    for each in (rules, replace(rules, nests=True))[: 1 + (depth + 1 < MOST_DEPTH)]:
         for axis in rules.geometry(seed).axes:
             if axis.summed and replaced_by(seed):
                 continue
