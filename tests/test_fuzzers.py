@@ -11,6 +11,7 @@ CASES = {
     "onnx": 600,
     "hold": 800,
     "folders": 100,
+    "gguf": 100,
     "arrays": 1000,
     "sizes": 1000,
     "buffers": 500,

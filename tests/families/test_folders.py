@@ -85,8 +85,8 @@ UNKNOWN = {
 }
 MISMATCHED = {
     "lack 'model.layers.2.input_layernorm.weight'": {"num_hidden_layers": 3},
-    "9 weights that its config.json has no place for": {"num_hidden_layers": 1},
-    r"is \[61,32\], but its config.json calls for \[99,32\]": {"vocab_size": 99},
+    "9 weights that its configuration has no place for": {"num_hidden_layers": 1},
+    r"is \[61,32\], but its configuration calls for \[99,32\]": {"vocab_size": 99},
     "lack 'lm_head.weight'": {"tie_word_embeddings": False},
     "lack 'model.layers.0.self_attn.q_proj.bias'": {"attention_bias": True},
     "num_hidden_layers to 1000000000, which must be a whole number from 1 to 1,024": {"num_hidden_layers": 10**9},

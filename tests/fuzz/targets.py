@@ -32,6 +32,7 @@ import holdall as ha
 from fuzz.graphs import RandomGraph
 from fuzz.mutations import EDGES, FLOATS, TEXTS, integer, mutate_json, mutate_message, mutated_bytes, repeats
 from holdall.base.units import format_size, parse_size
+from holdall.data.text.tokenizer import Tokenizer
 from holdall.formats.hold.vocabulary import BUILDERS
 from holdall.io.arrays import open_arrays
 from holdall.io.buffer_csv import format_buffers, read_buffers
@@ -220,6 +221,42 @@ def transformers_folder(rng, folder):
     use_model(rng, folder)
 
 
+@functools.cache
+def gguf_files():
+    import small_families
+    import small_gguf
+
+    def with_a_tokenizer(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(["<s>", "a", "b", "ab"])
+        writer.add_token_scores([0.0, -1.0, -2.0, -3.0])
+        writer.add_token_types([3, 1, 1, 1])
+        writer.add_bos_token_id(0)
+
+    files = []
+    for family, kind in (("llama", "Q4_0"), ("gemma3_text", "Q8_0"), ("phi3", "BF16"), ("gpt2", "Q5_1")):
+        with tempfile.TemporaryDirectory() as folder:
+            model = small_families.saved(folder, family)
+            files.append(small_gguf.written(Path(folder, "model.gguf"), model, kind, with_a_tokenizer).read_bytes())
+    return files
+
+
+@may_be_refused
+def gguf_file(rng, folder):
+    whole = bytearray(rng.choice(gguf_files()))
+    header_bytes = whole.rindex(b".weight") + 40
+    if rng.random() < 0.3:
+        whole[:header_bytes] = mutated_bytes(rng, bytes(whole[:header_bytes]))
+    else:  # What follows a name is its type or rank, and then its value or sizes.
+        names = [match.end() for match in re.finditer(rb"[a-z]+\.[\w.]+", whole[:header_bytes])]
+        place = rng.choice(names) + rng.choice([0, 4, 4, 4, 8, 12, 16, 20, 24])
+        number = integer(rng, int.from_bytes(whole[place : place + 4], "little"))
+        whole[place : place + 4] = (number % 2**32).to_bytes(4, "little")
+    (path := folder / "model.gguf").write_bytes(whole)
+    use_model(rng, path)
+    Tokenizer(ha.load(path)).encode("ab a")
+
+
 DESCRIPTIONS = ["<f4", ">i8", "|b1", "<f2", "<c8", "|S0", "<U3", "|V0", "O", "<M8[s]", "(2,)f4", "(0,)i1", "f4,i2"]
 
 
@@ -336,6 +373,7 @@ TARGETS = {
     "onnx": Target(onnx_file, standard_models),
     "hold": Target(hold_file, held_models),
     "folders": Target(transformers_folder, family_folders),
+    "gguf": Target(gguf_file, gguf_files),
     "arrays": Target(array_file),
     "sizes": Target(size_text),
     "buffers": Target(buffer_table),

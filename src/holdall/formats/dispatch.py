@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
+from holdall.formats.gguf import is_gguf
 from holdall.formats.locations import MODEL_SUFFIXES, Location, hub_name, locate_on_disk
 from holdall.formats.metadata import Metadata
 from holdall.formats.source import Loaded, Source, Writer
@@ -46,6 +47,10 @@ def read_model(path: str) -> Loaded:
         from holdall.formats.hold.reader import HoldModel
 
         return HoldModel(file).loaded()
+    if is_gguf(file):
+        from holdall.formats.gguf.reader import open_gguf
+
+        return open_gguf(file).loaded()
     from holdall.formats.onnx.reader import OnnxModel
 
     return OnnxModel(file.path).loaded()  # Last, since ONNX has no first bytes to be told by.

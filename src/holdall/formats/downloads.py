@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from holdall.base.errors import ModelError, printable
+from holdall.formats.gguf import is_gguf, part_names
 from holdall.formats.locations import HubName, Location, choose_model, companion_folders
 from holdall.formats.peft import ADAPTER_FILES
 from holdall.formats.transformers import companions
@@ -110,8 +111,10 @@ def _weight_files(folder: Path, model: str, files: Collection[str]) -> set[str]:
         return {WEIGHTS} if WEIGHTS in files else set(shard_of_each(folder / WEIGHT_INDEX).values())
     if posixpath.basename(model) in ADAPTER_FILES:
         return {posixpath.join(posixpath.dirname(model), each) for each in ADAPTER_FILES}
-    if is_safetensors(open_model_file(str(folder / model))):
+    if is_safetensors(file := open_model_file(str(folder / model))):
         return set()
+    if is_gguf(file):
+        return set(part_names(model))
     from holdall.formats.onnx.file import OnnxFile
 
     paths = map(posixpath.normpath, OnnxFile(folder / model).external_files())

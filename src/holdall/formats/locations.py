@@ -15,10 +15,11 @@ from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHT
 
 MODEL_SUFFIXES = (".hold", ".onnx")
 _HUB_NAME = r"(?a)(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w+-]*(?:[./][\w+-]+)*))?(?::(.+))?"
-_FILE_SUFFIXES = (*MODEL_SUFFIXES, ".safetensors", ".json", ".txt")
+_FILE_SUFFIXES = (*MODEL_SUFFIXES, ".gguf", ".safetensors", ".json", ".txt")
 _PRECISION = r"(fp|bf|u?int|q)\d+(f16)?|quantized|optimized"
 _EXPORT_FOLDER = rf"(?i)onnx([-_.]({_PRECISION}))*"
 _TOP_FILES, _USUAL_COPY = (FOLDER_MODEL, "model.hold", "model.onnx"), "onnx/model.onnx"
+_WHOLE_GGUF = r"(?i)(?!.*(mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$)).*\.gguf"  # No later part, and no vision tower.
 _SHOWN_FILES = 6
 
 
@@ -105,6 +106,7 @@ def choose_model(place: str, files: Collection[str], small_files: Callable[[], s
             return ""
         if not models:
             raise error
+    models = models or sorted(name for name in files if re.fullmatch(_WHOLE_GGUF, name))
     if len(models) == 1:
         return models[0]
     if models:
@@ -122,7 +124,7 @@ def choose_model(place: str, files: Collection[str], small_files: Callable[[], s
         )
     if WEIGHTS in files or WEIGHT_INDEX in files:
         raise ModelError(f"{place!r} has weights, but no {CONFIG} to say what they are; fetch or copy that too")
-    raise ModelError(f"{place!r} is a folder with no .onnx or .hold file; name the model file")
+    raise ModelError(f"{place!r} is a folder with no .onnx or .hold file, and no GGUF or safetensors; name the model")
 
 
 def model_stem(name: str) -> str:

@@ -97,6 +97,10 @@ class Metadata(Mapping[str, str]):
             raise ModelError(f"{self.where(key)} holds no JSON object; make or copy it again")
         return found
 
+    def entries(self) -> dict[str, Entry]:
+        """A copy of the entries, of which none is read or made."""
+        return dict(self._entries)
+
     def changed(self, entries: Mapping[str, Entry], dropped: Iterable[str] = ()) -> Metadata:
         kept = {key: self._entries[key] for key in self._entries if key not in dropped}
         return Metadata(kept | Metadata(entries)._entries)

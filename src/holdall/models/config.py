@@ -10,6 +10,9 @@ from typing import Any, NoReturn
 from holdall.base.errors import ModelError
 
 MOST_LAYERS = 1024
+# How a format's weights may differ from Transformers'.
+INTERLEAVED = "interleaved"  # Within each head, the rows of queries and keys that rotate together are neighbours.
+TRANSPOSED = "transposed"  # GPT-2's matrices have a row for each output, as those of other families do.
 _MOST_COUNT = 1 << 31
 
 
@@ -20,8 +23,10 @@ class UnsupportedModel(ModelError):
 class Config:
     """Settings by name. A getter raises ModelError, naming `where`, for a value of the wrong kind."""
 
-    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], where: str) -> None:
-        self.given, self.where, self._values = given, where, {**defaults, **given}
+    def __init__(
+        self, given: Mapping[str, Any], defaults: Mapping[str, Any], where: str, layout: Collection[str] = ()
+    ) -> None:
+        self.given, self.where, self.layout, self._values = given, where, layout, {**defaults, **given}
 
     def get(self, key: str) -> Any:
         """A value as the file has it, or None."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from holdall import ops
 from holdall.ir.types import FLOAT32, Array
-from holdall.models.config import Config, is_positive
+from holdall.models.config import INTERLEAVED, Config, is_positive
 from holdall.ops.rotary import rotated
 from holdall.ops.tensor import Tensor
 
@@ -98,7 +98,7 @@ def rope_settings(config: Config, given: Mapping[str, Any] | None = None, theta:
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         **dict.fromkeys((LENGTH, ORIGINAL_LENGTH), config.get(LENGTH)),
     }
-    return Config(own, defaults, config.where)
+    return Config(own, defaults, config.where, config.layout)
 
 
 def rope_settings_of(config: Config, layer_type: str, theta: str, is_scaled: bool) -> Config:
@@ -110,21 +110,27 @@ def rope_settings_of(config: Config, layer_type: str, theta: str, is_scaled: boo
     return rope_settings(config, {**types.section(layer_type), **scaling}, theta)
 
 
+def frequencies(rope: Config, width: int) -> Frequencies:
+    """The frequencies for so many rotated features."""
+    scaling, keys = _SCALINGS[rope.choice("rope_type", _SCALINGS)]
+    for key in sorted(rope.given.keys() - {*keys, *_KEYS_OF_ALL}):
+        if rope.get(key) is not None:
+            rope.lack(key)
+    # In float32, as Transformers has them: at a late position, the last bit of a frequency shows in the logits.
+    exponents = np.arange(0, width, 2, dtype=FLOAT32) / width
+    with np.errstate(all="ignore"):
+        return scaling(rope, (rope.number("rope_theta") ** exponents.astype(float)).astype(FLOAT32))
+
+
 class Rotation:
-    """Rotates heads [batch, heads, length, features] by their positions. The first and second halves form the pairs."""
+    """Rotates heads [batch, heads, length, features] by their positions. The two halves form the pairs."""
 
     def __init__(self, rope: Config, features: int, positions: Tensor, may_be_partial: bool = False) -> None:
-        scaling, keys = _SCALINGS[rope.choice("rope_type", _SCALINGS)]
-        for key in sorted(rope.given.keys() - {*keys, *_KEYS_OF_ALL}):
-            if rope.get(key) is not None:
-                rope.lack(key)
         share = rope.number("partial_rotary_factor", 1)
-        self._width = int(features * share)
+        self._width, self._is_interleaved = int(features * share), INTERLEAVED in rope.layout
         if not 0 < self._width <= features or self._width % 2 or (share != 1 and not may_be_partial):
             rope.lack("partial_rotary_factor")
-        # In float32, as Transformers has them: at a late position, the last bit of a frequency shows in the logits.
-        exponents = np.arange(0, self._width, 2, dtype=FLOAT32) / self._width
-        found = scaling(rope, (rope.number("rope_theta") ** exponents.astype(float)).astype(FLOAT32))
+        found = frequencies(rope, self._width)
         with ops.name_scope("rope"):
             rates = ops.constant(found.usual, FLOAT32)
             if found.long is not None:
@@ -136,4 +142,4 @@ class Rotation:
             )
 
     def __call__(self, heads: Tensor) -> Tensor:
-        return rotated(heads, self._cos, self._sin, self._width)
+        return rotated(heads, self._cos, self._sin, self._width, self._is_interleaved)

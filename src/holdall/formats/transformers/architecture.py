@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from holdall.base.errors import ModelError, abridged
@@ -55,7 +55,7 @@ def architecture_of(files: Metadata) -> Architecture:
     return Architecture(family, FEATURES if is_encoder else task, config)
 
 
-def config_for(family: Family, settings: Mapping[str, Any], where: str) -> Config:
+def config_for(family: Family, settings: Mapping[str, Any], where: str, layout: Collection[str] = ()) -> Config:
     """The settings as a family reads them."""
     if settings.get("quantization_config"):
         raise ModelError(f"{where} has a quantization_config; name a copy of the model in float32, float16 or bfloat16")
@@ -66,7 +66,7 @@ def config_for(family: Family, settings: Mapping[str, Any], where: str) -> Confi
         _require_known(family, {key: value for key, value in given.items() if key != family.section}, where)
         given = {**inner, **{key: given[key] for key in _OUTER_KEYS if key in given}}
     _require_known(family, given, where)
-    return Config(given, family.defaults, where)
+    return Config(given, family.defaults, where, layout)
 
 
 def _require_known(family: Family, given: Mapping[str, Any], where: str) -> None:

@@ -19,7 +19,7 @@ Fresh: TypeAlias = Callable[[str, tuple[int, ...]], Weight]
 # Older releases of Transformers saved these, which follow from the configuration.
 _BUFFER = r".*(\.attn\.(masked_)?bias|\.inv_freq|\.position_ids|\.token_type_ids)"
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_MISMATCH = "they are not of one model, so fetch or copy the folder again"
+_MISMATCH = "they are not of one model, so fetch or copy it again"
 _SHOWN_NAMES = 3
 
 
@@ -62,7 +62,7 @@ class Binding:
             return
         if not found:
             raise ModelError(
-                f"the weights of {self._place} lack {name!r}, which its config.json calls for; {_MISMATCH}"
+                f"the weights of {self._place} lack {name!r}, which its configuration calls for; {_MISMATCH}"
             )
         weight = self._tensors[found]
         if weight.type.dtype != FLOAT32:
@@ -70,7 +70,7 @@ class Binding:
             raise ModelError(f"{self._place} stores {found!r} as {kind}; name a copy in float32, float16 or bfloat16")
         if weight.type.shape != shape:
             raise ModelError(
-                f"{found!r} in {self._place} is {show_shape(weight.type.shape)}, but its config.json calls for "
+                f"{found!r} in {self._place} is {show_shape(weight.type.shape)}, but its configuration calls for "
                 f"{show_shape(shape)}; {_MISMATCH}"
             )
         self.weights[name], self.file_names[name] = weight, found
@@ -95,7 +95,7 @@ class Binding:
         starts = tuple(f"{base}{part}." for part in parts for base in self._spellings())
         if inside := [stored[:200] for name, stored in others.items() if name.startswith(starts)]:
             raise ModelError(
-                f"{self._place} has {len(inside)} weights that its config.json has no place for "
+                f"{self._place} has {len(inside)} weights that its configuration has no place for "
                 f"({abridged(inside, _SHOWN_NAMES)}); {_MISMATCH}"
             )
         return {stored: self._tensors[stored] for stored in others.values()}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from holdall.formats.metadata import Entry, Metadata
+from holdall.formats.metadata import Metadata
 
 CONFIG, GENERATION_CONFIG, PREPROCESSOR = "config.json", "generation_config.json", "preprocessor_config.json"
 TOKENIZER, WORD_LIST, VOCABULARY, MERGES = "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"
@@ -66,7 +66,7 @@ def tokenizer_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
 
 def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) -> Metadata:
     """A model's own metadata, and what it lacks from the first of the folders that has it."""
-    entries: dict[str, Entry] = dict(own)
+    entries = Metadata(own).entries()
     for folder in folders:
         if not has_tokenizer(entries):
             entries.update(tokenizer_in(folder))

@@ -134,8 +134,9 @@ class TransformersModel:
     ) -> TransformersModel:
         family, _, config = self.architecture
         others = {name: each for name, each in self._tensors.items() if name in self.unread}
-        architecture = Architecture(family, task, config_for(family, settings, config.where))
-        headed = TransformersModel(architecture, {**others, **own}, self.files, self._place, fresh)
+        architecture = Architecture(family, task, config_for(family, settings, config.where, config.layout))
+        headed = copy.copy(self)  # A format's subclass keeps what it knows of its file.
+        TransformersModel.__init__(headed, architecture, {**others, **own}, self.files, self._place, fresh)
         headed.stored = self.stored
         if not (keeps_unread or family.section):
             headed.unread = {}  # They are the heads of other tasks.

@@ -2,7 +2,7 @@
 
 from holdall import ops
 from holdall.models.attention import attention, heads_of
-from holdall.models.config import MOST_LAYERS
+from holdall.models.config import MOST_LAYERS, TRANSPOSED
 from holdall.models.decoder import HEADS
 from holdall.models.family import Family
 from holdall.models.heads import answer_bounds
@@ -12,6 +12,8 @@ from holdall.ops.tensor import Tensor
 
 
 def _linear(net: Net, name: str, x: Tensor, width: int) -> Tensor:
+    if TRANSPOSED in net.config.layout:
+        return net.linear(name, x, width)
     with ops.name_scope(net.at(name).scope()):
         return x @ net.weight(f"{name}.weight", x.shape[-1], width) + net.weight(f"{name}.bias", width)
 

@@ -1,0 +1,70 @@
+"""GGUF files of the small families, written by the `gguf` package in the way of llama.cpp's converter."""
+
+import gguf
+import numpy as np
+
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+
+
+def _describe(writer, config):
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_head_count(config.num_attention_heads)
+    if config.model_type == "gpt2":
+        writer.add_feed_forward_length(4 * config.n_embd)
+        writer.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    features = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    writer.add_key_length(features)
+    writer.add_value_length(features)
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(features * rope.get("partial_rotary_factor", 1)))
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] in ("yarn", "longrope"):
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if config.model_type in ("phi3", "gemma3_text"):
+        writer.add_sliding_window(config.sliding_window or 0)
+
+
+def _tensors(model, writer):
+    config, architecture = model.config, ARCHITECTURES.get(model.config.model_type, model.config.model_type)
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
+    for key, parameter in model.named_parameters():
+        array, module = parameter.detach().numpy(), key.split(".")[-2]
+        if architecture in ("llama", "smollm3") and module in ("q_proj", "k_proj"):
+            heads = config.num_attention_heads if module == "q_proj" else config.num_key_value_heads
+            array = array.reshape(heads, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+        array = array.T if module.startswith("c_") else array + (architecture == "gemma3" and "norm" in module)
+        yield names.get_name(key, (".weight", ".bias")), np.ascontiguousarray(array)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "llama3":
+        scaled = model.model.rotary_emb.inv_freq.numpy()
+        plain = rope["rope_theta"] ** -np.linspace(0, 1, len(scaled), endpoint=False)
+        yield "rope_freqs.weight", np.round(plain / scaled, 5).astype(np.float32)
+    if rope.get("rope_type") == "longrope":
+        writer.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
+        for kind in ("short", "long"):
+            yield f"rope_factors_{kind}.weight", np.array(rope[f"{kind}_factor"], np.float32)
+
+
+def written(path, model, kind="F32", change=lambda writer: None, **splitting):
+    """Writes a model of Transformers, and returns the first file. `change` may add keys and tensors."""
+    writer = gguf.GGUFWriter(path, ARCHITECTURES.get(model.config.model_type, model.config.model_type), **splitting)
+    _describe(writer, model.config)
+    for name, array in _tensors(model, writer):
+        stored = gguf.GGMLQuantizationType[kind if array.ndim == 2 and array.shape[1] % 32 == 0 else "F32"]
+        writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
+    change(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
