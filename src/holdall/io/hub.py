@@ -69,9 +69,8 @@ class Repository:
 
     def download(self, patterns: Iterable[str], commit: str | None = None, *, is_large: bool) -> Path:
         """Downloads the files that match, and returns their folder in the cache, whose name is its commit."""
-        from huggingface_hub import utils
-
         if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            utils = self._client.utils
             (utils.enable_progress_bars if is_large else utils.disable_progress_bars)()
         try:
             return self._snapshot(commit or self._revision, patterns)

@@ -67,7 +67,7 @@ def _longrope(rope: Config, periods: Array) -> Frequencies:
         divisors = rope.get(key)
         if not (isinstance(divisors, list) and len(divisors) == len(periods) and all(map(is_positive, divisors))):
             rope.refuse(key, f"a list of {len(periods)} numbers above 0")
-        return np.reciprocal(np.array(divisors, FLOAT32) * periods)
+        return np.asarray(1 / (np.array(divisors, FLOAT32) * periods))
 
     gain = math.sqrt(1 + math.log(max(_stretch(rope), 1)) / math.log(max(rope.count(ORIGINAL_LENGTH), 2)))
     return Frequencies(divided("short_factor"), rope.number("attention_factor", gain), divided("long_factor"))

@@ -42,7 +42,9 @@ class Kind(IntEnum):
     UINT8, INT8, UINT16, INT16, UINT32, INT32, FLOAT32, BOOL, STRING, ARRAY, UINT64, INT64, FLOAT64 = range(13)
 
 
-FORMATS = dict(zip([x for x in Kind if x not in (Kind.STRING, Kind.ARRAY)], "BbHhIif?Qqd", strict=True))  # For struct.
+FORMATS: dict[Kind, str] = dict(
+    zip([x for x in Kind if x not in (Kind.STRING, Kind.ARRAY)], "BbHhIif?Qqd", strict=True)
+)  # For struct.
 
 
 class _Cursor:
