@@ -5,7 +5,7 @@ import pytest
 from rewrite_harness import assert_close_with_gradients, differentiated, evaluate, kernel_names, random_feed, traced
 
 import holdall as ha
-from holdall.ops.attention import Attention, Limits, attend
+from holdall.ops.attention import Attention, Limits, attend, attend_positions
 from holdall.rewrite import RewriterConfig
 from holdall.rewrite.absorption import absorb_projections
 
@@ -87,3 +87,14 @@ def test_a_classifier_trains_as_it_does_with_keys_and_keeps_its_bits_under_a_bud
     assert (attends, kept) == (False, True)
     np.testing.assert_allclose(free, plain, rtol=1e-5)
     assert losses(budget="min", threads=3)[1] == free
+
+
+def test_spans_and_dropout_are_kept():
+    def attended(query, x, weight, other):
+        key, value = by_heads(x @ weight), by_heads(x @ other)
+        return attend_positions(query, key, value, scale=0.05, causal=True, window=LENGTH // 2, dropout=0.4)
+
+    weights = dict.fromkeys(("weight", "other"), (WIDTH, HEADS * FEATURES))
+    graph = traced(attended, query=(BATCH, HEADS, 2, FEATURES), x=(BATCH, LENGTH, WIDTH), **weights)
+    assert "attention" not in kernel_names(absorb_projections(graph))
+    assert_close_with_gradients(graph, absorb_projections(graph))

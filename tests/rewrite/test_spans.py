@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 import torch
 from onnx_harness import assert_agrees, floats
-from rewrite_harness import assert_close_with_gradients, kernels, random_feed, traced, value_type
+from rewrite_harness import (
+    assert_close_with_gradients,
+    assert_same_bits,
+    differentiated,
+    kernels,
+    random_feed,
+    traced,
+    value_type,
+)
 
 import holdall as ha
 from holdall.ops.attention import attend_positions
 from holdall.ops.functional import RANDOM_KEY
+from holdall.ops.rotary import rotated
 from holdall.rewrite.passes import optimized
 
 LOWEST = float(np.finfo("float32").min)
@@ -128,3 +137,26 @@ def test_dropout_inside_the_kernels_draws_what_plain_dropout_does(function):
     assert attention_of(fused).dropout == pytest.approx(0.3)
     assert RANDOM_KEY.name in fused.updates
     assert_close_with_gradients(plain, fused)
+    assert_close_with_gradients(differentiated(plain), differentiated(fused))
+
+
+def test_a_trained_bias_has_a_gradient_only_inside_the_band():
+    def attention(q, k, bias):
+        mask = ha.where(ha.arange(KEYS) < ha.arange(QUERIES)[:, None], bias, LOWEST)
+        return ha.softmax(q @ ha.swapaxes(k, 2, 3) + mask) @ k
+
+    graph = traced(attention, q=(2, 3, QUERIES, 4), k=(2, 3, KEYS, 4), bias=(3, 1, KEYS))
+    assert attention_of(optimized(graph)).spans
+    assert_close_with_gradients(graph, optimized(graph))
+    assert_close_with_gradients(differentiated(graph), differentiated(optimized(graph)))
+
+
+def test_the_last_position_alone_is_rotated_and_attends():
+    def last(q, k, cos, sin):
+        return attend_positions(rotated(q, cos, sin, 4), k, k, scale=1, causal=True, window=5, dropout=0.2)[:, :, -1:]
+
+    graph = traced(last, q=(2, 4, KEYS, 4), k=(2, 2, KEYS, 4), cos=(1, KEYS, 2), sin=(1, KEYS, 2))
+    assert {node.outputs[0].type.shape[2] for node in optimized(graph).nodes if node.op in ("rotate", "attention")} == {
+        1
+    }
+    assert_same_bits(graph, optimized(graph))
