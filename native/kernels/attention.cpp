@@ -1,4 +1,4 @@
-// inputs:  q[B, H, C, S, D], k[B, H, T, D], v[B, H, T, E], and those that attention_scores.h lists, as it does the attrs.
+// inputs:  q[B, H, C, S, D], k[B, H, T, D], v[B, H, T, E], and those in attention_scores.h, which has the attrs.
 // outputs: out[B, H, C, S, E] with dense rows, and stats[B, H, C, S, 2]: each row's maximum and sum of exponentials.
 //
 // out = softmax(scale * q k^T + mask) v, one block of keys after another. Between them `out` holds a row's total so

@@ -1,5 +1,5 @@
 // inputs:  q, k, v, out and stats as in attention, g (the gradient of out), int64[S] and int64[T] that count the
-//          queries and the keys of the whole call from 0, and those that attention_scores.h lists, as it does the attrs.
+//          queries and the keys of the whole call from 0, and those in attention_scores.h, which has the attrs.
 // outputs: dq, dk, dv, with dense rows.
 //
 // The weights are recomputed from `stats`. dq is a sum over keys, and dk and dv are sums over queries, so a piece of

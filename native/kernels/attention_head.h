@@ -230,6 +230,7 @@ constexpr int64_t kMostHeadsWork = 1 << 28;
 
 // A task takes several heads where it can, because only its first has to wait for memory.
 inline int64_t heads_per_task(int64_t heads, int64_t head_work, int64_t workers) {
+  head_work = std::clamp<int64_t>(head_work, 1, kMostHeadsWork);  // It can overflow for keys that are broadcast.
   const int64_t turns = std::max(ceil_div(heads, 8 * workers), ceil_div(heads * head_work, kMostHeadsWork * workers));
   return std::max(ceil_div(heads, std::max<int64_t>(turns, 1) * workers), ceil_div(kLeastHeadsWork, head_work));
 }

@@ -46,7 +46,9 @@ class Scoring {
     if (settings.firsts != nullptr) {
       const BlockRows<int64_t> firsts(*settings.firsts, head, block), ends(*settings.ends, head, block);
       const auto inside = [&](const int64_t* key) { return std::min(std::max(read(key), start_) - start_, keys_); };
-      for (int64_t row = 0; row < block.count; ++row) firsts_[row] = inside(firsts[row]), ends_[row] = inside(ends[row]);
+      for (int64_t row = 0; row < block.count; ++row) {
+        firsts_[row] = inside(firsts[row]), ends_[row] = inside(ends[row]);
+      }
     }
     std::fill_n(biases_, block.count, nullptr);
     if (settings.mask != nullptr) {
@@ -104,8 +106,8 @@ class Scoring {
     } else if (step == 1) {
       for (; key < whole; key += kLanes<T>) visit(key, load(products + key) * scale + load(biases + key));
     }
-    for (const int64_t stop = std::min(visible.end(), outside == -kInfinity<T> ? end : keys); key < stop; key += kLanes<T>)
-      visit(key, at_edge(key));
+    const int64_t stop = std::min(visible.end(), outside == -kInfinity<T> ? end : keys);
+    for (; key < stop; key += kLanes<T>) visit(key, at_edge(key));
     for (; key < visible.end(); key += kLanes<T>) visit(key, splat(-kInfinity<T>));
   }
 

@@ -34,7 +34,8 @@ void score_unpacked(Rows<float> scores, Rows<float> queries, Matrix<float> k, in
       HOLDALL_UNROLL
       for (int row = 0; row < Height; ++row) sums[row] = fma(splat(queries[row][term]), factors, sums[row]);
     };
-    for_each_transposed(k.from(key, 0).data, k.row_stride, depth, std::min<int64_t>(lanes, keys.end() - key), &first, add);
+    const int64_t count = std::min<int64_t>(lanes, keys.end() - key);
+    for_each_transposed(k.from(key, 0).data, k.row_stride, depth, count, &first, add);
     HOLDALL_UNROLL
     for (int row = 0; row < Height; ++row) store(scores[row] + key, sums[row]);
   }
