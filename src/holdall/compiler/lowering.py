@@ -23,6 +23,7 @@ from holdall.ops.products import PanelMatmul
 from holdall.ops.widening import Widen, widening
 from holdall.plan.problem import Home
 from holdall.plan.tile.geometry import NO_LABEL
+from holdall.rewrite.updates import with_early_updates
 
 
 @dataclass(eq=False, slots=True)
@@ -83,7 +84,7 @@ class Located(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Lowered:
-    """A graph as kernel calls on slots, in the graph's order and with symbolic sizes."""
+    """A graph as kernel calls on slots, in an order that can run and with symbolic sizes."""
 
     inputs: dict[str, ValueType]
     outputs: dict[str, ValueType]
@@ -161,7 +162,7 @@ class _Lowering:
             else:
                 self.located[parameter.value] = self._unchanging(name, weights[name])
         with sizes.recording(self.lowered.assumptions):
-            for node in graph.nodes:
+            for node in with_early_updates(graph):
                 self.located.update(zip(node.outputs, self._lower(node), strict=True))
             self._deliver(graph)
         self.lowered.signatures += self.numbers

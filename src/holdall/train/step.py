@@ -156,7 +156,7 @@ def _add_updates(
 ) -> None:
     count = builder.updates[STEP_COUNT] = builder.parameter(STEP_COUNT, ValueType(INT64, ()), False) + 1
     coefficients = optimizer._coefficients(count, builder.input(RATE, ValueType(FLOAT64, ())))
-    rounding = None if rounding_seed is None else Rounding(rounding_seed, count)
+    rounding = None if rounding_seed is None else Rounding(rounding_seed, count, grads)
     for name, grad in grads.items():
         weight = Tensor(builder.parameters[name].value)
         slot_types = {f"optimizer/{slot}/{name}": each for slot, each in optimizer._slot_types(weight.type).items()}
