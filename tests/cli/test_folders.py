@@ -21,7 +21,8 @@ from small_families import assert_close, saved, tensors, tokens
 import holdall as ha
 from holdall.description.tuning import tuning_of
 from holdall.formats.transformers import rounding, writer
-from holdall.io import folders, safetensors
+from holdall.io import folders
+from holdall.ir.encodings import encoded
 from holdall.ir.weights import HeldWeight
 
 TRAIN = "train llama --data prose.txt --max-length 16 --batch-size 2 --steps 2"
@@ -103,12 +104,12 @@ def test_what_rounding_would_lose_is_written_in_float32(command, flags):
     assert_transformers_agrees("1e-5")
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(safetensors.BFLOAT16, torch.bfloat16), (np.dtype("f2"), torch.float16)])
+@pytest.mark.parametrize(("ours", "theirs"), [("bfloat16", torch.bfloat16), ("float16", torch.float16)])
 def test_rounding_is_that_of_pytorch(ours, theirs):
     bits = np.random.default_rng(0).integers(1 << 32, size=200_000, dtype=np.uint32)
     bits[::2] &= 0xFFFF8000  # Half of these are ties.
     numbers = bits.view(np.float32)[np.isfinite(bits.view(np.float32))]
-    weight, piece = rounding.Rounded(HeldWeight(numbers), ours), np.empty(200_001, np.uint8)
+    weight, piece = encoded(HeldWeight(numbers), ours).stored, np.empty(200_001, np.uint8)
     weight.read_into(piece, 3)
     expected = torch.from_numpy(numbers).to(theirs).view(torch.int16).numpy().tobytes()
     assert (weight.array().tobytes(), piece.tobytes()) == (expected, expected[3:200_004])
@@ -116,7 +117,7 @@ def test_rounding_is_that_of_pytorch(ours, theirs):
 
 def test_a_weight_that_would_overflow_loses_all():
     before, after = (HeldWeight(np.float32([each])) for each in (1, 1e5))
-    assert rounding.lost_share([(before, after, np.dtype("float16"))]) == np.inf
+    assert rounding.lost_share([(before, after, "float16")]) == np.inf
 
 
 @pytest.mark.parametrize("flags", ["", " --lora 2"])

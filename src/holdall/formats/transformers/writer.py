@@ -13,11 +13,10 @@ import numpy as np
 from holdall.formats.merging import Merged
 from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHTS, is_companion
-from holdall.formats.transformers.rounding import MOST_LOST, Retyped, Rounded, lost_share
+from holdall.formats.transformers.rounding import MOST_LOST, lost_share
 from holdall.io import safetensors
 from holdall.io.folders import FILES_KEY, Content, FolderWriter
-from holdall.ir.encodings import BFLOAT16, FLOAT16, EncodedWeight
-from holdall.ir.types import FLOAT32, DType
+from holdall.ir.encodings import EncodedWeight, encoded
 from holdall.ir.weights import OpenFile, Weight, Weights
 
 if TYPE_CHECKING:
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 SHARD_BYTES = 5_000_000_000
 _WIDE = "float32"
-_DTYPES = {BFLOAT16: safetensors.BFLOAT16, FLOAT16: np.dtype(FLOAT16), _WIDE: FLOAT32}
 _TYPE_KEYS = ("dtype", "torch_dtype")  # The second is the name before Transformers 4.56.
 
 
@@ -53,13 +51,13 @@ class TransformersWriter:
     def _own_type(self, name: str) -> str:
         return _type_of(self._before[name]) if name in self._before else self._type
 
-    def _learned(self) -> dict[str, tuple[Weight, Weight, DType]]:
+    def _learned(self) -> dict[str, tuple[Weight, Weight, str]]:
         """The narrow weights that have changed: before, after, and their type."""
         changes = {}
         for name, after in self._changed.items():
             before = self._before.get(name) or (after.base if isinstance(after, Merged) else None)
             if before and before.type == after.type and self._own_type(name) != _WIDE:
-                changes[name] = before, after, _DTYPES[self._own_type(name)]
+                changes[name] = before, after, self._own_type(name)
         return changes
 
     @property
@@ -107,11 +105,7 @@ def _type_of(weight: Weight) -> str:
 
 
 def _stored_as(weight: Weight, kind: str) -> Weight:
-    if kind == _WIDE:
-        return weight
-    if isinstance(weight, EncodedWeight) and weight.encoding == kind:
-        return Retyped(weight.stored, _DTYPES[kind])
-    return Rounded(weight, _DTYPES[kind])
+    return weight if kind == _WIDE else safetensors.as_stored(encoded(weight, kind))
 
 
 def _with_type(settings: Mapping[str, Any], kind: str, is_top: bool = True) -> dict[str, Any]:
