@@ -1,5 +1,6 @@
 """Trained weights that are kept in bfloat16, and rounded at random."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -124,3 +125,14 @@ def test_a_diverged_weight_is_not_saved_and_other_types_are_refused(tmp_path):
         trainer.save_checkpoint(tmp_path)
     with pytest.raises(ha.InputError, match="dtype is one of 'float32', 'bfloat16', but got 'float16'"):
         kept_trainer("float16")
+
+
+@pytest.mark.parametrize("optimizer", [ha.optim.AdamW, ha.optim.AdamW8bit])
+def test_no_gradient_waits_for_those_of_earlier_layers(optimizer):
+    table, *layers = (ha.Variable(np.eye(256, dtype="f4"), name=f"w{index}") for index in range(17))
+    model = ha.capture(
+        lambda input_ids: functools.reduce(ha.linear, layers, ha.take(table, input_ids, 0)),
+        ha.TensorType(np.dtype("int64"), (1, 4)),
+    )
+    plan = ha.Trainer(model, "causal_lm", optimizer(), dtype="bfloat16", threads=1).plan({"input_ids": (1, 4)})
+    assert plan.arena_bytes < 4 * table.numpy().nbytes

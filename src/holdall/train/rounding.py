@@ -32,7 +32,7 @@ class Rounding:
     def bits(self, name: str, weight: Tensor) -> Tensor:
         """The bfloat16 bits to keep of a weight's new value."""
         shape = weight.shape
-        noise = ops.broadcast_to(self._noise(_WEIGHTS, (len(self._numbers),))[self._numbers[name]], shape)
+        noise = self._noise(_WEIGHTS, (len(self._numbers),))[self._numbers[name]]
         if weight.ndim > 0:
             noise = noise + self._noise(_ROWS, (shape[0], *[1] * (weight.ndim - 1)))
         if weight.ndim > 1:
