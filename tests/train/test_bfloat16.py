@@ -136,3 +136,15 @@ def test_no_gradient_waits_for_those_of_earlier_layers(optimizer):
     )
     plan = ha.Trainer(model, "causal_lm", optimizer(), dtype="bfloat16", threads=1).plan({"input_ids": (1, 4)})
     assert plan.arena_bytes < 4 * table.numpy().nbytes
+
+
+def test_a_model_with_a_branch_trains_to_the_same_bits_at_any_budget(spill_dir):
+    weight = ha.Variable(np.random.default_rng(0).standard_normal((40, 40), "f4"), name="w")
+    x = np.random.default_rng(1).standard_normal((6, 40), "f4")
+    model = ha.capture(lambda x: ha.cond(ha.sum(x) > 0, lambda: x @ weight, lambda: -x @ weight.T), x)
+    results = []
+    for budget in (None, "min"):
+        trainer = ha.Trainer(model, "mse", ha.optim.SGD(lr=1.0), dtype="bfloat16", budget=budget, spill_dir=spill_dir)
+        losses = [trainer.step({"x": x * sign, "labels": x}) for sign in (1, -1, 1)]
+        results.append((losses, bits_of(trainer)))
+    assert results[0] == results[1] and losses[2] < losses[0]
