@@ -46,7 +46,7 @@ class Splitter(NamedTuple):
 
 SPLITTERS = {
     **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), Splitter((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "exaone", "minerva"), Splitter((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "exaone", "minerva-7b"), Splitter((r"\p{N}", _GPT2))),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"), Splitter((_whole_words("{1,3}"),), True, True)
     ),
