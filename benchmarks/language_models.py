@@ -191,7 +191,7 @@ class Cases:
         return Trial([self._command(bench, "plan 1x32768", "512MiB", *words)], lines)
 
     def batch(self, bench):
-        """Eight examples get 1.15 times the least budget in which one writes nothing."""
+        """Eight examples get 1.15 times the least budget in which one writes nothing. Tokens stand in for text."""
         words = ["plan", self.small, "--train", "--shape", "input_ids=1x2048", *LORA, "--no-spill"]
         [one] = bench.measure([job := self._command(bench, "plan 1x2048", "min", *words)]).values()
         if one.failure:
@@ -204,7 +204,9 @@ class Cases:
                 written("8x2048", ours),
             ]
 
-        return Trial([self._train(bench, self.small, 8, 2048, f"{int(1.15 * predicted(one) * 1024)}KiB", *LORA)], lines)
+        np.save(data := bench.folder / "tokens.npy", np.random.default_rng(0).integers(1000, size=(8, 2048)))
+        words, budget = ["train", self.small, "--data", data, "--steps", 1, *LORA], int(1.15 * predicted(one) * 1024)
+        return Trial([self._command(bench, "8x2048", f"{budget}KiB", *words)], lines)
 
     def rows(self):
         trials = {"lora": self.lora, "tight": self.tight, "defaults": self.defaults, "full": self.full}

@@ -32,6 +32,7 @@ RUNNING_BYTES = 6 * MIB
 STACK_BYTES = 64 << 10  # The part of its stack that a thread touches.
 STAGING_BYTES = 24 * MIB  # For compiling the stages that only a run reaches.
 PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
+PLAN_BYTES_PER_CALL = 2 << 10  # What a plan that was searched for keeps. The search itself leaves as much once.
 DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
 
 
@@ -140,8 +141,11 @@ def fit_budget(
     overhead = _whole_mebibytes(resident_bytes * (1 + PLANNING_GROWTH) + later_bytes)
     account = _Account(budget == "auto", session.threads, session.spills, Use(feed_bytes, *inputs[:2]), uses)
     started = time.perf_counter()
+    # Large plans get less in the first round, since a second would double the wait for step 1.
+    spare_bytes = PLAN_BYTES_PER_CALL * session.call_count * (len(shapes) + 1) - int(resident_bytes * PLANNING_GROWTH)
+    spare_bytes = max(min(spare_bytes, (limit - overhead) // 8), 0) if isinstance(limit, int) else 0
     while True:
-        session.budget = max(limit - overhead, 0) if isinstance(limit, int) else "min"
+        session.budget = max(limit - overhead - spare_bytes, 0) if isinstance(limit, int) else "min"
         plans = []  # Those of the last round go first.
         plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
         peak_bytes = widened(peak_bytes) if widened else peak_bytes
@@ -150,6 +154,9 @@ def fit_budget(
         process_bytes = max(overhead + peak_bytes, _whole_mebibytes(reached + DRIFT_BYTES))
         if not isinstance(limit, int) or (plans and process_bytes <= limit):
             break
+        had_spare, spare_bytes = spare_bytes, 0
+        if had_spare and not plans and process_bytes <= limit:
+            continue
         is_plan_at_fault = overhead + peak_bytes > limit
         if not plans or not is_plan_at_fault or session.budget == max(limit - overhead, 0):
             raise account.refusal(limit, process_bytes, peak_bytes, thread_bytes)

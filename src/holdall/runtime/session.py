@@ -138,6 +138,11 @@ class Session(ForkAware):
         return not isinstance(self._compiler, Compiler)
 
     @property
+    def call_count(self) -> int:
+        """The kernel calls that a plan orders, or 0 for a graph in stages."""
+        return len(self._compiler.lowered.calls) if isinstance(self._compiler, Compiler) else 0
+
+    @property
     def inputs(self) -> Mapping[str, ValueType]:
         return self._compiler.inputs
 

@@ -26,9 +26,9 @@ from holdall.system.limits import count_children
 LEAST_BYTES = 256 << 10  # The tokenizer of a smaller file takes less memory than a second Python does.
 # An empty stand-in for the package keeps its `__init__` from running, whose NumPy and ops would take 20 MiB.
 _CHILD = """
-import sys, types
+import sys
 sys.path[:] = sys.argv[2:]
-sys.modules["holdall"] = types.ModuleType("holdall")
+sys.modules["holdall"] = type(sys)("holdall")
 sys.modules["holdall"].__path__ = [sys.argv[1]]
 from holdall.data.text.tokenizer_process import serve
 serve()
