@@ -14,6 +14,8 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.normalization import require_finite
 from holdall.runtime import Options, Session
 
+LAYER_KINDS = ("mlp", "gated", "attention", "norm", "dropout", "shift", "mix", "softmax")
+
 
 class Program(NamedTuple):
     graph: Graph
@@ -36,6 +38,7 @@ class Program(NamedTuple):
 class Network:
     def __init__(self, rng):
         self.rng, self.builder, self.arrays, self.weights, self.feed = rng, GraphBuilder(), {}, {}, {}
+        self.frozen = {}
         self.symbolic = self.pick(False, True)
 
     def pick(self, *choices):
@@ -57,9 +60,9 @@ class Network:
         y = x @ self.weight(x.shape[-1], width) if self.pick(0, 1) else x @ self.weight(width, x.shape[-1]).T
         return y + self.weight(width) if self.pick(0, 1) else y
 
-    def text_layer(self, x):
+    def text_layer(self, x, kinds=LAYER_KINDS):
         batch, length, width = x.shape
-        match self.pick("mlp", "gated", "attention", "norm", "dropout", "shift", "mix", "softmax"):
+        match self.pick(*kinds):
             case "mlp":
                 return x + self.dense(
                     self.pick(ha.gelu, ha.relu, ha.tanh)(self.dense(x, self.pick(96, 600, 1024))), width
@@ -179,10 +182,28 @@ def program_of(describe, folder, optimizer=None, seed=0):
         file = OpenFile(out.name)
         for name, array in network.arrays.items():
             out.write(bytes(network.pick(0, 1, 2)))
-            store[name] = FileWeight(file, out.tell(), network.weights[name].type)
+            store[name] = FileWeight(file, out.tell(), (network.weights | network.frozen)[name].type)
             out.write(array.tobytes())
     file.watch()
     return Program(network.builder.finish(outputs), store, network.feed)
+
+
+def per_example_program(seed, folder):
+    """A training step in which no example depends on another. Some weights are frozen, and some labels ignored."""
+
+    def describe(network):
+        sizes, words, width = network.pick((2, 512), (4, 256), (6, 40), (3, 300)), network.pick(300, 777), 64
+        labels = np.where(network.rng.random(sizes) < 0.2, -100, network.rng.integers(0, words, sizes))
+        table = network.weight(words, width)
+        x = ha.embedding(network.input("ids", network.rng.integers(0, words, sizes), 2), table)
+        for _ in range(network.rng.integers(3, 7)):
+            x = network.text_layer(x, [kind for kind in LAYER_KINDS if kind != "mix"])
+        logits = x @ table.T if network.pick(0, 1) else network.dense(x, words)
+        for name in list(network.weights)[2::3]:
+            network.frozen[name] = network.weights.pop(name)
+        return ha.cross_entropy(logits, network.input("labels", labels, 2))
+
+    return program_of(describe, folder, ha.optim.AdamW(0.01), seed)
 
 
 def random_program(seed, folder):

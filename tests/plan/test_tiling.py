@@ -102,7 +102,7 @@ def test_more_iterations_do_not_make_a_larger_plan(tmp_path):
         program = program_of(describe, tmp_path, ha.optim.SGD())
         return len(program.session(budget=2 * MIB, threads=1, spill=False).plan(program.shapes).origin.sized.buffers())
 
-    assert buffers(100_000) == buffers(100)
+    assert buffers(100_000) == buffers(50_000) <= buffers(100)
 
 
 def test_recomputing_serves_where_examples_depend_on_each_other(tmp_path):

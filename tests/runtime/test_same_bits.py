@@ -4,10 +4,12 @@ import os
 
 import numpy as np
 import pytest
-from random_programs import random_program
+from random_programs import per_example_program, random_program
 
 import holdall as ha
 from holdall.plan import search
+from holdall.plan.candidates import Analysis, Candidates, Tactic
+from holdall.plan.checkpoints import Drops
 from holdall.plan.problem import Loop
 
 SEEDS = range(int(os.environ.get("HOLDALL_TEST_SEEDS", "30")))
@@ -35,20 +37,36 @@ def test_any_budget_that_is_accepted_is_kept_and_gives_the_plain_bits(seed, tmp_
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_tactic_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch):
+    check_random_plans(random_program(1000 + seed, tmp_path), seed, lambda own, _: own.whole, spill_dir, monkeypatch)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_any_plan_of_a_micro_batch_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch):
+    def micro_batch(own, rng):
+        return Analysis(own.batch.work(int(rng.choice(own.batch.pieces()))))
+
+    check_random_plans(per_example_program(seed, tmp_path), seed, micro_batch, spill_dir, monkeypatch)
+
+
+def check_random_plans(program, seed, analysis_of, spill_dir, monkeypatch):
     """The cost model seldom picks the stranger plans, so this picks for it, with no scratch to outweigh small tiles."""
-    program, rng = random_program(1000 + seed, tmp_path), np.random.default_rng(seed)
-    expected = program.bits(program.session(optimize=False, threads=1))
+    rng, expected = np.random.default_rng(seed), program.bits(program.session(optimize=False, threads=1))
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
 
     def fastest(self, capacity):
+        candidates = Candidates(analysis := analysis_of(self, rng), self.disk, self.spill)
+        drops = Drops(analysis.checkpoints, pick(analysis.checkpoints.segmentings))
+        dropped = drops.dropped(int(drops.total_bytes * rng.uniform(-1, 2)))
         scratch = {task.call: task.scratch for task in self.tasks}
-        for limit in int(2 ** rng.uniform(16, 22)) << np.arange(20):
-            tactic = search.Tactic(int(limit), int(limit >> rng.integers(9)), streams=bool(rng.integers(4)))
-            set_scratch(self.tasks, dict.fromkeys(scratch, 0))
-            blocks = list(self._tilings(tactic))[-1]
+        for limit in int(2 ** rng.uniform(16 - 2 * (analysis is not self.whole), 22)) << np.arange(20):
+            tactic = Tactic(int(limit), int(limit >> rng.integers(9)), streams=bool(rng.integers(4)))
+            set_scratch(analysis.work.body, dict.fromkeys(scratch, 0))
+            blocks = list(candidates.tilings(tactic, dropped))[-1].blocks
             set_scratch(blocks, scratch)
-            timelines = list(self._rungs(blocks))
-            timeline = timelines[rng.integers(len(timelines))]
-            found = next(search._packings(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), np.inf))
+            timeline = pick(list(candidates.rungs(blocks, tactic)))
+            found = next(search.packings(timeline, int(timeline.floor_bytes * rng.uniform(1, 2)), np.inf))
             if found.residency.seconds < 0.1:  # Or it would take too long for a test.
                 break
         return found

@@ -4,7 +4,6 @@ import heapq
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from holdall.plan.order import with_early_commits
 from holdall.plan.problem import (
@@ -81,13 +80,24 @@ class Lifetimes:
 
 
 def ladder(lifetimes: Lifetimes, pivot: int, rungs: int) -> Iterator[dict[Storage, int]]:
-    """Ever larger sets of values to drop while the block at `pivot` runs, the cheapest for their size first.
-
-    A value's price includes the dropped values that it touches, which leaves evenly spaced checkpoints.
-    """
+    """Ever larger sets of values to drop while the block at `pivot` runs."""
     waiting = [each for each, uses in lifetimes.uses.items() if uses[0] <= pivot < uses[-1] and each.size]
     anchors = dict.fromkeys(lifetimes.anchors(pivot), len(lifetimes.blocks))
     chains = {each: chain for each in waiting if (chain := lifetimes.chain(each, pivot, anchors))}
+    total, dropped, dropped_bytes, rung = sum(each.size for each in chains), {}, 0, 0
+    for storage in cheapest_first(chains):
+        dropped[storage] = pivot
+        dropped_bytes += storage.size
+        if dropped_bytes * rungs // total > rung:
+            rung = dropped_bytes * rungs // total
+            yield anchors | dropped
+
+
+def cheapest_first(chains: Mapping[Storage, tuple[float, list[Storage]]]) -> Iterator[Storage]:
+    """The values in the order in which to drop them: the cheapest to make again for their size first.
+
+    A value's price includes the dropped values that it touches, which leaves evenly spaced checkpoints.
+    """
     neighbours: dict[Storage, list[Storage]] = defaultdict(list)
     for storage, (_, sources) in chains.items():
         for source in sources:
@@ -104,7 +114,6 @@ def ladder(lifetimes: Lifetimes, pivot: int, rungs: int) -> Iterator[dict[Storag
 
     heap = [(chain[0] / each.size, index, each) for index, (each, chain) in enumerate(chains.items())]
     heapq.heapify(heap)
-    total, dropped_bytes, rung = sum(each.size for each in chains), 0, 0
     while heap:
         price, index, storage = heapq.heappop(heap)
         runs = dict.fromkeys(top(each) for each in neighbours[storage] if each in leader)
@@ -114,10 +123,7 @@ def ladder(lifetimes: Lifetimes, pivot: int, rungs: int) -> Iterator[dict[Storag
             continue
         leader.update(dict.fromkeys([storage, *runs], storage))
         seconds[storage] = joined
-        dropped_bytes += storage.size
-        if dropped_bytes * rungs // total > rung:
-            rung = dropped_bytes * rungs // total
-            yield anchors | dict.fromkeys(leader, pivot)
+        yield storage
 
 
 def recomputing(lifetimes: Lifetimes, dropped: Mapping[Storage, int]) -> list[Block]:
@@ -149,6 +155,7 @@ def recomputing(lifetimes: Lifetimes, dropped: Mapping[Storage, int]) -> list[Bl
                 writes = tuple(each.copy(each.size) for each in task.writes)
                 pairs = zip(task.writes, writes, strict=True)
                 copies.update([(old, new) for old, new in pairs if is_gone(old, position, old)])
-                result.append(replace(task, reads=reads, writes=writes, recomputed=True))
+                result.append(again := task.on(reads, writes))
+                again.recomputed = True
         result.append(reading(block, copies))
     return with_early_commits(result)

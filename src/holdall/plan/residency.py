@@ -5,12 +5,15 @@ weight has one more, from the end of one run to the start of the next. Intervals
 time that they save for the scarce memory that they take, and what room is left lets transfers overlap the arithmetic.
 """
 
+from __future__ import annotations
+
 import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +39,7 @@ class Stays:
 
     root: Array
     size: Array
-    count: Array  # How often it happens in a run.
+    times: Array  # How often it happens in a run.
     loaded: Array
     first: Array
     last: Array
@@ -52,7 +55,7 @@ class Stays:
         stay = np.concatenate([loaded, stored])
         start = np.concatenate([self.start[loaded], write + 1])
         due = np.concatenate([self.first[loaded], np.where(rewrite < 0, self.end[stored] + 1, rewrite)])
-        return Moves(stay, start, due, self.size[stay], np.arange(len(stay)) >= len(loaded), self.count[stay])
+        return Moves(stay, start, due, self.size[stay], np.arange(len(stay)) >= len(loaded), self.times[stay])
 
     def last_stores(self) -> tuple[Array, Array]:
         """The stays that store, and the block that the last store of each follows."""
@@ -72,6 +75,14 @@ class Residency:
     read_bytes: int
     written_bytes: int
     seconds: float
+
+
+class Priced(NamedTuple):
+    """A candidate plan, with what it is expected to cost."""
+
+    seconds: float
+    written_bytes: int
+    timeline: Timeline
 
 
 def movable_homes(spill: bool) -> tuple[Home, ...]:
@@ -131,7 +142,7 @@ class Timeline:
         self.fixed_bytes = int(self._pinned_sizes[self._is_fixed].sum())
 
         self._edges = np.array([0, repeat.start, repeat.end, len(blocks)])
-        self._section = self._edges.searchsorted(uses.position, "right") - 1
+        self._section = np.asarray(self._edges.searchsorted(uses.position, "right")) - 1
         self._next = np.roll(uses.position, -1)
         self._in_arena = ~self._is_fixed[uses.root]
         is_inner, may_move = self._in_arena & ~uses.is_last, is_movable[uses.root] & ~uses.is_last
@@ -145,12 +156,6 @@ class Timeline:
         self._workspaces = np.array([*(workspace_bytes(block, roots) for block in blocks), 0], np.int64)
         self.needed += self._workspaces
         self.floor_bytes = self.fixed_bytes + int(self.needed.max())
-
-    @property
-    def arithmetic_seconds(self) -> float:
-        """The time of a run if transfers were free, which no residency beats."""
-        start, end = self.clock[[self.repeat.start, self.repeat.end]]
-        return float(self.clock[-1] + (end - start) * (self.repeat.iterations - 1))
 
     @property
     def widest_bytes(self) -> int:
@@ -176,7 +181,7 @@ class Timeline:
         uses, length = self.uses, len(self.blocks)
         pinnable, is_pinnable = np.flatnonzero(self._is_pinnable), self._is_pinnable[uses.root]
         # Each use has a claim on the blocks before it, if it is a weight's first, and one on the blocks after it.
-        claims = np.zeros((len(uses.root), 2, 3), np.int64)
+        claims: Array = np.zeros((len(uses.root), 2, 3), np.int64)
         claims[:, 0, 1], claims[:, 0, 2] = uses.position * (uses.is_first & is_pinnable), self._use_sizes
         claims[:, 1, 0], claims[:, 1, 2] = uses.position + 1, self._use_sizes
         upper = np.where(uses.is_last, length + 1, self._next)
@@ -228,7 +233,7 @@ class Timeline:
         at_end = uses.key(np.flatnonzero(uses.at(Home.STATE)), length)
         asked = np.sort(np.concatenate([uses.keys[heads[is_later]], uses.streams, at_end]))
         is_stored = asked.searchsorted(written, "right") < asked.searchsorted(rewritten, "right")
-        rewrite = uses.position[writes] + rewritten - written
+        rewrite: Array = uses.position[writes] + rewritten - written
         rewrite[rewrite > last[stay]] = -1
         stores = stay[is_stored], uses.position[writes][is_stored], rewrite[is_stored]
         counts, loaded = self.repeat.counts(length)[first], is_later | uses.is_read_first[root]
@@ -253,6 +258,10 @@ class Timeline:
             stays.start[stay[~writes]], stays.end[stay[writes]] = wishes[~writes, 0], wishes[writes, 0] - 1
             is_met = wishes[:, 0] == wishes[:, 1]
             stay, writes, moment = stay[is_met], writes[is_met], moment[is_met]
+
+    def priced(self, capacity: float) -> Priced:
+        residency = self.residency(capacity)
+        return Priced(residency.seconds, residency.written_bytes, self)
 
     def residency(self, capacity: float, share: float = TRANSFER_SHARES[0], leads: Sequence[int] = LEADS) -> Residency:
         """The cheapest residency that it finds within `capacity`, or one at `floor_bytes` if that is larger."""

@@ -1,71 +1,43 @@
-"""The search for the fastest plan within a capacity, and for the plan of `min`.
+"""The search for the best plan within a capacity, and for the plan of `min`.
 
-Tiling, recomputing and spilling trade against each other, and no formula says how. So the search tiles under a few
-tactics, recomputes ever more under each (the rungs of a ladder), lets `residency` spill the rest, and prices every
-candidate with one model of time. The ratios here are round numbers that spread the candidates out, not tuned optima:
-another ratio could change which plan wins, but never a result or the promise of the budget.
+Tiling, recomputing and spilling trade against each other, and no formula says how. So the search makes candidates and
+prices each with one model of time. Writes wear the disk, so it first looks for a plan that writes nothing. Failing that
+it tiles under a few tactics, recomputes ever more under the best (the rungs of a ladder), and lets `residency` spill
+the rest. The ratios here are round numbers that spread the candidates out, not tuned optima: another ratio could change
+which plan wins, but never a result or the promise of the budget.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from heapq import nsmallest
+from itertools import islice
 from typing import NamedTuple
 
-from holdall.plan.alias import in_place_roots
+from holdall.plan.batches import Batch, Work, batch_of
+from holdall.plan.candidates import Analysis, Candidates, Tactic
+from holdall.plan.checkpoints import Drops
 from holdall.plan.costs import DiskCosts
 from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
-from holdall.plan.problem import Block, Home, Storage, Task, tasks_in
-from holdall.plan.recompute import Lifetimes, ladder, recomputing
-from holdall.plan.residency import LEADS, TRANSFER_SHARES, Timeline, movable_homes, pinned_bytes
+from holdall.plan.problem import Block, Home, Storage, Task
+from holdall.plan.residency import LEADS, TRANSFER_SHARES, Priced, Timeline
 from holdall.plan.scheduler import Scheduler, Solution
 from holdall.plan.tile.geometry import Geometry
-from holdall.plan.tile.loops import count_readers, tiled
-from holdall.plan.tile.region import Rules
-from holdall.plan.variants import made_twice, postponed
+from holdall.plan.unwritten import preferred_segments, unwritten_plans
+from holdall.plan.variants import postponed
 
 FINALISTS = 2  # The best may prove impossible to pack.
 PACKING_SLACK = 0.01  # The share of the room that is left for the packer to waste. It is content with that much.
 PACKING_ATTEMPTS = 8
+SPARING_RATIO = 1.5  # A plan may take this many times as long as the fastest, if it spares the disk:
+SPARING_SHARE = 0.25  # by writing nothing, or else at most this share of what the fastest writes.
+GOOD_RATIO = 1.03  # Of the time with no budget. No micro-batches are sought beside a plan that takes less.
+WORKING_RATIO = 1.5  # A guess at a step's memory, as a multiple of what waits for the backward pass.
 SLOWEST_RATIO = 2  # The plan of `min` may take this many times as long as the leanest without loops,
 SLOWEST_SECONDS = 0.25  # or this much longer, so that a model whose runs are brief can still shrink.
-
-# Each pair divides the room, to give a tactic's `limit` and `large`. Most have `large` at a quarter of `limit`, so that
-# a call's two inputs and its result fit beside one more value. A limit below the room leaves the rest to the values
-# that wait for the backward pass. A tiny `large` draws nearly every temporary into long loops, and (1, 1) cuts only
-# what cannot run whole.
-RESIDENT_TACTICS = ((1, 4), (3, 12), (1, 256))  # Of the room beside the weights, which all stay in memory.
-STREAMING_TACTICS = ((1, 1), (1, 4), (2, 8), (1, 64), (4, 16))
-
-
-class Tactic(NamedTuple):
-    """The settings of one tiling. `limit` and `large` are those of `Rules`."""
-
-    limit: int
-    large: int
-    streams: bool
-
-    @property
-    def huge(self) -> int:
-        """The size above which a storage is streamed, if any is: four such fill the limit."""
-        return self.limit // 4
-
-
-class Effort(NamedTuple):
-    """How hard to try recomputing. Each further ladder starts from the lowest rung so far, where that is fullest."""
-
-    ladders: int
-    rungs: int
-    patience: int  # For so many rungs in a row that gain nothing.
-
-
-WITH_TILINGS, WITHOUT_TILINGS = Effort(1, 8, 3), Effort(4, 24, 6)  # With one candidate, there is time to try more.
-
-
-class Priced(NamedTuple):
-    seconds: float
-    timeline: Timeline
 
 
 class Finalist(NamedTuple):
@@ -82,71 +54,96 @@ class Search:
     ) -> None:
         self.tasks = [block for block in ordered(tasks) if isinstance(block, Task)]
         self.geometry, self.disk, self.spill = geometry, disk, spill
-        self.effort = WITH_TILINGS if geometry else WITHOUT_TILINGS
-        self.movable = movable_homes(spill)
-        self.lifetimes = Lifetimes(self.tasks)
-        storages = {each.replaces or each for task in tasks for each in task.reads + task.writes}
-        held = [each for each in storages if each.home not in (Home.FEED, Home.TEMPORARY)]
-        self.fixed_bytes = sum(pinned_bytes(each) for each in held if each.home not in self.movable)
-        self.weight_bytes = sum(pinned_bytes(each) for each in held if each.home in self.movable)
+        self.whole = Analysis(Work(self.tasks, geometry))
+        self.plain = Candidates(self.whole, disk, spill)
+        self.seconds = sum(task.seconds for task in tasks)
 
-    def _tile(self, untiled: Sequence[Block], tactic: Tactic) -> list[Block]:
-        def counts(storage: Storage) -> bool:
-            return storage.home == Home.TEMPORARY or (tactic.streams and storage.home in self.movable)
+    @cached_property
+    def batch(self) -> Batch | None:
+        return batch_of(self.tasks, self.geometry, self.whole.checkpoints.waiting) if self.geometry else None
 
-        def streams(storage: Storage) -> bool:
-            return tactic.streams and storage.size > tactic.huge and storage.home in self.movable
+    def fastest(self, capacity: int) -> Solution | None:
+        """The fastest plan that fits, or one not much slower that spares the disk. None if it finds none."""
+        if capacity <= self.plain.fixed_bytes:
+            return None
+        aim = capacity - math.ceil((capacity - self.plain.fixed_bytes) * PACKING_SLACK)
+        for plan in self._ranked(aim):
+            if solution := min(packings(plan.timeline, aim, capacity), key=lambda each: each.waste, default=None):
+                return solution
+        return None
 
-        assert self.geometry
-        tasks = list(tasks_in(untiled))
-        readers = count_readers(tasks)
-        return tiled(
-            tasks, Rules(tactic.limit, tactic.large, counts, streams, self.geometry, readers, self.disk, tactic.streams)
-        )
+    def _ranked(self, aim: int) -> Iterator[Priced]:
+        """Yields the best candidates in order. It looks for those that spill only once they may be wanted."""
+        plans = _quickest(self._unwritten(aim)) if self.geometry else []
+        # Where little waits for a backward pass, recomputing after the tiling may do better than checkpoints.
+        is_roomy = bool(plans) and self.whole.checkpoints.waiting_bytes < 2 * (aim - self.plain.fixed_bytes)
+        while plans and plans[0].seconds <= (GOOD_RATIO if is_roomy else SPARING_RATIO) * self.seconds:
+            yield plans.pop(0)
+        finalists = self._finalists(aim)
+        tactics = dict.fromkeys(each.tactic for each in finalists if each.tactic)
+        plans += [_cheapest(*finalists.pop()[:2], self.plain.effort.patience) for _ in range(len(finalists))]
+        if not plans:
+            return
+        fastest = min(plans, key=lambda each: each.seconds)
+        few_bytes = SPARING_SHARE * fastest.written_bytes
+        if self.geometry and self.whole.held_bytes[Home.STATE] - aim < few_bytes > 0:
+            plans += _quickest(self._checkpointed(tactics, aim, few_bytes))
 
-    def _tilings(self, tactic: Tactic) -> Iterator[list[Block]]:
-        """Yields the tactic's loops, and again with any huge value that passes between two made twice instead."""
-        blocks = self._tile(self.tasks, tactic)
-        yield blocks
-        for variant in made_twice(self.lifetimes, blocks, tactic.huge):
-            yield self._tile(variant, tactic)
+        def rank(plan: Priced) -> tuple[bool, bool, float]:
+            spares = self.geometry and plan.seconds <= SPARING_RATIO * fastest.seconds
+            return not spares or plan.written_bytes > 0, not spares or plan.written_bytes > few_bytes, plan.seconds
 
-    def _rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
-        """Yields the blocks as they are, and then with more and more recomputed."""
-        yield (lowest := self._timeline(blocks))
-        for climb in range(self.effort.ladders):
-            foot, lifetimes = lowest, Lifetimes(lowest.blocks)
-            pivot = int(foot.needed.argmax()) if climb else lifetimes.fullest()
-            for dropped in ladder(lifetimes, pivot, self.effort.rungs):
-                yield (timeline := self._timeline(recomputing(lifetimes, dropped)))
-                lowest = min(lowest, timeline, key=lambda each: each.floor_bytes)
-            if lowest is foot:
-                return
+        yield from sorted(plans, key=rank)
 
-    def _timeline(self, blocks: Sequence[Block]) -> Timeline:
-        return Timeline(blocks, in_place_roots(blocks), self.disk, self.spill)
+    def _unwritten(self, aim: int) -> Iterator[Priced]:
+        """Yields plans that write nothing: of the whole batch at once, and of the micro-batches that suit the room."""
+        whole, best = Candidates(self.whole, self.disk, spill=False), math.inf
+        if (room := aim - whole.fixed_bytes) <= 0:
+            return
+        for plan in unwritten_plans(whole, aim):
+            best = min(best, plan.seconds)
+            yield plan
+        for analysis in self._micro_batches(room) if best > GOOD_RATIO * self.seconds else ():
+            candidates = Candidates(analysis, self.disk, spill=False)
+            yield from unwritten_plans(candidates, aim) if candidates.fixed_bytes < aim else ()
 
-    def _tactics(self, capacity: int) -> Iterator[Tactic]:
-        room = capacity - self.fixed_bytes
-        spare = room - self.weight_bytes
-        if spare > room // 8:  # With less, loops would be cut too fine just to keep the weights in memory.
-            yield from (Tactic(spare // limit, spare // large, streams=False) for limit, large in RESIDENT_TACTICS)
-        yield from (Tactic(room // limit, room // large, streams=True) for limit, large in STREAMING_TACTICS)
+    def _micro_batches(self, room: int) -> Iterator[Analysis]:
+        """The work in the largest micro-batches that are likely to fit with nothing recomputed, and with all."""
+        if not (batch := self.batch):
+            return
+        checkpoints, pieces, chosen = self.whole.checkpoints, batch.pieces(), set[int]()
+        room -= batch.carried_bytes
+        for need in (checkpoints.waiting_bytes, preferred_segments(checkpoints).need):
+            most = room * batch.units / (WORKING_RATIO * need)
+            if not chosen or most < batch.units:
+                chosen.add(max((piece for piece in pieces if piece <= most), default=pieces[0]))
+        yield from (Analysis(batch.work(piece)) for piece in sorted(chosen))
+
+    def _checkpointed(self, tactics: Iterable[Tactic], aim: int, few_bytes: float) -> Iterator[Priced]:
+        """Yields plans that recompute all but their checkpoints, and so have little else to spill."""
+        segments, analyses = preferred_segments(self.whole.checkpoints), [self.whole]
+        if segments.kept_bytes - aim > few_bytes:
+            return
+        if WORKING_RATIO * segments.segment_bytes > aim and self.batch and self.batch.carried_bytes < aim // 2:
+            analyses.append(Analysis(self.batch.work(self.batch.pieces()[0])))
+        for analysis in analyses:
+            candidates = Candidates(analysis, self.disk, spill=True)
+            drops = Drops(analysis.checkpoints, preferred_segments(analysis.checkpoints))
+            for tiling in (x for each in tactics for x in candidates.tilings(each, drops.dropped(drops.total_bytes))):
+                if (timeline := candidates.timeline(tiling.blocks, tiling.tactic)).floor_bytes <= aim:
+                    yield timeline.priced(aim)
 
     def _priced(self, blocks: Sequence[Block], aim: int) -> Iterator[Priced]:
         """Yields the rungs that fit in `aim` bytes, with their times."""
-        for timeline in self._rungs(blocks):
+        for timeline in self.plain.rungs(blocks, None):
             if timeline.floor_bytes <= aim:
-                yield Priced(timeline.residency(aim).seconds, timeline)
+                yield timeline.priced(aim)
             elif timeline.widest_bytes > aim:
                 return
 
-    def fastest(self, capacity: int) -> Solution | None:
-        """The fastest plan that fits, or None. Tilings compete by their first rung, and the best climb further."""
-        if capacity <= self.fixed_bytes:
-            return None
-        aim = capacity - math.ceil((capacity - self.fixed_bytes) * PACKING_SLACK)
-        finalists: list[Finalist] = []
+    def _finalists(self, aim: int) -> list[Finalist]:
+        """The tilings of the whole batch whose first rung that fits is fastest."""
+        plain, finalists = self.plain, list[Finalist]()
 
         def enter(blocks: Sequence[Block], tactic: Tactic | None) -> None:
             has_a_chance = len(finalists) < FINALISTS or sum(x.seconds for x in blocks) < finalists[0].first.seconds
@@ -156,47 +153,76 @@ class Search:
 
         if not self.geometry:
             enter(self.tasks, None)
-        for tactic in self._tactics(aim) if self.geometry else ():
-            for blocks in self._tilings(tactic):
-                enter(blocks, tactic)
+        for tactic in plain.tactics(aim) if self.geometry else ():
+            for tiling in plain.tilings(tactic, {}):
+                enter(tiling.blocks, tactic)
         if finalists and (best := finalists[0].tactic):
-            for variant in postponed(self.lifetimes, finalists[0].first.timeline.blocks, best.huge, self.disk):
-                enter(self._tile(variant, best), best)
-        ranked = [_cheapest(*finalists.pop()[:2], self.effort.patience) for _ in range(len(finalists))]
-        for _, timeline in sorted(ranked, key=lambda each: each.seconds):
-            if solution := min(_packings(timeline, aim, capacity), key=lambda solution: solution.waste, default=None):
-                return solution
-        return None
+            for variant in postponed(plain.lifetimes, finalists[0].first.timeline.blocks, best.huge, self.disk):
+                enter(plain.tile(variant, best), best)
+        return finalists
 
     def smallest(self) -> Solution:
-        """The plan of `min`, found by halving the limit until that gains nothing or costs too much time.
+        """The plan of `min`. No budget is looked at, so its size always works. `fastest` may still fit a slower one."""
+        best = min(_lowest_rungs(self.plain, self.tasks, None), key=lambda each: each.floor_bytes)
+        if self.geometry:
+            slowest = _slowest(best)
+            others = [] if self.spill else list(self._smallest_unwritten(slowest))
+            if all(
+                2 * each.floor_bytes > self.whole.checkpoints.waiting_bytes for each in others
+            ):  # Or it has no hope.
+                best = _halved(self.plain, None, best, slowest)
+            best = min([best, *others], key=lambda each: each.floor_bytes)
+        return min(packings(best, 0, math.inf), key=lambda solution: solution.peak_bytes)
 
-        A tiling must save a 64th of the memory that can move, as less is not worth more loops. Only a saving of an
-        eighth of the limit counts as full progress. It takes two misses to stop, since a limit that the plan already
-        meets gains nothing where the next may.
+    def _smallest_unwritten(self, slowest: float) -> Iterator[Timeline]:
+        """Yields the least that tiling reaches with checkpoints, and for the smallest micro-batch also without."""
+        for analysis in [*([Analysis(self.batch.work(self.batch.pieces()[0]))] if self.batch else []), self.whole]:
+            candidates, floor_bytes = Candidates(analysis, self.disk, spill=False), math.inf
+            drops = Drops(analysis.checkpoints, analysis.checkpoints.segmentings[-1])
+            for amount in {drops.total_bytes, drops.total_bytes * (analysis is self.whole)}:
+                dropped = drops.dropped(amount)
+                untiled = candidates.timeline(candidates.tiling(None, dropped).blocks, None)
+                if untiled.priced(0).seconds <= slowest:
+                    yield (timeline := _halved(candidates, dropped, untiled, slowest))
+                    floor_bytes = min(floor_bytes, timeline.floor_bytes)
+            if floor_bytes < self.plain.fixed_bytes + self.whole.checkpoints.segmentings[-1].kept_bytes:
+                return  # The whole batch's checkpoints alone take more.
 
-        No budget is looked at, so its size always works. `fastest` may still fit a slower plan into less.
-        """
-        best = min(self._lowest_rungs(self.tasks), key=lambda each: each.floor_bytes)
-        untiled = best.residency(0).seconds
-        slowest = max(SLOWEST_RATIO * untiled, untiled + SLOWEST_SECONDS)
-        limit, misses = best.floor_bytes - self.fixed_bytes, 0
-        while self.geometry and misses < 2 and limit > 0:
-            limit, misses = limit // 2, misses + 1
-            for large in (limit // 4,) if self.spill else (limit // 4, limit // 256):
-                for blocks in self._tilings(Tactic(limit, large, streams=True)):
-                    for timeline in self._lowest_rungs(blocks):
-                        gain = best.floor_bytes - timeline.floor_bytes
-                        is_worthwhile = gain * 64 > timeline.floor_bytes - self.fixed_bytes
-                        if is_worthwhile and timeline.residency(0).seconds <= slowest:
-                            best, misses = timeline, min(misses, gain * 8 < limit)
-                    if self.spill:
-                        break
-        return min(_packings(best, 0, math.inf), key=lambda solution: solution.peak_bytes)
 
-    def _lowest_rungs(self, blocks: Sequence[Block]) -> Iterator[Timeline]:
-        """The rungs that may need least. Recomputing lowers the floor only where nothing can be spilled."""
-        return iter([self._timeline(blocks)]) if self.spill else self._rungs(blocks)
+def _lowest_rungs(candidates: Candidates, body: Sequence[Block], tactic: Tactic | None) -> Iterator[Timeline]:
+    """The rungs that may need least. Recomputing lowers the floor only where nothing can be spilled."""
+    return islice(candidates.rungs(body, tactic), 1 if candidates.spill else None)
+
+
+def _slowest(untiled: Timeline) -> float:
+    seconds = untiled.priced(0).seconds
+    return max(SLOWEST_RATIO * seconds, seconds + SLOWEST_SECONDS)
+
+
+def _halved(candidates: Candidates, dropped: Mapping[Storage, int] | None, best: Timeline, slowest: float) -> Timeline:
+    """The least that is found by halving the limit, until that gains nothing or takes more than `slowest` seconds.
+
+    A tiling must save a 64th of the memory that can move, as less is not worth more loops. Only a saving of an eighth
+    of the limit counts as full progress. It takes two misses to stop, since a limit that the plan already meets gains
+    nothing where the next may. The values to recompute are either `dropped` before tiling, or else sought after it.
+    """
+    limit, misses = best.floor_bytes - candidates.fixed_bytes, 0
+    while misses < 2 and limit > 0:
+        limit, misses = limit // 2, misses + 1
+        for large in (limit // 4,) if candidates.spill else (limit // 4, limit // 256):
+            for blocks, tactic, _ in candidates.tilings(Tactic(limit, large, streams=True), dropped or {}):
+                for timeline in islice(_lowest_rungs(candidates, blocks, tactic), None if dropped is None else 1):
+                    gain = best.floor_bytes - timeline.floor_bytes
+                    is_worthwhile = gain * 64 > timeline.floor_bytes - candidates.fixed_bytes
+                    if is_worthwhile and timeline.priced(0).seconds <= slowest:
+                        best, misses = timeline, min(misses, gain * 8 < limit)
+                if candidates.spill:
+                    break
+    return best
+
+
+def _quickest(plans: Iterable[Priced]) -> list[Priced]:
+    return nsmallest(FINALISTS, plans, key=lambda each: each.seconds)
 
 
 def _cheapest(best: Priced, higher_rungs: Iterator[Priced], patience: int) -> Priced:
@@ -208,7 +234,7 @@ def _cheapest(best: Priced, higher_rungs: Iterator[Priced], patience: int) -> Pr
     return best
 
 
-def _packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Solution]:
+def packings(timeline: Timeline, aim: int, capacity: float) -> Iterator[Solution]:
     """Asks less of the packer, by shorter prefetches and then less memory, until it fits and wastes next to nothing."""
     share, residency = min(((x, timeline.residency(aim, x)) for x in TRANSFER_SHARES), key=lambda pair: pair[1].seconds)
     for attempt in range(PACKING_ATTEMPTS):

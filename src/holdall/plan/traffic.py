@@ -22,7 +22,7 @@ class Moves(NamedTuple):
     due: Array
     size: Array
     writes: Array
-    count: Array  # How often it is made in a run.
+    times: Array  # How often it is made in a run.
 
 
 class Traffic(NamedTuple):
@@ -93,8 +93,8 @@ class Player:
             else:
                 now += seconds
         now += (arrivals[self._repeat.end] - arrivals[self._repeat.start]) * (self._repeat.iterations - 1)
-        toll = self._toll + float((TOLL.of_each(moves.size, moves.writes) * moves.count).sum())
-        moved = moves.size * moves.count
+        toll = self._toll + float((TOLL.of_each(moves.size, moves.writes) * moves.times).sum())
+        moved = moves.size * moves.times
         read_bytes, written_bytes = int(moved[~moves.writes].sum()), int(moved[moves.writes].sum())
         return Traffic(
             self._bytes[0] + read_bytes, self._bytes[1] + written_bytes, now + toll * self._disk.takes_a_core

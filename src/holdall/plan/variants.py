@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from holdall.plan.costs import DiskCosts
-from holdall.plan.problem import Block, Loop, streams_in
+from holdall.plan.problem import Block, Loop, Storage, streams_in
 from holdall.plan.recompute import Lifetimes, recomputing
 
 
-def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> Iterator[list[Block]]:
-    """Yields the tasks with each huge value between two loops made again in the second, from smaller inputs."""
+def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> dict[Storage, int]:
+    """The values to drop so that each huge one between two loops is made again in the second, from smaller inputs."""
     crossing = {stream.whole for stream, _, _ in streams_in(tiled)}
     crossing.update(each for block in tiled if isinstance(block, Loop) for each in block.writes)
     dropped = {}
@@ -19,8 +19,7 @@ def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> Itera
             maker = lifetimes.maker(storage)
             if maker and sum(each.size for each in maker.reads) < storage.size:
                 dropped[storage] = position
-    if dropped:
-        yield recomputing(lifetimes, dropped)
+    return dropped
 
 
 def postponed(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int, disk: DiskCosts) -> Iterator[list[Block]]:

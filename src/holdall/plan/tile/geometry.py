@@ -7,12 +7,14 @@ cut a storage with one span agree on its pieces, whatever views they have of it.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from holdall import _native
 from holdall.plan.costs import CALL_SECONDS, MEMORY_BYTE_SECONDS, MEMORY_RUN_SECONDS
+from holdall.plan.problem import Cut
 
 NO_LABEL = -1
 
@@ -59,6 +61,7 @@ class Axis(NamedTuple):
     dims: tuple[int, ...]
     span_bytes: tuple[int, ...]
     summed: bool  # Some output is a sum along it. Those are the uncut ones.
+    iteration_seconds: float
 
 
 @dataclass(frozen=True)
@@ -91,19 +94,32 @@ class Geometry:
             return None
         even = self.period % _native.SUM_BLOCK == 0 or self.period >= extent * terms
         block = 1 if not summed or self.period == 1 else _native.SUM_BLOCK if even else self.period
-        return Axis(label, extent, block // math.gcd(block, terms), tuple(dims), tuple(spans), summed)
+        quantum = block // math.gcd(block, terms)
+        return Axis(label, extent, quantum, tuple(dims), tuple(spans), summed, self._iteration_seconds(dims, spans))
 
-    def iteration_seconds(self, axis: Axis) -> float:
+    def _iteration_seconds(self, dims: Sequence[int], spans: Sequence[int]) -> float:
         """What each further piece costs: a call, a pass over all that is not cut, and shorter runs in the rest."""
         seconds = CALL_SECONDS
-        for index, (operand, dim, span) in enumerate(zip(self.operands, axis.dims, axis.span_bytes, strict=True)):
+        for index, (operand, dim, span) in enumerate(zip(self.operands, dims, spans, strict=True)):
             if dim < 0:
                 seconds += operand.touched_bytes * MEMORY_BYTE_SECONDS * (1 if index < self.input_count else 2)
             elif span:
                 seconds += operand.touched_bytes // span * MEMORY_RUN_SECONDS
         return seconds
 
-    def inside_loop(self, axis: Axis, tiled: list[bool], units: int, piece: int) -> Geometry:
+    def cuts(self, axis: Axis, tiled: Sequence[bool]) -> tuple[Cut, ...]:
+        parts = zip(self.operands, axis.dims, axis.span_bytes, tiled, strict=True)
+        return tuple([Cut(dim, span // operand.item_bytes * in_tile) for operand, dim, span, in_tile in parts])
+
+    def in_piece(self, axis: Axis, tiled: Sequence[bool], units: int, piece: int) -> Geometry:
+        """The call on one of some equal pieces. Inner loops may cut that along the same axis again."""
+        operands = []
+        for operand, dim, in_tile in zip(self.operands, axis.dims, tiled, strict=True):
+            shape = tuple(size // units * piece if each == dim else size for each, size in enumerate(operand.shape))
+            operands.append(operand.in_tile(dim, units, piece) if in_tile else operand._replace(shape=shape))
+        return Geometry(tuple(operands), self.input_count, self.period)
+
+    def inside_loop(self, axis: Axis, tiled: Sequence[bool], units: int, piece: int) -> Geometry:
         """The call as a loop's body sees it. An operand that is not in a tile keeps its whole shape."""
         operands = []
         for operand, dim, in_tile in zip(self.operands, axis.dims, tiled, strict=True):

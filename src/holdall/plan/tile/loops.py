@@ -6,14 +6,24 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 from holdall import _native
 from holdall.plan.costs import HANDOVER_SECONDS
-from holdall.plan.problem import Block, Cut, Home, Loop, Storage, Stream, Task, replaced_by
-from holdall.plan.tile.geometry import Geometry
+from holdall.plan.problem import Block, Home, Loop, Storage, Stream, Task, replaced_by
+from holdall.plan.tile.geometry import Axis, Geometry
 from holdall.plan.tile.region import Proposal, Region, Rules, is_better
 
 MOST_DEPTH = _native.MAX_LOOP_DEPTH - 1  # One more may run over micro-batches.
+HORIZON = 64  # A seed is taken to be like an earlier one if this many tasks from it on are alike.
+
+
+class Choice(NamedTuple):
+    """A loop, with the rules and the axis of its seed from which it was grown."""
+
+    proposal: Proposal
+    rules: Rules
+    axis: Axis
 
 
 def count_readers(tasks: Iterable[Task]) -> Counter[Storage]:
@@ -24,36 +34,66 @@ def tiled(tasks: Sequence[Task], rules: Rules, depth: int = 0) -> list[Block]:
     """The tasks, with loops in place of those that the rules call for. `depth` loops are around them."""
     waiting: deque[Block] = deque(tasks)
     done: list[Block] = []
+    kinds: dict[Block, int] = {}
+    numbers: dict[object, int] = {}
+    choices: dict[tuple[int, ...], Choice | None] = {}
+
+    def kind(block: Block) -> int:
+        if isinstance(block, Task) and block not in kinds:
+            homes, readers = [x.home for x in block.reads], [rules.readers.get(x, 0) for x in block.writes]
+            kinds[block] = numbers.setdefault((id(rules.geometry(block)), *homes, *readers), len(numbers))
+        return kinds.get(block, -1)
+
     while waiting:
-        block = waiting[0]
-        choice = None if isinstance(block, Loop) else _choose(block, waiting, rules, depth)
+        seed, choice = waiting[0], None
+        if isinstance(seed, Task) and (need := _need(seed, rules)) is not None:
+            # The layers of a model repeat, so what was best for one is tried first for the next.
+            key = tuple([kinds.get(block) or kind(block) for block in islice(waiting, HORIZON)])
+            if key not in choices or ((known := choices[key]) and not (choice := _again(known, seed, waiting))):
+                choice = choices[key] = _choose(seed, need, waiting, rules, depth)
         if choice is None:
             done.append(waiting.popleft())
             continue
-        before, after = _take_out(waiting, [task for task, _ in choice[0].members])
-        waiting.extendleft(reversed([*before, _loop(*choice, depth), *after]))
+        before, after = _take_out(waiting, [task for task, _ in choice.proposal.members])
+        waiting.extendleft(reversed([*before, _loop(choice.proposal, choice.rules, depth), *after]))
     return done
 
 
-def _choose(seed: Task, waiting: deque[Block], rules: Rules, depth: int) -> tuple[Proposal, Rules] | None:
-    """The best loop that starts at `seed`, if one is called for."""
-    sizes = {each.replaces or each: each.size for each in seed.reads + seed.writes if rules.counts(each)}
-    need = seed.scratch + sum(sizes.values())
-    if need <= rules.limit and not any(each.home == Home.TEMPORARY and each.size > rules.large for each in seed.writes):
+def _need(task: Task, rules: Rules) -> int | None:
+    """The bytes that a task needs, if they or its results are so large that a loop may be called for."""
+    storages = task.reads + task.writes
+    if task.scratch + sum([each.size for each in storages]) <= rules.large:
         return None
-    best: tuple[Proposal, Rules] | None = None
-    for each in (rules, replace(rules, nests=True))[: 1 + (depth + 1 < MOST_DEPTH)]:
+    need = task.scratch + sum({each.replaces or each: each.size for each in storages if rules.counts(each)}.values())
+    is_large = any(each.size > rules.large and each.home == Home.TEMPORARY for each in task.writes)
+    return need if is_large or need > rules.limit else None
+
+
+def _again(known: Choice, seed: Task, waiting: deque[Block]) -> Choice | None:
+    """The loop that `seed` grows in the way of an earlier one, if it comes out the same."""
+    if known.axis.summed and replaced_by(seed):
+        return None
+    region = Region(known.rules, seed, known.axis)
+    proposal = region.grown_to(len(known.proposal.members), islice(waiting, 1, None))
+    return known._replace(proposal=proposal) if proposal and proposal[1:] == known.proposal[1:] else None
+
+
+def _choose(seed: Task, need: int, waiting: deque[Block], rules: Rules, depth: int) -> Choice | None:
+    """The best loop that starts at `seed`, if it is better than none."""
+    best: Choice | None = None
+    for nests in (False, True)[: 1 + (depth + 1 < MOST_DEPTH)]:
+        each = replace(rules, nests=True) if nests else rules
         for axis in rules.geometry(seed).axes:
             if axis.summed and replaced_by(seed):
                 continue
             proposal = Region(each, seed, axis).best(islice(waiting, 1, None))
-            if proposal and (best is None or is_better(proposal, best[0], rules.limit)):
-                best = proposal, each
-        if need <= rules.limit or (best and best[0].need <= rules.limit):
+            if proposal and (best is None or is_better(proposal, best.proposal, rules.limit)):
+                best = Choice(proposal, each, axis)
+        if need <= rules.limit or (best and best.proposal.need <= rules.limit):
             break
-    if best is None or best[0].need > max(need, rules.limit) or (need <= rules.limit and best[0].saving <= 0):
+    if best is None or best.proposal.need > max(need, rules.limit):
         return None
-    return best
+    return None if need <= rules.limit and best.proposal.saving <= 0 else best
 
 
 def _take_out(waiting: deque[Block], members: Sequence[Task]) -> tuple[list[Block], list[Block]]:
@@ -111,14 +151,9 @@ def _loop(proposal: Proposal, rules: Rules, depth: int) -> Loop:
     geometries: dict[Task, Geometry] = {}
     for task, axis in members:
         geometry, in_tile = rules.geometry(task), [each in tiles for each in task.reads + task.writes]
-        parts = list(zip(geometry.operands, axis.dims, axis.span_bytes, in_tile, strict=True))
-        inner = replace(
-            task,
-            reads=tuple(tiles.get(each, each) for each in task.reads),
-            writes=tuple(tiles.get(each, each) for each in task.writes),
-            seconds=(task.seconds + (iterations - 1) * geometry.iteration_seconds(axis)) / iterations,
-            cuts=(*task.cuts, tuple(Cut(dim, span // operand.item_bytes * tile) for operand, dim, span, tile in parts)),
-        )
+        inner = task.on(tuple(map(tiles.get, task.reads, task.reads)), tuple(map(tiles.get, task.writes, task.writes)))
+        inner.seconds = (task.seconds + (iterations - 1) * axis.iteration_seconds) / iterations
+        inner.cuts += (geometry.cuts(axis, in_tile),)
         geometries[inner] = geometry.inside_loop(axis, in_tile, units, piece) if rules.nests else geometry
     body: list[Block] = list(geometries)
     if rules.nests:

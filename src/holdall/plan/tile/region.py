@@ -25,6 +25,7 @@ from holdall.plan.problem import Block, Home, Loop, Storage, Task, replaced_by
 from holdall.plan.tile.geometry import Axis, Geometry
 
 PATIENCE = 48  # Tasks in a row that may fail to join: enough to step over a side branch, yet no scan of the graph.
+LONGEST_PULL = 4  # The bypassed tasks in a row that one member may bring along.
 ROUND_PIECE = 64  # Kernels run best on pieces that are a multiple of this.
 
 
@@ -57,10 +58,8 @@ class Proposal(NamedTuple):
 def joined(units: int, quantum: int, axis: Axis) -> tuple[int, int]:
     """The units of a loop once it also runs along `axis`, and the multiple of them that a piece must be."""
     common = math.gcd(units, axis.extent)
-    parts = [
-        each // math.gcd(each, extent // common) for extent, each in ((units, quantum), (axis.extent, axis.quantum))
-    ]
-    return common, math.lcm(*parts)
+    own, other = quantum // math.gcd(quantum, units // common), axis.quantum
+    return common, math.lcm(own, other // math.gcd(other, axis.extent // common))
 
 
 class Region:
@@ -75,7 +74,7 @@ class Region:
         self.unread: Counter[Storage] = Counter()  # How many readers of each that is made have yet to join.
         self.deferred: set[Storage] = set()  # Not whole until the loop ends, or read by a task that waits for that.
         self.bypassed: dict[Storage, Task] = {}  # Written by a task that does not depend on the loop.
-        self.read_by_bypassed: set[Storage] = set()
+        self.read_by_bypassed: list[Storage] = []
         self.in_place: set[Storage] = set()  # Without a loop it would take an input's memory, so a tile saves none.
         self.commits = self.checks_pending = False  # No weight may change before every check of the data has passed.
         # These count storages at their whole size. A tile takes `piece / units` of that.
@@ -103,17 +102,28 @@ class Region:
                 best, count = proposal, len(self.members)
         return best and best._replace(members=self.members[:count])
 
+    def grown_to(self, count: int, following: Iterable[Block]) -> Proposal | None:
+        """Grows until it has `count` members, and returns that loop."""
+        idle = 0
+        for task in following:
+            if len(self.members) >= count or isinstance(task, Loop) or idle == PATIENCE:
+                break
+            idle = 0 if self._offer(task) else idle + 1
+        proposal = self._proposal()
+        return proposal and proposal._replace(members=self.members)
+
     def _offer(self, task: Task) -> bool:
         """Adds a task and returns True, or else records it as deferred or bypassed."""
         olds = replaced_by(task)
-        dependent = any(each in self.made for each in task.reads)
-        blocked = any(each in self.deferred and each.home != Home.STATE for each in task.reads) or bool(
+        dependent = not self.made.keys().isdisjoint(task.reads)
+        waits = not self.deferred.isdisjoint(task.reads)
+        blocked = (waits and any(each in self.deferred and each.home != Home.STATE for each in task.reads)) or bool(
             olds and (self.checks_pending or not self.deferred.isdisjoint(olds))
         )
-        if not blocked:
+        if not blocked and (dependent or not self.given.keys().isdisjoint(task.reads)):
             for axis in self.rules.geometry(task).axes:
                 if (dependent or self._shares_stream(task, axis)) and self._agrees(task, axis):
-                    self._pull(task, axis)
+                    self._pull([task], axis, *joined(self.units, self.quantum, axis))
                     self._add(task, axis)
                     return True
         if blocked or dependent or olds:
@@ -121,7 +131,7 @@ class Region:
             self.checks_pending |= task.checks_data
         else:
             self.bypassed.update(dict.fromkeys(task.writes, task))
-            self.read_by_bypassed.update(task.reads)
+            self.read_by_bypassed += task.reads
         return False
 
     def _shares_stream(self, task: Task, axis: Axis) -> bool:
@@ -137,24 +147,33 @@ class Region:
         writes = zip(task.writes, axis.span_bytes[len(task.reads) :], strict=True)
         return all(not new.replaces or (span and self.given.get(new.replaces, span) == span) for new, span in writes)
 
-    def _pull(self, task: Task, axis: Axis) -> None:
-        """Takes in the bypassed tasks that make a large input, so that it too is made piece by piece."""
-        for storage, span in zip(task.reads, axis.span_bytes, strict=False):
+    def _pull(self, chain: list[Task], axis: Axis, units: int, quantum: int) -> tuple[int, int]:
+        """Takes in the bypassed tasks that make a large input, so that it too is made piece by piece.
+
+        `chain` has the tasks that wait to join, of which the last is cut along `axis`. It takes and returns the units
+        and quantum that the loop will have with them.
+        """
+        for storage, span in zip(chain[-1].reads, axis.span_bytes, strict=False):
             maker = self.bypassed.get(storage)
-            if maker is None or not span or storage.size <= self.rules.large or not self._may_precede(maker, task):
+            if maker is None or not span or storage.size <= self.rules.large or not self._may_precede(maker, chain):
                 continue
             for own in self.rules.geometry(maker).axes:
-                units, quantum = joined(*joined(self.units, self.quantum, axis), own)
-                if own.span_bytes[len(maker.reads) + maker.writes.index(storage)] == span and quantum < units:
+                fewer, coarser = joined(units, quantum, own)
+                if own.span_bytes[len(maker.reads) + maker.writes.index(storage)] == span and coarser < fewer:
                     for each in maker.writes:
                         del self.bypassed[each]
+                    for each in maker.reads:
+                        self.read_by_bypassed.remove(each)
+                    units, quantum = self._pull([*chain, maker], own, fewer, coarser)
                     self._add(maker, own)
                     break
+        return units, quantum
 
-    def _may_precede(self, maker: Task, task: Task) -> bool:
+    def _may_precede(self, maker: Task, chain: list[Task]) -> bool:
         """Whether a bypassed task can move into the loop: nothing has used its results whole, and no weight changes."""
         used = any(each in self.read_by_bypassed or each in self.given for each in maker.writes)
-        return not (used or self.commits or replaced_by(task)) and sum(map(task.reads.count, maker.writes)) == 1
+        reads = sum(task.reads.count(each) for task in chain for each in maker.writes)
+        return not (used or self.commits or replaced_by(chain[0])) and reads == 1 and len(chain) <= LONGEST_PULL
 
     def _add(self, task: Task, axis: Axis) -> None:
         rules = self.rules
@@ -163,7 +182,7 @@ class Region:
         self.scratch = max(self.scratch, task.scratch)
         self.checks_pending |= task.checks_data
         self.commits |= bool(replaced_by(task))
-        self.iteration_seconds += rules.geometry(task).iteration_seconds(axis)
+        self.iteration_seconds += axis.iteration_seconds
         for write, read in task.overwrites:
             old = task.reads[read]
             if (
