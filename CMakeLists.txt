@@ -40,17 +40,23 @@ if(HOLDALL_SANITIZE)
 endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(isas baseline avx2 avx512)
+  set(isas baseline avx2 avx512 avx512_vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  set(isas neon)
+  set(isas neon neon_dot)
 else()
   set(isas baseline)
 endif()
-set(avx2_flags -mavx2 -mfma -mprfchw)
+set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
 set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprfchw -mprefer-vector-width=512)
+set(avx512_vnni_flags ${avx512_flags} -mavx512vnni)
+set(neon_dot_flags -march=armv8.2-a+dotprod)
 
 file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/runtime/*.cpp native/plan/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
+
+# Dot products of bytes serve only these. The other kernels are those of the instruction set before.
+set(avx512_vnni_sources native/kernels/quantized_matmul.cpp)
+set(neon_dot_sources ${avx512_vnni_sources})
 
 # On x86, GCC weaves independent chains of arithmetic together only if asked. It takes a quarter off tanh.
 set_source_files_properties(native/kernels/map_routines.cpp PROPERTIES
@@ -67,7 +73,10 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The linker keeps the first copy of a shared inline function, so the oldest instruction set goes first.
 foreach(isa IN LISTS isas)
-  add_library(kernels_${isa} OBJECT ${kernel_sources})
+  if(NOT DEFINED ${isa}_sources)
+    set(${isa}_sources ${kernel_sources})
+  endif()
+  add_library(kernels_${isa} OBJECT ${${isa}_sources})
   target_include_directories(kernels_${isa} PRIVATE native)
   target_compile_definitions(kernels_${isa} PRIVATE HOLDALL_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE ${common_flags} ${${isa}_flags})

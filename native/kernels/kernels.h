@@ -22,6 +22,10 @@
   X(matmul)                \
   X(coded_matmul)          \
   X(integer_matmul)        \
+  X(round_groups)          \
+  X(quantized_matmul)      \
+  X(decode_blocks)         \
+  X(decoding_matmul)       \
   X(conv)                  \
   X(conv_input_grad)       \
   X(conv_weight_grad)      \

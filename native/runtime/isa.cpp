@@ -1,6 +1,13 @@
 #include "runtime/isa.h"
 
+#include <algorithm>
+#include <array>
 #include <stdexcept>
+#include <string_view>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "kernels/kernels.h"
 #include "runtime/exchange.h"
@@ -12,6 +19,8 @@ namespace baseline { extern const Kernel* const kernel_table[]; }
 namespace avx2 { extern const Kernel* const kernel_table[]; }
 namespace avx512 { extern const Kernel* const kernel_table[]; }
 namespace neon { extern const Kernel* const kernel_table[]; }
+namespace avx512_vnni { extern const Kernel round_groups_kernel, quantized_matmul_kernel; }
+namespace neon_dot { extern const Kernel round_groups_kernel, quantized_matmul_kernel; }
 // clang-format on
 
 namespace {
@@ -22,22 +31,48 @@ constexpr int64_t kAllReduce = std::ssize(kKernelNames) - 1;  // It is the same 
 
 struct Isa {
   const char* name;
-  const Kernel* const* kernels;
+  std::array<const Kernel*, kAllReduce> kernels;
+
+  Isa(const char* name, const Kernel* const* table) : name(name) { std::copy_n(table, kAllReduce, kernels.begin()); }
+
+  // This set, with the kernels that gain from dot products of bytes.
+  Isa with_dots(const char* own_name, const Kernel& round_groups, const Kernel& quantized_matmul) const {
+    Isa isa(own_name, kernels.data());
+    const auto index = [](std::string_view kernel) { return std::ranges::find(kKernelNames, kernel) - kKernelNames; };
+    isa.kernels[index("round_groups")] = &round_groups;
+    isa.kernels[index("quantized_matmul")] = &quantized_matmul;
+    return isa;
+  }
 };
 
 std::vector<Isa> detect() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   std::vector<Isa> found{{"baseline", baseline::kernel_table}};
+  // Every processor that has these two has F16C, which not every compiler can ask for.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back({"avx2", avx2::kernel_table});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", avx512::kernel_table});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      using namespace avx512_vnni;
+      found.push_back(found.back().with_dots("avx512_vnni", round_groups_kernel, quantized_matmul_kernel));
+    }
   }
   return found;
 #elif defined(__aarch64__)
-  return {{"neon", neon::kernel_table}};
+  std::vector<Isa> found{{"neon", neon::kernel_table}};
+#if defined(__linux__)
+  const bool has_dots = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  const bool has_dots = true;
+#else
+  const bool has_dots = false;
+#endif
+  using namespace neon_dot;
+  if (has_dots) found.push_back(found.back().with_dots("neon_dot", round_groups_kernel, quantized_matmul_kernel));
+  return found;
 #else
   return {{"baseline", baseline::kernel_table}};
 #endif

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall.ir import sizes
-from holdall.ir.encodings import HALF_BITS, EncodedWeight
+from holdall.ir.blocks import BLOCKS
+from holdall.ir.encodings import HALF_BITS, EncodedWeight, decoded_type
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, PanelWeight
@@ -16,10 +17,11 @@ from holdall.ir.primitive import WHOLE, Primitive, View
 from holdall.ir.sizes import Dim
 from holdall.ir.types import FLOAT32, Array, ValueType
 from holdall.ir.weights import FileWeight, TransposedWeight, Weight, Weights
+from holdall.ops.blocks import DecodeBlocks, DecodingMatmul, QuantizedMatmul, RoundGroups, stored_view
 from holdall.ops.creation import Constant
 from holdall.ops.indexing import Take
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
-from holdall.ops.products import PanelMatmul
+from holdall.ops.products import Matmul, PanelMatmul
 from holdall.ops.widening import Widen, widening
 from holdall.plan.problem import Home
 from holdall.plan.tile.geometry import NO_LABEL
@@ -74,11 +76,18 @@ class Located(NamedTuple):
 
     @property
     def stored(self) -> Located:
-        """The value as its slot holds it."""
+        """A value of halves, or with no encoding, as its slot holds it."""
         return Located(self.slot, self.layout._replace(dtype=HALF_BITS)) if self.encoding else self
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the value is its slot's own, in row-major order."""
+        return self.layout == Layout.dense(self.slot.type)
+
     def decoded(self, encoding: str) -> Located:
-        """The float32 value that these bits encode."""
+        """The float32 value that these bits encode, or the blocks that fill this slot."""
+        if encoding in BLOCKS:
+            return Located(self.slot, Layout.dense(decoded_type(self.layout.type, encoding)), encoding)
         return Located(self.slot, self.layout._replace(dtype=FLOAT32), encoding)
 
 
@@ -150,6 +159,7 @@ class _Lowering:
         self.results = _row_major_results(graph)
         self.located: dict[Value, Located] = {}
         self.dense_copies: dict[Located, Located] = {}
+        self.rounded: dict[tuple[Located, str], Located] = {}  # Activations, for products by weights of an encoding.
         self.checked: set[str] = set()  # The names of the calls that check data. Their copies need not.
         self.numbers: dict[Signature, int] = {}
         self.seen: dict[Hashable, int] = {}  # By the arguments of `_signature`, which the layers of a model repeat.
@@ -192,7 +202,7 @@ class _Lowering:
         inputs = [self.located[value] for value in node.inputs]
         if isinstance(primitive, SwapOut | SwapIn) and not self.swaps:
             return inputs
-        if isinstance(primitive, Widen):
+        if isinstance(primitive, Widen) or (isinstance(primitive, DecodeBlocks) and inputs[0].is_whole):
             return [inputs[0].decoded(primitive.encoding)]
         delivered = tuple([value in self.results for value in node.outputs])
         use = primitive, tuple([each.layout for each in inputs]), delivered
@@ -218,19 +228,67 @@ class _Lowering:
     def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
         """Appends a call. A product reads a weight's panels in place; any other reader gets a short-lived copy."""
         reads = list(inputs)
-        if any(each.encoding for each in inputs):
+        if any(each.encoding in BLOCKS for each in reads):
+            if self._read_blocks(name, primitive, reads, outputs[0]):
+                return None
+            reads = [self._plain(name, each) if each.encoding in BLOCKS else each for each in reads]
+        if any(each.encoding for each in reads):
             if isinstance(primitive, Take):
-                return self._take_encoded(name, inputs, outputs[0])
-            primitive, reads = self._reading_encoded(name, primitive, inputs, outputs)
+                return self._take_encoded(name, reads, outputs[0])
+            primitive, reads = self._reading_encoded(name, primitive, reads, outputs)
         for index, (slot, layout, _) in enumerate(reads):
             if slot.panels and index == 1 and (product := PanelMatmul.of(primitive, layout, slot.panels)):
                 primitive = product
-            elif slot.panels:
-                stored = Layout.dense(slot.panels.stored_type).transpose(slot.panels.weight_axes)
-                plain = self._new(f"{name}/plain", Layout.dense(stored.type))
-                self._append(plain.slot.name, Copy(), [Located(slot, stored)], [plain])
-                reads[index] = Located(plain.slot, layout)
+            else:
+                reads[index] = self._plain(name, reads[index])
         self._append(name, primitive, reads, outputs)
+
+    def _plain(self, name: str, located: Located) -> Located:
+        """The value in a slot of plain numbers, which for a weight in panels or an encoding is a copy of all of it."""
+        slot, layout, encoding = located
+        primitive: Primitive
+        if slot.panels:
+            primitive, whole = Copy(), Layout.dense(slot.panels.stored_type).transpose(slot.panels.weight_axes)
+        elif encoding:
+            primitive, whole = (DecodeBlocks if encoding in BLOCKS else Widen)(encoding), Layout.dense(slot.type)
+        else:
+            return located
+        plain = self._new(f"{name}/plain", Layout.dense(decoded_type(whole.type, encoding) if encoding else whole.type))
+        self._append(plain.slot.name, primitive, [Located(slot, whole)], [plain])
+        return Located(plain.slot, layout)
+
+    def _read_blocks(self, name: str, primitive: Primitive, inputs: Sequence[Located], output: Located) -> bool:
+        """Appends a lookup or a product that reads a weight's blocks as they are. Returns False for any other call."""
+        if isinstance(primitive, Take):
+            (slot, layout, encoding), *others = inputs
+            if not (encoding and layout.rank == 2 and (table := stored_view(layout, encoding))):
+                return False
+            shape = (*output.layout.shape[:-1], table.shape[-1])
+            rows = self._new(f"{name}/stored", Layout.dense(ValueType(table.dtype, shape)))
+            self._emit(name, primitive, [Located(slot, table), *others], [rows])
+            self._append(f"{name}/plain", DecodeBlocks(encoding), [rows], [output])
+            return True
+        if not isinstance(primitive, Matmul) or primitive.batch or (encoding := inputs[1].encoding) not in BLOCKS:
+            return False
+        assert encoding
+        left, right, *addends, result = (
+            each._replace(layout=primitive.matrix(index, each.layout)) for index, each in enumerate([*inputs, output])
+        )
+        by_rows = stored_view(right.layout.transpose((1, 0)), encoding)
+        if not (stored := by_rows or stored_view(right.layout, encoding)):
+            return False
+        left = self._rounded(name, left, encoding) if by_rows else self._plain(name, left)
+        reads = [left, Located(right.slot, stored), *(self._plain(name, each) for each in addends)]
+        self._append(name, (QuantizedMatmul if by_rows else DecodingMatmul)(encoding, primitive.relu), reads, [result])
+        return True
+
+    def _rounded(self, name: str, left: Located, encoding: str) -> Located:
+        if (left, encoding) not in self.rounded:
+            rounding, plain = RoundGroups(encoding), self._plain(name, left)
+            rounded = self._new(f"{name}/rounded", Layout.dense(rounding.infer([left.layout.type])[0]))
+            self._append(rounded.slot.name, rounding, [plain], [rounded])
+            self.rounded[left, encoding] = rounded
+        return self.rounded[left, encoding]
 
     def _reading_encoded(
         self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]
@@ -238,14 +296,10 @@ class _Lowering:
         """A call's primitive and inputs, with a short-lived copy of each encoded one that its kernel cannot read."""
         dtypes = [each.layout.dtype for each in outputs]
         primitive, as_stored = widening(primitive, tuple([each.encoding for each in inputs]), dtypes)
-        reads = [each.stored for each in inputs]
-        for index, (slot, layout, encoding) in enumerate(inputs):
-            if encoding and index not in as_stored:
-                whole = Located(slot, Layout.dense(slot.type))
-                plain = self._new(f"{name}/plain", whole.decoded(encoding).layout)
-                self._append(plain.slot.name, Widen(encoding), [whole], [plain])
-                reads[index] = Located(plain.slot, layout)
-        return primitive, reads
+        return primitive, [
+            self._plain(name, each) if each.encoding and index not in as_stored else each.stored
+            for index, each in enumerate(inputs)
+        ]
 
     def _take_encoded(self, name: str, inputs: Sequence[Located], output: Located) -> None:
         """Picks rows of a table as they are stored, and widens only those."""

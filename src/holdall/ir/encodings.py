@@ -92,6 +92,13 @@ def decoded_type(stored: ValueType, encoding: str) -> ValueType:
     return ValueType(FLOAT32, (*leading, row_bytes // block.nbytes * block.weights))
 
 
+def stored_type(numbers: ValueType, encoding: str) -> ValueType:
+    if encoding not in BLOCKS:
+        return numbers._replace(dtype=HALF_BITS)
+    (*leading, columns), block = numbers.shape, BLOCKS[encoding]
+    return ValueType(BLOCK_BYTES, (*leading, columns // block.weights * block.nbytes))
+
+
 def stored_form(weight: Weight) -> Weight:
     """The bytes that a run reads for a weight which it does not change."""
     return weight.stored if isinstance(weight, EncodedWeight) else weight

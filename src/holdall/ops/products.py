@@ -88,9 +88,14 @@ class Matmul(Bilinear):
     def accepts(self, index: int, layout: Layout) -> bool:
         return self._matrices(index, layout) is not None
 
+    def matrix(self, index: int, layout: Layout) -> Layout:
+        """An operand in a layout that the product accepts, with one axis for its rows and one for its columns."""
+        merged = self._matrices(index, layout)
+        assert merged
+        return merged
+
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        merged = [self._matrices(index, layout) for index, layout in enumerate((*inputs, *outputs))]
-        *operands, result = (layout for layout in merged if layout is not None)
+        *operands, result = (self.matrix(index, layout) for index, layout in enumerate((*inputs, *outputs)))
         period = sum_period(inputs[1].shape[self.batch : self.batch + self.terms])
         axes = [[*range(self.batch), *labels] for labels in ("mk", "kn", *["mn"] * (len(inputs) - 1))]
         flops = 2 * product(result.shape) * operands[0].shape[-1]

@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from holdall.ir.encodings import HALF_BITS
+from holdall.ir.blocks import BLOCKS
+from holdall.ir.encodings import stored_type
 from holdall.ir.graph import Graph, Node, Parameter, Value
+from holdall.ops.blocks import DecodeBlocks
 from holdall.ops.widening import Widen
 
 
 def taking_bits(graph: Graph, encodings: Mapping[str, str]) -> Graph:
-    """The graph with uint16 parameters under the names in `encodings`, each widened just before its first use."""
+    """The graph with the stored forms of the parameters in `encodings`, each widened just before its first use."""
     if not encodings:
         return graph
     parameters, widenings = dict(graph.parameters), {}
     for name, encoding in encodings.items():
         value, trainable = parameters[name].value, parameters[name].trainable
-        parameters[name] = Parameter(Value(name, value.type._replace(dtype=HALF_BITS)), trainable)
-        widenings[value] = Node(f"{name}/widened", Widen(encoding), [parameters[name].value], [value.type])
+        parameters[name] = Parameter(Value(name, stored_type(value.type, encoding)), trainable)
+        widen = (DecodeBlocks if encoding in BLOCKS else Widen)(encoding)
+        widenings[value] = Node(f"{name}/widened", widen, [parameters[name].value], [value.type])
     nodes: list[Node] = []
     copies: dict[Value, Value] = {}
 
