@@ -51,7 +51,8 @@ set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprfchw -mpre
 set(avx512_vnni_flags ${avx512_flags} -mavx512vnni)
 set(neon_dot_flags -march=armv8.2-a+dotprod)
 
-file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/runtime/*.cpp native/plan/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/runtime/*.cpp native/plan/*.cpp
+  native/quantize/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
 
 # Dot products of bytes serve only these. The other kernels are those of the instruction set before.

@@ -11,6 +11,7 @@ void bind_kernels(nanobind::module_& module);
 void bind_memory(nanobind::module_& module);
 void bind_packer(nanobind::module_& module);
 void bind_programs(nanobind::module_& module);
+void bind_quantizer(nanobind::module_& module);
 
 // Raises an exception that was caught while the GIL had to be given back.
 [[noreturn]] inline void raise_again(nanobind::handle exception) {

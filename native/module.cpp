@@ -7,4 +7,5 @@ NB_MODULE(_native, module) {
   holdall::bind_memory(module);
   holdall::bind_packer(module);
   holdall::bind_programs(module);
+  holdall::bind_quantizer(module);
 }

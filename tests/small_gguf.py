@@ -2,8 +2,38 @@
 
 import gguf
 import numpy as np
+import peft
+import torch
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.1, 4.0, 9.0]}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+ORIGINAL = "original_max_position_embeddings"
+GEMMA = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3 | {ORIGINAL: 8192}, "max_position_embeddings": 1 << 17}),
+    "other divisors": ("llama", {"rope_parameters": LLAMA3 | {ORIGINAL: 16}}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"use_sliding_window": False}),
+    "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "phi3": ("phi3", {"rope_parameters": LONG | {"partial_rotary_factor": 0.75}, ORIGINAL: 16}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+    "gpt2": ("gpt2", {}),
+}
+# Holdall writes these too, though llama.cpp's converter would not get them right.
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
+FURTHER_MODELS = {
+    "gemma3 with its own scale and windows": ("gemma3_text", {"final_logit_softcapping": 2.0}),
+    "gemma3 that sees": ("gemma3", {}),
+    "llama with finer yarn": ("llama", {"rope_parameters": YARN | {"beta_slow": 0.01, "attention_factor": 1.3}}),
+    "llama with longrope": (
+        "llama",
+        {"rope_parameters": {**LONG, "short_factor": [1, 2, 3, 4], "long_factor": [2, 5, 7, 9], ORIGINAL: 16}},
+    ),
+}
 
 
 def _describe(writer, config):
@@ -68,3 +98,25 @@ def written(path, model, kind="F32", change=lambda writer: None, **splitting):
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(path)[0]
+
+
+def values(path):
+    """A file's values by key, as the `gguf` package reads them."""
+    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items() if not key.startswith("GGUF.")}
+
+
+def stored(path):
+    """The type and the numbers of each tensor of a file."""
+    tensors = gguf.GGUFReader(path).tensors
+    return {each.name: (each.tensor_type.name, gguf.dequantize(each.data, each.tensor_type)) for each in tensors}
+
+
+def with_adapter(model, folder, **settings):
+    """Gives a model of Transformers a random adapter, which PEFT saves."""
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    module = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight += torch.randn_like(weight) * 0.1 * weight.requires_grad
+    module.save_pretrained(folder, save_embedding_layers=False)
+    return module.eval()

@@ -173,7 +173,6 @@ def test_a_copy_of_a_tied_bias_follows_the_training():
         (f"{TRAIN} --output annotated", "'notes.txt', which Holdall did not write there"),
         (f"{TRAIN} --output prose.txt", "a file has that name"),
         (f"{TRAIN} --output no/such", "No such file"),
-        (f"{TRAIN} --output tuned.gguf", "no GGUF"),
         (f"{TRAIN} --output new --checkpoint new/steps", "--checkpoint is inside 'new'"),
         (f"{TRAIN} --merge", "--merge is for adapters"),
         ("train ours --data prose.txt --output ours", "which is an input"),

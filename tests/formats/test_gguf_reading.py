@@ -11,28 +11,10 @@ import tokenizers
 import torch
 import transformers
 from small_families import VOCABULARY, assert_close, saved, tokens
-from small_gguf import written
+from small_gguf import MODELS, written
 
 import holdall as ha
 from holdall.data.text.tokenizer import Tokenizer
-
-LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.1, 4.0, 9.0]}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
-ORIGINAL = "original_max_position_embeddings"
-GEMMA = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16}
-MODELS = {
-    "llama": ("llama", {}),
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3 | {ORIGINAL: 8192}, "max_position_embeddings": 1 << 17}),
-    "other divisors": ("llama", {"rope_parameters": LLAMA3 | {ORIGINAL: 16}}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {"use_sliding_window": False}),
-    "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}}),
-    "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
-    "phi3": ("phi3", {"rope_parameters": LONG | {"partial_rotary_factor": 0.75}, ORIGINAL: 16}),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
-    "gpt2": ("gpt2", {}),
-}
 
 
 def logits(model, length=23):

@@ -13,6 +13,7 @@ import numpy as np
 
 from holdall.base.errors import InputError
 from holdall.formats.dispatch import family_of, locate_model, model_writer, names_file, read_model
+from holdall.formats.gguf import names_gguf, require_quantize
 from holdall.formats.locations import HubName, Location, hub_name
 from holdall.formats.merging import Adapter, adapted_among, taken_apart
 from holdall.formats.metadata import Entry, Metadata
@@ -35,6 +36,8 @@ from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
 
 if TYPE_CHECKING:
+    from holdall.formats.gguf.adapters import GgufAdapter, GgufAdapterWriter
+    from holdall.formats.gguf.writer import GgufWriter
     from holdall.formats.peft.reader import PeftAdapter
     from holdall.formats.transformers.writer import TransformersWriter
     from holdall.io.folders import FolderWriter
@@ -100,15 +103,17 @@ class Model:
                 raise InputError(f"the graph needs a weight {parameter.value!r}, which this model does not have")
         return replace(self, source=Source(graph), origin=None)
 
-    def save(self, path: str | os.PathLike[str], *, merge: bool | None = None) -> None:
-        """Writes a .hold or .onnx file, or the weights alone as .safetensors, if the name ends so.
+    def save(self, path: str | os.PathLike[str], *, merge: bool | None = None, quantize: str | None = None) -> None:
+        """Writes a .hold, .onnx or .gguf file, or the weights alone as .safetensors, if the name ends so.
 
-        Any other name is a folder for a model that came as safetensors, and otherwise ONNX. What is written is whole or
-        absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
+        Any other name is a folder for a model that came as safetensors or GGUF, and otherwise ONNX. What is written is
+        whole or absent. Above 2 GB, the weights of an ONNX file go beside it, in `<path>.data`.
 
         Args:
-            merge: Whether a folder gets the whole model, or its adapter alone, for PEFT. By default an adapter that has
-                just been trained is written alone, and one that `load` has opened is merged.
+            merge: Whether a folder or a GGUF file gets the whole model, or its adapter alone. By default an adapter
+                that has just been trained is written alone, and one that `load` has opened is merged.
+            quantize: For GGUF: "f16", "bf16", "q8_0", "q4_0" or "q4_k_m". By default each weight keeps its type, or
+                gets a wider one if that would lose much of its training.
 
         Raises:
             DivergedError: Training has made a weight NaN or infinite.
@@ -116,10 +121,10 @@ class Model:
         name, model = os.fspath(path), self if merge is None else to_be_merged(self, merge)
         if merge is not None and not merge and not _saves_adapter(model, name):
             raise InputError(
-                f"merge=False writes the adapter of a model that came as safetensors to a folder, but {name!r} would "
-                "get a whole model; leave it out"
+                "merge=False writes the adapter of a model that came as safetensors or GGUF to a folder or a .gguf "
+                f"file, but {name!r} would get a whole model; leave it out"
             )
-        writer = writer_for(model, name)
+        writer = writer_for(model, name, quantize)
         trained = {each: weight for each, weight in self.store.items() if each in self._before_training}
         if _saves_adapter(model, name):  # That spares reading all of the base.
             adapted = adapted_among(trained)
@@ -189,29 +194,61 @@ def saves_folder(model: Model, path: str) -> bool:
 
 
 def _saves_adapter(model: Model, path: str) -> bool:
-    return saves_folder(model, path) and model.adapter is not None and model.adapter.is_saved_alone
+    may_be_alone = saves_folder(model, path) or names_gguf(path)
+    return may_be_alone and model.adapter is not None and model.adapter.is_saved_alone
 
 
 def to_be_merged(model: Model, merge: bool) -> Model:
-    """The same model, whose folder gets the whole of it or its adapter alone."""
+    """The same model, whose folder or GGUF file gets the whole of it or its adapter alone."""
     return replace(model, adapter=model.adapter and model.adapter._replace(is_saved_alone=not merge))
 
 
-def writer_for(model: Model, path: str) -> Writer:
+def writer_for(model: Model, path: str, quantize: str | None = None) -> Writer:
     """Prepares to save a model. One that the name's format cannot hold raises InputError."""
+    require_quantize(quantize, path)
     if saves_folder(model, path):
         return folder_writer(model, path)
     refuse_replacing(path, files_of(model))
+    if names_gguf(path):
+        return gguf_writer(model, path, quantize)
+    model = _in_transformers_layout(model)
     return model_writer(path, model.source, model.store, model.metadata)
 
 
+def _in_transformers_layout(model: Model) -> Model:
+    """A model that came as GGUF, with its weights laid out as every other format, and every PEFT adapter, expects."""
+    family = family_of(model.source)
+    if not family or not (config := family.architecture.config).layout:
+        return model
+    from holdall.formats.layouts import Relayout
+
+    relayout = Relayout(config, config.layout, ())
+    source = replace(family.relaid(relayout).feeding(model.inputs).source, files=tuple(files_of(model)))
+    return replace(model, source=source, store={name: relayout(name, each) for name, each in model.store.items()})
+
+
+def gguf_writer(model: Model, path: str, quantize: str | None) -> GgufWriter | GgufAdapterWriter:
+    """Prepares to write a language model, or its adapter, for llama.cpp."""
+    from holdall.formats.gguf.adapters import GgufAdapterWriter
+    from holdall.formats.gguf.writer import GgufWriter
+
+    if not (family := family_of(model.source)) or not model.origin:
+        raise InputError(
+            f"cannot write {path!r}: Holdall writes GGUF for a language model that came as safetensors or GGUF; "
+            "end the name in .hold or .onnx"
+        )
+    mix = quantize and quantize.lower()
+    if _saves_adapter(model, path):
+        return GgufAdapterWriter(family, model.store, model.metadata, mix)
+    return GgufWriter(family, model.store, model.metadata, os.path.basename(model.origin.name), mix)
+
+
 def folder_writer(model: Model, path: str) -> FolderWriter | TransformersWriter:
-    """Prepares to write a model that came as safetensors for Transformers, or its adapter for PEFT."""
+    """Prepares to write a model that came as safetensors or GGUF for Transformers, or its adapter for PEFT."""
     from holdall.formats.peft.writer import adapter_writer
     from holdall.formats.transformers.writer import TransformersWriter
 
-    if path.lower().endswith(".gguf"):
-        raise InputError(f"cannot write {path!r}, since Holdall writes no GGUF; name a folder, and convert that")
+    model = _in_transformers_layout(model)
     if not (family := family_of(model.source)) or not model.origin:
         raise InputError(
             f"{path!r} would be a folder for Transformers, which has no class for the head that --pool gives; "
@@ -295,7 +332,7 @@ def load(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None
 
     Args:
         path: It may also be the folder or hub name of a PEFT adapter, which opens its base model with the adapter.
-        adapter: Such an adapter, for the model of `path`. It stays apart from the weights when the model runs.
+        adapter: Such an adapter, or one in GGUF, for the model of `path`. It stays apart from the weights in a run.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load takes the path of a model file, but got a {type(path).__name__}")
@@ -322,11 +359,13 @@ def load_located(location: Location, name: str | os.PathLike[str] | HubName) -> 
     source, weights, metadata = read_model(location.path)
     on_hub = name if isinstance(name, HubName) else hub_name(name)
     origin = Origin(on_hub.repository if on_hub else os.path.abspath(location.path), location.revision)
+    if on_hub and on_hub.file and names_gguf(location.path):  # Its repository has other quantizations too.
+        origin = origin._replace(name=f"{on_hub.repository}:{on_hub.file}")
     source, metadata = replace(source, revision=location.revision), with_companions(metadata, *location.folders)
     return Model(source, weights, metadata, origin=origin if family_of(source) else None)
 
 
-def with_adapter(model: Model, adapter: PeftAdapter) -> Model:
+def with_adapter(model: Model, adapter: PeftAdapter | GgufAdapter) -> Model:
     """A model that has no adapter yet, with this one."""
     if model.adapter:
         raise InputError("the model is an adapter, and cannot take another; first merge it with `holdall convert`")

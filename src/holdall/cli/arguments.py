@@ -151,7 +151,11 @@ def _add_tokenizer_flag(add: Callable[..., object]) -> None:
 
 
 def _add_adapter_flag(add: Callable[..., object]) -> None:
-    add("--adapter", metavar="DIR", help="the folder or hub name of a PEFT adapter for the model")
+    add("--adapter", metavar="DIR_OR_GGUF", help="a PEFT adapter's folder or hub name, or a GGUF adapter")
+
+
+def _add_quantize_flag(add: Callable[..., object]) -> None:
+    add("--quantize", metavar="TYPE", help="for a .gguf: f16, bf16, q8_0, q4_0 or q4_k_m (default: the model's own)")
 
 
 def _add_text_flags(parser: argparse.ArgumentParser) -> None:
@@ -206,8 +210,13 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling and new weights"
     )
-    add("--output", metavar="NAME", help="default: the folder <model>-tuned, or <model>-tuned.onnx (or .hold), if new")
-    add("--merge", action="store_true", help="write a folder with the whole model, and not the adapter alone")
+    add(
+        "--output",
+        metavar="NAME",
+        help="default: the folder <model>-tuned, or <model>-tuned.onnx (.hold, .gguf), if new",
+    )
+    add("--merge", action="store_true", help="write the whole model to a folder or a .gguf, and not the adapter alone")
+    _add_quantize_flag(add)
     add = parser.add_argument_group("evaluation and checkpoints").add_argument
     add("--eval", metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
     add("--log", metavar="FILE", help="write a line of JSON for each step and each evaluation")
@@ -265,7 +274,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     convert = command("convert", "write a model in another format, with any adapter merged")
     add = convert.add_argument
     add("model", metavar="IN", help="an ONNX or .hold file, or the folder or hub name of a Transformers model")
-    add("output", metavar="OUT", help="a .hold or .onnx file, .safetensors for the weights alone, or else a folder")
+    add("output", metavar="OUT", help="a .hold, .onnx or .gguf file, .safetensors for the weights alone, or a folder")
+    _add_quantize_flag(add)
     add("--task", metavar="T", help="such as text-classification (default: the one that the model was made for)")
     _add_adapter_flag(add)
     meaning = "the most that the whole process may hold, as for train (default: auto)"

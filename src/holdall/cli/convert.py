@@ -8,6 +8,7 @@ from holdall.api.model import Model, load, load_located, with_adapter
 from holdall.base.errors import InputError, abridged
 from holdall.base.units import format_size
 from holdall.cli.result import Result
+from holdall.formats.gguf import require_quantize
 from holdall.formats.locations import Location, hub_name
 from holdall.formats.peft.locating import open_adapter, pinned
 from holdall.io.atomic import require_room
@@ -22,6 +23,7 @@ _SHOWN_NAMES = 4
 
 def main(arguments: Namespace) -> Result:
     output, task, budget = arguments.output, arguments.task, arguments.budget
+    require_quantize(arguments.quantize, output)
     adapter = None if arguments.adapter is None else open_adapter(arguments.adapter)
     name = str(pinned(arguments.model, adapter)) if adapter else arguments.model
     checkpoint = find_checkpoint(name, task)
@@ -38,7 +40,7 @@ def main(arguments: Namespace) -> Result:
     if fresh:
         listed = abridged(fresh, _SHOWN_NAMES)
         say(f"{len(fresh)} weights are new and random ({listed}), so train the model before you use it")
-    model = write_converted(model, output, budget)
+    model = write_converted(model, output, budget, arguments.quantize)
     files = [each for each in Path(output).rglob("*") if each.is_file()] or [Path(output)]
     lines = [f"saved {output} ({format_size(sum(map(os.path.getsize, files)))})"]
     if output.lower().endswith((".hold", ".onnx")):

@@ -9,6 +9,7 @@ from argparse import Namespace
 from holdall.base.units import format_size
 from holdall.cli.arguments import keywords
 from holdall.cli.result import Result
+from holdall.formats.gguf import names_gguf
 from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.jobs.finetune import finetune
 from holdall.jobs.train_files import DefaultOutput
@@ -22,6 +23,8 @@ def main(arguments: Namespace) -> Result:
     if may_have_peers():
         _silence_other_ranks()
     suffix = next(filter(arguments.model.lower().endswith, MODEL_SUFFIXES), arguments.pool and ".onnx")
+    if arguments.quantize or (names_gguf(arguments.model) and not (arguments.classes or arguments.pool)):
+        suffix = ".gguf"
     is_named, stem = arguments.output is not None, f"{model_stem(arguments.model)}-tuned"
     output = arguments.output if is_named else stem + suffix if suffix else DefaultOutput(stem)
     settings = keywords(arguments)

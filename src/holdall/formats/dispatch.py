@@ -64,7 +64,7 @@ def family_of(source: Source) -> TransformersModel | None:
 
 def names_file(path: str) -> bool:
     """Whether a name ends so that it is a file's, whichever model is saved under it."""
-    return path.lower().endswith((*MODEL_SUFFIXES, ".safetensors"))
+    return path.lower().endswith((*MODEL_SUFFIXES, ".safetensors", ".gguf"))
 
 
 def model_writer(path: str, source: Source, store: Weights, metadata: Mapping[str, str]) -> Writer:

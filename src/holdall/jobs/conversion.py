@@ -9,6 +9,7 @@ from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import MIB, format_size
 from holdall.description.family import family_model, for_task
 from holdall.formats.dispatch import names_file
+from holdall.formats.gguf import names_gguf
 from holdall.formats.metadata import TUNING_KEY
 from holdall.formats.transformers.companions import is_of_pipeline
 from holdall.models.names import FEATURES, GENERATION, SEGMENTS
@@ -33,10 +34,12 @@ def headed_for(model: Model, task: str | None) -> tuple[Model, list[str]]:
 
 def require_format(model: Model | None, output: str) -> None:
     """Refuses a name that tells no format. `model` is None for one that is yet to come from PyTorch."""
+    if model is None and names_gguf(output):
+        raise InputError(f"cannot write {output!r}: Holdall does not define this architecture; end the name in .onnx")
     if not names_file(output) and not (model and saves_folder(model, output)):
         raise InputError(
-            f"cannot tell which format {output!r} is to have; end its name in .hold or .onnx, or in .safetensors "
-            "(a folder is for a model in safetensors that Holdall opens by itself)"
+            f"cannot tell which format {output!r} is to have; end its name in .hold or .onnx, .gguf or .safetensors "
+            "(a folder is for a model in safetensors or GGUF that Holdall opens by itself)"
         )
 
 
@@ -48,13 +51,13 @@ def require_budget(budget: int | str, needed_bytes: int, what: str) -> None:
         raise BudgetError(f"{problem}; --budget {minimum}MiB works", minimum * MIB)
 
 
-def write_converted(model: Model, output: str, budget: int | str) -> Model:
+def write_converted(model: Model, output: str, budget: int | str, quantize: str | None = None) -> Model:
     """Writes a model, and returns it as written: in a file, a decoder has the inputs that those on the hub do."""
     require_format(model, output)
     own = family_model(model)
-    if own and own.architecture.task == GENERATION and names_file(output):
+    if own and own.architecture.task == GENERATION and names_file(output) and not names_gguf(output):
         model = feeding(model, model.source.defaults.keys() - {SEGMENTS})
-    writer = writer_for(model, output)
+    writer = writer_for(model, output, quantize)
     writer.check(output)  # It builds all that `write` does but the chunks, so the peak so far is that of the rest.
     limit = current_resident_bytes() + auto_budget() if budget == "auto" else budget
     require_budget(limit, peak_resident_bytes() + WRITING_BYTES, "this model's graph and tokenizer")

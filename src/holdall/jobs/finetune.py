@@ -85,6 +85,7 @@ def finetune(
     lora_alpha: float | None = None,
     lora_dropout: float | None = None,
     merge: bool = False,
+    quantize: str | None = None,
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
@@ -112,7 +113,7 @@ def finetune(
     Args:
         model: A `Model`, or whatever `load` takes. It is not changed.
         data: A path; or in memory any iterable of dictionaries, a data frame, or a dictionary of arrays.
-        adapter: A PEFT adapter for the model, which the training goes on from.
+        adapter: A PEFT or GGUF adapter for the model, which the training goes on from.
         output: Where to save the tuned model. Without it, none is written.
         eval: Other data to evaluate on after each epoch, or a share of `data` to hold out: 0.1 or "10%".
         optimizer: "adamw" (the default), "adamw8bit", "adam", "sgd", or an object from `holdall.optim`.

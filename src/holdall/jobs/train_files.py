@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from holdall.api.model import Model, check_save, files_of, folder_writer, saves_folder
+from holdall.api.model import Model, check_save, files_of, folder_writer, gguf_writer, saves_folder
 from holdall.base.errors import InputError
 from holdall.formats.dispatch import names_file
+from holdall.formats.gguf import names_gguf, require_quantize
 from holdall.io.atomic import Reservation, folder_of, require_file_name
 from holdall.io.locks import claimed
 from holdall.io.room import Planned, require_joint_room
@@ -41,6 +42,7 @@ class FileNames(Settings):
     output: Path | None = None
     overwrite: bool = True
     merge: bool = False
+    quantize: str | None = None
     checkpoint: Path | bool | None = None
     checkpoint_every: int | None = None
     log: Path | None = None
@@ -49,6 +51,7 @@ class FileNames(Settings):
     def __post_init__(self) -> None:
         self._check_counts("checkpoint_every")
         self.model, self.log_path = checked_path("output", self.output), checked_path("log", self.log)
+        require_quantize(self.quantize, self.model)
         self.folder = None if isinstance(self.checkpoint, bool) else checked_path("checkpoint", self.checkpoint)
         self.keeps_checkpoint = self.folder is not None or (self.checkpoint is not False and self.model is not None)
         self.writes_no_weights = self.model is None and self.folder is None
@@ -128,6 +131,8 @@ class Outputs:
         self._bytes = sum(file.size for file in files_of(model))
         if not self._bytes or model.origin:  # Its files may hold fewer bits than are written.
             self._bytes = sum(each.nbytes for each in model.store.values())
+        if self._model is not None and names_gguf(self._model):  # Only `require_format` can tell.
+            self._bytes = 0
         for flag, path in self._paths.items():
             if flag == "--output" and self._is_folder:
                 from holdall.io.folders import require_replaceable
@@ -137,8 +142,12 @@ class Outputs:
                 require_output(path, self._bytes * (flag == "--output"), self.inputs, flag)
 
     def require_format(self, model: Model) -> None:
-        """Refuses a model that the output's format cannot hold. A folder's room is known only from the tuned model."""
-        if self._model is not None:
+        """Refuses a model that the output's format cannot hold. Only the tuned model tells some formats' room."""
+        if self._model is not None and names_gguf(self._model):
+            writer = gguf_writer(model, self._model, self._names.quantize)
+            writer.check(self._model)
+            self._bytes = writer.nbytes
+        elif self._model is not None:
             check_save(model, self._model)
             self._bytes = folder_writer(model, self._model).nbytes if self._is_folder else self._bytes
 
@@ -171,4 +180,4 @@ class Outputs:
         if self._model is not None:
             self._room.release()
             self._require_new()
-            tuned.save(self._model)
+            tuned.save(self._model, quantize=self._names.quantize)

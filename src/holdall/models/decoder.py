@@ -7,8 +7,8 @@ from typing import Any
 from holdall import ops
 from holdall.models import rope
 from holdall.models.attention import FULL, SLIDING, attention, heads_of
-from holdall.models.config import MOST_LAYERS
-from holdall.models.family import Head
+from holdall.models.config import MOST_LAYERS, Config
+from holdall.models.family import Family, Head
 from holdall.models.heads import features, last_token
 from holdall.models.names import FEATURES, GENERATION, SEQUENCES, TAGS
 from holdall.models.net import Net, Text
@@ -39,8 +39,11 @@ DEFAULTS: dict[str, Any] = {
 class Decoder:
     """Token embeddings, layers of attention and a gated MLP with a norm before each, and a last norm."""
 
-    def __init__(self, net: Net, text: Text) -> None:
-        self.net, self.text, self.config = net, text, net.config
+    net: Net
+    text: Text
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.width, self.heads = self.config.count("hidden_size"), self.config.count("num_attention_heads")
         self.key_heads = self.config.count("num_key_value_heads", self.heads)
         if self.heads % self.key_heads:
@@ -51,7 +54,8 @@ class Decoder:
     @classmethod
     def body(cls, net: Net, text: Text) -> Tensor:
         """The family's body."""
-        self = cls(net, text)
+        self = cls(net.config)
+        self.net, self.text = net, text
         x = self.embedded()
         for index, (rotation, window) in enumerate(zip(self.rotations(), self.windows(), strict=True)):
             layer = net.at(f"layers.{index}")
@@ -64,9 +68,13 @@ class Decoder:
         rows, padding = self.config.count("vocab_size"), self.config.token("pad_token_id")
         return self.net.embedding("embed_tokens", self.text.tokens, rows, self.width, padding)
 
+    def rotary_settings(self) -> Config:
+        """Those of every layer that rotates."""
+        return rope.rope_settings(self.config)
+
     def rotations(self) -> list[rope.Rotation | None]:
         """For each layer, how its queries and keys are rotated."""
-        return [rope.Rotation(rope.rope_settings(self.config), self.features, self.text.positions)] * self.depth
+        return [rope.Rotation(self.rotary_settings(), self.features, self.text.positions)] * self.depth
 
     def windows(self) -> list[int | None]:
         """For each layer, how many keys a query sees at most, its own included."""
@@ -112,6 +120,12 @@ class Decoder:
         with ops.name_scope(net.scope()):
             gated = gate * up
         return net.linear("down_proj", gated, self.width, bias)
+
+
+def decoder_of(family: Family, config: Config) -> Decoder | None:
+    """A family's decoder, if its body is one, to be asked about its sizes and its layers."""
+    kind = getattr(family.body, "__self__", None)
+    return kind(config) if kind else None
 
 
 def _tags(net: Net, x: Tensor, text: Text) -> Tensor:

@@ -17,6 +17,7 @@ from holdall.base.extras import require
 from holdall.data.text import template_process
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers import companions
+from holdall.formats.transformers.tokenizer_settings import chat_templates
 
 # A rendered chat may be so many times as long as its JSON, and longer by the template's own words.
 _GROWTH, _OWN_CHARACTERS = 4, 32_768
@@ -100,12 +101,7 @@ def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _template_texts(files: Metadata, settings: Mapping[str, Any]) -> dict[str, str]:
-    keys = {"default": companions.CHAT_TEMPLATE, "tool_use": companions.TOOL_TEMPLATE}
-    given = {name: files[key] for name, key in keys.items() if key in files} or settings.get("chat_template")
-    if isinstance(given, list):
-        given = {str(each.get("name")): each.get("template") for each in given if isinstance(each, dict)}
-    named = given if isinstance(given, dict) else {"default": given}
-    texts = {name: text for name in keys if isinstance(text := named.get(name), str)}
+    texts = chat_templates(files, settings)
     if "default" not in texts:
         raise InputError(
             "the model's tokenizer has no chat template; use plain text, or a model that was made for chat, "

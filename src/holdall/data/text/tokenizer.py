@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from holdall.base.errors import InputError
-from holdall.data.text.tokenizer_files import built_tokenizer, declared_settings, special_tokens
+from holdall.data.text.tokenizer_files import built_tokenizer
 from holdall.formats.transformers import companions
+from holdall.formats.transformers.tokenizer_settings import declared_settings, special_tokens
 
 if TYPE_CHECKING:
     from holdall.api.model import Model

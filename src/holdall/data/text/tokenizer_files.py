@@ -9,8 +9,15 @@ from holdall.base.errors import ModelError
 from holdall.base.extras import require
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers import companions
+from holdall.formats.transformers.tokenizer_settings import (
+    TAKEN_AS_SAVED,
+    added_tokens,
+    class_of,
+    marked_tokens,
+    space_scheme,
+    special_tokens,
+)
 
-_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "sep", "cls", "mask")}
 _BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -25,32 +32,12 @@ _CLASSES = {
     ),
     companions.VOCABULARY: ("GPT2", "GPTNeoX", "CodeGen", "Roberta", "Bart", "LED", "Longformer", "Mvp"),
 }
-_TAKEN_AS_SAVED = ("PreTrained", "TokenizersBackend")
-
-
-def declared_settings(files: Metadata) -> dict[str, Any]:
-    """The tokenizer's settings. The map of special tokens outranks only a configuration of the older kind."""
-    config, special = files.settings(companions.TOKENIZER_CONFIG), files.settings(companions.SPECIAL_TOKENS)
-    return special | config if "added_tokens_decoder" in config else config | special
-
-
-def special_tokens(settings: Mapping[str, Any], key: str) -> dict[str, str]:
-    """The text of each token that has a role, such as `eos_token`, for a tokenizer that is read from `key`."""
-    extra = settings.get("extra_special_tokens")
-    given = {**settings, **(extra if isinstance(extra, dict) else {})}
-    named = {role: text for role, each in given.items() if role.endswith("_token") and (text := _content(each))}
-    return _BERT_TOKENS | named if key == companions.WORD_LIST else named
-
-
-def _content(token: object) -> str | None:
-    content = token.get("content") if isinstance(token, dict) else token
-    return content if isinstance(content, str) else None
 
 
 def built_tokenizer(files: Metadata, key: str, settings: Mapping[str, Any]) -> Any:
     """The tokenizer of the file `key`, which gives the tokens that Transformers' does."""
     library = require("tokenizers", "text", "reading text")
-    family = str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
+    family = class_of(settings)
     if family and key in _CLASSES and family not in _CLASSES[key]:
         raise ModelError(
             f"{files.where(companions.TOKENIZER_CONFIG)} has the tokenizer_class {settings['tokenizer_class']}, which "
@@ -62,7 +49,7 @@ def built_tokenizer(files: Metadata, key: str, settings: Mapping[str, Any]) -> A
             backend = library.Tokenizer.from_buffer(files.encoded(key))
         else:
             backend = (_word_pieces if key == companions.WORD_LIST else _byte_pairs)(library, files, special, family)
-        if family not in _TAKEN_AS_SAVED:
+        if family not in TAKEN_AS_SAVED:
             _apply_settings(library, backend, settings, family)
         _add_tokens(library, backend, files, settings, special)
         if key == companions.VOCABULARY and (settings.get("add_bos_token") or settings.get("add_eos_token")):
@@ -113,20 +100,14 @@ def _apply_settings(library: Any, backend: Any, settings: Mapping[str, Any], fam
     if isinstance(backend.pre_tokenizer, library.pre_tokenizers.ByteLevel) and adds_space is not None:
         backend.pre_tokenizer.add_prefix_space = bool(adds_space)
     if family == "Llama" and getattr(backend.model, "byte_fallback", False):
-        scheme = "never" if adds_space is False else "always" if settings.get("legacy") else "first"
         backend.normalizer = None
-        backend.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme=space_scheme(settings), split=False)
 
 
 def _add_tokens(
     library: Any, backend: Any, files: Metadata, settings: Mapping[str, Any], special: Mapping[str, str]
 ) -> None:
-    extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens")
-    marked = [*special.values(), *filter(None, map(_content, extra if isinstance(extra, list) else ()))]
-    listed = settings.get("added_tokens_decoder") or {
-        number: {"content": text, "special": text in marked, "normalized": text not in marked}
-        for text, number in files.settings(companions.ADDED_TOKENS).items()
-    }
+    marked, listed = marked_tokens(settings, special), added_tokens(files, settings, special)
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     for number, token in sorted(listed.items(), key=lambda pair: int(pair[0])):
         if (text := token["content"]) not in known or "added_tokens_decoder" in settings:

@@ -9,7 +9,7 @@ from holdall.formats.gguf.container import Container, open_container
 from holdall.formats.gguf.names import ARCHITECTURES, ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, Spelling
 from holdall.formats.gguf.settings import settings_of
 from holdall.formats.gguf.tokenizer import ROLES, Vocabulary
-from holdall.formats.metadata import Metadata
+from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.transformers.architecture import Architecture, config_for
 from holdall.formats.transformers.companions import CONFIG
 from holdall.formats.transformers.reader import TransformersModel
@@ -44,7 +44,9 @@ class GgufModel(TransformersModel):
             raise ModelError(
                 f"{where} has weights that a {name} has no place for ({abridged([*self.unread], _SHOWN_NAMES)})"
             )
-        self.metadata = Metadata({CONFIG: json.dumps(settings, indent=2), **vocabulary.files()})
+        record = {key: each for key, each in container.values.items() if key == TUNING_KEY and isinstance(each, str)}
+        entries = {CONFIG: json.dumps(settings, indent=2), **vocabulary.files(), **record}
+        self.metadata = self.metadata_in_file = Metadata(entries)  # The second outlasts an adapter.
 
 
 def open_gguf(file: OpenFile) -> GgufModel:

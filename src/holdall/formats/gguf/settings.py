@@ -22,8 +22,9 @@ _READ_KEYS = (
 )
 _FIXED = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, "pooling_type": 0}
 _OPTIONAL = ("num_key_value_heads", "head_dim", "sliding_window", "final_logit_softcapping")
+_SCALINGS = ("none", "linear", "yarn", "longrope")
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_LENGTH: 8192}
-_LARGEST_GEMMA_LAYERS = 62
+GEMMA_PERIOD, _LARGEST_GEMMA_LAYERS = 6, 62
 _MOST_DIVISORS = 1 << 15
 
 
@@ -75,13 +76,13 @@ def _rope(container: Container, given: Config, features: int) -> dict[str, Any]:
         rope["partial_rotary_factor"] = (
             share if int(features * (share := width / features)) == width else share + 0.5 / features
         )
-    kind = given.choice("rope.scaling.type", ("none", "linear", "yarn")) if given.get("rope.scaling.type") else "linear"
+    kind = given.choice("rope.scaling.type", _SCALINGS) if given.get("rope.scaling.type") else "linear"
     key = "rope.scaling.factor" if "rope.scaling.factor" in given.given else "rope.scale_linear"
     factor, gain = given.number(key) if given.get(key) else 1, given.number("rope.scaling.attn_factor", 1)
     original = {ORIGINAL_LENGTH: given.count("rope.scaling.original_context_length", length)}
     lists = {name: _divisors(container, given, name) for name in (ROPE_DIVISORS, ROPE_SHORT, ROPE_LONG)}
     short, long = (lists[ROPE_DIVISORS] or lists[name] for name in (ROPE_SHORT, ROPE_LONG))
-    if kind != "none" and factor != 1:
+    if kind in ("linear", "yarn") and factor != 1:
         if short or long or gain != 1:
             given.lack(key)
         extra = {name: given.get(own) for own, name in _YARN_KEYS.items() if own in given.given} | original
@@ -117,12 +118,16 @@ def _gemma(given: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     elif isinstance(given.get(key), list):
         slides = given.each_layer(key, (False, True), [False] * depth)
     else:
-        slides = [(index + 1) % given.count(key, 6) != 0 for index in range(depth)]
+        slides = [(index + 1) % given.count(key, GEMMA_PERIOD) != 0 for index in range(depth)]
     near = {"rope_type": "default", "rope_theta": given.number("rope.freq_base_swa", 10000)}
-    # No key has the scale of the scores. llama.cpp tells the one size that differs by its number of layers.
-    is_largest, width = depth == _LARGEST_GEMMA_LAYERS, settings["hidden_size"] // settings["num_attention_heads"]
+    width = settings["hidden_size"] // settings["num_attention_heads"]
     return {
         "layer_types": [SLIDING if each else FULL for each in slides],
         "rope_parameters": {FULL: settings["rope_parameters"], SLIDING: near},
-        "query_pre_attn_scalar": width if is_largest else settings["head_dim"],
+        "query_pre_attn_scalar": gemma_score_divisor(depth, width, settings["head_dim"]),
     }
+
+
+def gemma_score_divisor(depth: int, width_per_head: int, features: int) -> int:
+    """No key has `query_pre_attn_scalar`. llama.cpp tells the one size that differs by its number of layers."""
+    return width_per_head if depth == _LARGEST_GEMMA_LAYERS else features

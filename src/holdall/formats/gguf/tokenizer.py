@@ -21,7 +21,7 @@ SPACE = "\u2581"
 
 _SHORT_FORMS = "'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD]"
 _BEFORE_A_WORD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # llama.cpp knows the case of ASCII letters only, and takes any other for both.
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 
@@ -45,8 +45,8 @@ class Splitter(NamedTuple):
 
 
 SPLITTERS = {
-    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), Splitter((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "exaone", "minerva-7b"), Splitter((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), Splitter((GPT2,))),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "exaone", "minerva-7b"), Splitter((r"\p{N}", GPT2))),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"), Splitter((_whole_words("{1,3}"),), True, True)
     ),
@@ -56,8 +56,18 @@ SPLITTERS = {
     "tekken": Splitter((_cased_words(""),), True, True),
     **dict.fromkeys(("gpt-4o", "llama4"), Splitter((_cased_words("{1,3}", f"(?:{_SHORT_FORMS})?"),))),
 }
+# How a tokenizer.json may write parts of those patterns.
+_SPELLINGS = {
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)": f"(?:{_SHORT_FORMS})",
+    f"(?:{_SHORT_FORMS})|": f"{_SHORT_FORMS}|",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]": _UPPER,
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]": _LOWER,
+    r"[\p{L}]": r"\p{L}",
+    "\r": r"\r",
+    "\n": r"\n",
+}
 # Many files name only one of the tokens that end a turn or a text, and llama.cpp stops at these too.
-_ENDINGS = {
+ENDINGS = {
     b"<|eot_id|>",
     b"<|eom_id|>",
     b"<|im_end|>",
@@ -68,6 +78,18 @@ _ENDINGS = {
 }
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _AT_ONCE = 4096
+
+
+def splitter_named(patterns: Iterable[str], takes_whole_words: bool) -> str | None:
+    """The name of the splitter that has the patterns of a tokenizer.json."""
+    wanted = [*map(_plainly, patterns)], takes_whole_words
+    return next((name for name, x in SPLITTERS.items() if ([*map(_plainly, x.patterns)], x[1]) == wanted), None)
+
+
+def _plainly(pattern: str) -> str:
+    for theirs, own in _SPELLINGS.items():
+        pattern = pattern.replace(theirs, own)
+    return pattern
 
 
 class Vocabulary:
@@ -126,7 +148,7 @@ class Vocabulary:
 
     def _generation(self) -> str:
         assert self._tokens
-        usual = (number for number, text in enumerate(self._tokens.texts()) if text in _ENDINGS)
+        usual = (number for number, text in enumerate(self._tokens.texts()) if text in ENDINGS)
         ends = [*dict.fromkeys([*(self.ids[x] for x in ("eos", "eot", "eom") if x in self.ids), *usual])]
         return json.dumps({"bos_token_id": self.ids.get("bos"), "eos_token_id": ends or None}, indent=2)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from holdall.base.errors import ModelError
 from holdall.formats.dispatch import family_of
+from holdall.formats.layouts import Relayout, transposed
 from holdall.formats.merging import Adapted, Adapter
 from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.peft import ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
@@ -21,10 +22,10 @@ from holdall.formats.transformers.companions import CONFIG
 from holdall.formats.transformers.shards import notes_of, tensors_of
 from holdall.io.finite import first_not_finite
 from holdall.io.payloads import is_filled_with
-from holdall.ir.encodings import EncodedWeight
 from holdall.ir.sizes import typical
 from holdall.ir.types import FLOAT32, show_shape
-from holdall.ir.weights import FileWeight, TransposedWeight, Weight, Weights, open_model_file
+from holdall.ir.weights import Weight, Weights, open_model_file
+from holdall.models.config import INTERLEAVED, Config
 from holdall.models.names import FEATURES, SEQUENCES, TAGS
 from holdall.rewrite.adapters import Rows, adaptable
 
@@ -83,6 +84,7 @@ class PeftAdapter:
         """A model's parts with this adapter. A family's model gets the head, and the tables, that it was made for."""
         before, settings = files.settings(CONFIG), self._settings(files)
         if own := family_of(source):
+            self._take_layout(own.architecture.config)
             fitted = self._fitted(own, settings)
             if fitted.architecture.task != own.architecture.task:
                 settings = json.loads(fitted.declared_in(settings))
@@ -101,6 +103,13 @@ class PeftAdapter:
         trained = (x for x in self.whole if self.config.saves(x.rpartition(".")[0]) or x.endswith(".bias"))
         adapter = Adapter(tuple(trained), float(self.config["lora_dropout"]))
         return replace(source, files=(*source.files, *self.files)), store, files, adapter
+
+    def _take_layout(self, config: Config) -> None:
+        """Lays out the tensors as a model that came as GGUF has its own. B's rows go as those of its layer do."""
+        relaid = Relayout(config, (), config.layout)
+        self.whole = {name: relaid(name, each) for name, each in self.whole.items()}
+        for module, pair in self.factors.items() if INTERLEAVED in config.layout else ():
+            pair["B"] = relaid(f"{module}.weight", pair["B"])
 
     def _settings(self, files: Metadata) -> dict[str, Any]:
         """The base's config.json, with the classes that the adapter's folder or its tensors tell of."""
@@ -190,16 +199,9 @@ class PeftAdapter:
             self._misfit(f"its factors for {module!r} are {found}, but that layer maps {inputs} numbers to {outputs}")
         if (a.type.shape[0], b.type.shape[1]) != (rank, rank):
             self._damaged(f"has factors of {found} for {module!r}, but its config gives that a rank of {rank}")
-        left, right = (b, a) if rows == Rows.OUTPUTS else (_transposed(a), _transposed(b))
+        left, right = (b, a) if rows == Rows.OUTPUTS else (transposed(a), transposed(b))
         return Adapted(base, left, right, self.config.scale(module), rows)
 
 
 def _renamed(named: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     return {new + name.removeprefix(old) if name.startswith(old) else name: each for name, each in named.items()}
-
-
-def _transposed(weight: Weight) -> Weight:
-    if isinstance(weight, EncodedWeight):
-        return EncodedWeight(_transposed(weight.stored), weight.encoding)
-    assert isinstance(weight, FileWeight)
-    return TransposedWeight(weight)

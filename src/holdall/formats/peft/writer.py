@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from holdall.formats.layouts import transposed
 from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.metadata import Metadata
 from holdall.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
@@ -16,7 +15,6 @@ from holdall.formats.source import Origin
 from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES
 from holdall.formats.transformers.writer import companion_files, json_file, weight_files
 from holdall.io.folders import FolderWriter
-from holdall.ir.types import Array
 from holdall.ir.weights import OpenFile, Weight, Weights
 from holdall.models.names import ANSWERS, SEQUENCES, TAGS
 from holdall.rewrite.adapters import Rows
@@ -25,19 +23,6 @@ if TYPE_CHECKING:
     from holdall.formats.transformers.reader import TransformersModel
 
 _HEADS = ("classifier", "score", "pre_classifier", "qa_outputs")  # PEFT expects these whole in any adapter with a head.
-
-
-class _Transposed(Weight):
-    """The transpose of a factor, which is small enough to be held while it is written."""
-
-    def __init__(self, factor: Weight) -> None:
-        self.type, self._factor = factor.type._replace(shape=factor.type.shape[::-1]), factor
-
-    def array(self) -> Array:
-        return np.ascontiguousarray(self._factor.array().T)
-
-    def read_into(self, target: Array, start: int = 0) -> None:
-        target[:] = self.array().reshape(-1).view(np.uint8)[start : start + len(target)]
 
 
 def adapter_writer(
@@ -92,7 +77,7 @@ def adapter_writer(
 
 
 def _factors(module: str, weight: Adapted) -> Iterator[tuple[str, Weight]]:
-    pair = (weight.right, weight.left) if weight.rows == Rows.OUTPUTS else map(_Transposed, (weight.left, weight.right))
+    pair = (weight.right, weight.left) if weight.rows == Rows.OUTPUTS else map(transposed, (weight.left, weight.right))
     for letter, factor in zip("AB", pair, strict=True):
         yield f"{module}.lora_{f'embedding_{letter}' if weight.rows == Rows.TOKENS else f'{letter}.weight'}", factor
 

@@ -24,10 +24,11 @@ from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
 from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
-from holdall.models.config import UnsupportedModel
+from holdall.models.config import Config, UnsupportedModel
 from holdall.models.names import GENERATION, MASK, PAST, POSITIONS, SEGMENTS, TOKENS
 
 if TYPE_CHECKING:
+    from holdall.formats.layouts import Relayout
     from holdall.formats.transformers.writer import TransformersWriter
 
 _ROWS = TensorType(INT64, ("batch", "sequence"))
@@ -141,6 +142,15 @@ class TransformersModel:
         if not (keeps_unread or family.section):
             headed.unread = {}  # They are the heads of other tasks.
         return headed
+
+    def relaid(self, relayout: Relayout) -> TransformersModel:
+        """The same model in Transformers' own layout, which `relayout` moves its weights to."""
+        family, task, config = self.architecture
+        weights, stored = ({x: relayout(x, y) for x, y in each.items()} for each in (self.weights, self.stored.tensors))
+        architecture = Architecture(family, task, Config(config.given, family.defaults, config.where))
+        plain = TransformersModel(architecture, weights, self.files, self._place)
+        plain.stored = self.stored._replace(tensors=stored)
+        return plain
 
     def places_in_files(self) -> dict[str, str]:
         """For each weight of which `stored` has a version, the name of that."""

@@ -16,7 +16,7 @@ from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHT
 from holdall.formats.transformers.rounding import MOST_LOST, lost_share
 from holdall.io import safetensors
 from holdall.io.folders import FILES_KEY, Content, FolderWriter
-from holdall.ir.encodings import EncodedWeight, encoded
+from holdall.ir.encodings import ENCODINGS, EncodedWeight, encoded
 from holdall.ir.weights import OpenFile, Weight, Weights
 
 if TYPE_CHECKING:
@@ -101,7 +101,8 @@ class TransformersWriter:
 
 
 def _type_of(weight: Weight) -> str:
-    return weight.encoding if isinstance(weight, EncodedWeight) else _WIDE
+    """The type that holds a weight exactly, which for blocks is float32."""
+    return weight.encoding if isinstance(weight, EncodedWeight) and weight.encoding in ENCODINGS else _WIDE
 
 
 def _stored_as(weight: Weight, kind: str) -> Weight:

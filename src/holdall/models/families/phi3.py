@@ -2,6 +2,7 @@
 
 from holdall import ops
 from holdall.models.attention import heads_of
+from holdall.models.config import Config
 from holdall.models.decoder import DEFAULTS, HEADS, Decoder
 from holdall.models.family import Family
 from holdall.models.net import Net
@@ -10,11 +11,13 @@ from holdall.ops.tensor import Tensor
 
 
 class Phi3(Decoder):
-    def rotations(self) -> list[Rotation | None]:
+    def rotary_settings(self) -> Config:
         rope = rope_settings(self.config)
-        if rope.get("rope_type") in ("su", "yarn"):  # The first files called longrope so.
-            rope = rope_settings(self.config, {**rope.given, "rope_type": "longrope"})
-        return [Rotation(rope, self.features, self.text.positions, may_be_partial=True)] * self.depth
+        is_old = rope.get("rope_type") in ("su", "yarn")  # The first files called longrope so.
+        return rope_settings(self.config, {**rope.given, "rope_type": "longrope"}) if is_old else rope
+
+    def rotations(self) -> list[Rotation | None]:
+        return [Rotation(self.rotary_settings(), self.features, self.text.positions, may_be_partial=True)] * self.depth
 
     def windows(self) -> list[int | None]:
         return [self.config.optional_count("sliding_window")] * self.depth

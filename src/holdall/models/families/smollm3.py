@@ -6,17 +6,17 @@ from holdall.models.rope import Rotation
 
 
 class SmolLM3(Decoder):
-    def _rotates(self) -> list[int]:
+    def rotates(self) -> list[int]:
         interval = self.config.count("no_rope_layer_interval")
         usual = [int((index + 1) % interval != 0) for index in range(self.depth)]
         return self.config.each_layer("no_rope_layers", (0, 1), usual)  # Despite its name, 1 stands for rotation.
 
     def rotations(self) -> list[Rotation | None]:
-        return [each if rotates else None for each, rotates in zip(super().rotations(), self._rotates(), strict=True)]
+        return [each if rotates else None for each, rotates in zip(super().rotations(), self.rotates(), strict=True)]
 
     def windows(self) -> list[int | None]:
         slides = self.config.flag("use_sliding_window") and self.config.get("sliding_window") is not None
-        return self.typed_windows([slides and not rotates for rotates in self._rotates()])
+        return self.typed_windows([slides and not rotates for rotates in self.rotates()])
 
 
 _OWN = {
