@@ -1,8 +1,10 @@
 """A weight in a block encoding is read where it lies, with the same bits at every budget and for a token alone."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from block_weights import decoded, random_blocks, rounded
 
@@ -13,6 +15,7 @@ from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, OpenFile
 
 WORDS, WIDTH, HIDDEN = 1500, 256, 2048
+STORED = Path(__file__).parents[1] / "formats" / "format-2-blocks.hold"  # Of `small_model`.
 
 
 def twins(model, encoding, folder):
@@ -93,6 +96,31 @@ def test_a_product_by_some_rows_and_blocks_rounds_its_activations(tmp_path):
     quantized, plain = twins(ha.capture(lambda x: {"y": x.T @ w[::-3, 32:].T}, x), "q4_1", tmp_path)
     expected = rounded(x.T) @ plain.weights["w"][::-3, 32:].T
     np.testing.assert_allclose(ha.compile(quantized)({"x": x})["y"], expected, atol=1e-5)
+
+
+def small_model(folder):
+    table, weight = variables(table=(4, 256), weight=(3, 256))
+    model = ha.capture(lambda rows: {"y": ha.linear(ha.take(table, rows, 0), weight)}, np.arange(2))
+    return twins(model, "q4_k", folder)
+
+
+def test_a_hold_file_keeps_the_blocks_and_onnx_their_numbers(tmp_path):
+    (quantized, plain), feed = small_model(tmp_path), {"rows": np.array([3, 1])}
+    for name in ("model.hold", "model.onnx"):
+        quantized.save(tmp_path / name)
+    for path in (tmp_path / "model.hold", STORED):
+        loaded = ha.load(path)
+        assert [each.encoding for each in loaded.store.values()] == ["q4_k"] * 2
+        assert ha.compile(loaded)(feed)["y"].tobytes() == ha.compile(quantized)(feed)["y"].tobytes()
+    [result] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)
+    np.testing.assert_allclose(result, ha.compile(plain)(feed)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", [b"q5_k", b"q8_0"])
+def test_a_hold_file_with_broken_blocks_is_refused(layout, tmp_path):
+    (tmp_path / "model.hold").write_bytes(STORED.read_bytes().replace(b"q4_k", layout))
+    with pytest.raises(ha.ModelError, match="no rows of whole"):
+        ha.load(tmp_path / "model.hold")
 
 
 def trained(model, **settings):

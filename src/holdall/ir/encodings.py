@@ -6,6 +6,7 @@ import numpy as np
 
 from holdall import _native
 from holdall.ir.blocks import BLOCK_BYTES, BLOCKS, Block, decoded_blocks
+from holdall.ir.sizes import typical
 from holdall.ir.types import FLOAT32, Array, DType, ValueType
 from holdall.ir.weights import CHUNK_BYTES, Weight
 
@@ -88,7 +89,7 @@ def decoded_type(stored: ValueType, encoding: str) -> ValueType:
     if encoding not in BLOCKS:
         return stored._replace(dtype=FLOAT32)
     (*leading, row_bytes), block = stored.shape, BLOCKS[encoding]
-    assert stored.dtype == BLOCK_BYTES and row_bytes % block.nbytes == 0
+    assert stored.dtype == BLOCK_BYTES and typical(row_bytes) % block.nbytes == 0
     return ValueType(FLOAT32, (*leading, row_bytes // block.nbytes * block.weights))
 
 

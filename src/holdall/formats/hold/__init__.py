@@ -1,7 +1,7 @@
 """The .hold format: a safetensors file whose header also carries a graph. docs/hold-format.md defines it."""
 
 FORMAT_VERSION = 2
-FIRST_WITH_HALVES = 2  # A file that has none states format 1, so that an earlier Holdall may read it.
+FIRST_WITH_ENCODINGS = 2  # A file that has none states format 1, so that an earlier Holdall may read it.
 FORMAT_KEY, GRAPH_KEY, LAYOUTS_KEY, METADATA_KEY = (
     f"holdall.{name}" for name in ("format", "graph", "layouts", "metadata")
 )

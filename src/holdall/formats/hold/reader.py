@@ -16,6 +16,8 @@ from holdall.formats.hold.vocabulary import VOCABULARY_VERSION
 from holdall.formats.source import Loaded, Source
 from holdall.io import safetensors
 from holdall.ir import sizes
+from holdall.ir.blocks import BLOCK_BYTES, BLOCKS
+from holdall.ir.encodings import EncodedWeight
 from holdall.ir.graph import Graph
 from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.sizes import Shape
@@ -105,12 +107,17 @@ class HoldModel:
             raise self._error(f"has {what} {version}, and this Holdall reads up to {newest}; upgrade Holdall")
 
     def _tensor(self, key: str, entry: safetensors.Entry, layout: Any) -> Weight:
-        if layout != hold.PLAIN_LAYOUT and layout not in hold.PANEL_LAYOUTS:
+        if layout not in (hold.PLAIN_LAYOUT, *hold.PANEL_LAYOUTS, *BLOCKS):
             raise self._error(f"stores {key!r} in the layout {layout!r}, which is unknown here; upgrade Holdall")
-        is_half = entry.code in safetensors.ENCODINGS and self._format >= hold.FIRST_WITH_HALVES
+        is_half = entry.code in safetensors.ENCODINGS and self._format >= hold.FIRST_WITH_ENCODINGS
         if entry.dtype is None or not (is_half or entry.dtype in DTYPES):
             raise self._error(f"stores {key!r} as {entry.code!r}, which Holdall does not support")
         value_type = checked(ValueType(entry.dtype, entry.shape))
+        if layout in BLOCKS:
+            has_rows = entry.dtype == BLOCK_BYTES and len(entry.shape) > 0 and value_type.nbytes != 0
+            if not has_rows or entry.shape[-1] % BLOCKS[layout].nbytes:
+                raise ValueError(f"{key!r} is {value_type}, which is no rows of whole {layout!r} blocks")
+            return EncodedWeight(safetensors.weight_at(self.file, entry), layout)
         if layout != hold.PLAIN_LAYOUT:
             if (panels := Panels.stored_as(value_type, bool(hold.PANEL_LAYOUTS.index(layout)))) is None:
                 raise ValueError(f"{key!r} is {value_type}, which no tensor in the layout {layout!r} can be")

@@ -18,6 +18,8 @@ from holdall.formats.hold.vocabulary import CONSTANT, oldest_vocabulary
 from holdall.io import safetensors
 from holdall.io.atomic import atomic_write, require_room
 from holdall.io.payloads import Payload
+from holdall.ir.blocks import BLOCKS
+from holdall.ir.encodings import EncodedWeight
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.panels import Panels
 from holdall.ir.sizes import is_measured, typical
@@ -62,10 +64,10 @@ def hold_writer(
     # The format allows no padding, so the sizes that keep the next tensor best aligned go first.
     tensors = dict(sorted(describer.tensors.items(), key=lambda pair: -_alignment(pair[1].nbytes)))
     panels = describer.panels()
-    layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()}
+    layouts = {key: hold.PANEL_LAYOUTS[each.transposed] for key, each in panels.items()} | describer.blocks
     has_halves = any(safetensors.CODES[each.type.dtype] in safetensors.ENCODINGS for each in tensors.values())
     notes = {
-        hold.FORMAT_KEY: _json(hold.FIRST_WITH_HALVES if has_halves else 1),
+        hold.FORMAT_KEY: _json(hold.FIRST_WITH_ENCODINGS if has_halves or describer.blocks else 1),
         **described,
         hold.LAYOUTS_KEY: _json(dict.fromkeys(tensors, hold.PLAIN_LAYOUT) | layouts),
         hold.METADATA_KEY: _json(dict(metadata)),
@@ -82,6 +84,7 @@ class _Describer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Weight] = {}
+        self.blocks: dict[str, str] = {}  # The encoding of each tensor that holds blocks.
         self._weight_keys: dict[str, str] = {}
         self._readings: defaultdict[str, set[bool | None]] = defaultdict(set)
         self._unique = GraphBuilder().unique
@@ -89,6 +92,8 @@ class _Describer:
 
     def _tensor(self, name: str, weight: Weight) -> str:
         key = self._unique(name)
+        if isinstance(weight, EncodedWeight) and weight.encoding in BLOCKS:
+            self.blocks[key], weight = weight.encoding, weight.stored
         self.tensors[key] = safetensors.as_stored(weight)
         return key
 
