@@ -60,6 +60,7 @@ def of_pieces(has_prefix=True, is_complete=True):
     pieces = sorted(trained.get_vocab(), key=trained.token_to_id)
     merges = [(x[:cut], x[cut:]) for x in pieces for cut in range(1, len(x)) if {x[:cut], x[cut:]} <= {*pieces}]
     merges = merges if is_complete else merges[:-1]
+    pieces += ["\x01S", "\u5301"]  # Python gives these two one hash.
     texts = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     model = tokenizers.models.BPE({x: n for n, x in enumerate(texts)}, merges, unk_token="<unk>", byte_fallback=True)
     backend, spaces = tokenizers.Tokenizer(model), normalizers.Replace(" ", "▁")

@@ -43,7 +43,7 @@ class _Tokens:
         self.hashes = array("q", [0]) * rows
 
     def __setitem__(self, number: int, text: str) -> None:
-        self._starts[number], self.hashes[number] = len(self._raw), hash(text)
+        self._starts[number], self.hashes[number] = len(self._raw), _hash(text)
         self._raw += text_bytes(text)
         self._ends[number] = len(self._raw)
 
@@ -54,7 +54,7 @@ class _Tokens:
         return bool(self._ends[number])
 
     def number_of(self, text: str | None) -> int | None:
-        return self.hashes.index(hash(text)) if text and hash(text) in self.hashes else None
+        return self.hashes.index(_hash(text)) if text and _hash(text) in self.hashes else None
 
     def value(self) -> Content:
         start = list_start(Kind.STRING, len(self._starts))
@@ -262,7 +262,7 @@ class ExportedTokenizer:
         cuts, rank, merges = np.zeros(self._rows, np.int64), 0, self._merges()
 
         def numbers_of(texts: list[str]) -> Array:
-            wanted = np.fromiter(map(hash, texts), np.int64, len(texts))
+            wanted = np.fromiter(map(_hash, texts), np.int64, len(texts))
             places = np.searchsorted(hashes, wanted) % self._rows
             return np.where(hashes[places] == wanted, order[places], -1)
 
@@ -319,6 +319,10 @@ class ExportedTokenizer:
         ids = {"bos": [*before, *self._numbers("bos"), *ends], "eos": ends, "eot": others, "eom": others[1:]}
         roles = {f"{role}_token_id": x[0] for role, x in (ids | {"padding": self._numbers("pad")}).items() if x}
         return roles | {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+
+
+def _hash(text: str) -> int:
+    return hash(text.encode())  # That of a str goes by its bytes in memory, so "CS" and U+5343 have the same.
 
 
 def _pair(merge: str | list[str]) -> list[str]:
