@@ -41,6 +41,7 @@ def bases(tmp_path_factory):
     for family, head in (("llama", None), ("bert", "ForMaskedLM")):
         saved(folder / family, family, head, dtype=torch.bfloat16, vocab_size=256, dropout=True)
         tokenizer.save_pretrained(folder / family)
+    (folder / "llama/tokenizer.model").write_bytes(b"\xff For other programs.")
     return folder
 
 
@@ -100,7 +101,8 @@ def test_what_rounding_would_lose_is_written_in_float32(command, flags):
     assert ("is in float32, since rounding" in slight.err, "float32" in large.err) == (True, False)
     assert transformers.AutoModelForCausalLM.from_pretrained("1e-5").dtype == torch.float32
     assert transformers.AutoTokenizer.from_pretrained("5e-2").chat_template == small_data.TEMPLATE
-    assert contents("5e-2")["generation_config.json"] == contents("llama")["generation_config.json"]
+    for name in ("generation_config.json", "tokenizer.model"):
+        assert contents("5e-2")[name] == contents("llama")[name]
     assert_transformers_agrees("1e-5")
 
 

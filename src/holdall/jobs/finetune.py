@@ -218,7 +218,7 @@ class _Run:
         with ExitStack() as stack:
             training = recipe.training_for(batches.examples, model, self.resources, steps=steps, rewriter=rewriter)
             stack.callback(training.close)
-            outputs.require_format(self._result(training))
+            outputs.require_format(self._to_save(training.stand_in, training))
             for each in filter(None, (batches, held_out)):
                 require_in_range(training.model, each, steps if each is batches else each.per_epoch)
             source = name if isinstance(name, str) else None
@@ -245,8 +245,8 @@ class _Run:
                 if not self.names.writes_no_weights:
                     return Stopped(signal_number)
                 say(f"stopped after step {loop.done}; the KeyboardInterrupt's `model` keeps the work")
-                return Stopped(signal_number, self._result(training) if loop.done else model)
-            tuned = self._result(training)
+                return Stopped(signal_number, self._to_save(training.tuned, training) if loop.done else model)
+            tuned = self._to_save(training.tuned, training)
             training.close()
             with loop.finishing():
                 outputs.save(tuned)  # In the room that the arena has left.
@@ -256,10 +256,10 @@ class _Run:
         figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
         return Finetuned(tuned, figures["losses"], loop.evaluations, figures)
 
-    def _result(self, training: Training) -> Model:
+    def _to_save(self, tuned: Model, training: Training) -> Model:
         if self.names.merge and not training.task.adapters:
             raise InputError("--merge is for adapters; add --lora with their rank, or leave it out")
-        return to_be_merged(training.tuned, True) if self.names.merge else training.tuned
+        return to_be_merged(tuned, True) if self.names.merge else tuned
 
     def _batches(self, model: Model, follows_data: bool) -> tuple[Batches, Batches | None]:
         """This rank's share of the batches to train on, and of those to evaluate on."""

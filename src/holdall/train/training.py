@@ -19,7 +19,7 @@ from holdall.io.payloads import elements
 from holdall.ir.encodings import encoded
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
-from holdall.ir.weights import Weights
+from holdall.ir.weights import Weights, ZeroWeight
 from holdall.optim import Optimizer
 from holdall.optim.schedule import Schedule
 from holdall.rewrite.passes import optimized
@@ -87,6 +87,12 @@ class Training:
         adapted = self.task.adapters.of if self.task.adapters else ()
         before = {name: each for name, each in self.task.model.store.items() if name in changing or name in adapted}
         return trained_from(self.task.tuned(self.weights, self.objective.name), before)
+
+    @property
+    def stand_in(self) -> Model:
+        """A model like `tuned`, with zeros for all that trains. Unlike that, holding it makes no step copy a weight."""
+        store = self.model.store
+        return self.task.tuned({**store, **{x: ZeroWeight(store[x].type) for x in self.trained}}, self.objective.name)
 
     @property
     def graph(self) -> Graph:

@@ -48,6 +48,7 @@ class ModelWriter:
         self.check(path)
         pieces = wire.with_payloads(self.model, self.attached)
         if wire.total_bytes(pieces) > EMBEDDED_LIMIT:
+            del pieces  # They hold a copy of the metadata, in which a tokenizer may take tens of megabytes.
             self._write_apart(path)
         else:
             with atomic_write(path) as file:

@@ -27,6 +27,8 @@ ENCODER_CONFIG, PIPELINE_CONFIG = "sentence_bert_config.json", "config_sentence_
 _TOKENIZER_FORMS = ((TOKENIZER,), (WORD_LIST,), (VOCABULARY, MERGES))  # The best first.
 TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, ADDED_TOKENS, TOOL_TEMPLATE)
 TOKENIZER_NAMES = (TOKENIZER, WORD_LIST, VOCABULARY, MERGES, *TOKENIZER_SETTINGS)
+SENTENCEPIECE = "tokenizer.model"  # Holdall never reads it, but passes it on to the programs that need it.
+_OTHER_FORMS = (WORD_LIST, VOCABULARY, MERGES, SENTENCEPIECE)
 _PIPELINE_NAMES = (MODULES, ENCODER_CONFIG, PIPELINE_CONFIG)
 NAMES = (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR, *TOKENIZER_NAMES, *_PIPELINE_NAMES)
 _MODULE_FILE = r"[0-9]+_(?:(?:Pooling|Dense|Normalize)/config\.json|Dense/model\.safetensors)"
@@ -37,7 +39,7 @@ _MOST_CONFIG_BYTES = 8 << 20
 
 def is_companion(path: str) -> bool:
     """Whether the file at this path, from a model's folder, says something about the model."""
-    return path in NAMES or is_of_pipeline(path)
+    return path in (*NAMES, SENTENCEPIECE) or is_of_pipeline(path)
 
 
 def is_of_pipeline(path: str) -> bool:
@@ -62,6 +64,12 @@ def tokenizer_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
     present = {name: Path(folder, name).absolute() for name in TOKENIZER_NAMES if os.path.isfile(Path(folder, name))}
     form = next((each for each in _TOKENIZER_FORMS if set(each) <= set(present)), ())
     return {name: present[name] for name in (*form, *TOKENIZER_SETTINGS) if form and name in present}
+
+
+def other_tokenizer_forms(files: Metadata) -> dict[str, Path]:
+    """The further forms of a model's tokenizer that lie beside its tokenizer.json, which is the one that is read."""
+    beside = (path.with_name(name) for path in files.paths if path.name == TOKENIZER for name in _OTHER_FORMS)
+    return {path.name: path for path in beside if path.is_file()}
 
 
 def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) -> Metadata:

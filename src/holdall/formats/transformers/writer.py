@@ -12,7 +12,7 @@ import numpy as np
 
 from holdall.formats.merging import Merged
 from holdall.formats.metadata import TUNING_KEY, Metadata
-from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHTS, is_companion
+from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHTS, is_companion, other_tokenizer_forms
 from holdall.formats.transformers.rounding import MOST_LOST, lost_share
 from holdall.io import safetensors
 from holdall.io.folders import FILES_KEY, Content, FolderWriter
@@ -136,7 +136,9 @@ def json_file(settings: Mapping[str, Any]) -> Content:
 
 
 def companion_files(metadata: Metadata, names: Iterable[str]) -> dict[str, Content]:
-    return {name: Content(metadata.file_size(name), partial(metadata.file_chunks, name)) for name in names}
+    """These small files of a model, which has its tokenizer among them, and any further forms of that."""
+    files = metadata.changed(others := other_tokenizer_forms(metadata))
+    return {name: Content(files.file_size(name), partial(files.file_chunks, name)) for name in (*names, *others)}
 
 
 def weight_files(
