@@ -246,6 +246,7 @@ def test_an_adapter_on_the_hub_opens_its_base_at_the_revision_that_it_had(comman
 
 def test_convert_needs_no_pytorch_and_keeps_the_budget_that_it_names():
     saved("wide", "llama", dtype=torch.bfloat16, hidden_size=256, vocab_size=40_000)  # 40 MB in float32.
+    Path("wide/tokenizer.json").write_text(json.dumps("As large as Llama 3's. " * 700_000))
     code = "import sys; sys.modules['torch'] = None; from holdall.cli import main; sys.exit(main(sys.argv[1:]))"
 
     def convert(output, budget):

@@ -117,7 +117,10 @@ def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]]) -> lis
             return [b"".join(piece for piece in pieces if isinstance(piece, bytes))]
         return pieces
 
-    return message("model", 0, size, 0)
+    try:
+        return message("model", 0, size, 0)
+    finally:
+        del message  # It refers to itself, and would keep the bytes that it read until garbage is next collected.
 
 
 def _clear_numbers(tensor: pb.TensorProto) -> None:
