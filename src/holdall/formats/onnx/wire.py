@@ -97,30 +97,28 @@ def _framed(number: int, pieces: list[Piece]) -> list[Piece]:
     return [_varint(number << 3 | _DELIMITED) + _varint(total_bytes(pieces)), *pieces]
 
 
-def _edited(read: Read, size: int, edit: Callable[[_Field], list[Piece]]) -> list[Piece]:
-    """A model's bytes without its nodes' notes, and with each tensor replaced by what `edit` makes of it."""
+def _edited(
+    read: Read, end: int, edit: Callable[[_Field], list[Piece]], kind: str = "model", start: int = 0, depth: int = 0
+) -> list[Piece]:
+    """A message's bytes without its nodes' notes, and with each tensor replaced by what `edit` makes of it.
 
-    def message(kind: str, start: int, end: int, depth: int) -> list[Piece]:
-        if depth > MAX_GRAPH_DEPTH:
-            raise OverLimit(f"has graphs nested more than {MAX_GRAPH_DEPTH} deep, which is the limit")
-        pieces: list[Piece] = []
-        for field in _fields(read, start, end):
-            child = _CHILDREN[kind].get(field.number) if field.delimited else None
-            if child == "tensor":
-                pieces += _framed(field.number, edit(field))
-            elif child:
-                nested = kind == "attribute"
-                pieces += _framed(field.number, message(child, field.payload, field.end, depth + nested))
-            elif kind != "node" or field.number not in _NODE_NOTES:
-                pieces.append(read(field.start, field.end - field.start))
-        if all(isinstance(piece, bytes) for piece in pieces):
-            return [b"".join(piece for piece in pieces if isinstance(piece, bytes))]
-        return pieces
-
-    try:
-        return message("model", 0, size, 0)
-    finally:
-        del message  # It refers to itself, and would keep the bytes that it read until garbage is next collected.
+    It has no inner function that calls itself, since that cycle would keep all the bytes until garbage is collected.
+    """
+    if depth > MAX_GRAPH_DEPTH:
+        raise OverLimit(f"has graphs nested more than {MAX_GRAPH_DEPTH} deep, which is the limit")
+    pieces: list[Piece] = []
+    for field in _fields(read, start, end):
+        child = _CHILDREN[kind].get(field.number) if field.delimited else None
+        if child == "tensor":
+            pieces += _framed(field.number, edit(field))
+        elif child:
+            inner = _edited(read, field.end, edit, child, field.payload, depth + (kind == "attribute"))
+            pieces += _framed(field.number, inner)
+        elif kind != "node" or field.number not in _NODE_NOTES:
+            pieces.append(read(field.start, field.end - field.start))
+    if all(isinstance(piece, bytes) for piece in pieces):
+        return [b"".join(piece for piece in pieces if isinstance(piece, bytes))]
+    return pieces
 
 
 def _clear_numbers(tensor: pb.TensorProto) -> None:
