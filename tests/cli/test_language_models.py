@@ -1,13 +1,14 @@
 """Checkpoints and ranks for a model that comes as a Transformers folder."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import small_data
 import torch
 from loopback import MPIEXEC
-from small_families import saved
+from small_families import change_config, saved
 
 from holdall.train import checkpoints
 
@@ -67,3 +68,15 @@ def test_two_ranks_train_as_one_process_does_and_resume_to_the_bit(command, proc
         first, _ = trained(process, flags, "parts", 2, ranks=2)
         rest, resumed = trained(process, flags, "parts", 4, ranks=2)
         assert (first + rest, resumed) == (losses, state)
+
+
+@pytest.mark.parametrize(
+    ("repeats", "flags", "size"), [(1, "", 8), (25, "", 3), (90, "", 1), (25, " --max-length 16", 8)]
+)
+def test_by_default_long_chats_come_in_smaller_batches(command, llama, repeats, flags, size):
+    shutil.copytree(llama, "long")
+    change_config(Path("long"), max_position_embeddings=8192)
+    texts = [small_data.PROSE * repeats, *"abcdefghi"]
+    small_data.write_lines("chats.jsonl", [{"messages": [{"role": "user", "content": text}]} for text in texts])
+    outcome = command(f"train long --data chats.jsonl --lora 1 --steps 1 --no-shuffle{flags}")
+    assert (outcome.status, f"batch size {size}," in outcome.err, "are cut" in outcome.err) == (0, True, bool(flags))

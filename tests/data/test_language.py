@@ -137,7 +137,7 @@ def test_by_default_only_the_models_limit_cuts_a_chat(continued, oracle, limit):
     path = Path("language_model/tokenizer_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"model_max_length": limit}))
     chats = chats_of([*range(1, 12), 40])
-    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]))
+    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]), batch_size=1)
     expected = [oracle.apply_chat_template(chat, return_dict=False)[:limit] for chat in chats]
     assert labels_of(examples) == expected
     assert any("1 of 12 texts have over 1000 tokens" in note for note in examples.notes) == (limit == 1000)

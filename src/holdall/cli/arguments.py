@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 from holdall.base.errors import InputError
 from holdall.base.units import parse_size
+from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.jobs.recipe import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER, OPTIMIZERS
-from holdall.jobs.settings import DEFAULT_BATCH_SIZE, NEW_TOKENS
+from holdall.jobs.settings import NEW_TOKENS
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.head import POOLS
 from holdall.train.losses import NAMED_LOSSES
@@ -202,7 +203,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=float, metavar="X", help="the learning rate (default: 5e-5)")
     add("--warmup", type=_warmup, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
     add("--schedule", choices=SCHEDULES, default="constant", help="how it then falls to 0 (default: constant)")
-    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
+    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}, or fewer for long chats")
     length = parser.add_mutually_exclusive_group().add_argument
     length("--steps", type=_count, metavar="N", help="goes round the data as often as it takes")
     length("--epochs", type=_count, metavar="N", help=f"default: {DEFAULT_EPOCHS}")
@@ -231,7 +232,7 @@ def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help="examples with their labels, as for train")
     add("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
-    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}")
+    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}, or fewer for long chats")
     _add_text_flags(parser)
 
 

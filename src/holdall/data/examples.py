@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from holdall.data.labels import Labels
 
 BatchType: TypeAlias = dict[str, TensorType]
+DEFAULT_BATCH_SIZE = 8
 
 
 class Origin(NamedTuple):
@@ -47,6 +48,8 @@ class Examples(ABC):
     row_bytes = 0
     # Whether they are run one at a time, each at its own length, of which `types` gives only the longest.
     is_unpadded = False
+    # How many make a batch, unless the user says.
+    usual_batch_size = DEFAULT_BATCH_SIZE
     # What the user should be told about how the data was understood.
     notes: Sequence[str] = ()
 
@@ -92,7 +95,7 @@ class _Part(Examples):
     def __init__(self, whole: Examples, places: range) -> None:
         self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
         self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
-        self.row_bytes = whole.row_bytes
+        self.row_bytes, self.usual_batch_size = whole.row_bytes, whole.usual_batch_size
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
 

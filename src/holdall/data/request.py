@@ -25,7 +25,7 @@ class Request:
     like: Examples | None = None  # Other examples, whose classes these must have.
     keeps_head: bool = False  # The model is evaluated as it is, so the labels must be ones that it has.
     most_examples: int | None = None  # How many will be read, if that is known beforehand.
-    batch_size: int = 1  # Over all ranks.
+    batch_size: int | None = None  # Over all ranks.
     follows_data: bool = True  # Without `max_length`, chats are cut only at the model's limit, and not at 512.
     encoding: str | None = None
     header: bool = True

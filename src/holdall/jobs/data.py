@@ -28,7 +28,7 @@ from holdall.io.spool import Spool
 from holdall.ir.encodings import moved_to, stored_form
 from holdall.ir.types import TensorType, show_types
 from holdall.ir.weights import FileWeight
-from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Reading, Resources
+from holdall.jobs.settings import ModelName, Reading, Resources
 from holdall.models.names import MASK, SEGMENTS
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
@@ -183,7 +183,7 @@ def request_for(reading: Reading, name: str, model: Model, *, is_training: bool 
         text_columns=reading.text_columns,
         label_column=None if reading.label_column is None else str(reading.label_column),
         max_length=reading.max_length,
-        batch_size=reading.batch_size or DEFAULT_BATCH_SIZE,
+        batch_size=reading.batch_size,
         encoding=reading.encoding,
         header=reading.header,
         skip_bad_rows=reading.skip_bad_rows,
@@ -216,7 +216,7 @@ def batches_of(examples: Examples, model: Model, size: int | None, seed: int | N
         return Batches(examples, 1, seed)
     fixed = next((x.shape[0] for x in model.inputs.values() if x.shape and isinstance(x.shape[0], int)), None)
     if fixed is None:
-        return Batches(examples, min(size or DEFAULT_BATCH_SIZE, examples.count), seed)
+        return Batches(examples, min(size or examples.usual_batch_size, examples.count), seed)
     batches = Batches(examples, fixed * ranks, seed, is_fixed=True)
     if not fixed or size not in (None, batches.size) or not batches.used:
         raise InputError(

@@ -13,6 +13,7 @@ from typing import Any
 from holdall.api.model import Model, to_be_merged
 from holdall.base.errors import InputError, ModelError
 from holdall.data.batches import Batches
+from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.description.decoder import without_cache
 from holdall.formats.locations import at_revision
 from holdall.jobs.data import Data, Dataset, batches_of, open_model, paths_among
@@ -22,7 +23,7 @@ from holdall.jobs.progress import Progress
 from holdall.jobs.ranges import require_in_range
 from holdall.jobs.recipe import DEFAULT_EPOCHS, Recipe
 from holdall.jobs.sessions import reserve_disk
-from holdall.jobs.settings import DEFAULT_BATCH_SIZE, ModelName, Path, Reading, Resources, job
+from holdall.jobs.settings import ModelName, Path, Reading, Resources, job
 from holdall.jobs.train_files import FileNames, Outputs
 from holdall.jobs.train_memory import fit_training
 from holdall.jobs.train_summary import introduction

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from holdall.api.model import Model, compile_session
 from holdall.base.errors import InputError
 from holdall.data.arrays import implied_loss
+from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.description.decoder import without_cache
 from holdall.description.signature import LABELS
 from holdall.ir.sizes import Dim
@@ -15,7 +16,7 @@ from holdall.ir.types import INT64, TensorType, show_types
 from holdall.jobs.data import Data, Dataset, as_fed, batches_of, refuse_for_one_batch, types_of
 from holdall.jobs.memory import Fit, fit_budget
 from holdall.jobs.recipe import Recipe
-from holdall.jobs.settings import DEFAULT_BATCH_SIZE, Reading, Resources
+from holdall.jobs.settings import Reading, Resources
 from holdall.models.names import MASK
 from holdall.runtime.feeds import Shapes
 from holdall.train.training import Training

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 Path: TypeAlias = str | os.PathLike[str]
 ModelName: TypeAlias = Path | Model
-DEFAULT_BATCH_SIZE, NEW_TOKENS = 8, 128
+NEW_TOKENS = 128
 _SWITCHES = ("header", "shuffle", "spill", "checkpoint")  # Their flags begin with --no-.
 
 

@@ -8,15 +8,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from holdall.base.errors import InputError
-from holdall.data.examples import digest
+from holdall.data.examples import DEFAULT_BATCH_SIZE, digest
 from holdall.data.request import Request
 from holdall.data.tables.column_names import key_of
 from holdall.data.tables.table import JsonLines
 from holdall.data.text.lengths import cheapest_lengths
 from holdall.data.text.templates import ChatTemplates
 from holdall.data.text.texts import COUNTED_BYTES, TextExamples
-from holdall.data.text.tokens import TokenInputs
+from holdall.data.text.tokens import DEFAULT_LENGTH, TokenInputs
 from holdall.system.limits import count_children
+
+# Longer chats come in smaller batches, so that a step's time and spill file stay as for any other text.
+_USUAL_BATCH_TOKENS = DEFAULT_BATCH_SIZE * DEFAULT_LENGTH
 
 
 class ChatExamples(TextExamples):
@@ -33,7 +36,10 @@ class ChatExamples(TextExamples):
     def _chosen_lengths(self, request: Request) -> list[int]:
         if not self._follows_data or self._tokens is None:
             return super()._chosen_lengths(request)
-        return cheapest_lengths(self._tokens.lengths, request.batch_size, self.inputs.max_length)
+        fitting = _USUAL_BATCH_TOKENS // max(*self._tokens.lengths, 1)
+        self.usual_batch_size = min(max(fitting, 1), DEFAULT_BATCH_SIZE)
+        size = request.batch_size or self.usual_batch_size
+        return cheapest_lengths(self._tokens.lengths, size, self.inputs.max_length)
 
     def _is_tokenized_at_once(self, request: Request) -> bool:
         """Chats are long, so counting those that are cut would take as long."""
