@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "bindings.h"
+#include "kernels/kernels.h"
 #include "kernels/map_ops.h"
 #include "runtime/isa.h"
 #include "runtime/team.h"
@@ -111,6 +112,7 @@ void bind_kernels(nb::module_& module) {
   module.attr("MAX_MAP_OPERANDS") = kMaxMapOperands;
   module.attr("MAX_MAP_INSTRUCTIONS") = kMaxMapInstructions;
   module.attr("SUM_BLOCK") = kSumBlock;
+  module.attr("PAGE_KEYS") = kPageKeys;
 
   nb::enum_<FaultKind>(module, "Fault")
       .value("INDEX_OUT_OF_RANGE", FaultKind::index_out_of_range)

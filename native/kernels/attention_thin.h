@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/attention_head.h"
+#include "kernels/cache_pages.h"
 #include "kernels/transpose.h"
 
 namespace holdall::HOLDALL_ISA {
@@ -42,37 +43,63 @@ void score_unpacked(Rows<float> scores, Rows<float> queries, Matrix<float> k, in
   ahead = first, also = second;
 }
 
-// Mixes `Vectors` vectors of columns. Only a single one may be cut short by `columns`.
-template <int Height, int Vectors>
-HOLDALL_INLINE void mix_columns(Rows<float> mixed, Rows<float> weights, Matrix<float> v, Range keys, int64_t columns) {
-  Vec<float> sums[Height][Vectors] = {};
-  for (int64_t key = keys.begin; key < keys.end(); ++key) {
+// A right factor with dense rows, of float or of the bits of float16.
+template <class Stored>
+struct Unpacked {
+  Matrix<Stored> matrix;
+  int64_t terms, columns;
+  bool resumes = false;          // The chains go on from what the result holds.
+  const Stored* next = nullptr;  // One of the same form, to be fetched meanwhile.
+};
+
+template <class Stored>
+Unpacked(Matrix<Stored>, int64_t, int64_t) -> Unpacked<Stored>;
+
+// Computes `Vectors` vectors of columns. Only a single one may be cut short by the last column.
+template <int Height, int Vectors, class Stored>
+HOLDALL_INLINE void multiply_columns(Rows<float> result, Rows<float> left, Unpacked<Stored> right, int64_t column) {
+  constexpr int lanes = kLanes<float>;
+  const Span ahead = right.next ? reinterpret_cast<Span>(right.next) - reinterpret_cast<Span>(right.matrix.data) : 0;
+  Vec<float> sums[Height][Vectors];
+  HOLDALL_UNROLL
+  for (int row = 0; row < Height; ++row) {
     HOLDALL_UNROLL
     for (int part = 0; part < Vectors; ++part) {
-      const float* from = v.data + key * v.row_stride + part * kLanes<float>;
-      const Vec<float> factors = Vectors > 1 ? load(from) : load_up_to(from, columns);
+      sums[row][part] = right.resumes ? load(result[row] + column + part * lanes) : Vec<float>{};
+    }
+  }
+  for (int64_t term = 0; term < right.terms; ++term) {
+    const Stored* from = right.matrix.data + term * right.matrix.row_stride + column;
+    prefetch<Vectors * lanes * sizeof(Stored)>(reinterpret_cast<Span>(from) + ahead);
+    HOLDALL_UNROLL
+    for (int part = 0; part < Vectors; ++part) {
+      const Vec<float> factors = load_kept(from + part * lanes, Vectors > 1 ? lanes : right.columns - column);
       HOLDALL_UNROLL
-      for (int row = 0; row < Height; ++row) sums[row][part] = fma(splat(weights[row][key]), factors, sums[row][part]);
+      for (int row = 0; row < Height; ++row) sums[row][part] = fma(splat(left[row][term]), factors, sums[row][part]);
     }
   }
   HOLDALL_UNROLL
   for (int row = 0; row < Height; ++row) {
     HOLDALL_UNROLL
-    for (int part = 0; part < Vectors; ++part) store(mixed[row] + part * kLanes<float>, sums[row][part]);
+    for (int part = 0; part < Vectors; ++part) store(result[row] + column + part * lanes, sums[row][part]);
   }
 }
 
-// mixed = weights[:, keys] x v[keys]
-template <int Height>
-void mix_unpacked(Rows<float> mixed, Rows<float> weights, Matrix<float> v, Range keys, int64_t width) {
-  constexpr int vectors = Height <= 2 ? 4 : 2, step = vectors * kLanes<float>;
-  int64_t column = 0;
-  for (; column + step <= width; column += step) {
-    mix_columns<Height, vectors>(mixed.from(0, column), weights, v.from(0, column), keys, step);
-  }
-  for (; column < width; column += kLanes<float>) {
-    mix_columns<Height, 1>(mixed.from(0, column), weights, v.from(0, column), keys, width - column);
-  }
+// result = left x right
+template <class Stored>
+void multiply_unpacked(Rows<float> result, int64_t rows, Rows<float> left, const Unpacked<Stored>& right) {
+  for_each_band(rows, [&](int64_t top, auto height) {
+    int64_t column = 0;
+    const auto cover = [&]<int Vectors>() __attribute__((always_inline)) {
+      for (; column + (Vectors > 1 ? Vectors * kLanes<float> : 1) <= right.columns; column += Vectors * kLanes<float>) {
+        multiply_columns<decltype(height)::value, Vectors>(result.from(top, 0), left.from(top, 0), right, column);
+      }
+    };
+    if constexpr (height == 1) cover.template operator()<8>();
+    if constexpr (height <= 3) cover.template operator()<4>();
+    cover.template operator()<2>();
+    cover.template operator()<1>();
+  });
 }
 
 }  // namespace holdall::HOLDALL_ISA

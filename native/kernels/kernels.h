@@ -35,7 +35,15 @@
   X(recur_grad)            \
   X(rotate)                \
   X(attention)             \
+  X(cached_attention)      \
+  X(cache_store)           \
   X(attention_grad)
+
+namespace holdall {
+
+constexpr int64_t kPageKeys = 32;  // The positions in a page of the key-value cache.
+
+}  // namespace holdall
 
 #ifdef HOLDALL_ISA
 namespace holdall::HOLDALL_ISA {

@@ -97,7 +97,10 @@ int64_t span_of(const Operand& operand, int64_t offset, int64_t axis) {
 
 class Verifier {
  public:
-  explicit Verifier(const Program& program) : program_(program), has_run_(program.calls.size()) {}
+  explicit Verifier(const Program& program)
+      : program_(program), has_run_(program.calls.size()), is_moved_(program.spaces.size()) {
+    note_moves(program.steps);
+  }
 
   void run() {
     for (const Placed& placed : program_.before) hold({range_of(placed.buffer), placed.value});
@@ -116,6 +119,18 @@ class Verifier {
     if (condition) return;
     throw PlanBug("step " + std::to_string(step_count_) + " (after call " + std::to_string(last_call_) +
                   "): " + problem);
+  }
+
+  void note_moves(const std::vector<Step>& steps) {
+    for (const Step& step : steps) {
+      std::vector<int64_t> ends = step.kind == StepKind::transfer ? step.buffers : std::vector<int64_t>{};
+      for (const Stream& stream : step.streams) {
+        if (stream.target.buffer != kNone) ends.push_back(stream.target.buffer);
+        if (stream.source.buffer != kNone) ends.push_back(stream.source.buffer);
+      }
+      for (const int64_t end : ends) is_moved_[program_.buffers[end].space] = space_of(end).writable;
+      note_moves(step.body);
+    }
   }
 
   const Space& space_of(int64_t buffer) const { return program_.spaces[program_.buffers[buffer].space]; }
@@ -318,7 +333,9 @@ class Verifier {
 
   void require_inside(int64_t buffer, size_t index) const {
     const Operand& operand = reference_.operands[index];
-    require(!space_of(buffer).is_file, "an operand lies in a file");
+    // A file's bytes are mapped for the call, out of turn with the transfers, so none that change are reached both ways.
+    require(!space_of(buffer).is_file || !is_moved_[program_.buffers[buffer].space],
+            "an operand lies in a file that transfers use");
     if (operand.count() == 0) return;
     int64_t low = reference_.meanings[index].offset, high = low;
     for (int axis = 0; axis < operand.rank; ++axis) {
@@ -436,6 +453,7 @@ class Verifier {
   int64_t finished_ = 0;
   std::vector<OpenLoop> loops_;
   std::vector<bool> has_run_;
+  std::vector<bool> is_moved_;  // For each space, whether it may change and transfers use it.
   bool committed_ = false;
   int64_t step_count_ = 0, last_call_ = kNone;
   Reference reference_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/isa.h"
+#include "runtime/windows.h"
 
 namespace holdall {
 namespace {
@@ -83,11 +84,46 @@ class Execution {
     }
     for (size_t index = 0; index < step.operand_count(); ++index) {
       Operand& operand = reference_.operands[index];
-      operand.data = addresses_[step.buffers[index]] + reference_.meanings[index].offset * item_bytes(operand.dtype);
+      if (std::byte* address = addresses_[step.buffers[index]]) {
+        operand.data = address + reference_.meanings[index].offset * item_bytes(operand.dtype);
+      } else if (operand.data == nullptr && !map(step, step.buffers[index])) {
+        return false;
+      }
     }
     kernel.run(reference_.call(first, last), team_);
+    windows_.close();
     outcome_.fault = team_.fault();
     return !team_.stopped();
+  }
+
+  // Maps the stretch of a file's buffer that the call's operands cover, and points those to it.
+  bool map(const Step& step, int64_t buffer) {
+    const auto each_operand = [&](auto visit) {
+      for (size_t index = 0; index < step.operand_count(); ++index) {
+        Operand& operand = reference_.operands[index];
+        if (step.buffers[index] != buffer || operand.count() == 0) continue;
+        visit(operand, reference_.meanings[index].offset * item_bytes(operand.dtype), index >= reference_.input_count);
+      }
+    };
+    int64_t begin = INT64_MAX, end = 0;
+    bool writes = false;
+    each_operand([&](const Operand& operand, int64_t offset, bool is_output) {
+      const int64_t item = item_bytes(operand.dtype);
+      int64_t low = offset, high = offset + item;
+      for (int axis = 0; axis < operand.rank; ++axis) {
+        (operand.strides[axis] < 0 ? low : high) += (operand.shape[axis] - 1) * operand.strides[axis] * item;
+      }
+      begin = std::min(begin, low), end = std::max(end, high), writes |= is_output;
+    });
+    if (end == 0) return true;
+    const Transfer whole = between(buffer, nullptr, writes);
+    std::byte* address = windows_.open(whole.descriptor, whole.offset + begin, end - begin, writes);
+    if (address == nullptr) {
+      outcome_.disk_error = {errno, whole.descriptor};
+      return false;
+    }
+    each_operand([&](Operand& operand, int64_t offset, bool) { operand.data = address + (offset - begin); });
+    return true;
   }
 
   Transfer between(int64_t file, std::byte* memory, bool writes) const {
@@ -179,6 +215,7 @@ class Execution {
   std::vector<int64_t> tickets_;
   std::vector<Iteration> iterations_;
   Reference reference_;
+  Windows windows_;
   size_t position_ = 0;
   const Clock::time_point began_ = is_profiled() ? Clock::now() : Clock::time_point();
 };

@@ -17,6 +17,7 @@ MAX_MAP_INSTRUCTIONS: int
 MAX_MAP_OPERANDS: int
 MAX_RANK: int
 SUM_BLOCK: int
+PAGE_KEYS: int
 
 class Fault(enum.Enum):
     INDEX_OUT_OF_RANGE = 1

@@ -243,6 +243,7 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=_count, default=NEW_TOKENS, metavar="N", help=f"default: {NEW_TOKENS}")
     add("--temperature", type=_temperature, default=0.0, metavar="X", help="default: 0, the likeliest token each time")
     add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for sampling (default: 0)")
+    add("--cache-dtype", choices=("float32", "float16"), help="default: float16 for a quantised GGUF file")
     _add_tokenizer_flag(add)
 
 

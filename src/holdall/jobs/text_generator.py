@@ -11,13 +11,13 @@ from holdall.base.uses import Use
 from holdall.data.text.chats import checked_messages
 from holdall.data.text.tokenizer import Tokenizer
 from holdall.description import describe
-from holdall.generate.decoding import open_decoder, vocabulary_size
+from holdall.generate.decoding import CACHE_DTYPES, open_decoder, vocabulary_size
 from holdall.generate.detokenizer import Detokenizer
 from holdall.generate.sampling import SAMPLING_BYTES, sampler
 from holdall.jobs.data import open_model
 from holdall.jobs.memory import Fit, Inputs, fit_budget
 from holdall.jobs.sessions import Stopwatch, reserve_disk
-from holdall.jobs.settings import NEW_TOKENS, ModelName, Path, Resources, checked_seed, job
+from holdall.jobs.settings import NEW_TOKENS, ModelName, Path, Resources, checked_seed, job, require_choice
 from holdall.optim.base import checked_count, checked_setting
 from holdall.report.terminal import say
 
@@ -65,6 +65,7 @@ class TextGenerator:
         model: A `Model`, or whatever `load` takes.
         adapter: The folder or hub name of a PEFT adapter for it.
         tokenizer: A tokenizer's file, folder or hub name, in place of the model's own.
+        cache_dtype: "float32" or "float16", for the keys and values. By default a quantised GGUF file has float16.
         budget: The most that Holdall holds for the model, its key-value cache included.
         process_budget: The most that the whole process holds, which is the command's `--budget`.
 
@@ -78,6 +79,7 @@ class TextGenerator:
         *,
         adapter: Path | None = None,
         tokenizer: Path | None = None,
+        cache_dtype: str | None = None,
         budget: int | str | None = None,
         process_budget: int | str | None = None,
         threads: int | None = None,
@@ -85,12 +87,13 @@ class TextGenerator:
         spill_dir: Path | None = None,
     ) -> None:
         self._resources = Resources.among(locals())
+        require_choice("cache_dtype", cache_dtype, CACHE_DTYPES)
         opened = open_model(model, tokenizer, self._resources, adapter)
         self._vocabulary, self._tokenizer, described = vocabulary_size(opened), Tokenizer(opened), describe(opened)
         # The last token is written but never read, so a text may be one longer than an input.
         by_graph = described.longest_input and described.longest_input + 1
         self._longest = min(filter(None, (described.declared_length, by_graph)), default=None)
-        self._decoder = open_decoder(opened, self._resources.options)
+        self._decoder = open_decoder(opened, self._resources.options, cache_dtype)
         self._current: list[int] | None = []  # The tokens of the text that may go on. None once it is closed.
 
     @job

@@ -115,7 +115,7 @@ class _AttentionBase(Primitive):
         given, written = kinds.split()
         given = (given + "r" * (2 * bool(self.spans) + bool(self.dropout))).ljust(len(inputs), "m")
         layouts = [
-            _by_sharers(layout, shared) if kind in "qrm" else layout
+            by_sharers(layout, shared) if kind in "qrm" else layout
             for layout, kind in zip((*inputs, *outputs), given + written, strict=True)
         ]
         spans = self.spans or Spans()
@@ -139,7 +139,7 @@ _LABELS: dict[str, Labels] = {
 }
 
 
-def _by_sharers(layout: Layout, shared: Dim) -> Layout:
+def by_sharers(layout: Layout, shared: Dim) -> Layout:
     """The layout with its heads as two axes: those of the keys, and the heads of queries that share each."""
     batch, heads, *sizes = layout.shape
     outer, stride, *strides = layout.strides

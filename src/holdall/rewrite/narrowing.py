@@ -14,6 +14,7 @@ from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.layout import replaced
 from holdall.ir.sizes import product, typical
 from holdall.ops.attention import Attention
+from holdall.ops.cache import CachedAttention
 from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, Softmax
 from holdall.ops.pointwise import Copy, Mapped
@@ -81,6 +82,8 @@ def _input_axes(node: Node, axis: int) -> Sequence[int | None]:
             return [None if index == 1 and axis >= batch else axis for index in range(count)]
         case Attention() if axis == _QUERIES:
             return [axis, None, None, *[axis] * (count - 3)]
+        case CachedAttention() if axis == _QUERIES:
+            return [axis, *[None] * (count - 3), axis, axis]
         case Rotate() if axis == _QUERIES:
             return [axis, *(None if x.type.shape[1] == 1 else 1 for x in node.inputs[1:])]
         case Normalize() | Softmax() if axis < len(shape) - 1:

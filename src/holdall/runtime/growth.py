@@ -10,6 +10,7 @@ from holdall import _native
 from holdall.compiler.binding import Bound
 from holdall.compiler.compiler import Compiler, Executable
 from holdall.compiler.encoding import SPILL
+from holdall.compiler.mapping import MappingCompiler
 from holdall.ir.graph import Graph
 from holdall.ir.weights import Weights
 from holdall.runtime.feeds import Shapes, bindings_of
@@ -28,7 +29,7 @@ class GrowingSession(Session):
     def __init__(
         self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph], largest: Shapes
     ) -> None:
-        super().__init__(graph, store, options, graph_for)
+        super().__init__(graph, store, options, graph_for, new_compiler=MappingCompiler)
         self.largest = largest
         self._ceiling: tuple[Executable, Bound] | None = None
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -281,7 +281,8 @@ class Session(ForkAware):
             if self._budget is not None:  # A larger arena is kept only within a peak that some plan has announced.
                 plans = (each.plan for each in self._executables.values() if isinstance(each, Executable))
                 spare_bytes = max(plan.peak_bytes for plan in plans) - executable.plan.peak_bytes
-                state.set_aside(executable.externals, spill=False)
+                if not state.is_arranged(executable.externals):
+                    state.set_aside(executable.externals, spill=False)
             return self._launch(executable, arrays, into or {}, spare_bytes)
 
     def _run_stage(
@@ -302,16 +303,13 @@ class Session(ForkAware):
         state.reserve(executable.externals, executable.temporary_spill_bytes)
         state.detach_snapshots(spill=budgeted and self._settings.spill)
         arena = self._arena.take(needed, None if spare_bytes is None else needed + spare_bytes)
-        weights = state.arrange(executable.externals, resident=budgeted)
+        arranged = state.arrange(executable.externals, resident=budgeted)
         outputs = _output_arrays(executable, into, feed, budgeted)
-        places: list[Place] = [arena, state.temporaries()]
-        for index, (slot, _) in enumerate(executable.externals):
-            if index in weights:
-                places.append(weights[index])
-            elif slot.constant is not None:
-                places.append(slot.constant)
-            else:
-                places.append((outputs if slot.home == Home.OUTPUT else feed)[slot.name])
+        own = arranged.places.copy()
+        for index in arranged.open:
+            slot = executable.externals[index].slot
+            own[index] = (outputs if slot.home == Home.OUTPUT else feed)[slot.name]
+        places = cast("list[Place]", [arena, state.temporaries(), *own])
 
         outcome = self.profiler.outcome_for(executable.plan, self.is_staged) if self.profiler else _native.Outcome()
         on_main_thread = threading.current_thread() is threading.main_thread()

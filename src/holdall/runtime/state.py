@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ from holdall.runtime.spill import SpillFile, bypass_cache
 from holdall.system.forks import ForkAware, Lock
 
 Place = Array | tuple[int, int]
+
+
+class Arrangement(NamedTuple):
+    """Where a plan's weights and constants are. The places of feeds and outputs are `open`, for each run to give."""
+
+    externals: Sequence[External]
+    places: list[Place | None]
+    open: list[int]
 
 
 class InMemory(Weight):
@@ -111,6 +120,7 @@ class State(Mapping[str, Weight], ForkAware):
         self._offsets: dict[str, int] = {}
         self._unwritten: set[str] = set()  # Those whose place in the file still holds zeros.
         self._temporaries = (0, 0)
+        self._arranged: Arrangement | None = None  # None once a weight has moved.
 
     def before_fork(self) -> None:
         """Ends all writing to the spill file, so that both sides keep the weights as they stand now."""
@@ -167,7 +177,13 @@ class State(Mapping[str, Weight], ForkAware):
         with self.lock:
             self.detach_snapshots(spill=spill)
             self.current.update(self._as_kept(weights))
-            self.torn = False
+            self.torn, self._arranged = False, None
+
+    def restart(self, weights: Weights) -> None:
+        """Gives new numbers to all the weights that change, which may have other sizes now."""
+        with self.lock:
+            self.assign(weights, spill=False)
+            self._leave_file()
 
     def in_place(self) -> dict[str, Weight]:
         """The weights where they lie, for another session to read until this one next runs."""
@@ -181,9 +197,12 @@ class State(Mapping[str, Weight], ForkAware):
 
     def reserve(self, externals: Sequence[External], temporary_bytes: int) -> None:
         """Takes all the disk space that a plan needs, at once."""
-        self._reserve(
-            [slot.name for slot, in_file in externals if in_file and slot.home == Home.STATE], temporary_bytes
-        )
+        new = () if self.is_arranged(externals) else externals
+        self._reserve([slot.name for slot, in_file in new if in_file and slot.home == Home.STATE], temporary_bytes)
+
+    def is_arranged(self, externals: Sequence[External]) -> bool:
+        """Whether the weights still lie where this plan last had them, so that a run need not look at each."""
+        return self._arranged is not None and self._arranged.externals is externals and not self._has_forked
 
     def _reserve(self, spilled: Iterable[str], temporary_bytes: int) -> None:
         if self._has_forked:
@@ -208,7 +227,7 @@ class State(Mapping[str, Weight], ForkAware):
 
     def set_aside(self, externals: Sequence[External], *, spill: bool) -> None:
         """Takes out of memory the weights that a plan does not read."""
-        read = {slot.name for slot, _ in externals if slot.home >= Home.HELD}
+        read, self._arranged = {slot.name for slot, _ in externals if slot.home >= Home.HELD}, None
         self._arrays = {name: array for name, array in self._arrays.items() if name in read}
         idle = [name for name in sorted(self.changing - read) if spill and isinstance(self.current[name], InMemory)]
         self._reserve(idle, 0)
@@ -236,14 +255,15 @@ class State(Mapping[str, Weight], ForkAware):
     def _stored(self, name: str) -> Weight:
         return stored_form(self.current[name])
 
-    def arrange(self, externals: Sequence[External], *, resident: bool) -> dict[int, Place]:
-        """Moves the weights to where a plan wants them, and returns their places by their number among `externals`.
+    def arrange(self, externals: Sequence[External], *, resident: bool) -> Arrangement:
+        """Moves the weights to where a plan wants them.
 
         What leaves memory goes first. With `resident`, mapped weights are read in now, as the plan has counted them.
         """
-        if not self.current:
-            return {}
         self.require_unchanged_files()
+        if self._arranged and self.is_arranged(externals):
+            return self._arranged
+        self._arranged = None
         weights = [
             (index, slot.name, in_file) for index, (slot, in_file) in enumerate(externals) if slot.home >= Home.HELD
         ]
@@ -251,7 +271,10 @@ class State(Mapping[str, Weight], ForkAware):
             if in_file:
                 self._arrays.pop(name, None)
         places = {index: self._in_file(name) for index, name, in_file in weights if in_file}
-        return places | {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
+        places |= {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
+        known = [places.get(index, slot.constant) for index, (slot, _) in enumerate(externals)]
+        self._arranged = Arrangement(externals, known, [index for index, each in enumerate(known) if each is None])
+        return self._arranged
 
     def mapped(self, names: Iterable[str]) -> list[Array]:
         """Maps now those of the named weights that runs will read from a mapping of their file."""
@@ -264,7 +287,7 @@ class State(Mapping[str, Weight], ForkAware):
             file.require_unchanged()
 
     def _in_file(self, name: str) -> Place:
-        weight = self.current[name]
+        weight, self._arranged = self.current[name], None
         if name in self.changing:
             assert self._file
             if not isinstance(weight, Spilled) or weight.file is not self._file:
@@ -312,3 +335,4 @@ class State(Mapping[str, Weight], ForkAware):
     def release(self) -> None:
         """Drops the arrays of unchanging weights, which can be mapped or made again."""
         self._arrays.clear()
+        self._arranged = None

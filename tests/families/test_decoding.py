@@ -1,0 +1,137 @@
+"""Decoding on a cache that is planned state: its bits, its plans and its memory."""
+
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from small_families import DECODERS, assert_close, saved, tokens
+
+import holdall as ha
+from holdall import _native
+from holdall.generate.decoding import open_decoder
+from holdall.ir.encodings import EncodedWeight
+from holdall.ir.types import ValueType
+from holdall.ir.weights import FileWeight, OpenFile
+from holdall.jobs.memory import shapes_of
+from holdall.runtime import Options
+
+LONG = {"max_position_embeddings": 400}
+WIDE = {"hidden_size": 64, "intermediate_size": 1024, **LONG}
+
+
+def in_blocks(model, path):
+    """The model with its matrices in a file, as the `gguf` package quantises them to Q4_0."""
+    matrices = {name: each.array() for name, each in model.store.items() if each.type.rank == 2}
+    blocks = {name: gguf.quantize(each, gguf.GGMLQuantizationType.Q4_0) for name, each in matrices.items()}
+    path.write_bytes(b"".join(each.tobytes() for each in blocks.values()))
+    file, store, offset = OpenFile(path), dict(model.store), 0
+    for name, each in blocks.items():
+        store[name] = EncodedWeight(FileWeight(file, offset, ValueType(each.dtype, each.shape)), "q4_0")
+        offset += each.nbytes
+    return replace(model, store=store)
+
+
+def decoded(model, text, prompt_length, chunk=256, cache_dtype=None, **options):
+    """The logits after the prompt and after each later token, and the plans."""
+    with closing(open_decoder(model, Options(**options), cache_dtype)) as decoder:
+        decoder.chunk_tokens = chunk
+        feeds = decoder.start(text[:prompt_length], len(text) - prompt_length + 1)
+        plans, logits = [decoder.session.plan(shapes_of(each)) for each in feeds], [decoder.logits()]
+        for token in text[prompt_length:]:
+            decoder.append(token)
+            logits.append(decoder.logits())
+    return np.array(logits), plans
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "q4_0"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_logits_have_the_same_bits_however_a_text_is_cut_planned_and_shared(tmp_path, spill_dir, family, weights):
+    saved(tmp_path / "model", family, dtype=getattr(torch, weights, torch.float32), **WIDE)
+    model, rng = ha.load(tmp_path / "model"), np.random.default_rng(len(family + weights))
+    model = in_blocks(model, tmp_path / "blocks") if weights == "q4_0" else model
+    text, cache = tokens(290).tolist(), {"cache_dtype": "float16"} if weights == "float16" else {}
+    alone, [free, *_] = decoded(model, text, 1, threads=1, **cache)
+    if weights in ("float32", "bfloat16"):
+        assert alone.tobytes() == ha.compile(model)({"input_ids": [text]})["logits"].tobytes()
+    for budget, spill in [(None, True), ("min", True), ("min", False), (free.peak_bytes * 9 // 10, True)]:
+        length, chunk = int(rng.integers(200, 280)), rng.choice([7, 33, 256]) if budget in (None, "min") else 3
+        options = {"budget": budget, "spill": spill, "spill_dir": spill_dir, "threads": rng.integers(1, 4)}
+        logits, plans = decoded(model, text, length, int(chunk), **cache, **options)
+        assert logits.tobytes() == alone[length - 1 :].tobytes()
+        assert (plans[0].read_bytes > 0) == (budget is not None)
+        assert plans[0].written_bytes <= plans[0].spill_bytes // 4  # A token does not write the cache back.
+        assert budget != "min" or (plans[0].spill_bytes > 0) == spill
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_prompt_in_chunks_has_the_logits_of_transformers(tmp_path, family):
+    reference, text = saved(tmp_path, family), tokens(1, 60)
+    expected = reference(torch.from_numpy(text)).logits[0, 49:]
+    assert_close(decoded(ha.load(tmp_path), text[0].tolist(), 50, chunk=16)[0], expected)
+
+
+def test_a_long_prompt_has_the_long_rotation_throughout(tmp_path):
+    scaling = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.1, 2.5, 4.0, 9.0]}
+    reference, text = (
+        saved(tmp_path, "phi3", original_max_position_embeddings=9, rope_parameters=scaling),
+        tokens(1, 14),
+    )
+    expected = reference(torch.from_numpy(text)).logits[0, 11:]
+    assert_close(decoded(ha.load(tmp_path), text[0].tolist(), 12, chunk=4)[0], expected)
+
+
+def test_a_quantised_model_has_a_cache_of_float16_unless_it_is_asked_not_to(tmp_path):
+    saved(tmp_path / "model", "llama", **WIDE)
+    model, text = in_blocks(ha.load(tmp_path / "model"), tmp_path / "blocks"), tokens(64).tolist()
+    (usual, plans), (half, _), (whole, wider) = (decoded(model, text, 60, 256, x) for x in (None, "float16", "float32"))
+    assert usual.tobytes() == half.tobytes() != whole.tobytes()
+    assert wider[0].weight_bytes - plans[0].weight_bytes == 2 * 64 * 2 * 32 * 2  # Layers, positions, parts and width.
+    np.testing.assert_allclose(half, whole, atol=0.1 * np.abs(whole).max())
+
+
+def test_a_sliding_window_holds_no_more_for_a_longer_text(tmp_path):
+    saved(tmp_path, "mistral", **LONG)
+    [short, _], [long, _] = (decoded(ha.load(tmp_path), tokens(n).tolist(), n - 1)[1] for n in (64, 390))
+    assert short.weight_bytes == long.weight_bytes
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_a_token_verifies_nothing_and_takes_no_more_python_in_a_deeper_model(tmp_path, spill_dir, monkeypatch, budget):
+    def lines_for_a_token(depth):
+        saved(tmp_path / str(depth), "llama", num_hidden_layers=depth)
+        decoder, events = open_decoder(ha.load(tmp_path / str(depth)), Options(budget, spill_dir=spill_dir)), []
+        decoder.start([3, 4], 40)
+        for _ in range(2):
+            decoder.append(int(decoder.logits().argmax()))
+
+        def trace(frame, event, argument):
+            events.append(event)
+            return trace
+
+        with monkeypatch.context() as patch:
+            patch.delattr(_native, "Program")
+            before = sys.gettrace()
+            sys.settrace(trace)
+            try:
+                decoder.logits()
+            finally:
+                sys.settrace(before)
+        return len(events)
+
+    assert lines_for_a_token(1) == lines_for_a_token(5)
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_texts_of_other_lengths_follow_each_other_in_one_session(tmp_path, spill_dir, budget):
+    reference = saved(tmp_path, "qwen2", **LONG)
+    decoder, sessions = open_decoder(ha.load(tmp_path), Options(budget, spill_dir=spill_dir)), set()
+    for length in (5, 300, 1, 40):
+        text = tokens(1, length, seed=length)
+        decoder.start(text[0].tolist(), 1)
+        assert_close(decoder.logits(), reference(torch.from_numpy(text)).logits[0, -1])
+        sessions.add(decoder.session)
+    assert len(sessions) == 1
