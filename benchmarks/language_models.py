@@ -77,6 +77,12 @@ def write_llama(folder, config):
     return folder
 
 
+def command_job(bench, label, budget, *words, until=None):
+    words = [*words, "--budget", budget, "--threads", bench.threads, "--spill-dir", bench.folder]
+    label = f"{label}, {'no budget' if budget == NO_BUDGET else budget}"
+    return worker_job(label, "command", words=[*map(str, words)], scratch=str(bench.folder), until=until)
+
+
 class Cases:
     """The rows. Each method takes a bench, makes the files that it needs there, and gives a `Trial`."""
 
@@ -95,16 +101,11 @@ class Cases:
                 print(json.dumps({"messages": [{"role": x, "content": turns[x]} for x in turns]}), file=file)
         return path
 
-    def _command(self, bench, label, budget, *words, until=None):
-        words = [*words, "--budget", budget, "--threads", bench.threads, "--spill-dir", bench.folder]
-        label = f"{label}, {'no budget' if budget == NO_BUDGET else budget}"
-        return worker_job(label, "command", words=[*map(str, words)], scratch=str(bench.folder), until=until)
-
     def _train(self, bench, model, size, length, budget, *flags, steps=1):
         """Steps on chats that are all cut to one length."""
         data = self._chats(bench, f"{size}x{length}", [length * CHARACTERS_FOR_A_TOKEN] * size * 4)
         words = ["train", model, "--data", data, "--batch-size", size, "--max-length", length, "--steps", steps, *flags]
-        return self._command(bench, f"{Path(model).name} {size}x{length}", budget, *words)
+        return command_job(bench, f"{Path(model).name} {size}x{length}", budget, *words)
 
     def lora(self, bench):
         def lines(peer, ours, free):
@@ -136,7 +137,7 @@ class Cases:
 
         data = self._chats(bench, "mixed", np.random.default_rng(0).lognormal(7, 0.7, 500).astype(int).tolist())
         words = ["train", self.medium, "--data", data, *LORA]
-        return Trial([self._command(bench, "the default settings", "256MiB", *words, until="settings:")], lines)
+        return Trial([command_job(bench, "the default settings", "256MiB", *words, until="settings:")], lines)
 
     def full(self, bench):
         def lines(ours):
@@ -165,7 +166,7 @@ class Cases:
         train = ["train", self.small, "--data", data, "--eval", held_out, "--steps", self.loss_steps, "--no-checkpoint"]
         plan = ["plan", self.small, "--train", "--input", data]
         jobs = [
-            self._command(bench, f"{words[0]} in {name}", budget, *words, *sizes, *flags)
+            command_job(bench, f"{words[0]} in {name}", budget, *words, *sizes, *flags)
             for words, budget in ((train, NO_BUDGET), (plan, "128MiB"))
             for name, flags in (("float32", ()), ("bfloat16", NARROW))
         ]
@@ -188,12 +189,12 @@ class Cases:
             return [Line(measure, "MiB", predicted(ours), 512, "budget")]
 
         words = ["plan", self.medium, "--train", "--shape", "input_ids=1x32768", *LORA]
-        return Trial([self._command(bench, "plan 1x32768", "512MiB", *words)], lines)
+        return Trial([command_job(bench, "plan 1x32768", "512MiB", *words)], lines)
 
     def batch(self, bench):
         """Eight examples get 1.15 times the least budget in which one writes nothing. Tokens stand in for text."""
         words = ["plan", self.small, "--train", "--shape", "input_ids=1x2048", *LORA, "--no-spill"]
-        [one] = bench.measure([job := self._command(bench, "plan 1x2048", "min", *words)]).values()
+        [one] = bench.measure([job := command_job(bench, "plan 1x2048", "min", *words)]).values()
         if one.failure:
             return Trial([job], predicted)
 
@@ -236,19 +237,13 @@ def model_name(given):
     return str(Path(given).resolve()) if Path(given).exists() else given
 
 
-def main():
-    parser = parser_with_shared_flags(__doc__)
-    parser.set_defaults(steps=1)
+def measure_chosen(parser, cases):
+    """Measures the rows that the command line chooses, prints the table, and returns the exit status."""
     parser.add_argument("words", nargs="*", metavar="WORD")
     parser.add_argument("--list", action="store_true", help="name the chosen rows, and measure nothing")
-    parser.add_argument("--small", default=SMALL, type=model_name, help=f"default: {SMALL}")
-    parser.add_argument("--medium", default=MEDIUM, type=model_name, help=f"default: {MEDIUM}")
-    parser.add_argument("--large", type=model_name, help="default: one that is made with Llama-3.1-8B's shapes")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference pages")
-    parser.add_argument("--loss-steps", type=positive, default=200, metavar="N", help="for `narrow` (default: 200)")
     options = parser.parse_args()
     options.scratch = options.scratch.resolve()
-    rows = Cases(options).rows()
+    rows = cases(options).rows()
     if strays := [word for word in options.words if not any(word in row.name for row in rows)]:
         parser.error(f"no row's name holds {strays[0]!r}; --list shows the names")
     rows = [row for row in rows if any(word in row.name for word in options.words or [""])]
@@ -261,6 +256,17 @@ def main():
             lines += measure_rows([row], bench)[0]
     print(conditions(options), markdown_table(HEADER, lines), sep="\n\n")
     return int(any(cells[-1].startswith(MISSED) for cells in lines))
+
+
+def main():
+    parser = parser_with_shared_flags(__doc__)
+    parser.set_defaults(steps=1)
+    parser.add_argument("--small", default=SMALL, type=model_name, help=f"default: {SMALL}")
+    parser.add_argument("--medium", default=MEDIUM, type=model_name, help=f"default: {MEDIUM}")
+    parser.add_argument("--large", type=model_name, help="default: one that is made with Llama-3.1-8B's shapes")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference pages")
+    parser.add_argument("--loss-steps", type=positive, default=200, metavar="N", help="for `narrow` (default: 200)")
+    return measure_chosen(parser, Cases)
 
 
 if __name__ == "__main__":

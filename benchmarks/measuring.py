@@ -87,8 +87,8 @@ class Line(NamedTuple):
     limit: float | None = 1
 
     def cells(self):
-        digits = {"s": 2, "nats": 4}.get(self.unit, 1)
-        figure, reference = (f"{each:,.{digits}f} {self.unit}" for each in (self.figure, self.reference))
+        digits = {"s": 2, "nats": 4, "": 3}.get(self.unit, 1)
+        figure, reference = (f"{each:,.{digits}f} {self.unit}".strip() for each in (self.figure, self.reference))
         ratio = f"{self.figure / self.reference:.3f}" if self.reference else ""
         verdict = ["", ""]
         if self.limit is not None:
@@ -221,7 +221,7 @@ def conditions(options):
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     machine = f"{named[1] if named else platform.machine()} ({_native.current_isa()}), {options.threads} threads"
     versions = [f"Python {platform.python_version()}"]
-    for package in ("holdall", "torch", "peft", "onnxruntime", "openvino"):
+    for package in ("holdall", "torch", "peft", "onnxruntime", "openvino", "llama-cpp-python"):
         with contextlib.suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     return f"{machine}; {', '.join(versions)}; `--steps {options.steps} --rounds {options.rounds}`."

@@ -134,7 +134,7 @@ ENGINES = {"Holdall": _holdall, "ONNX Runtime": _onnx_runtime, "OpenVINO": _open
 def infer(engine, path, model, sizes, repeat, threads):
     run, feed = ENGINES[engine](path, threads), zoo.feed(model, *sizes)
     seconds = [timed(lambda: run(feed))]
-    figures = {"step_seconds": seconds, "first_result_seconds": _process_age()}
+    figures = {"step_seconds": seconds, "first_result_seconds": process_age()}
     seconds += [timed(lambda: run(feed)) for _ in range(1, repeat)]
     if engine == "Holdall":
         figures["flops"] = run.plan({name: array.shape for name, array in feed.items()}).flops
@@ -172,7 +172,7 @@ def decode(engine, path, model, sizes, repeat, threads):
     return {"step_seconds": [timed(tokens.__next__) for _ in range(repeat)]}
 
 
-def _process_age():
+def process_age():
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
@@ -218,9 +218,11 @@ def disk(folder):
     return rates
 
 
-WORKERS = {worker.__name__: worker for worker in (pytorch, peft, command, infer, decode, fma_peak, new_shapes, disk)}
-
-if __name__ == "__main__":
-    figures = WORKERS[sys.argv[1]](**json.loads(sys.argv[2]))
+def main(workers):
+    figures = {each.__name__: each for each in workers}[sys.argv[1]](**json.loads(sys.argv[2]))
     kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
     print(json.dumps({"measured_process_bytes": int(kibibytes) * 1024} | figures))
+
+
+if __name__ == "__main__":
+    main([pytorch, peft, command, infer, decode, fma_peak, new_shapes, disk])
