@@ -90,6 +90,7 @@ def test_a_quantised_model_has_a_cache_of_float16_unless_it_is_asked_not_to(tmp_
     (usual, plans), (half, _), (whole, wider) = (decoded(model, text, 60, 256, x) for x in (None, "float16", "float32"))
     assert usual.tobytes() == half.tobytes() != whole.tobytes()
     assert wider[0].weight_bytes - plans[0].weight_bytes == 2 * 64 * 2 * 32 * 2  # Layers, positions, parts and width.
+    assert wider[0].peak_bytes - plans[0].peak_bytes == wider[0].weight_bytes - plans[0].weight_bytes
     np.testing.assert_allclose(half, whole, atol=0.1 * np.abs(whole).max())
 
 

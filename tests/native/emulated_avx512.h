@@ -18,6 +18,7 @@
 #define _mm512_mask_storeu_ps emulated::masked_store
 #define _mm512_fmadd_ps emulated::fused
 #define _mm512_fmadd_pd emulated::fused
+#define _mm512_maskz_cvtps_ph emulated::to_halves
 #define _mm512_madd_epi16 emulated::pair_sums<int16_t, int16_t, int32_t>
 #define _mm512_maddubs_epi16 emulated::pair_sums<uint8_t, int8_t, int16_t>
 
@@ -42,6 +43,15 @@ template <class V>
 V fused(V a, V b, V c) {
   for (size_t lane = 0; lane < sizeof a / sizeof a[0]; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
   return c;
+}
+
+// All lanes, rounded to the nearest.
+inline __m256i to_halves(__mmask16, __m512 numbers, int) {
+  _Float16 halves[16];
+  for (int lane = 0; lane < 16; ++lane) halves[lane] = static_cast<_Float16>(numbers[lane]);
+  __m256i result;
+  std::memcpy(&result, halves, sizeof result);
+  return result;
 }
 
 // Multiplies lane by lane and adds neighbours. A 16-bit sum saturates, and a 32-bit one wraps.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -76,9 +77,9 @@ class Compiler:
         self._size_index = np.array(
             [x.value if isinstance(x, Storage) else len(slots) + x.call for x in owners], np.int64
         )
-        self._pinned_weight_bytes = sum(
-            pinned_bytes(each) for each in solution.residency.pinned if each.home >= Home.HELD
-        )
+        weights = [each for each in solution.residency.pinned if each.home >= Home.HELD]
+        self._symbolic_weights = [each for each in weights if not isinstance(slots[each.value].nbytes, int)]
+        self._fixed_weight_bytes = sum(map(pinned_bytes, {*weights}.difference(self._symbolic_weights)))
         self._smallest: tuple[Mapping[str, int], SizedSchedule] | None = None
 
     def with_settings(self, settings: Settings) -> Compiler:
@@ -97,6 +98,11 @@ class Compiler:
         # Given an enum, NumPy runs Python code to probe it, and swallows a Ctrl-C that lands there.
         return int(sum(bound.sizes[self._homes == home.value].sum() for home in homes))
 
+    def _held_bytes(self, bound: Bound) -> int:
+        """What the outputs and all weights take. A key-value cache is a weight whose size is bound too."""
+        sized = (replace(each, size=int(bound.sizes[each.value])) for each in self._symbolic_weights)
+        return self._fixed_weight_bytes + sum(map(pinned_bytes, sized)) + self._bytes_at(bound, Home.OUTPUT)
+
     def _unbudgeted(self, bound: Bound, effort: int) -> SizedSchedule:
         if self._free.spill_bytes:  # The graph swaps, and when its transfers run depends on the sizes.
             solution = unbudgeted(bound.tasks(), self._disk, optimize=True, effort=effort)
@@ -110,7 +116,7 @@ class Compiler:
             keys = [*map(pools.get, self._size_index[free.arena_rows].tolist())]  # All scratch has the key None.
             offsets, arena_bytes = pack_in_pools(free.lifetimes[0], free.lifetimes[1], sizes, keys)
         rows[free.arena_rows, 1] = offsets
-        fixed_bytes = self._pinned_weight_bytes + self._bytes_at(bound, Home.OUTPUT)
+        fixed_bytes = self._held_bytes(bound)
         return free._replace(
             rows=rows, arena_bytes=arena_bytes, max_live_bytes=packing.max_live_bytes, fixed_bytes=fixed_bytes
         )
@@ -124,7 +130,7 @@ class Compiler:
 
     def _plain_bytes(self, bound: Bound) -> int:
         arena_bytes = _aligned(bound.sizes[self._homes == Home.TEMPORARY.value]).sum() + bound.scratch.max(initial=0)
-        return self._pinned_weight_bytes + self._bytes_at(bound, Home.OUTPUT) + int(arena_bytes)
+        return self._held_bytes(bound) + int(arena_bytes)
 
     def sized(self, bound: Bound, budget: Budget) -> SizedSchedule:
         """The fastest plan within the budget, or else that of `min`."""

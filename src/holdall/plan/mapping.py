@@ -71,7 +71,7 @@ def _homes(schedule: Schedule, movable: Sequence[Home]) -> dict[int, Buffer]:
     held = [x for x in schedule.buffers if isinstance(x.owner, Storage) and x.owner.home in movable]
     own = {each.owner: each for each in held if each.place != Place.ARENA}
     homes = {each.index: own[each.owner] for each in held if each.owner in own}
-    steps, copied = list(_all(schedule.steps)), set()
+    steps, copied = list(_all(schedule.steps)), set[int]()
     written = {x for step in steps if isinstance(step, CallStep) for x in step.buffers[len(step.task.reads) :]}
     for stream in (x for step in steps if isinstance(step, LoopStep) for x in step.streams):
         if stream.source[0] in homes and stream.rows == 1 and stream.tile not in written:
