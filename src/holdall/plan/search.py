@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from heapq import nsmallest
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from holdall.plan.batches import Batch, Work, batch_of
@@ -33,7 +33,7 @@ FINALISTS = 2  # The best may prove impossible to pack.
 PACKING_SLACK = 0.01  # The share of the room that is left for the packer to waste. It is content with that much.
 PACKING_ATTEMPTS = 8
 SPARING_RATIO = 1.5  # A plan may take this many times as long as the fastest, if it spares the disk:
-SPARING_SHARE = 0.25  # by writing nothing, or else at most this share of what the fastest writes.
+SPARING_SHARE = 0.5  # by writing nothing, or else at most this share of what the fastest writes.
 GOOD_RATIO = 1.03  # Of the time with no budget. No micro-batches are sought beside a plan that takes less.
 WORKING_RATIO = 1.5  # A guess at a step's memory, as a multiple of what waits for the backward pass.
 SLOWEST_RATIO = 2  # The plan of `min` may take this many times as long as the leanest without loops,
@@ -87,7 +87,7 @@ class Search:
         fastest = min(plans, key=lambda each: each.seconds)
         few_bytes = SPARING_SHARE * fastest.written_bytes
         if self.geometry and self.whole.held_bytes[Home.STATE] - aim < few_bytes > 0:
-            plans += _quickest(self._checkpointed(tactics, aim, few_bytes))
+            plans += nsmallest(1, self._checkpointed(tactics, aim, few_bytes), key=lambda each: each.written_bytes)
 
         def rank(plan: Priced) -> tuple[bool, bool, float]:
             spares = self.geometry and plan.seconds <= SPARING_RATIO * fastest.seconds
@@ -129,7 +129,13 @@ class Search:
         for analysis in analyses:
             candidates = Candidates(analysis, self.disk, spill=True)
             drops = Drops(analysis.checkpoints, preferred_segments(analysis.checkpoints))
-            for tiling in (x for each in tactics for x in candidates.tilings(each, drops.dropped(drops.total_bytes))):
+            dropped = drops.dropped(drops.total_bytes)
+            tilings = [candidates.tilings(tactic, dropped) for tactic in tactics]
+            if segments.segment_bytes < aim:  # Then loops that stream only weights may leave it room.
+                tilings.append(
+                    Candidates(analysis, self.disk, False).tilings(Tactic(aim // 4, aim // 16, True), dropped)
+                )
+            for tiling in chain.from_iterable(tilings):
                 if (timeline := candidates.timeline(tiling.blocks, tiling.tactic)).floor_bytes <= aim:
                     yield timeline.priced(aim)
 
