@@ -32,6 +32,46 @@ def test_micro_batches_need_neither_disk_nor_recomputing(tmp_path):
     assert plan.recomputed_flops == 0
 
 
+def decoder(batch, layers=12):
+    """Frozen layers of attention and a gated MLP, with a thin trained term beside each, and some labels ignored."""
+
+    def describe(network):
+        def frozen(x, width):
+            weight = network.weight(x.shape[-1], width)
+            network.frozen.update([network.weights.popitem()])
+            return x @ weight
+
+        ids = network.rng.integers(0, 500, (batch, 256))
+        x = ha.embedding(network.input("ids", ids, 2), network.weight(500, 64))
+        for _ in range(layers):
+            parts = ha.split(frozen(ha.rms_norm(x, 64), 192), 3, -1)
+            heads = [ha.swapaxes(part.reshape(*x.shape[:2], 2, 32), 1, 2) for part in parts]
+            x = x + ha.swapaxes(ha.scaled_dot_product_attention(*heads, is_causal=True), 1, 2).reshape(x.shape)
+            normal = ha.rms_norm(x, 64)
+            hidden = ha.silu(frozen(normal, 256)) * frozen(normal, 256)
+            x = x + frozen(hidden, 64) + hidden @ network.weight(256, 2) @ network.weight(2, 64)
+        return ha.cross_entropy(frozen(x, 500), network.input("labels", np.where(ids % 3, ids, -100), 2))
+
+    return describe
+
+
+def test_a_batch_takes_little_more_than_one_example_and_writes_nothing(tmp_path, spill_dir):
+    one, many = (program_of(decoder(batch), tmp_path, ha.optim.AdamW(), seed=batch) for batch in (1, 6))
+    least = one.session(budget="min", spill=False, threads=1).plan(one.shapes).peak_bytes
+    plan = within(many, int(1.15 * least), spill=False)
+    assert plan.recomputed_flops > 0
+    assert plan.read_bytes > plan.weight_bytes, "the loop over examples reads the weights again"
+    assert within(many, 2 * least, spill_dir=spill_dir).written_bytes == 0
+
+
+def test_checkpoints_are_preferred_to_writing_and_more_memory_recomputes_less(tmp_path, spill_dir):
+    program = program_of(decoder(1), tmp_path, ha.optim.AdamW())
+    free = program.session(threads=1).plan(program.shapes).peak_bytes
+    tight, roomy = (within(program, free * share // 10, spill_dir=spill_dir) for share in (4, 6))
+    assert tight.written_bytes == roomy.written_bytes == 0
+    assert roomy.recomputed_flops < tight.recomputed_flops < tight.flops / 3
+
+
 def test_logits_never_exist_whole(tmp_path):
     def describe(network):
         labels = network.input("labels", network.rng.integers(0, 4000, (1, 2048)), 0)

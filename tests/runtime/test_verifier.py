@@ -9,10 +9,11 @@ from random_programs import program_of, random_program
 import holdall as ha
 from holdall import _native
 from holdall.compiler.sized import sized_schedule
+from holdall.plan.candidates import Analysis, Candidates
 from holdall.plan.costs import CACHED_DISK
 from holdall.plan.problem import Cut
 from holdall.plan.schedule import CallStep, CommitStep, LoopStep, Place, TransferStep, WaitStep
-from holdall.plan.search import Search
+from holdall.plan.search import Search, packings
 from holdall.runtime.feeds import bindings_of
 
 
@@ -28,10 +29,10 @@ def language_model(network):
 class Subject:
     """A plan with loops, streams and transfers, to damage."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, find=lambda search: search.fastest(3 << 20)):
         session = program_of(language_model, folder, ha.optim.AdamW()).session(threads=1)
         self.bound = session._compiler.bind({})
-        self.found = Search(self.bound.tasks(), self.bound.geometry, CACHED_DISK, spill=True).fastest(3 << 20)
+        self.found = find(Search(self.bound.tasks(), self.bound.geometry, CACHED_DISK, spill=True))
         self.schedule, self.steps = self.found.schedule, self.found.schedule.steps
 
     def positions(self, kind):
@@ -64,6 +65,27 @@ def test_a_transfer_must_be_awaited(subject):
     subject.refuses(subject.positions(WaitStep)[-1])
     with pytest.raises(_native.PlanBug, match="in flight"):
         subject.verify([step for step in subject.steps if not isinstance(step, WaitStep)])
+
+
+def in_micro_batches(search):
+    """A plan for one example at a time, which keeps next to nothing in memory."""
+    candidates = Candidates(Analysis(search.batch.work(search.batch.pieces()[0])), CACHED_DISK, spill=True)
+    return next(packings(candidates.timeline(candidates.work.body, None), 0, np.inf))
+
+
+def test_each_micro_batch_must_find_the_arena_as_the_first_did(tmp_path):
+    subject = Subject(tmp_path, in_micro_batches)
+    subject.verify(subject.steps)
+    [position] = subject.positions(LoopStep)
+    loop = subject.steps[position]
+    transfers = [index for index, step in enumerate(loop.body) if isinstance(step, TransferStep)]
+    assert len(transfers) > 10
+    for index in transfers:
+        subject.refuses(position, loop._replace(body=loop.body[:index] + loop.body[index + 1 :]))
+    first, rest = loop.body[transfers[0]], loop.body[: transfers[0]] + loop.body[transfers[0] + 1 :]
+    subject.refuses(position, first, loop._replace(body=rest), match="bytes that another needs")
+    subject.refuses(position, loop._replace(body=[*loop.body, first]), match="outlasts its iteration")
+    subject.refuses(position, loop._replace(body=[*loop.body, CommitStep()]), match="holds the commit")
 
 
 def test_data_is_checked_before_any_weight_changes(subject):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -82,6 +83,7 @@ class Candidates:
         self.effort = WITH_TILINGS if self.work.geometry else WITHOUT_TILINGS
         self.weight_bytes = sum(analysis.held_bytes[home] for home in self.movable)
         self.fixed_bytes = sum(analysis.held_bytes.values()) - self.weight_bytes
+        self.lowest_bytes = math.inf  # The least floor of the timelines so far.
 
     def tactics(self, capacity: int) -> Iterator[Tactic]:
         room = capacity - self.fixed_bytes
@@ -123,7 +125,9 @@ class Candidates:
         before, after = self.tile(work.before, tactic), self.tile(work.after, tactic)
         blocks = [*before, *body, *after]
         repeat = Repeat(len(before), len(before) + len(body), work.units, work.piece) if work.units > 1 else Repeat()
-        return Timeline(blocks, in_place_roots(blocks), self.disk, self.spill, repeat)
+        timeline = Timeline(blocks, in_place_roots(blocks), self.disk, self.spill, repeat)
+        self.lowest_bytes = min(self.lowest_bytes, timeline.floor_bytes)
+        return timeline
 
     def rungs(self, body: Sequence[Block], tactic: Tactic | None) -> Iterator[Timeline]:
         """Yields the blocks as they are, and then with more and more recomputed outside their loops."""

@@ -36,6 +36,7 @@ SPARING_RATIO = 1.5  # A plan may take this many times as long as the fastest, i
 SPARING_SHARE = 0.5  # by writing nothing, or else at most this share of what the fastest writes.
 GOOD_RATIO = 1.03  # Of the time with no budget. No micro-batches are sought beside a plan that takes less.
 WORKING_RATIO = 1.5  # A guess at a step's memory, as a multiple of what waits for the backward pass.
+NEAR_MISS = 1.25  # Of the capacity. If a plan that writes nothing comes this close, the leanest such is tried.
 SLOWEST_RATIO = 2  # The plan of `min` may take this many times as long as the leanest without loops,
 SLOWEST_SECONDS = 0.25  # or this much longer, so that a model whose runs are brief can still shrink.
 
@@ -97,15 +98,19 @@ class Search:
 
     def _unwritten(self, aim: int) -> Iterator[Priced]:
         """Yields plans that write nothing: of the whole batch at once, and of the micro-batches that suit the room."""
-        whole, best = Candidates(self.whole, self.disk, spill=False), math.inf
-        if (room := aim - whole.fixed_bytes) <= 0:
+        tried, best = [Candidates(self.whole, self.disk, spill=False)], math.inf
+        if (room := aim - tried[0].fixed_bytes) <= 0:
             return
-        for plan in unwritten_plans(whole, aim):
+        for plan in unwritten_plans(tried[0], aim):
             best = min(best, plan.seconds)
             yield plan
         for analysis in self._micro_batches(room) if best > GOOD_RATIO * self.seconds else ():
-            candidates = Candidates(analysis, self.disk, spill=False)
-            yield from unwritten_plans(candidates, aim) if candidates.fixed_bytes < aim else ()
+            tried.append(Candidates(analysis, self.disk, spill=False))
+            yield from unwritten_plans(tried[-1], aim) if tried[-1].fixed_bytes < aim else ()
+        nearest = min(tried, key=lambda each: each.lowest_bytes)
+        if aim < nearest.lowest_bytes <= NEAR_MISS * aim:
+            leanest = _leanest(nearest, SLOWEST_RATIO * self.seconds, recomputes=True)
+            yield from [leanest.priced(aim)] if leanest and leanest.floor_bytes <= aim else ()
 
     def _micro_batches(self, room: int) -> Iterator[Analysis]:
         """The work in the largest micro-batches that are likely to fit with nothing recomputed, and with all."""
@@ -184,15 +189,22 @@ class Search:
         """Yields the least that tiling reaches with checkpoints, and for the smallest micro-batch also without."""
         for analysis in [*([Analysis(self.batch.work(self.batch.pieces()[0]))] if self.batch else []), self.whole]:
             candidates, floor_bytes = Candidates(analysis, self.disk, spill=False), math.inf
-            drops = Drops(analysis.checkpoints, analysis.checkpoints.segmentings[-1])
-            for amount in {drops.total_bytes, drops.total_bytes * (analysis is self.whole)}:
-                dropped = drops.dropped(amount)
-                untiled = candidates.timeline(candidates.tiling(None, dropped).blocks, None)
-                if untiled.priced(0).seconds <= slowest:
-                    yield (timeline := _halved(candidates, dropped, untiled, slowest))
+            for recomputes in (True,) if analysis is self.whole else (True, False):
+                has_hope = analysis.checkpoints.waiting_bytes < 2 * floor_bytes
+                if has_hope and (timeline := _leanest(candidates, slowest, recomputes)):
                     floor_bytes = min(floor_bytes, timeline.floor_bytes)
+                    yield timeline
             if floor_bytes < self.plain.fixed_bytes + self.whole.checkpoints.segmentings[-1].kept_bytes:
                 return  # The whole batch's checkpoints alone take more.
+
+
+def _leanest(candidates: Candidates, slowest: float, recomputes: bool) -> Timeline | None:
+    """The least that tiling reaches within `slowest` seconds, keeping only the fewest checkpoints or else all."""
+    checkpoints = candidates.analysis.checkpoints
+    drops = Drops(checkpoints, checkpoints.segmentings[-1])
+    dropped = drops.dropped(drops.total_bytes * recomputes)
+    untiled = candidates.timeline(candidates.tiling(None, dropped).blocks, None)
+    return _halved(candidates, dropped, untiled, slowest) if untiled.priced(0).seconds <= slowest else None
 
 
 def _lowest_rungs(candidates: Candidates, body: Sequence[Block], tactic: Tactic | None) -> Iterator[Timeline]:
