@@ -36,13 +36,16 @@ def decoder(batch, layers=12):
     """Frozen layers of attention and a gated MLP, with a thin trained term beside each, and some labels ignored."""
 
     def describe(network):
-        def frozen(x, width):
-            weight = network.weight(x.shape[-1], width)
+        def fixed(*shape):
+            weight = network.weight(*shape)
             network.frozen.update([network.weights.popitem()])
-            return x @ weight
+            return weight
+
+        def frozen(x, width):
+            return x @ fixed(x.shape[-1], width)
 
         ids = network.rng.integers(0, 500, (batch, 256))
-        x = ha.embedding(network.input("ids", ids, 2), network.weight(500, 64))
+        x = ha.embedding(network.input("ids", ids, 2), fixed(500, 64))
         for _ in range(layers):
             parts = ha.split(frozen(ha.rms_norm(x, 64), 192), 3, -1)
             heads = [ha.swapaxes(part.reshape(*x.shape[:2], 2, 32), 1, 2) for part in parts]
