@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import small_data
 import torch
+import transformers
 from small_families import saved
 from small_gguf import stored, values
-from small_tokenizers import TOKENS, of_bytes
+from small_tokenizers import TEXTS, TOKENS, of_bytes
 
 DATA = "--data prose.txt --max-length 16"
 TRAIN = f"{DATA} --batch-size 2 --steps 2 --lr 0.02"
@@ -36,6 +37,18 @@ def test_lora_writes_an_adapter_unless_it_is_merged(command):
     assert "give this file with --adapter" in command(f"eval base-tuned.gguf {DATA}").err
 
 
+def test_a_quantised_file_trains_and_becomes_a_folder_with_its_tokenizer(command):
+    assert command("convert llama base.gguf --quantize q4_0").status == 0
+    assert command(f"train base.gguf {TRAIN} --lora 2 --output adapter").status == 0
+    assert command("convert adapter merged.gguf").status == command("convert adapter merged").status == 0
+    losses = [command(f"eval {name} {DATA} --json").figures["loss"] for name in ("adapter", "merged", "merged.gguf")]
+    assert losses[1:] == pytest.approx([losses[0]] * 2, rel=5e-3)
+    own = {key: each for key, each in values("base.gguf").items() if key != "general.file_type"}
+    assert own.items() <= values("merged.gguf").items()
+    theirs, original = map(transformers.AutoTokenizer.from_pretrained, ("merged", "llama"))
+    assert (theirs(TEXTS).input_ids, theirs.chat_template) == (original(TEXTS).input_ids, original.chat_template)
+
+
 def test_a_training_is_quantised_as_it_is_saved(command):
     assert "saved llama-tuned.gguf;" in command(f"train llama {TRAIN} --quantize q4_0").out
     assert stored("llama-tuned.gguf")["blk.0.ffn_down.weight"][0] == "Q4_0"
@@ -60,8 +73,12 @@ def test_what_cannot_be_written_is_refused_before_any_step(command, monkeypatch,
     assert sorted(os.listdir()) == before
 
 
-def test_converting_keeps_to_the_budget_that_it_names(process):
-    saved("llama", "llama", vocab_size=40_000, hidden_size=256)  # Its embedding is larger than the room for chunks.
+def test_converting_and_training_keep_to_the_budgets_that_they_name(process):
+    saved("llama", "llama", vocab_size=100_000, hidden_size=64)  # Its embedding is larger than the room for chunks.
     budget = int(process("convert llama a.gguf --budget 1MiB").err.rpartition("--budget ")[2].partition("MiB")[0])
-    outcome = process(f"convert llama a.gguf --quantize q4_k_m --budget {budget}MiB --json")
+    outcome = process(f"convert llama a.gguf --quantize q4_0 --budget {budget}MiB --json")
     assert outcome.figures["measured_process_bytes"] <= budget << 20
+    figures = process(
+        "train llama --data tokens.npy --lora 2 --steps 1 --merge --output a.gguf --budget min --json"
+    ).figures
+    assert figures["measured_process_bytes"] <= figures["process_bytes"]

@@ -192,6 +192,13 @@ def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(folder, part, ste
         converted()
 
 
+def test_a_tokenizer_in_another_form_is_not_left_out(folder):
+    assert values(converted())["tokenizer.ggml.model"] == "none"
+    Path("folder/tokenizer.model").touch()
+    with pytest.raises(ha.InputError, match="needs the tokenizer as a"):
+        converted()
+
+
 def test_a_damaged_tokenizer_is_refused_in_a_line(folder):
     of_pieces().save_pretrained(folder)
     with open("folder/tokenizer.json") as file:

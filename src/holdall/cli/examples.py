@@ -10,7 +10,11 @@ _EXAMPLES = {
     "train": ["model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx"],
     "eval": ["tuned.onnx --data test.csv"],
     "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB'],
-    "convert": ["model.onnx model.hold", "base/ merged/ --adapter my-adapter/ --budget 128MiB"],
+    "convert": [
+        "model.onnx model.hold",
+        "base/ model.gguf --quantize q4_k_m",
+        "base/ merged/ --adapter my-adapter/ --budget 128MiB",
+    ],
     "pack": ["buffers.csv --capacity 1048576 --output packed.csv"],
 }
 

@@ -229,9 +229,8 @@ class _Run:
             if revision and self.names.folder is None and not loop.done:
                 return None
             files = [*outputs.planned, *loop.planned]
-            fit = fit_training(
-                self.resources, training, loop, profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1), files
-            )
+            other_bytes = profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1) + outputs.saving_bytes
+            fit = fit_training(self.resources, training, loop, other_bytes, files)
             profile.watch(fit.session)
             for line in introduction(model, training, loop, recipe, self.names.model, fit, verbose):
                 say(line)

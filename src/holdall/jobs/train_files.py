@@ -75,6 +75,7 @@ class Outputs:
             self._paths.pop("--output", None)
         self.inputs, self._names, self._writes = inputs, names, writes
         self._bytes, self._is_folder, self._room = 0, False, Reservation("", 0)
+        self.saving_bytes = 0  # The memory that saving takes, which a small arena would not leave it.
         self._claims = ExitStack()
         self._require_apart()
 
@@ -146,7 +147,7 @@ class Outputs:
         if self._model is not None and names_gguf(self._model):
             writer = gguf_writer(model, self._model, self._names.quantize)
             writer.check(self._model)
-            self._bytes = writer.nbytes
+            self._bytes, self.saving_bytes = writer.nbytes, writer.held_bytes
         elif self._model is not None:
             check_save(model, self._model)
             self._bytes = folder_writer(model, self._model).nbytes if self._is_folder else self._bytes

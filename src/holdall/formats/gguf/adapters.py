@@ -66,7 +66,7 @@ class GgufAdapterWriter:
                 b = HeldWeight(b.array() * (weight.alpha / alpha))
             tensors |= {f"{tensor}.lora_a": Tensor(a, encoding), f"{tensor}.lora_b": Tensor(b, encoding)}
         self._output = Output({key: value_of(each) for key, each in values.items()}, tensors)
-        self.nbytes = self._output.nbytes
+        self.nbytes, self.held_bytes = self._output.nbytes, 0
 
     def check(self, path: str) -> None:
         require_room(path, self.nbytes)

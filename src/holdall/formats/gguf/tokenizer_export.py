@@ -77,11 +77,9 @@ class ExportedTokenizer:
     def __init__(self, files: Metadata, rows: int) -> None:
         self._files, self._rows, self.notes, self.strips_as_phi3 = files, rows, list[str](), False
         self.values = {f"{KEY}model": value_of("none")}
-        if not companions.has_tokenizer(files):
+        if companions.TOKENIZER not in files:
             self.notes.append("the model has no tokenizer, so llama.cpp can give it only the numbers of tokens")
             return
-        if companions.TOKENIZER not in files:
-            raise InputError("GGUF is written from a tokenizer.json; write one with Transformers' `save_pretrained`")
         self._settings = tokenizer_settings.declared_settings(files)
         self._special = tokenizer_settings.special_tokens(self._settings, companions.TOKENIZER)
         self._tokens, self._kinds = _Tokens(rows), np.full(rows, known.NORMAL, np.int32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
 from collections import Counter
@@ -10,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from holdall.base.errors import ModelError
+from holdall.base.errors import InputError, ModelError
 from holdall.formats.gguf import MIXES
 from holdall.formats.gguf.container import USUAL_ALIGNMENT, Container
 from holdall.formats.gguf.declaration import Declaration, architecture_name
@@ -32,6 +33,7 @@ from holdall.ir.encodings import ENCODINGS, FLOAT16
 from holdall.ir.weights import CHUNK_BYTES, HeldWeight, OpenFile, Weight, Weights
 
 _QUANTIZATION_VERSION = 2
+_CHUNKS_BYTES, _TOKEN_BYTES = 4 * CHUNK_BYTES, 64  # The second is for the arrays that hold a vocabulary.
 _STRIPPING_NAME = "(?i)phi-?3"  # In a model that is so named, llama.cpp drops the spaces after special tokens.
 
 
@@ -47,6 +49,7 @@ class GgufWriter:
 
     Attributes:
         notes: After `write`, what the user should hear of it.
+        held_bytes: The memory that preparing and writing it take.
     """
 
     def __init__(self, model: TransformersModel, store: Weights, files: Metadata, name: str, mix: str | None) -> None:
@@ -56,7 +59,7 @@ class GgufWriter:
         self._weights: dict[str, Weight] = {}
         self._before: dict[str, Weight] = {}  # Of those that have changed.
         self._own: dict[str, str] = {}  # The encodings in the model's files.
-        self._remarks, self.notes = list[str](), list[str]()
+        self._remarks, self.notes, self.held_bytes = list[str](), list[str](), _CHUNKS_BYTES
         if isinstance(model, GgufModel):
             self._copy(model, files)
             self._take_weights(store, query_gain=1)
@@ -75,7 +78,11 @@ class GgufWriter:
         return declared
 
     def _add_tokenizer(self, files: Metadata, name: str) -> None:
-        tokenizer = ExportedTokenizer(files, self._model.architecture.config.count("vocab_size"))
+        beside = os.path.join(os.path.dirname(self._model.files[0].path), companions.SENTENCEPIECE)
+        if companions.TOKENIZER not in files and (companions.has_tokenizer(files) or os.path.isfile(beside)):
+            raise InputError("GGUF needs the tokenizer as a tokenizer.json; write one with `save_pretrained`")
+        tokenizer = ExportedTokenizer(files, rows := self._model.architecture.config.count("vocab_size"))
+        self.held_bytes += rows * _TOKEN_BYTES
         if tokenizer.strips_as_phi3 != bool(re.search(_STRIPPING_NAME, name)):
             name = f"{name} (Phi-3)" if tokenizer.strips_as_phi3 else re.sub("(?i)(phi)-?3", r"\1 3", name)
         self._values |= {"general.name": value_of(name.encode(errors="replace").decode()), **tokenizer.values}
