@@ -19,6 +19,7 @@ import pytest
 import safetensors.torch
 import small_data
 import small_families
+import small_gguf
 import small_models as small
 import tokenizers
 import torch
@@ -92,6 +93,13 @@ def for_families():
     return {}
 
 
+def for_gguf():
+    small_gguf.with_adapter(small_families.saved("smol", "llama"), "peft")
+    ha.load("smol").save("smol.gguf")
+    ha.load("smol", adapter="peft").save("adapter.gguf", merge=False)
+    return {}
+
+
 def for_any_page():
     small.language_model().save("model.onnx")
     return {"model": ha.load("model.onnx")}
@@ -109,6 +117,7 @@ SETTINGS = {
     "training.md": for_training,
     "jobs.md": for_jobs,
     "families.md": for_families,
+    "gguf.md": for_gguf,
     "serving.md": for_serving,
     "data.md": for_data,
     "from-pytorch.md": for_conversion,
