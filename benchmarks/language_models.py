@@ -88,7 +88,7 @@ class Cases:
 
     def __init__(self, options):
         self.small, self.medium, self.large = options.small, options.medium, options.large
-        self.loss_steps = options.loss_steps
+        self.loss_steps, self.picture = options.loss_steps, options.picture
         self.text = options.text.read_text() if options.text else "\n".join(dict.fromkeys(topics.values()))
 
     def _chats(self, bench, name, sizes):
@@ -108,7 +108,13 @@ class Cases:
         return command_job(bench, f"{Path(model).name} {size}x{length}", budget, *words)
 
     def lora(self, bench):
-        def lines(peer, ours, free):
+        def lines(peer, tight, usual, ours, free):
+            if self.picture:
+                from drawing import draw
+
+                title = f"A LoRA step of {Path(self.medium).name} on 512 tokens, on {bench.threads} threads"
+                by_budget = {"128 MiB": tight, "256 MiB": usual, "512 MiB": ours, "none": free}
+                draw(self.picture, title, by_budget, {"Transformers with PEFT": peer}, self.medium)
             return [
                 Line("1x512: peak", "MiB", ours.mebibytes, 512, "budget"),
                 Line("1x512: peak", "MiB", ours.mebibytes, peer.mebibytes, "PEFT", None),
@@ -116,18 +122,18 @@ class Cases:
                 Line("1x512 in 512 MiB: step", "s", ours.seconds, peer.seconds, "PEFT", 1.1),
                 Line("1x512 with no budget: step", "s", free.seconds, peer.seconds, "PEFT", 0.75),
                 started("1x512 in 512 MiB", ours),
+                *(
+                    line
+                    for each, budget in ((usual, 256), (tight, 128))
+                    for work in [f"1x512 in {budget} MiB"]
+                    for line in (peak("1x512", each, budget), written(work, each, None), started(work, each))
+                ),
             ]
 
-        steps = 1 + bench.steps
+        steps, budgets = 1 + bench.steps, ("128MiB", "256MiB", "512MiB", NO_BUDGET)
         settings = {"model": self.medium, "sizes": (1, 512), "rank": RANK, "repeat": steps, "threads": bench.threads}
-        ours = [self._train(bench, self.medium, 1, 512, each, *LORA, steps=steps) for each in ("512MiB", NO_BUDGET)]
+        ours = [self._train(bench, self.medium, 1, 512, each, *LORA, steps=steps) for each in budgets]
         return Trial([worker_job("PEFT 1x512", "peft", **settings), *ours], lines)
-
-    def tight(self, bench):
-        def lines(ours):
-            return [peak("1x512", ours, 128), written("1x512", ours, None), started("1x512", ours)]
-
-        return Trial([self._train(bench, self.medium, 1, 512, "128MiB", *LORA)], lines)
 
     def defaults(self, bench):
         """Chats of many lengths, with a median of about 250 tokens. It stops where step 1 would begin."""
@@ -210,7 +216,7 @@ class Cases:
         return Trial([self._command(bench, "8x2048", f"{budget}KiB", *words)], lines)
 
     def rows(self):
-        trials = {"lora": self.lora, "tight": self.tight, "defaults": self.defaults, "full": self.full}
+        trials = {"lora": self.lora, "defaults": self.defaults, "full": self.full}
         trials |= {"narrow": self.narrow, "large": self.large_model, "context-8k": self.long}
         trials |= {"context-32k": self.longest, "batch": self.batch}
         return [Row(name, trial, name) for name, trial in trials.items()]
@@ -264,6 +270,7 @@ def main():
     parser.add_argument("--small", default=SMALL, type=model_name, help=f"default: {SMALL}")
     parser.add_argument("--medium", default=MEDIUM, type=model_name, help=f"default: {MEDIUM}")
     parser.add_argument("--large", type=model_name, help="default: one that is made with Llama-3.1-8B's shapes")
+    parser.add_argument("--picture", type=Path, metavar="FILE.svg", help="draw the row `lora`")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference pages")
     parser.add_argument("--loss-steps", type=positive, default=200, metavar="N", help="for `narrow` (default: 200)")
     return measure_chosen(parser, Cases)
