@@ -225,7 +225,7 @@ def test_wrong_files_are_named(tmp_path):
         b"\n<!DOCTYPE html>\n<title>404</title>": "a web page",
         b'{"error":"Repository not found"}': "a server's error message",
         b'{\n  "architectures": []}': "JSON text",
-        b"GGUF\x03\0\0\0": "a GGUF model",
+        b"GGUF\x03\0\0\0": "cut short",
         pickle.dumps({"w": [1.0]}, 2): "a pickle",
         written(np.savez, floats(2)): "a .npz file",
         written(lambda file: torch.save({}, file)): "a PyTorch checkpoint",
