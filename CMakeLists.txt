@@ -56,7 +56,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
 
 # Dot products of bytes serve only these. The other kernels are those of the instruction set before.
-set(avx512_vnni_sources native/kernels/quantized_matmul.cpp)
+set(avx512_vnni_sources native/kernels/integer_matmul.cpp native/kernels/quantized_matmul.cpp)
 set(neon_dot_sources ${avx512_vnni_sources})
 
 # On x86, GCC weaves independent chains of arithmetic together only if asked. It takes a quarter off tanh.

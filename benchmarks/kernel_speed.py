@@ -1,4 +1,4 @@
-"""The speed of single kernels on the shapes of common models, in GFLOP/s.
+"""The speed of single kernels on the shapes of common models, in GFLOP/s, and the rate at which they read their weight.
 
     python benchmarks/kernel_speed.py [PATTERN] [--isa avx2] [--threads 2]
 
@@ -17,9 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import _native
+from holdall.ir.blocks import BLOCKS
 from holdall.ir.panels import WIDTH
 from holdall.ir.primitive import real
 from holdall.ir.types import Array
+from holdall.ops.blocks import GROUP_TERMS, ROUNDED_GROUP_BYTES
 
 COLD_BYTES = 96 << 20  # Well over a last-level cache.
 
@@ -55,6 +57,26 @@ def matmul(form: str, rows: int, depth: int, columns: int) -> Case:
     if form[1] == "p":
         right, result = filled(columns // WIDTH, depth, WIDTH).swapaxes(0, 1), result.reshape(rows, -1, WIDTH)
     return Case("matmul", [left, right], [result], [depth, 0], 2 * rows * depth * columns, 1)
+
+
+def blocks(encoding: str, rows: int, columns: int) -> Array:
+    """A weight whose bytes are all alike, and make no scale that is not finite."""
+    weights, nbytes = BLOCKS[encoding]
+    return np.full((rows, columns // weights, nbytes), 0x21, np.uint8)
+
+
+def quantized(encoding: str, rows: int, depth: int, columns: int) -> Case:
+    """x @ w.T, without the rounding of x, which several products share."""
+    weight, attrs = blocks(encoding, columns, depth), [[*BLOCKS].index(encoding), 0]
+    rounded = np.zeros((rows, depth // GROUP_TERMS, ROUNDED_GROUP_BYTES), np.uint8).reshape(rows, weight.shape[1], -1)
+    return Case("quantized_matmul", [rounded, weight], [filled(rows, columns)], attrs, 2 * rows * depth * columns, 1)
+
+
+def decoding(encoding: str, rows: int, depth: int, columns: int) -> Case:
+    """x @ w, as in the gradient of the product above."""
+    weight, attrs = blocks(encoding, depth, columns), [[*BLOCKS].index(encoding), 0]
+    result = filled(rows, columns).reshape(rows, weight.shape[1], -1)
+    return Case("decoding_matmul", [filled(rows, depth), weight], [result], attrs, 2 * rows * depth * columns, 1)
 
 
 def conv(kernel: str, images: int, side: int, channels: int, outputs: int, taps: int, stride: int) -> Case:
@@ -95,6 +117,9 @@ def cases() -> Iterator[partial[Case]]:
     for sizes in [(768, 128, 3072), (768, 2048, 768), (3072, 2048, 768), (512, 2048, 768)]:
         yield partial(matmul, "tn", *sizes)
     yield from (partial(matmul, form, 2048, 768, 256) for form in ("nn", "nt"))
+    for rows in (1, 16, 256):
+        yield from (partial(quantized, encoding, rows, 2048, 8192) for encoding in BLOCKS)
+    yield from (partial(decoding, encoding, 256, 8192, 2048) for encoding in ("q4_0", "q4_k", "q6_k"))
     layers = [(224, 3, 64, 7, 2), (56, 64, 64, 3, 1), (56, 64, 256, 1, 1), (56, 256, 64, 1, 1), (56, 128, 128, 3, 2)]
     layers += [(56, 256, 512, 1, 2), (28, 128, 128, 3, 1), (28, 128, 512, 1, 1), (14, 256, 256, 3, 1)]
     layers += [(14, 1024, 256, 1, 1), (7, 512, 512, 3, 1), (7, 512, 2048, 1, 1), (224, 3, 768, 16, 16)]
@@ -112,8 +137,12 @@ def cases() -> Iterator[partial[Case]]:
 
 def cold_copies(weight: Array, wanted: int) -> list[Array]:
     """Arrays laid out like `weight`, followed in memory by enough others to have pushed them out of the cache."""
-    store = filled(wanted + COLD_BYTES // weight.nbytes, weight.size)
-    return [np.ndarray(weight.shape, weight.dtype, row, strides=weight.strides) for row in store[:wanted]]
+    store = filled(wanted + COLD_BYTES // weight.nbytes, -(-weight.nbytes // 4))
+    copies = [np.ndarray(weight.shape, weight.dtype, row, strides=weight.strides) for row in store[:wanted]]
+    for each in copies:
+        each[...] = weight
+    store[wanted:] += 1
+    return copies
 
 
 def least_seconds(case: Case, threads: int) -> float:
@@ -145,7 +174,8 @@ def main() -> None:
         if re.search(options.pattern, name):
             case = build()
             seconds = least_seconds(case, options.threads)
-            print(f"{name:48} {seconds * 1e3:8.2f} ms {case.flops / seconds / 1e9:7.1f} GFLOP/s", flush=True)
+            read = "" if case.weight is None else f" {case.inputs[case.weight].nbytes / seconds / 1e9:6.1f} GB/s"
+            print(f"{name:48} {seconds * 1e3:8.2f} ms {case.flops / seconds / 1e9:7.1f} GFLOP/s{read}", flush=True)
 
 
 if __name__ == "__main__":

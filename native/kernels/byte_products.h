@@ -7,17 +7,11 @@ namespace holdall::HOLDALL_ISA {
 
 using Pairs = Vec<int16_t>;
 
-// Adds to each lane the products of its four bytes. The left ones are unsigned on x86, and signed on Arm.
+// Whether one instruction adds the products of a lane's four bytes to it.
 #if defined(__AVX512VNNI__)
 constexpr bool kHasDots = true, kDotsAreSigned = false;
-HOLDALL_INLINE Words add_dots(Words sums, Words left, Words right) {
-  return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)left, (__m512i)right);
-}
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kHasDots = true, kDotsAreSigned = true;
-HOLDALL_INLINE Words add_dots(Words sums, Words left, Words right) {
-  return (Words)vdotq_s32((int32x4_t)sums, (int8x16_t)left, (int8x16_t)right);
-}
 #else
 constexpr bool kHasDots = false, kDotsAreSigned = false;
 #endif
@@ -62,6 +56,18 @@ HOLDALL_INLINE Pairs byte_products(Words left, Words right) {
 #else
   const Pairs a = (Pairs)left, b = (Pairs)right;
   return (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
+#endif
+}
+
+// Adds to each lane the products of its bytes. The left ones are unsigned, unless kDotsAreSigned. Without kHasDots they
+// are as `byte_products` needs them.
+HOLDALL_INLINE Words add_dots(Words sums, Words left, Words right) {
+#if defined(__AVX512VNNI__)
+  return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)left, (__m512i)right);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sums, (int8x16_t)left, (int8x16_t)right);
+#else
+  return sums + sum_pairs(byte_products(left, right));
 #endif
 }
 

@@ -2,12 +2,13 @@
 // outputs: c[M, N] = (a - a's zero) x (b - b's zero), int32, with dense rows.
 //
 // A lane holds a word of terms. As two 16-bit terms, less their zero points, any factors will do. Four bytes are
-// faster where x86 has an instruction for them, but it saturates, so they serve only the parts of b that are proved
-// small enough as they are packed. Either way the sums are exact, or wrap, so no choice can change a bit.
+// faster where there is an instruction for them. Unless that is a dot product it saturates, and they serve only the
+// parts of b that are proved small enough as they are packed. Either way the sums are exact, or wrap, so no choice can
+// change a bit. This file is compiled once more for processors that have dot products of bytes.
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/codes.h"
+#include "kernels/byte_products.h"
 #include "kernels/dtypes.h"
 #include "kernels/kernels.h"
 #include "kernels/matrix_copy.h"
@@ -24,35 +25,13 @@ constexpr int64_t kLeastTaskWork = 1 << 19;  // Multiplications.
 constexpr int64_t kPrefetchedTerms = 16;
 constexpr int kLargestSafeByte = 64;  // Two products of it with 255 fit in 16 bits.
 
-#if defined(__AVX512F__)
-constexpr bool kHasByteProducts = true;
-HOLDALL_INLINE Words half_products(Words a, Words b) { return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
-HOLDALL_INLINE Words byte_products(Words a, Words b) { return (Words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-#elif defined(__AVX2__)
-constexpr bool kHasByteProducts = true;
-HOLDALL_INLINE Words half_products(Words a, Words b) { return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-HOLDALL_INLINE Words byte_products(Words a, Words b) { return (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-#else
-constexpr bool kHasByteProducts = false;
-HOLDALL_INLINE Words half_products(Words a, Words b) {
-#if defined(__x86_64__)
-  return (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);
-#else
-  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
-#endif
-}
-#endif
+constexpr bool kHasByteProducts = kHasDots || kPairsAreUnsigned;
 
-// Adds to each lane the products of its terms. Bytes are unsigned on the left and signed on the right.
+// Adds to each lane the products of its terms. Bytes are signed on the right, and on the left only for signed dots.
 template <int Terms>
 HOLDALL_INLINE void add_products(Words& sums, Words left, Words right) {
-#if defined(__AVX512F__) || defined(__AVX2__)
-  if constexpr (Terms == 4) left = byte_products(left, right), right = splat(0x10001);
-#endif
-  sums += half_products(left, right);
-#if defined(__SSE2__)
-  asm volatile("" : "+v"(sums));  // Or the compiler makes several products first, and runs out of registers.
-#endif
+  sums = Terms == 4 ? add_dots(sums, left, right) : sums + half_products(left, right);
+  settle(sums);
 }
 
 // Bytes keep their zero points, so their sums start from column_starts - row_sums * zeros.
@@ -152,12 +131,12 @@ class Block {
   }
 
  private:
-  // A left byte is made unsigned, and its zero point moves with it.
-  int32_t left_shift() const { return call_.inputs[0].dtype == DType::i8 ? 128 : 0; }
+  // A left byte is moved into the range that the instruction takes, and its zero point moves with it.
+  int32_t left_shift() const { return 128 * ((call_.inputs[0].dtype == DType::i8) - kDotsAreSigned); }
 
   template <int Terms, class Code>
   void pack_left(Matrix<Code> from) {
-    using Term = std::conditional_t<Terms == 4, uint8_t, int16_t>;
+    using Term = std::conditional_t<Terms == 4, std::conditional_t<kDotsAreSigned, int8_t, uint8_t>, int16_t>;
     const int32_t shift = Terms == 4 ? left_shift() : -left_zero_;
     const int64_t terms = terms_;
     for (int64_t row = 0; row < rows_; ++row) {
@@ -217,7 +196,7 @@ class Block {
     }
     uint8_t lanes[kVectorBytes];
     store(lanes, largest);
-    return *std::max_element(lanes, lanes + kVectorBytes) <= 2 * kLargestSafeByte;
+    return kHasDots || *std::max_element(lanes, lanes + kVectorBytes) <= 2 * kLargestSafeByte;
   }
 
   const Call& call_;

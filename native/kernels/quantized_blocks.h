@@ -150,9 +150,9 @@ struct Q8_0 {
   static constexpr int kGroups = 1, kBytes = 34;
 
   static HOLDALL_INLINE void unpack(Rows rows, const auto& put) {
-    const RowWords<8> codes(rows.from(2));
-    put(
-        0, HOLDALL_CODES { return codes[word]; }, load_half(rows), Vec<float>{});
+    const RowWords<8> bytes(rows.from(2));
+    const auto codes = HOLDALL_CODES { return bytes[word]; };
+    put(0, codes, load_half(rows), Vec<float>{});
   }
 };
 

@@ -10,6 +10,9 @@
 //   outputs: c[M, N], with dense rows. The sum may be cut between any two blocks.
 //   attrs:   encoding, relu. The last piece of the sum leaves c = (total + addend 0) + addend 1, perhaps rectified.
 //
+// The weight may also be the 4-bit codes of ONNX's MatMulNBits, as blocks of 16 bytes. Float32 scales and zero points
+// [N, ...] then take the addends' place, one for each 2^attrs[2] blocks, and the sum is not cut.
+//
 // This file is compiled once more for processors that have dot products of bytes.
 #include "kernels/kernels.h"
 #include "kernels/loops.h"
@@ -25,6 +28,51 @@ constexpr int64_t kChunkGroups = 64;
 constexpr int64_t kMostTaskRows = 128, kTaskColumns = 128;
 // So few rows would not repay unpacking. Each passes over a task's part of the weight, which stays in the cache.
 constexpr int64_t kMostThinRows = 6, kThinTaskBytes = 1 << 16;
+
+// Each byte holds two neighbours, so the activations are put in the order in which the codes come apart.
+struct OnnxNibbles {
+  static constexpr int64_t kNumber = 8;
+  static constexpr Coding kCoding{Form::shifted, 4};
+  static constexpr int kGroups = 1, kBytes = 16;
+
+  static HOLDALL_INLINE void unpack(Rows rows, const auto& put) {
+    const RowWords<4> pairs(rows);
+    const auto codes = [&](int word) __attribute__((always_inline)) {
+      return field(pairs[word / 2], word % 2 * 4, 15);
+    };
+    put(0, codes, Vec<float>{}, Vec<float>{});
+  }
+
+  static HOLDALL_INLINE void reorder(int8_t* codes) {
+    typedef int8_t Cell __attribute__((vector_size(16)));
+    for (int8_t* at = codes; at < codes + kGroupTerms; at += sizeof(Cell)) {
+      Cell cell;
+      std::memcpy(&cell, at, sizeof cell);
+      cell = permute(cell, Cell{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
+      std::memcpy(at, &cell, sizeof cell);
+    }
+  }
+
+  // Gives a group of `count` rows the factors that `unpack` left out.
+  static HOLDALL_INLINE void read_factors(const Call& call, int64_t row, int64_t count, int64_t group,
+                                          Vec<float>& first, Vec<float>& second) {
+    const int64_t column = group >> call.attrs[2];
+    const auto numbers = [&](const Operand& from) __attribute__((always_inline)) {
+      const float* start = elements<float>(from) + row * from.strides[0];
+      prefetch<1>(reinterpret_cast<Span>(start) + (from.strides[0] + column) * kGroupRows * sizeof(float));
+      return load_strided(start + column * from.strides[1], from.strides[0], count);
+    };
+    first = numbers(call.inputs[2]);
+    second = -first * numbers(call.inputs[3]);
+  }
+};
+
+bool is_onnx(const Call& call) { return call.attrs[0] == OnnxNibbles::kNumber; }
+
+template <class Body>
+HOLDALL_INLINE auto with_encoding_of(const Call& call, const Body& body) {
+  return is_onnx(call) ? body(OnnxNibbles{}) : with_encoding(call.attrs[0], body);
+}
 
 // What a sum starts from, for activations whose codes add up to `sums`: the first two of each word in the low 16 bits,
 // and the others in the high.
@@ -78,13 +126,14 @@ HOLDALL_INLINE void round_group(const float* from, int64_t stride, Coding coding
 
 void round_groups(const Call& call, Team& team) {
   const Operand &from = call.inputs[0], &to = call.outputs[0];
-  const Coding coding = with_encoding(call.attrs[0], [](auto encoding) { return encoding.kCoding; });
+  const Coding coding = with_encoding_of(call, [](auto encoding) { return encoding.kCoding; });
   for_ranges(team, from.shape[0], from.shape[1] * kGroupTerms, [&](int64_t begin, int64_t end, Worker) {
     for (int64_t row = begin; row < end; ++row) {
       const float* terms = reinterpret_cast<const float*>(from.data) + row * from.strides[0];
       Rounded* rounded = reinterpret_cast<Rounded*>(to.data + row * to.strides[0]);
       for (int64_t group = 0; group < from.shape[1]; ++group) {
         round_group(terms + group * from.strides[1], from.strides[2], coding, rounded[group]);
+        if (is_onnx(call)) OnnxNibbles::reorder(rounded[group].codes);
       }
     }
   });
@@ -96,7 +145,7 @@ float* output_at(const Call& call, int64_t row, int64_t column) {
 
 // Adds the addends to whole sums, and rectifies them.
 void finish(const Call& call, Range rows, Range columns) {
-  if (!call.last || (call.inputs.size() == 2 && !call.attrs[1])) return;
+  if (!call.last || is_onnx(call) || (call.inputs.size() == 2 && !call.attrs[1])) return;
   for (int64_t row = rows.begin; row < rows.end(); ++row) {
     for (int64_t column = columns.begin; column < columns.end(); column += kGroupRows) {
       const int64_t count = columns.end() - column;
@@ -120,9 +169,13 @@ void multiply_row(const Call& call, int64_t row, Range columns) {
     // The hardware follows so many short runs badly, so the next rows are fetched, in the order in which they lie.
     Span ahead = reinterpret_cast<Span>(rows.start) + kGroupRows * rows.pitch;
     const Rounded* terms = reinterpret_cast<const Rounded*>(rounded.data + row * rounded.strides[0]);
+    int64_t block = 0;
     Vec<float> total[1][1] = {{call.first ? Vec<float>{} : load(output_at(call, row, column))}};
     const auto add = [&](int group, const auto& codes, Vec<float> first, Vec<float> second)
         __attribute__((always_inline)) {
+      if constexpr (std::is_same_v<Encoding, OnnxNibbles>) {
+        Encoding::read_factors(call, column, kGroupRows, block, first, second);
+      }
       // Left to itself, the compiler puts all of a block's requests first, and the core then waits for room for them.
       settle(total[0][0]);
       asm volatile("" : "+r"(ahead));
@@ -131,7 +184,7 @@ void multiply_row(const Call& call, int64_t row, Range columns) {
           total, [&](int) -> const Rounded& { return terms[group]; }, [&](int, int word) { return codes(word); },
           [&](int) { return first; }, [&](int) { return second; });
     };
-    for (int64_t left = weight.shape[1]; left > 0; --left, terms += Encoding::kGroups) {
+    for (const int64_t blocks = weight.shape[1]; block < blocks; ++block, terms += Encoding::kGroups) {
       Encoding::unpack(std::exchange(rows, rows.from(Encoding::kBytes)), add);
     }
     store(output_at(call, row, column), total[0][0]);
@@ -231,7 +284,12 @@ void multiply_rows(const Call& call, const Routines& routines, Range rows, Range
       const Range panel{column, std::min<int64_t>(kColumns, columns.end() - column)};
       for (int vector = 0; vector < kVectors; ++vector) {
         const int64_t row = std::min(column + vector * kGroupRows, panel.end() - 1);
-        routines.unpack(rows_of(weight, row, block), blocks.count, groups + vector, kVectors);
+        const Rows own = rows_of(weight, row, block);
+        routines.unpack(own, blocks.count, groups + vector, kVectors);
+        for (int64_t at = 0; is_onnx(call) && at < blocks.count; ++at) {
+          Group& group = groups[at * kVectors + vector];
+          OnnxNibbles::read_factors(call, row, own.count, block + at, group.first, group.second);
+        }
       }
       const bool wraps = panel.end() == columns.end();
       const bool goes_deeper = wraps && blocks.end() < depth;
@@ -249,8 +307,8 @@ void quantized_matmul(const Call& call, Team& team) {
   const Operand& weight = call.inputs[1];
   const int64_t rows = call.outputs[0].shape[0], columns = call.outputs[0].shape[1];
   if (rows == 0 || columns == 0) return;
-  const Routines routines = with_encoding(
-      call.attrs[0], [](auto encoding) { return routines_of(encoding, std::make_integer_sequence<int, kRows>{}); });
+  const Routines routines = with_encoding_of(
+      call, [](auto encoding) { return routines_of(encoding, std::make_integer_sequence<int, kRows>{}); });
   const int64_t height = round_up(ceil_div(rows, ceil_div(rows, kMostTaskRows)), kRows);
   const int64_t row_bytes = std::max<int64_t>(weight.shape[1] * weight.shape[2], 1);
   const int64_t wanted = rows <= kMostThinRows ? ceil_div(kThinTaskBytes, row_bytes) : kTaskColumns;

@@ -28,7 +28,7 @@ constexpr int zero_of(Coding coding) {
 // Adds the products of a word of each lane's codes with one word of activations.
 template <Coding kCoding>
 HOLDALL_INLINE void add_word(Words& sums, Words codes, const Rounded& row, int word) {
-  constexpr bool kIsSigned = kCoding.form == Form::bytes;
+  [[maybe_unused]] constexpr bool kIsSigned = kCoding.form == Form::bytes;
 #if defined(__ARM_FEATURE_DOTPROD)
   const int8x16_t terms = vld1q_s8(row.codes + word / 4 * 16), own = (int8x16_t)codes;
   switch (word % 4) {
@@ -37,20 +37,17 @@ HOLDALL_INLINE void add_word(Words& sums, Words codes, const Rounded& row, int w
     case 2: sums = vdotq_laneq_s32(sums, own, terms, 2); break;
     default: sums = vdotq_laneq_s32(sums, own, terms, 3);
   }
-  static_cast<void>(kIsSigned);
 #else
   const Words terms = splat(read(reinterpret_cast<const int32_t*>(row.codes) + word));
-#if defined(__AVX512VNNI__)
-  sums = add_dots(sums, kIsSigned ? codes ^ static_cast<int32_t>(0x80808080) : codes, terms);
-#else
-  if constexpr (!kIsSigned) {
+  if constexpr (kHasDots) {
+    sums = add_dots(sums, kIsSigned ? codes ^ static_cast<int32_t>(0x80808080) : codes, terms);
+  } else if constexpr (!kIsSigned) {
     sums = (Words)((Pairs)sums + byte_products(codes, terms));
   } else if constexpr (kPairsAreUnsigned) {
-    sums += sum_pairs(byte_products(with_signs(codes, codes), with_signs(terms, codes)));
+    sums = add_dots(sums, with_signs(codes, codes), with_signs(terms, codes));
   } else {
-    sums += sum_pairs(byte_products(codes, terms));
+    sums = add_dots(sums, codes, terms);
   }
-#endif
 #endif
 }
 

@@ -19,8 +19,8 @@ namespace baseline { extern const Kernel* const kernel_table[]; }
 namespace avx2 { extern const Kernel* const kernel_table[]; }
 namespace avx512 { extern const Kernel* const kernel_table[]; }
 namespace neon { extern const Kernel* const kernel_table[]; }
-namespace avx512_vnni { extern const Kernel round_groups_kernel, quantized_matmul_kernel; }
-namespace neon_dot { extern const Kernel round_groups_kernel, quantized_matmul_kernel; }
+namespace avx512_vnni { extern const Kernel integer_matmul_kernel, round_groups_kernel, quantized_matmul_kernel; }
+namespace neon_dot { extern const Kernel integer_matmul_kernel, round_groups_kernel, quantized_matmul_kernel; }
 // clang-format on
 
 namespace {
@@ -36,9 +36,11 @@ struct Isa {
   Isa(const char* name, const Kernel* const* table) : name(name) { std::copy_n(table, kAllReduce, kernels.begin()); }
 
   // This set, with the kernels that gain from dot products of bytes.
-  Isa with_dots(const char* own_name, const Kernel& round_groups, const Kernel& quantized_matmul) const {
+  Isa with_dots(const char* own_name, const Kernel& integer_matmul, const Kernel& round_groups,
+                const Kernel& quantized_matmul) const {
     Isa isa(own_name, kernels.data());
     const auto index = [](std::string_view kernel) { return std::ranges::find(kKernelNames, kernel) - kKernelNames; };
+    isa.kernels[index("integer_matmul")] = &integer_matmul;
     isa.kernels[index("round_groups")] = &round_groups;
     isa.kernels[index("quantized_matmul")] = &quantized_matmul;
     return isa;
@@ -57,7 +59,8 @@ std::vector<Isa> detect() {
     found.push_back({"avx512", avx512::kernel_table});
     if (__builtin_cpu_supports("avx512vnni")) {
       using namespace avx512_vnni;
-      found.push_back(found.back().with_dots("avx512_vnni", round_groups_kernel, quantized_matmul_kernel));
+      found.push_back(
+          found.back().with_dots("avx512_vnni", integer_matmul_kernel, round_groups_kernel, quantized_matmul_kernel));
     }
   }
   return found;
@@ -71,7 +74,9 @@ std::vector<Isa> detect() {
   const bool has_dots = false;
 #endif
   using namespace neon_dot;
-  if (has_dots) found.push_back(found.back().with_dots("neon_dot", round_groups_kernel, quantized_matmul_kernel));
+  if (has_dots)
+    found.push_back(
+        found.back().with_dots("neon_dot", integer_matmul_kernel, round_groups_kernel, quantized_matmul_kernel));
   return found;
 #else
   return {{"baseline", baseline::kernel_table}};

@@ -21,6 +21,12 @@
 #define _mm512_maskz_cvtps_ph emulated::to_halves
 #define _mm512_madd_epi16 emulated::pair_sums<int16_t, int16_t, int32_t>
 #define _mm512_maddubs_epi16 emulated::pair_sums<uint8_t, int8_t, int16_t>
+#define _mm512_dpbusd_epi32 emulated::dots
+#undef _mm512_inserti32x4
+#define _mm512_inserti32x4 emulated::with_cell
+#define _mm512_castsi128_si512(cell) emulated::with_cell(__m512i{}, cell, 0)
+#define _mm512_shuffle_epi8 emulated::shuffled_bytes
+#define _mm512_maskz_cvtph_ps emulated::widened
 
 namespace emulated {
 
@@ -68,6 +74,29 @@ __m512i pair_sums(__m512i first, __m512i second) {
   }
   std::memcpy(&first, sums, 64);
   return first;
+}
+
+inline __m512i dots(__m512i sums, __m512i first, __m512i second) {
+  __v16si totals = (__v16si)sums;
+  for (int byte = 0; byte < 64; ++byte) totals[byte / 4] += ((__v64qu)first)[byte] * int8_t(((__v64qu)second)[byte]);
+  return (__m512i)totals;
+}
+
+inline __m512i with_cell(__m512i vector, __m128i cell, int place) {
+  std::memcpy(reinterpret_cast<char*>(&vector) + 16 * place, &cell, 16);
+  return vector;
+}
+
+inline __m512i shuffled_bytes(__m512i bytes, __m512i picks) {
+  __v64qu result = (__v64qu)picks;
+  for (int at = 0; at < 64; ++at) result[at] = result[at] & 128 ? 0 : ((__v64qu)bytes)[at / 16 * 16 + result[at] % 16];
+  return (__m512i)result;
+}
+
+inline __m512 widened(__mmask16 mask, __m256i halves) {
+  __m512 numbers{};
+  for (int lane = 0; lane < 16; ++lane) numbers[lane] = mask >> lane & 1 ? _cvtsh_ss(((__v16hu)halves)[lane]) : 0;
+  return numbers;
 }
 
 }  // namespace emulated

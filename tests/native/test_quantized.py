@@ -9,7 +9,10 @@ from native.layouts import assert_same_bits, backwards, random_array, spaced
 from holdall.ir.blocks import BLOCKS
 from holdall.ops.blocks import ROUNDED_GROUP_BYTES
 
-pytestmark = pytest.mark.parametrize("encoding", BLOCKS)
+
+@pytest.fixture(params=BLOCKS)
+def encoding(request):
+    return request.param
 
 
 def in_runs(array, run):
@@ -46,14 +49,14 @@ def test_decoding_is_exact(isa, encoding):
 
 
 def test_a_product_is_that_of_the_rounded_activations(isa, encoding):
-    for workers, (m, k, n) in enumerate([(1, 256, 1), (1, 768, 150), (2, 512, 16), (7, 2304, 37), (261, 256, 70)]):
+    for workers, (m, k, n) in enumerate([(1, 256, 1), (1, 768, 150), (2, 2304, 19), (7, 2304, 37), (261, 256, 70)]):
         a, raw = random_array((m, k), "f4") * np.geomspace(1e-3, 1e3, k, dtype="f4"), random_blocks(encoding, n, k)
         a[0, 32:64] = 0
         assert_is_product(product(encoding, a, raw, workers=1 + workers % 3), a, decoded(raw, encoding))
     assert not product(encoding, a[:, :0], raw[:, :0]).any()
 
 
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, 7])
 def test_the_largest_codes_do_not_overflow(isa, encoding, rows):
     raw = np.repeat(np.array([0, 0x7F, 0x80, 0xFF] * 4, "u1")[:, None], random_blocks(encoding, 1, 256).size, 1)
     blocks = in_runs(raw, BLOCKS[encoding].nbytes)
@@ -69,11 +72,27 @@ def test_rows_columns_threads_and_cuts_change_no_bit(isa, encoding):
     addends = random_array((11, 53), "f4", 1), np.broadcast_to(random_array(53, "f4", 2), (11, 53))
     whole = product(encoding, a, raw, *addends, relu=True, workers=1, skew=0)
     assert_same_bits(whole, np.maximum(product(encoding, spaced(a), raw) + addends[0] + addends[1], 0))
-    for rows, columns in [(slice(4, 5), slice(3, None)), (slice(1, 4), slice(17, 22)), (slice(5, 11), slice(None))]:
+    for rows, columns in [(slice(4, 5), slice(3, None)), (slice(1, 4), slice(17, 22)), (slice(4, 11), slice(None))]:
         parts, cut = [backwards(each[rows, columns]) for each in addends], raw.shape[1] // 3
         begun = product(encoding, a[rows, :512], raw[columns, :cut], *parts, relu=True, last=False, workers=3)
         ended = product(encoding, a[rows, 512:], raw[columns, cut:], *parts, relu=True, total=begun, first=False)
         assert_same_bits(ended, whole[rows, columns])
+
+
+@pytest.mark.parametrize("doublings", [0, 2])
+def test_a_product_by_the_nibbles_of_onnx(isa, doublings):
+    rng, attrs, terms, block = np.random.default_rng(0), [len(BLOCKS), False, doublings], 2144, 32 << doublings
+    a, codes = random_array((9, terms), "f4"), rng.integers(0, 16, (37, terms), np.uint8)
+    scales, zeros = rng.uniform(-1, 8, (2, 37, -(-terms // block))).astype("f4")
+    weight = (codes - zeros.repeat(block, 1)[:, :terms]) * scales.repeat(block, 1)[:, :terms]
+    [groups] = run_kernel("round_groups", [in_runs(a, 32)], [np.zeros((9, 67, ROUNDED_GROUP_BYTES), "u1")], attrs)
+    factors = with_gaps(in_runs(codes[:, ::2] | codes[:, 1::2] << 4, 16)), scales, spaced(zeros)
+    many, few = (
+        run_kernel("quantized_matmul", [groups[:rows], *factors], [np.ones((rows, 37), "f4")], attrs, skew=1)[0]
+        for rows in (9, 2)
+    )
+    assert_is_product(many, a, weight)
+    assert_same_bits(few, many[:2])
 
 
 def test_a_number_that_is_not_finite_spoils_its_own_row_only(isa, encoding):

@@ -17,7 +17,8 @@ from holdall.ir.primitive import WHOLE, Primitive, View
 from holdall.ir.sizes import Dim
 from holdall.ir.types import FLOAT32, Array, ValueType
 from holdall.ir.weights import FileWeight, TransposedWeight, Weight, Weights
-from holdall.ops.blocks import DecodeBlocks, DecodingMatmul, QuantizedMatmul, RoundGroups, stored_view
+from holdall.ops.blocks import DecodeBlocks, DecodingMatmul, NibblesMatmul, QuantizedMatmul, RoundGroups, stored_view
+from holdall.ops.compressed import CodedMatmul
 from holdall.ops.creation import Constant
 from holdall.ops.indexing import Take
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
@@ -228,6 +229,8 @@ class _Lowering:
     def _emit(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
         """Appends a call. A product reads a weight's panels in place; any other reader gets a short-lived copy."""
         reads = list(inputs)
+        if isinstance(primitive, CodedMatmul) and primitive.rounds and inputs[1].layout.strides[0] == 1:
+            return self._round_for_codes(name, primitive, inputs, outputs[0])
         if any(each.encoding in BLOCKS for each in reads):
             if self._read_blocks(name, primitive, reads, outputs[0]):
                 return None
@@ -281,6 +284,13 @@ class _Lowering:
         reads = [left, Located(right.slot, stored), *(self._plain(name, each) for each in addends)]
         self._append(name, (QuantizedMatmul if by_rows else DecodingMatmul)(encoding, primitive.relu), reads, [result])
         return True
+
+    def _round_for_codes(self, name: str, product: CodedMatmul, inputs: Sequence[Located], output: Located) -> None:
+        rows = Matmul(0, output.layout.rank - 1, 1)
+        left, result = (each._replace(layout=rows.matrix(0, each.layout)) for each in (inputs[0], output))
+        factors = (self._plain(name, each._replace(layout=each.layout.transpose((1, 0)))) for each in inputs[1:])
+        reads = [self._rounded(name, left, product.coding), *factors]
+        self._append(name, NibblesMatmul(product.coding, product.block), reads, [result])
 
     def _rounded(self, name: str, left: Located, encoding: str) -> Located:
         if (left, encoding) not in self.rounded:

@@ -10,10 +10,11 @@ from holdall.ir.blocks import BLOCK_BYTES, BLOCKS
 from holdall.ir.encodings import decoded_type
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Primitive
-from holdall.ir.sizes import Dim, product
+from holdall.ir.sizes import product
 from holdall.ir.types import ValueType
 
 GROUP_TERMS, ROUNDED_GROUP_BYTES = 32, 48  # As in native/kernels/quantized_sums.h.
+NIBBLES = "uint4"  # The codes of MatMulNBits, whose scales and zero points are tensors of their own.
 
 
 def stored_view(layout: Layout, encoding: str) -> Layout | None:
@@ -45,7 +46,7 @@ class _OnBlocks(Primitive):
 
     @property
     def number(self) -> int:
-        return [*BLOCKS].index(self.encoding)
+        return [*BLOCKS, NIBBLES].index(self.encoding)
 
 
 class DecodeBlocks(_OnBlocks):
@@ -90,10 +91,25 @@ class QuantizedMatmul(_OnBlocks):
         (weights, nbytes), (rounded, stored, *addends) = BLOCKS[self.encoding], inputs
         factors = _runs(rounded, weights // GROUP_TERMS * ROUNDED_GROUP_BYTES), _runs(stored, nbytes)
         axes = [("m", "k", WHOLE), ("n", "k", WHOLE), *["mn"] * (len(addends) + 1)]
-        flops: Dim = 2 * product(outputs[0].shape) * factors[1].shape[1] * weights
+        flops = 2 * product(outputs[0].shape) * factors[1].shape[1] * weights
         return KernelCall(
             "quantized_matmul", [*factors, *addends], outputs, [self.number, int(self.relu)], axes, 1, flops
         )
+
+
+@dataclass(frozen=True)
+class NibblesMatmul(_OnBlocks):
+    """The same for a row of codes, scales and zero points for each column of the result. Lowering makes it."""
+
+    block: int
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        rounded, codes, *steps = inputs
+        factors = _runs(rounded, ROUNDED_GROUP_BYTES), _runs(codes, GROUP_TERMS // 2)
+        axes = [("m", WHOLE, WHOLE), ("n", WHOLE, WHOLE), ("n", WHOLE), ("n", WHOLE), "mn"]
+        attrs = self.number, 0, (self.block // GROUP_TERMS).bit_length() - 1
+        flops = 2 * product(outputs[0].shape) * factors[1].shape[1] * GROUP_TERMS
+        return KernelCall("quantized_matmul", [*factors, *steps], outputs, attrs, axes, flops=flops)
 
 
 @dataclass(frozen=True)

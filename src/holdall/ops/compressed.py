@@ -13,6 +13,7 @@ from holdall.ir.layout import Layout
 from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, same_shape
 from holdall.ir.sizes import Dim, must_equal, product, typical
 from holdall.ir.types import FLOAT32, INT32, INT64, ValueType
+from holdall.ops.blocks import GROUP_TERMS, NIBBLES
 from holdall.ops.creation import arange, scalar
 from holdall.ops.indexing import take
 from holdall.ops.interpreter import apply
@@ -83,11 +84,17 @@ def wide_integer_product(a: Tensor, b: Tensor, a_zeros: Tensor, b_zeros: Tensor)
 class CodedMatmul(_RowsByMatrix):
     """A float32 product with the matrix that `decoded` gives, to the bit, though that is never made.
 
-    The codes come with float32 scales and zero points, in a row for each `block` terms.
+    The codes come with float32 scales and zero points, in a row for each `block` terms. If it `rounds`, a compiled run
+    may instead round the activations to int8, as for a weight in a block encoding.
     """
 
     coding: str
     block: int
+    rounds: bool = False
+
+    def can_round(self, terms: Dim) -> bool:
+        whole_groups = isinstance(terms, int) and terms > 0 and terms % GROUP_TERMS == 0
+        return self.coding == NIBBLES and whole_groups and self.block >= GROUP_TERMS and self.block.bit_count() == 1
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         shape = self.result_shape(inputs, 2 if self.coding == "uint4" else 1)
@@ -97,6 +104,7 @@ class CodedMatmul(_RowsByMatrix):
         wanted = (a.shape[-1] + self.block - 1) // max(self.block, 1), shape[-1]
         fits = [each.dtype == FLOAT32 and same_shape(each.shape, wanted) for each in steps] == [True, True]
         self.require(self.block > 0 and fits, f"needs a scale and a zero for each {self.block} terms", inputs)
+        self.require(not self.rounds or self.can_round(a.shape[-1]), "rounds only whole groups of terms", inputs)
         return [ValueType(FLOAT32, shape)]
 
     def decoded(self, terms: Dim, codes: Tensor, *steps: Tensor) -> Tensor:

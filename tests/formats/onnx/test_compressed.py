@@ -3,7 +3,9 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+from block_weights import rounded
 from onnx_harness import assert_agrees, assert_close, build, floats, loaded, run, run_peer, trainable
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -36,7 +38,7 @@ def static(source, target, feed, **options):
 
 
 def blockwise(source, target, feed, **options):
-    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, **options)
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), **{"block_size": 32, **options})
     quantizer.process()
     onnx.save(quantizer.model.model, target)
 
@@ -86,6 +88,22 @@ def test_quantised_files_agree_and_stay_compressed(tmp_path, quantize, options, 
     assert_stays_compressed(model, share)
     assert_keeps_its_bits(model, FEED, tmp_path)
     assert trainable(model) <= {"table", "bias"}
+
+
+@pytest.mark.parametrize("options", [{"is_symmetric": True}, {"is_symmetric": False, "block_size": 128}])
+@pytest.mark.parametrize(("terms", "rounds"), [(2272, True), (200, False)])
+def test_accuracy_level_4_rounds_the_input_of_whole_groups(tmp_path, options, terms, rounds):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((9, terms), "f4"), rng.standard_normal((terms, 37), "f4")
+    plain = build(f"(float[rows, {terms}] x) => (float[rows, 37] y) {{ y = MatMul(x, w) }}", w=w)
+    _, path = quantized(tmp_path, plain, blockwise, {}, **options)
+    [expected] = onnxruntime.InferenceSession(path).run(None, {"x": rounded(x).astype("f4") if rounds else x})
+    model, _ = quantized(tmp_path, plain, blockwise, {}, accuracy_level=4, **options)
+    actual = run(model, {"x": x})["y"]
+    np.testing.assert_allclose(actual, expected, atol=5e-4)
+    assert run(model, {"x": x[5:6]})["y"].tobytes() == actual[5].tobytes()
+    model.save(tmp_path / "copy.hold")
+    assert ha.compile(ha.load(tmp_path / "copy.hold"), budget="min")({"x": x})["y"].tobytes() == actual.tobytes()
 
 
 def test_four_bit_tensors_are_dequantised(tmp_path):

@@ -134,8 +134,8 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return "widen_halves", {"coding": encoding}
         case IntegerMatmul():
             return "integer_matmul", {}
-        case CodedMatmul(coding, block):
-            return "coded_matmul", {"coding": coding, "block": block}
+        case CodedMatmul(coding, block, rounds):
+            return "rounding_matmul" if rounds else "coded_matmul", {"coding": coding, "block": block}
         case Attention(spans=spans, dropout=dropout) if spans or dropout:
             return _positional_attention(primitive)
         case Rotate(interleaved, backwards):

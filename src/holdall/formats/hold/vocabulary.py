@@ -212,6 +212,10 @@ def _coded_matmul(given: Attributes, a: Tensor, codes: Tensor, *steps: Tensor) -
     return apply(CodedMatmul(coding, block), a, codes, *steps)
 
 
+def _rounding_matmul(given: Attributes, a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return apply(CodedMatmul(given.take("coding", str), given.integer("block"), rounds=True), a, codes, scales, zeros)
+
+
 def _widen(given: Attributes, bits: Tensor) -> Tensor:
     """Looks through the cast that made the int32, so that products read a weight's bits where they lie."""
     require(bits.dtype == INT32, "it needs a half's bits as int32")
@@ -312,6 +316,7 @@ _SECOND_BUILDERS: dict[str, Builder] = {
 _THIRD_BUILDERS: dict[str, Builder] = {
     "positional_attention": _positional_attention,
     "rotate": _rotate,
+    "rounding_matmul": _rounding_matmul,
     "widen_halves": lambda given, bits: widened(bits, given.take("coding", str)),
 }
 _VOCABULARIES = (_FIRST_BUILDERS, _SECOND_BUILDERS, _THIRD_BUILDERS)  # What each version added, from 1 on.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from holdall.ops.interpreter import apply
 from holdall.ops.tensor import Tensor, checked_axis
 
 _UINT8 = np.dtype("uint8")
+_INT8_ACCURACY = 4  # The `accuracy_level` at which MatMulNBits may round its input to int8.
 
 
 def _or_zero(zeros: Tensor | None, dtype: DType = FLOAT32) -> Tensor:
@@ -164,7 +166,7 @@ def blockwise_product(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    """Multiplies by a matrix of quantised blocks, always in float32: `accuracy_level` only allows less."""
+    """Multiplies by quantised blocks: in float32, unless `accuracy_level` allows int8 and the blocks suit it."""
     require(bits in (4, 8), f"MatMulNBits with {bits} bits")
     require(groups is None, "MatMulNBits with g_idx")
     blocks = -(-K // block_size)
@@ -174,5 +176,7 @@ def blockwise_product(
         zeros = nibbles(ops.reshape(zeros, (N, -1)))[:, :blocks]
     steps = (ops.reshape(each, (N, blocks)).astype(FLOAT32).T for each in (scales, zeros))
     columns = ops.reshape(codes, (N, -1))[:, : -(-K * bits // 8)]
-    y = apply(CodedMatmul(f"uint{bits}", block_size), a, columns.T, *steps)
+    exact = CodedMatmul(f"uint{bits}", block_size)
+    product = replace(exact, rounds=accuracy_level == _INT8_ACCURACY and exact.can_round(a.shape[-1]))
+    y = apply(product, a, columns.T, *steps)
     return y if bias is None else y + bias
