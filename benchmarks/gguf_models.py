@@ -115,7 +115,7 @@ class Cases:
 
         path = self.file(self.options.sizes[0], KINDS[0])
         jobs = [self._generate(bench, HOLDALL, path), self._budgeted(bench, path)]
-        return Trial([*jobs, job("reading the file", "reading", path=str(path))], lines)
+        return Trial([*jobs, job("reading the file", "reading", path=str(path), passes=2)], lines)
 
     def limited(self, bench):
         """In a cgroup the page cache counts too, so what does not fit comes from the disk."""
@@ -134,7 +134,7 @@ class Cases:
 
         path, text = self.file(self.options.sizes[0], KINDS[0]), {"length": 16, "count": LIMITED_TOKENS}
         peer_names = {LLAMA_CPP: {}, f"{LLAMA_CPP} without repacking": {"repacks": False}}
-        inside = [self._budgeted(bench, path, **text), job("reading the file", "reading", path=str(path))]
+        inside = [self._budgeted(bench, path, **text), job("reading the file", "reading", path=str(path), passes=1)]
         inside += [self._generate(bench, LLAMA_CPP, path, **text, **each) for each in peer_names.values()]
         limit = {"path": str(path), "limit_bytes": self.options.budget * MIB}
         jobs = [job(f"{x.label}, in a cgroup", "limited", arguments=x.arguments, **limit) for x in inside]

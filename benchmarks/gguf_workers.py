@@ -123,13 +123,13 @@ def bandwidth(threads):
     return {"read_rate": share * threads / seconds}
 
 
-def reading(path):
-    """Bytes a second, of the faster of two passes in which one thread reads a file."""
+def reading(path, passes):
+    """Bytes a second, of the fastest pass in which one thread reads a file."""
     chunk = mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE)
     chunk.madvise(mmap.MADV_HUGEPAGE)
     with open(path, "rb") as file:
         starts = range(0, size := os.path.getsize(path), READ_BYTES)
-        seconds = min(timed(lambda: [os.preadv(file.fileno(), [chunk], at) for at in starts]) for _ in range(2))
+        seconds = min(timed(lambda: [os.preadv(file.fileno(), [chunk], at) for at in starts]) for _ in range(passes))
     return {"read_rate": size / seconds}
 
 

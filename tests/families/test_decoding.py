@@ -17,7 +17,7 @@ from holdall.ir.encodings import EncodedWeight
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile
 from holdall.jobs.memory import shapes_of
-from holdall.runtime import Options
+from holdall.runtime import Options, streaming
 
 LONG = {"max_position_embeddings": 400}
 WIDE = {"hidden_size": 64, "intermediate_size": 1024, **LONG}
@@ -136,3 +136,27 @@ def test_texts_of_other_lengths_follow_each_other_in_one_session(tmp_path, spill
         assert_close(decoder.logits(), reference(torch.from_numpy(text)).logits[0, -1])
         sessions.add(decoder.session)
     assert len(sessions) == 1
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_weights_bypass_a_page_cache_that_cannot_hold_them(tmp_path, spill_dir, monkeypatch, is_cached):
+    saved(tmp_path, "llama", **WIDE)
+    model, text = ha.load(tmp_path), tokens(290).tolist()
+    expected, _ = decoded(model, text, 286)
+    monkeypatch.setattr(streaming, "auto_budget", lambda: 1000)
+    monkeypatch.setattr(streaming, "_is_cached", lambda weight: is_cached)
+    logits, [least, _] = decoded(model, text, 286, budget="min", spill_dir=spill_dir)
+    assert least.origin.compiler.settings.direct_io != is_cached
+    assert least.written_bytes <= least.spill_bytes // 4 > 0
+    assert logits.tobytes() == expected.tobytes()
+
+
+def test_the_least_budget_works_and_so_does_each_above_it(tmp_path, spill_dir):
+    saved(tmp_path, "llama", **WIDE)
+    model, text = ha.load(tmp_path), tokens(300).tolist()
+    expected, plans = decoded(model, text, 298)
+    least = max(each.peak_bytes for each in decoded(model, text, 298, budget="min", spill_dir=spill_dir)[1])
+    for budget in np.geomspace(least, max(each.peak_bytes for each in plans), 6).round().astype(int).tolist():
+        logits, planned = decoded(model, text, 298, budget=budget, spill_dir=spill_dir)
+        assert max(each.peak_bytes for each in planned) <= budget
+        assert logits.tobytes() == expected.tobytes()

@@ -12,7 +12,6 @@ import numpy as np
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.compiler.mapping import MappingCompiler
 from holdall.description import describe
 from holdall.description.decoder import Decoder
 from holdall.generate.decoder import LENGTH, LOGITS, TOKENS, Feeds, TextDecoder, logits_name
@@ -27,7 +26,8 @@ from holdall.ops.builder import GraphBuilder
 from holdall.ops.cache import Entries, attend_cached, page_count, pages_type, stored
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.matching import Copier
-from holdall.runtime import Options, Session
+from holdall.runtime import Options
+from holdall.runtime.streaming import StreamingSession
 
 CHUNK_TOKENS = 256  # Products are no faster for more rows, which take more memory.
 _START = "start"
@@ -53,7 +53,7 @@ class PagedDecoder(TextDecoder):
         if self._session is None:
             graph = self._graph({TOKENS: (1, LENGTH)})
             store = {**self._decoder.model.store, **self._empty_cache(dict.fromkeys(self._windows, 0))}
-            self._session = Session(graph, store, self._options, self._graph, new_compiler=MappingCompiler)
+            self._session = StreamingSession(graph, store, self._options, self._graph)
         counts = {name: page_count(room, window) for name, window in self._windows.items()}
         self._session.weights.restart(self._empty_cache(counts))
         self._tables, self._cached = {name: np.arange(count, dtype=INT64)[None] for name, count in counts.items()}, 0

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.compiler.mapping import MappingCompiler
 from holdall.generate.decoder import LENGTH, LOGITS, TOKENS, Feeds, TextDecoder, assuming, logits_name
 from holdall.ir.graph import Graph, Value
 from holdall.ir.sizes import Shape
@@ -18,7 +17,7 @@ from holdall.ops.pointwise import Cast, Function
 from holdall.ops.products import Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.views import Reshape
-from holdall.runtime import Session
+from holdall.runtime.streaming import StreamingSession
 
 SHORTEST_WINDOW = 16
 _LAST = "last"
@@ -39,7 +38,7 @@ class UncachedDecoder(TextDecoder):
                 graph = self._graph({TOKENS: (1, LENGTH)}, fixed if isinstance(fixed, int) else None)
             except InputError:  # The model needs a number for its length, as one with an LSTM does.
                 graph = self._graph({TOKENS: (1, LENGTH)}, room)
-            self._session = Session(graph, model.store, self._options, self._graph, new_compiler=MappingCompiler)
+            self._session = StreamingSession(graph, model.store, self._options, self._graph)
         return [{TOKENS: TensorType(INT64, (1, x)), _LAST: TensorType(INT64, (1,))} for x in self._windows[::-1]]
 
     def logits(self) -> Array:

@@ -20,23 +20,24 @@ from holdall.plan.schedule import Buffer, CallStep, LoopStep, Place, Schedule, S
 from holdall.plan.scheduler import Solution
 
 
-def mapping(solution: Solution, capacity: int, spill: bool) -> Solution:
-    """The same calls, with as many weights kept in memory as `capacity` allows, and the rest mapped.
+def mapping(solution: Solution, capacity: int, movable: Sequence[Home], alignment: int) -> Solution:
+    """The same calls, with as many of the `movable` weights kept in memory as `capacity` allows, and the rest mapped.
 
     The result may need more than `capacity`. The solution's schedule is used up.
     """
     schedule, residency = solution
-    homes = _homes(schedule, (Home.FILE, Home.STATE) if spill else (Home.FILE,))
+    homes = _homes(schedule, movable)
     weights = [buffer for buffer in schedule.buffers if homes.get(buffer.index) is buffer]
     windows = _windows(schedule, homes, weights)
     schedule.steps = _Redirection(homes).steps(schedule.steps, ())
-    for buffer in schedule.at(Place.ARENA):
-        buffer.size *= buffer.index not in homes
     arena = schedule.at(Place.ARENA)
-    packing = pack(*columns(arena), effort=0)
-    for buffer, offset in zip(arena, packing.offsets.tolist(), strict=True):
-        buffer.offset = offset
-    schedule.arena_bytes, schedule.max_live_bytes = packing.arena_bytes, packing.max_live_bytes
+    for buffer in arena:
+        buffer.size *= buffer.index not in homes
+    if (packing := pack(*columns(arena, alignment), effort=0)).arena_bytes < schedule.arena_bytes:
+        for buffer, offset in zip(arena, packing.offsets.tolist(), strict=True):
+            buffer.offset = offset
+        schedule.arena_bytes = packing.arena_bytes
+    schedule.max_live_bytes = packing.max_live_bytes
 
     other_bytes = residency.fixed_bytes - sum(_held_bytes(x, x.size) for x in weights if x.place == Place.MEMORY)
     held_bytes = _pin(weights, windows, capacity - other_bytes - schedule.arena_bytes)

@@ -10,16 +10,15 @@ from holdall import _native
 from holdall.compiler.binding import Bound
 from holdall.compiler.compiler import Compiler, Executable
 from holdall.compiler.encoding import SPILL
-from holdall.compiler.mapping import MappingCompiler
 from holdall.ir.graph import Graph
 from holdall.ir.weights import Weights
 from holdall.runtime.feeds import Shapes, bindings_of
 from holdall.runtime.options import Options
-from holdall.runtime.session import Session
 from holdall.runtime.staging import StagedRuns
+from holdall.runtime.streaming import StreamingSession
 
 
-class GrowingSession(Session):
+class GrowingSession(StreamingSession):
     """A session whose plan for the `largest` shapes serves all smaller ones, with the same steps and offsets.
 
     That plan writes nothing to disk and cuts no call whose sizes vary, so its loops and transfers hold for any sizes.
@@ -29,7 +28,7 @@ class GrowingSession(Session):
     def __init__(
         self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph], largest: Shapes
     ) -> None:
-        super().__init__(graph, store, options, graph_for, new_compiler=MappingCompiler)
+        super().__init__(graph, store, options, graph_for)
         self.largest = largest
         self._ceiling: tuple[Executable, Bound] | None = None
 

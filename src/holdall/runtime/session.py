@@ -57,6 +57,7 @@ class Session(ForkAware):
         like: A session of the same graph and store, whose compiled form this one shares.
         arena: An arena to share with other sessions.
         new_compiler: Makes the compiler of the graph, or of each of its stages.
+        direct_io: Bypasses the page cache, whatever the environment says.
     """
 
     def __init__(
@@ -69,10 +70,11 @@ class Session(ForkAware):
         like: Session | None = None,
         arena: Arena | None = None,
         new_compiler: NewCompiler = Compiler,
+        direct_io: bool = False,
     ) -> None:
-        self._budget = options.budget_bytes()
+        self._budget, direct_io = options.budget_bytes(), direct_io or wants_direct_io()
         self._settings = Settings(
-            options.thread_count(), bool(options.spill), bool(options.optimize), wants_direct_io(), options.rewriter
+            options.thread_count(), bool(options.spill), bool(options.optimize), direct_io, options.rewriter
         )
         self._new_compiler = new_compiler
         self.spill_folder = default_folder() if options.spill_dir is None else Path(os.path.abspath(options.spill_dir))
