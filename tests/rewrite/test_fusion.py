@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 from rewrite_harness import (
     assert_close_with_gradients,
@@ -45,6 +46,23 @@ def test_bias_residual_and_relu_join_a_convolution():
 def test_an_epilogue_takes_only_what_costs_nothing(function, left):
     graph = traced(function, x=(2, 3, 4), w=(4, 4))
     assert kernel_names(optimized(graph)) == left
+    assert_same_bits(graph, optimized(graph))
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(1, 8), (50, 8), (250, 256), (7, 257)])
+def test_a_product_of_low_rank_is_added_in_place(isa, rows, rank):
+    shapes = {"narrow": (rows, rank), "up": (rank, 4133), "x": (rows, 300), "w": (300, 4133)}
+    feed = {name: np.random.default_rng(0).standard_normal(shape, "f4") for name, shape in shapes.items()}
+    model = ha.capture(lambda narrow, up, x, w: {"y": ha.sum(narrow @ up + x @ w, 0)}, *feed.values())
+    fused, plain = (ha.compile(model, optimize=each, threads=2) for each in (True, False))
+    assert fused(feed)["y"].tobytes() == plain(feed)["y"].tobytes()
+    terms = {each.offset for each in fused.plan(shapes).buffers if each.size == 4 * rows * 4133}
+    assert rows == 1 or len(terms) == (1 if rank <= _native.SUM_BLOCK else 2)
+
+
+def test_two_chains_each_make_a_value_from_what_they_read_anyway():
+    graph = differentiated(traced(lambda gate, up, w: (ha.silu(gate) * up) @ w, gate=(3, 4), up=(3, 4), w=(4, 4)))
+    assert not [node for node in kernels(optimized(graph)) if node.primitive.name == "sigmoid"]
     assert_same_bits(graph, optimized(graph))
 
 

@@ -137,6 +137,19 @@ def test_adapters_train_as_on_the_decoded_weights(language_model, tmp_path, spil
     np.testing.assert_allclose(result[0], trained(plain, lora=4)[0], rtol=0.005)
 
 
+def test_a_tight_step_makes_the_logits_twice_and_so_reads_a_large_head_few_times(tmp_path):
+    table, inner = variables(table=(16_000, 1024), inner=(1024, 1024))
+    model = ha.capture(
+        lambda input_ids: {"logits": ha.linear(ha.linear(ha.take(table, input_ids, 0), inner), table)},
+        ha.TensorType(np.dtype("int64"), (1, 128)),
+    )
+    trainer = ha.Trainer(
+        twins(model, "q4_0", tmp_path)[0], "causal_lm", ha.optim.SGD(1), lora=4, budget="6MiB", spill=False
+    )
+    plan = trainer.plan({"input_ids": (1, 128)})
+    assert plan.read_bytes < 5 * plan.weight_bytes
+
+
 def test_training_without_adapters_widens_the_weights(language_model, tmp_path):
     quantized, plain = twins(language_model, "q4_0", tmp_path)
     assert trained(quantized) == trained(plain)

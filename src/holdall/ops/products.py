@@ -62,6 +62,7 @@ class Matmul(Bilinear):
     batch: int
     rows: int
     terms: int
+    is_low_rank: bool = field(default=False, kw_only=True, repr=False)  # It sums at most one block, along one axis.
 
     def infer(self, inputs: Sequence[ValueType]) -> list[ValueType]:
         self.require_floats(inputs)
@@ -87,6 +88,9 @@ class Matmul(Bilinear):
 
     def accepts(self, index: int, layout: Layout) -> bool:
         return self._matrices(index, layout) is not None
+
+    def overwrites(self, output: int, index: int) -> bool:
+        return self.is_low_rank and index >= 2  # A longer sum would keep its running total in the addend's place.
 
     def matrix(self, index: int, layout: Layout) -> Layout:
         """An operand in a layout that the product accepts, with one axis for its rows and one for its columns."""

@@ -103,6 +103,10 @@ class Drops:
     def __init__(self, checkpoints: Checkpoints, segments: Segments) -> None:
         lifetimes, self._pivot = checkpoints.lifetimes, checkpoints.pivot
         self._kept = dict.fromkeys(segments.checkpoints, len(lifetimes.blocks))
+        # The last segment's result is used up before anything is made again, so it takes no room from a segment.
+        last = max(checkpoints.waiting, key=lambda each: lifetimes.uses[each][0], default=None)
+        if last and any(last.size <= each.size for each in segments.checkpoints):
+            self._kept[last] = len(lifetimes.blocks)
         waiting = [each for each in checkpoints.waiting if each not in self._kept]
         chains = {each: chain for each in waiting if (chain := lifetimes.chain(each, self._pivot, self._kept))}
         self._order = list(cheapest_first(chains))

@@ -8,16 +8,24 @@ from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import Block, Loop, Storage, streams_in
 from holdall.plan.recompute import Lifetimes, recomputing
 
+MANY_READINGS = 2  # A value that is made twice has its inputs read so often.
+
 
 def made_twice(lifetimes: Lifetimes, tiled: Sequence[Block], huge: int) -> dict[Storage, int]:
-    """The values to drop so that each huge one between two loops is made again in the second, from smaller inputs."""
+    """The values to drop so that each huge one between two loops is made again in the second, from smaller inputs.
+
+    So is the largest of all, such as a step's logits, if a loop avoids it only by reading a weight many times.
+    """
     crossing = {stream.whole for stream, _, _ in streams_in(tiled)}
     crossing.update(each for block in tiled if isinstance(block, Loop) for each in block.writes)
-    dropped = {}
+    reread = {stream.whole for stream, _, repeats in streams_in(tiled) if repeats > MANY_READINGS}
+    dropped, largest = {}, max(lifetimes.uses, key=lambda each: each.size, default=None)
     for storage in lifetimes.uses:
-        if storage in crossing and storage.size > huge and (position := lifetimes.before_last_use(storage)):
-            maker = lifetimes.maker(storage)
-            if maker and sum(each.size for each in maker.reads) < storage.size:
+        if (storage in crossing or storage is largest) and storage.size > huge:
+            if not (maker := lifetimes.maker(storage)) or not (position := lifetimes.before_last_use(storage)):
+                continue
+            is_cheap = storage in crossing and sum(each.size for each in maker.reads) < storage.size
+            if is_cheap or (storage is largest and not reread.isdisjoint(maker.reads)):
                 dropped[storage] = position
     return dropped
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from holdall import ops
+from holdall import _native, ops
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import real
@@ -14,7 +14,7 @@ from holdall.ops.creation import Scalar
 from holdall.ops.fused import Fused
 from holdall.ops.interpreter import apply_all
 from holdall.ops.pointwise import ADD, LESS, RELU, WHERE
-from holdall.ops.products import Bilinear
+from holdall.ops.products import Bilinear, Matmul
 from holdall.ops.tensor import Tensor
 from holdall.ops.windows import Conv
 from holdall.rewrite.matching import Copier, either_order, is_recomputed, origins, rewritten, viewed
@@ -32,7 +32,8 @@ def fuse_epilogues(graph: Graph) -> Graph:
         if node.primitive not in (ADD, RELU) or is_recomputed(node):
             return None
         shape = node.outputs[0].type.shape
-        for product, addend in either_order(node.inputs) if node.primitive == ADD else [(node.inputs[0], None)]:
+        pairs = [*either_order(node.inputs)] if node.primitive == ADD else [(node.inputs[0], None)]
+        for product, addend in sorted(pairs, key=lambda pair: not _is_low_rank(copy(pair[0]).value)):
             maker = copy(product).value.node
             if maker is None or is_recomputed(maker):
                 continue
@@ -42,16 +43,29 @@ def fuse_epilogues(graph: Graph) -> Graph:
             primitive = replace(primitive, origins=origins(maker) + origins(node))
             if addend is None:
                 return apply_all(replace(primitive, relu=True), *map(Tensor, inputs))
+            if isinstance(primitive, Matmul):
+                primitive = replace(primitive, is_low_rank=_is_low_rank(maker.outputs[0]))
             if (
                 len(inputs) < 2 + primitive.max_addends
                 and product.type.shape == shape
-                and is_ready(addend, product)
+                and (is_ready(addend, product) or _is_low_rank(maker.outputs[0]))
                 and primitive.accepts(len(inputs), Layout.dense(addend.type).broadcast_to(shape))
             ):
                 return apply_all(primitive, *map(Tensor, inputs), ops.broadcast_to(copy(addend), shape))
         return None
 
     return rewritten(graph, rule)
+
+
+def _is_low_rank(value: Value) -> bool:
+    """Whether a product of few terms makes the value, as in an adapter.
+
+    Its factors cost nothing to keep, so it can wait for the other term of a sum, and then be added to that in place.
+    """
+    if not (value.node and isinstance(product := value.node.primitive, Matmul) and product.terms == 1):
+        return False
+    terms, columns = value.node.inputs[0].type.shape[-1], value.node.inputs[1].type.shape[-1]
+    return isinstance(terms, int) and isinstance(columns, int) and terms <= min(columns // 16, _native.SUM_BLOCK)
 
 
 def fuse_clips(graph: Graph) -> Graph:

@@ -82,11 +82,26 @@ class _Grouping:
         """The groups, in an order that can run."""
         for position, node in reversed(list(enumerate(self._nodes))):
             needed = [y for y in node.outputs if y in self._results or self._readers[y]]
-            group = self._with_first_reader(node, position) or _Group(position).joined(node, needed)
-            self._groups[group.position] = group
-            for x in node.inputs:
-                self._readers[x].add(group.position)
+            for group in self._with_both_readers(node) or [
+                self._with_first_reader(node, position) or _Group(position).joined(node, needed)
+            ]:
+                self._groups[group.position] = group
+                for x in node.inputs:
+                    self._readers[x].add(group.position)
         return [group for group in reversed(self._groups.values()) if group.outputs]
+
+    def _with_both_readers(self, node: Node) -> list[_Group]:
+        """The node's two readers with a copy of it each, if they read its inputs anyway. That saves a whole value."""
+        result, *others = node.outputs
+        if others or len(self._readers[result]) != 2 or result in self._results or not _is_fusable(node):
+            return []
+        joined = []
+        for group in (self._groups[position] for position in sorted(self._readers[result])):
+            last, is_read = group.nodes[-1], all(x in group.inputs for x in node.inputs if not _is_scalar(x))
+            if not (is_read and _is_fusable(last) and last.outputs[0].type.shape == result.type.shape):
+                return []
+            joined.append(group.joined(node, []))
+        return joined if all(group.fits() for group in joined) else []
 
     def _with_first_reader(self, node: Node, position: int) -> _Group | None:
         readers = set().union(*(self._readers[y] for y in node.outputs))
