@@ -34,6 +34,7 @@ PACKING_SLACK = 0.01  # The share of the room that is left for the packer to was
 PACKING_ATTEMPTS = 8
 SPARING_RATIO = 1.5  # A plan may take this many times as long as the fastest, if it spares the disk:
 SPARING_SHARE = 0.5  # by writing nothing, or else at most this share of what the fastest writes.
+FILE_RATIO = 8  # Writing any less will do where checkpoints make the spill file this many times smaller.
 GOOD_RATIO = 1.03  # Of the time with no budget. No micro-batches are sought beside a plan that takes less.
 WORKING_RATIO = 1.5  # A guess at a step's memory, as a multiple of what waits for the backward pass.
 NEAR_MISS = 1.25  # Of the capacity. If a plan that writes nothing comes this close, the leanest such is tried.
@@ -86,8 +87,8 @@ class Search:
         if not plans:
             return
         fastest = min(plans, key=lambda each: each.seconds)
-        few_bytes = SPARING_SHARE * fastest.written_bytes
-        if self.geometry and self.whole.held_bytes[Home.STATE] - aim < few_bytes > 0:
+        few_bytes = self._few_bytes(fastest.written_bytes) if self.geometry else 0
+        if few_bytes > max(self.whole.held_bytes[Home.STATE] - aim, 0):
             plans += nsmallest(1, self._checkpointed(tactics, aim, few_bytes), key=lambda each: each.written_bytes)
 
         def rank(plan: Priced) -> tuple[bool, bool, float]:
@@ -95,6 +96,14 @@ class Search:
             return not spares or plan.written_bytes > 0, not spares or plan.written_bytes > few_bytes, plan.seconds
 
         yield from sorted(plans, key=rank)
+
+    def _few_bytes(self, written_bytes: int) -> float:
+        """The most that a plan may write and still count as sparing the disk, beside one that writes so much."""
+        checkpoints, state_bytes = self.whole.checkpoints, self.whole.held_bytes[Home.STATE]
+        file_bytes = min(state_bytes + checkpoints.waiting_bytes, written_bytes)
+        if file_bytes >= FILE_RATIO * (state_bytes + preferred_segments(checkpoints).need):
+            return max(written_bytes - 1, 0)
+        return SPARING_SHARE * written_bytes
 
     def _unwritten(self, aim: int) -> Iterator[Priced]:
         """Yields plans that write nothing: of the whole batch at once, and of the micro-batches that suit the room."""
@@ -135,7 +144,9 @@ class Search:
             candidates = Candidates(analysis, self.disk, spill=True)
             drops = Drops(analysis.checkpoints, preferred_segments(analysis.checkpoints))
             dropped = drops.dropped(drops.total_bytes)
-            tilings = [candidates.tilings(tactic, dropped) for tactic in tactics]
+            room = aim - candidates.fixed_bytes
+            widest = Tactic(room, room // 4, streams=True)  # Its loops can hold what is made again and its readers.
+            tilings = [candidates.tilings(tactic, dropped) for tactic in dict.fromkeys([widest, *tactics])]
             if segments.segment_bytes < aim:  # Then loops that stream only weights may leave it room.
                 tilings.append(
                     Candidates(analysis, self.disk, False).tilings(Tactic(aim // 4, aim // 16, True), dropped)
