@@ -77,9 +77,9 @@ class Compiler:
         self._size_index = np.array(
             [x.value if isinstance(x, Storage) else len(slots) + x.call for x in owners], np.int64
         )
-        weights = [each for each in solution.residency.pinned if each.home >= Home.HELD]
-        self._symbolic_weights = [each for each in weights if not isinstance(slots[each.value].nbytes, int)]
-        self._fixed_weight_bytes = sum(map(pinned_bytes, {*weights}.difference(self._symbolic_weights)))
+        pinned = [each for each in solution.residency.pinned if each.home >= Home.HELD]
+        self._symbolic_weights = [each for each in pinned if not isinstance(slots[each.value].nbytes, int)]
+        self._fixed_weight_bytes = sum(map(pinned_bytes, {*pinned}.difference(self._symbolic_weights)))
         self._smallest: tuple[Mapping[str, int], SizedSchedule] | None = None
 
     def with_settings(self, settings: Settings) -> Compiler:

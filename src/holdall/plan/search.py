@@ -91,9 +91,9 @@ class Search:
         if few_bytes > max(self.whole.held_bytes[Home.STATE] - aim, 0):
             plans += nsmallest(1, self._checkpointed(tactics, aim, few_bytes), key=lambda each: each.written_bytes)
 
-        def rank(plan: Priced) -> tuple[bool, bool, float]:
+        def rank(plan: Priced) -> tuple[float, float]:
             spares = self.geometry and plan.seconds <= SPARING_RATIO * fastest.seconds
-            return not spares or plan.written_bytes > 0, not spares or plan.written_bytes > few_bytes, plan.seconds
+            return plan.written_bytes if spares and plan.written_bytes <= few_bytes else math.inf, plan.seconds
 
         yield from sorted(plans, key=rank)
 
