@@ -30,8 +30,8 @@ def llama(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def files(llama, workplace):
     Path("llama").symlink_to(llama)
-    chats = [[{"role": "user", "content": small_data.PROSE[: 5 + 9 * number]}] for number in range(10)]
-    small_data.write_lines("chats.jsonl", [{"messages": chat} for chat in chats])
+    rows = [{"prompt": "Fox?", "completion": small_data.PROSE[: 5 + 9 * number]} for number in range(10)]
+    small_data.write_lines("chats.jsonl", rows)
 
 
 def trained(run, flags, name, steps, **options):
@@ -78,5 +78,5 @@ def test_by_default_long_chats_come_in_smaller_batches(command, llama, repeats, 
     change_config(Path("long"), max_position_embeddings=8192)
     texts = [small_data.PROSE * repeats, *"abcdefghi"]
     small_data.write_lines("chats.jsonl", [{"messages": [{"role": "user", "content": text}]} for text in texts])
-    outcome = command(f"train long --data chats.jsonl --lora 1 --steps 1 --no-shuffle{flags}")
+    outcome = command(f"train long --data chats.jsonl --lora 1 --steps 1 --train-on all --no-shuffle{flags}")
     assert (outcome.status, f"batch size {size}," in outcome.err, "are cut" in outcome.err) == (0, True, bool(flags))

@@ -25,6 +25,7 @@ def test_chats_that_the_first_release_cut_at_512_stay_cut_in_its_job_alone(comma
     settings.write_text(settings.read_text().replace('"model_max_length": 64', '"model_max_length": 2048'))
     write_lines("long.jsonl", [{"messages": [{"role": "user", "content": PROSE * count}]} for count in (1, 12, 3, 9)])
     line = "train writer --data long.jsonl --optimizer sgd --lora 1 --batch-size 2 --lr 0.5 --output a.onnx --json"
+    line += " --train-on all"
     for folder, is_cut in (("new", False), ("long-chats", True)):
         runs = [command(f"{line} --steps {steps} --checkpoint {folder}") for steps in (4, 6)]
         assert [("are cut" in run.err, run.status) for run in runs] == [(is_cut, 0)] * 2

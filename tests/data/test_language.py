@@ -65,7 +65,7 @@ def test_rows_with_no_label_are_documents(continued, oracle):
 
 def test_chats_follow_the_template(continued, oracle):
     chats = [CHAT, CHAT[:1]]
-    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]))
+    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]), train_on="all")
     assert labels_of(examples) == [oracle.apply_chat_template(chat, return_dict=False) for chat in chats]
     rendered = Tokenizer(ha.load("language_model")).render_chat(CHAT, add_generation_prompt=True)
     assert rendered == oracle.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
@@ -137,15 +137,15 @@ def test_by_default_only_the_models_limit_cuts_a_chat(continued, oracle, limit):
     path = Path("language_model/tokenizer_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"model_max_length": limit}))
     chats = chats_of([*range(1, 12), 40])
-    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]), batch_size=1)
+    examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]), batch_size=1, train_on="all")
     expected = [oracle.apply_chat_template(chat, return_dict=False)[:limit] for chat in chats]
     assert labels_of(examples) == expected
-    assert any("1 of 12 texts have over 1000 tokens" in note for note in examples.notes) == (limit == 1000)
+    assert any("1 of 12 chats have over 1000 tokens" in note for note in examples.notes) == (limit == 1000)
     planned = [each["input_ids"].shape[1] for each in examples.types(1)]
     assert 512 < len(expected[-1]) <= planned[0] < len(expected[-1]) + 8
     assert {examples.read([row])["input_ids"].shape[1] for row in range(12)} == set(planned)
     assert len(planned) <= 4
-    assert continued("a.jsonl", max_length=100).types(1)[0]["input_ids"].shape == (1, 100)
+    assert continued("a.jsonl", max_length=100, train_on="all").types(1)[0]["input_ids"].shape == (1, 100)
     Path("a.txt").write_text(PROSE * 50)
     assert continued("a.txt").types(1)[0]["input_ids"].shape == (1, 512)
 
@@ -169,7 +169,7 @@ def test_no_other_lengths_pad_batches_less(seed, batch_size):
 @pytest.mark.skipif(not os.path.isdir("/proc"), reason="looks at the child in /proc")
 @pytest.mark.parametrize("name", ["chats.jsonl", "prose.txt", "reviews.csv"])
 def test_a_large_tokenizer_works_in_a_small_process_that_ends_with_the_reading(continued, labelled, monkeypatch, name):
-    write_lines("chats.jsonl", [{"messages": chat} for chat in chats_of([1, 0, 3])])
+    write_lines("chats.jsonl", [{"messages": [*chat, CHAT[1]]} for chat in chats_of([1, 0, 3])])
     Path("prose.txt").write_text(PROSE * 100)
     write_table("reviews.csv", [(*row, row[0][::-1]) for row in small_data.REVIEWS], ["a", "label", "b"])
     opened = continued if name != "reviews.csv" else lambda path: labelled(path, text_columns=["a", "b"])

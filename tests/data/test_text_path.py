@@ -230,7 +230,7 @@ def test_chats_are_written_as_transformers_writes_them(continued, template):
         for x in rows
     ]
     for given in (rows, [row | {"tools": json.dumps(row["tools"])} for row in rows]):
-        labels = continued(write_lines("a.jsonl", given), "model").read(range(30))["labels"]
+        labels = continued(write_lines("a.jsonl", given), "model", train_on="all").read(range(30))["labels"]
         assert [row[row != -100].tolist() for row in labels] == expected
 
 
@@ -239,7 +239,11 @@ def test_chats_with_a_date_are_the_same_data_on_another_day(continued, monkeypat
     opened = []
     for seconds, words in [(1e9, "a"), (1.01e9, "a"), (1e9, "b")]:
         monkeypatch.setattr("time.time", lambda seconds=seconds: seconds)
-        opened.append(continued(write_lines("a.jsonl", [{"messages": [{"role": "user", "content": words}]}]), "model"))
+        opened.append(
+            continued(
+                write_lines("a.jsonl", [{"messages": [{"role": "user", "content": words}]}]), "model", train_on="all"
+            )
+        )
     assert all_tokens(opened[0]) != all_tokens(opened[1])
     assert opened[0].fingerprint() == opened[1].fingerprint() != opened[2].fingerprint()
 

@@ -332,7 +332,7 @@ def test_bad_lines_of_json_are_left_out_and_counted(labelled, continued):
     examples = labelled("a.jsonl", skip_bad_rows=True)
     assert (rows_of(examples), "4 bad row(s) (lines 1, 2, 7, 8)" in told(examples)) == (PETS, True)
     write_lines("a.jsonl", [{"messages": 1}, {"messages": [{"role": "user", "content": "The fox"}]}])
-    examples = continued("a.jsonl", skip_bad_rows=True)
+    examples = continued("a.jsonl", skip_bad_rows=True, train_on="all")
     assert (examples.count, "1 bad row(s) (line 1)" in told(examples)) == (1, True)
 
 

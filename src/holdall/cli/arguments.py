@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 from holdall.base.errors import InputError
 from holdall.base.units import parse_size
 from holdall.data.examples import DEFAULT_BATCH_SIZE
+from holdall.data.request import TRAIN_ON
 from holdall.jobs.recipe import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER, OPTIMIZERS
 from holdall.jobs.settings import NEW_TOKENS
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.head import POOLS
-from holdall.train.losses import NAMED_LOSSES
+from holdall.train.losses import DPO_BETA, JOB_LOSSES, NAMED_LOSSES
 from holdall.train.rounding import DEFAULT_DTYPE, DTYPES
 
 DEMO_STEPS = 150
@@ -126,7 +127,10 @@ def _add_memory_flags(parser: argparse.ArgumentParser, budget: str = "auto") -> 
 
 
 def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
+    parser.add_argument("--loss", choices=JOB_LOSSES, help="default: the one that the output and the data imply")
+    _add_train_on_flag(parser.add_argument)
+    meaning = f"how closely dpo keeps to the model that it began from (default: {DPO_BETA})"
+    parser.add_argument("--dpo-beta", type=float, metavar="X", help=meaning)
     parser.add_argument("--optimizer", choices=OPTIMIZERS, type=str.lower, help=f"default: {DEFAULT_OPTIMIZER}")
     parser.add_argument("--dtype", choices=DTYPES, help=f"how trained weights are kept (default: {DEFAULT_DTYPE})")
     parser.add_argument("--weight-decay", type=float, metavar="X", help="default: 0.01 for adamw, and otherwise 0")
@@ -140,6 +144,10 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     add("--lora", type=_count, metavar="RANK", help="train adapters of this rank, in place of the layers' own weights")
     add("--lora-alpha", type=float, metavar="X", help="scales the adapters by X / RANK (default: the rank)")
     add("--lora-dropout", type=float, metavar="P", help="the rate of dropout on what the adapters read (default: 0)")
+
+
+def _add_train_on_flag(add: Callable[..., object]) -> None:
+    add("--train-on", choices=TRAIN_ON, help="the part of a chat that the loss counts (default: answers)")
 
 
 def _add_profile_flag(parser: argparse.ArgumentParser) -> None:
@@ -232,6 +240,7 @@ def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help="examples with their labels, as for train")
     add("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
+    _add_train_on_flag(add)
     add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}, or fewer for long chats")
     _add_text_flags(parser)
 

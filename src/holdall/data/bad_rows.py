@@ -20,7 +20,7 @@ class BadRows:
     """The count of a file's bad rows. As a context around the work on one row, it takes that row's `LineError`."""
 
     def __init__(self, skip: bool, unit: str = "line") -> None:
-        self._skips, self._unit = skip, unit
+        self._skips, self.unit = skip, unit
         self.clear()
 
     def clear(self) -> None:
@@ -40,7 +40,7 @@ class BadRows:
     def add(self, error: LineError) -> None:
         if not self._skips:
             raise InputError(f"{error} (--skip-bad-rows leaves such rows out)") from None
-        self._first_problem = self._first_problem or f"at {self._unit} {error.line}, {error.problem.rsplit('; ', 1)[0]}"
+        self._first_problem = self._first_problem or f"at {self.unit} {error.line}, {error.problem.rsplit('; ', 1)[0]}"
         self.remark(error.line, _SKIPPED)
 
     def remark(self, line: int, what: str) -> None:
@@ -58,4 +58,4 @@ class BadRows:
     def _note(self, what: str) -> str:
         count, lines = self._tallies[what]
         places = abridged(list(map(str, lines)), _SHOWN_LINES)
-        return f"{what.format(f'{count:,}')} ({self._unit}{'s' * (count > 1)} {places})"
+        return f"{what.format(f'{count:,}')} ({self.unit}{'s' * (count > 1)} {places})"

@@ -6,14 +6,18 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
+
+import numpy as np
 
 from holdall.data.examples import BatchType, Examples, digest
-from holdall.data.order import Permutation
-from holdall.description.signature import LABELS
+from holdall.data.order import Groups, Permutation
+from holdall.description.signature import LABELS, LOSS_WEIGHT
 from holdall.ir.types import Array
 from holdall.ops.functional import IGNORED_LABEL
 
 ROW_BYTES = 16  # For each row of a batch: its number among the examples, and among those that they were split from.
+_SIZES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Batches:
 
     Where a short batch would be refused or would cost several more plans, it is filled up with examples whose
     labels are ignored, or whose results the caller drops. `rows` never includes those.
+
+    Examples that are grouped fill the batches from the longest group to the shortest, and the batches are then
+    shuffled. Each has a weight for its loss, or a token among few would count for more than one among many.
     """
 
     examples: Examples
@@ -64,16 +71,25 @@ class Batches:
         return self._rows_at(step, self._places(step))
 
     def _places(self, step: int) -> range:
-        batch = step % self.per_epoch
+        epoch, batch = divmod(step, self.per_epoch)
+        if self.examples.is_grouped and self.seed is not None:
+            batch = Permutation(self.per_epoch, f"{self.seed} {epoch} batches")[batch]
         return range(batch * self.size, min((batch + 1) * self.size, self.used))
 
     def _own_places(self, step: int) -> range:
         return self._places(step)[self.rank :: self.ranks]
 
     def _rows_at(self, step: int, places: range) -> Sequence[int]:
-        if self.seed is None:
-            return places
-        return Permutation(self.examples.count, f"{self.seed} {step // self.per_epoch}").take(places)
+        seed = None if self.seed is None else f"{self.seed} {step // self.per_epoch}"
+        if self.examples.is_grouped:
+            return self._groups.take(places, seed)
+        return places if seed is None else Permutation(self.examples.count, seed).take(places)
+
+    @cached_property
+    def _groups(self) -> Groups:
+        rows = range(self.examples.count)
+        blocks = (self.examples.sizes(rows[start : start + _SIZES_AT_ONCE]) for start in rows[::_SIZES_AT_ONCE])
+        return Groups(chain.from_iterable(blocks), self.examples.scratch_dir)
 
     def read(self, step: int) -> dict[str, Array]:
         """A step's arrays, of at least one example. If `rows` is empty and labels count, give them no weight."""
@@ -83,7 +99,10 @@ class Batches:
             rows = array("q", rows) + array("q", self._rows_at(step, self._places(step)[:1])) * missing
         batch = self.examples.read(rows)
         if self._can_ignore and LABELS in batch:
-            batch[LABELS][count:] = IGNORED_LABEL
+            batch[LABELS][count * len(batch[LABELS]) // len(rows) :] = IGNORED_LABEL  # A pair has two rows.
+        if self.examples.is_grouped and self.seed is not None:
+            terms = sum(each for _, each in self.examples.sizes(self.all_rows(step)))
+            batch[LOSS_WEIGHT] = np.array([terms * self.per_epoch / self._groups.terms], np.float32)
         return batch
 
     def types(self, steps: int) -> list[BatchType]:

@@ -48,6 +48,10 @@ class Examples(ABC):
     row_bytes = 0
     # Whether they are run one at a time, each at its own length, of which `types` gives only the longest.
     is_unpadded = False
+    # Whether a batch is to hold examples of one padded length, which `sizes` tells.
+    is_grouped = False
+    # The folder for any further temporary files.
+    scratch_dir: str | None = None
     # How many make a batch, unless the user says.
     usual_batch_size = DEFAULT_BATCH_SIZE
     # What the user should be told about how the data was understood.
@@ -68,6 +72,10 @@ class Examples(ABC):
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         """Integers that come straight from the file, so that they may be out of range, and their rows in it."""
         return None
+
+    def sizes(self, rows: Sequence[int]) -> list[tuple[int, int]]:
+        """For each row, the length that it is padded to, and how many terms of the loss it has."""
+        return [(1, 1)] * len(rows)
 
     def origin(self, row: int) -> Origin:
         """Where an example is in the data."""
@@ -98,6 +106,7 @@ class _Part(Examples):
         self.row_bytes, self.usual_batch_size = whole.row_bytes, whole.usual_batch_size
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
+        self.is_grouped, self.scratch_dir = whole.is_grouped, whole.scratch_dir
 
     def _rows(self, rows: Sequence[int]) -> Sequence[int]:
         return self._order.take(rows, self._places.start)
@@ -110,6 +119,9 @@ class _Part(Examples):
 
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         return self._whole.unchecked(name, self._rows(rows))
+
+    def sizes(self, rows: Sequence[int]) -> list[tuple[int, int]]:
+        return self._whole.sizes(self._rows(rows))
 
     def origin(self, row: int) -> Origin:
         return self._whole.origin(*self._rows([row]))

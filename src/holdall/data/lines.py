@@ -50,10 +50,11 @@ class TextFile:
     def error(self, line: int, problem: str) -> LineError:
         return LineError(self.path, line, problem, self.unit)
 
-    def pieces(self) -> Iterator[str]:
-        """All the text, cut anywhere."""
+    def pieces(self, checked: bool = True) -> Iterator[str]:
+        """All the text, cut anywhere. Unless it is `checked`, bytes that are no text are left for `require_row`."""
         for number, (line, piece) in enumerate(self._read(PIECE_CHARACTERS, by_line=False)):
-            self.require_text(line, piece)
+            if checked:
+                self.require_text(line, piece)
             yield piece if number else piece.removeprefix(_MARK)
 
     def lines(self) -> Iterator[tuple[int, str]]:

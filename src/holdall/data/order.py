@@ -1,15 +1,17 @@
-"""A shuffled order that takes no memory, and can be entered at any place."""
+"""Shuffled orders that take no memory, and can be entered at any place."""
 
 import random
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from holdall.io.spool import Spool
 from holdall.ir.types import Array
 
 _ROUNDS = 8
+_ROW_BYTES = 8
 _WORD = (1 << 64) - 1
 _BLOCK = 4096  # So many places are shuffled at a time, so that the temporaries stay small.
 _FEWEST_FOR_NUMPY = 12  # Its calls cost more than fewer places take in Python.
@@ -57,6 +59,35 @@ class Permutation:
         for key in self._keys:
             left, right = right, left ^ _mixed(right ^ key) >> 64 - self._half_bits
         return left << self._half_bits | right
+
+
+class Groups:
+    """Rows in groups of one length, the longest first, on disk. `terms` is the sum of all rows' terms.
+
+    Args:
+        sizes: The length of each row in turn, and its terms.
+    """
+
+    def __init__(self, sizes: Iterable[tuple[int, int]], folder: str | None) -> None:
+        groups: dict[int, Spool] = {}
+        self.terms = 0
+        for row, (length, terms) in enumerate(sizes):
+            if length not in groups:
+                groups[length] = Spool("the order of the examples", folder)
+            groups[length].append(row.to_bytes(_ROW_BYTES, "little"))
+            self.terms += terms
+        self._groups = [groups[length] for length in sorted(groups, reverse=True)]
+
+    def take(self, places: range, seed: str | None) -> Sequence[int]:
+        """The rows at some ascending places. With a seed, each group is shuffled."""
+        rows, first = array("q"), 0
+        for number, group in enumerate(self._groups):
+            count = group.nbytes // _ROW_BYTES
+            inside: Sequence[int] = [place - first for place in places if first <= place < first + count]
+            inside = inside if seed is None else Permutation(count, f"{seed} group {number}").take(inside)
+            rows.extend(int.from_bytes(group.read(each * _ROW_BYTES, _ROW_BYTES), "little") for each in inside)
+            first += count
+        return rows
 
 
 def _mixed(word: _Words) -> _Words:

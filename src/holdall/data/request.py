@@ -9,6 +9,9 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 
+TRAIN_ON = ("answers", "all")
+CHAT_VERSION = 2  # Of how chats are read. A job that began under version 1 goes on so.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -26,7 +29,9 @@ class Request:
     keeps_head: bool = False  # The model is evaluated as it is, so the labels must be ones that it has.
     most_examples: int | None = None  # How many will be read, if that is known beforehand.
     batch_size: int | None = None  # Over all ranks.
-    follows_data: bool = True  # Without `max_length`, chats are cut only at the model's limit, and not at 512.
+    train_on: str | None = None
+    keeps_order: bool = False  # Or else batches may be made of examples of like length.
+    chat_version: int = CHAT_VERSION
     encoding: str | None = None
     header: bool = True
     skip_bad_rows: bool = False
@@ -37,6 +42,7 @@ class Request:
             "--text-column": bool(self.text_columns),
             "--label-column": self.label_column is not None,
             "--max-length": self.max_length is not None,
+            "--train-on": self.train_on is not None,
             "--encoding": self.encoding is not None,
             "--no-header": not self.header,
             "--skip-bad-rows": self.skip_bad_rows,

@@ -13,6 +13,8 @@ from holdall.models.names import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes
 
 LABELS, LOGITS = "labels", "logits"
+LOSS_WEIGHT = "loss_weight"  # One number, by which a batch's gradients are scaled.
+CONTINUING = ("causal_lm", "dpo")  # The losses under which a model predicts each next token.
 MASKS = (MASK, "input_mask")
 _ROLES = dict.fromkeys(MASKS, MASK) | {SEGMENTS: SEGMENTS, "segment_ids": SEGMENTS, POSITIONS: POSITIONS}
 

@@ -140,6 +140,8 @@ class Dataset:
             shares_settings: Settings for text are no mistake with arrays, since they may be for other data.
             asked: More fields of a `Request`.
         """
+        if loss == "dpo" and (self.is_arrays or self._is_pictures or self.name.lower().endswith(suffixes.PLAIN_TEXT)):
+            raise InputError(f"dpo needs a table of 'prompt', 'chosen' and 'rejected', and {self.name!r} is none")
         if not self.is_arrays:
             return self.examples(model, is_training=True, loss=loss, **asked)
         if not shares_settings:
@@ -183,6 +185,7 @@ def request_for(reading: Reading, name: str, model: Model, *, is_training: bool 
         text_columns=reading.text_columns,
         label_column=None if reading.label_column is None else str(reading.label_column),
         max_length=reading.max_length,
+        train_on=reading.train_on,
         batch_size=reading.batch_size,
         encoding=reading.encoding,
         header=reading.header,
@@ -217,6 +220,10 @@ def batches_of(examples: Examples, model: Model, size: int | None, seed: int | N
     fixed = next((x.shape[0] for x in model.inputs.values() if x.shape and isinstance(x.shape[0], int)), None)
     if fixed is None:
         return Batches(examples, min(size or examples.usual_batch_size, examples.count), seed)
+    if examples.loss == "dpo":
+        raise InputError(
+            f"dpo needs batches of any size, but the model fixes {fixed}; export it with a dynamic first axis"
+        )
     batches = Batches(examples, fixed * ranks, seed, is_fixed=True)
     if not fixed or size not in (None, batches.size) or not batches.used:
         raise InputError(

@@ -42,6 +42,7 @@ def evaluate(
     *,
     adapter: Path | None = None,
     loss: str | None = None,
+    train_on: str | None = None,
     batch_size: int | None = None,
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
@@ -68,6 +69,10 @@ def evaluate(
     require_choice("loss", loss, NAMED_LOSSES)
     served = without_cache(opened := open_model(model, reading.tokenizer, resources, adapter))
     examples = Dataset(data, served, reading, resources).labelled(served, loss, keeps_head=True)
+    if examples.loss == "dpo":
+        raise InputError(
+            "dpo measures a model against the one that its training began from; give these to train --eval"
+        )
     if examples.loss == "causal_lm":
         describe(opened).require_causal(resources.options, "causal_lm", "evaluate it on labels")
     batches = batches_of(examples, served, reading.batch_size)
@@ -91,7 +96,7 @@ def evaluate(
             total, count = total + float(results[LOSS]) * terms, count + terms
             if measure:
                 measure.add(results[PREDICTED], feed[LABELS])
-            bar.show(batches.rows(step)[-1] + 1)
+            bar.show(min((step + 1) * batches.size, batches.used))
             del feed, results  # The budget has room for one batch.
     if not count:
         raise InputError("there is nothing to evaluate on: no example has a label that counts")

@@ -14,6 +14,7 @@ from holdall.api.model import Model, to_be_merged
 from holdall.base.errors import InputError, ModelError
 from holdall.data.batches import Batches
 from holdall.data.examples import DEFAULT_BATCH_SIZE
+from holdall.data.request import CHAT_VERSION
 from holdall.description.decoder import without_cache
 from holdall.formats.locations import at_revision
 from holdall.jobs.data import Data, Dataset, batches_of, open_model, paths_among
@@ -27,7 +28,7 @@ from holdall.jobs.settings import ModelName, Path, Reading, Resources, job
 from holdall.jobs.train_files import FileNames, Outputs
 from holdall.jobs.train_memory import fit_training
 from holdall.jobs.train_summary import introduction
-from holdall.jobs.training_loop import FOLLOWS_DATA, TrainingLoop
+from holdall.jobs.training_loop import TrainingLoop
 from holdall.optim import Optimizer
 from holdall.report.terminal import say
 from holdall.rewrite import RewriterConfig
@@ -66,6 +67,8 @@ def finetune(
     output: Path | None = None,
     eval: Data | float | None = None,
     loss: str | None = None,
+    train_on: str | None = None,
+    dpo_beta: float | None = None,
     optimizer: str | Optimizer | None = None,
     lr: float | None = None,
     warmup: float | str = 0,
@@ -209,10 +212,9 @@ class _Run:
             return None
         outputs.require_writable(model)
         profile = Profile(self.trace, name, outputs.inputs)
-        # The job of a checkpoint that does not say otherwise began with its chats cut at 512 tokens, and goes on so.
         notes = {} if self.names.folder is None else notes_in(self.names.folder)
-        follows_data = not notes or bool(notes.get(FOLLOWS_DATA))
-        batches, held_out = self._batches(without_cache(model), follows_data)
+        chat_version = notes.get("chat_version", 1) if notes else CHAT_VERSION
+        batches, held_out = self._batches(without_cache(model), chat_version)
         steps = recipe.steps or (recipe.epochs or DEFAULT_EPOCHS) * batches.per_epoch
         rewriter = RewriterConfig(auto_parallel={"enable": ranks.size > 1})
 
@@ -224,7 +226,7 @@ class _Run:
                 require_in_range(training.model, each, steps if each is batches else each.per_epoch)
             source = name if isinstance(name, str) else None
             loop = TrainingLoop(training, batches, held_out, steps, recipe, self.names, source, self.interrupts)
-            loop.notes[FOLLOWS_DATA] = follows_data
+            loop.notes["chat_version"] = chat_version
             self._resume(loop, stack)
             if revision and self.names.folder is None and not loop.done:
                 return None
@@ -261,7 +263,7 @@ class _Run:
             raise InputError("--merge is for adapters; add --lora with their rank, or leave it out")
         return to_be_merged(tuned, True) if self.names.merge else tuned
 
-    def _batches(self, model: Model, follows_data: bool) -> tuple[Batches, Batches | None]:
+    def _batches(self, model: Model, chat_version: int) -> tuple[Batches, Batches | None]:
         """This rank's share of the batches to train on, and of those to evaluate on."""
         recipe, size, share = self.recipe, self.reading.batch_size, self.held_out
         if not self._datasets:
@@ -269,9 +271,9 @@ class _Run:
             self._datasets = [Dataset(each, model, self.reading, self.resources) for each in given]
         first, *others = self._datasets
         most = recipe.steps and recipe.steps * (size or DEFAULT_BATCH_SIZE)
-        is_mixed = any(not each.is_arrays for each in others)
-        read = partial(Dataset.labelled, model=model, follows_data=follows_data)
-        examples = read(first, loss=recipe.loss, shares_settings=is_mixed, most_examples=most)
+        is_mixed, in_order = any(not each.is_arrays for each in others), not recipe.shuffle
+        read = partial(Dataset.labelled, model=model, chat_version=chat_version)
+        examples = read(first, loss=recipe.loss, shares_settings=is_mixed, most_examples=most, keeps_order=in_order)
         held_out = read(others[0], loss=examples.loss, shares_settings=True, like=examples) if others else None
         if isinstance(share, float):
             examples, held_out = examples.split(share)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from holdall.api.model import Model
 from holdall.base.errors import InputError
@@ -15,8 +15,9 @@ from holdall.description.padding import with_pad_token
 from holdall.description.signature import LABELS
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
+from holdall.optim.base import checked_setting
 from holdall.train.head import NO_POOL
-from holdall.train.losses import NAMED_LOSSES
+from holdall.train.losses import DPO_BETA, JOB_LOSSES, Loss
 from holdall.train.names import Patterns
 from holdall.train.rounding import DTYPES
 from holdall.train.trainer import FINE_TUNING_RATE, Trainer
@@ -35,6 +36,7 @@ class Recipe(Settings):
     """The settings that decide what a fine-tuning computes. Most mean what they do for `Trainer`."""
 
     loss: str | None = None
+    dpo_beta: float | None = None
     optimizer: str | Optimizer | None = None
     lr: float | None = None
     classes: int | Sequence[str] | None = None
@@ -58,7 +60,9 @@ class Recipe(Settings):
         self._check_counts("steps", "epochs")
         self.seed = checked_seed(self.seed)
         require_choice("dtype", self.dtype, DTYPES)
-        require_choice("loss", self.loss, NAMED_LOSSES)
+        require_choice("loss", self.loss, JOB_LOSSES)
+        if self.dpo_beta is not None and not checked_setting("dpo_beta", self.dpo_beta):
+            raise InputError(f"a dpo_beta of 0 would stop all learning; leave it out for {DPO_BETA}")
         if self.steps and self.epochs:
             raise InputError("steps and epochs both say how long to train; give one of them")
         if isinstance(self.optimizer, Optimizer):
@@ -68,13 +72,19 @@ class Recipe(Settings):
             self.optimizer = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
             require_choice("optimizer", self.optimizer, OPTIMIZERS)
 
-    def training(self, model: Model, loss: str, resources: Resources, **changed: Any) -> Training:
+    def training(
+        self, model: Model, loss: str, resources: Resources, is_weighted: bool = False, **changed: Any
+    ) -> Training:
         """Opens it through `Trainer`, so that a setting means what the argument of its name does there."""
-        optimizer = self.optimizer
+        if self.dpo_beta is not None and loss != "dpo":
+            raise InputError(f"--dpo-beta is for dpo, but the loss is {loss}; leave it out")
+        if self.lora_dropout and loss == "dpo":
+            raise InputError("dpo compares two models without dropout; leave --lora-dropout out")
+        optimizer, named = self.optimizer, cast(str, Loss(loss, is_weighted, float(self.dpo_beta or DPO_BETA)))
         if not isinstance(optimizer, Optimizer):
             optimizer = OPTIMIZERS[optimizer or DEFAULT_OPTIMIZER](lr=FINE_TUNING_RATE if self.lr is None else self.lr)
         own = {name: getattr(self, name) for name in _AS_FOR_TRAINER}
-        return Trainer(model, loss, optimizer, **(resources.session_settings | own | changed))._training
+        return Trainer(model, named, optimizer, **(resources.session_settings | own | changed))._training
 
     def training_for(self, examples: Examples, model: Model, resources: Resources, **changed: Any) -> Training:
         """A training with the examples' loss, and with a new head if they or the settings call for one."""
@@ -94,4 +104,6 @@ class Recipe(Settings):
                 pool = None if is_tagger else NO_POOL
         model = examples.recorded_in(model)
         model = with_pad_token(model, examples.pad_token) if classes else model
-        return self.training(model, str(examples.loss), resources, classes=classes, pool=pool, **changed)
+        return self.training(
+            model, str(examples.loss), resources, examples.is_grouped, classes=classes, pool=pool, **changed
+        )

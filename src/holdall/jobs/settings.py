@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 from holdall.api.model import Model
 from holdall.base.errors import HoldallError, InputError
 from holdall.base.settings import plain_settings
+from holdall.data.request import TRAIN_ON
 from holdall.optim.base import checked_count
 from holdall.runtime import Options
 from holdall.system.limits import peak_resident_bytes
@@ -127,10 +128,12 @@ class Reading(Settings):
     skip_bad_rows: bool = False
     tokenizer: Path | None = None
     max_length: int | None = None
+    train_on: str | None = None
     batch_size: int | None = None
 
     def __post_init__(self) -> None:
         self._check_counts("max_length", "batch_size")
+        require_choice("train_on", self.train_on, TRAIN_ON)
         self.tokenizer = checked_path("tokenizer", self.tokenizer)
 
     @property

@@ -15,6 +15,7 @@ from holdall.jobs.training_loop import TrainingLoop
 from holdall.ops.functional import RANDOM_KEY
 from holdall.report.terminal import counted
 from holdall.report.text import grouped_names
+from holdall.train.losses import DPO_BETA
 from holdall.train.names import known_names
 from holdall.train.training import Training
 
@@ -54,7 +55,9 @@ def _weight_lines(training: Training, recipe: Recipe, verbose: bool) -> Iterator
 
 def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterator[str]:
     batches, warmup, optimizer = loop.batches, training.schedule.warmup_steps, training.optimizer
-    yield f"loss {batches.examples.loss}"
+    yield f"loss {batches.examples.loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (
+        batches.examples.loss == "dpo"
+    )
     yield f"optimizer {type(optimizer).__name__.lower()}"
     yield f"{recipe.schedule} lr {optimizer.lr:g}" + f" after {counted(warmup, 'step')} of warm-up" * bool(warmup)
     if recipe.dtype is not None:
@@ -67,6 +70,7 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
         yield f"lora alpha {adapters.scale * adapters.rank:g}"
     yield f"batch size {batches.size}"
     order = f"shuffled with seed {recipe.seed}" if recipe.shuffle else "in order"
+    order += ", grouped by length" * batches.examples.is_grouped
     held = f"; {loop.held_out.used:,} held out" if loop.held_out else ""
     epochs = f"epochs: {loop.steps / batches.per_epoch:.3g}"
     yield f"{counted(loop.steps, 'step')} ({epochs}; {counted(batches.used, 'example')}, {order}{held})"

@@ -26,7 +26,6 @@ from holdall.train.training import Training
 
 # Like the rate, these may change when a named checkpoint is resumed. The others are its identity.
 _ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay")
-FOLLOWS_DATA = "length_follows_data"
 _REMEDY = "lower --lr, add --clip-norm 1 or check the data"
 
 

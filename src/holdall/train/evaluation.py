@@ -18,21 +18,19 @@ from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import format_size
 from holdall.description.signature import LABELS
 from holdall.ir.encodings import stored_form
-from holdall.ir.graph import Graph, Node
+from holdall.ir.graph import Graph
 from holdall.ir.types import Array
 from holdall.ir.weights import FileWeight, OpenFile, Weights, ZeroWeight
-from holdall.ops.attention import Attention
 from holdall.ops.builder import GraphBuilder
-from holdall.ops.pointwise import LESS_EQUAL, MULTIPLY, UNIFORM, WHERE
-from holdall.ops.tensor import Tensor
 from holdall.plan.problem import aligned
-from holdall.rewrite.matching import Copier, operands, rewritten, viewed
+from holdall.rewrite.dropout import without_dropout
 from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.state import InMemory, State
 from holdall.system.ranks import Ranks
 from holdall.train.metrics import perplexity
 from holdall.train.objectives import NamedObjective, Objective
+from holdall.train.preferences import PreferenceObjective
 from holdall.train.step import LOSS, Target, forward, graph_for
 
 CORRECT, PREDICTED = "correct", "predicted"
@@ -63,7 +61,7 @@ class Evaluator:
         if not terms:
             raise InputError("there is nothing to evaluate on: no batch has a label that counts")
         figures = {"loss": loss / terms}
-        if self._objective.name == "cross_entropy":
+        if self._objective.name in ("cross_entropy", "dpo"):
             figures["accuracy"] = correct / terms
         if self._objective.name == "causal_lm":
             figures["perplexity"] = perplexity(loss / terms)
@@ -159,28 +157,14 @@ def _open_session(
 def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objective, predicts: bool = False) -> Graph:
     builder = GraphBuilder()
     with builder.active():
-        outputs, batch, loss = forward(builder, _without_dropout(replace(model, updates={})), targets, objective.loss)
+        outputs, batch, loss = forward(builder, without_dropout(replace(model, updates={})), targets, objective.loss)
         results = {LOSS: loss}
         if isinstance(objective, NamedObjective) and objective.name == "cross_entropy":
             classes = ops.argmax(objective.judged(outputs), -1)
             # An ignored label is no class, so it is never hit.
             results |= {PREDICTED: classes} if predicts else {CORRECT: ops.sum(ops.equal(classes, batch[LABELS]))}
+        elif isinstance(objective, PreferenceObjective):
+            results[CORRECT] = ops.sum(objective.margins(outputs, batch[LABELS]) > 0)
         elif isinstance(objective, NamedObjective) and predicts:
             results[PREDICTED] = objective.judged(outputs)
     return builder.finish(results)
-
-
-def _without_dropout(graph: Graph) -> Graph:
-    """The graph with x in place of each dropout, which is where(p <= uniform, x * scale, 0) or inside attention."""
-
-    def rule(node: Node, copy: Copier) -> list[Tensor] | None:
-        if isinstance(node.primitive, Attention) and node.primitive.dropout:
-            return node.primitive.without_dropout(*map(copy, node.inputs))
-        match operands(node.outputs[0], WHERE):
-            case (kept, scaled_up, _) if (compared := operands(kept, LESS_EQUAL)) and (
-                x := operands(scaled_up, MULTIPLY)
-            ):
-                return [copy(x[0])] if operands(viewed(compared[1]), UNIFORM) else None
-        return None
-
-    return rewritten(graph, rule).pruned()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,12 +19,21 @@ from holdall.ops.tensor import Tensor
 
 LossFunction: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 T = TypeVar("T")
+DPO_BETA = 0.1
 
 
-def _next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+class Loss(NamedTuple):
+    """A loss that goes by a name, with its settings."""
+
+    name: str
+    is_weighted: bool = False  # A batch may have a weight, which scales its gradients but not the loss that is shown.
+    beta: float = DPO_BETA
+
+
+def next_token_loss(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     """The labels move, because a slice of the logits would need a second array of their size for its gradient."""
     after_the_end = ops.full((*labels.shape[:-1], 1), IGNORED_LABEL, labels.dtype)
-    return ops.cross_entropy(logits, ops.concatenate([labels[..., 1:], after_the_end], -1))
+    return ops.cross_entropy(logits, ops.concatenate([labels[..., 1:], after_the_end], -1), reduction=reduction)
 
 
 def _squared_error(prediction: Tensor, labels: Tensor) -> Tensor:
@@ -35,9 +44,10 @@ def _squared_error(prediction: Tensor, labels: Tensor) -> Tensor:
 
 NAMED_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": ops.cross_entropy,
-    "causal_lm": _next_token_loss,
+    "causal_lm": next_token_loss,
     "mse": _squared_error,
 }
+JOB_LOSSES = (*NAMED_LOSSES, "dpo")
 
 
 def labels_shape(loss: str, class_axis: int, prediction: tuple[T, ...]) -> tuple[T, ...]:

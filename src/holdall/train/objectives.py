@@ -11,7 +11,7 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import describe
-from holdall.description.signature import LABELS, output_shapes, prediction_name, tokens_name
+from holdall.description.signature import LABELS, LOSS_WEIGHT, output_shapes, prediction_name, tokens_name
 from holdall.ir.sizes import Dim, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
 from holdall.models.names import MASK
@@ -20,6 +20,7 @@ from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import Shapes
 from holdall.train.losses import (
     NAMED_LOSSES,
+    Loss,
     LossFunction,
     labels_from_tokens,
     labels_shape,
@@ -32,7 +33,8 @@ from holdall.train.step import Target
 class NamedObjective:
     """A loss that goes by a name, with the labels that it needs."""
 
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, loss: str | Loss) -> None:
+        name, self._is_weighted = loss[:2] if isinstance(loss, Loss) else (loss, False)
         if not isinstance(name, str) or name not in NAMED_LOSSES:
             known = ", ".join(map(repr, NAMED_LOSSES))
             raise InputError(f"loss is {known} or a function of (outputs, batch), but got {name!r}")
@@ -52,10 +54,18 @@ class NamedObjective:
         return ops.moveaxis(prediction, 1, -1) if self._class_axis == 1 else prediction
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
-        return NAMED_LOSSES[self.name](self.judged(outputs), batch[LABELS])
+        loss = self.mean_loss(outputs, batch[LABELS])
+        if not self._is_weighted:
+            return loss
+        shown = ops.stop_gradient(loss)
+        return shown + (loss - shown) * ops.reshape(batch[LOSS_WEIGHT], ()).astype(loss.dtype)
+
+    def mean_loss(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        return NAMED_LOSSES[self.name](self.judged(outputs), labels)
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
-        return {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
+        labels = {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
+        return labels | ({LOSS_WEIGHT: Target(ValueType(FLOAT32, (1,)), (1,))} if self._is_weighted else {})
 
     def completed(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         """The batch with the labels that the loss expects, and without a mask that only served to make them."""
@@ -64,15 +74,17 @@ class NamedObjective:
         if labels is None:
             labels = labels_from_tokens(batch[str(self._tokens)], batch.get(MASK))
         feed = {name: batch[name] for name in self._model.inputs} | {LABELS: labels.reshape(self._fitted(labels.shape))}
-        return padded_on_the_right(feed, batch[MASK]) if self._tokens and MASK in batch else feed
+        feed = padded_on_the_right(feed, batch[MASK]) if self._tokens and MASK in batch else feed
+        return feed | ({LOSS_WEIGHT: batch.get(LOSS_WEIGHT, np.ones(1, FLOAT32))} if self._is_weighted else {})
 
     def completed_shapes(self, shapes: Shapes) -> Shapes:
         self._require_names(shapes, needs_labels=False)
         inputs = {name: tuple(shapes[name]) for name in self._model.inputs}
+        weight = {LOSS_WEIGHT: (1,)} if self._is_weighted else {}
         if LABELS in shapes:
-            return {**inputs, LABELS: self._fitted(tuple(shapes[LABELS]))}
+            return {**inputs, **weight, LABELS: self._fitted(tuple(shapes[LABELS]))}
         prediction = tuple(output_shapes(self._model, inputs)[self._prediction])
-        return {**inputs, LABELS: labels_shape(self.name, self._class_axis, prediction)}
+        return {**inputs, **weight, LABELS: labels_shape(self.name, self._class_axis, prediction)}
 
     def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
         return {}
@@ -84,7 +96,7 @@ class NamedObjective:
 
     def _require_names(self, given: Collection[str], needs_labels: bool) -> None:
         needed = [*self._model.inputs, *([LABELS] if needs_labels else [])]
-        allowed = {*needed, LABELS, *([MASK] if self._tokens else [])}
+        allowed = {*needed, LABELS, *([MASK] if self._tokens else []), *[LOSS_WEIGHT] * self._is_weighted}
         if not set(needed) <= set(given) <= allowed:
             raise InputError(f"a batch for {self.name} holds {_listed(needed)}, but got {_listed(given)}")
 

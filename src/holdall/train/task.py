@@ -13,6 +13,7 @@ from holdall.api.model import Model, transformed, with_metadata
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import as_trained, without_cache
+from holdall.description.signature import CONTINUING
 from holdall.description.tuning import Tuning, tuning_of, with_tuning
 from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.transformers.companions import CONFIG, is_of_pipeline
@@ -102,16 +103,16 @@ class Task:
 
     def require_loss(self, loss: str, options: Options) -> None:
         """Refuses a loss that this model would satisfy without learning anything."""
-        if loss == "causal_lm":
+        if loss in CONTINUING:
             way_out = "train it on labels, or name a model such as GPT-2 or Llama"
-            describe(self.model).require_causal(options, "causal_lm", way_out)
+            describe(self.model).require_causal(options, loss, way_out)
 
     def tuned(self, weights: Weights, loss: str) -> Model:
         """The model to save: `model` with the trained numbers, and declaring what the loss has made of it."""
         model = replace(self.model, store={name: weights[name] for name in self.model.store})
         if self.adapters:
             model = self._with_adapters(model, self.adapters, weights)
-        if loss == "causal_lm":
+        if loss in CONTINUING:
             return with_tuning(model, tuning_of(model)._replace(is_causal=True))
         config = model.metadata.settings(CONFIG)
         if loss not in _PROBLEM_TYPES or config.get("problem_type") in (None, _PROBLEM_TYPES[loss]):

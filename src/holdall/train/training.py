@@ -27,8 +27,9 @@ from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.system.ranks import Ranks, world
 from holdall.train import checkpoints
-from holdall.train.losses import LossFunction
+from holdall.train.losses import Loss, LossFunction
 from holdall.train.objectives import CustomObjective, NamedObjective, Objective
+from holdall.train.preferences import PreferenceObjective, with_reference
 from holdall.train.rounding import DEFAULT_DTYPE
 from holdall.train.step import LOSS, RATE, SHARE, STEP_COUNT, Target, TrainingStep, graph_for, training_step
 from holdall.train.task import Task
@@ -45,7 +46,7 @@ class Training:
     def __init__(
         self,
         task: Task,
-        loss: str | LossFunction,
+        loss: str | Loss | LossFunction,
         optimizer: Optimizer,
         schedule: Schedule,
         options: Options,
@@ -59,8 +60,9 @@ class Training:
         self.task, self.optimizer, self.schedule, self._options = task, optimizer, schedule, options
         self.model = model = task.working
         self._replicas = options.rewriter._replicas() if options.rewriter else 1
-        self.objective: Objective = CustomObjective(model, loss) if callable(loss) else NamedObjective(model, loss)
+        self.objective = _objective(model, loss)
         task.require_loss(self.objective.name, options)
+        self.model = self._for_loss(model)
         self.build_step: StepBuilder = partial(
             training_step,
             loss_function=self.objective.loss,
@@ -80,6 +82,10 @@ class Training:
         self._has_stepped = self._is_closed = False
         if not callable(loss):
             self._session_for({})
+
+    def _for_loss(self, model: Model) -> Model:
+        """The model with any further output that the loss reads."""
+        return with_reference(model, self.task) if isinstance(self.objective, PreferenceObjective) else model
 
     @property
     def tuned(self) -> Model:
@@ -138,15 +144,15 @@ class Training:
             if self._opened:
                 budget = self._opened.release_budget()
                 options = replace(options, budget=self.evaluation_bytes or budget)
-            self._evaluator = Evaluator(self.task.judged, self.objective, self.weights, options)
+            self._evaluator = Evaluator(self._for_loss(self.task.judged), self.objective, self.weights, options)
         return self._evaluator.figures(map(_as_arrays, batches), self.ranks)
 
     def evaluation_budget(self, batches: Sequence[Shapes], wanted_bytes: int) -> int:
         """A budget in which batches of these shapes can be evaluated: `wanted_bytes`, or else more."""
         from holdall.train.evaluation import evaluation_budget
 
-        state = self.session.weights
-        return evaluation_budget(self.task.judged, self.objective, state, self._options, batches, wanted_bytes)
+        model, state = self._for_loss(self.task.judged), self.session.weights
+        return evaluation_budget(model, self.objective, state, self._options, batches, wanted_bytes)
 
     def close(self) -> None:
         self._end_evaluation()
@@ -185,7 +191,8 @@ class Training:
 
     def _identity(self, data: str) -> dict[str, object]:
         recipe = {"loss": self.objective.name, "optimizer": type(self.optimizer).__name__, "dtype": self.dtype}
-        return {"model": self._fingerprint, **recipe, **self.task.identity, "data": str(data)}
+        beta = {"dpo_beta": self.objective.beta} if isinstance(self.objective, PreferenceObjective) else {}
+        return {"model": self._fingerprint, **recipe, **beta, **self.task.identity, "data": str(data)}
 
     def checkpoint(self, data: str) -> checkpoints.Checkpoint:
         weights, names = self.weights, self._changing or self._restored
@@ -252,6 +259,14 @@ class Training:
     def feed_shapes(self, shapes: Shapes) -> Shapes:
         scalars = (RATE, SHARE) if self._replicas > 1 else (RATE,)
         return {**self.objective.completed_shapes(shapes), **dict.fromkeys(scalars, ())}
+
+
+def _objective(model: Model, loss: str | Loss | LossFunction) -> Objective:
+    if callable(loss):
+        return CustomObjective(model, loss)
+    if isinstance(loss, Loss) and loss.name == "dpo":
+        return PreferenceObjective(model, loss)
+    return NamedObjective(model, loss)
 
 
 def _step_graph(step: StepBuilder, model: Graph, targets: Mapping[str, Target]) -> Graph:

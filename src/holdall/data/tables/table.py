@@ -11,6 +11,7 @@ from typing import Any
 from holdall.base.errors import InputError
 from holdall.data.bad_rows import LineError
 from holdall.data.lines import TextFile
+from holdall.data.tables import json_array
 from holdall.data.tables.column_names import key_of
 from holdall.data.tables.samples import first_of
 
@@ -33,12 +34,23 @@ class Table(ABC):
     def sample(self, name: str) -> list[str]:
         """The cells that a column has filled in the first rows."""
 
+    def clean(self, line: int, text: str) -> str:
+        """A text with plain line endings. It refuses half of a character, which JSON can spell."""
+        try:
+            text.encode()
+        except UnicodeError:
+            raise self.file.error(line, "a \\u escape is only half of a character; correct or remove it") from None
+        return text.replace("\r\n", "\n")
+
 
 class JsonLines(Table):
-    """A table with an object on each line. The keys of the first ones are its columns."""
+    """A table with an object on each line, or in one array. The keys of the first ones are its columns."""
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file)
+        self._is_array = json_array.is_array(file)
+        if self._is_array:
+            file.unit = file.bad_rows.unit = "item"
         lines = first_of(self._lines(), lambda numbered: len(numbered[1]))
         if not lines:
             raise InputError(f"{file.path!r} is empty")
@@ -60,6 +72,8 @@ class JsonLines(Table):
         return self._samples[name]
 
     def _lines(self) -> Iterator[tuple[int, str]]:
+        if self._is_array:
+            return json_array.items(self.file)
         return ((line, text) for line, text in self.file.lines() if text.strip())
 
     def _parsed(self, line: int, text: str) -> dict[str, Any]:
@@ -100,11 +114,3 @@ class JsonLines(Table):
             raise self.file.error(line, f"{name!r} holds a list or an object; give one text or number")
         text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
         return self.clean(line, text).strip()
-
-    def clean(self, line: int, text: str) -> str:
-        """A text with plain line endings. It refuses half of a character, which JSON can spell."""
-        try:
-            text.encode()
-        except UnicodeError:
-            raise self.file.error(line, "a \\u escape is only half of a character; correct or remove it") from None
-        return text.replace("\r\n", "\n")

@@ -17,11 +17,13 @@ from holdall.data.tables.columns import Columns, listed
 from holdall.data.tables.delimited import Delimited
 from holdall.data.tables.layout import begins_as_table, find_layout
 from holdall.data.tables.table import JsonLines, Table
-from holdall.data.text.chats import ChatExamples
+from holdall.data.text.chat_examples import ChatExamples, WholeChats
+from holdall.data.text.chats import Spelling
 from holdall.data.text.corpus import END_OF_DOCUMENT, Corpus
 from holdall.data.text.texts import TextExamples
 from holdall.data.text.tokens import TokenInputs
 from holdall.description import describe
+from holdall.description.signature import CONTINUING
 
 MESSAGES = "messages"
 _FOR_ANY_TEXT = ("--max-length", "--encoding")
@@ -35,13 +37,15 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
     file, like = rows or TextFile(request.path, request.encoding, request.skip_bad_rows), request.like
     if rows and not like and (request.encoding is not None or not request.header):
         raise InputError("encoding and header are for files, and this data is in memory; leave them out")
-    inputs = TokenInputs(request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus) else None)
+    inputs = TokenInputs(
+        request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus | ChatExamples) else None
+    )
     notes = [*file.notes]
     try:
         table = JsonLines(file) if rows else _table(request, file)
         examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
         if request.is_training and not request.like and not request.keeps_head:
-            inputs.prepare_record(request.scratch_dir, continued=examples.loss == "causal_lm")
+            inputs.prepare_record(request.scratch_dir, continued=examples.loss in CONTINUING)
     except InputError as error:
         if left_out := file.bad_rows.skipped():  # Which may be why too little is left.
             raise InputError(f"{error} [{left_out}]") from None
@@ -55,7 +59,7 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
 
 
 def _may_continue(request: Request) -> bool:
-    return request.loss == "causal_lm" or (request.loss is None and describe(request.model).is_language_model)
+    return request.loss in CONTINUING or (request.loss is None and describe(request.model).is_language_model)
 
 
 def _expected_columns(request: Request) -> Sequence[str]:
@@ -104,14 +108,30 @@ def _of_plain_text(request: Request, inputs: TokenInputs, file: TextFile) -> Exa
     return TextExamples(request, inputs, lines())
 
 
+def _of_chats(request: Request, inputs: TokenInputs, table: Table) -> Examples | None:
+    """The table's chats, if it has any, and the user has not named columns of plain text."""
+    may_chat = request.is_training and _may_continue(request)
+    messages = [name for name in table.names if key_of(name) == MESSAGES] if isinstance(table, JsonLines) else []
+    if messages and not may_chat and not request.text_columns:
+        raise InputError(f"{request.path!r} holds chats, which are for training a language model with causal_lm")
+    names_columns = request.text_columns or (request.label_column is not None and not messages)
+    if not may_chat or (names_columns and request.loss != "dpo"):
+        return None
+    if request.chat_version == 1 and request.train_on != "answers":
+        return WholeChats(request, inputs, table, messages[0]) if isinstance(table, JsonLines) and messages else None
+    if not (spelling := Spelling(table, request.loss)).columns:
+        return None
+    if not request.like:
+        flags = () if spelling.is_pair else ("--train-on",)
+        request.refuse("pairs of answers" if spelling.is_pair else "chats", *_FOR_ANY_TEXT, "--skip-bad-rows", *flags)
+    return ChatExamples(request, inputs, table, spelling)
+
+
 def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[str]) -> Examples:
-    chats = [name for name in table.names if key_of(name) == MESSAGES]
-    if isinstance(table, JsonLines) and chats and not request.text_columns:
-        if not request.is_training or not _may_continue(request):
-            raise InputError(f"{request.path!r} holds chats, which are for training a language model with causal_lm")
-        if not request.like:
-            request.refuse("chats", *_FOR_ANY_TEXT, "--skip-bad-rows")
-        return ChatExamples(request, inputs, table, chats[0])
+    if chats := _of_chats(request, inputs, table):
+        return chats
+    if request.train_on is not None and not request.like:
+        raise InputError(f"--train-on is for chats, and {request.path!r} is read as a table of texts; leave it out")
     expected = _expected_columns(request)
     # Further training may be for another task, but a run or an evaluation is of this one.
     insists = bool(expected) and (not request.is_training or (bool(request.like) and request.loss != "causal_lm"))

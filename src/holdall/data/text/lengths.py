@@ -24,6 +24,15 @@ def halved_lengths(sample: Sequence[int], longest: int, limit: int) -> list[int]
     return sorted({padded(each, limit) for each in chosen})
 
 
+def longest_of_sorted(counts: Mapping[int, int], batch_size: int) -> Counter[int]:
+    """How many batches have each length as their longest, if the texts fill them from the longest down."""
+    longest, before = Counter[int](), 0
+    for length in sorted(counts, reverse=True):
+        longest[length] = -before // batch_size - -(before + counts[length]) // batch_size
+        before += counts[length]
+    return +longest
+
+
 def cheapest_lengths(counts: Mapping[int, int], batch_size: int, limit: int) -> list[int]:
     """The lengths that pad shuffled batches least, given how many texts have each length."""
     longest, rounded = padded(max(counts), limit), Counter[int]()

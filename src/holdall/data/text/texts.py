@@ -21,9 +21,6 @@ from holdall.ir.types import Array
 MEASURED_BYTES = 2 << 20  # Up to here every text is measured, which takes a second or two.
 COUNTED_BYTES = 32 << 20  # Of texts that are long enough to be cut. Beyond that, their number is estimated.
 _SAMPLED_TEXTS = 200
-_CHARACTERS_FOR_EACH_TOKEN = 16  # Far more than any tokenizer averages, so what lies beyond would be cut anyway.
-_LEAST_CHARACTERS = 2048
-_MOST_STRETCH = 8  # For a text that is mostly blanks.
 _CHARACTERS_AT_ONCE = 1 << 14  # For each call of the tokenizer, which may be in another process.
 
 
@@ -49,7 +46,9 @@ class TextExamples(Examples):
         empty = 0
         for tag, *texts in rows:
             empty += not any(texts)
-            self._records.append([tag, *map(self._shortened, inputs.prepared(texts))])
+            self._records.append(
+                [tag, *(inputs.shortened(x, inputs.tokenizer.cuts_left) for x in inputs.prepared(texts))]
+            )
         self.count = self._records.count
         if empty == self.count:
             raise InputError(f"{request.path!r} has no examples{' with any text' * bool(empty)}")
@@ -66,19 +65,6 @@ class TextExamples(Examples):
         self._lengths = self._chosen_lengths(request)
         self.row_bytes = inputs.row_bytes(self._lengths[-1], self._records.longest_bytes)
         self.notes = [*self.notes, *self._cut_notes()]
-
-    def _shortened(self, text: str) -> str:
-        """A text without what lies far beyond the tokens that the model takes."""
-        tokenizer, length = self.inputs.tokenizer, self.inputs.max_length
-        usual = max(length * _CHARACTERS_FOR_EACH_TOKEN, _LEAST_CHARACTERS)
-        for count in (usual, _MOST_STRETCH * usual):
-            kept = text[-count:] if tokenizer.cuts_left else text[:count]
-            # Each word is a token or more, so counting words spares most texts the tokenizer.
-            if len(kept) == len(text) or len(kept.split(None, length + 1)) > length + 1:
-                break
-            if len(tokenizer.encode(kept, special=False)) > length:
-                break
-        return kept
 
     def _is_tokenized_at_once(self, request: Request) -> bool:
         reads_few = request.most_examples is not None and request.most_examples < SAMPLED_SHARE * self.count

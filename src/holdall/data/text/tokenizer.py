@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from holdall.base.errors import InputError
 from holdall.data.text.tokenizer_files import built_tokenizer
 from holdall.formats.transformers import companions
-from holdall.formats.transformers.tokenizer_settings import declared_settings, special_tokens
+from holdall.formats.transformers.tokenizer_settings import chat_templates, declared_settings, special_tokens
 
 if TYPE_CHECKING:
     from holdall.api.model import Model
@@ -30,6 +31,14 @@ class Encoded(NamedTuple):
     tokens: list[int]
     types: Sequence[int] = ()
     is_cut: bool = False
+
+
+class ScoredText(NamedTuple):
+    """A text that holds its own special tokens, with the spans of characters that the loss counts."""
+
+    text: str
+    scored: Sequence[tuple[int, int]]
+    literals: Sequence[int]  # The place after the first character of each control token that is to stay plain text.
 
 
 class HasFiles(Protocol):
@@ -139,6 +148,60 @@ class Tokenizer:
     def encode_examples(self, examples: Sequence[Sequence[str]], length: int | None, special: bool) -> list[Encoded]:
         return [self.encode_example(texts, length, special=special) for texts in examples]
 
+    def encode_scored(self, texts: Sequence[ScoredText], length: int) -> list[tuple[list[int], list[int], int]]:
+        """For each text: up to `length` tokens that end with a scored one, 1 for each that is, and where they end."""
+        found = []
+        for text, spans, literals in texts:
+            located = self._located(text, literals)[:length]
+            scored, ends = [0] * len(located), [end for _, _, end in located]
+            for start, stop in spans:
+                for place in range(bisect_right(ends, start) if start else 0, len(located)):
+                    token, first, end = located[place]
+                    if first >= stop and end > stop:
+                        break
+                    # A control token before an answer may have swallowed the space that this begins with.
+                    scored[place] |= token not in self._special_ids or not start or bool(text[start:end].strip())
+            count = len(scored) - scored[::-1].index(1) if any(scored) else 0
+            found.append(([each[0] for each in located[:count]], scored[:count], ends[count - 1] if count else 0))
+        return found
+
+    def _located(self, text: str, literals: Sequence[int], offset: int = 0) -> list[tuple[int, int, int]]:
+        """Each token with its first character and the one after its last."""
+        encoding = self._encoding([text], special=False)
+        located = [
+            (x, start + offset, end + offset) for x, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
+        if not literals:
+            return located
+        kept, stretch, begun = [], [], 0
+        for token, start, end in [*located, (-1, len(text), len(text))]:
+            if token >= 0 and (token not in self._special_ids or any(start < each <= end for each in literals)):
+                stretch.append((token, start, end))
+                continue
+            has_literal = any(each[0] in self._special_ids for each in stretch)
+            kept += [*(self._as_plain_text(text[begun:start], begun) if has_literal else stretch), (token, start, end)]
+            stretch, begun = [], end
+        return kept[:-1]
+
+    def _as_plain_text(self, text: str, offset: int) -> list[tuple[int, int, int]]:
+        self._backend.encode_special_tokens = True
+        try:
+            plain = []
+            for token, start, end in self._located(text, (), offset):
+                if token in self._special_ids:  # The vocabulary also has it as a word.
+                    plain += [x for at in range(start, end) for x in self._located(text[at - offset], (), at)]
+                else:
+                    plain.append((token, start, end))
+            return plain
+        finally:
+            self._backend.encode_special_tokens = False
+
+    @property
+    def control_spellings(self) -> tuple[list[str], list[str]]:
+        """How the special tokens are spelt, and how those that end a text or a turn are."""
+        spelt = self._backend.id_to_token
+        return [*map(spelt, sorted(self._special_ids))], [*map(spelt, self.end_ids)]
+
     def spell_example(self, texts: Sequence[str], max_length: int) -> list[str | None]:
         """How each token of `encode_example` is spelt, with None for those that were added around the texts."""
         encoding = self._encoding(texts, special=True)
@@ -197,6 +260,10 @@ class Tokenizer:
         usual = [self._file_padding.get("pad_id"), *map(self._backend.token_to_id, ("[PAD]", "<pad>"))]
         found = (own, *self._numbers("pad"), *usual, *self.end_ids, 0)
         return next(each for each in found if isinstance(each, int) and 0 <= each < self.size)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "default" in chat_templates(self._files, self._settings)
 
     def chat_templates(self) -> ChatTemplates:
         """Opens the tokenizer's chat templates, to be used in a `with` block."""

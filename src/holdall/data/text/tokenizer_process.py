@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from holdall.base.errors import HoldallError, InputError, ModelError
-from holdall.data.text.tokenizer import Encoded, HasFiles, Tokenizer
+from holdall.data.text.tokenizer import Encoded, HasFiles, ScoredText, Tokenizer
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers import companions
 from holdall.system.limits import count_children
@@ -111,6 +111,14 @@ class TokenizerProcess(Tokenizer):
 
     def encode_examples(self, examples: Sequence[Sequence[str]], length: int | None, special: bool) -> list[Encoded]:
         return [Encoded(*each) for each in self._ask("encode_examples", examples, length, special)]
+
+    def encode_scored(self, texts: Sequence[ScoredText], length: int) -> list[tuple[list[int], list[int], int]]:
+        return list(self._ask("encode_scored", texts, length))
+
+    @property
+    def control_spellings(self) -> tuple[list[str], list[str]]:
+        controls, ends = self._ask("control_spellings")
+        return controls, ends
 
     def locate(self, text: str, from_end: int) -> tuple[list[int], int]:
         tokens, start = self._ask("locate", text, from_end)

@@ -25,6 +25,9 @@ _ANY_LENGTH = 1 << 24  # More than a line of a file can hold.
 _BYTES_FOR_EACH_BYTE = 400  # While a text is encoded, if each of its bytes is a token.
 _BYTES_FOR_EACH_ROW = 500  # Its lists and strings, when they are empty.
 _BYTES_FOR_EACH_TOKEN = 48  # In the lists that a batch is made from.
+_CHARACTERS_FOR_EACH_TOKEN = 16  # Far more than any tokenizer averages, so what lies beyond would be cut anyway.
+_LEAST_CHARACTERS = 2048
+_MOST_STRETCH = 8  # For a text that is mostly blanks.
 
 
 class TokenInputs:
@@ -65,8 +68,7 @@ class TokenInputs:
         if self._embedding:
             usual = self._embedding.max_length or declared or usual
         self.max_length = asked or self.fixed_length or min(tuned or usual, limit or tuned or usual)
-        follows_data = request.follows_data and not (asked or self.fixed_length)
-        self._chat_length = (limit or declared or _ANY_LENGTH) if follows_data else None
+        self._chat_length = None if asked or self.fixed_length else limit or declared or _ANY_LENGTH
         # Padding changes what such a model computes, so it gets none unless it was tuned with some or is told to.
         sees_padding = self._pads_left if self.has_mask else not (asked or tuned)
         takes_any_text = not self.fixed_length and (batch == 1 or isinstance(batch, str))
@@ -89,6 +91,19 @@ class TokenInputs:
             return list(texts)
         prompted = [self._embedding.prompt + texts[0], *texts[1:]]
         return [text.lower() for text in prompted] if self._embedding.is_lowered else prompted
+
+    def shortened(self, text: str, cuts_left: bool) -> str:
+        """A text without what lies far beyond the tokens that the model takes."""
+        tokenizer, length = self.tokenizer, self.max_length
+        usual = max(length * _CHARACTERS_FOR_EACH_TOKEN, _LEAST_CHARACTERS)
+        for count in (usual, _MOST_STRETCH * usual):
+            kept = text[-count:] if cuts_left else text[:count]
+            # Each word is a token or more, so counting words spares most texts the tokenizer.
+            if len(kept) == len(text) or len(kept.split(None, length + 1)) > length + 1:
+                break
+            if len(tokenizer.encode(kept, special=False)) > length:
+                break
+        return kept
 
     def prepare_record(self, scratch_dir: str | None, *, continued: bool) -> None:
         """Puts aside the tuned model's tokenizer.json, if it needs its own, while the tokenizer is at hand."""

@@ -1,0 +1,86 @@
+"""Direct preference optimization: a loss on pairs of answers, against the model that the training began from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from holdall import ops
+from holdall.api.model import Model, bound_graph, transformed
+from holdall.base.errors import InputError
+from holdall.description.decoder import without_cache
+from holdall.description.signature import LABELS, prediction_name
+from holdall.formats.merging import adapted_among
+from holdall.ir.graph import Graph
+from holdall.ir.sizes import typical
+from holdall.ir.types import Array
+from holdall.ops.builder import GraphBuilder
+from holdall.ops.functional import IGNORED_LABEL
+from holdall.ops.tensor import Tensor
+from holdall.rewrite.dropout import without_dropout
+from holdall.runtime.feeds import Shapes
+from holdall.train.losses import Loss, next_token_loss
+from holdall.train.objectives import NamedObjective
+from holdall.train.task import Task
+
+REFERENCE = "reference"  # The output with its logits, and the start of the names of its own weights.
+
+
+class PreferenceObjective(NamedObjective):
+    """TRL's sigmoid loss. Each even row of a batch has a chosen answer, and the next one the rejected answer."""
+
+    def __init__(self, model: Model, loss: Loss) -> None:
+        super().__init__(model, loss._replace(name="causal_lm"))
+        self.name, self.beta = loss.name, loss.beta
+
+    def margins(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        """By how much more the chosen answer of each pair has gained in log-probability than the rejected one."""
+        own, reference = (next_token_loss(x, labels, "none") for x in (self.judged(outputs), outputs[REFERENCE]))
+        gains = ops.sum(ops.stop_gradient(reference) - own, 1)
+        return gains[0::2] - gains[1::2]
+
+    def mean_loss(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        margins = self.beta * self.margins(outputs, labels)
+        scored = ops.sum(ops.not_equal(labels[0::2, 1:], IGNORED_LABEL).astype("int64"), 1)
+        # Minus the logarithm of the sigmoid, as the cross-entropy of a first class that leads by the margin.
+        logits = ops.stack([margins, margins * 0], 1)
+        return ops.cross_entropy(logits, ops.where(scored > 0, scored * 0, IGNORED_LABEL))
+
+    def completed_shapes(self, shapes: Shapes) -> Shapes:
+        completed = super().completed_shapes(shapes)
+        if (rows := completed[LABELS][0]) % 2:
+            raise InputError(f"dpo takes two rows for each pair, but the batch has {rows}; give an even number")
+        return completed
+
+    def terms(self, feed: Mapping[str, Array]) -> int:
+        return int((feed[LABELS][0::2, 1:] != IGNORED_LABEL).any(1).sum())
+
+
+def with_reference(model: Model, task: Task) -> Model:
+    """A task's model without dropout, and with the logits of the model as it was before step 1 as a further output.
+
+    The two share each weight that does not train, so with new adapters the reference has none of its own.
+    """
+    reference = task.judged if adapted_among(task.model.store) else without_cache(task.model)
+    trained = {name for name, each in task.working.graph.parameters.items() if each.trainable}
+    copies = {f"{REFERENCE}/{name}": reference.store[name] for name in reference.graph.parameters if name in trained}
+    return transformed(model, partial(_beside, reference, trained), copies)
+
+
+def _beside(reference: Model, trained: set[str], graph: Graph) -> Graph:
+    shapes, other = {name: x.type.shape for name, x in graph.inputs.items()}, reference.graph
+    if shapes != {name: x.type.shape for name, x in other.inputs.items()}:
+        other = bound_graph(reference, {name: tuple(map(typical, shape)) for name, shape in shapes.items()})
+    other = without_dropout(replace(other, outputs={REFERENCE: other.outputs[prediction_name(other)]}, updates={}))
+    builder = GraphBuilder()
+    with builder.active():
+        outputs = builder.include(without_dropout(replace(graph, updates={})))
+        feed = {name: Tensor(value) for name, value in builder.inputs.items()}
+        for name, each in other.parameters.items():
+            own = f"{REFERENCE}/{name}" if name in trained else name
+            known = builder.parameters.get(own)
+            feed[name] = Tensor(known.value) if known else builder.parameter(own, each.value.type, False)
+        inputs = {**other.inputs, **{name: each.value for name, each in other.parameters.items()}}
+        outputs |= builder.include(replace(other, inputs=inputs, parameters={}), feed=feed)
+    return builder.finish(outputs)
