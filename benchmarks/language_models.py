@@ -105,6 +105,7 @@ class Cases:
         """Steps on chats that are all cut to one length."""
         data = self._chats(bench, f"{size}x{length}", [length * CHARACTERS_FOR_A_TOKEN] * size * 4)
         words = ["train", model, "--data", data, "--batch-size", size, "--max-length", length, "--steps", steps, *flags]
+        words += ["--train-on", "all"]
         return command_job(bench, f"{Path(model).name} {size}x{length}", budget, *words)
 
     def lora(self, bench):
@@ -144,6 +145,18 @@ class Cases:
         data = self._chats(bench, "mixed", np.random.default_rng(0).lognormal(7, 0.7, 500).astype(int).tolist())
         words = ["train", self.medium, "--data", data, *LORA]
         return Trial([command_job(bench, "the default settings", "256MiB", *words, until="settings:")], lines)
+
+    def padding(self, bench):
+        """The file's order is random, so with --no-shuffle a batch mixes lengths, and is padded to its longest chat."""
+
+        def lines(mixed, grouped):
+            before, after = (statistics.median(map(sum, each.all("step_seconds"))) for each in (mixed, grouped))
+            return [Line(f"steps of an epoch of {len(sizes)} chats", "s", after, before, "not grouped", 1 / 1.5)]
+
+        sizes = np.random.default_rng(0).lognormal(6, 0.7, 96).astype(int).tolist()
+        words = ["train", self.small, "--data", self._chats(bench, "mixed", sizes), "--batch-size", 8, "--epochs", 1]
+        orders = {"not grouped": ["--no-shuffle"], "grouped": []}
+        return Trial([self._command(bench, x, NO_BUDGET, *words, *LORA, *flags) for x, flags in orders.items()], lines)
 
     def full(self, bench):
         def lines(ours):
@@ -217,7 +230,7 @@ class Cases:
 
     def rows(self):
         trials = {"lora": self.lora, "defaults": self.defaults, "full": self.full}
-        trials |= {"narrow": self.narrow, "large": self.large_model, "context-8k": self.long}
+        trials |= {"padding": self.padding, "narrow": self.narrow, "large": self.large_model, "context-8k": self.long}
         trials |= {"context-32k": self.longest, "batch": self.batch}
         return [Row(name, trial, name) for name, trial in trials.items()]
 

@@ -113,7 +113,8 @@ def test_columns_can_be_named(labelled):
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: the object has no 'label'"),
         ("a.jsonl", b'{"text": "\\ud83d", "label": 1}\n', "line 1: a \\u escape is only half"),
         ("a.jsonl", b'{"text": "a", "label": [1, 2]}\n', "line 1: 'label' holds a list"),
-        ("a.json", b'[{"text": "a", "label": 1}]', "line 1: this is no JSON object"),
+        ("a.json", b'[["a", 1]]', "line 1: this is no JSON object"),
+        ("a.json", b'[{"text": "a", "label": 1}, {"text": "b"}]', "item 2: the object has no 'label'"),
     ],
     ids=lambda each: "" if isinstance(each, bytes) else None,
 )

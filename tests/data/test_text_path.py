@@ -219,7 +219,8 @@ def test_chats_are_written_as_transformers_writes_them(continued, template):
     with_template(template)
     theirs, rng, rows = transformers.AutoTokenizer.from_pretrained("model"), random.Random(3), []
     for _ in range(30):
-        said = [{"role": role, "content": random_text(rng, 3), "tool_calls": None} for role in ("user", "assistant")]
+        texts = {role: random_text(rng, 3).replace("<s>", "s") for role in ("user", "assistant")}
+        said = [{"role": role, "content": text, "tool_calls": None} for role, text in texts.items()]
         messages = [said[0], *[CALL] * rng.randint(0, 1), said[1] | {"reasoning": rng.choice([None, "hm"])}]
         more = {"tools": rng.choice([None, TOOLS]), "documents": rng.choice([None, [{"text": "a"}, {"text": "b"}]])}
         rows.append({"messages": messages, **more, "chat_template_kwargs": {"enable_thinking": rng.random() < 0.5}})

@@ -165,7 +165,7 @@ def _blaming(table: Table, line: int) -> Iterator[None]:
 
 def _excerpt(texts: Sequence[ScoredText], ends: Sequence[int]) -> list[str]:
     """A line for each stretch that is only read or is scored. Its kind comes first, where no text can fake it."""
-    stretches = []
+    stretches: list[tuple[str, str]] = []
     for kind, (text, scored, _), end in zip(("chosen", "rejected"), texts, ends, strict=False):
         place = scored[0][0] if stretches else 0
         for start, stop in scored:
