@@ -120,6 +120,18 @@ def test_a_refusal_names_the_cache_of_a_long_text(process, tmp_path):
     assert (refusal.status, "for keeping 4,101 tokens (lower --max-new-tokens)" in refusal.err) == (3, True)
 
 
+def test_a_folders_cache_spills_inside_the_budget_that_a_refusal_names(process, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 256}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=12, **sizes)
+    for each in (transformers.LlamaForCausalLM(config), byte_tokenizer()):
+        each.save_pretrained(tmp_path / "long")
+    line = f"generate long --prompt {'ab' * 500} --max-new-tokens 8 --cache-dtype float16 --json"
+    budget = process(f"{line} --budget 20MiB").figures["minimum_bytes"]
+    tight, free = (process(f"{line}{flags}").figures for flags in (f" --budget {budget // MIB}MiB", ""))
+    assert tight["measured_process_bytes"] <= budget
+    assert (tight["tokens"], tight["spill_bytes"] > 12 * MIB) == (free["tokens"], True)
+
+
 def test_a_text_stops_at_its_end_token_or_at_the_length_of_the_model(made, command, tmp_path):
     shutil.copytree(made[0] / "llama", tmp_path, dirs_exist_ok=True)
     line = f"generate plain.onnx --prompt {PROMPT} --max-new-tokens"
@@ -228,6 +240,7 @@ def test_sampling_follows_the_softmax():
         ("generate {}/cached.onnx --prompt=", "empty"),
         ("generate {}/cached.onnx --prompt \udcff", "UTF-8"),
         ("generate {}/cached.onnx --prompt a --temperature nan", "from 0 on"),
+        ("generate {}/cached.onnx --prompt a --cache-dtype float16", "needs a GGUF file"),
         ("convert {}/llama a.onnx --task guessing", "text-classification"),
         ("convert {}/llama a.onnx --task image-classification", "cannot load"),
         ("convert {0}/llama {0}/llama/model.safetensors", "own weights"),

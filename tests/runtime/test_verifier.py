@@ -11,7 +11,7 @@ from holdall import _native
 from holdall.compiler.sized import sized_schedule
 from holdall.plan.candidates import Analysis, Candidates
 from holdall.plan.costs import CACHED_DISK
-from holdall.plan.problem import Cut
+from holdall.plan.problem import Cut, Home
 from holdall.plan.schedule import CallStep, CommitStep, LoopStep, Place, TransferStep, WaitStep
 from holdall.plan.search import Search, packings
 from holdall.runtime.feeds import bindings_of
@@ -86,6 +86,17 @@ def test_each_micro_batch_must_find_the_arena_as_the_first_did(tmp_path):
     subject.refuses(position, first, loop._replace(body=rest), match="bytes that another needs")
     subject.refuses(position, loop._replace(body=[*loop.body, first]), match="outlasts its iteration")
     subject.refuses(position, loop._replace(body=[*loop.body, CommitStep()]), match="holds the commit")
+
+
+def test_a_call_cannot_map_a_weight_that_transfers_change(subject):
+    buffers, refused = subject.schedule.buffers, 0
+    files = {each.owner: each.index for each in subject.schedule.at(Place.FILE) if each.owner.home == Home.STATE}
+    for position in subject.positions(CallStep):
+        step = subject.steps[position]
+        if (mapped := [files.get(buffers[each].owner, each) for each in step.buffers]) != step.buffers:
+            subject.refuses(position, step._replace(buffers=mapped), match="a file that transfers use")
+            refused += 1
+    assert refused
 
 
 def test_data_is_checked_before_any_weight_changes(subject):

@@ -16,13 +16,14 @@ WARNING_SHARE = 0.2  # Of the time so far,
 WARNING_SECONDS = 1.0  # and no less than this.
 
 
-def reserve_disk(fit: Fit, unit: str) -> None:
-    """Takes the room that the spill file needs, and says what will be written and where."""
+def reserve_disk(fit: Fit, unit: str | None) -> None:
+    """Takes the room that the spill file needs, and says where it is, and what each `unit` of the job writes."""
     for shapes in fit.shapes:
         fit.session.reserve(shapes)
     if spill_bytes := fit.figures["spill_bytes"]:
         size, written = format_size(spill_bytes), format_size(fit.figures["written_bytes"])
-        say(f"spilling to {fit.session.spill_folder}: a file of {size}; each {unit} writes {written} to it")
+        writes = f"; each {unit} writes {written} to it" if unit else ""
+        say(f"spilling to {fit.session.spill_folder}: a file of {size}{writes}")
 
 
 class Stopwatch:

@@ -145,7 +145,7 @@ class TextGenerator:
         result._fit = fit_budget(
             self._resources, session, feeds, self._vocabulary * SAMPLING_BYTES, uses=uses, inputs=inputs
         )
-        reserve_disk(result._fit, "reading of the prompt")
+        reserve_disk(result._fit, None)  # No plan counts what is written to a cache's mapped pages.
         stopwatch, tokens, end_ids = Stopwatch(session), result.tokens, self._tokenizer.end_ids
         detokenizer = Detokenizer(self._tokenizer, result.prompt_tokens)
 
