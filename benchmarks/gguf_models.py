@@ -71,7 +71,7 @@ class Cases:
             rate = max(ours.all("weight_bytes")) / ours.seconds
             return [
                 Line(f"a token after {PROMPT_TOKENS}", "ms", ours.seconds * 1e3, peer.seconds * 1e3, LLAMA_CPP),
-                Line("that prompt", "ms", prompt_seconds(ours) * 1e3, prompt_seconds(peer) * 1e3, LLAMA_CPP, 1 / 1.1),
+                Line("that prompt", "ms", prompt_seconds(ours) * 1e3, prompt_seconds(peer) * 1e3, LLAMA_CPP, 0.909),
                 Line("peak", "MiB", ours.mebibytes, peer.mebibytes, LLAMA_CPP),
                 Line("weights and cache read", "GB/s", rate / 1e9, max(memory.all("read_rate")) / 1e9, "memory", None),
                 Line("to a first token", "s", *(median(x, "start_seconds") for x in (ours, peer)), LLAMA_CPP, None),

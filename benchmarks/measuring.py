@@ -92,7 +92,7 @@ class Line(NamedTuple):
         ratio = f"{self.figure / self.reference:.3f}" if self.reference else ""
         verdict = ["", ""]
         if self.limit is not None:
-            verdict = [f"≤ {self.limit:.3g}", MET if self.figure <= self.limit * self.reference else MISSED]
+            verdict = [f"≤ {self.limit:.4g}", MET if self.figure <= self.limit * self.reference else MISSED]
         return [self.measure, figure, f"{self.source}: {reference}", ratio, *verdict]
 
 
