@@ -112,6 +112,14 @@ def test_with_adapters_the_reference_has_no_weights_of_its_own():
     assert added == {"reference/model.norm.weight"}
 
 
+def test_with_adapters_a_step_takes_the_memory_of_one_without_a_reference():
+    def peak(loss, rows, **options):
+        return ha.Trainer(ha.load("model"), loss, lora=2, **options).plan({"input_ids": (rows, 256)}).peak_bytes
+
+    assert peak(Loss("dpo"), 8) <= 1.02 * peak("causal_lm", 8)
+    assert peak(Loss("dpo"), 16, budget="min", spill=False) < peak(Loss("dpo"), 4)
+
+
 def trained(run, flags, name, steps, **options):
     outcome = run(f"{DPO} --steps {steps} --checkpoint {name} --output {name}-tuned {flags}".strip(), **options)
     assert outcome.status == 0, outcome.err

@@ -30,10 +30,15 @@ class Loss(NamedTuple):
     beta: float = DPO_BETA
 
 
+def next_labels(labels: Tensor) -> Tensor:
+    """At each position, the label of the next one."""
+    after_the_end = ops.full((*labels.shape[:-1], 1), IGNORED_LABEL, labels.dtype)
+    return ops.concatenate([labels[..., 1:], after_the_end], -1)
+
+
 def next_token_loss(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     """The labels move, because a slice of the logits would need a second array of their size for its gradient."""
-    after_the_end = ops.full((*labels.shape[:-1], 1), IGNORED_LABEL, labels.dtype)
-    return ops.cross_entropy(logits, ops.concatenate([labels[..., 1:], after_the_end], -1), reduction=reduction)
+    return ops.cross_entropy(logits, next_labels(labels), reduction=reduction)
 
 
 def _squared_error(prediction: Tensor, labels: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from holdall import ops
 from holdall.api.model import Model, bound_graph, transformed
 from holdall.base.errors import InputError
 from holdall.description.decoder import without_cache
-from holdall.description.signature import LABELS, prediction_name
+from holdall.description.signature import LABELS, prediction_name, tokens_name
 from holdall.formats.merging import adapted_among
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import typical
@@ -20,11 +20,11 @@ from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.dropout import without_dropout
 from holdall.runtime.feeds import Shapes
-from holdall.train.losses import Loss, next_token_loss
+from holdall.train.losses import Loss, next_labels, next_token_loss
 from holdall.train.objectives import NamedObjective
 from holdall.train.task import Task
 
-REFERENCE = "reference"  # The output with its logits, and the start of the names of its own weights.
+REFERENCE = "reference"  # The output with its losses, and the start of the names of its own weights.
 
 
 class PreferenceObjective(NamedObjective):
@@ -36,9 +36,11 @@ class PreferenceObjective(NamedObjective):
 
     def margins(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
         """By how much more the chosen answer of each pair has gained in log-probability than the rejected one."""
-        own, reference = (next_token_loss(x, labels, "none") for x in (self.judged(outputs), outputs[REFERENCE]))
-        gains = ops.sum(ops.stop_gradient(reference) - own, 1)
-        return gains[0::2] - gains[1::2]
+        own = next_token_loss(self.judged(outputs), labels, "none")
+        reference = ops.where(ops.not_equal(next_labels(labels), IGNORED_LABEL), outputs[REFERENCE], 0)
+        # With an axis for the pairs, unlike with strided slices, the planner can take a few of them at a time.
+        gains = ops.sum(ops.stop_gradient(reference) - own, 1).reshape(-1, 2)
+        return ops.sum(gains * (1 - 2 * ops.arange(2)).astype(gains.dtype), 1)
 
     def mean_loss(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
         margins = self.beta * self.margins(outputs, labels)
@@ -58,9 +60,10 @@ class PreferenceObjective(NamedObjective):
 
 
 def with_reference(model: Model, task: Task) -> Model:
-    """A task's model without dropout, and with the logits of the model as it was before step 1 as a further output.
+    """A task's model without dropout, and with each token's loss under the model of before step 1 as an output.
 
-    The two share each weight that does not train, so with new adapters the reference has none of its own.
+    The two share each weight that does not train, so with new adapters the reference has none of its own. It runs
+    first, and its logits are gone before the trained model begins.
     """
     reference = task.judged if adapted_among(task.model.store) else without_cache(task.model)
     trained = {name for name, each in task.working.graph.parameters.items() if each.trainable}
@@ -73,14 +76,16 @@ def _beside(reference: Model, trained: set[str], graph: Graph) -> Graph:
     if shapes != {name: x.type.shape for name, x in other.inputs.items()}:
         other = bound_graph(reference, {name: tuple(map(typical, shape)) for name, shape in shapes.items()})
     other = without_dropout(replace(other, outputs={REFERENCE: other.outputs[prediction_name(other)]}, updates={}))
-    builder = GraphBuilder()
+    graph, builder = without_dropout(replace(graph, updates={})), GraphBuilder()
     with builder.active():
-        outputs = builder.include(without_dropout(replace(graph, updates={})))
+        builder.include(replace(graph, nodes=(), outputs={}))  # Its inputs and weights, since the reference runs first.
         feed = {name: Tensor(value) for name, value in builder.inputs.items()}
         for name, each in other.parameters.items():
             own = f"{REFERENCE}/{name}" if name in trained else name
             known = builder.parameters.get(own)
             feed[name] = Tensor(known.value) if known else builder.parameter(own, each.value.type, False)
         inputs = {**other.inputs, **{name: each.value for name, each in other.parameters.items()}}
-        outputs |= builder.include(replace(other, inputs=inputs, parameters={}), feed=feed)
-    return builder.finish(outputs)
+        logits = builder.include(replace(other, inputs=inputs, parameters={}), feed=feed)[REFERENCE]
+        before = {REFERENCE: next_token_loss(logits, feed[tokens_name(graph)].astype("int64"), "none")}
+        outputs = builder.include(graph)
+    return builder.finish(outputs | before)
