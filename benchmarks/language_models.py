@@ -156,7 +156,7 @@ class Cases:
         sizes = np.random.default_rng(0).lognormal(6, 0.7, 96).astype(int).tolist()
         words = ["train", self.small, "--data", self._chats(bench, "mixed", sizes), "--batch-size", 8, "--epochs", 1]
         orders = {"not grouped": ["--no-shuffle"], "grouped": []}
-        return Trial([self._command(bench, x, NO_BUDGET, *words, *LORA, *flags) for x, flags in orders.items()], lines)
+        return Trial([command_job(bench, x, NO_BUDGET, *words, *LORA, *flags) for x, flags in orders.items()], lines)
 
     def full(self, bench):
         def lines(ours):
