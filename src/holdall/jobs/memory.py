@@ -144,18 +144,22 @@ def fit_budget(
     # Large plans get less in the first round, since a second would double the wait for step 1.
     spare_bytes = PLAN_BYTES_PER_CALL * session.call_count * (len(shapes) + 1) - int(resident_bytes * PLANNING_GROWTH)
     spare_bytes = max(min(spare_bytes, (limit - overhead) // 8), 0) if isinstance(limit, int) else 0
+    is_expected = True
     while True:
         session.budget = max(limit - overhead - spare_bytes, 0) if isinstance(limit, int) else "min"
         plans = []  # Those of the last round go first.
         plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
         peak_bytes = widened(peak_bytes) if widened else peak_bytes
-        overhead = max(overhead, _whole_mebibytes(_settled_bytes() + later_bytes))
+        measured = _whole_mebibytes(_settled_bytes() + later_bytes)
+        # What planning was only expected to add is no reason to refuse.
+        is_overestimate = is_expected and not plans and isinstance(limit, int) and measured < overhead
+        overhead, is_expected = measured if is_overestimate else max(overhead, measured), False
         reached = peak if (peak := peak_resident_bytes()) > resources.earlier_peak_bytes else 0
         process_bytes = max(overhead + peak_bytes, _whole_mebibytes(reached + DRIFT_BYTES))
         if not isinstance(limit, int) or (plans and process_bytes <= limit):
             break
         had_spare, spare_bytes = spare_bytes, 0
-        if had_spare and not plans and process_bytes <= limit:
+        if (had_spare or is_overestimate) and not plans and process_bytes <= limit:
             continue
         is_plan_at_fault = overhead + peak_bytes > limit
         if not plans or not is_plan_at_fault or session.budget == max(limit - overhead, 0):

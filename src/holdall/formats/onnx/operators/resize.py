@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from holdall import ops
@@ -70,6 +69,8 @@ def cubic(a: float) -> Filter:
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
+    from fractions import Fraction  # With `decimal`, it takes half a MiB.
+
     exact = Fraction(scale)
     if exact.denominator <= 256:
         return size * exact.numerator // exact.denominator
