@@ -10,6 +10,9 @@
 #include <cstring>
 
 #define __AVX512F__ 1
+#if defined(EMULATE_VNNI)
+#define __AVX512VNNI__ 1
+#endif
 // These guard inline assembly, which has no register for such a vector.
 #undef __AVX2__
 #undef __SSE2__
@@ -95,7 +98,9 @@ inline __m512i shuffled_bytes(__m512i bytes, __m512i picks) {
 
 inline __m512 widened(__mmask16 mask, __m256i halves) {
   __m512 numbers{};
-  for (int lane = 0; lane < 16; ++lane) numbers[lane] = mask >> lane & 1 ? _cvtsh_ss(((__v16hu)halves)[lane]) : 0;
+  _Float16 each[16];
+  std::memcpy(each, &halves, sizeof each);
+  for (int lane = 0; lane < 16; ++lane) numbers[lane] = mask >> lane & 1 ? static_cast<float>(each[lane]) : 0;
   return numbers;
 }
 
