@@ -127,6 +127,7 @@ def test_only_a_completion_and_turns_with_a_weight_are_scored():
         ({"messages": said([{"type": "image_url"}], "b")}, "content is a text, or parts"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "weight is 0 or 1, but got 0.5"),
         ({"messages": [*said("a"), {"role": "assistant", "tool_calls": [CALL]}]}, "does not write the call"),
+        ({"messages": said("a", None)}, "a message has no content"),
         ({"messages": said("a")}, "no answer to learn: .*--train-on all"),
         ({"messages": said("a", "\ud800")}, "half of a character"),
     ],

@@ -194,7 +194,8 @@ def _message(given: dict[str, Any], name: str) -> dict[str, Any]:
     content = given.pop("value", None) if content is None else content
     calls = given.pop("tool_calls", None) or given.pop(_CALL, None)
     if not isinstance(speaker, str) or (content is None and not calls):
-        raise InputError(f"{name!r} must be a list such as {_EXAMPLE}")
+        lacking = "content" if isinstance(speaker, str) else "role"
+        raise InputError(f"{name!r} must be a list such as {_EXAMPLE}, but a message has no {lacking}")
     role = _ROLES.get(key_of(speaker), key_of(speaker))
     if is_shared and role not in _SPEAKERS:
         raise InputError(f"cannot tell whether {speaker!r:.40} is the user or the assistant; write 'human' or 'gpt'")
