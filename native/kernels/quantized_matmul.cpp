@@ -44,13 +44,9 @@ struct OnnxNibbles {
   }
 
   static HOLDALL_INLINE void reorder(int8_t* codes) {
-    typedef int8_t Cell __attribute__((vector_size(16)));
-    for (int8_t* at = codes; at < codes + kGroupTerms; at += sizeof(Cell)) {
-      Cell cell;
-      std::memcpy(&cell, at, sizeof cell);
-      cell = permute(cell, Cell{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15});
-      std::memcpy(at, &cell, sizeof cell);
-    }
+    int8_t plain[kGroupTerms];
+    std::memcpy(plain, codes, sizeof plain);
+    for (int at = 0; at < kGroupTerms; ++at) codes[at] = plain[at / 8 * 8 + at % 4 * 2 + at % 8 / 4];
   }
 
   // Gives a group of `count` rows the factors that `unpack` left out.
