@@ -152,7 +152,7 @@ def test_two_ranks_learn_preferences_as_one_process_does(command, process):
         ("train model --data pairs.jsonl --loss causal_lm", "give --loss dpo"),
         ("train model --data pairs.jsonl --train-on all", "--train-on does not apply to pairs"),
         ("train model --data pairs.jsonl --lora 2 --lora-dropout 0.1", "without dropout"),
-        ("train model --data a.txt --train-on answers", "--train-on does not apply to running text"),
+        ("train model --data a.txt --train-on assistant", "--train-on does not apply to running text"),
         ("eval model --data pairs.jsonl", "train --eval"),
         ("plan model --train --loss dpo --shape input_ids=3x8", "two rows for each pair"),
     ],

@@ -197,7 +197,7 @@ def test_without_a_template_a_completion_follows_its_prompt():
 
 
 @pytest.mark.parametrize("is_apart", [False, True])
-@pytest.mark.parametrize("train_on", ["answers", "all"])
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_a_control_token_that_a_message_spells_stays_text(monkeypatch, train_on, is_apart):
     monkeypatch.setattr(tokenizer_process, "LEAST_BYTES", 0 if is_apart else 1 << 30)
     set_template("model", TEMPLATES["qwen"])

@@ -147,7 +147,7 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_train_on_flag(add: Callable[..., object]) -> None:
-    add("--train-on", choices=TRAIN_ON, help="the part of a chat that the loss counts (default: answers)")
+    add("--train-on", choices=TRAIN_ON, help="the part of a chat that the loss counts (default: assistant)")
 
 
 def _add_profile_flag(parser: argparse.ArgumentParser) -> None:

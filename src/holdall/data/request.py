@@ -9,7 +9,7 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 
-TRAIN_ON = ("answers", "all")
+TRAIN_ON = ("assistant", "all")
 CHAT_VERSION = 2  # Of how chats are read. A job that began under version 1 goes on so.
 
 

@@ -117,7 +117,7 @@ def _of_chats(request: Request, inputs: TokenInputs, table: Table) -> Examples |
     names_columns = request.text_columns or (request.label_column is not None and not messages)
     if not may_chat or (names_columns and request.loss != "dpo"):
         return None
-    if request.chat_version == 1 and request.train_on != "answers":
+    if request.chat_version == 1 and request.train_on != "assistant":
         return WholeChats(request, inputs, table, messages[0]) if isinstance(table, JsonLines) and messages else None
     if not (spelling := Spelling(table, request.loss)).columns:
         return None
