@@ -16,7 +16,7 @@ import holdall as ha
 from holdall.base.units import MIB
 from holdall.cli import main
 from holdall.compiler.compiler import Compiler
-from holdall.generate.sampling import sampler
+from holdall.generate.sampling import Sampler, Sampling
 
 PROMPT = "añadió"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
@@ -223,10 +223,10 @@ def test_a_converted_image_model_has_the_size_of_its_preprocessor_and_its_class_
 
 
 def test_sampling_follows_the_softmax():
-    scores, choose = np.array([0, 2, -np.inf, 1], np.float32), sampler(2.0, seed=0)
+    scores, choose = np.array([0, 2, -np.inf, 1], np.float32), Sampler(Sampling(2.0)).choose
     shares = np.bincount([choose(scores) for _ in range(4000)]) / 4000
     np.testing.assert_allclose(shares, torch.softmax(torch.tensor(scores) / 2, 0), atol=0.03)
-    assert sampler(1e-99, seed=0)(scores) == 1
+    assert Sampler(Sampling(1e-99)).choose(scores) == 1
     with pytest.raises(ha.DivergedError):
         choose(scores * np.nan)
 

@@ -250,10 +250,22 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add("--chat", action="store_true", help="put the prompt in the model's chat template, as the user's turn")
     add("--max-new-tokens", type=_count, default=NEW_TOKENS, metavar="N", help=f"default: {NEW_TOKENS}")
-    add("--temperature", type=_temperature, default=0.0, metavar="X", help="default: 0, the likeliest token each time")
-    add("--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for sampling (default: 0)")
+    _add_writing_flags(parser)
+
+
+def _add_writing_flags(parser: argparse.ArgumentParser) -> None:
+    add, from_zero = parser.add_argument, functools.partial(_whole_number, 0)
+    add("--system", metavar="TEXT", help="a chat's system prompt")
     add("--cache-dtype", choices=("float32", "float16"), help="default: float16 for a quantised GGUF file")
     _add_tokenizer_flag(add)
+    add = parser.add_argument_group("sampling", "The defaults are in the model's generation_config.json.").add_argument
+    add("--temperature", type=_temperature, metavar="X", help="divides the logits; 0 takes the likeliest token")
+    add("--top-k", type=from_zero, metavar="N", help="sample among the N likeliest tokens; 0 is all")
+    add("--top-p", type=float, metavar="P", help="among the likeliest whose probabilities add up to P")
+    add("--min-p", type=float, metavar="P", help="among those with at least P times the highest probability")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1, it makes tokens that have come less likely")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; give it once for each")
+    add("--seed", type=from_zero, default=0, metavar="N", help="decides the samples (default: 0)")
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:

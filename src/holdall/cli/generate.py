@@ -10,10 +10,11 @@ from holdall.base.errors import printable
 from holdall.base.units import format_size
 from holdall.cli.arguments import keywords
 from holdall.cli.result import Result
+from holdall.generate.sampling import Sampling
 from holdall.jobs.text_generator import TextGenerator
 from holdall.report.terminal import counted, discard_output, format_seconds, say
 
-_FOR_THE_TEXT = ("prompt", "chat", "max_new_tokens", "temperature", "seed")
+_FOR_THE_TEXT = ("prompt", "chat", "system", "max_new_tokens", *vars(Sampling()))
 
 
 def main(arguments: Namespace) -> Result:

@@ -7,6 +7,7 @@ from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import Decoder, with_cache
 from holdall.description.family import family_model
+from holdall.generate.batch import Batch, Turns
 from holdall.generate.decoder import TextDecoder, logits_name
 from holdall.ir.blocks import BLOCKS
 from holdall.ir.encodings import FLOAT16, EncodedWeight
@@ -38,6 +39,11 @@ def open_decoder(model: Model, options: Options, cache_dtype: str | None = None)
     from holdall.generate.uncached import UncachedDecoder
 
     return (ExportedDecoder if decoder.cache else UncachedDecoder)(decoder, options)
+
+
+def open_batch(decoder: TextDecoder, texts: int, room: int) -> Batch:
+    """Turns a decoder to writing so many texts at once, of each of which the model reads up to `room` tokens."""
+    return Turns(decoder, room)
 
 
 def vocabulary_size(model: Model) -> int:

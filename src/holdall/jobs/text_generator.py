@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
-from holdall.base.errors import InputError, StateError
+from holdall.base.errors import StateError
 from holdall.base.uses import Use
-from holdall.data.text.chats import checked_messages
-from holdall.data.text.tokenizer import Tokenizer
-from holdall.description import describe
-from holdall.generate.decoding import CACHE_DTYPES, open_decoder, vocabulary_size
-from holdall.generate.detokenizer import Detokenizer
-from holdall.generate.sampling import SAMPLING_BYTES, sampler
-from holdall.jobs.data import open_model
+from holdall.generate.sampling import Sampling
+from holdall.jobs.language_model import RECORD_BYTES, LanguageModel, Prompt, as_chat
 from holdall.jobs.memory import Fit, Inputs, fit_budget
 from holdall.jobs.sessions import Stopwatch, reserve_disk
-from holdall.jobs.settings import NEW_TOKENS, ModelName, Path, Resources, checked_seed, job, require_choice
-from holdall.optim.base import checked_count, checked_setting
+from holdall.jobs.settings import NEW_TOKENS, ModelName, Path, Resources, job
+from holdall.optim.base import checked_count
 from holdall.report.terminal import say
-
-Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
-
-RECORD_BYTES = 200  # For each token: its number, its time and its text, as Python objects and then as JSON.
 
 
 @dataclass
@@ -86,28 +77,13 @@ class TextGenerator:
         spill: bool = True,
         spill_dir: Path | None = None,
     ) -> None:
-        self._resources = Resources.among(locals())
-        require_choice("cache_dtype", cache_dtype, CACHE_DTYPES)
-        opened = open_model(model, tokenizer, self._resources, adapter)
-        self._vocabulary, self._tokenizer, described = vocabulary_size(opened), Tokenizer(opened), describe(opened)
-        # The last token is written but never read, so a text may be one longer than an input.
-        by_graph = described.longest_input and described.longest_input + 1
-        self._longest = min(filter(None, (described.declared_length, by_graph)), default=None)
-        self._decoder = open_decoder(opened, self._resources.options, cache_dtype)
-        self._current: list[int] | None = []  # The tokens of the text that may go on. None once it is closed.
+        resources = Resources.among(locals())
+        self._model = LanguageModel(model, resources, adapter=adapter, tokenizer=tokenizer, cache_dtype=cache_dtype)
+        self._current: object = self  # Stands for the work that may go on. None once it is closed.
 
-    @job
-    def generate(
-        self,
-        prompt: Prompt,
-        *,
-        chat: bool = False,
-        max_new_tokens: int = NEW_TOKENS,
-        temperature: float = 0,
-        seed: int = 0,
-    ) -> Generation:
+    def generate(self, prompt: Prompt, **settings: Any) -> Generation:
         """Continues a prompt to its end, and returns the whole text. It takes what `stream` does."""
-        generation = self.stream(prompt, chat=chat, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
+        generation = self.stream(prompt, **settings)
         for _ in generation:
             pass
         return generation
@@ -118,46 +94,58 @@ class TextGenerator:
         prompt: Prompt,
         *,
         chat: bool = False,
+        system: str | None = None,
         max_new_tokens: int = NEW_TOKENS,
-        temperature: float = 0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Sequence[str] | None = None,
         seed: int = 0,
     ) -> Generation:
         """Continues a prompt, and gives the text in pieces as it comes. A budget that is too small is refused at once.
 
+        The model's generation_config.json gives the settings from `temperature` to `stop` that are None.
+
         Args:
             prompt: A text to continue, or messages such as [{"role": "user", "content": "Hello"}] to answer.
             chat: Puts a text in the model's chat template, as the user's message.
+            system: The system prompt of a chat that has none. It implies `chat`.
             max_new_tokens: The text also stops at an end token, and at the length that the model was made for.
             temperature: Samples from the softmax of the logits over this. At 0, it takes the likeliest token.
+            top_k: Samples among so many of the likeliest tokens. 0 is all.
+            top_p: Samples among the fewest likeliest tokens whose probabilities add up to this.
+            min_p: Samples among the tokens that have at least this share of the highest probability.
+            repetition_penalty: Above 1, it makes the tokens of the prompt and the text so far less likely.
+            stop: One or more texts that end it, and are left out of it.
             seed: Decides the samples.
         """
-        if self._current is None:
-            raise StateError("this generator is closed; make another")
-        choose = sampler(checked_setting("temperature", temperature), checked_seed(seed))
-        result = Generation(prompt_tokens=self._prompt_tokens(prompt, chat))
-        length = len(result.prompt_tokens)
-        most = self._new_token_count(checked_count("max_new_tokens", max_new_tokens), length)
-        self._current = result.tokens
-        feeds = self._decoder.start(result.prompt_tokens, most)
-        remedy = "lower --max-new-tokens" if most >= length else "shorten the prompt"
-        inputs = Inputs(f"keeping {length + most:,} tokens", remedy, are_held=True)
-        uses, session = [Use(most * RECORD_BYTES, *inputs[:2])], self._decoder.session
-        result._fit = fit_budget(
-            self._resources, session, feeds, self._vocabulary * SAMPLING_BYTES, uses=uses, inputs=inputs
-        )
+        model, self._current = self._open_model(), (own := object())
+        sampling = model.sampling(Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop))
+        wanted = checked_count("max_new_tokens", max_new_tokens)
+        try:
+            tokens = model.prompt_tokens(as_chat(prompt, system) if chat or system is not None else prompt)
+        finally:
+            model.rest()
+        text, decoder = model.continuation(tokens, wanted, sampling, model.longest), model.decoder
+        if text.most < wanted:
+            say(f"the model's texts have at most {model.longest} tokens, which leaves room for {text.most} new ones")
+        result, feeds = Generation(tokens=text.tokens, prompt_tokens=tokens), decoder.start(tokens, text.most)
+        remedy = "lower --max-new-tokens" if text.most >= len(tokens) else "shorten the prompt"
+        inputs = Inputs(f"keeping {len(tokens) + text.most:,} tokens", remedy, are_held=True)
+        uses, other_bytes = [Use(text.most * RECORD_BYTES, *inputs[:2])], model.vocabulary * sampling.bytes_per_token
+        result._fit = fit_budget(model.resources, decoder.session, feeds, other_bytes, uses=uses, inputs=inputs)
         reserve_disk(result._fit, None)  # No plan counts what is written to a cache's mapped pages.
-        stopwatch, tokens, end_ids = Stopwatch(session), result.tokens, self._tokenizer.end_ids
-        detokenizer = Detokenizer(self._tokenizer, result.prompt_tokens)
+        stopwatch = Stopwatch(decoder.session)
 
         def pieces() -> Iterator[str]:
-            while len(tokens) < most and not (tokens and tokens[-1] in end_ids):
-                if self._current is not tokens:
-                    raise StateError("the generator has been closed or has begun another text; finish one at a time")
+            while not text.reason:
+                self._require_current(own)
                 with stopwatch.lap():
-                    tokens.append(choose(self._decoder.logits()))
-                self._decoder.append(tokens[-1])
-                yield "" if tokens[-1] in end_ids else detokenizer.add(tokens[-1])
-            yield detokenizer.rest()
+                    piece = text.advance(decoder.logits())
+                decoder.append(text.tokens[-1])
+                yield piece
 
         result._pieces, result._seconds = filter(None, pieces()), stopwatch.seconds
         return result
@@ -165,7 +153,7 @@ class TextGenerator:
     def close(self) -> None:
         """Frees the generator's memory and its spill file."""
         self._current = None
-        self._decoder.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -173,31 +161,11 @@ class TextGenerator:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _prompt_tokens(self, prompt: Prompt, is_chat: bool) -> list[int]:
-        tokenizer = self._tokenizer
-        if is_chat := is_chat or not isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = tokenizer.render_chat(checked_messages(messages, "prompt"), add_generation_prompt=True)
-        try:
-            str(prompt).encode()
-        except UnicodeError:
-            raise InputError("--prompt holds bytes that are not UTF-8 text; convert it first") from None
-        tokens = tokenizer.encode(str(prompt), special=not is_chat)
-        if not tokens and tokenizer.begin_id is None:
-            raise InputError("--prompt is empty, and the tokenizer has no token that begins a text; give some words")
-        if max(tokens, default=0) >= self._vocabulary:
-            raise InputError(
-                f"{tokenizer.where} gives token {max(tokens)}, but the model has {self._vocabulary}; check --tokenizer"
-            )
-        return tokens or [tokenizer.begin_id or 0]
+    def _open_model(self) -> LanguageModel:
+        if self._current is None:
+            raise StateError("this generator is closed; make another")
+        return self._model
 
-    def _new_token_count(self, wanted: int, prompt_length: int) -> int:
-        limit = self._longest
-        if limit is None or prompt_length + wanted <= limit:
-            return wanted
-        if prompt_length >= limit:
-            raise InputError(
-                f"the prompt has {prompt_length} tokens, and the model's texts at most {limit}; shorten it"
-            )
-        say(f"the model's texts have at most {limit} tokens, which leaves room for {limit - prompt_length} new ones")
-        return limit - prompt_length
+    def _require_current(self, work: object) -> None:
+        if self._current is not work:
+            raise StateError("the generator has been closed or has begun another text; finish one at a time")

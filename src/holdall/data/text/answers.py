@@ -73,11 +73,18 @@ class ChatWriter:
             writing.remarks.append("{} chat(s) spell a control token, which is read as plain text")
         return ScoredText(whole.text, scored, literals), [*dict.fromkeys(writing.remarks)]
 
+    def prompt(self, chat: Chat) -> tuple[str, Sequence[int]]:
+        """The text that asks for a chat's next answer, and the `literals` of that as a `ScoredText`."""
+        asking = chat._replace(variables=chat.variables | {"add_generation_prompt": True})
+        whole = _Writing(self, asking, line_end="\r\n").whole()
+        return whole.text, whole.marks.get(_LITERAL, [])
+
 
 class _Writing:
     """The work on one chat. Its `messages` have a mark inside each control token that they spell."""
 
-    def __init__(self, writer: ChatWriter, chat: Chat) -> None:
+    def __init__(self, writer: ChatWriter, chat: Chat, line_end: str = "\n") -> None:
+        self._line_end = line_end  # What becomes of a carriage return with a line feed.
         self._writer, self._answers, self._tag = writer, chat.answers, "zq7xk"
         given = json.dumps(chat)
         while self._tag in given:
@@ -96,7 +103,7 @@ class _Writing:
         return [*map(self._escaped, value)] if isinstance(value, list) else value
 
     def unmarked(self, text: str) -> _Text:
-        pieces = re.split(rf"{self._tag}([a-z]\d*)_", text.replace("\r\n", "\n"))
+        pieces = re.split(rf"{self._tag}([a-z]\d*)_", text.replace("\r\n", self._line_end))
         marks, place = defaultdict(list), 0
         for piece, mark in zip(pieces[::2], pieces[1::2], strict=False):
             marks[mark].append(place := place + len(piece))

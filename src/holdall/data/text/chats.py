@@ -104,7 +104,7 @@ class Spelling:
         """A row's chat, or the chosen one and the rejected one."""
         whole = next((part for part in ("messages", "conversations") if part in self.columns), None)
         if whole:
-            before = _turns(_from_json(self._cell(row, whole)), self.columns[whole])
+            before = read_messages(_from_json(self._cell(row, whole)), self.columns[whole])
         else:
             before = self._prompt(row) if "prompt" in row or not self.is_pair else []
         if whole and not self.is_pair:
@@ -178,10 +178,11 @@ def _said(given: Any, role: str, name: str) -> list[dict[str, Any]]:
     given = _from_json(given)
     if isinstance(given, str | int | float):
         return [{"role": role, "content": given if isinstance(given, str) else json.dumps(given)}]
-    return _turns([given] if isinstance(given, dict) else given, name)
+    return read_messages([given] if isinstance(given, dict) else given, name)
 
 
-def _turns(given: object, name: str) -> list[dict[str, Any]]:
+def read_messages(given: object, name: str) -> list[dict[str, Any]]:
+    """The messages of a chat, which errors call `name`, each with a role and a text as its content."""
     if not isinstance(given, list) or not given or not all(isinstance(each, dict) for each in given):
         raise InputError(f"{name!r} must be a list such as {_EXAMPLE}{', in JSON' * isinstance(given, str)}")
     return [_message({key: value for key, value in each.items() if value is not None}, name) for each in given]

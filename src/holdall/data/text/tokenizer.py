@@ -165,6 +165,10 @@ class Tokenizer:
             found.append(([each[0] for each in located[:count]], scored[:count], ends[count - 1] if count else 0))
         return found
 
+    def encode_written(self, text: str, literals: Sequence[int]) -> list[int]:
+        """The tokens of a text that holds its own special tokens, with `literals` as in `ScoredText`."""
+        return [each[0] for each in self._located(text, literals)] if literals else self.encode(text, special=False)
+
     def _located(self, text: str, literals: Sequence[int], offset: int = 0) -> list[tuple[int, int, int]]:
         """Each token with its first character and the one after its last."""
         encoding = self._encoding([text], special=False)
@@ -201,6 +205,11 @@ class Tokenizer:
         """How the special tokens are spelt, and how those that end a text or a turn are."""
         spelt = self._backend.id_to_token
         return [*map(spelt, sorted(self._special_ids))], [*map(spelt, self.end_ids)]
+
+    def control_ids(self, spellings: Sequence[str]) -> list[int]:
+        """The special tokens among those that are spelt so."""
+        found = (self._backend.token_to_id(each.encode(errors="replace").decode()) for each in spellings)
+        return [each for each in found if each in self._special_ids]
 
     def spell_example(self, texts: Sequence[str], max_length: int) -> list[str | None]:
         """How each token of `encode_example` is spelt, with None for those that were added around the texts."""
