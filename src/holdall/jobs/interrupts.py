@@ -65,6 +65,11 @@ def unwinding_on_signals() -> AbstractContextManager[None]:
     return _handled(_handled_by(signal.SIG_DFL, signal.default_int_handler), _stop)
 
 
+def noting_signals(note: Callable[[int, FrameType | None], None]) -> AbstractContextManager[None]:
+    """Gives `note` each signal that would have unwound the command, for work that ends in its own time."""
+    return _handled(_handled_by(_stop, signal.SIG_DFL, signal.default_int_handler), note)
+
+
 class Interrupts:
     """The signals that a training has had. A hang-up only asks for a checkpoint; any other also stops it."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from holdall.base.errors import InputError, ModelError
@@ -82,10 +82,13 @@ class LanguageModel:
         except InputError as error:
             raise ModelError(f"in the model's {GENERATION_CONFIG}, {error}; correct it, or give your own") from None
 
-    def prompt_tokens(self, prompt: Prompt, **variables: Any) -> list[int]:
+    def prompt_tokens(
+        self, prompt: Prompt, check: Callable[[str], object] | None = None, /, **variables: Any
+    ) -> list[int]:
         """The tokens of a text, or of messages in the chat template, whose `variables` are such as `tools`.
 
         A text may spell control tokens. What a message or a variable spells is always plain text.
+        `check` sees the whole text before the tokenizer does, and may refuse it.
         """
         with self._lock:
             text, literals = (prompt, None) if isinstance(prompt, str) else self._written(prompt, variables)
@@ -93,6 +96,8 @@ class LanguageModel:
                 text.encode()
             except UnicodeError:
                 raise InputError("the prompt holds bytes that are not UTF-8 text; convert it first") from None
+            if check:
+                check(text)
             tokenizer = self.tokenizer
             tokens = tokenizer.encode(text) if literals is None else tokenizer.encode_written(text, literals)
         if not tokens and tokenizer.begin_id is None:
@@ -120,13 +125,13 @@ class LanguageModel:
             raise
 
     def continuation(
-        self, prompt: list[int], most: int | None, sampling: Sampling, longest: int | None
+        self, prompt: list[int], most: int | None, sampling: Sampling, longest: int | None, shown: Sequence[str] = ()
     ) -> Continuation:
         """A text of `most` new tokens, or of as many as make it `longest`. One of the two must be given."""
         if longest is not None and len(prompt) >= longest:
             raise ContextFullError(f"the prompt has {len(prompt)} tokens, and a text at most {longest}; shorten it")
         most = min(filter(None, (most, longest and longest - len(prompt))))
-        return Continuation(self.tokenizer, prompt, most, self.sampling(sampling))
+        return Continuation(self.tokenizer, prompt, most, self.sampling(sampling), shown)
 
     def batch(self, texts: int, longest: int, remedy: str, uses: Sequence[Use] = ()) -> tuple[Batch, Fit]:
         """Makes the plans for so many texts at once, and settles the budget for all of them at their longest."""

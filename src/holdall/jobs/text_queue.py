@@ -112,11 +112,13 @@ class TextQueue:
         sampling: Sampling = Sampling(),  # noqa: B008
         max_new_tokens: int | None = None,
         notify: Callable[[], object] | None = None,
+        shown: Sequence[str] = (),
     ) -> Reply:
         """Queues a prompt. Its text also ends when it has `length` tokens.
 
         Args:
             notify: Is called, on any thread, whenever `Reply.take` has something new. It must not wait or raise.
+            shown: The control tokens that the text spells out.
 
         Raises:
             QueueFullError: At once.
@@ -125,7 +127,7 @@ class TextQueue:
         if not tokens or not all(type(each) is int and 0 <= each < self.model.vocabulary for each in tokens):
             raise InputError(f"a prompt has at least one token, each from 0 to {self.model.vocabulary - 1}")
         most = None if max_new_tokens is None else checked_count("max_new_tokens", max_new_tokens)
-        reply = Reply(self.model.continuation(list(tokens), most, sampling, self.length), notify)
+        reply = Reply(self.model.continuation(list(tokens), most, sampling, self.length, shown), notify)
         with self._changed:
             if self._is_closed:
                 raise StateError(f"writing has stopped: {self.failure or 'the model is closed'}")

@@ -9,6 +9,7 @@ writes to ask for it, counted from the last mark before it, and it ends with the
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -88,7 +89,7 @@ class _Writing:
         self._writer, self._answers, self._tag = writer, chat.answers, "zq7xk"
         given = json.dumps(chat)
         while self._tag in given:
-            self._tag += "w"
+            self._tag += os.urandom(4).hex()  # By chance, so that no message can make the marks long.
         self.messages, self._variables = self._escaped(chat.messages), self._escaped(chat.variables)
         self.remarks: list[str] = []
 
