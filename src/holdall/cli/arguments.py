@@ -268,6 +268,19 @@ def _add_writing_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=from_zero, default=0, metavar="N", help="decides the samples (default: 0)")
 
 
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    add, from_zero = parser.add_argument, functools.partial(_whole_number, 0)
+    add("--host", default="127.0.0.1", metavar="ADDRESS", help="any but loopback needs a key (default: 127.0.0.1)")
+    add("--port", type=from_zero, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    add("--api-key", metavar="KEY", help="what clients must send (default: $HOLDALL_API_KEY, which `ps` does not show)")
+    add("--parallel", type=_count, default=8, metavar="N", help="the most replies written at once (default: 8)")
+    add("--queue", type=from_zero, default=16, metavar="N", help="the most requests that wait beside (default: 16)")
+    meaning = "the most tokens in a prompt with its reply (default: the model's own, up to 2048)"
+    add("--max-length", type=_count, metavar="N", help=meaning)
+    add("--cache-dtype", choices=("float32", "float16"), help="default: float16 for a quantised GGUF file")
+    _add_tokenizer_flag(add)
+
+
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="holdall", description="Train and run real models inside a stated number of bytes.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -287,6 +300,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("train", "fine-tune a model and save the result", _add_train_flags),
         ("eval", "measure a model's loss, accuracy or perplexity on examples", _add_eval_flags),
         ("generate", "continue a text with a language model", _add_generate_flags),
+        ("serve", "answer OpenAI's clients over HTTP, with a language model or an encoder", _add_serve_flags),
     ):
         added = command(name, summary)
         added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, its folder, or a hub name")

@@ -10,6 +10,7 @@ _EXAMPLES = {
     "train": ["model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx"],
     "eval": ["tuned.onnx --data test.csv"],
     "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB'],
+    "serve": ["model.gguf --budget 400MiB", "adapter/ --port 8080 --parallel 2 --max-length 8192"],
     "convert": [
         "model.onnx model.hold",
         "base/ model.gguf --quantize q4_k_m",

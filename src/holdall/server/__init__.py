@@ -1,0 +1,1 @@
+"""The HTTP service: OpenAI's interface to one model, inside a budget."""
