@@ -43,7 +43,11 @@ def open_decoder(model: Model, options: Options, cache_dtype: str | None = None)
 
 def open_batch(decoder: TextDecoder, texts: int, room: int) -> Batch:
     """Turns a decoder to writing so many texts at once, of each of which the model reads up to `room` tokens."""
-    return Turns(decoder, room)
+    from holdall.generate.paged import PagedDecoder
+    from holdall.generate.paged_batch import PagedBatch
+
+    decoder.close()  # What an earlier text left in memory would be counted twice.
+    return PagedBatch(decoder, texts, room) if isinstance(decoder, PagedDecoder) else Turns(decoder, room)
 
 
 def vocabulary_size(model: Model) -> int:

@@ -30,13 +30,13 @@ from holdall.runtime import Options
 from holdall.runtime.streaming import StreamingSession
 
 CHUNK_TOKENS = 256  # Products are no faster for more rows, which take more memory.
-_START = "start"
+START = "start"
 
 
 class PagedDecoder(TextDecoder):
     """Reads a prompt in chunks, and then a token at a time. No logit's bits depend on where the text was cut.
 
-    Layers with the same window have pages of their own and share a table, whose length says how many pages there are.
+    Layers with the same window have pages of their own and share a table, whose length says how many a text has.
     """
 
     def __init__(self, decoder: Decoder, options: Options, *, is_half: bool) -> None:
@@ -44,27 +44,40 @@ class PagedDecoder(TextDecoder):
         self.chunk_tokens = CHUNK_TOKENS
         self._dtype = HALF_BITS if is_half else FLOAT32
         self._short_length = describe(decoder.model).short_rotation_length
-        self._windows: dict[str, int | None] = {}  # By the name of the table.
+        self.windows: dict[str, int | None] = {}  # By the name of the table.
         self._layers: dict[str, tuple[str, Shape]] = {}  # By the name of the pages: their table, and a page's shape.
         self._tables: dict[str, Array] = {}
-        self._cached = 0
+        self._cached, self._texts = 0, 1
+        # A run has one rotation for all its rows, so texts that run together must all keep to the short one.
+        self.longest_in_batch = self._short_length and self._short_length + 1
+
+    def open_cache(self, texts: int, room: int, spare: int = 0) -> dict[str, int]:
+        """Begins an empty cache for so many texts, and returns the length of each table.
+
+        A sliding window keeps `spare` positions more than it sees.
+        """
+        if texts != self._texts:
+            self.close()
+        if self._session is None:
+            self._texts = texts
+            graph = self._graph({TOKENS: (symbol("texts") if texts > 1 else 1, LENGTH)})
+            store = {**self._decoder.model.store, **self._empty_cache(dict.fromkeys(self.windows, 0))}
+            self._session = StreamingSession(graph, store, self._options, self._graph)
+        counts = {name: page_count(room, window and window + spare) for name, window in self.windows.items()}
+        self._session.weights.restart(self._empty_cache(counts))
+        return counts
 
     def _prepare(self, room: int) -> Feeds:
-        if self._session is None:
-            graph = self._graph({TOKENS: (1, LENGTH)})
-            store = {**self._decoder.model.store, **self._empty_cache(dict.fromkeys(self._windows, 0))}
-            self._session = StreamingSession(graph, store, self._options, self._graph)
-        counts = {name: page_count(room, window) for name, window in self._windows.items()}
-        self._session.weights.restart(self._empty_cache(counts))
+        counts = self.open_cache(1, room)
         self._tables, self._cached = {name: np.arange(count, dtype=INT64)[None] for name, count in counts.items()}, 0
         prompt, short = len(self._tokens), self._short_length
         lengths = [*[1] * (room > prompt), self._chunk_length(prompt)]
         lengths += [short + 1] if short and prompt <= short < room else []
-        others = {_START: TensorType(INT64, (1,))} | {name: TensorType(INT64, (1, n)) for name, n in counts.items()}
+        others = {START: TensorType(INT64, (1,))} | {name: TensorType(INT64, (1, n)) for name, n in counts.items()}
         return [{TOKENS: TensorType(INT64, (1, length)), **others} for length in dict.fromkeys(lengths)]
 
     def _empty_cache(self, counts: Mapping[str, int]) -> Weights:
-        shapes = {name: (counts[table], *map(typical, page)) for name, (table, page) in self._layers.items()}
+        shapes = {x: (self._texts * counts[table], *map(typical, page)) for x, (table, page) in self._layers.items()}
         return {name: ZeroWeight(ValueType(self._dtype, shape)) for name, shape in shapes.items()}
 
     def _chunk_length(self, count: int) -> int:
@@ -89,7 +102,7 @@ class PagedDecoder(TextDecoder):
     def _read(self, start: int, length: int) -> Array:
         """Puts so many tokens in the cache, and gives the logits after the last."""
         tokens = [0] * max(-start, 0) + self._tokens[max(start, 0) : start + length]
-        feed = {TOKENS: np.array([tokens], INT64), _START: np.array([start], INT64), **self._tables}
+        feed = {TOKENS: np.array([tokens], INT64), START: np.array([start], INT64), **self._tables}
         logits = self.session.run(feed)[LOGITS]
         self._cached = start + length
         return logits
@@ -99,7 +112,7 @@ class PagedDecoder(TextDecoder):
         assert source.rebuild
         with builder.active():
             tokens = builder.input(TOKENS, ValueType(INT64, shapes[TOKENS]))
-            start = builder.input(_START, ValueType(INT64, (1,)))
+            start = builder.input(START, ValueType(INT64, tokens.shape[:1]))
             feed = {self._decoder.tokens: tokens, POSITIONS: start[:, None] + ops.arange(tokens.shape[1])}
 
             def with_cache(node: Node, copy: Copier) -> Sequence[Tensor] | None:
@@ -110,10 +123,12 @@ class PagedDecoder(TextDecoder):
                 (query, key, value), window = map(copy, node.inputs[:3]), attention.spans.width
                 name, table_name = f"{node.name}/cache", "pages" + f"_of_{window}" * bool(window)
                 if table_name not in builder.inputs:
-                    builder.input(table_name, ValueType(INT64, shapes.get(table_name, (1, symbol(table_name)))))
+                    shape = shapes.get(table_name, (tokens.shape[0], symbol(table_name)))
+                    builder.input(table_name, ValueType(INT64, shape))
                 table = Tensor(builder.inputs[table_name])
-                pages = builder.parameter(name, pages_type(self._dtype, table.shape[1], key.type, value.type), False)
-                self._windows[table_name], self._layers[name] = window, (table_name, pages.shape[1:])
+                count = self._texts * table.shape[1]
+                pages = builder.parameter(name, pages_type(self._dtype, count, key.type, value.type), False)
+                self.windows[table_name], self._layers[name] = window, (table_name, pages.shape[1:])
                 builder.updates[name] = stored(entries := Entries(key, value, pages, table, start))
                 return attend_cached(query, entries, attention.scale, window)
 

@@ -1,0 +1,139 @@
+"""Several texts on one paged cache: they share each pass over the weights, and the pages of a common beginning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from holdall.generate.batch import Batch
+from holdall.generate.continuation import Continuation
+from holdall.generate.decoder import LOGITS, TOKENS
+from holdall.generate.paged import START, PagedDecoder
+from holdall.ir.types import INT64, Array, TensorType
+from holdall.ops.cache import PAGE_KEYS, page_count
+
+SHORTEST_CHUNK = 16
+REWIND_TOKENS = 256  # A sliding window keeps so many more, so that a text can go on from a little before its end.
+
+
+class _Slot:
+    """The room for one text. What its last text left in the cache stays until the next one comes."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.tokens: list[int] = []  # Those that the cache has.
+        self.pages: list[int] = []  # Their pages, in the layers that keep every position.
+        self.furthest = 0  # The most tokens that it has had, which says what a sliding window has overwritten.
+
+
+class PagedBatch(Batch):
+    """Up to `texts` texts, of each of which the model reads no more than `room` tokens.
+
+    A run reads either a chunk of one prompt or the last token of each text, in one of a few shapes. A chunk that is too
+    long begins early, and stores again the bits that are there. A row that is not needed is at position -1.
+    """
+
+    def __init__(self, decoder: PagedDecoder, texts: int, room: int) -> None:
+        self._counts = decoder.open_cache(texts, room, REWIND_TOKENS)
+        self.session, self._whole = decoder.session, page_count(room, None)
+        # These tables go round pages that are their slot's own.
+        self._rings = {name: x for name, x in decoder.windows.items() if x and self._counts[name] < self._whole}
+        self._users = np.zeros(texts * self._whole, np.int32)  # How many slots have each page.
+        self._idle, self._busy = [*map(_Slot, range(texts))], dict[Continuation, _Slot]()  # The longest idle first.
+        self._reading: tuple[Continuation, list[int]] | None = None  # With the lengths of the chunks that are left.
+        self._read_tokens = 0  # Of prompts, since the texts last had a token.
+        self._heights = _ladder(1, texts, 2)
+        self._lengths = _ladder(SHORTEST_CHUNK, min(decoder.chunk_tokens, room), 4)
+        shapes = dict.fromkeys([*((x, 1) for x in self._heights[::-1]), *((1, x) for x in self._lengths[::-1])])
+        self.feeds = [
+            {TOKENS: TensorType(INT64, shape), START: TensorType(INT64, shape[:1])}
+            | {name: TensorType(INT64, (shape[0], count)) for name, count in self._counts.items()}
+            for shape in shapes
+        ]
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._idle) and not self._reading  # The next prompt may begin as this one does.
+
+    def join(self, text: Continuation) -> int:
+        known = text.prompt[:-1]  # The last token is read for its logits.
+        slots = [*self._idle, *(() if self._rings else self._busy.values())]
+        kept, source = max(((_common_length(x.tokens, known), x) for x in slots), key=lambda pair: pair[0])
+        goes_on = source in self._idle and kept > 0 and (bool(self._rings) or 2 * kept >= len(source.tokens))
+        slot = source if goes_on else self._idle[0]
+        if kept % PAGE_KEYS and (slot is not source or self._users[source.pages[kept // PAGE_KEYS]] > 1):
+            kept -= kept % PAGE_KEYS  # Only a page that is its own can take further keys.
+        if not self._still_has_windows(source, len(text.prompt) - sum(self._chunks(len(text.prompt) - kept))):
+            kept = 0
+        pages = source.pages[: page_count(kept, None)]
+        self._users[slot.pages] -= 1
+        self._users[pages] += 1
+        slot.tokens, slot.pages, slot.furthest = text.prompt[:kept], pages, source.furthest if kept else 0
+        self._idle.remove(slot)
+        self._busy[text], self._reading = slot, (text, self._chunks(len(text.prompt) - kept))
+        return kept
+
+    def leave(self, text: Continuation) -> None:
+        self._idle.append(self._busy.pop(text))
+        if self._reading and self._reading[0] is text:
+            self._reading = None
+
+    def step(self) -> Iterator[tuple[Continuation, Array]]:
+        writing = [each for each in self._busy if each.tokens]
+        if self._reading and (not writing or self._read_tokens < self._lengths[-1]):
+            text, chunks = self._reading
+            length = chunks.pop()
+            end, self._read_tokens = len(text.prompt) - sum(chunks), (self._read_tokens + length) * bool(writing)
+            slot = self._busy[text]
+            logits = self._run([(slot, text.prompt[len(slot.tokens) : end])], 1, length)
+            if not chunks:
+                self._reading = None
+                yield text, logits[0]
+        elif writing:
+            self._read_tokens, height = 0, next(each for each in self._heights if each >= len(writing))
+            logits = self._run([(self._busy[each], each.tokens[-1:]) for each in writing], height, 1)
+            yield from zip(writing, logits, strict=False)
+
+    def _chunks(self, count: int) -> list[int]:
+        """The lengths of the runs that read so many tokens, the last one first. Only the first run may be too long."""
+        chunks: list[int] = []
+        for length in self._lengths[::-1]:
+            whole, count = divmod(count, length)
+            if count > (length * 3 // 4 if length > self._lengths[0] else 0):
+                return [*chunks, *[length] * (whole + 1)]
+            chunks += [length] * whole
+        return chunks
+
+    def _still_has_windows(self, slot: _Slot, start: int) -> bool:
+        """Whether the keys that a position sees in sliding windows have not been overwritten by later ones."""
+        return all(
+            max(start - window + 1, 0) >= slot.furthest - self._counts[name] * PAGE_KEYS
+            for name, window in self._rings.items()
+        )
+
+    def _run(self, rows: Sequence[tuple[_Slot, list[int]]], height: int, length: int) -> Array:
+        """Adds tokens to each slot, and gives a row of logits for each."""
+        feed = {name: np.zeros((height, count), INT64) for name, count in {TOKENS: length, **self._counts}.items()}
+        feed[START] = np.full(height, -length, INT64)
+        for row, (slot, new) in enumerate(rows):
+            slot.tokens += new
+            slot.furthest, tokens = max(slot.furthest, len(slot.tokens)), slot.tokens[-length:]
+            while len(slot.pages) * PAGE_KEYS < len(slot.tokens):
+                slot.pages.append(int(self._users.argmin()))  # The first that is free, so that few are ever touched.
+                self._users[slot.pages[-1]] = 1
+            feed[TOKENS][row, -len(tokens) :], feed[START][row] = tokens, len(slot.tokens) - length
+            for name, count in self._counts.items():
+                pages = range(slot.number * count, (slot.number + 1) * count) if name in self._rings else slot.pages
+                feed[name][row, : len(pages)] = pages
+        return self.session.run(feed)[LOGITS].reshape(height, -1)
+
+
+def _ladder(least: int, most: int, ratio: int) -> list[int]:
+    """Sizes that rise by a ratio, and end with `most`."""
+    return [*(size for power in range(most.bit_length()) if (size := least * ratio**power) < most), most]
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (at for at, (x, y) in enumerate(zip(first, second, strict=False)) if x != y)
+    return next(differing, min(len(first), len(second)))
