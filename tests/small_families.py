@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -34,6 +35,7 @@ ENCODERS = {
     "modernbert": {**_ENCODER, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
 }
 FAMILIES = DECODERS | ENCODERS
+_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
 
 
 def saved(folder, family, head=None, *, dtype=torch.float32, shard="1GB", dropout=False, **settings):
@@ -54,6 +56,14 @@ def saved(folder, family, head=None, *, dtype=torch.float32, shard="1GB", dropou
     transformers.utils.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return auto.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: index for index, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE)
 
 
 def tokens(*shape, seed=0):

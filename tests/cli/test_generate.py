@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import tokenizers
 import torch
 import transformers
+from small_families import byte_tokenizer
 
 import holdall as ha
 from holdall.base.units import MIB
@@ -19,15 +19,6 @@ from holdall.compiler.compiler import Compiler
 from holdall.generate.sampling import Sampler, Sampling
 
 PROMPT = "añadió"
-TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
-
-
-def byte_tokenizer():
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: index for index, each in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
 
 
 def merged(model):

@@ -46,7 +46,7 @@ def same_weights(first, second):
         ("train m --data d", [ha.finetune]),
         ("run m --input d", [ha.predict]),
         ("eval m --data d", [ha.evaluate]),
-        ("generate m --prompt d", [ha.TextGenerator, ha.TextGenerator.stream]),
+        ("generate m --prompt d", [ha.TextGenerator, ha.TextGenerator.stream, ha.TextGenerator.generate_many]),
     ],
 )
 def test_each_flag_is_a_keyword(line, functions):

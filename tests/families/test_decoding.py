@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import gguf
 import numpy as np
@@ -12,7 +12,9 @@ from small_families import DECODERS, assert_close, saved, tokens
 
 import holdall as ha
 from holdall import _native
-from holdall.generate.decoding import open_decoder
+from holdall.compiler.compiler import Compiler
+from holdall.generate.batch import Turns
+from holdall.generate.decoding import open_batch, open_decoder
 from holdall.ir.encodings import EncodedWeight
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile
@@ -160,3 +162,92 @@ def test_the_least_budget_works_and_so_does_each_above_it(tmp_path, spill_dir):
         logits, planned = decoded(model, text, 298, budget=budget, spill_dir=spill_dir)
         assert max(each.peak_bytes for each in planned) <= budget
         assert logits.tobytes() == expected.tobytes()
+
+
+@dataclass(eq=False)
+class Text:
+    """A continuation whose tokens are known beforehand."""
+
+    whole: list
+    prompt: list
+    tokens: list = field(default_factory=list)
+
+    @property
+    def most(self):
+        return len(self.whole) - len(self.prompt)
+
+
+def alone(model, texts):
+    """For each text, the logits after each of its tokens."""
+    return [decoded(model, each, 1, threads=1)[0] for each in texts]
+
+
+def advance(batch, expected):
+    for text, logits in batch.step():
+        position = len(text.prompt) + len(text.tokens)
+        assert logits.tobytes() == expected[text][position - 1].tobytes()
+        text.tokens.append(text.whole[position])
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "budget"),
+    [("llama", 7, None), ("llama", 3, "min"), ("gemma3_text", 3, None), ("mistral", 1, None), ("gpt2", 2, None)],
+)
+def test_texts_that_come_and_go_have_the_bits_of_each_alone(tmp_path, spill_dir, monkeypatch, family, size, budget):
+    saved(tmp_path / "model", family, **({"n_positions": 400} if family == "gpt2" else WIDE))
+    model, rng = ha.load(tmp_path / "model"), np.random.default_rng(size)
+    model = in_blocks(model, tmp_path / "blocks") if size == 7 else model
+    first = tokens(400).tolist()
+    wholes = [first, *(first[:shared] + tokens(400 - shared, seed=shared).tolist() for shared in (20, 100, 340))]
+    logits, expected, busy, reused, most_at_once = alone(model, wholes), {}, [], 0, 0
+    with closing(open_decoder(model, Options(budget, threads=2, spill_dir=spill_dir))) as decoder:
+        batch = open_batch(decoder, size, 399)
+        for feed in batch.feeds:
+            batch.session.plan(shapes_of(feed))
+        monkeypatch.delattr(Compiler, "executable")
+        for _ in range(100 if budget else 300):
+            if batch.has_room and rng.random() < 0.8:
+                which, length = rng.integers(len(wholes)), rng.choice([1, rng.integers(1, 400), rng.integers(330, 400)])
+                busy.append(text := Text(wholes[which], wholes[which][:length]))
+                expected[text], reused = logits[which], reused + batch.join(text)
+            advance(batch, expected)
+            most_at_once = max(most_at_once, len(busy))
+            for text in [each for each in busy if len(each.tokens) == each.most or rng.random() < 0.3 / size]:
+                batch.leave(text)
+                busy.remove(text)
+    assert most_at_once == size
+    assert reused > 500
+
+
+def test_a_prompt_is_read_from_where_it_differs(tmp_path):
+    saved(tmp_path, "llama", **WIDE)
+    whole = tokens(200).tolist()
+    batch = open_batch(open_decoder(ha.load(tmp_path), Options()), 2, 199)
+    first, second = Text(whole, whole[:70]), Text(whole, whole[:90])
+    assert batch.join(first) == 0
+    while not list(batch.step()):
+        assert not batch.has_room
+    assert batch.join(second) == 64  # Whole pages, since the first goes on in its last.
+    batch.leave(second)
+    batch.leave(first)
+    assert batch.join(Text(whole, whole[:90])) == 70
+
+
+def test_a_token_of_eight_texts_reads_the_weights_once(tmp_path):
+    saved(tmp_path, "llama", **WIDE)
+    batch = open_batch(open_decoder(ha.load(tmp_path), Options("min", spill=False)), 8, 32)
+    read = {feed["tokens"].shape: batch.session.plan(shapes_of(feed)).read_bytes for feed in batch.feeds[:4:3]}
+    assert 0 < read[8, 1] <= 1.1 * read[1, 1]
+
+
+def test_texts_that_may_outgrow_the_short_rotation_take_turns(tmp_path):
+    scaling = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.1, 2.5, 4.0, 9.0]}
+    saved(tmp_path, "phi3", original_max_position_embeddings=9, rope_parameters=scaling)
+    model, whole = ha.load(tmp_path), tokens(14).tolist()
+    [logits], decoder = alone(model, [whole]), open_decoder(model, Options())
+    for room in (9, 13):
+        batch, text = open_batch(decoder, 2, room), Text(whole[: room + 1], whole[:5])
+        assert isinstance(batch, Turns) == (room > 9)
+        batch.join(text)
+        while len(text.tokens) < text.most:
+            advance(batch, {text: logits})

@@ -13,7 +13,7 @@ from holdall.base.units import parse_size
 from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.data.request import TRAIN_ON
 from holdall.jobs.recipe import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER, OPTIMIZERS
-from holdall.jobs.settings import NEW_TOKENS
+from holdall.jobs.settings import CHAT_LENGTH, NEW_TOKENS, TEXTS_AT_ONCE
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.head import POOLS
 from holdall.train.losses import DPO_BETA, JOB_LOSSES, NAMED_LOSSES
@@ -167,13 +167,17 @@ def _add_quantize_flag(add: Callable[..., object]) -> None:
     add("--quantize", metavar="TYPE", help="for a .gguf: f16, bf16, q8_0, q4_0 or q4_k_m (default: the model's own)")
 
 
+def _add_file_flags(add: Callable[..., object]) -> None:
+    add("--encoding", metavar="NAME", help="of the file, such as cp1251 (default: told from its bytes)")
+    add("--no-header", dest="header", action="store_false", help="the first row is data, and the columns are 1, 2, ...")
+    add("--skip-bad-rows", action="store_true", help="leave out the rows that cannot be used, and count them")
+
+
 def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text").add_argument
     add("--text-column", action="append", metavar="NAME", help="give it twice for pairs (default: the obvious one)")
     add("--label-column", metavar="NAME", help="default: the obvious one")
-    add("--encoding", metavar="NAME", help="of the file, such as cp1251 (default: told from its bytes)")
-    add("--no-header", dest="header", action="store_false", help="the first row is data, and the columns are 1, 2, ...")
-    add("--skip-bad-rows", action="store_true", help="leave out the rows that cannot be used, and count them")
+    _add_file_flags(add)
     _add_tokenizer_flag(add)
     add("--max-length", type=_count, metavar="N", help="the most tokens in an example (default: whole chats, or 512)")
 
@@ -246,10 +250,22 @@ def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    add, source = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--prompt", metavar="TEXT", help="the text to continue")
+    source("--input", metavar="FILE", help="prompts or chats, in .txt, .jsonl, .csv or .tsv; each gets a line of JSON")
     add("--chat", action="store_true", help="put the prompt in the model's chat template, as the user's turn")
     add("--max-new-tokens", type=_count, default=NEW_TOKENS, metavar="N", help=f"default: {NEW_TOKENS}")
+    _add_writing_flags(parser)
+    add = parser.add_argument_group("with --input").add_argument
+    add("--batch-size", type=_count, metavar="N", help=f"the texts written at once (default: {TEXTS_AT_ONCE})")
+    add("--text-column", metavar="NAME", help="the prompts' (default: the obvious one)")
+    _add_file_flags(add)
+
+
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-length", type=_count, metavar="N", help=f"the conversation's tokens (default: up to {CHAT_LENGTH})")
+    add("--max-new-tokens", type=_count, metavar="N", help="in an answer (default: as many as there is room for)")
     _add_writing_flags(parser)
 
 
@@ -300,6 +316,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("train", "fine-tune a model and save the result", _add_train_flags),
         ("eval", "measure a model's loss, accuracy or perplexity on examples", _add_eval_flags),
         ("generate", "continue a text with a language model", _add_generate_flags),
+        ("chat", "talk with a language model", _add_chat_flags),
         ("serve", "answer OpenAI's clients over HTTP, with a language model or an encoder", _add_serve_flags),
     ):
         added = command(name, summary)

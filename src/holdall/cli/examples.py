@@ -9,7 +9,8 @@ _EXAMPLES = {
     "run": ["model.onnx --input feed.npz --output outputs.npz --budget 128MiB"],
     "train": ["model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx"],
     "eval": ["tuned.onnx --data test.csv"],
-    "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB'],
+    "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB', "model.gguf --input chats.jsonl"],
+    "chat": ['model.gguf --system "Answer in one sentence." --budget 400MiB'],
     "serve": ["model.gguf --budget 400MiB", "adapter/ --port 8080 --parallel 2 --max-length 8192"],
     "convert": [
         "model.onnx model.hold",

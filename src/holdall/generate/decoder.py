@@ -21,8 +21,6 @@ Feeds: TypeAlias = list[dict[str, TensorType]]
 class TextDecoder(ABC):
     """Runs a language model on a text that grows by a token at a time. One session serves all its texts."""
 
-    longest_in_batch: int | None = None  # The most tokens in a text that is one of several, if that has a limit.
-
     def __init__(self, decoder: Decoder, options: Options) -> None:
         self._decoder, self._options = decoder, options
         self._tokens: list[int] = []

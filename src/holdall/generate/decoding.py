@@ -47,7 +47,9 @@ def open_batch(decoder: TextDecoder, texts: int, room: int) -> Batch:
     from holdall.generate.paged_batch import PagedBatch
 
     decoder.close()  # What an earlier text left in memory would be counted twice.
-    return PagedBatch(decoder, texts, room) if isinstance(decoder, PagedDecoder) else Turns(decoder, room)
+    if isinstance(decoder, PagedDecoder) and decoder.can_batch(room):
+        return PagedBatch(decoder, texts, room)
+    return Turns(decoder, room)
 
 
 def vocabulary_size(model: Model) -> int:

@@ -48,8 +48,10 @@ class PagedDecoder(TextDecoder):
         self._layers: dict[str, tuple[str, Shape]] = {}  # By the name of the pages: their table, and a page's shape.
         self._tables: dict[str, Array] = {}
         self._cached, self._texts = 0, 1
-        # A run has one rotation for all its rows, so texts that run together must all keep to the short one.
-        self.longest_in_batch = self._short_length and self._short_length + 1
+
+    def can_batch(self, room: int) -> bool:
+        """Whether texts of this length may run together. A run has one rotation, so none may outgrow the short one."""
+        return not self._short_length or room <= self._short_length
 
     def open_cache(self, texts: int, room: int, spare: int = 0) -> dict[str, int]:
         """Begins an empty cache for so many texts, and returns the length of each table.

@@ -114,7 +114,8 @@ class PagedBatch(Batch):
 
     def _run(self, rows: Sequence[tuple[_Slot, list[int]]], height: int, length: int) -> Array:
         """Adds tokens to each slot, and gives a row of logits for each."""
-        feed = {name: np.zeros((height, count), INT64) for name, count in {TOKENS: length, **self._counts}.items()}
+        widths = {TOKENS: length, **self._counts}
+        feed: dict[str, Array] = {name: np.zeros((height, width), INT64) for name, width in widths.items()}
         feed[START] = np.full(height, -length, INT64)
         for row, (slot, new) in enumerate(rows):
             slot.tokens += new

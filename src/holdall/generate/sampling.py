@@ -72,14 +72,14 @@ class Sampling:
 
     def with_defaults(self, config: Mapping[str, Any]) -> Sampling:
         """Fills what is None from a generation_config.json. A top-k, top-p or min-p of its own asks for sampling."""
-        declared = {each.name: config.get(each.name) for each in fields(self)} | {"stop": config.get("stop_strings")}
+        declared: dict[str, Any] = {each.name: config.get(each.name) for each in fields(self)}
         if config.get("do_sample") and "top_k" not in config:
             declared["top_k"] = _USUAL_TOP_K
         if not (config.get("do_sample") or self.cuts):
             declared["temperature"] = 0
         elif declared["temperature"] is None:
             declared["temperature"] = 1
-        declared["seed"] = 0
+        declared |= {"seed": 0, "stop": config.get("stop_strings") or None}
         return replace(self, **{name: value for name, value in declared.items() if getattr(self, name) is None})
 
 
@@ -123,7 +123,7 @@ class Sampler:
         """Each token's probability over the highest, or 0 if it is ruled out. Tokens that tie stay or go together."""
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
         with np.errstate(over="ignore"):
-            weights = np.subtract(logits, logits.max(), dtype=FLOAT32)
+            weights: Array = np.subtract(logits, logits.max(), dtype=FLOAT32)
             np.exp(np.multiply(weights, self._coldness, out=weights), out=weights)
         if top_k and top_k < len(logits):
             weights *= logits >= np.partition(logits, -top_k)[-top_k]

@@ -64,6 +64,7 @@ class LanguageModel:
     ) -> None:
         require_choice("cache_dtype", cache_dtype, CACHE_DTYPES)
         self.resources, opened = resources, open_model(model, tokenizer, resources, adapter)
+        self.opened = opened
         self.vocabulary, self.tokenizer, described = vocabulary_size(opened), Tokenizer(opened), describe(opened)
         # The last token is written but never read, so a text may be one longer than an input.
         by_graph = described.longest_input and described.longest_input + 1
@@ -124,12 +125,15 @@ class LanguageModel:
             self.rest()
             raise
 
+    def require_room(self, prompt: Sequence[int], longest: int | None) -> None:
+        if longest is not None and len(prompt) >= longest:
+            raise ContextFullError(f"the prompt has {len(prompt)} tokens, and a text at most {longest}; shorten it")
+
     def continuation(
         self, prompt: list[int], most: int | None, sampling: Sampling, longest: int | None, shown: Sequence[str] = ()
     ) -> Continuation:
         """A text of `most` new tokens, or of as many as make it `longest`. One of the two must be given."""
-        if longest is not None and len(prompt) >= longest:
-            raise ContextFullError(f"the prompt has {len(prompt)} tokens, and a text at most {longest}; shorten it")
+        self.require_room(prompt, longest)
         most = min(filter(None, (most, longest and longest - len(prompt))))
         return Continuation(self.tokenizer, prompt, most, self.sampling(sampling), shown)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from holdall.base.units import format_size
@@ -29,8 +29,9 @@ def reserve_disk(fit: Fit, unit: str | None) -> None:
 class Stopwatch:
     """Times each run, and warns once if the disk cannot keep up."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, warn: Callable[[str], object] = say) -> None:
         self.seconds: list[float] = []
+        self._warn = warn
         self._session, self._total, self._waited, self._has_warned = session, 0.0, 0.0, False
 
     def run(self, feed: Mapping[str, Array], times: int) -> dict[str, Array]:
@@ -51,7 +52,7 @@ class Stopwatch:
         self._waited += self._session.disk_wait_seconds
         if self._waited > max(WARNING_SHARE * self._total, WARNING_SECONDS) and not self._has_warned:
             self._has_warned = True
-            say(
+            self._warn(
                 f"warning: {self._waited / self._total:.0%} of the time goes in waiting for the disk; "
                 "a larger --budget or a faster disk would help"
             )

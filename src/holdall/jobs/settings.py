@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 Path: TypeAlias = str | os.PathLike[str]
 ModelName: TypeAlias = Path | Model
-NEW_TOKENS = 128
+NEW_TOKENS, TEXTS_AT_ONCE, CHAT_LENGTH = 128, 8, 4096
 _SWITCHES = ("header", "shuffle", "spill", "checkpoint")  # Their flags begin with --no-.
 
 

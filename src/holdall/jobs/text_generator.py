@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from holdall.generate.sampling import Sampling
 from holdall.jobs.language_model import RECORD_BYTES, LanguageModel, Prompt, as_chat
 from holdall.jobs.memory import Fit, Inputs, fit_budget
 from holdall.jobs.sessions import Stopwatch, reserve_disk
-from holdall.jobs.settings import NEW_TOKENS, ModelName, Path, Resources, job
+from holdall.jobs.settings import NEW_TOKENS, TEXTS_AT_ONCE, ModelName, Path, Reading, Resources, job
 from holdall.optim.base import checked_count
 from holdall.report.terminal import say
 
@@ -25,11 +25,15 @@ class Generation:
         text: The new text, without the prompt.
         tokens: Its tokens, with any that ended it.
         prompt_tokens: The tokens of the prompt, after any chat template.
+        reason: Why it has ended: "stop" for an end token or a stop text, or "length". None until then.
+        warnings: What there was to say while it was written, which is not printed so as not to break into the text.
     """
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: list[int] = field(default_factory=list)
+    reason: str | None = None
+    warnings: list[str] = field(default_factory=list, repr=False, compare=False)
     _pieces: Iterator[str] = field(init=False, repr=False, compare=False)
     _fit: Fit = field(init=False, repr=False, compare=False)
     _seconds: list[float] = field(init=False, repr=False, compare=False)
@@ -37,7 +41,7 @@ class Generation:
     @property
     def figures(self) -> dict[str, Any]:
         """The text, the memory and each token's time, as `holdall generate --json` prints them."""
-        own = {"text": self.text, "tokens": self.tokens, "prompt_tokens": self.prompt_tokens}
+        own = {"text": self.text, "reason": self.reason, "tokens": self.tokens, "prompt_tokens": self.prompt_tokens}
         return own | self._fit.figures_after_run(self._seconds)
 
     def __iter__(self) -> Self:
@@ -50,7 +54,7 @@ class Generation:
 
 
 class TextGenerator:
-    """Generates text with a causal language model, as `holdall generate` does. It writes one text at a time.
+    """Generates text with a causal language model, as `holdall generate` does. Each call ends the one before.
 
     Args:
         model: A `Model`, or whatever `load` takes.
@@ -86,6 +90,8 @@ class TextGenerator:
         generation = self.stream(prompt, **settings)
         for _ in generation:
             pass
+        for warning in generation.warnings:
+            say(warning)
         return generation
 
     @job
@@ -137,7 +143,7 @@ class TextGenerator:
         uses, other_bytes = [Use(text.most * RECORD_BYTES, *inputs[:2])], model.vocabulary * sampling.bytes_per_token
         result._fit = fit_budget(model.resources, decoder.session, feeds, other_bytes, uses=uses, inputs=inputs)
         reserve_disk(result._fit, None)  # No plan counts what is written to a cache's mapped pages.
-        stopwatch = Stopwatch(decoder.session)
+        stopwatch = Stopwatch(decoder.session, result.warnings.append)
 
         def pieces() -> Iterator[str]:
             while not text.reason:
@@ -145,10 +151,58 @@ class TextGenerator:
                 with stopwatch.lap():
                     piece = text.advance(decoder.logits())
                 decoder.append(text.tokens[-1])
+                result.reason = text.reason
                 yield piece
 
         result._pieces, result._seconds = filter(None, pieces()), stopwatch.seconds
         return result
+
+    @job
+    def generate_many(
+        self,
+        input: Path | Iterable[Prompt],
+        *,
+        batch_size: int | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        max_new_tokens: int = NEW_TOKENS,
+        text_column: str | None = None,
+        encoding: str | None = None,
+        header: bool = True,
+        skip_bad_rows: bool = False,
+        keeps_all: bool = False,
+        **sampling: Any,
+    ) -> Iterator[Generation]:
+        """Continues many prompts, several at once, and yields in their order what `generate` would return for each.
+
+        All the prompts are checked, and the budget too, before it returns. It also takes the keywords of `stream`.
+
+        Args:
+            input: A file of prompts or chats, or the prompts themselves.
+            batch_size: The most texts that are written at once, by default 8. It changes no token.
+            keeps_all: The budget has room for all the results at once.
+        """
+        from holdall.jobs.many_texts import LEAD, in_order, tokenized
+
+        reading, model, self._current = Reading.among(locals()), self._open_model(), (own := object())
+        settings, wanted = model.sampling(Sampling(**sampling)), checked_count("max_new_tokens", max_new_tokens)
+        try:
+            prompts = tokenized(model, input, reading, chat or system is not None, system)
+        finally:
+            model.rest()
+        count, longest = prompts.lengths.total(), max(prompts.lengths) + wanted
+        size, longest = min(reading.batch_size or TEXTS_AT_ONCE, count), min(longest, model.longest or longest)
+        remedy, kept = "lower --batch-size or --max-new-tokens", count if keeps_all else min(LEAD * size, count)
+        batch, fit = model.batch(size, longest, remedy, [Use(kept * longest * RECORD_BYTES, "the answers", remedy)])
+        texts = (model.continuation(prompts[row].tokens, wanted, settings, longest) for row in range(count))
+
+        def results() -> Iterator[Generation]:
+            for text, written in in_order(batch, size, texts, lambda: self._require_current(own)):
+                result = Generation(written, text.tokens, text.prompt, text.reason)
+                result._pieces, result._fit, result._seconds = iter(()), fit, []
+                yield result
+
+        return results()
 
     def close(self) -> None:
         """Frees the generator's memory and its spill file."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from holdall.base.errors import HoldallError, InputError, StateError
+from holdall.base.units import MIB
 from holdall.base.uses import Use
 from holdall.generate.continuation import CANCELLED, Continuation
 from holdall.generate.sampling import Sampling
@@ -15,6 +16,7 @@ from holdall.jobs.language_model import RECORD_BYTES, LanguageModel
 from holdall.optim.base import checked_count
 
 USUAL_LENGTH = 2048
+TEMPLATE_BYTES = 20 * MIB
 
 
 class QueueFullError(HoldallError):
@@ -93,13 +95,14 @@ class TextQueue:
         remedy: str = "lower --max-length",
         uses: Sequence[Use] = (),
     ) -> None:
-        most = min(filter(None, (model.longest, model.decoder.longest_in_batch)), default=None)
+        most = model.longest
         self.model, self.length = model, min(USUAL_LENGTH, most or USUAL_LENGTH) if length is None else length
         if not 2 <= checked_count("length", self.length) <= (most or self.length):
-            raise InputError(f"this model's texts have from 2 to {most or 'any number of'} tokens, but got {length}")
+            raise InputError(f"--max-length must be at least 2{f' and at most {most}' * bool(most)}, but got {length}")
         self._capacity = checked_count("texts", texts) + waiting
         queued = Use(waiting * self.length * RECORD_BYTES // 2, f"{waiting:,} waiting texts", remedy)
-        self._batch, self.fit = model.batch(texts, self.length, remedy, [queued, *uses])
+        template = Use(TEMPLATE_BYTES * model.tokenizer.has_chat_template, "the chat template's process")
+        self._batch, self.fit = model.batch(texts, self.length, remedy, [queued, template, *uses])
         self.failure: BaseException | None = None
         self._waiting, self._writing = deque[Reply](), dict[Continuation, Reply]()
         self._changed, self._is_closed = threading.Condition(), False

@@ -135,6 +135,25 @@ class Spelling:
         return [*earlier, *_said(prompt, "user", self.columns.get("prompt", "prompt"))]
 
 
+class Questions(Spelling):
+    """The columns in which a table has what a model is to answer. Any answers that it has are passed over."""
+
+    def _parts(self, loss: str | None) -> Sequence[str]:
+        whole = [part for part in ("messages", "conversations") if self._found[part]]
+        return whole[:1] or (_OF_A_PROMPT if self._found["prompt"] else [])
+
+    def question(self, row: Mapping[str, Any]) -> str | Chat:
+        """A row's prompt if that is a text and all that it has, and else its chat without a last answer."""
+        messages = self._prompt(row) if "prompt" in self.columns else self.chats(row)[0].messages
+        while messages and messages[-1]["role"] == ASSISTANT:
+            messages.pop()
+        if not any(each["content"] for each in messages):
+            raise InputError("the row has nothing to answer; add a prompt, or remove the row")
+        chat = _chat(row, messages, [], False)
+        is_text = isinstance(_from_json(row.get("prompt")), str | int | float)
+        return str(messages[0]["content"]) if is_text and len(chat.messages) == 1 and not chat.variables else chat
+
+
 def _chat(row: Mapping[str, Any], before: list[dict[str, Any]], ending: list[dict[str, Any]], is_text: bool) -> Chat:
     """The chat in which the assistant's turns of `ending` are learnt, but for those with a weight of 0."""
     if system := row.get("system"):

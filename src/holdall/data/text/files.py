@@ -42,7 +42,7 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
     )
     notes = [*file.notes]
     try:
-        table = JsonLines(file) if rows else _table(request, file)
+        table = JsonLines(file) if rows else table_in(request, file)
         examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
         if request.is_training and not request.like and not request.keeps_head:
             inputs.prepare_record(request.scratch_dir, continued=examples.loss in CONTINUING)
@@ -68,7 +68,7 @@ def _expected_columns(request: Request) -> Sequence[str]:
     return columns if len(columns) <= 2 or (request.is_training and _may_continue(request)) else ()
 
 
-def _table(request: Request, file: TextFile) -> Table | None:
+def table_in(request: Request, file: TextFile) -> Table | None:
     """The file as a table, or None if it is plain text."""
     suffix = os.path.splitext(request.path)[1].lower()
     if suffix in JSON_LINES:

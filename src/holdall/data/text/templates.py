@@ -62,7 +62,10 @@ class ChatTemplates:
 
     def _start(self, name: str) -> None:
         command = [sys.executable, "-I", "-S", template_process.__file__, *sys.path]
-        self._processes[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        # In a group of its own it outlives a Ctrl-C that this process outlives. It ends with its input.
+        self._processes[name] = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0
+        )
         if problem := self._ask(name, self._texts[name]).get("error"):
             raise ModelError(f"the model's chat template cannot be read: {problem}")
 
