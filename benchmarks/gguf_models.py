@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 
 import gguf_files
 import numpy as np
-from gguf_workers import HOLDALL, LLAMA_CPP
+from gguf_workers import HOLDALL, LLAMA_CPP, TOGETHER
 from language_models import LORA, RANK, command_job, measure_chosen, peak
 from measuring import MIB, NO_BUDGET, Job, JobFailed, Line, Row, Trial, parser_with_shared_flags, positive
 
@@ -24,7 +24,7 @@ from holdall.data.text.tokenizer import Tokenizer
 
 KINDS = ("Q4_K_M", "Q4_0", "Q8_0")
 PROMPT_TOKENS, NEW_TOKENS, LIMITED_TOKENS = 256, 33, 5
-TEXT_TOKENS, LORA_TOKENS = 512, 256
+TEXT_TOKENS, LORA_TOKENS, TOGETHER_TOKENS = 512, 256, 64
 LOSS_TOKENS, LOSS_RATE, HELD_OUT_ROWS = 128, 5e-4, 16
 STEP_ROWS = {"qwen-0.5B": (128, "sgd", "--no-spill"), "qwen-3B": (256, "sgd", "--no-spill"), "llama-8B": (384, "adamw")}
 
@@ -79,6 +79,21 @@ class Cases:
 
         jobs = [self._generate(bench, engine, self.file(size, kind)) for engine in (HOLDALL, LLAMA_CPP)]
         return Trial([*jobs, job("the memory's bandwidth", "bandwidth", threads=bench.threads)], lines)
+
+    def together(self, size, kind, bench):
+        def lines(ours, alone, peer):
+            measure, each = f"a token of one of {TOGETHER} texts", ours.seconds * 1e3 / TOGETHER
+            return [
+                Line(measure, "ms", each, alone.seconds * 1e3, "one text", 0.5),
+                Line(measure, "ms", each, peer.seconds * 1e3 / TOGETHER, LLAMA_CPP),
+            ]
+
+        path = self.file(size, kind)
+        texts = self._rows(bench, path, TOGETHER, TOGETHER_TOKENS)
+        shared = {"path": str(path), "texts": str(texts), "count": NEW_TOKENS, "threads": bench.threads}
+        runs = (HOLDALL, TOGETHER), (HOLDALL, 1), (LLAMA_CPP, TOGETHER)
+        jobs = [job(f"{x} on {rows} of {path.name}", "together", engine=x, rows=rows, **shared) for x, rows in runs]
+        return Trial(jobs, lines)
 
     def perplexity(self, size, kind, bench):
         def lines(*both):
@@ -193,6 +208,7 @@ class Cases:
     def rows(self):
         files = [(size, kind) for size in self.options.sizes for kind in KINDS]
         trials = {f"speed-{size}-{kind}": partial(self.speed, size, kind) for size, kind in files}
+        trials |= {f"together-{x}-{kind}": partial(self.together, x, kind) for x, kind in files if "Q4" in kind}
         trials |= {"streamed": self.streamed}
         trials |= {f"perplexity-{size}-{kind}": partial(self.perplexity, size, kind) for size, kind in files}
         trials |= {f"lora-{name}": partial(self.lora_memory, name) for name in STEP_ROWS}

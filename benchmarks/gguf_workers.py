@@ -18,6 +18,7 @@ HOLDALL, LLAMA_CPP = "Holdall", "llama.cpp"
 FIRST_PROMPT, FIRST_TOKENS = "The sky is blue because the air", 7
 BANDWIDTH_BYTES, READ_BYTES = 1 << 30, 8 << 20
 LIMITED_SECONDS = 60
+TOGETHER = 8
 
 
 def _llama(path, threads, length, repacks=True, **settings):
@@ -49,6 +50,57 @@ def generate(engine, path, prompt, tokens, count, threads, settings):
         seconds.append(timed(partial(model.eval, given)))
         given = [int(np.ctypeslib.as_array(model._ctx.get_logits_ith(-1), (model.n_vocab(),)).argmax())]
     return {"start_seconds": start_seconds, "step_seconds": seconds}
+
+
+def _holdall_steps(path, prompts, count, threads):
+    from holdall.generate.sampling import Sampling
+    from holdall.jobs.language_model import LanguageModel
+    from holdall.jobs.settings import Resources
+
+    model, longest = LanguageModel(path, Resources(threads=threads)), len(prompts[0]) + count
+    batch, _ = model.batch(TOGETHER, longest, "")
+
+    def step():
+        for text, logits in batch.step():
+            text.advance(logits)
+
+    for prompt in prompts:
+        batch.join(text := model.continuation(prompt, count, Sampling(temperature=0), longest))
+        while not text.tokens:
+            step()
+    return step
+
+
+def _llama_steps(path, prompts, count, threads):
+    """`Llama` has one sequence, so the context and the batches are made here."""
+    from llama_cpp import llama_cpp
+
+    usual = llama_cpp.llama_context_default_params()
+    usual.n_seq_max = len(prompts)
+    llama_cpp.llama_context_default_params = lambda: usual
+    model, texts = _llama(path, threads, len(prompts) * (len(prompts[0]) + count)), [[*each] for each in prompts]
+
+    def run(numbers, length):
+        batch = model._batch.batch
+        places = [(number, at) for number in numbers for at in range(len(texts[number]))[-length:]]
+        for row, (number, at) in enumerate(places):
+            batch.token[row], batch.pos[row], batch.logits[row] = texts[number][at], at, at == len(texts[number]) - 1
+            batch.seq_id[row][0], batch.n_seq_id[row], batch.n_tokens = number, 1, row + 1
+        model._ctx.decode(model._batch)
+        for index, number in enumerate(numbers, 1):
+            logits = np.ctypeslib.as_array(model._ctx.get_logits_ith(index * length - 1), (model.n_vocab(),))
+            texts[number].append(int(logits.argmax()))
+
+    for number, prompt in enumerate(prompts):
+        run([number], len(prompt))
+    return partial(run, range(len(prompts)), 1)
+
+
+def together(engine, path, texts, rows, count, threads):
+    """Greedy steps that each give a token to the first `rows` texts of an array file, whose prompts have been read."""
+    steps = _holdall_steps if engine == HOLDALL else _llama_steps
+    step = steps(path, np.load(texts)[:rows].tolist(), count + 2 * TOGETHER, threads)
+    return {"step_seconds": [timed(step) for _ in range(count)]}
 
 
 def perplexity(engine, path, texts, threads):
@@ -166,4 +218,4 @@ def limited(arguments, path, limit_bytes):
 
 
 if __name__ == "__main__":
-    main([generate, perplexity, peft_loss, convert, bandwidth, reading, limited])
+    main([generate, together, perplexity, peft_loss, convert, bandwidth, reading, limited])
