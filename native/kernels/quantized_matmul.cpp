@@ -26,8 +26,10 @@ constexpr int kRows = 4, kVectors = 2, kColumns = kVectors * kGroupRows;  // The
 // So many groups are unpacked at a time. They and a task's rows stay in the second-level cache.
 constexpr int64_t kChunkGroups = 64;
 constexpr int64_t kMostTaskRows = 128, kTaskColumns = 128;
-// So few rows would not repay unpacking. Each passes over a task's part of the weight, which stays in the cache.
-constexpr int64_t kMostThinRows = 6, kThinTaskBytes = 1 << 16;
+// So few rows would not repay storing what is unpacked. They pass over a task's part of the weight, which stays in the
+// cache, in bands of 8, 4, 2 and 1.
+constexpr int kThinBands = 4;
+constexpr int64_t kMostThinRows = 8, kThinTaskBytes = 1 << 16;
 
 // Each byte holds two neighbours, so the activations are put in the order in which the codes come apart.
 struct OnnxNibbles {
@@ -155,35 +157,43 @@ void finish(const Call& call, Range rows, Range columns) {
   }
 }
 
-// One row by whole vectors of columns, straight from the weight's bytes.
-template <class Encoding>
-void multiply_row(const Call& call, int64_t row, Range columns) {
+// A few rows by whole vectors of columns, straight from the weight's bytes.
+template <class Encoding, int kHeight>
+void multiply_thin(const Call& call, int64_t top, Range columns) {
   constexpr int kGroupBytes = kGroupRows * Encoding::kBytes / Encoding::kGroups;
   const Operand &rounded = call.inputs[0], &weight = call.inputs[1];
+  const int64_t pitch = rounded.strides[0];
   for (int64_t column = columns.begin; column < columns.end(); column += kGroupRows) {
     Rows rows{rows_of(weight, column, 0).start, weight.strides[0]};
     // The hardware follows so many short runs badly, so the next rows are fetched, in the order in which they lie.
     Span ahead = reinterpret_cast<Span>(rows.start) + kGroupRows * rows.pitch;
-    const Rounded* terms = reinterpret_cast<const Rounded*>(rounded.data + row * rounded.strides[0]);
+    const std::byte* terms = rounded.data + top * pitch;
     int64_t block = 0;
-    Vec<float> total[1][1] = {{call.first ? Vec<float>{} : load(output_at(call, row, column))}};
+    Vec<float> totals[kHeight][1];
+    HOLDALL_UNROLL
+    for (int row = 0; row < kHeight; ++row) {
+      totals[row][0] = call.first ? Vec<float>{} : load(output_at(call, top + row, column));
+    }
     const auto add = [&](int group, const auto& codes, Vec<float> first, Vec<float> second)
         __attribute__((always_inline)) {
       if constexpr (std::is_same_v<Encoding, OnnxNibbles>) {
         Encoding::read_factors(call, column, kGroupRows, block, first, second);
       }
       // Left to itself, the compiler puts all of a block's requests first, and the core then waits for room for them.
-      settle(total[0][0]);
+      settle(totals[0][0]);
       asm volatile("" : "+r"(ahead));
       prefetch<kGroupBytes>(std::exchange(ahead, ahead + kGroupBytes));
+      const std::byte* own = terms + group * sizeof(Rounded);
       add_group<Encoding::kCoding>(
-          total, [&](int) -> const Rounded& { return terms[group]; }, [&](int, int word) { return codes(word); },
-          [&](int) { return first; }, [&](int) { return second; });
+          totals, [&](int row) -> const Rounded& { return *reinterpret_cast<const Rounded*>(own + row * pitch); },
+          [&](int, int word) { return codes(word); }, [&](int) { return first; }, [&](int) { return second; });
     };
-    for (const int64_t blocks = weight.shape[1]; block < blocks; ++block, terms += Encoding::kGroups) {
+    for (const int64_t blocks = weight.shape[1]; block < blocks; ++block) {
       Encoding::unpack(std::exchange(rows, rows.from(Encoding::kBytes)), add);
+      terms += Encoding::kGroups * sizeof(Rounded);
     }
-    store(output_at(call, row, column), total[0][0]);
+    HOLDALL_UNROLL
+    for (int row = 0; row < kHeight; ++row) store(output_at(call, top + row, column), totals[row][0]);
   }
 }
 
@@ -233,17 +243,18 @@ void multiply_narrow_tile(TileRoutine routine, Tile tile, int64_t rows, int64_t 
 // What the loops need of an encoding.
 struct Routines {
   int groups;
-  void (*row)(const Call&, int64_t, Range);
+  void (*thin[kThinBands])(const Call&, int64_t, Range);
   void (*unpack)(Rows, int64_t, Group*, int64_t);
   TileRoutine tiles[kRows];
 };
 
 template <class Encoding, int... kIndex>
 constexpr Routines routines_of(Encoding, std::integer_sequence<int, kIndex...>) {
-  return {Encoding::kGroups,
-          multiply_row<Encoding>,
-          unpack_blocks<Encoding>,
-          {multiply_tile<Encoding::kCoding, kIndex + 1>...}};
+  return {
+      Encoding::kGroups,
+      {multiply_thin<Encoding, 1>, multiply_thin<Encoding, 2>, multiply_thin<Encoding, 4>, multiply_thin<Encoding, 8>},
+      unpack_blocks<Encoding>,
+      {multiply_tile<Encoding::kCoding, kIndex + 1>...}};
 }
 
 // Passes all the rows over one tile's width of unpacked blocks, and fetches `ahead` on the way.
@@ -314,7 +325,9 @@ void quantized_matmul(const Call& call, Team& team) {
     const int64_t top = task / across * height, begin = task % across * width;
     const Range own{top, std::min(height, rows - top)}, strip{begin, std::min(width, columns - begin)};
     const int64_t thin = rows <= kMostThinRows ? strip.count / kGroupRows * kGroupRows : 0;
-    for (int64_t row = own.begin; thin > 0 && row < own.end(); ++row) routines.row(call, row, {begin, thin});
+    for (int64_t row = own.begin, power = kThinBands - 1; thin > 0 && power >= 0; --power) {
+      for (; row + (1 << power) <= own.end(); row += 1 << power) routines.thin[power](call, row, {begin, thin});
+    }
     if (thin < strip.count) {
       multiply_rows(call, routines, own, {begin + thin, strip.count - thin}, reinterpret_cast<Group*>(worker.scratch));
     }

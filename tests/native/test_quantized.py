@@ -56,7 +56,7 @@ def test_a_product_is_that_of_the_rounded_activations(isa, encoding):
     assert not product(encoding, a[:, :0], raw[:, :0]).any()
 
 
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 8, 9])
 def test_the_largest_codes_do_not_overflow(isa, encoding, rows):
     raw = np.repeat(np.array([0, 0x7F, 0x80, 0xFF] * 4, "u1")[:, None], random_blocks(encoding, 1, 256).size, 1)
     blocks = in_runs(raw, BLOCKS[encoding].nbytes)
@@ -72,7 +72,8 @@ def test_rows_columns_threads_and_cuts_change_no_bit(isa, encoding):
     addends = random_array((11, 53), "f4", 1), np.broadcast_to(random_array(53, "f4", 2), (11, 53))
     whole = product(encoding, a, raw, *addends, relu=True, workers=1, skew=0)
     assert_same_bits(whole, np.maximum(product(encoding, spaced(a), raw) + addends[0] + addends[1], 0))
-    for rows, columns in [(slice(4, 5), slice(3, None)), (slice(1, 4), slice(17, 22)), (slice(4, 11), slice(None))]:
+    thin = [(slice(4, 5), slice(3, None)), (slice(1, 4), slice(17, 22))]
+    for rows, columns in [*thin, *((slice(top, 11), slice(None)) for top in (4, 3, 2))]:
         parts, cut = [backwards(each[rows, columns]) for each in addends], raw.shape[1] // 3
         begun = product(encoding, a[rows, :512], raw[columns, :cut], *parts, relu=True, last=False, workers=3)
         ended = product(encoding, a[rows, 512:], raw[columns, cut:], *parts, relu=True, total=begun, first=False)
