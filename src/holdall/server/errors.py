@@ -49,8 +49,7 @@ def stopping() -> ApiError:
 def reported(error: Exception) -> ApiError:
     """What the client hears of an error. Of a fault, the log gets the kind and the place, and no words of a prompt."""
     if isinstance(error, ApiError):
-        # Its frames hold the parsed request, and are in a cycle with it that only a late collection would free.
-        error.__context__ = None
+        # Its frames hold the request, and are in a cycle with it that only a late collection would free.
         return error.with_traceback(None)
     places = traceback.extract_tb(error.__traceback__)
     place = f" at {places[-1].filename}:{places[-1].lineno}" if places else ""

@@ -73,12 +73,19 @@ class Exchange:
     async def computed(self, function: Callable[[], T]) -> T:
         """A function's result, from the working thread. It is not begun for a client that has left."""
 
-        def unless_left() -> T:
-            self._require_client()
-            return function()
+        def unless_left() -> T | ApiError | None:
+            if self._has_left:
+                return None
+            try:
+                return function()
+            except ApiError as error:  # Its frames hold the parsed body, which must go before the next is parsed.
+                error.__context__ = None
+                return error.with_traceback(None)
 
-        result: T = await self._work(unless_left)
+        result: T | ApiError = await self._work(unless_left)
         self._require_client()
+        if isinstance(result, ApiError):
+            raise result
         return result
 
     async def wait(self) -> None:
