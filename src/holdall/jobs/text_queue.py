@@ -16,7 +16,7 @@ from holdall.jobs.language_model import RECORD_BYTES, LanguageModel
 from holdall.optim.base import checked_count
 
 USUAL_LENGTH = 2048
-TEMPLATE_BYTES = 20 * MIB
+TEMPLATE_BYTES = 24 * MIB
 
 
 class QueueFullError(HoldallError):
