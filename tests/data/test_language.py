@@ -67,7 +67,8 @@ def test_chats_follow_the_template(continued, oracle):
     chats = [CHAT, CHAT[:1]]
     examples = continued(write_lines("a.jsonl", [{"messages": chat} for chat in chats]), train_on="all")
     assert labels_of(examples) == [oracle.apply_chat_template(chat, return_dict=False) for chat in chats]
-    rendered = Tokenizer(ha.load("language_model")).render_chat(CHAT, add_generation_prompt=True)
+    with Tokenizer(ha.load("language_model")).chat_templates() as templates:
+        rendered = templates.render(CHAT, add_generation_prompt=True)
     assert rendered == oracle.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     with pytest.raises(ha.InputError, match="line 2: 'messages' must be a list"):
         continued(write_lines("a.jsonl", [{"messages": CHAT}, {"messages": [{"content": "Hi"}]}]))

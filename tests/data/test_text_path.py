@@ -260,8 +260,8 @@ def test_chats_with_a_date_are_the_same_data_on_another_day(continued, monkeypat
 )
 def test_a_template_without_end_is_refused_at_a_limit(template, words):
     with_template(template)
-    with pytest.raises(ha.ModelError, match=words) as refusal:
-        Tokenizer(ha.load("model")).render_chat([{"role": "user", "content": "Hi"}])
+    with pytest.raises(ha.ModelError, match=words) as refusal, Tokenizer(ha.load("model")).chat_templates() as opened:
+        opened.render([{"role": "user", "content": "Hi"}])
     assert len(str(refusal.value)) < 200
 
 

@@ -142,7 +142,8 @@ def test_a_byte_level_tokenizer_gives_the_tokens_of_the_one_that_it_was_made_fro
     for text in TEXTS:
         assert tokenizer.encode(text) == [0, *original.encode(text).ids]
         assert tokenizer.decode(tokenizer.encode(text)[1:], special=True) == text
-    assert (tokenizer.end_ids, tokenizer.render_chat([{"role": "user", "content": "a"}])) == ((0, 1), "<s>a")
+    with tokenizer.chat_templates() as templates:
+        assert (tokenizer.end_ids, templates.render([{"role": "user", "content": "a"}])) == ((0, 1), "<s>a")
     for pre, message in (("", "does not say how its tokenizer splits"), ("jais-9", "to 'jais-9'")):
         model = ha.load(written(tmp_path / f"{pre}a.gguf", llama, change=lambda x, pre=pre: describe(x, pre)))
         with pytest.raises(ha.ModelError, match=message):

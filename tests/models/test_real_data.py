@@ -41,7 +41,8 @@ def test_tokens_are_those_of_transformers(name):
     assert [tokenizer.encode(text) for text in TEXTS] == [oracle.encode(text) for text in TEXTS]
     if oracle.chat_template:
         chat = [{"role": "user", "content": TEXTS[0]}]
-        assert tokenizer.render_chat(chat) == oracle.apply_chat_template(chat, tokenize=False)
+        with tokenizer.chat_templates() as templates:
+            assert templates.render(chat) == oracle.apply_chat_template(chat, tokenize=False)
 
 
 def test_running_text_gives_the_tokens_of_the_whole(tmp_path):

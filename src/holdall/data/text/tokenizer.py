@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -279,11 +279,6 @@ class Tokenizer:
         from holdall.data.text.templates import ChatTemplates
 
         return ChatTemplates(self._files, self._settings, self._special)
-
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """One chat as text. That holds its own special tokens, so encode it with `special=False`."""
-        with self.chat_templates() as templates:
-            return templates.render(messages, **variables)
 
 
 def _kept_places(owners: list[int | None], max_length: int, cuts_left: bool) -> list[int]:
