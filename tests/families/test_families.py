@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from small_families import DECODERS, ENCODERS, FAMILIES, assert_close, change_config, saved, tensors, tokens
+from small_families import (
+    DECODERS,
+    ENCODERS,
+    FAMILIES,
+    assert_close,
+    byte_tokenizer,
+    change_config,
+    saved,
+    tensors,
+    tokens,
+)
 
 import holdall as ha
 from holdall.generate.decoding import open_decoder
@@ -195,6 +205,24 @@ def test_a_new_head_is_that_of_transformers(tmp_path, family, head, pool):
         feed, is_real = padded_feed(model, reference)
         chosen = is_real if pool else ...
         assert_close(ha.compile(model)(feed)["logits"][chosen], reference(**tensors(feed)).logits[chosen])
+
+
+@pytest.mark.parametrize(("family", "side"), [("llama", "right"), ("gemma3_text", "left"), ("gpt2", "right")])
+@pytest.mark.parametrize("kind", ["texts", "arrays"])
+def test_a_language_model_learns_classes(tmp_path, family, side, kind):
+    saved(tmp_path / "base", family, vocab_size=257, pad_token_id=256 if kind == "arrays" else None)
+    tokenizer, texts, labels = byte_tokenizer(), ["good", "very bad indeed", "so good", "bad"], [1, 0, 1, 0]
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.padding_side = side
+    tokenizer.save_pretrained(tmp_path / "base")
+    arrays = {**tokenizer(texts, padding=True, return_tensors="np"), "labels": np.array(labels)}
+    data = arrays if kind == "arrays" else [{"text": x, "label": y} for x, y in zip(texts, labels, strict=True)]
+    output = tmp_path / "tuned"
+    done = ha.finetune(tmp_path / "base", data, classes=2, steps=2, lr=1e-3, eval=data, output=output, progress=False)
+    reference = transformers.AutoModelForSequenceClassification.from_pretrained(output)
+    expected = pytest.approx(reference(**tensors(arrays)).loss.item(), abs=1e-4)
+    assert done.evaluations[-1]["loss"] == expected
+    assert ha.evaluate(output, data, progress=False)["loss"] == expected
 
 
 def test_the_family_that_the_manual_adds_is_that_of_transformers(tmp_path, monkeypatch):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from holdall.api.model import Model, with_metadata
+from holdall.api.model import Model, feeding, with_metadata
 from holdall.formats.dispatch import family_of
 from holdall.formats.transformers.companions import CONFIG
+from holdall.models.names import MASK
 
 if TYPE_CHECKING:
     from holdall.formats.transformers.reader import TransformersModel
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 def family_model(model: Model) -> TransformersModel | None:
     """The family's own form of a model, if it has one."""
     return family_of(model.source)
+
+
+def with_mask(model: Model) -> Model:
+    """A family's model with the mask that its heads for labels take, and a language model lacks. Others stay."""
+    return feeding(model, [*model.inputs, MASK]) if family_model(model) else model
 
 
 def for_task(model: Model, task: str, key: int) -> Model:

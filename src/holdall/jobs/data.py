@@ -21,6 +21,7 @@ from holdall.data.request import Request
 from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
 from holdall.description.decoder import Decoder, without_cache
+from holdall.description.family import with_mask
 from holdall.description.signature import LABELS
 from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
@@ -151,7 +152,7 @@ class Dataset:
         if loss != "causal_lm":
             if LABELS not in arrays:
                 raise InputError(f"{self.name!r} has no array {LABELS!r}, which {loss} needs; add one for each example")
-            if MASK not in model.inputs:
+            if MASK not in (model if asked.get("keeps_head") else with_mask(model)).inputs:
                 arrays.pop(MASK, None)
         return ArrayExamples(arrays, loss)
 

@@ -146,6 +146,8 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
         examples = Corpus(request, inputs, _documents(table, texts))
     else:
         label = columns.label()
+        if not request.keeps_head:
+            inputs.add_mask(request)
         labels = Labels(request, label, table.file.error, are_cells=True)
         if request.skip_bad_rows and not request.loss:  # Only all the labels together show which are stray.
             deque(_labelled(table, texts, label, labels), maxlen=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from holdall.data.request import Request
 from holdall.data.text.tokenizer import Encoded, Tokenizer
 from holdall.data.text.tokenizer_process import for_reading
 from holdall.description import describe
+from holdall.description.family import with_mask
 from holdall.description.signature import LABELS, MASKS, takes_text, text_feed, token_input
 from holdall.description.tuning import tuning_of, with_tuning
 from holdall.formats.transformers import companions
@@ -73,6 +75,11 @@ class TokenInputs:
         sees_padding = self._pads_left if self.has_mask else not (asked or tuned)
         takes_any_text = not self.fixed_length and (batch == 1 or isinstance(batch, str))
         self.is_unpadded = sees_padding and takes_any_text and (request.keeps_head or not request.is_training)
+
+    def add_mask(self, request: Request) -> None:
+        """Makes a mask too, if the model takes one once it has a new head."""
+        self._model = with_mask(self._model)
+        self._settle(replace(request, model=self._model))
 
     def follow_chats(self) -> bool:
         """Lets examples be as long as the model can read, and says so, unless their length is given."""
