@@ -225,6 +225,17 @@ def test_a_language_model_learns_classes(tmp_path, family, side, kind):
     assert ha.evaluate(output, data, progress=False)["loss"] == expected
 
 
+@pytest.mark.parametrize(("family", "head"), [("bert", "ForTokenClassification"), ("llama", None)])
+def test_arrays_are_masked_and_need_no_token_types(tmp_path, family, head):
+    reference, mask = saved(tmp_path, family, head), (np.arange(9) >= np.array([[0], [4], [2]])).astype(np.int64)
+    feed, labels = {"input_ids": tokens(3, 9), "attention_mask": mask}, np.where(mask, tokens(3, 9, seed=1) % 2, -100)
+    logits = reference(**tensors(feed)).logits.flatten(0, 1)
+    loss = torch.nn.functional.cross_entropy(logits, torch.from_numpy(labels).flatten()).item()
+    data = feed | {"labels": labels}
+    assert ha.evaluate(tmp_path, data, progress=False)["loss"] == pytest.approx(loss, abs=1e-4)
+    assert ha.finetune(tmp_path, data, steps=1, progress=False).losses == pytest.approx([loss], abs=1e-4)
+
+
 def test_the_family_that_the_manual_adds_is_that_of_transformers(tmp_path, monkeypatch):
     own = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 6.0}
     monkeypatch.setitem(FAMILIES, "granite", FAMILIES["llama"] | own)

@@ -93,6 +93,15 @@ class ArraySource:
         """The array whose numbers are all that a file holds."""
         return cls(repr(file.path), _Stored(dtype, shape), (file, 0))
 
+    def zeros_like(self) -> ArraySource:
+        """An array of zeros with this one's type and shape."""
+        stored = _Stored(self.dtype, self.shape)
+
+        def stream() -> Iterator[bytes]:
+            return (bytes(min(_WINDOW_BYTES, left)) for left in range(stored.nbytes, 0, -_WINDOW_BYTES))
+
+        return ArraySource(self._where, stored, None, stream, self._scratch_dir)
+
     def read(self) -> Array:
         """The whole array."""
         raw, done = np.empty(self._stored.nbytes, np.uint8), 0

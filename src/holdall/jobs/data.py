@@ -21,8 +21,8 @@ from holdall.data.request import Request
 from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
 from holdall.description.decoder import Decoder, without_cache
-from holdall.description.family import with_mask
-from holdall.description.signature import LABELS
+from holdall.description.family import family_model, with_mask
+from holdall.description.signature import CONTINUING, LABELS
 from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
 from holdall.io.spool import Spool
@@ -30,7 +30,7 @@ from holdall.ir.encodings import moved_to, stored_form
 from holdall.ir.types import TensorType, show_types
 from holdall.ir.weights import FileWeight
 from holdall.jobs.settings import ModelName, Reading, Resources
-from holdall.models.names import MASK, SEGMENTS
+from holdall.models.names import MASK, SEGMENTS, TOKENS
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
 from holdall.runtime.state import Snapshot
@@ -120,6 +120,8 @@ class Dataset:
                     f"{self.name!r} holds one array, but the model takes {expected}; name each in a .npz file"
                 )
             return dict(zip(inputs, arrays.values(), strict=True))
+        if family_model(model) and SEGMENTS in inputs and SEGMENTS not in arrays and TOKENS in arrays:
+            arrays = {**arrays, SEGMENTS: arrays[TOKENS].zeros_like()}  # As in Transformers.
         if missing := [name for name in inputs if name not in arrays]:
             held = abridged([*map(repr, arrays)], 8)
             raise InputError(
@@ -152,7 +154,7 @@ class Dataset:
         if loss != "causal_lm":
             if LABELS not in arrays:
                 raise InputError(f"{self.name!r} has no array {LABELS!r}, which {loss} needs; add one for each example")
-            if MASK not in (model if asked.get("keeps_head") else with_mask(model)).inputs:
+            if MASK not in with_mask(model).inputs:
                 arrays.pop(MASK, None)
         return ArrayExamples(arrays, loss)
 
@@ -212,6 +214,11 @@ def as_fed(model: Model, names: Collection[str]) -> Model:
     """The model with the inputs of these names: any initializers among them, and a past only if they hold one."""
     model = feeding(model, names) if names else model
     return model if any(name in names for name in Decoder(model).cache) else without_cache(model)
+
+
+def masked_for(model: Model, examples: Examples) -> Model:
+    """The model with a mask if the examples have one, unless they are continued, where the loss deals with padding."""
+    return with_mask(model) if MASK in examples.types(1)[0] and examples.loss not in CONTINUING else model
 
 
 def batches_of(examples: Examples, model: Model, size: int | None, seed: int | None = None, ranks: int = 1) -> Batches:

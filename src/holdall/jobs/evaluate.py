@@ -16,7 +16,7 @@ from holdall.description import describe
 from holdall.description.decoder import without_cache
 from holdall.description.signature import LABELS
 from holdall.ir.types import INT64, TensorType
-from holdall.jobs.data import Data, Dataset, batches_of, open_model
+from holdall.jobs.data import Data, Dataset, batches_of, masked_for, open_model
 from holdall.jobs.memory import batch_inputs, fit_budget, shapes_of
 from holdall.jobs.ranges import require_in_range
 from holdall.jobs.sessions import Stopwatch, reserve_disk
@@ -75,6 +75,7 @@ def evaluate(
         )
     if examples.loss == "causal_lm":
         describe(opened).require_causal(resources.options, "causal_lm", "evaluate it on labels")
+    served = masked_for(served, examples)
     batches = batches_of(examples, served, reading.batch_size)
     objective = NamedObjective(served, str(examples.loss))
     require_in_range(served, batches, batches.per_epoch)

@@ -10,11 +10,11 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.description import Kind, describe
-from holdall.description.family import family_model, with_mask
+from holdall.description.family import family_model
 from holdall.description.padding import with_pad_token
-from holdall.description.signature import CONTINUING, LABELS
+from holdall.description.signature import LABELS
+from holdall.jobs.data import masked_for
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
-from holdall.models.names import MASK
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.optim.base import checked_setting
 from holdall.train.head import NO_POOL
@@ -105,8 +105,7 @@ class Recipe(Settings):
                 pool = None if is_tagger else NO_POOL
         model = examples.recorded_in(model)
         model = with_pad_token(model, examples.pad_token) if classes else model
-        if MASK in examples.types(1)[0] and examples.loss not in CONTINUING:
-            model = with_mask(model)  # Only now, since Transformers needs the padding token even with a mask.
+        model = masked_for(model, examples)  # Only now, since Transformers needs the padding token even with a mask.
         return self.training(
             model, str(examples.loss), resources, examples.is_grouped, classes=classes, pool=pool, **changed
         )
