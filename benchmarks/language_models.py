@@ -226,7 +226,7 @@ class Cases:
 
         np.save(data := bench.folder / "tokens.npy", np.random.default_rng(0).integers(1000, size=(8, 2048)))
         words, budget = ["train", self.small, "--data", data, "--steps", 1, *LORA], int(1.15 * predicted(one) * 1024)
-        return Trial([self._command(bench, "8x2048", f"{budget}KiB", *words)], lines)
+        return Trial([command_job(bench, "8x2048", f"{budget}KiB", *words)], lines)
 
     def rows(self):
         trials = {"lora": self.lora, "defaults": self.defaults, "full": self.full}
