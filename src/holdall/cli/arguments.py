@@ -137,7 +137,11 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--clip-norm", type=float, metavar="X", help="the most that the gradients' norm may be")
     add = parser.add_argument_group("what is trained").add_argument
     add("--classes", type=_count, metavar="N", help="a new head with N outputs (default: if the data's classes differ)")
-    add("--pool", choices=POOLS, help="a new head reads the tokens' mean, or the first one (default: mean)")
+    add(
+        "--pool",
+        choices=POOLS,
+        help="a new head reads the tokens' mean, or the first one (default: the family's own, or mean)",
+    )
     patterns: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
     add("--freeze", **patterns, help="leave these weights as they are, such as embeddings or 'layer.[0-3]'")
     add("--train-only", **patterns, help="leave all others as they are, but for a new head")
@@ -320,14 +324,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("serve", "answer OpenAI's clients over HTTP, with a language model or an encoder", _add_serve_flags),
     ):
         added = command(name, summary)
-        added.add_argument("model", metavar="MODEL", help="an ONNX or .hold file, its folder, or a hub name")
+        added.add_argument("model", metavar="MODEL", help="a hub name, a folder, or an ONNX, GGUF or .hold file")
         _add_adapter_flag(added.add_argument)
         add_flags(added)
         _add_memory_flags(added)
 
     convert = command("convert", "write a model in another format, with any adapter merged")
     add = convert.add_argument
-    add("model", metavar="IN", help="an ONNX or .hold file, or the folder or hub name of a Transformers model")
+    add("model", metavar="IN", help="an ONNX, GGUF or .hold file, or the folder or hub name of a Transformers model")
     add("output", metavar="OUT", help="a .hold, .onnx or .gguf file, .safetensors for the weights alone, or a folder")
     _add_quantize_flag(add)
     add("--task", metavar="T", help="such as text-classification (default: the one that the model was made for)")

@@ -65,6 +65,10 @@ def find_checkpoint(name: str, task: str | None) -> PretrainedFiles | None:
     patterns = CHECKPOINT_FILES if os.path.isfile(Path(folder, CONFIG)) else ()
     files = [path for each in patterns for path in Path(folder).glob(each) if path.suffix == ".safetensors"]
     if not files:
+        if task and Path(folder, ADAPTER_CONFIG).is_file():
+            raise InputError(
+                f"{name!r} is an adapter; to choose a task, name its base model, and give it with --adapter"
+            )
         if task or (patterns and not on_hub and not _has_model_file(folder)):
             raise InputError(
                 f"{name!r} has no {CONFIG} with a model.safetensors beside it; write those with `save_pretrained` "
