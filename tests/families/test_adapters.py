@@ -231,3 +231,15 @@ def test_an_adapter_that_cannot_be_used_is_refused_in_one_line(made, tmp_path, d
     damage(shutil.copytree(made / "adapter", tmp_path / "adapter"))
     with pytest.raises(ha.ModelError, match=message):
         ha.load(tmp_path / "adapter")
+
+
+def test_an_adapter_notices_that_its_base_was_replaced(tmp_path):
+    saved(tmp_path / "base", "llama")
+    trained(ha.load(tmp_path / "base"), lora=2).save(tmp_path / "adapter")
+    assert ha.load(tmp_path / "adapter").adapter
+    weights = load_file(path := tmp_path / "base/model.safetensors")
+    save_file({name: each + 1 for name, each in weights.items()}, tmp_path / "other", {"format": "pt"})
+    (tmp_path / "other").replace(path)
+    with pytest.raises(ha.ModelError, match="has changed since the adapter"):
+        ha.load(tmp_path / "adapter")
+    assert ha.load(tmp_path / "base", adapter=tmp_path / "adapter").adapter

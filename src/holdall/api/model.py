@@ -348,7 +348,9 @@ def load(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None
     from holdall.formats.peft.reader import PeftAdapter
 
     opened = PeftAdapter(os.path.dirname(location.path) or os.curdir)
-    model = with_adapter(load_located(*locate_base(opened)), opened)
+    base = load_located(*locate_base(opened))
+    opened.require_own_base(base.source)
+    model = with_adapter(base, opened)
     return replace(model, source=replace(model.source, revision=location.revision))
 
 

@@ -15,6 +15,7 @@ from holdall.formats.layouts import Relayout, transposed
 from holdall.formats.merging import Adapted, Adapter
 from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.peft import ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
+from holdall.formats.peft.base_check import BASE_KEY, base_checksum
 from holdall.formats.peft.config import AdapterConfig
 from holdall.formats.source import Source
 from holdall.formats.transformers import companions
@@ -79,6 +80,16 @@ class PeftAdapter:
         base = self.config["base_model_name_or_path"]
         way_out = f"it was made for {base[:200]!r}" if base else "name the model that it was made for"
         raise ModelError(f"the adapter {self.folder!r} does not fit this model: {problem}; {way_out}")
+
+    def require_own_base(self, source: Source) -> None:
+        """Refuses a model that has replaced the one that the adapter was made on, under the same name."""
+        own, recorded = family_of(source), self._notes.get(BASE_KEY)
+        if recorded and not (own and base_checksum(own.files) == recorded):
+            base = self.config["base_model_name_or_path"]
+            raise ModelError(
+                f"{base[:200]!r} has changed since the adapter {self.folder!r} was made on it; "
+                f"name the model that you mean, and add --adapter {self.folder}"
+            )
 
     def added_to(self, source: Source, store: Weights, files: Metadata) -> tuple[Source, Weights, Metadata, Adapter]:
         """A model's parts with this adapter. A family's model gets the head, and the tables, that it was made for."""

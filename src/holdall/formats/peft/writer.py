@@ -11,6 +11,7 @@ from holdall.formats.layouts import transposed
 from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.metadata import Metadata
 from holdall.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
+from holdall.formats.peft.base_check import BASE_KEY, base_checksum
 from holdall.formats.source import Origin
 from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES
 from holdall.formats.transformers.writer import companion_files, json_file, weight_files
@@ -70,6 +71,8 @@ def adapter_writer(
     }
     settings = metadata.settings(CONFIG)
     notes = {SETTINGS_KEY: json.dumps({key: settings[key] for key in TUNED_SETTINGS if key in settings})}
+    if base.revision is None:  # A commit of the hub never changes.
+        notes[BASE_KEY] = base_checksum(model.files)
     files = companion_files(metadata, [name for name in metadata if name in TOKENIZER_NAMES])
     files[ADAPTER_CONFIG] = json_file(config)
     named = {PREFIX + name: each for name, each in tensors.items()}
