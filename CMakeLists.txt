@@ -51,8 +51,9 @@ set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprfchw -mpre
 set(avx512_vnni_flags ${avx512_flags} -mavx512vnni)
 set(neon_dot_flags -march=armv8.2-a+dotprod)
 
-file(GLOB core_sources CONFIGURE_DEPENDS native/*.cpp native/eager/*.cpp native/runtime/*.cpp native/plan/*.cpp
-  native/quantize/*.cpp)
+file(GLOB runtime_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/plan/verify.cpp)
+file(GLOB module_sources CONFIGURE_DEPENDS native/python/*.cpp native/python/eager/*.cpp native/plan/pack*.cpp
+  native/plan/room.cpp native/quantize/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cpp)
 
 # Dot products of bytes serve only these. The other kernels are those of the instruction set before.
@@ -66,11 +67,16 @@ set_source_files_properties(native/kernels/map_routines.cpp PROPERTIES
 # It unrolls by hand what matters, and takes several times as long to compile at -O3.
 set_source_files_properties(native/kernels/conv_depthwise.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>")
 
-nanobind_add_module(_native NOMINSIZE ${core_sources})
-target_include_directories(_native PRIVATE native)
-target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/include)
-target_compile_options(_native PRIVATE ${common_flags})
-target_link_libraries(_native PRIVATE Threads::Threads)
+add_library(runtime OBJECT ${runtime_sources})
+target_include_directories(runtime PRIVATE native)
+target_compile_options(runtime PRIVATE ${common_flags})
+
+# What runs a plan, with no Python in it. It is compiled once, for all that link it.
+add_library(core INTERFACE)
+target_include_directories(core INTERFACE native)
+target_compile_options(core INTERFACE ${common_flags})
+target_link_libraries(core INTERFACE Threads::Threads $<TARGET_OBJECTS:runtime>)
+add_dependencies(core runtime)
 
 # The linker keeps the first copy of a shared inline function, so the oldest instruction set goes first.
 foreach(isa IN LISTS isas)
@@ -86,8 +92,11 @@ foreach(isa IN LISTS isas)
     target_precompile_headers(kernels_${isa} PRIVATE native/kernels/loops.h)
   endif()
   # The precompiled header is listed among the objects, but cannot be linked.
-  target_link_libraries(_native PRIVATE "$<FILTER:$<TARGET_OBJECTS:kernels_${isa}>,EXCLUDE,[.][gp]ch$>")
-  add_dependencies(_native kernels_${isa})
+  target_link_libraries(core INTERFACE "$<FILTER:$<TARGET_OBJECTS:kernels_${isa}>,EXCLUDE,[.][gp]ch$>")
+  add_dependencies(core kernels_${isa})
 endforeach()
 
+nanobind_add_module(_native NOMINSIZE ${module_sources})
+target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/include)
+target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION holdall)

@@ -1,4 +1,4 @@
-"""The compiled extension. Each group of names comes from one `native/bind_*.cpp`."""
+"""The compiled extension. Each group of names comes from one `native/python/bind_*.cpp`."""
 
 import enum
 from collections.abc import Callable, Sequence

@@ -214,7 +214,7 @@ class Tensor(Operators):
 
     def __init__(self, source: _native.Buffer | Array | Value, form: Form | None = None) -> None:
         """A buffer comes with its form. An array, which nobody may change, is borrowed whenever an op reads it."""
-        self.source: Any = source  # `TensorFields` in native/eager sets the same fields.
+        self.source: Any = source  # `TensorFields` in native/python/eager sets the same fields.
         self.form = form
         self.type = form.type if form else _type_of(source)
         self.mark: Any = ()  # The tapes that track it,

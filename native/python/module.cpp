@@ -1,4 +1,4 @@
-#include "bindings.h"
+#include "python/bindings.h"
 
 NB_MODULE(_native, module) {
   holdall::bind_kernels(module);

@@ -7,9 +7,9 @@
 
 #include <stdexcept>
 
-#include "bindings.h"
 #include "kernels/kernels.h"
 #include "kernels/map_ops.h"
+#include "python/bindings.h"
 #include "runtime/isa.h"
 #include "runtime/team.h"
 

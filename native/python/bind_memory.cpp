@@ -10,7 +10,7 @@
 #include <malloc.h>
 #endif
 
-#include "bindings.h"
+#include "python/bindings.h"
 #include "runtime/pager.h"
 #include "runtime/pages.h"
 

@@ -4,8 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
 #include "plan/verify.h"
+#include "python/bindings.h"
 #include "runtime/execute.h"
 #include "runtime/isa.h"
 

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "bindings.h"
 #include "plan/pack.h"
 #include "plan/room.h"
+#include "python/bindings.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -1,4 +1,4 @@
-#include "eager/dispatch.h"
+#include "python/eager/dispatch.h"
 
 #include <nanobind/stl/vector.h>
 #include <structmember.h>

@@ -3,7 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "bindings.h"
+#include "python/bindings.h"
 #include "quantize/quantize.h"
 #include "runtime/team.h"
 

@@ -10,9 +10,9 @@
 #include <optional>
 #include <stdexcept>
 
-#include "bindings.h"
-#include "eager/buffer.h"
-#include "eager/dispatch.h"
+#include "python/bindings.h"
+#include "python/eager/buffer.h"
+#include "python/eager/dispatch.h"
 #include "runtime/isa.h"
 #include "runtime/team.h"
 

@@ -1,4 +1,4 @@
-#include "eager/buffer.h"
+#include "python/eager/buffer.h"
 
 #include <algorithm>
 #include <cstdlib>

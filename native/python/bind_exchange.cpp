@@ -1,7 +1,7 @@
 // Hands each piece of an all-reduce to Python, which talks to MPI, so that the module does not link against it.
 #include <stdexcept>
 
-#include "bindings.h"
+#include "python/bindings.h"
 #include "runtime/exchange.h"
 
 namespace nb = nanobind;
