@@ -51,6 +51,8 @@ class ArrayExamples(Examples):
 
 def implied_loss(model: Model, arrays: Mapping[str, ArraySource]) -> str:
     graph, labels = model.graph, arrays.get(LABELS)
+    if labels is not None and describe(model).is_multi_label and (labels.dtype.kind == "f" or labels.shape[1:] > (1,)):
+        return "bce"
     if labels is not None and labels.dtype.kind == "f":
         return "mse"
     if describe(model).is_language_model and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):

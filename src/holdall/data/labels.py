@@ -20,6 +20,7 @@ MOST_CLASSES = 50_000
 MOST_LABEL_CHARACTERS = 200
 _SHOWN_CLASSES = 10
 _STRAY_SHARE = 0.1
+_OF_NUMBERS = {"mse": "numbers", "bce": "probabilities"}  # The losses for one output, and what their labels are.
 _AS_CLASSES = "--loss cross_entropy"
 _MOSTLY_NUMBERS = f"most labels are numbers (if they are classes, give {_AS_CLASSES})"
 _FEW_CLASSES, _FEW_NUMBERS = 10, 4  # So few different labels are classes, however few examples each has.
@@ -71,10 +72,11 @@ class Labels:
     ) -> None:
         self._request, self._name, self._error, self._are_cells = request, name, error, are_cells
         self._model = describe(request.model)
-        self._needs_numbers = "mse needs numbers" if request.loss == "mse" else None
-        like = request.like if request.loss != "mse" else None
+        are_numbers = request.loss in _OF_NUMBERS
+        self._needs_numbers = f"{request.loss} needs numbers" if are_numbers else None
+        like = None if are_numbers else request.like
         self._trained = (like.class_names if like else None) or ()  # Those that data to evaluate on must keep to.
-        if request.keeps_head and request.loss != "mse" and (scores := self._model.example_outputs) != 1:
+        if request.keeps_head and not are_numbers and (scores := self._model.example_outputs) != 1:
             if not scores:
                 raise InputError(f"the model gives no classes to compare {name!r} with; train it on such labels first")
             self._trained = self._model.class_names or tuple(map(str, range(scores)))
@@ -107,6 +109,8 @@ class Labels:
             return f"the label in {self._name!r} is {len(label):,} characters long; {way_out}"
         if self._needs_numbers and _number(label) is None:
             return f"the label is {label!r}, but {self._needs_numbers}; {way_out}"
+        if request.loss == "bce" and not 0 <= (_number(label) or 0) <= 1:
+            return f"the label is {label}, but bce needs numbers from 0 to 1; {way_out}"
         if self._trained and _key(label) not in self._known:
             which = "model's classes" if request.keeps_head else "classes being trained"
             return f"{label!r} is none of the {which} ({_listed(self._trained)}); {way_out}"
@@ -148,14 +152,14 @@ class Labels:
         model, scores = self._model, self._model.example_outputs
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
-        if request.keeps_head and (self.loss == "mse") != (scores == 1):
+        if request.keeps_head and (self.loss in _OF_NUMBERS) != (scores == 1):
             outputs = "one number" if scores == 1 else "no single number"
             raise InputError(
                 f"the model gives {outputs} for an example, which does not suit the labels in {self._name!r}"
             )
         if self.loss == "causal_lm":
             raise InputError(f"causal_lm continues text, and cannot learn the labels of {request.path!r}")
-        if self.loss == "mse":
+        if self.loss in _OF_NUMBERS:
             self.names, self.are_new = (self._name,), scores != 1
         elif self._has_overflowed:
             raise InputError(f"{self._name!r} has over {MOST_CLASSES:,} different labels; for measures give --loss mse")
@@ -221,8 +225,8 @@ class Labels:
         self._numbers = {label: numbering[_key(label)] for label in self._counts}
 
     def notes(self) -> Iterator[str]:
-        if self.loss == "mse":
-            yield "the labels are numbers to predict; for classes, give --loss cross_entropy"
+        if self.loss in _OF_NUMBERS:
+            yield f"the labels are {_OF_NUMBERS[self.loss]} to predict; for classes, give {_AS_CLASSES}"
             return
         counts: Counter[int] = Counter()
         for label, count in self._counts.items():
@@ -243,10 +247,10 @@ class Labels:
             yield f"warning: only one example has {_listed([repr(self.names[x]) for x in lone])}; is that a slip?"
 
     def type(self, size: int) -> TensorType:
-        return TensorType(FLOAT32, (size, 1)) if self.loss == "mse" else TensorType(INT64, (size,))
+        return TensorType(FLOAT32, (size, 1)) if self.loss in _OF_NUMBERS else TensorType(INT64, (size,))
 
     def encode(self, labels: Sequence[str]) -> Array:
-        if self.loss == "mse":
+        if self.loss in _OF_NUMBERS:
             return np.array([[_number(label)] for label in labels], FLOAT32)
         return np.array([self._numbers[label] for label in labels], INT64)
 

@@ -8,12 +8,13 @@ from holdall.description.lookups import index_limits
 from holdall.description.signature import LABELS
 from holdall.models.names import MASK
 from holdall.ops.functional import IGNORED_LABEL
+from holdall.train.losses import ELEMENTWISE
 
 
 def _allowed(model: Model, loss: str | None) -> dict[str, range]:
     """The numbers that each array may hold, as far as the graph shows them. The kernels check the rest."""
     allowed = {name: range(-rows, rows) for name, rows in index_limits(model.graph).items()}
-    if loss != "mse" and (classes := describe(model).class_count) is not None:
+    if loss not in ELEMENTWISE and (classes := describe(model).class_count) is not None:
         allowed[LABELS] = range(classes)
     return allowed
 
@@ -46,7 +47,7 @@ def _require_a_label(batches: Batches) -> None:
     has_labels = LABELS in examples.types(1)[0]
     name, ignored = (LABELS, IGNORED_LABEL) if has_labels else (MASK, 0)
     for step in range(batches.per_epoch):
-        if examples.loss == "mse" or (found := examples.unchecked(name, batches.all_rows(step))) is None:
+        if examples.loss in ELEMENTWISE or (found := examples.unchecked(name, batches.all_rows(step))) is None:
             return
         if ((found[1][..., 1:] if is_continued else found[1]) != ignored).any():
             return

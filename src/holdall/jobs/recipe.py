@@ -18,7 +18,7 @@ from holdall.jobs.settings import Resources, Settings, checked_seed, require_cho
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.optim.base import checked_setting
 from holdall.train.head import NO_POOL
-from holdall.train.losses import DPO_BETA, JOB_LOSSES, Loss
+from holdall.train.losses import DPO_BETA, ELEMENTWISE, JOB_LOSSES, Loss
 from holdall.train.names import Patterns
 from holdall.train.rounding import DTYPES
 from holdall.train.trainer import FINE_TUNING_RATE, Trainer
@@ -97,7 +97,7 @@ class Recipe(Settings):
             classes = names
         pool, labels = self.pool, examples.types(1)[0].get(LABELS)
         if classes and not pool and labels is not None:
-            is_per_example = len(labels.shape) <= 1 + (examples.loss == "mse")
+            is_per_example = len(labels.shape) <= 1 + (examples.loss in ELEMENTWISE)
             is_tagger = describe(model).kind == Kind.TAGS
             if is_per_example:
                 pool = None if family_model(model) and not is_tagger else "mean"

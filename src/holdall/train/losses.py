@@ -41,22 +41,36 @@ def next_token_loss(logits: Tensor, labels: Tensor, reduction: str = "mean") -> 
     return ops.cross_entropy(logits, next_labels(labels), reduction=reduction)
 
 
-def _squared_error(prediction: Tensor, labels: Tensor) -> Tensor:
+def _require_alike(loss: str, prediction: Tensor, labels: Tensor) -> None:
     if not same_shape(prediction.shape, labels.shape):  # Broadcasting would compare each example with every other.
-        raise InputError(f"mse: an output of {prediction.type} needs labels of that shape, but got {labels.type}")
+        raise InputError(f"{loss}: an output of {prediction.type} needs labels of that shape, but got {labels.type}")
+
+
+def _squared_error(prediction: Tensor, labels: Tensor) -> Tensor:
+    _require_alike("mse", prediction, labels)
     return ops.mse_loss(prediction, labels)
+
+
+def _binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The mean cross-entropy of each logit's sigmoid and a label from 0 to 1. No exponential can overflow."""
+    _require_alike("bce", logits, labels)
+    is_positive = logits > 0  # One choice for both terms, so that the gradient is right at 0 too.
+    linear = logits * ops.where(is_positive, 1 - labels, -labels)
+    return ops.mean(linear + ops.log(1 + ops.exp(ops.where(is_positive, -logits, logits))))
 
 
 NAMED_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": ops.cross_entropy,
     "causal_lm": next_token_loss,
     "mse": _squared_error,
+    "bce": _binary_cross_entropy,
 }
+ELEMENTWISE = ("mse", "bce")  # The losses whose labels are floats, one for each number of the prediction.
 JOB_LOSSES = (*NAMED_LOSSES, "dpo")
 
 
 def labels_shape(loss: str, class_axis: int, prediction: tuple[T, ...]) -> tuple[T, ...]:
-    if loss == "mse":
+    if loss in ELEMENTWISE:
         return prediction
     return prediction[:1] + prediction[2:] if class_axis == 1 else prediction[:-1]
 
@@ -64,7 +78,7 @@ def labels_shape(loss: str, class_axis: int, prediction: tuple[T, ...]) -> tuple
 def labels_type(loss: str, graph: Graph, class_axis: int) -> ValueType:
     name = prediction_name(graph)
     prediction = graph.outputs[name].type
-    if loss == "mse":
+    if loss in ELEMENTWISE:
         return prediction
     if prediction.rank < (3 if loss == "causal_lm" else 1):
         axes = "batch, positions, classes" if loss == "causal_lm" else "..., classes"

@@ -19,6 +19,7 @@ from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import Shapes
 from holdall.train.losses import (
+    ELEMENTWISE,
     NAMED_LOSSES,
     Loss,
     LossFunction,
@@ -41,7 +42,7 @@ class NamedObjective:
         self._model, self.name = model, name
         described = describe(model)
         self._class_axis = described.class_axis if name == "cross_entropy" else -1
-        self._has_probabilities = name != "mse" and described.activation == "softmax"
+        self._has_probabilities = name != "mse" and described.activation == ("sigmoid" if name == "bce" else "softmax")
         self._labels = labels_type(name, model.graph, self._class_axis)
         self._prediction = prediction_name(model.graph)
         self._tokens = tokens_name(model.graph) if name == "causal_lm" else None
@@ -50,7 +51,9 @@ class NamedObjective:
         """The prediction, with any classes last, and as logits: the loss would take a softmax of a softmax."""
         prediction = outputs[self._prediction]
         if self._has_probabilities:
-            prediction = ops.log(ops.maximum(prediction, float(np.finfo(FLOAT32).tiny)))
+            prediction = (
+                _logarithm(prediction) - _logarithm(1 - prediction) if self.name == "bce" else _logarithm(prediction)
+            )
         return ops.moveaxis(prediction, 1, -1) if self._class_axis == 1 else prediction
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Tensor:
@@ -73,6 +76,8 @@ class NamedObjective:
         labels = batch.get(LABELS)
         if labels is None:
             labels = labels_from_tokens(batch[str(self._tokens)], batch.get(MASK))
+        if self.name == "bce" and (strays := labels[(labels < 0) | (labels > 1)]).size:
+            raise InputError(f"bce needs labels from 0 to 1, but got {strays[0]:g}; correct the data, or use mse")
         feed = {name: batch[name] for name in self._model.inputs} | {LABELS: labels.reshape(self._fitted(labels.shape))}
         feed = padded_on_the_right(feed, batch[MASK]) if self._tokens and MASK in batch else feed
         return feed | ({LOSS_WEIGHT: batch.get(LOSS_WEIGHT, np.ones(1, FLOAT32))} if self._is_weighted else {})
@@ -92,7 +97,7 @@ class NamedObjective:
     def terms(self, feed: Mapping[str, Array]) -> int:
         """How many numbers the loss of a completed batch is the mean of."""
         labels = feed[LABELS][..., 1:] if self._tokens else feed[LABELS]
-        return labels.size if self.name == "mse" else int(np.count_nonzero(labels != IGNORED_LABEL))
+        return labels.size if self.name in ELEMENTWISE else int(np.count_nonzero(labels != IGNORED_LABEL))
 
     def _require_names(self, given: Collection[str], needs_labels: bool) -> None:
         needed = [*self._model.inputs, *([LABELS] if needs_labels else [])]
@@ -109,7 +114,7 @@ class NamedObjective:
         if len(shape) != self._labels.rank:
             way = (
                 "give class numbers as integers, for cross_entropy"
-                if self.name == "mse"
+                if self.name in ELEMENTWISE
                 else "ask for a new head (--classes N, or classes=)"
             )
             raise InputError(
@@ -166,6 +171,10 @@ class CustomObjective:
 
 
 Objective: TypeAlias = NamedObjective | CustomObjective
+
+
+def _logarithm(probabilities: Tensor) -> Tensor:
+    return ops.log(ops.maximum(probabilities, float(np.finfo(FLOAT32).tiny)))
 
 
 def _listed(names: Collection[str]) -> str:

@@ -28,7 +28,11 @@ from holdall.train.lora import Adapters, Lora, matrix_shape, with_new_adapter
 from holdall.train.names import Patterns, known_names, matching
 
 MOST_OUTPUTS = 1_000_000
-_PROBLEM_TYPES = {"cross_entropy": "single_label_classification", "mse": "regression"}  # In Transformers' words.
+_PROBLEM_TYPES = {  # In Transformers' words.
+    "cross_entropy": "single_label_classification",
+    "mse": "regression",
+    "bce": "multi_label_classification",
+}
 FRESH_KEYS = 1 << 40  # How far the keys of new weights lie from those of dropout.
 
 
@@ -115,7 +119,8 @@ class Task:
         if loss in CONTINUING:
             return with_tuning(model, tuning_of(model)._replace(is_causal=True))
         config = model.metadata.settings(CONFIG)
-        if loss not in _PROBLEM_TYPES or config.get("problem_type") in (None, _PROBLEM_TYPES[loss]):
+        is_implied = loss != "bce" and config.get("problem_type") is None  # By the number of outputs.
+        if loss not in _PROBLEM_TYPES or is_implied or config.get("problem_type") == _PROBLEM_TYPES[loss]:
             return model
         config["problem_type"] = _PROBLEM_TYPES[loss]
         return with_metadata(model, {CONFIG: json.dumps(config)})

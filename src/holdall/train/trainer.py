@@ -33,7 +33,7 @@ class Trainer:
     """Trains a copy of a model's weights. The model itself never changes.
 
     Args:
-        loss: "cross_entropy", "causal_lm", "mse", or a function of (outputs, batch) written in ops.
+        loss: "cross_entropy", "causal_lm", "mse", "bce", or a function of (outputs, batch) written in ops.
         optimizer: By default, AdamW at 5e-5. Its `lr` may be changed between steps.
         classes: Their number or their names. The model gets a new head for them.
         pool: What that head reads of a vector for each position: their "mean", "cls" for the first, or "none" for each.
