@@ -140,6 +140,10 @@ def test_the_measures_are_those_of_scikit_learn_and_scipy(command):
         "accuracy": metrics.accuracy_score(true, predicted),
         "macro_f1": pytest.approx(metrics.f1_score(true, predicted, average="macro")),
         "confusion": metrics.confusion_matrix(true, predicted).tolist(),
+        "by_class": {
+            str(number): pytest.approx(dict(zip(("precision", "recall", "f1", "support"), row, strict=True)))
+            for number, row in enumerate(np.transpose(metrics.precision_recall_fscore_support(true, predicted)))
+        },
     }
     rated = [{"text": text, "score": score} for text, score in zip(TEXTS * 2, [0.5, 1, 1, 2.5, 0] * 2, strict=True)]
     tuned = ha.finetune("sentiment", rated, steps=2).model

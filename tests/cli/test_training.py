@@ -54,7 +54,7 @@ def test_a_new_head_learns_new_classes_and_each_epoch_is_judged_and_logged(comma
     steps = [entry for entry in logged() if "loss" in entry]
     assert [entry["loss"] for entry in steps] == outcome.figures["losses"]
     assert [entry["lr"] for entry in steps] == pytest.approx(np.interp(range(48), [0, 5, 48], [0, 0.1, 0]))
-    assert logged()[-1] == {"step": 48, "epoch": 3, "eval_loss": last["loss"], "eval_accuracy": last["accuracy"]}
+    assert logged()[-1] == {"step": 48, "epoch": 3, **{f"eval_{x}": last[x] for x in ("loss", "accuracy", "macro_f1")}}
 
 
 @pytest.mark.parametrize("names", [("neg", "pos"), ()])

@@ -15,7 +15,7 @@ _MOST_SHOWN_CLASSES, _MOST_NAME_CHARACTERS = 12, 16
 
 def main(arguments: Namespace) -> Result:
     measures = evaluate(**keywords(arguments))
-    numbers = {name: each for name, each in measures.items() if not isinstance(each, list)}
+    numbers = {name: each for name, each in measures.items() if isinstance(each, int | float)}
     lines = [f"{name:<15}{each:{',' if isinstance(each, int) else '.4f'}}" for name, each in numbers.items()]
     if 0 < len(matrix := measures.get("confusion", ())) <= _MOST_SHOWN_CLASSES:
         lines += ["", *_confusion_lines(matrix, measures.get("classes", range(len(matrix))))]

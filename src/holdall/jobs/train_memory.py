@@ -59,6 +59,7 @@ def _fit(resources: Resources, training: Training, loop: TrainingLoop, other_byt
         types += [each for each in held_out.types(1) if not any(_covers(known, each) for known in types)]
         reading_bytes = max(reading_bytes, held_out.reading_bytes)
         other_bytes += EVALUATION_NODE_BYTES * len(training.model.graph.nodes)
+        other_bytes += training.objective.judge().nbytes(held_out.used)
         record_bytes += EVALUATION_RECORD_BYTES * (loop.steps // batches.per_epoch + 2)
         widened = cache(partial(training.evaluation_budget, [*map(shapes_of, held_out.types(held_out.per_epoch))]))
     inputs = batch_inputs(batches)

@@ -253,7 +253,8 @@ class TrainingLoop:
         """Evaluates, if that is owed. An evaluation that a signal cuts short is made on resuming."""
         if self.held_out is None or not self._lacks_evaluation():
             return
-        figures = self._training.evaluate(self._held_out_batches(self.held_out))
+        measures = self._training.evaluate(self._held_out_batches(self.held_out))
+        figures = {name: each for name, each in measures.items() if isinstance(each, float)}
         if self._signal():
             return
         when = f"after {counted(self.done, 'step')} (epochs: {self._position()['epoch']:.3g})"

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import format_size
-from holdall.description.signature import LABELS
 from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph
 from holdall.ir.types import Array
@@ -28,16 +27,34 @@ from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.state import InMemory, State
 from holdall.system.ranks import Ranks
-from holdall.train.metrics import perplexity
-from holdall.train.objectives import NamedObjective, Objective
-from holdall.train.preferences import PreferenceObjective
+from holdall.train.judges import Arrays, Judge
+from holdall.train.objectives import Objective
 from holdall.train.step import LOSS, Target, forward, graph_for
 
-CORRECT, PREDICTED = "correct", "predicted"
+SCORED = "scored_labels"
+Watcher: TypeAlias = Callable[[Judge, Arrays, Arrays], None]  # Is shown each batch's results and feed.
+
+
+class Tally:
+    """One evaluation under way: the mean loss over its batches' labels, and what the objective's judge gathers."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self.judge, self._sums = objective, objective.judge(), np.zeros(2)
+
+    def add(self, results: Arrays, feed: Arrays) -> None:
+        terms = self._objective.terms(feed)
+        self._sums += terms, float(results[LOSS]) * terms
+        self.judge.add(results, feed)
+
+    def figures(self, ranks: Ranks) -> dict[str, Any]:
+        terms, total = map(math.fsum, ranks.gathered(*self._sums).T)
+        if not terms:
+            raise InputError("there is nothing to evaluate on: no example has a label that counts")
+        return {LOSS: total / terms, SCORED: int(terms), **self.judge.figures(total / terms, ranks)}
 
 
 class Evaluator:
-    """Computes a loss and an accuracy. It is only good until the weights next change or move.
+    """Computes a loss and its judge's measures. It is only good until the weights next change or move.
 
     Args:
         weights: A session's are read where they lie, and are moved to its spill file if that leaves too little room.
@@ -50,27 +67,16 @@ class Evaluator:
         self._idle_bytes = 0
         self._targets: Mapping[str, Target] = {}
 
-    def figures(self, batches: Iterable[Mapping[str, Array]], ranks: Ranks) -> dict[str, float]:
-        """The loss and its like as means over every label of every rank's batches."""
-        sums = np.zeros(3)
+    def figures(self, batches: Iterable[Arrays], ranks: Ranks, watcher: Watcher | None = None) -> dict[str, Any]:
+        """The loss and the judge's measures, over every label of every rank's batches."""
+        tally = Tally(self._objective)
         with ranks.together():
-            for batch in batches:
-                sums += self._sums(self._objective.completed(batch))
-                del batch  # The budget has room for one.
-            terms, loss, correct = map(math.fsum, ranks.gathered(*sums).T)
-        if not terms:
-            raise InputError("there is nothing to evaluate on: no batch has a label that counts")
-        figures = {"loss": loss / terms}
-        if self._objective.name in ("cross_entropy", "dpo"):
-            figures["accuracy"] = correct / terms
-        if self._objective.name == "causal_lm":
-            figures["perplexity"] = perplexity(loss / terms)
-        return figures
-
-    def _sums(self, feed: Mapping[str, Array]) -> tuple[int, float, int]:
-        results = self._results(feed)
-        terms = self._objective.terms(feed)
-        return terms, float(results[LOSS]) * terms, int(results.get(CORRECT, 0))
+            for feed in map(self._objective.completed, batches):
+                tally.add(results := self._results(feed), feed)
+                if watcher:
+                    watcher(tally.judge, results, feed)
+                del feed, results  # The budget has room for one batch.
+            return tally.figures(ranks)
 
     def _results(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         try:
@@ -128,10 +134,9 @@ def evaluation_budget(
                 return wanted_bytes
 
 
-def predicting_session(model: Model, objective: NamedObjective, options: Options, predicts: bool) -> Session:
-    """A session that gives the loss of a model's own weights, and if it `predicts`, each class or number too."""
-    build, targets = partial(_judging_graph, objective=objective, predicts=predicts), objective.targets({})
-    return Session(build(model.graph, targets), model.store, options, partial(graph_for, model, targets, build))
+def judging_session(model: Model, objective: Objective, options: Options) -> Session:
+    """A session that gives the loss of a model's own weights, and what the objective's judge reads."""
+    return _open_session(model, objective, objective.targets({}), model.store, options, 0)
 
 
 def _idle_bytes(model: Model, weights: Weights, in_memory: Iterable[str]) -> int:
@@ -154,17 +159,9 @@ def _open_session(
     return Session(build(model.graph, targets), weights, options, partial(graph_for, model, targets, build))
 
 
-def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objective, predicts: bool = False) -> Graph:
+def _judging_graph(model: Graph, targets: Mapping[str, Target], objective: Objective) -> Graph:
     builder = GraphBuilder()
     with builder.active():
         outputs, batch, loss = forward(builder, without_dropout(replace(model, updates={})), targets, objective.loss)
-        results = {LOSS: loss}
-        if isinstance(objective, NamedObjective) and objective.name == "cross_entropy":
-            classes = ops.argmax(objective.judged(outputs), -1)
-            # An ignored label is no class, so it is never hit.
-            results |= {PREDICTED: classes} if predicts else {CORRECT: ops.sum(ops.equal(classes, batch[LABELS]))}
-        elif isinstance(objective, PreferenceObjective):
-            results[CORRECT] = ops.sum(objective.margins(outputs, batch[LABELS]) > 0)
-        elif isinstance(objective, NamedObjective) and predicts:
-            results[PREDICTED] = objective.judged(outputs)
+        results = {LOSS: loss, **objective.judge().results(outputs, batch)}
     return builder.finish(results)

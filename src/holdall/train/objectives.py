@@ -18,6 +18,7 @@ from holdall.models.names import MASK
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import Shapes
+from holdall.train.judges import ClassJudge, Judge, NumberJudge, TextJudge
 from holdall.train.losses import (
     ELEMENTWISE,
     NAMED_LOSSES,
@@ -65,6 +66,15 @@ class NamedObjective:
 
     def mean_loss(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
         return NAMED_LOSSES[self.name](self.judged(outputs), labels)
+
+    def judge(self) -> Judge:
+        """A new judge, for one evaluation."""
+        if self._tokens:
+            return TextJudge(self.judged)
+        if self.name == "mse":
+            return NumberJudge(self.judged, is_single=all(size == 1 for size in self._labels.shape[1:]))
+        described = describe(self._model)
+        return ClassJudge(self.judged, described.class_count, described.class_names, self._labels.rank > 1)
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
         labels = {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}
@@ -129,6 +139,9 @@ class CustomObjective:
 
     def __init__(self, model: Model, loss: LossFunction) -> None:
         self._model, self.loss, self.name = model, loss, "custom"
+
+    def judge(self) -> Judge:
+        return Judge()
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
         """The batch's other arrays. A size that one shares with an input, on the same axis, is assumed to follow it."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from holdall import ops
 from holdall.api.model import Model, bound_graph, transformed
 from holdall.base.errors import InputError
+from holdall.data.examples import Origin
 from holdall.description.decoder import without_cache
 from holdall.description.signature import LABELS, prediction_name, tokens_name
 from holdall.formats.merging import adapted_among
@@ -20,7 +24,10 @@ from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.dropout import without_dropout
 from holdall.runtime.feeds import Shapes
+from holdall.system.ranks import Ranks
+from holdall.train.judges import SCORES, Arrays, Judge, Tensors, Verdict
 from holdall.train.losses import Loss, next_labels, next_token_loss
+from holdall.train.metrics import summed
 from holdall.train.objectives import NamedObjective
 from holdall.train.task import Task
 
@@ -49,6 +56,9 @@ class PreferenceObjective(NamedObjective):
         logits = ops.stack([margins, margins * 0], 1)
         return ops.cross_entropy(logits, ops.where(scored > 0, scored * 0, IGNORED_LABEL))
 
+    def judge(self) -> Judge:
+        return PreferenceJudge(self)
+
     def completed_shapes(self, shapes: Shapes) -> Shapes:
         completed = super().completed_shapes(shapes)
         if (rows := completed[LABELS][0]) % 2:
@@ -57,6 +67,29 @@ class PreferenceObjective(NamedObjective):
 
     def terms(self, feed: Mapping[str, Array]) -> int:
         return int((feed[LABELS][0::2, 1:] != IGNORED_LABEL).any(1).sum())
+
+
+class PreferenceJudge(Judge):
+    """Counts the pairs whose chosen answer has gained more than the rejected one."""
+
+    metrics = ("accuracy",)
+
+    def __init__(self, objective: PreferenceObjective) -> None:
+        self._objective, self._counts = objective, np.zeros(2, np.int64)
+
+    def results(self, outputs: Tensors, batch: Tensors) -> dict[str, Tensor]:
+        return {SCORES: self._objective.margins(outputs, batch[LABELS])}
+
+    def add(self, results: Arrays, feed: Arrays) -> None:
+        self._counts += np.count_nonzero(results[SCORES] > 0), self._objective.terms(feed)
+
+    def figures(self, loss: float, ranks: Ranks) -> dict[str, Any]:
+        right, pairs = summed(self._counts, ranks).tolist()
+        return {"accuracy": right / pairs}
+
+    def verdicts(self, results: Arrays, feed: Arrays, origins: Sequence[Origin]) -> Iterator[Verdict]:
+        for margin in (self._objective.beta * results[SCORES]).tolist():
+            yield Verdict(float(np.logaddexp(0, -margin)), {"margin": round(margin, 6)}, margin > 0)
 
 
 def with_reference(model: Model, task: Task) -> Model:

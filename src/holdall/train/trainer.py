@@ -131,7 +131,8 @@ class Trainer:
     def evaluate(self, batches: Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]) -> dict[str, float]:
         """The `loss` over one batch or many, with `accuracy` or `perplexity` where it has one. No weight changes."""
         several = batches if isinstance(batches, Iterable) and not isinstance(batches, Mapping) else [batches]
-        return self._training.evaluate(several)
+        figures = self._training.evaluate(several)
+        return {name: figures[name] for name in ("loss", "accuracy", "perplexity") if name in figures}
 
     def save_checkpoint(self, folder: str | os.PathLike[str], *, data: str = "") -> None:
         """Saves all that changes in training. `data` is any text that stands for the data set, such as a checksum.

@@ -35,7 +35,7 @@ from holdall.train.step import LOSS, RATE, SHARE, STEP_COUNT, Target, TrainingSt
 from holdall.train.task import Task
 
 if TYPE_CHECKING:
-    from holdall.train.evaluation import Evaluator
+    from holdall.train.evaluation import Evaluator, Watcher
 
 StepBuilder: TypeAlias = Callable[[Graph, Mapping[str, Target]], TrainingStep]
 
@@ -60,7 +60,7 @@ class Training:
         self.task, self.optimizer, self.schedule, self._options = task, optimizer, schedule, options
         self.model = model = task.working
         self._replicas = options.rewriter._replicas() if options.rewriter else 1
-        self.objective = _objective(model, loss)
+        self.objective = objective_for(model, loss)
         task.require_loss(self.objective.name, options)
         self.model = self._for_loss(model)
         self.build_step: StepBuilder = partial(
@@ -135,7 +135,7 @@ class Training:
                 "and lower the learning rate, clip the gradients or check the data"
             ) from None
 
-    def evaluate(self, batches: Iterable[Mapping[str, ArrayLike]]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Mapping[str, ArrayLike]], watcher: Watcher | None = None) -> dict[str, Any]:
         self._require_open()
         if self._evaluator is None:
             from holdall.train.evaluation import Evaluator
@@ -145,7 +145,7 @@ class Training:
                 budget = self._opened.release_budget()
                 options = replace(options, budget=self.evaluation_bytes or budget)
             self._evaluator = Evaluator(self._for_loss(self.task.judged), self.objective, self.weights, options)
-        return self._evaluator.figures(map(_as_arrays, batches), self.ranks)
+        return self._evaluator.figures(map(_as_arrays, batches), self.ranks, watcher)
 
     def evaluation_budget(self, batches: Sequence[Shapes], wanted_bytes: int) -> int:
         """A budget in which batches of these shapes can be evaluated: `wanted_bytes`, or else more."""
@@ -261,7 +261,7 @@ class Training:
         return {**self.objective.completed_shapes(shapes), **dict.fromkeys(scalars, ())}
 
 
-def _objective(model: Model, loss: str | Loss | LossFunction) -> Objective:
+def objective_for(model: Model, loss: str | Loss | LossFunction) -> Objective:
     if callable(loss):
         return CustomObjective(model, loss)
     if isinstance(loss, Loss) and loss.name == "dpo":
