@@ -14,6 +14,10 @@ _DECODER = {**_SIZES, **_LAYERS, "num_key_value_heads": 2, "max_position_embeddi
 _ENCODER = {**_SIZES, **_LAYERS, "max_position_embeddings": 40}
 _GEMMA = {**_DECODER, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 12}
 _GEMMA["layer_types"] = ["sliding_attention", "full_attention"]
+_GEMMA4 = {**_DECODER, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {"num_hidden_layers": 4, "layer_types": _GEMMA["layer_types"] * 2, "vocab_size_per_layer_input": VOCABULARY}
+_SHARING = {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_KEYS_AS_VALUES = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 DECODERS = {
@@ -23,6 +27,8 @@ DECODERS = {
     "qwen3": {**_DECODER, "head_dim": 16},
     "gemma3_text": _GEMMA,
     "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
+    "gemma4_text": _GEMMA4 | _SHARING,
+    "gemma4": {"text_config": _GEMMA4 | _KEYS_AS_VALUES},
     "phi3": {**_DECODER, "original_max_position_embeddings": 64, "sliding_window": 6},
     "smollm3": {**_DECODER, "no_rope_layer_interval": 2},
     "gpt2": {**_SIZES, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
@@ -53,6 +59,9 @@ def saved(folder, family, head=None, *, dtype=torch.float32, shard="1GB", dropou
     with torch.no_grad():
         for weight in model.parameters():  # Norms and biases start as ones and zeros, which would hide mistakes.
             weight.add_(torch.randn_like(weight) * 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     transformers.utils.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return auto.from_pretrained(folder, dtype=torch.float32).eval()

@@ -30,6 +30,7 @@ CASES = [
     *(("gpt2", head) for head in HEADS),
     *(("llama", head) for head in HEADS[:3]),
     *((family, head) for family in ("qwen3", "gemma3_text", "gemma3") for head in HEADS[:2]),
+    *((family, "") for family in ("gemma4_text", "gemma4")),
 ]
 
 
@@ -126,6 +127,17 @@ def test_rope_scalings_as_old_and_new_files_spell_them(tmp_path, name):
                 run({"input_ids": tokens(2, length)})["logits"], reference(torch.tensor(tokens(2, length))).logits
             )
         reference.config.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"attention_k_eq_v": True, "num_global_key_value_heads": 1}])
+def test_gemma4_as_it_was_published(tmp_path, sizes):
+    """Those files spell the sizes of heads in older keys, and have keys and values for the layers that share them."""
+    saved(tmp_path, "gemma4_text", num_kv_shared_layers=0, use_double_wide_mlp=False, **sizes)
+    change_config(tmp_path, per_layer_config=..., global_head_dim=16, num_kv_shared_layers=2, **sizes)
+    assert_same_continuation(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    decoder = open_decoder(ha.load(tmp_path), Options())
+    decoder.start([3], 1)
+    assert len(decoder.session.weights.changing) == 2
 
 
 def test_a_text_is_read_again_when_it_outgrows_the_short_rotation(tmp_path):

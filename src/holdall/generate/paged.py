@@ -116,6 +116,7 @@ class PagedDecoder(TextDecoder):
             tokens = builder.input(TOKENS, ValueType(INT64, shapes[TOKENS]))
             start = builder.input(START, ValueType(INT64, tokens.shape[:1]))
             feed = {self._decoder.tokens: tokens, POSITIONS: start[:, None] + ops.arange(tokens.shape[1])}
+            made: dict[tuple[object, ...], Entries] = {}
 
             def with_cache(node: Node, copy: Copier) -> Sequence[Tensor] | None:
                 if not isinstance(attention := node.primitive, Attention):
@@ -123,6 +124,8 @@ class PagedDecoder(TextDecoder):
                 if not (attention.spans and attention.spans.causal and len(node.inputs) == 5):
                     raise InputError(f"generate cannot cache {node.name!r}, which is not plain causal attention")
                 (query, key, value), window = map(copy, node.inputs[:3]), attention.spans.width
+                if entries := made.get((*node.inputs[1:3], window)):  # A layer may reuse an earlier one's keys.
+                    return attend_cached(query, entries, attention.scale, window)
                 name, table_name = f"{node.name}/cache", "pages" + f"_of_{window}" * bool(window)
                 if table_name not in builder.inputs:
                     shape = shapes.get(table_name, (tokens.shape[0], symbol(table_name)))
@@ -131,7 +134,8 @@ class PagedDecoder(TextDecoder):
                 count = self._texts * table.shape[1]
                 pages = builder.parameter(name, pages_type(self._dtype, count, key.type, value.type), False)
                 self.windows[table_name], self._layers[name] = window, (table_name, pages.shape[1:])
-                builder.updates[name] = stored(entries := Entries(key, value, pages, table, start))
+                entries = made[*node.inputs[1:3], window] = Entries(key, value, pages, table, start)
+                builder.updates[name] = stored(entries)
                 return attend_cached(query, entries, attention.scale, window)
 
             outputs = builder.include(source.rebuild(dict.fromkeys(feed, tokens.shape)), with_cache, feed)

@@ -45,6 +45,10 @@ class Config:
         """A whole number from 1 on, or None for null."""
         return None if self.get(key) is None else self.count(key)
 
+    def count_or_zero(self, key: str, most: int = _MOST_COUNT) -> int:
+        """A whole number from 0 on, for which null is 0."""
+        return 0 if self.get(key) in (None, 0) else self.count(key, most=most)
+
     def number(self, key: str, default: float | None = None) -> float:
         """A number above 0. `default` stands for null."""
         value = default if self.get(key) is None else self.get(key)

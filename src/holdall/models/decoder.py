@@ -58,10 +58,13 @@ class Decoder:
         self.net, self.text = net, text
         x = self.embedded()
         for index, (rotation, window) in enumerate(zip(self.rotations(), self.windows(), strict=True)):
-            layer = net.at(f"layers.{index}")
-            inner, normed = layer.at("self_attn"), self.norm(layer, "input_layernorm", x)
-            x = self.after_attention(layer, x, self.attended(inner, normed, index, rotation, window))
+            x = self.layer(net.at(f"layers.{index}"), x, index, rotation, window)
         return self.norm(net, "norm", x)
+
+    def layer(self, net: Net, x: Tensor, index: int, rotation: rope.Rotation | None, window: int | None) -> Tensor:
+        """A layer's output."""
+        normed = self.norm(net, "input_layernorm", x)
+        return self.after_attention(net, x, self.attended(net.at("self_attn"), normed, index, rotation, window))
 
     def embedded(self) -> Tensor:
         """The first layer's input."""
@@ -69,7 +72,7 @@ class Decoder:
         return self.net.embedding("embed_tokens", self.text.tokens, rows, self.width, padding)
 
     def rotary_settings(self) -> Config:
-        """Those of every layer that rotates."""
+        """The rotary settings, which all the layers that rotate share."""
         return rope.rope_settings(self.config)
 
     def rotations(self) -> list[rope.Rotation | None]:
@@ -112,9 +115,9 @@ class Decoder:
         x = x + attended
         return x + self.mlp(layer.at("mlp"), self.norm(layer, "post_attention_layernorm", x))
 
-    def mlp(self, net: Net, x: Tensor, activation: str = "hidden_act") -> Tensor:
+    def mlp(self, net: Net, x: Tensor, activation: str = "hidden_act", inner: int | None = None) -> Tensor:
         """What a layer's MLP adds."""
-        inner, bias = self.config.count("intermediate_size"), self.config.flag("mlp_bias")
+        inner, bias = inner or self.config.count("intermediate_size"), self.config.flag("mlp_bias")
         gate = net.activation(activation, net.linear("gate_proj", x, inner, bias))
         up = net.linear("up_proj", x, inner, bias)
         with ops.name_scope(net.scope()):

@@ -101,13 +101,13 @@ class Net:
         """Whether the model's files hold a weight."""
         return self._supply.has(self._path + name)
 
-    def weight(self, name: str, *shape: Dim, is_for_classes: bool = False) -> Tensor:
-        """The weight of this name and shape."""
+    def weight(self, name: str, *shape: Dim, is_for_classes: bool = False, trains: bool = True) -> Tensor:
+        """The weight of this name and shape. One that never `trains` is what PyTorch calls a buffer."""
         name = self._path + name
         if name in self._builder.parameters:
             return Tensor(self._builder.parameters[name].value)
         self._supply.require(name, tuple(map(int, shape)), is_for_classes)  # type: ignore[arg-type]
-        return self._builder.parameter(name, ValueType(FLOAT32, shape), True)
+        return self._builder.parameter(name, ValueType(FLOAT32, shape), trains)
 
     def linear(self, name: str, x: Tensor, width: Dim, bias: bool = True, is_for_classes: bool = False) -> Tensor:
         """A linear layer, whose weight has a row for each output."""

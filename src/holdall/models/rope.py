@@ -34,6 +34,11 @@ def _linear(rope: Config, periods: Array) -> Frequencies:
     return Frequencies(1 / periods / rope.number("factor"))
 
 
+def _proportional(rope: Config, periods: Array) -> Frequencies:
+    turns = np.arange(len(periods)) < int(rope.number("partial_rotary_factor", 1) * len(periods))
+    return Frequencies(turns / periods / rope.number("factor", 1))
+
+
 def _llama3(rope: Config, periods: Array) -> Frequencies:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
@@ -80,6 +85,7 @@ def _stretch(rope: Config) -> float:
 _SCALINGS: dict[str, tuple[Callable[[Config, Array], Frequencies], tuple[str, ...]]] = {
     "default": (_plain, ()),
     "linear": (_linear, ()),
+    "proportional": (_proportional, ()),
     "llama3": (_llama3, ("low_freq_factor", "high_freq_factor")),
     "yarn": (_yarn, ("attention_factor", "beta_fast", "beta_slow", "truncate", "finetuned")),
     "longrope": (_longrope, ("attention_factor", "short_factor", "long_factor")),
@@ -126,7 +132,8 @@ class Rotation:
     """Rotates heads [batch, heads, length, features] by their positions. The two halves form the pairs."""
 
     def __init__(self, rope: Config, features: int, positions: Tensor, may_be_partial: bool = False) -> None:
-        share = rope.number("partial_rotary_factor", 1)
+        # That type spreads its share over both halves of a head, so it has frequencies for the whole.
+        share = 1 if rope.get("rope_type") == "proportional" else rope.number("partial_rotary_factor", 1)
         self._width, self._is_interleaved = int(features * share), INTERLEAVED in rope.layout
         if not 0 < self._width <= features or self._width % 2 or (share != 1 and not may_be_partial):
             rope.lack("partial_rotary_factor")

@@ -50,7 +50,8 @@ class Gemma3(decoder.Decoder):
         return x + self.norm(layer, "post_feedforward_layernorm", added)
 
 
-def _capped_logits(net: Net, x: Tensor, text: Text) -> Tensor:
+def capped_logits(net: Net, x: Tensor, text: Text) -> Tensor:
+    """The head for generation, whose logits may be squeezed into a range."""
     logits = net.unembedding("lm_head", x, "embed_tokens")
     if net.config.get("final_logit_softcapping") is None:
         return logits
@@ -82,7 +83,7 @@ FAMILY = Family(
     "gemma3_text",
     "Gemma3Text",
     Gemma3.body,
-    {GENERATION: _capped_logits, **{task: decoder.HEADS[task] for task in (SEQUENCES, FEATURES)}},
+    {GENERATION: capped_logits, **{task: decoder.HEADS[task] for task in (SEQUENCES, FEATURES)}},
     decoder.DEFAULTS | _OWN,
     classes={GENERATION: "Gemma3ForCausalLM"},
 )
