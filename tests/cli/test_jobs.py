@@ -120,7 +120,8 @@ def test_texts_and_pairs_get_a_row_each_in_their_order():
         {"query": a, "document": b, "label": row["label"]} for a, b, row in zip(TEXTS, TEXTS[::-1], ROWS, strict=True)
     ]
     tuned = ha.finetune("sentiment", pairs, text_column=["query", "document"]).model
-    assert ha.predict(tuned, list(zip(TEXTS, TEXTS[::-1], strict=True))) == ha.predict(tuned, pairs)
+    bare = ha.predict(tuned, list(zip(TEXTS, TEXTS[::-1], strict=True)))
+    assert [row | {"input_label": x["label"]} for row, x in zip(bare, pairs, strict=True)] == ha.predict(tuned, pairs)
     outputs = ha.predict("words.onnx", small.tokens(2, 3)).outputs
     assert outputs["logits"].shape == (2, 3, small.VOCABULARY)
 

@@ -14,6 +14,7 @@ from holdall.ir.types import Array, TensorType
 if TYPE_CHECKING:
     from holdall.api.model import Model
     from holdall.data.labels import Labels
+    from holdall.data.tables.table import Table
 
 BatchType: TypeAlias = dict[str, TensorType]
 DEFAULT_BATCH_SIZE = 8
@@ -40,6 +41,8 @@ class Examples(ABC):
     has_new_classes = False
     # The columns of a table that the texts come from.
     text_columns: Sequence[str] = ()
+    # That table, if they are only run or evaluated, so that results can keep its other columns.
+    table: Table | None = None
     # The token that fills a short text up.
     pad_token: int | None = None
     # The most that `read` holds while it works, beside the batch that it gives.

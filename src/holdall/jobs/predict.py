@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from holdall.api.model import Model, compile_session
 from holdall.base.errors import InputError
@@ -33,13 +33,27 @@ from holdall.jobs.data import (
 )
 from holdall.jobs.files import model_files, require_output, require_single_array
 from holdall.jobs.memory import batch_inputs, fit_budget, nbytes, shapes_of
-from holdall.jobs.prediction_files import ARRAY_SUFFIXES, Row, RowSink, Sink, array_file, is_table, table_file
+from holdall.jobs.prediction_files import (
+    ARRAY_SUFFIXES,
+    Row,
+    RowSink,
+    Sink,
+    Take,
+    array_file,
+    is_table,
+    joined,
+    other_columns,
+    table_file,
+)
 from holdall.jobs.profiling import Profile
 from holdall.jobs.sessions import Stopwatch, reserve_disk
 from holdall.jobs.settings import ModelName, Path, Reading, Resources, checked_path, job, require_choice
 from holdall.optim.base import checked_count
 from holdall.report.terminal import ProgressBar, say
 from holdall.train.head import POOLS
+
+if TYPE_CHECKING:
+    from holdall.data.tables.other_columns import OtherColumns
 
 _LAP_BYTES = 120  # For the time of each run, as a float and then as JSON.
 _ROW_BYTES, _CELL_BYTES = 1000, 100  # For a row that is kept: as Python objects, then as JSON, and then encoded.
@@ -111,7 +125,8 @@ def predict(
     """Runs a model on texts, pictures or arrays, as `holdall run` does, and gives a row for each example.
 
     A row has `label` and `score`, or `value`, or `embedding`, or a tagger's `tokens`, `labels` and `scores`. It also
-    has the `line`, `row` or `file` that it came from. Keywords that are not listed are those of `finetune`.
+    has the `line`, `row` or `file` that it came from, and a table's columns other than the text. Keywords that are not
+    listed are those of `finetune`.
 
     Args:
         input: Data as `finetune` takes it, or a list of texts or of pairs of texts.
@@ -119,7 +134,8 @@ def predict(
         pool: Gives embeddings: the "mean" of the tokens' vectors, or "cls" for the first.
         normalize: Gives embeddings of length 1.
         repeat: Runs and times each batch so many times.
-        on_row: Gets each row of texts or pictures as it comes, with its text or file name, in place of memory.
+        on_row: Gets each row of texts or pictures as it comes, in place of memory, with its text or file name
+            and without other columns.
     """
     given = locals()
     reading, resources = Reading.among(given), Resources.among(given)
@@ -183,7 +199,7 @@ class _Run:
         def rows() -> list[Row]:
             kept: list[Row] = []
             if output is None:
-                _add_whole(RowSink(Describer(model, embed is not None), lambda row, _: kept.append(row)), outputs)
+                _add_whole(RowSink(Describer(model, embed is not None), lambda *x: kept.append(joined(*x))), outputs)
             return kept
 
         result = Predictions(rows, self.profile.finish() | fit.figures_after_run(stopwatch.seconds), failure)
@@ -214,9 +230,18 @@ class _Run:
         other_bytes += batches.per_epoch * self.repeat * _LAP_BYTES
         keeps_rows = describer and output is None and not on_row
         row_bytes = _ROW_BYTES + _CELL_BYTES * describer.cells(largest, width) if describer and keeps_rows else 0
-        uses = [Use(examples.count * row_bytes, "the list of predictions", "write them to a file with --output")]
+        others = other_columns(examples)
+        list_bytes = examples.count * row_bytes + (others.nbytes() if others and keeps_rows else 0)
+        uses = [Use(list_bytes, "the list of predictions", "write them to a file with --output")]
 
         kept: list[Row] = []
+
+        def take(origin: Origin, fields: Row) -> None:
+            if on_row:
+                on_row(joined(origin, fields), origin.caption)
+            else:
+                kept.append(joined(origin, fields, others))
+
         with closing(compile_session(model, self.resources.options)) as session:
             fit = fit_budget(
                 self.resources, session, types, other_bytes, uses=uses, inputs=batch_inputs(batches), runs=batches
@@ -224,7 +249,7 @@ class _Run:
             self.profile.watch(session)
             reserve_disk(fit, "run")
             stopwatch, bar = Stopwatch(session), ProgressBar(examples.count, "example", is_shown=shows_bar)
-            with self._sink(describer, on_row or (lambda row, _: kept.append(row))) as sink:
+            with self._sink(describer, take, others) as sink:
                 for step in range(batches.per_epoch):
                     rows, feed = batches.rows(step), batches.read(step)
                     results = stopwatch.run(feed, self.repeat)
@@ -248,10 +273,14 @@ class _Run:
             )
         return bool(self.pool or self.normalize or described.gives_embeddings)
 
-    def _sink(self, describer: Describer | None, on_row: Callable[[Row, str], object]) -> AbstractContextManager[Sink]:
+    def _sink(
+        self, describer: Describer | None, take: Take, others: OtherColumns | None
+    ) -> AbstractContextManager[Sink]:
         if describer is None:
             return array_file(str(self.output), scratch_folder(self.resources))
-        return nullcontext(RowSink(describer, on_row)) if self.output is None else table_file(self.output, describer)
+        if self.output is None:
+            return nullcontext(RowSink(describer, take))
+        return table_file(self.output, describer, others)
 
 
 def _add_whole(sink: Sink, outputs: Mapping[str, Array]) -> None:

@@ -6,13 +6,14 @@ import csv
 import io
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from holdall.base.errors import abridged
-from holdall.data.examples import Origin
+from holdall.data.examples import Examples, Origin
 from holdall.data.predictions import ERROR, Describer
 from holdall.data.suffixes import DELIMITERS
 from holdall.io.arrays import ArraySource, save_arrays
@@ -21,12 +22,18 @@ from holdall.io.spool import Spool
 from holdall.ir.types import Array, TensorType
 from holdall.report.terminal import counted
 
+if TYPE_CHECKING:
+    from holdall.data.tables.other_columns import OtherColumns
+
 Row: TypeAlias = dict[str, Any]
+Take: TypeAlias = Callable[[Origin, Row], object]  # Of an example and its results.
 
 ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")
 _SHOWN_FAILURES = 5
 _JSON_LINES = (".jsonl", ".ndjson")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# An input's cell may be a key, so "-3.5", "+44 20" and "@bob" stay: a formula does harm only by a call or a link.
+_ACTIVE = re.compile(r"=|[-+@].*([a-z][\d_.]*\s*\(|[|\[])", re.IGNORECASE | re.DOTALL)
 
 
 class Sink(ABC):
@@ -46,10 +53,25 @@ def is_table(path: str | None) -> bool:
     return path is not None and path.lower().endswith((*DELIMITERS, *_JSON_LINES))
 
 
-class RowSink(Sink):
-    """Hands each example's row to a function, with the example's text or file name."""
+def other_columns(examples: Examples) -> OtherColumns | None:
+    """The columns beside the text, for examples that come from a table."""
+    if examples.table is None:
+        return None
+    from holdall.data.tables.other_columns import OtherColumns
 
-    def __init__(self, describer: Describer, take: Callable[[Row, str], object]) -> None:
+    return OtherColumns(examples.table, examples.text_columns)
+
+
+def joined(origin: Origin, fields: Row, others: OtherColumns | None = None) -> Row:
+    """An example's row: where it comes from, its results, and then the other columns of the table that it is in."""
+    row = {origin.kind: origin.place, **fields}
+    return row | others.cells(origin.place, [*row, ERROR]) if others else row
+
+
+class RowSink(Sink):
+    """Hands each example's row to a function, with its origin."""
+
+    def __init__(self, describer: Describer, take: Take) -> None:
         self._describer, self._take, self._failed_count, self._failed = describer, take, 0, list[str]()
 
     def add(self, origins: Iterable[Origin], results: Mapping[str, Array]) -> None:
@@ -57,7 +79,7 @@ class RowSink(Sink):
             if ERROR in fields:
                 self._failed_count += 1
                 self._failed = [*self._failed, f"{origin.kind} {origin.place}"][: _SHOWN_FAILURES + 1]
-            self._take({origin.kind: origin.place, **fields}, origin.caption)
+            self._take(origin, fields)
 
     @property
     def failure(self) -> str | None:
@@ -72,17 +94,20 @@ class RowSink(Sink):
 class _TableWriter:
     """Writes rows as CSV or TSV, or with no delimiter as JSON Lines."""
 
-    def __init__(self, file: IO[str], delimiter: str | None) -> None:
-        self._file, self._has_header = file, False
+    def __init__(self, file: IO[str], delimiter: str | None, others: OtherColumns | None) -> None:
+        self._file, self._others, self._has_header = file, others, False
         self._writer = csv.writer(file, delimiter=delimiter, lineterminator="\n") if delimiter else None
 
-    def write(self, row: Row, caption: str) -> None:
+    def write(self, origin: Origin, fields: Row) -> None:
+        row = joined(origin, fields, self._others)
         if self._writer is None:
             self._file.write(json.dumps(row) + "\n")
             return
         cells: dict[str, object] = {}
         for key, each in row.items():
-            if key == "embedding":
+            if key not in fields and key != origin.kind:
+                cells[key] = _kept(each)
+            elif key == "embedding":
                 cells |= {f"{key}_{at}": x for at, x in enumerate(each)}
             elif key != ERROR:  # Its row has empty cells.
                 cells[key] = _inert(" ".join(map(str, each)) if isinstance(each, list) else each)
@@ -98,12 +123,25 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
+def _kept(cell: object) -> str:
+    """A cell of the input as a CSV file holds it."""
+    text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)
+    return f"'{text}" if _ACTIVE.match(text.lstrip()) else text
+
+
 @contextmanager
-def table_file(path: str, describer: Describer) -> Iterator[Sink]:
+def table_writer(path: str, others: OtherColumns | None = None) -> Iterator[Take]:
+    """Gives a function that writes a row for an example's results. Examples must come in the order of their table."""
     with atomic_write(path) as file:
         text = io.TextIOWrapper(io.BufferedWriter(file), "utf-8", "backslashreplace", newline="")
-        yield RowSink(describer, _TableWriter(text, DELIMITERS.get(os.path.splitext(path)[1].lower())).write)
+        yield _TableWriter(text, DELIMITERS.get(os.path.splitext(path)[1].lower()), others).write
         text.detach().detach()
+
+
+@contextmanager
+def table_file(path: str, describer: Describer, others: OtherColumns | None = None) -> Iterator[Sink]:
+    with table_writer(path, others) as write:
+        yield RowSink(describer, write)
 
 
 class _Stacked(Sink):

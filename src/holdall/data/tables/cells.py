@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from holdall.data.lines import MOST_LINE_CHARACTERS, TextFile
+
+_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?[a-z]*\s*", re.IGNORECASE)  # Markdown's, around a table that was pasted.
 
 
 class Row(NamedTuple):
@@ -32,7 +35,7 @@ def unquoted(line: str, delimiter: str) -> list[str]:
 
 
 def rows_of(file: TextFile, delimiter: str) -> Iterator[Row]:
-    """Each row that is not empty. A line whose quotes are wrong is a row of its own, and reading goes on after it."""
+    """Each row that holds data. A line whose quotes are wrong is a row of its own, and reading goes on after it."""
     source, taken, again = file.lines(), list[tuple[int, str]](), deque[tuple[int, str]]()
 
     def lines() -> Iterator[str]:
@@ -46,7 +49,7 @@ def rows_of(file: TextFile, delimiter: str) -> Iterator[Row]:
                 texts = [text for _, text in taken]
                 if delimiter == "\t" and len(texts) > 1 and _are_rows(texts, len(cells)):
                     break
-                if any(cells := [cell.strip() for cell in cells]):
+                if any(cells := [cell.strip() for cell in cells]) and not _FENCE.fullmatch(texts[0]):
                     yield Row(taken[0][0], cells, texts)
                 taken.clear()
             else:

@@ -48,6 +48,18 @@ class Delimited(Table):
                 cells = self._checked(row, least)
                 yield row.line, [cells[place] for place in places]
 
+    def whole_rows(self) -> Iterator[tuple[int, list[str]]]:
+        for row in self._all_rows():
+            yield row.line, [*self._cells(row), *[""] * self._width][: self._width]
+
+    def _all_rows(self) -> Iterator[Row]:
+        return rows_of(self.file, self._layout.delimiter)
+
+    def _cells(self, row: Row) -> list[str]:
+        """A row's cells, without the quotes' meaning if that leaves a line between tabs too short."""
+        is_short = len(row.lines) == 1 and len(row.cells) < self._width == row.lines[0].count("\t") + 1
+        return unquoted(row.lines[0], "\t") if is_short and self._layout.delimiter == "\t" else row.cells
+
     def _count_rows_above(self) -> None:
         """Reports the rows above the header. One may be data, unless it is narrower or set apart by an empty line."""
         header, above, below = self._layout.header, self._layout.above, self._layout.below
@@ -70,7 +82,7 @@ class Delimited(Table):
     def _without_totals(self) -> Iterator[Row]:
         """The rows under the header. One that looks like a total waits, since only at the end is it taken for one."""
         waiting: list[Row] = []
-        for row in rows_of(self.file, self._layout.delimiter):
+        for row in self._all_rows():
             if row.line <= self._layout.header.line:
                 continue
             if self._is_header(row):
@@ -89,7 +101,7 @@ class Delimited(Table):
 
     def _checked(self, row: Row, least: int) -> list[str]:
         """A row's cells, of which there are at least so many."""
-        cells, delimiter, width = row.cells, self._layout.delimiter, self._width
+        cells, delimiter, width = self._cells(row), self._layout.delimiter, self._width
         for number, text in enumerate(row.lines):
             self.file.require_row(row.line + number, text)
         if row.has_bad_quotes:
@@ -98,8 +110,6 @@ class Delimited(Table):
         if len(row.lines) > 1:
             self._refuse_swallowed_rows(row)
             self.bad_rows.remark(row.line, "{} row(s) have line breaks inside quotes")
-        elif delimiter == "\t" and len(cells) < width == row.lines[0].count("\t") + 1:
-            cells = unquoted(row.lines[0], delimiter)
         if len(cells) < least or any(cells[width:]):
             raise self.file.error(
                 row.line,

@@ -50,9 +50,7 @@ def find_layout(
     for delimiter in dict.fromkeys(declared[1] if declared else usual + _DELIMITERS):
         rows = (row for row in rows_of(file, delimiter) if row.line > start)
         if sample := first_of(rows, lambda row: sum(map(len, row.lines))):
-            layouts.append(
-                _with_header(delimiter, sample, given, expected) if has_header else _numbered(delimiter, sample, start)
-            )
+            layouts.append(layout_of(delimiter, sample, has_header, given, expected))
     if not layouts:
         raise InputError(f"{file.path!r} is empty")
     if sure := [each for each in layouts if each.is_sure]:
@@ -67,6 +65,13 @@ def find_layout(
             )
         return best
     return layouts[0]
+
+
+def layout_of(
+    delimiter: str, rows: list[Row], has_header: bool, given: Sequence[str], expected: Sequence[str]
+) -> TableLayout:
+    """The layout of a table's first rows, once those are cut into cells."""
+    return _with_header(delimiter, rows, given, expected) if has_header else _numbered(delimiter, rows)
 
 
 def begins_as_table(file: TextFile, has_header: bool, expected: Sequence[str]) -> bool:
@@ -85,11 +90,11 @@ def _usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def _numbered(delimiter: str, rows: list[Row], line: int) -> TableLayout:
+def _numbered(delimiter: str, rows: list[Row]) -> TableLayout:
     usual = _usual_width(rows)
     width = max(row.width for row in rows if len(row.cells) == usual)
     names = [str(place + 1) if place < width else "" for place in range(usual)]
-    return TableLayout(delimiter, Row(line, names, []), [], rows, is_sure=False)
+    return TableLayout(delimiter, Row(rows[0].line - 1, names, []), [], rows, is_sure=False)
 
 
 def _with_header(delimiter: str, rows: list[Row], given: Sequence[str], expected: Sequence[str]) -> TableLayout:

@@ -31,6 +31,15 @@ class Table(ABC):
         """Yields the line and these columns of each row that is not empty. No cell has space around it."""
 
     @abstractmethod
+    def whole_rows(self) -> Iterator[tuple[int, list[Any]]]:
+        """Yields the line and the first `width` columns of each row, unchecked."""
+
+    @property
+    def width(self) -> int:
+        """The number of columns up to the last one that has a name."""
+        return max(place for place, name in enumerate(self.names, 1) if name or place == 1)
+
+    @abstractmethod
     def sample(self, name: str) -> list[str]:
         """The cells that a column has filled in the first rows."""
 
@@ -108,6 +117,13 @@ class JsonLines(Table):
         for line, row in self.objects():
             with self.bad_rows:
                 yield line, [self._cell(line, name, self.value(line, row, name)) for name in names]
+
+    def whole_rows(self) -> Iterator[tuple[int, list[Any]]]:
+        for line, text in self._lines():
+            with contextlib.suppress(LineError):
+                row = self._parsed(line, text)
+                by_key = {key_of(key): value for key, value in row.items()}
+                yield line, [row.get(name, by_key.get(key_of(name))) for name in self.names]
 
     def _cell(self, line: int, name: str, value: object) -> str:
         if isinstance(value, list | dict):

@@ -52,6 +52,8 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
         raise
     finally:
         inputs.tokenizer.close()
+    if request.keeps_head or not request.is_training:
+        examples.table = table
     if isinstance(examples, TextExamples):
         examples.unit = file.unit
     examples.notes = [*notes, *file.bad_rows.notes(), *examples.notes]
