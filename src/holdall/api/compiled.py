@@ -38,9 +38,7 @@ class Compiled:
         return optimized(self._model.graph, self._options.rewriter)
 
     def __call__(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        with self._switching:
-            outputs = self._session_for(feed).run(feed)
-        return outputs | {name: _narrowed(outputs[name]) for name in self._halves}
+        return run_into(self, feed, {})
 
     def plan(self, shapes: Mapping[str, Sequence[int]]) -> Plan:
         """Returns what a call with inputs of these shapes will hold and do. It runs nothing."""
@@ -55,6 +53,13 @@ class Compiled:
             before, self._session, self._fed = self._session, compile_session(model, self._options), fed
             before.close()
         return self._session
+
+
+def run_into(compiled: Compiled, feed: Mapping[str, Any], into: Mapping[str, Array]) -> dict[str, Array]:
+    """Runs a compiled model. An output is written straight to its array in `into` where it can be, and is else new."""
+    with compiled._switching:
+        outputs = compiled._session_for(feed).run(feed, {x: into[x] for x in into if x not in compiled._halves})
+    return outputs | {name: _narrowed(outputs[name]) for name in compiled._halves}
 
 
 def _narrowed(output: Array) -> Array:

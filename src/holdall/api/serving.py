@@ -2,15 +2,44 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import os
 from pathlib import Path
 from typing import IO, TypeAlias
 
+import numpy as np
+
 from holdall.api.model import Model, load
 from holdall.base.errors import InputError, ModelError
 from holdall.formats.locations import hub_name
+from holdall.ir.types import Array, DType
+from holdall.runtime import Options
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Model
+BUDGET_VARIABLE = "HOLDALL_BUDGET"
+
+
+def budget_or_default(budget: int | str | None) -> int | str | None:
+    """The budget that was given, or else the environment's, which reaches code that makes its own sessions."""
+    if budget is not None:
+        return budget
+    text = os.environ.get(BUDGET_VARIABLE, "").strip() or None
+    try:
+        Options(text).budget_bytes()
+    except InputError as error:
+        raise InputError(f"{BUDGET_VARIABLE}: {error}") from None
+    return text
+
+
+def array_at(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array over memory that the caller owns and keeps alive, as the C interfaces of both libraries allow."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return np.empty(shape, dtype)
+    if not isinstance(address, int | np.integer) or isinstance(address, bool) or address <= 0:
+        raise InputError(f"an address is a whole number above 0, such as array.ctypes.data, but got {address!r}")
+    return np.frombuffer((ctypes.c_byte * nbytes).from_address(int(address)), dtype).reshape(shape)
 
 
 def opened(source: ModelLike) -> Model:

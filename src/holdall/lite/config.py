@@ -48,7 +48,10 @@ class Options:
 
 @dataclass(slots=True)
 class Config:
-    """A network's options and memory budget. `budget`, `spill` and `spill_dir` are those of `holdall.compile`."""
+    """A network's options and memory budget.
+
+    `budget`, `spill` and `spill_dir` are those of `holdall.compile`. With no budget, it takes `$HOLDALL_BUDGET`.
+    """
 
     options: Options = field(default_factory=Options)
     budget: int | str | None = None

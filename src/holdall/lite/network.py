@@ -13,7 +13,7 @@ import numpy as np
 
 from holdall import runtime
 from holdall.api.model import Model, compile_session, transformed
-from holdall.api.serving import ModelLike, opened
+from holdall.api.serving import ModelLike, budget_or_default, opened
 from holdall.base.errors import InputError, StateError
 from holdall.base.settings import plain_settings
 from holdall.ir.types import TensorType, show_shape
@@ -159,9 +159,8 @@ class Network:
         if self._only_configured:
             outputs = {name: port for name, port in outputs.items() if port.io in self._io.outputs}
         names = list(outputs)
-        settings = runtime.Options(
-            config.budget, self._threads, config.spill, config.spill_dir, options.graph_opt_level > 0
-        )
+        budget = budget_or_default(config.budget)
+        settings = runtime.Options(budget, self._threads, config.spill, config.spill_dir, options.graph_opt_level > 0)
         like = source.session if source and list(source.outputs) == names else None
         session = compile_session(_with_outputs(model, names), settings, like, self._arena)
         loaded = _Loaded(model, session, inputs, outputs)

@@ -9,19 +9,23 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from holdall.api.compiled import Compiled
-from holdall.api.serving import ModelLike, opened
+from holdall.api.compiled import Compiled, run_into
+from holdall.api.serving import ModelLike, budget_or_default, opened
 from holdall.base.errors import InputError, StateError
 from holdall.base.settings import single
 from holdall.ir.types import Array, TensorType
+from holdall.ort.binding import IOBinding
+from holdall.ort.values import OrtValue, type_name
 from holdall.runtime import Options
 
 __all__ = [
     "ExecutionMode",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "RunOptions",
     "SessionOptions",
     "disable_telemetry_events",
@@ -33,7 +37,6 @@ __all__ = [
 __version__ = "1.32.0"  # Of the ONNX Runtime that this is tested against, since callers compare it.
 
 _PROVIDER = "CPUExecutionProvider"
-_TYPE_NAMES = {"float32": "float", "float64": "double"}
 _Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 
 
@@ -59,7 +62,8 @@ class SessionOptions:
     """A session's settings, with the `budget`, `spill` and `spill_dir` of `holdall.compile`, and its `threads` as
     `intra_op_num_threads`.
 
-    Without `enable_cpu_mem_arena`, the arena is freed after each run. The rest tune ONNX Runtime, and change nothing.
+    With no budget, a session takes `$HOLDALL_BUDGET`. Without `enable_cpu_mem_arena`, the arena is freed after each
+    run. The rest tune ONNX Runtime, and change nothing.
     """
 
     budget: int | str | None = None
@@ -143,7 +147,7 @@ class InferenceSession:
         # Callers that import ONNX Runtime too may pass its options, which have no budget.
         ours = options if isinstance(options, SessionOptions) else SessionOptions()
         threads = single("intra_op_num_threads", options.intra_op_num_threads) or None
-        settings = Options(ours.budget, threads, ours.spill, ours.spill_dir)
+        settings = Options(budget_or_default(ours.budget), threads, ours.spill, ours.spill_dir)
         self._compiled = Compiled(model, settings)
         self._keeps_arena = options.enable_cpu_mem_arena
         self._inputs, self._outputs = model.inputs, model.outputs
@@ -156,14 +160,38 @@ class InferenceSession:
         names = output_names or list(self._outputs)
         if isinstance(names, str) or not all(name in self._outputs for name in names):
             raise InputError(f"output_names is None or a list out of {list(self._outputs)}, but got {output_names!r}")
+        results = self._run(input_feed, {}, run_options)
+        return [results[name] for name in names]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Does as `run` does, and returns each output as an `OrtValue`."""
+        return [*map(OrtValue, self.run(output_names, input_dict_ort_values, run_options))]
+
+    def io_binding(self) -> IOBinding:
+        """A new binding for this session, with nothing bound."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Runs the model on the bound inputs as they are now, and writes the bound outputs."""
+        if not isinstance(iobinding, IOBinding):
+            raise InputError(f"run_with_iobinding takes what io_binding() gives, but got a {type(iobinding).__name__}")
+        iobinding._run(lambda feed, into: self._run(feed, into, run_options))
+
+    def _run(
+        self, feed: Mapping[str, Any], into: Mapping[str, Array], run_options: RunOptions | None
+    ) -> dict[str, Array]:
         if run_options is not None and run_options.terminate:
             raise StateError("the run was refused because run_options.terminate is set")
         try:
-            results = self._compiled(input_feed)
+            return run_into(self._compiled, feed, into)
         finally:
             if not self._keeps_arena:
                 self._compiled._session.free_arena()
-        return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs, in the model's order. A symbolic size is a string."""
@@ -205,10 +233,7 @@ class InferenceSession:
 
 
 def _arguments(types: Mapping[str, TensorType]) -> list[NodeArg]:
-    return [
-        NodeArg(name, f"tensor({_TYPE_NAMES.get(dtype.name, dtype.name)})", list(shape))
-        for name, (dtype, shape) in types.items()
-    ]
+    return [NodeArg(name, type_name(dtype), list(shape)) for name, (dtype, shape) in types.items()]
 
 
 def get_available_providers() -> list[str]:
