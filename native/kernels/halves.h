@@ -1,7 +1,7 @@
 // The 16-bit floats that a product's right factor may be stored in. They become float32 in registers, exactly.
 #pragma once
 
-#include "kernels/codes.h"
+#include "kernels/float16.h"
 #include "kernels/product_tile.h"
 #include "kernels/transpose.h"
 
@@ -13,8 +13,8 @@ enum class Encoding : int64_t { float16, bfloat16 };
 struct Float16 {
   uint16_t bits;
 
-  static HOLDALL_INLINE Vec<float> first(Words pairs) { return from_float16(pairs); }
-  static HOLDALL_INLINE Vec<float> second(Words pairs) { return from_float16(pairs >> 16); }
+  static HOLDALL_INLINE Vec<float> first(Words pairs) { return half_of(pairs, 0); }
+  static HOLDALL_INLINE Vec<float> second(Words pairs) { return half_of(pairs, 1); }
 };
 
 struct Bfloat16 {

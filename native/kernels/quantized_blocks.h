@@ -4,7 +4,7 @@
 // factors. The bytes are transposed while they are still packed, which takes the fewest shuffles.
 #pragma once
 
-#include "kernels/codes.h"
+#include "kernels/float16.h"
 #include "kernels/transpose.h"
 #include "runtime/call.h"
 
@@ -82,37 +82,12 @@ struct RowWords {
   HOLDALL_INLINE Words operator[](int word) const { return words[word]; }
 };
 
-typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
-
-HOLDALL_INLINE Vec<float> widen_halves(Halves halves) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
-#elif defined(__AVX2__)
-  return _mm256_cvtph_ps((__m128i)halves);
-#elif defined(__aarch64__)
-  return vcvt_f32_f16((float16x4_t)halves);
-#else
-  return from_float16(__builtin_convertvector(halves, Words));
-#endif
-}
-
 // The next float16 of each row.
 HOLDALL_INLINE Vec<float> load_half(Rows rows) {
   Halves halves{};
   HOLDALL_UNROLL
   for (int lane = 0; lane < kGroupRows; ++lane) halves[lane] = read((const uint16_t*)rows.at(lane));
   return widen_halves(halves);
-}
-
-// The first or the second float16 of each lane.
-HOLDALL_INLINE Vec<float> half_of(Words word, int half) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  const __m256i picks = _mm256_set1_epi64x(0x0d0c090805040100 + half * 0x0202020202020202);
-  const __m256i packed = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)word, picks), 0x08);
-  return widen_halves((Halves)_mm256_castsi256_si128(packed));
-#else
-  return widen_halves(__builtin_convertvector(word >> 16 * half, Halves));
-#endif
 }
 
 // The bits of each byte that `mask` has, after the word has moved down by `shift`, or up if that is negative.

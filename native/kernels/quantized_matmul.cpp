@@ -27,9 +27,11 @@ constexpr int kRows = 4, kVectors = 2, kColumns = kVectors * kGroupRows;  // The
 constexpr int64_t kChunkGroups = 64;
 constexpr int64_t kMostTaskRows = 128, kTaskColumns = 128;
 // So few rows would not repay storing what is unpacked. They pass over a task's part of the weight, which stays in the
-// cache, in bands of 8, 4, 2 and 1.
-constexpr int kThinBands = 4;
-constexpr int64_t kMostThinRows = 8, kThinTaskBytes = 1 << 16;
+// cache, in bands of 4, 2 and 1.
+constexpr int kThinBands = 3;
+constexpr int64_t kMostThinRows = 4, kThinTaskBytes = 1 << 16;
+// Up to so many rows, the weight is unpacked in the order in which it lies, a few groups at a time.
+constexpr int64_t kMostFewRows = 16, kFewGroups = 8;
 
 // Each byte holds two neighbours, so the activations are put in the order in which the codes come apart.
 struct OnnxNibbles {
@@ -252,9 +254,19 @@ template <class Encoding, int... kIndex>
 constexpr Routines routines_of(Encoding, std::integer_sequence<int, kIndex...>) {
   return {
       Encoding::kGroups,
-      {multiply_thin<Encoding, 1>, multiply_thin<Encoding, 2>, multiply_thin<Encoding, 4>, multiply_thin<Encoding, 8>},
+      {multiply_thin<Encoding, 1>, multiply_thin<Encoding, 2>, multiply_thin<Encoding, 4>},
       unpack_blocks<Encoding>,
       {multiply_tile<Encoding::kCoding, kIndex + 1>...}};
+}
+
+// Unpacks some blocks of a vector's worth of the weight's rows, for one half of a tile.
+void unpack_vector(const Call& call, const Routines& routines, int64_t row, Range blocks, Group* groups) {
+  const Rows own = rows_of(call.inputs[1], row, blocks.begin);
+  routines.unpack(own, blocks.count, groups, kVectors);
+  for (int64_t at = 0; is_onnx(call) && at < blocks.count; ++at) {
+    Group& group = groups[at * kVectors];
+    OnnxNibbles::read_factors(call, row, own.count, blocks.begin + at, group.first, group.second);
+  }
 }
 
 // Passes all the rows over one tile's width of unpacked blocks, and fetches `ahead` on the way.
@@ -290,13 +302,7 @@ void multiply_rows(const Call& call, const Routines& routines, Range rows, Range
     for (int64_t column = columns.begin; column < columns.end(); column += kColumns) {
       const Range panel{column, std::min<int64_t>(kColumns, columns.end() - column)};
       for (int vector = 0; vector < kVectors; ++vector) {
-        const int64_t row = std::min(column + vector * kGroupRows, panel.end() - 1);
-        const Rows own = rows_of(weight, row, block);
-        routines.unpack(own, blocks.count, groups + vector, kVectors);
-        for (int64_t at = 0; is_onnx(call) && at < blocks.count; ++at) {
-          Group& group = groups[at * kVectors + vector];
-          OnnxNibbles::read_factors(call, row, own.count, block + at, group.first, group.second);
-        }
+        unpack_vector(call, routines, std::min(column + vector * kGroupRows, panel.end() - 1), blocks, groups + vector);
       }
       const bool wraps = panel.end() == columns.end();
       const bool goes_deeper = wraps && blocks.end() < depth;
@@ -304,6 +310,34 @@ void multiply_rows(const Call& call, const Routines& routines, Range rows, Range
       const std::byte* start = rows_of(weight, next, goes_deeper ? blocks.end() : wraps ? 0 : block).start;
       const Prefetcher ahead({start, kColumns, step * weight.shape[2], weight.strides[0]});
       multiply_panel(call, routines, rows, panel, blocks, groups, ahead);
+    }
+  }
+}
+
+// Some rows by whole panels. The groups stay in the first-level cache, and the next panel's bytes are fetched between
+// any two pieces of work.
+void multiply_few(const Call& call, const Routines& routines, Range rows, Range columns, Group* groups) {
+  const Operand &rounded = call.inputs[0], &weight = call.inputs[1];
+  const int64_t depth = weight.shape[1], step = kFewGroups / routines.groups, pitch = call.outputs[0].strides[0];
+  const int64_t pieces = kVectors + ceil_div(rows.count, kRows);
+  const int64_t share = ceil_div(kColumns * step * weight.shape[2], pieces * kLineBytes);
+  for (int64_t column = columns.begin; column < columns.end(); column += kColumns) {
+    Span ahead = reinterpret_cast<Span>(rows_of(weight, column, 0).start) + kColumns * weight.strides[0];
+    const auto fetch = [&] {
+      for (int64_t line = 0; line < share; ++line) prefetch<kLineBytes>(std::exchange(ahead, ahead + kLineBytes));
+    };
+    for (int64_t block = 0; block == 0 || block < depth; block += step) {
+      const int64_t count = std::min(step, depth - block);
+      for (int vector = 0; vector < kVectors; ++vector) {
+        fetch();
+        unpack_vector(call, routines, column + vector * kGroupRows, {block, count}, groups + vector);
+      }
+      for (int64_t row = rows.begin; row < rows.end(); row += kRows) {
+        fetch();
+        routines.tiles[std::min<int64_t>(kRows, rows.end() - row) - 1](
+            {rounded.data + row * rounded.strides[0] + block * rounded.shape[2], rounded.strides[0], groups,
+             count * routines.groups, output_at(call, row, column), pitch, block > 0 || !call.first});
+      }
     }
   }
 }
@@ -324,13 +358,16 @@ void quantized_matmul(const Call& call, Team& team) {
   team.for_each(ceil_div(rows, height) * across, [&](int64_t task, Worker worker) {
     const int64_t top = task / across * height, begin = task % across * width;
     const Range own{top, std::min(height, rows - top)}, strip{begin, std::min(width, columns - begin)};
-    const int64_t thin = rows <= kMostThinRows ? strip.count / kGroupRows * kGroupRows : 0;
-    for (int64_t row = own.begin, power = kThinBands - 1; thin > 0 && power >= 0; --power) {
-      for (; row + (1 << power) <= own.end(); row += 1 << power) routines.thin[power](call, row, {begin, thin});
+    Group* const groups = reinterpret_cast<Group*>(worker.scratch);
+    const int64_t whole = rows <= kMostFewRows ? strip.count / kColumns * kColumns : 0;
+    if (rows > kMostThinRows) {
+      multiply_few(call, routines, own, {begin, whole}, groups);
+    } else {
+      for (int64_t row = own.begin, power = kThinBands - 1; power >= 0; --power) {
+        for (; row + (1 << power) <= own.end(); row += 1 << power) routines.thin[power](call, row, {begin, whole});
+      }
     }
-    if (thin < strip.count) {
-      multiply_rows(call, routines, own, {begin + thin, strip.count - thin}, reinterpret_cast<Group*>(worker.scratch));
-    }
+    if (whole < strip.count) multiply_rows(call, routines, own, {begin + whole, strip.count - whole}, groups);
     finish(call, own, strip);
   });
 }

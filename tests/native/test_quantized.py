@@ -53,10 +53,10 @@ def test_a_product_is_that_of_the_rounded_activations(isa, encoding):
         a, raw = random_array((m, k), "f4") * np.geomspace(1e-3, 1e3, k, dtype="f4"), random_blocks(encoding, n, k)
         a[0, 32:64] = 0
         assert_is_product(product(encoding, a, raw, workers=1 + workers % 3), a, decoded(raw, encoding))
-    assert not product(encoding, a[:, :0], raw[:, :0]).any()
+    assert not any(product(encoding, a[:rows, :0], raw[:, :0]).any() for rows in (1, 5, 261))
 
 
-@pytest.mark.parametrize("rows", [1, 8, 9])
+@pytest.mark.parametrize("rows", [1, 4, 8, 17])
 def test_the_largest_codes_do_not_overflow(isa, encoding, rows):
     raw = np.repeat(np.array([0, 0x7F, 0x80, 0xFF] * 4, "u1")[:, None], random_blocks(encoding, 1, 256).size, 1)
     blocks = in_runs(raw, BLOCKS[encoding].nbytes)
@@ -68,12 +68,12 @@ def test_the_largest_codes_do_not_overflow(isa, encoding, rows):
 
 
 def test_rows_columns_threads_and_cuts_change_no_bit(isa, encoding):
-    a, raw = random_array((11, 1536), "f4"), random_blocks(encoding, 53, 1536)
-    addends = random_array((11, 53), "f4", 1), np.broadcast_to(random_array(53, "f4", 2), (11, 53))
+    a, raw = random_array((19, 1536), "f4"), random_blocks(encoding, 53, 1536)
+    addends = random_array((19, 53), "f4", 1), np.broadcast_to(random_array(53, "f4", 2), (19, 53))
     whole = product(encoding, a, raw, *addends, relu=True, workers=1, skew=0)
     assert_same_bits(whole, np.maximum(product(encoding, spaced(a), raw) + addends[0] + addends[1], 0))
     thin = [(slice(4, 5), slice(3, None)), (slice(1, 4), slice(17, 22))]
-    for rows, columns in [*thin, *((slice(top, 11), slice(None)) for top in (4, 3, 2))]:
+    for rows, columns in [*thin, *((slice(top, 19), slice(None)) for top in (16, 15, 14, 3, 2))]:
         parts, cut = [backwards(each[rows, columns]) for each in addends], raw.shape[1] // 3
         begun = product(encoding, a[rows, :512], raw[columns, :cut], *parts, relu=True, last=False, workers=3)
         ended = product(encoding, a[rows, 512:], raw[columns, cut:], *parts, relu=True, total=begun, first=False)
@@ -83,17 +83,18 @@ def test_rows_columns_threads_and_cuts_change_no_bit(isa, encoding):
 @pytest.mark.parametrize("doublings", [0, 2])
 def test_a_product_by_the_nibbles_of_onnx(isa, doublings):
     rng, attrs, terms, block = np.random.default_rng(0), [len(BLOCKS), False, doublings], 2144, 32 << doublings
-    a, codes = random_array((9, terms), "f4"), rng.integers(0, 16, (37, terms), np.uint8)
+    a, codes = random_array((17, terms), "f4"), rng.integers(0, 16, (37, terms), np.uint8)
     scales, zeros = rng.uniform(-1, 8, (2, 37, -(-terms // block))).astype("f4")
     weight = (codes - zeros.repeat(block, 1)[:, :terms]) * scales.repeat(block, 1)[:, :terms]
-    [groups] = run_kernel("round_groups", [in_runs(a, 32)], [np.zeros((9, 67, ROUNDED_GROUP_BYTES), "u1")], attrs)
+    [groups] = run_kernel("round_groups", [in_runs(a, 32)], [np.zeros((17, 67, ROUNDED_GROUP_BYTES), "u1")], attrs)
     factors = with_gaps(in_runs(codes[:, ::2] | codes[:, 1::2] << 4, 16)), scales, spaced(zeros)
-    many, few = (
+    many, few, thin = (
         run_kernel("quantized_matmul", [groups[:rows], *factors], [np.ones((rows, 37), "f4")], attrs, skew=1)[0]
-        for rows in (9, 2)
+        for rows in (17, 9, 2)
     )
     assert_is_product(many, a, weight)
-    assert_same_bits(few, many[:2])
+    assert_same_bits(few, many[:9])
+    assert_same_bits(thin, many[:2])
 
 
 def test_a_number_that_is_not_finite_spoils_its_own_row_only(isa, encoding):
