@@ -103,8 +103,8 @@ def test_any_damage_is_noticed(tmp_path):
         (tmp_path / "checkpoint.safetensors").write_bytes(damaged)
         with pytest.raises(ha.ModelError, match=r"checkpoint\.safetensors"):
             trainer.load_checkpoint(tmp_path)
-    (tmp_path / "checkpoint.safetensors").write_bytes(whole.replace(rb"version\": 1", rb"version\": 3"))
-    with pytest.raises(ha.ModelError, match="version 3, but this Holdall reads up to 2"):
+    (tmp_path / "checkpoint.safetensors").write_bytes(whole.replace(rb"version\": 1", rb"version\": 4"))
+    with pytest.raises(ha.ModelError, match="version 4, but this Holdall reads up to 3"):
         trainer.load_checkpoint(tmp_path)
 
 

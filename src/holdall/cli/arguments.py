@@ -236,6 +236,9 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     _add_quantize_flag(add)
     add = parser.add_argument_group("evaluation and checkpoints").add_argument
     add("--eval", metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
+    add("--keep-best", metavar="METRIC", help="save the weights of the best evaluation, by loss, macro_f1 or another")
+    add("--patience", type=_count, metavar="N", help="stop after N evaluations with no better one, and keep the best")
+    add("--report", metavar="FILE.html", help="save a page with the curves, the measures and the worst mistakes")
     add("--log", metavar="FILE", help="write a line of JSON for each step and each evaluation")
     add("--checkpoint", metavar="DIR", help="save and resume here (default: beside the output, until the run succeeds)")
     add("--checkpoint-every", type=_count, metavar="STEPS", help="default: as often as 5%% of the time allows")

@@ -14,6 +14,7 @@ from holdall.formats.locations import MODEL_SUFFIXES, model_stem
 from holdall.jobs.finetune import finetune
 from holdall.jobs.train_files import DefaultOutput
 from holdall.jobs.train_summary import outcome
+from holdall.report.measures import class_lines
 from holdall.report.terminal import say
 from holdall.report.text import figure_lines
 from holdall.system.ranks import joining_note, may_have_peers, world
@@ -31,8 +32,10 @@ def main(arguments: Namespace) -> Result:
     settings.update(output=output, overwrite=is_named)
     figures = finetune(**settings).figures
     peak = f"the process took {format_size(figures['measured_process_bytes'])}"
+    saved = " and ".join(filter(None, [os.fspath(output), arguments.report]))
     shown = {key: each for key, each in figures.items() if each != [] and (arguments.verbose or key == "profile")}
-    lines = ["; ".join([f"saved {os.fspath(output)}", *outcome(figures), peak]), *figure_lines(shown)]
+    lines = ["; ".join([f"saved {saved}", *outcome(figures), peak]), *figure_lines(shown)]
+    lines += class_lines(figures.get("held_out", {}))
     return Result(figures, lines, is_summary=True)
 
 

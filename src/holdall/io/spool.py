@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,9 @@ import numpy as np
 from holdall.base.errors import SpillError
 from holdall.base.units import format_size
 from holdall.io.atomic import SyncedFile
+from holdall.ir.encodings import moved_to, stored_form
 from holdall.ir.types import Array
-from holdall.ir.weights import OpenFile
+from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights
 from holdall.runtime.spill import MEMORY_FILE_SYSTEMS, default_folder, file_system
 from holdall.system.limits import auto_budget
 
@@ -115,3 +117,15 @@ class Spool:
     def read(self, start: int, nbytes: int) -> bytes:
         """Reads so many bytes from an offset, or fewer at the end of the file."""
         return os.pread(self.file.descriptor, nbytes, start)
+
+
+def spooled(weights: Weights, what: str, folder: str | None) -> dict[str, Weight]:
+    """Copies of weights in a temporary file, each in its own encoding, and at a page so that it can be mapped."""
+    spool, offsets = Spool(what, folder), {}
+    for name, weight in weights.items():
+        spool.append(bytes(-spool.nbytes % mmap.PAGESIZE))
+        offsets[name] = spool.nbytes
+        for chunk in stored_form(weight).chunks():
+            spool.append(bytes(chunk))
+    file = spool.file
+    return {name: moved_to(x, FileWeight(file, offsets[name], stored_form(x).type)) for name, x in weights.items()}

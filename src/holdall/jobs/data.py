@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -25,10 +24,9 @@ from holdall.description.family import family_model, with_mask
 from holdall.description.signature import CONTINUING, LABELS
 from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
-from holdall.io.spool import Spool
-from holdall.ir.encodings import moved_to, stored_form
+from holdall.io.spool import spooled
+from holdall.ir.encodings import stored_form
 from holdall.ir.types import TensorType, show_types
-from holdall.ir.weights import FileWeight
 from holdall.jobs.settings import ModelName, Reading, Resources
 from holdall.models.names import MASK, SEGMENTS, TOKENS
 from holdall.report.terminal import say
@@ -59,20 +57,11 @@ def open_model(
 
 def _streamable(model: Model, resources: Resources) -> Model:
     """The model with the weights that a training left written to a file, to be streamed, if memory is short."""
-    tuned = {name: x for name, weight in model.store.items() if type(x := stored_form(weight)) in (Merged, Snapshot)}
-    nbytes = sum(weight.nbytes for weight in tuned.values())
+    tuned = {name: weight for name, weight in model.store.items() if type(stored_form(weight)) in (Merged, Snapshot)}
+    nbytes = sum(stored_form(weight).nbytes for weight in tuned.values())
     if not tuned or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
         return model
-    spool, offsets = Spool("the tuned weights", scratch_folder(resources)), {}
-    for name, weight in tuned.items():
-        spool.append(bytes(-spool.nbytes % mmap.PAGESIZE))
-        offsets[name] = spool.nbytes
-        for chunk in weight.chunks():
-            spool.append(bytes(chunk))
-    written = {
-        name: moved_to(model.store[name], FileWeight(spool.file, offsets[name], x.type)) for name, x in tuned.items()
-    }
-    return replace(model, store={**model.store, **written})
+    return replace(model, store={**model.store, **spooled(tuned, "the tuned weights", scratch_folder(resources))})
 
 
 def scratch_folder(resources: Resources) -> str | None:

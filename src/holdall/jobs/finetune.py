@@ -17,7 +17,7 @@ from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.data.request import CHAT_VERSION
 from holdall.description.decoder import without_cache
 from holdall.formats.locations import at_revision
-from holdall.jobs.data import Data, Dataset, batches_of, open_model, paths_among
+from holdall.jobs.data import Data, Dataset, batches_of, open_model, paths_among, scratch_folder
 from holdall.jobs.interrupts import Interrupts, Stopped, unwinding_on_signals
 from holdall.jobs.profiling import Profile, trace_path
 from holdall.jobs.progress import Progress
@@ -27,7 +27,8 @@ from holdall.jobs.sessions import reserve_disk
 from holdall.jobs.settings import ModelName, Path, Reading, Resources, job
 from holdall.jobs.train_files import FileNames, Outputs
 from holdall.jobs.train_memory import fit_training
-from holdall.jobs.train_summary import introduction
+from holdall.jobs.train_report import TrainingReport
+from holdall.jobs.train_summary import choice, introduction
 from holdall.jobs.training_loop import TrainingLoop
 from holdall.optim import Optimizer
 from holdall.report.terminal import say
@@ -48,7 +49,7 @@ class Finetuned:
     Attributes:
         model: The tuned model. Saving it to a folder writes what `output` would hold.
         losses: Each step's loss. After a checkpoint was resumed, they begin with the first new step.
-        evaluations: For each, its `step` and `epoch`, the `loss`, and `accuracy` or `perplexity`.
+        evaluations: For each, its `step` and `epoch`, the `loss`, and the task's other measures that are one number.
         figures: All that `holdall train --json` prints.
     """
 
@@ -66,6 +67,8 @@ def finetune(
     adapter: Path | None = None,
     output: Path | None = None,
     eval: Data | float | None = None,
+    keep_best: str | None = None,
+    patience: int | None = None,
     loss: str | None = None,
     train_on: str | None = None,
     dpo_beta: float | None = None,
@@ -100,6 +103,7 @@ def finetune(
     checkpoint: Path | bool | None = None,
     checkpoint_every: int | None = None,
     log: Path | None = None,
+    report: Path | None = None,
     profile: Path | None = None,
     overwrite: bool = True,
     budget: int | str | None = None,
@@ -138,6 +142,9 @@ def finetune(
     if ranks.size > 1:  # The ranks of one machine share out its cores.
         resources.threads = resources.threads or max(default_threads() // ranks.local_size, 1)
     interrupts, held_out = Interrupts(), _share_or_data(eval)
+    if held_out is None and recipe.keep_best is not None:
+        flag = "--keep-best" if keep_best is not None else "--patience"
+        raise InputError(f"{flag} needs examples to judge the model on; add --eval 10%, or --eval with a file")
     with ExitStack() as stack:
         if names.keeps_checkpoint or ranks.size > 1:
             stack.enter_context(unwinding_on_signals())
@@ -202,6 +209,7 @@ class _Run:
     ) -> Finetuned | Stopped | None:
         """Trains, and gives the result, or the stop by a signal, or None if `revision` is another job's."""
         recipe, outputs, ranks = self.recipe, self.outputs, self.ranks
+        report = TrainingReport(None if ranks.rank else self.names.report_path)
         try:
             pinned = at_revision(name, revision) if isinstance(name, str) else name
             model = open_model(pinned, self.reading.tokenizer, self.resources, self.adapter)
@@ -215,6 +223,7 @@ class _Run:
         notes = {} if self.names.folder is None else notes_in(self.names.folder)
         chat_version = notes.get("chat_version", 1) if notes else CHAT_VERSION
         batches, held_out = self._batches(without_cache(model), chat_version)
+        report.mark()
         steps = recipe.steps or (recipe.epochs or DEFAULT_EPOCHS) * batches.per_epoch
         rewriter = RewriterConfig(auto_parallel={"enable": ranks.size > 1})
 
@@ -225,16 +234,21 @@ class _Run:
             for each in filter(None, (batches, held_out)):
                 require_in_range(training.model, each, steps if each is batches else each.per_epoch)
             source = name if isinstance(name, str) else None
-            loop = TrainingLoop(training, batches, held_out, steps, recipe, self.names, source, self.interrupts)
+            scratch_dir = scratch_folder(self.resources)
+            loop = TrainingLoop(
+                training, batches, held_out, steps, recipe, self.names, source, self.interrupts, scratch_dir
+            )
             loop.notes["chat_version"] = chat_version
             self._resume(loop, stack)
             if revision and self.names.folder is None and not loop.done:
                 return None
             files = [*outputs.planned, *loop.planned]
-            other_bytes = profile.nbytes + EXCHANGE_BYTES * (ranks.size > 1) + outputs.saving_bytes
+            other_bytes = profile.nbytes + report.nbytes + EXCHANGE_BYTES * (ranks.size > 1) + outputs.saving_bytes
             fit = fit_training(self.resources, training, loop, other_bytes, files)
             profile.watch(fit.session)
-            for line in introduction(model, training, loop, recipe, self.names.model, fit, verbose):
+            report.mark()
+            lines = [*introduction(model, training, loop, recipe, self.names.model, fit, verbose)]
+            for line in lines:
                 say(line)
             reserve_disk(fit, "step")
             outputs.require_room(files)  # Now that the spill file has taken its own.
@@ -243,17 +257,19 @@ class _Run:
             resumed = loop.done
             progress = Progress(training, steps, fit, resumed, shows_bar and ranks.rank == 0)
             stack.enter_context(loop.signals_deferred())
-            if signal_number := loop.run(progress):
+            if signal_number := loop.run(progress, report.watch):
                 if not self.names.writes_no_weights:
                     return Stopped(signal_number)
                 say(f"stopped after step {loop.done}; the KeyboardInterrupt's `model` keeps the work")
                 return Stopped(signal_number, self._to_save(training.tuned, training) if loop.done else model)
-            tuned = self._to_save(training.tuned, training)
+            tuned = self._to_save(training.tuned_with(loop.best.weights if loop.best else {}), training)
             training.close()
             with loop.finishing():
                 outputs.save(tuned)  # In the room that the arena has left.
-        figures = progress.figures | profile.finish()
-        figures.update(resumed_steps=resumed, evaluations=loop.evaluations)
+        if chosen := choice(loop.figures):
+            say(chosen)
+        report.save(name, paths_among(self.data), lines, loop, fit)
+        figures = progress.figures | profile.finish() | loop.figures | {"resumed_steps": resumed}
         highest = ranks.gathered(figures["process_bytes"], peak_resident_bytes()).max(0)
         figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
         return Finetuned(tuned, figures["losses"], loop.evaluations, figures)

@@ -56,9 +56,13 @@ class Recipe(Settings):
     epochs: int | None = None
     shuffle: bool = True
     seed: int = 0
+    keep_best: str | None = None
+    patience: int | None = None
 
     def __post_init__(self) -> None:
-        self._check_counts("steps", "epochs")
+        self._check_counts("steps", "epochs", "patience")
+        if self.keep_best is None and self.patience:
+            self.keep_best = "loss"
         self.seed = checked_seed(self.seed)
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("loss", self.loss, JOB_LOSSES)

@@ -37,7 +37,7 @@ class DefaultOutput:
 
 @dataclass
 class FileNames(Settings):
-    """Where a fine-tuning saves its model, its checkpoints, its log and its trace."""
+    """Where a fine-tuning saves its model, its checkpoints, its log, its report and its trace."""
 
     output: Path | None = None
     overwrite: bool = True
@@ -46,11 +46,13 @@ class FileNames(Settings):
     checkpoint: Path | bool | None = None
     checkpoint_every: int | None = None
     log: Path | None = None
+    report: Path | None = None
     profile: Path | None = None
 
     def __post_init__(self) -> None:
         self._check_counts("checkpoint_every")
         self.model, self.log_path = checked_path("output", self.output), checked_path("log", self.log)
+        self.report_path = checked_path("report", self.report)
         require_quantize(self.quantize, self.model)
         self.folder = None if isinstance(self.checkpoint, bool) else checked_path("checkpoint", self.checkpoint)
         self.keeps_checkpoint = self.folder is not None or (self.checkpoint is not False and self.model is not None)
@@ -66,10 +68,11 @@ class FileNames(Settings):
 
 
 class Outputs:
-    """The tuned model, the log and the trace, which must replace none of the `inputs`. Only the first rank `writes`."""
+    """The tuned model and the other files, which must replace none of the `inputs`. Only the first rank `writes`."""
 
     def __init__(self, names: FileNames, inputs: Sequence[str], *, writes: bool) -> None:
-        paths = {"--output": names.model, "--log": names.log_path, "--profile": checked_path("profile", names.profile)}
+        paths = {"--output": names.model, "--log": names.log_path, "--report": names.report_path}
+        paths["--profile"] = checked_path("profile", names.profile)
         self._paths = {flag: path for flag, path in paths.items() if path is not None and writes}
         if isinstance(names.output, DefaultOutput):
             self._paths.pop("--output", None)

@@ -11,6 +11,7 @@ from holdall.base.units import format_size
 from holdall.base.uses import Use
 from holdall.data.examples import BatchType
 from holdall.io.room import Planned, bytes_in_memory
+from holdall.jobs.findings import FINDINGS_BYTES
 from holdall.jobs.memory import Fit, batch_inputs, fit_budget, nbytes, shapes_of
 from holdall.jobs.settings import Resources
 from holdall.jobs.training_loop import TrainingLoop
@@ -55,11 +56,12 @@ def _fit(resources: Resources, training: Training, loop: TrainingLoop, other_byt
     batches, held_out = loop.batches, loop.held_out
     types, reading_bytes = batches.types(loop.steps), batches.reading_bytes
     record_bytes, widened = loop.steps * RECORD_BYTES, None
+    other_bytes += FINDINGS_BYTES
     if held_out:
         types += [each for each in held_out.types(1) if not any(_covers(known, each) for known in types)]
         reading_bytes = max(reading_bytes, held_out.reading_bytes)
         other_bytes += EVALUATION_NODE_BYTES * len(training.model.graph.nodes)
-        other_bytes += training.objective.judge().nbytes(held_out.used)
+        other_bytes += 2 * training.objective.judge().nbytes(held_out.used)  # The figures that are kept, and the next.
         record_bytes += EVALUATION_RECORD_BYTES * (loop.steps // batches.per_epoch + 2)
         widened = cache(partial(training.evaluation_budget, [*map(shapes_of, held_out.types(held_out.per_epoch))]))
     inputs = batch_inputs(batches)

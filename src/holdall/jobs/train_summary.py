@@ -68,6 +68,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
         yield f"gradients clipped to a norm of {recipe.clip_norm:g}"
     if (adapters := training.task.adapters) and adapters.scale != 1:
         yield f"lora alpha {adapters.scale * adapters.rank:g}"
+    if recipe.keep_best:
+        yield f"keeping the best {recipe.keep_best}" + f" with a patience of {recipe.patience}" * bool(recipe.patience)
     yield f"batch size {batches.size}"
     order = f"shuffled with seed {recipe.seed}" if recipe.shuffle else "in order"
     order += ", grouped by length" * batches.examples.is_grouped
@@ -77,8 +79,21 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     yield "dropout on" if RANDOM_KEY.name in training.model.graph.updates else "no dropout"
 
 
+def choice(figures: Mapping[str, Any]) -> str:
+    """Says which step's weights were kept and why, if there was a choice."""
+    if (step := figures.get("best_step")) is None:
+        return ""
+    metric, last = figures["keep_best"], figures["evaluations"][-1]["step"]
+    best = f"the best {metric} ({figures['held_out'][metric]:.4f})"
+    early = f"stopped early, after step {last:,}; " * figures["stopped_early"]
+    if step == 0:
+        return f"{early}kept the weights from before training, since no later ones beat {best}"
+    return f"{early}kept the weights of step {step:,}, which had {best}"
+
+
 def outcome(figures: Mapping[str, Any]) -> list[str]:
     """A clause for each loss that says how far it came."""
     held_out = [each["loss"] for each in figures["evaluations"] if each["loss"] is not None]
+    held_out += [figures["held_out"]["loss"]] if "best_step" in figures else []
     series = {"the loss": figures["losses"], "the held-out loss": held_out}
     return [f"{name} went from {each[0]:.4f} to {each[-1]:.4f}" for name, each in series.items() if each]

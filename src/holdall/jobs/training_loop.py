@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +13,10 @@ from holdall.base.errors import DivergedError, HoldallError, InputError
 from holdall.data.batches import Batches
 from holdall.data.blame import bad_number, batch_name
 from holdall.io.room import Planned
+from holdall.ir.encodings import stored_form
 from holdall.ir.types import Array
+from holdall.jobs.best import Best
+from holdall.jobs.findings import Curve, Mistakes
 from holdall.jobs.interrupts import Interrupts
 from holdall.jobs.log import TrainingLog
 from holdall.jobs.progress import Progress
@@ -26,6 +30,7 @@ from holdall.train.training import Training
 
 # Like the rate, these may change when a named checkpoint is resumed. The others are its identity.
 _ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay")
+_CHOOSING = ("keep_best", "patience")  # So may these, of which an older checkpoint says nothing.
 _REMEDY = "lower --lr, add --clip-norm 1 or check the data"
 
 
@@ -46,12 +51,14 @@ class TrainingLoop:
         names: FileNames,
         source: str | None,
         interrupts: Interrupts,
+        scratch_dir: str | None,
     ) -> None:
         self._training, self.batches, self.held_out, self._ranks = training, batches, held_out, training.ranks
         self._every, self._interrupts = names.checkpoint_every, interrupts
         self._writes_no_weights = names.writes_no_weights
         self._log_path = names.log_path if self._ranks.rank == 0 else None
         adjustable = {"lr": training.optimizer.lr} | {name: getattr(recipe, name) for name in _ADJUSTABLE}
+        adjustable |= {name: given for name in _CHOOSING if (given := getattr(recipe, name))}
         self._settings = adjustable | {"steps": steps, "ranks": self._ranks.size}
         # With the checkpoint's identity, all that decides the steps so far. A constant rate makes no use of the length.
         self._recipe = adjustable | {
@@ -67,6 +74,25 @@ class TrainingLoop:
         self._log = TrainingLog(None, None)
         self._last: Checkpoint | None = None  # The final state, which outlives the training's session.
         self.evaluations: list[dict[str, Any]] = []
+        self.findings: dict[str, Any] = {}  # All that was found of the weights to be saved: `measures` and `mistakes`.
+        self.curve, self.best = Curve(), None
+        if recipe.keep_best is not None:
+            self.best = Best(recipe.keep_best, training.objective.judge().metrics, recipe.patience, scratch_dir)
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The evaluations, all the measures of the weights that are saved, and how those were chosen."""
+        figures: dict[str, Any] = {"evaluations": self.evaluations}
+        if self.findings:
+            figures["held_out"] = self.findings["measures"]
+        if self.best and self.best.evaluation:
+            best = {"keep_best": self.best.metric, "best_step": self.best.evaluation["step"]}
+            figures |= best | {"stopped_early": self.done < self.steps}
+        return figures
+
+    @property
+    def _has_steps_left(self) -> bool:
+        return self.done < self.steps and not (self.best and self.best.has_lost_patience(self.evaluations))
 
     @cached_property
     def _data(self) -> str:
@@ -93,11 +119,25 @@ class TrainingLoop:
             )
         is_same_held_out = saved.notes.get("held_out", self._held_out_data) == self._held_out_data
         self.evaluations = saved.notes.get("evaluations", []) if is_same_held_out else []
-        self._saved = self.done, len(self.evaluations)
+        self.curve = Curve(saved.notes.get("curve", ()))
         say(f"resuming after step {self.done} of {self.steps}, from {folder}")
+        self._resume_findings(saved, is_same_held_out)
+        self._saved = self.done, len(self.evaluations)
         for name, old in saved.notes.get("settings", {}).items():
             if self._settings.get(name, old) != old:
                 say(f"  {name} was {old} and is now {self._settings[name]}")
+
+    def _resume_findings(self, saved: Checkpoint, is_same_held_out: bool) -> None:
+        """Takes up the checkpoint's best weights and its findings, unless it chose them in another way."""
+        best, findings = self.best, saved.notes.get("findings")
+        if is_same_held_out and findings and saved.notes["settings"].get("keep_best") == (best and best.metric):
+            self.findings = findings
+            if best and saved.best:
+                best.keep(findings["measures"], saved.best)
+            return
+        self.evaluations = [each for each in self.evaluations if each["step"] < self.done]  # It is made again.
+        if best and self.done:
+            say(f"  the best {best.metric} is chosen from here on, since it has no such weights of earlier steps")
 
     def default_folder(self, output: str) -> str:
         """The folder beside the output that has this job's checkpoint, or else a free one. No other job's is used."""
@@ -124,11 +164,15 @@ class TrainingLoop:
 
     @property
     def planned(self) -> list[Planned]:
-        """The checkpoints to come. A new one is whole before the last one goes."""
-        if self.keeper is None:
-            return []
-        copies = 2 if not self.done else int(self.done < self.steps)
-        return [Planned(self.keeper.path, self._checkpoint().nbytes, copies)]
+        """The checkpoints and the best weights to come. A new one of each is whole before the last one goes."""
+        files, copies = [], 2 if not self.done else int(self._has_steps_left)
+        if self.best and self.best.scratch_dir:
+            nbytes = sum(stored_form(each).nbytes for each in self._training.model_weights.values())
+            files.append(Planned(os.path.join(self.best.scratch_dir, "best weights"), nbytes, copies))
+        return files + ([Planned(self.keeper.path, self._checkpoint_bytes(), copies)] if self.keeper else [])
+
+    def _checkpoint_bytes(self) -> int:
+        return self._checkpoint()._replace(best=self._training.model_weights if self.best else {}).nbytes
 
     def signals_deferred(self) -> AbstractContextManager[None]:
         if self.folder is None and self._ranks.size == 1 and not self._writes_no_weights:
@@ -136,22 +180,28 @@ class TrainingLoop:
         notice = "stopping after this step; Ctrl-C or SIGTERM again stops now"
         return self._interrupts.deferred(notice * (self._ranks.rank == 0))
 
-    def run(self, progress: Progress) -> int:
-        """Takes the remaining steps. Returns the number of the signal that stopped it, or 0 at the end."""
+    def run(self, progress: Progress, watch: Callable[[], None]) -> int:
+        """Takes the remaining steps. Returns the number of the signal that stopped it, or 0 at the end.
+
+        Args:
+            watch: Is called after each batch that trains or is evaluated.
+        """
         self._log = TrainingLog(self._log_path, self.done if any(self._saved) else None)
-        if self.keeper and self.done < self.steps:
-            self.keeper.start(self._checkpoint().nbytes)
+        if self.keeper and self._has_steps_left:
+            self.keeper.start(self._checkpoint_bytes())
         with self._keeping_the_work():
-            self._evaluate_if_due()
-            while not (stop := self._signal()) and self.done < self.steps:
+            self._evaluate_if_due(watch)
+            while not (stop := self._signal()) and self._has_steps_left:
                 rate = self._training.rate
                 loss, seconds = progress.step(self.done + 1, partial(self._step, self.done))
                 self.done += 1
                 self._log.write({**self._position(), "loss": loss, "lr": rate, "seconds": seconds})
-                self._evaluate_if_due()
+                self.curve.add(self.done, loss)
+                watch()
+                self._evaluate_if_due(watch)
                 if self._is_due():
                     self._save_if_possible()
-            if self.done < self.steps or self._lacks_evaluation():
+            if self._has_steps_left or self._lacks_evaluation():
                 self._save()
                 if self.keeper and self.done:
                     say(f"saved a checkpoint after step {self.done}; the same command goes on from there")
@@ -226,7 +276,8 @@ class TrainingLoop:
     def _checkpoint(self) -> Checkpoint:
         checkpoint = self._training.checkpoint(self._data)
         notes = self.notes | {"evaluations": self.evaluations, "held_out": self._held_out_data}
-        return checkpoint._replace(notes={**checkpoint.notes, **notes})
+        notes |= {"curve": self.curve.sums, "findings": self.findings}
+        return checkpoint._replace(notes={**checkpoint.notes, **notes}, best=self.best.weights if self.best else {})
 
     def _save(self) -> None:
         state = self.done, len(self.evaluations)
@@ -249,11 +300,12 @@ class TrainingLoop:
         is_due = self.done % self.batches.per_epoch == 0 or self.done == self.steps
         return bool(self.held_out) and is_due and not (self.evaluations and self.evaluations[-1]["step"] == self.done)
 
-    def _evaluate_if_due(self) -> None:
+    def _evaluate_if_due(self, watch: Callable[[], None]) -> None:
         """Evaluates, if that is owed. An evaluation that a signal cuts short is made on resuming."""
         if self.held_out is None or not self._lacks_evaluation():
             return
-        measures = self._training.evaluate(self._held_out_batches(self.held_out))
+        mistakes = Mistakes(self.held_out.examples)
+        measures = self._training.evaluate(self._held_out_batches(self.held_out, mistakes, watch), mistakes.add)
         figures = {name: each for name, each in measures.items() if isinstance(each, float)}
         if self._signal():
             return
@@ -263,13 +315,22 @@ class TrainingLoop:
             remedy = f"{found}, so correct the data" if (found := next(filter(None, bad), None)) else _REMEDY
             raise DivergedError(f"the held-out loss is {figures['loss']} {when}; {remedy}")
         finite = {name: number if math.isfinite(number) else None for name, number in figures.items()}
+        measures, best = {**self._position(), **measures, **finite}, self.best
+        if best and best.is_beaten_by(measures):
+            best.keep(measures, self._training.model_weights)
+        if not best or best.evaluation is None or best.evaluation is measures:
+            self.findings = {"measures": measures, "mistakes": mistakes.gathered(self._ranks)}
         self.evaluations.append({**self._position(), **finite})
         self._log.write({**self._position(), **{f"eval_{name}": number for name, number in finite.items()}})
         say(f"held out, {when}: {', '.join(f'{name} {number:.4f}' for name, number in figures.items())}")
 
-    def _held_out_batches(self, batches: Batches) -> Iterator[dict[str, Array]]:
+    def _held_out_batches(
+        self, batches: Batches, mistakes: Mistakes, watch: Callable[[], None]
+    ) -> Iterator[dict[str, Array]]:
         for step in range(batches.per_epoch):
             if step and self._interrupts.number:
                 return
-            if batches.rows(step):
+            if rows := batches.rows(step):
+                mistakes.rows = rows
                 yield batches.read(step)
+                watch()

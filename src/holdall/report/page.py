@@ -1,4 +1,4 @@
-"""A plan as one self-contained page. The numbers go in as JSON, and the files in `assets/` draw them."""
+"""A plan or a training as one self-contained page. The numbers go in as JSON, and the files in `assets/` draw them."""
 
 from __future__ import annotations
 
@@ -17,14 +17,19 @@ from holdall.report.contents import Holding
 from holdall.report.plan import PlanReport
 from holdall.report.steps import PlannedCall
 
-SCRIPTS = ("basics.js", "overview.js", "view.js", "timeline.js", "arena.js", "alive.js", "main.js")
+SCRIPTS = ("basics.js", "plan.js", "overview.js", "view.js", "timeline.js", "arena.js", "alive.js", "main.js")
+TEMPLATE = "page.html"
 DEFAULT_TITLE = "Memory plan"
 FRAME_PIXELS = 900
 
 
 def save_page(path: str | os.PathLike[str], report: PlanReport, title: str = DEFAULT_TITLE) -> None:
+    save_html(path, page_data(report, title), TEMPLATE, SCRIPTS)
+
+
+def save_html(path: str | os.PathLike[str], data: dict[str, Any], template: str, scripts: Sequence[str]) -> None:
     with atomic_write(path) as file:
-        file.write(render(page_data(report, title)).encode())
+        file.write(render(data, template, scripts).encode())
 
 
 def framed_page(report: PlanReport) -> str:
@@ -34,15 +39,15 @@ def framed_page(report: PlanReport) -> str:
     return f'<iframe title="{DEFAULT_TITLE}" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
-def render(data: dict[str, Any]) -> str:
+def render(data: dict[str, Any], template: str = TEMPLATE, scripts: Sequence[str] = SCRIPTS) -> str:
     def asset(name: str) -> str:
         return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
-    return Template(asset("page.html")).substitute(
+    return Template(asset(template)).substitute(
         title=html.escape(data["title"]),
         style=asset("page.css"),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # No name can close the element.
-        script="\n".join(map(asset, SCRIPTS)),
+        script="\n".join(map(asset, scripts)),
     )
 
 

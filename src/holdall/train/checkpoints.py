@@ -28,8 +28,8 @@ from holdall.train.step import STEP_COUNT
 Folder: TypeAlias = str | os.PathLike[str]
 
 NAMES = FILE_NAME, LOCK_NAME = "checkpoint.safetensors", "lock"
-VERSIONS = _PLAIN, _WITH_HALVES = 1, 2  # A file states the first that will do.
-_NOTES_KEY = "holdall.checkpoint"
+VERSIONS = _PLAIN, _WITH_HALVES, _WITH_BEST = 1, 2, 3  # A file states the first that will do.
+_NOTES_KEY, _BEST = "holdall.checkpoint", "checkpoint/best/"
 _CHECKSUM, _CHECKSUM_TYPE = "checkpoint/crc32", np.dtype("<u4")  # The last tensor. It covers all bytes before it.
 _START_AGAIN = "name another folder, or delete this one to start again"
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -44,12 +44,15 @@ class Checkpoint(NamedTuple):
     identity: Mapping[str, object]
     notes: Mapping[str, Any]
     before_training: Weights = MappingProxyType({})  # The infinities that these had may be saved.
+    best: Weights = MappingProxyType({})  # The model's weights at its best evaluation so far.
 
     def _writer(self) -> safetensors.WeightWriter:
         """The writer of the checkpoint's file, with zeros in place of the checksum."""
         version = _WITH_HALVES if any(isinstance(each, EncodedWeight) for each in self.weights.values()) else _PLAIN
+        version = _WITH_BEST if self.best else version
         described = json.dumps({"version": version, "identity": self.identity, "notes": self.notes})
         stored = {name: safetensors.as_stored(each) for name, each in self.weights.items()}
+        stored |= {_BEST + name: safetensors.as_stored(each) for name, each in self.best.items()}
         weights = {**safetensors.widest_first(stored), _CHECKSUM: ZeroWeight(ValueType(_CHECKSUM_TYPE, ()))}
         return safetensors.WeightWriter(weights, {_NOTES_KEY: described})
 
@@ -139,7 +142,8 @@ def _parsed(file: OpenFile) -> Checkpoint:
     if os.pread(file.descriptor, 5, end) != np.array(_checksum([_bytes_of(file, end)]), _CHECKSUM_TYPE).tobytes():
         raise ValueError("its checksum is wrong")
     weights = {name: safetensors.weight_at(file, entry) for name, entry in entries.items()}
-    return Checkpoint(weights, dict(described["identity"]), dict(described["notes"]))
+    best = {name.removeprefix(_BEST): weights.pop(name) for name in list(weights) if name.startswith(_BEST)}
+    return Checkpoint(weights, dict(described["identity"]), dict(described["notes"]), best=best)
 
 
 @contextmanager

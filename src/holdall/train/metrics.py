@@ -31,6 +31,15 @@ def summed(counts: Array, ranks: Ranks) -> Array:
     return np.asarray(ranks.gathered(*counts.flat).sum(0).reshape(counts.shape), counts.dtype)
 
 
+def joined(numbers: Array, ranks: Ranks) -> Array:
+    """Every rank's flat array, one after another."""
+    if ranks.size == 1:
+        return numbers
+    lengths = ranks.gathered(len(numbers))[:, 0].astype(INT64)
+    rows = ranks.gathered(*np.pad(numbers, (0, lengths.max() - len(numbers))))
+    return np.concatenate([row[:length] for row, length in zip(rows, lengths, strict=True)]).astype(numbers.dtype)
+
+
 def class_figures(true: Array, predicted: Array, right: Array, names: Sequence[str] | None) -> dict[str, Any]:
     """`macro_f1`, and in `by_class` each precision, recall and F1, from counts for each class.
 
@@ -96,11 +105,7 @@ class RankCorrelation:
 
     def figures(self, ranks: Ranks) -> dict[str, Any]:
         """Where either side is constant there is no correlation, and so no figure."""
-        pairs: Array = np.array(self._pairs)
-        if ranks.size > 1:
-            lengths = ranks.gathered(len(pairs))[:, 0].astype(INT64)
-            rows = ranks.gathered(*np.pad(pairs, (0, lengths.max() - len(pairs))))
-            pairs = np.concatenate([row[:length] for row, length in zip(rows, lengths, strict=True)])
+        pairs = joined(np.array(self._pairs), ranks)
         first, second = (places - places.mean() for places in map(_places, pairs.reshape(-1, 2).T))
         scale = math.sqrt(np.square(first).sum() * np.square(second).sum())
         return {"spearman": float((first * second).sum() / scale)} if scale else {}

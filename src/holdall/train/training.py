@@ -89,10 +89,19 @@ class Training:
 
     @property
     def tuned(self) -> Model:
+        return self.tuned_with({})
+
+    @property
+    def model_weights(self) -> Weights:
+        """Those of the model's own weights that steps change, as they stand."""
+        return {name: self.weights[name] for name in self._changing if name in self.model.store}
+
+    def tuned_with(self, earlier: Weights) -> Model:
+        """The tuned model, with any `model_weights` of an earlier step in place of today's."""
         changing = self._changing or self._restored
         adapted = self.task.adapters.of if self.task.adapters else ()
         before = {name: each for name, each in self.task.model.store.items() if name in changing or name in adapted}
-        return trained_from(self.task.tuned(self.weights, self.objective.name), before)
+        return trained_from(self.task.tuned({**self.weights, **earlier}, self.objective.name), before)
 
     @property
     def stand_in(self) -> Model:

@@ -1,22 +1,7 @@
-// The data, and what every part uses to show it. Text reaches the document only as text nodes, never as markup.
+// The data, and what every page uses to show it. Text reaches the document only as text nodes, never as markup.
 
 const byId = (id) => document.getElementById(id);
-const plan = JSON.parse(byId("data").textContent);
-
-const KINDS = ["weights", "optimizer state", "activations", "gradients", "scratch"];
-const OVERHEAD = "Python and data";
-const PHASES = ["forward", "recomputed", "backward", "update"];
-
-// A column of texts arrives as the distinct ones, and a number for each row.
-function table(columns) {
-  const expand = (column) => (column.texts ? column.rows.map((number) => column.texts[number]) : column);
-  return Object.fromEntries(Object.entries(columns).map(([field, column]) => [field, expand(column)]));
-}
-
-const steps = table(plan.steps);
-const buffers = table(plan.buffers);
-const stepCount = steps.name.length;
-const allBuffers = [...buffers.name.keys()].sort((a, b) => buffers.size[b] - buffers.size[a]);
+const pageData = JSON.parse(byId("data").textContent);
 
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
@@ -38,6 +23,12 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+function addShape(svg, tag, attributes, text = "") {
+  const made = svg.appendChild(document.createElementNS(svg.namespaceURI, tag));
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  return Object.assign(made, { textContent: text });
+}
+
 const propertyOf = (name) => `--${name.toLowerCase().replaceAll(" ", "-")}`;
 
 const colours = new Map();
@@ -46,6 +37,19 @@ function colour(name) {
     colours.set(name, getComputedStyle(document.documentElement).getPropertyValue(propertyOf(name)).trim());
   }
   return colours.get(name);
+}
+
+// Takes the system's theme, until the button chooses the other. `repaint` is for what has read its colours.
+function followTheme(repaint = () => {}) {
+  const [root, prefersDark] = [document.documentElement, matchMedia("(prefers-color-scheme: dark)")];
+  const setTheme = (isDark) => {
+    root.classList.toggle("dark", isDark);
+    colours.clear();
+    repaint();
+  };
+  setTheme(prefersDark.matches);
+  prefersDark.addEventListener("change", (event) => setTheme(event.matches));
+  byId("theme").addEventListener("click", () => setTheme(!root.classList.contains("dark")));
 }
 
 const inkOn = (kind) => (["weights", "gradients"].includes(kind) ? "#ffffff" : "#1b1e23");

@@ -1,11 +1,5 @@
 // Fills the page in, and connects its controls.
 
-function setTheme(isDark) {
-  document.documentElement.classList.toggle("dark", isDark);
-  colours.clear();
-  redraw();
-}
-
 function layOut() {
   showPeaks();
   showCurve();
@@ -39,10 +33,7 @@ function startCharts() {
   chooseStep(plan.peakStep);
 }
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-setTheme(prefersDark.matches);
-prefersDark.addEventListener("change", (event) => setTheme(event.matches));
-byId("theme").addEventListener("click", () => setTheme(!document.documentElement.classList.contains("dark")));
+followTheme(redraw);
 addEventListener("resize", layOut);
 addEventListener("scroll", hideTooltip);
 

@@ -95,11 +95,7 @@ function showCurve() {
   const shareOf = (point) => (most > least ? (Math.log(point.budget_bytes) - least) / (most - least) : 0.5);
   const xOf = (point) => left + (right - left) * shareOf(point);
   const yOf = (ratio) => bottom - ((bottom - top) * ratio) / slowest;
-  const add = (tag, attributes, text = "") => {
-    const made = curve.appendChild(document.createElementNS(curve.namespaceURI, tag));
-    for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-    return Object.assign(made, { textContent: text });
-  };
+  const add = (tag, attributes, text) => addShape(curve, tag, attributes, text);
 
   curve.replaceChildren();
   for (const ratio of [0, 1]) {

@@ -1,0 +1,44 @@
+"""The best of a fine-tuning's evaluations: its weights, which wait on disk, and how long ago it was."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from holdall.base.errors import InputError
+from holdall.io.spool import spooled
+from holdall.ir.weights import Weights
+
+LOWER_IS_BETTER = ("loss", "perplexity")
+
+
+class Best:
+    """Keeps the weights that did best by a metric. Of two that do as well, the earlier stay.
+
+    Args:
+        metrics: Those that the task has, beside the loss.
+        patience: How many evaluations in a row may fail to do better before the training ends.
+    """
+
+    def __init__(self, metric: str, metrics: Collection[str], patience: int | None, scratch_dir: str | None) -> None:
+        if metric not in (known := ("loss", *metrics)):
+            raise InputError(f"--keep-best is {metric!r}, but this task is measured by {', '.join(known)}; name one")
+        self.metric, self._patience, self.scratch_dir = metric, patience, scratch_dir
+        self.evaluation: Mapping[str, Any] | None = None
+        self.weights: Weights = {}
+
+    def is_beaten_by(self, evaluation: Mapping[str, Any]) -> bool:
+        """Whether an evaluation is better. A figure that is missing or not finite never is."""
+        if (new := evaluation.get(self.metric)) is None or self.evaluation is None:
+            return new is not None
+        old = self.evaluation[self.metric]
+        return bool(new < old if self.metric in LOWER_IS_BETTER else new > old)
+
+    def keep(self, evaluation: Mapping[str, Any], weights: Weights) -> None:
+        """Copies the weights to a temporary file. If that fails, the earlier ones are still kept."""
+        self.weights, self.evaluation = spooled(weights, "the best weights", self.scratch_dir), evaluation
+
+    def has_lost_patience(self, evaluations: Sequence[Mapping[str, Any]]) -> bool:
+        if self._patience is None or self.evaluation is None or len(evaluations) < self._patience:
+            return False
+        return bool(evaluations[-self._patience]["step"] > self.evaluation["step"])
