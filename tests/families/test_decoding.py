@@ -164,6 +164,17 @@ def test_the_least_budget_works_and_so_does_each_above_it(tmp_path, spill_dir):
         assert logits.tobytes() == expected.tobytes()
 
 
+def test_a_cache_that_exceeds_the_budget_leaves_the_memory_to_the_weights(tmp_path, spill_dir):
+    saved(tmp_path, "llama", num_hidden_layers=8, **WIDE)
+    model = ha.load(tmp_path)
+    with closing(open_decoder(model, Options("24MiB", spill_dir=spill_dir))) as decoder:
+        batch = open_batch(decoder, 64, 384)
+        cache_bytes = sum(decoder.session.weights.current[x].nbytes for x in decoder.session.weights.changing)
+        for feed in batch.feeds:
+            plan = batch.session.plan(shapes_of(feed))
+            assert plan.read_bytes == plan.spill_bytes == cache_bytes > 24 << 20
+
+
 @dataclass(eq=False)
 class Text:
     """A continuation whose tokens are known beforehand."""

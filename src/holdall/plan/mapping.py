@@ -40,7 +40,7 @@ def mapping(solution: Solution, capacity: int, movable: Sequence[Home], alignmen
     schedule.max_live_bytes = packing.max_live_bytes
 
     other_bytes = residency.fixed_bytes - sum(_held_bytes(x, x.size) for x in weights if x.place == Place.MEMORY)
-    held_bytes = _pin(weights, windows, capacity - other_bytes - schedule.arena_bytes)
+    held_bytes = _pin(weights, windows, _too_large(weights, capacity), capacity - other_bytes - schedule.arena_bytes)
     read_bytes, written_bytes = (sum(_moved(schedule, schedule.steps, writes)) for writes in (False, True))
     read_bytes += sum(each.size for each in weights if each.place == Place.FILE)
     fixed_bytes = other_bytes + held_bytes
@@ -92,7 +92,18 @@ def _windows(schedule: Schedule, homes: Mapping[int, Buffer], weights: Sequence[
     return windows
 
 
-def _pin(weights: Sequence[Buffer], windows: Array, room: int) -> int:
+def _too_large(weights: Sequence[Buffer], capacity: int) -> set[Buffer]:
+    """The changing weights that are never kept. Those of one size go together, and the smallest are counted first.
+
+    Such a cache is mostly unused, while every run reads all the other weights. And if a part of it stayed, plans with
+    arenas of different sizes would each keep another part, and copy the difference whenever they took turns.
+    """
+    changing = [each for each in weights if _storage(each).home == Home.STATE]
+    totals = {size: sum(x.size for x in changing if x.size <= size) for size in {each.size for each in changing}}
+    return {each for each in changing if totals[each.size] > capacity}
+
+
+def _pin(weights: Sequence[Buffer], windows: Array, left_out: set[Buffer], room: int) -> int:
     """Gives each weight its place, and returns the most that they hold at once.
 
     What changes is kept first, to spare the disk. Next comes a weight so large that its window would take most of
@@ -108,7 +119,7 @@ def _pin(weights: Sequence[Buffer], windows: Array, room: int) -> int:
         weight, rest = weights[row], mapped - windows[row]
         with_it = kept_bytes + _held_bytes(weight, weight.size)
         weight.place = Place.FILE
-        if with_it + rest.max(initial=0) <= room:
+        if weight not in left_out and with_it + rest.max(initial=0) <= room:
             weight.place, kept_bytes, mapped = Place.MEMORY, with_it, rest
     return kept_bytes + int(mapped.max(initial=0))
 
