@@ -206,6 +206,23 @@ def per_example_program(seed, folder):
     return program_of(describe, folder, ha.optim.AdamW(0.01), seed)
 
 
+def coupled_program(seed, folder):
+    """A training step whose loss compares each example with all the others."""
+
+    def describe(network):
+        sizes, words = network.pick((4, 256), (8, 64), (12, 40), (6, 96)), network.pick(50, 777)
+        x = ha.embedding(network.input("ids", network.rng.integers(0, words, sizes), 2), network.weight(words, 64))
+        x = x + network.weight(sizes[1], 64)[: x.shape[1]]
+        for _ in range(network.rng.integers(3, 6)):
+            x = network.text_layer(x, [kind for kind in LAYER_KINDS if kind != "mix"])
+        vectors = network.pick(ha.mean, ha.max)(x + network.weight(64), 1)
+        for name in list(network.weights)[2::3]:
+            network.frozen[name] = network.weights.pop(name)
+        return ha.cross_entropy(vectors @ vectors[::-1].T, ha.arange(vectors.shape[0]))
+
+    return program_of(describe, folder, ha.optim.AdamW(0.01), seed)
+
+
 def random_program(seed, folder):
     optimizer = [None, ha.optim.SGD(0.1), ha.optim.AdamW(0.01), None, ha.optim.SGD(0.1, momentum=0.9)][seed % 5]
 

@@ -201,7 +201,7 @@ void add_elements(const Indexed& indexed, int64_t begin, int64_t end, Team& team
 void scatter(const Call& call, Team& team, UpdateTile update, UpdateElements elements = nullptr) {
   const Indexed indexed{call, call.outputs[0], call.inputs[2]};
   const Loops<2>& row = indexed.row;
-  copy_operand(team, call.outputs[0], call.inputs[0]);
+  if (call.first) copy_operand(team, call.outputs[0], call.inputs[0]);
   const int64_t round = ceil_div(kRoundElements, row.count + kSharedRowElements);
   for (int64_t begin = 0; begin < indexed.positions.count && !team.stopped(); begin += round) {
     const int64_t count = std::min(round, indexed.positions.count - begin);
@@ -238,7 +238,7 @@ const Kernel take_kernel{no_scratch, run_take};
 
 // base[n, rest...], indices[positions...], updates[positions..., rest...], rows[n] -> y[n, rest...]. y may be base.
 // One thread owns each row of y, and adds its updates one at a time in row-major order. Indices, rows and attrs are as
-// in take, and updates outside the strip are skipped.
+// in take, and updates outside the strip are skipped. It resumes over pieces of the updates.
 const Kernel scatter_add_kernel{no_scratch, run_scatter_add};
 
 // As scatter_add, with another way to take in an update. attrs: total rows, and the Update.

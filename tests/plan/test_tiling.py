@@ -32,6 +32,31 @@ def test_micro_batches_need_neither_disk_nor_recomputing(tmp_path):
     assert plan.recomputed_flops == 0
 
 
+def compared(batch, width=32):
+    """Layers over a table of tokens and one of positions, and a loss that compares all the examples."""
+
+    def describe(network):
+        ids = network.input("ids", network.rng.integers(0, 100, (batch, 64)), 0)
+        x = ha.embedding(ids, network.weight(100, width)) + network.weight(64, width)
+        for _ in range(8):
+            x = ha.tanh(x @ network.weight(width, width)) + network.weight(width)
+        vectors = ha.mean(x, 1)
+        return ha.cross_entropy(vectors @ vectors[::-1].T, ha.arange(batch))
+
+    return describe
+
+
+def test_micro_batches_run_on_both_sides_of_a_loss_that_compares_all_examples(tmp_path):
+    plan = within(program_of(compared(256), tmp_path, ha.optim.AdamW()), 3 * MIB // 2, spill=False)
+    assert plan.peak_bytes < 256 * 64 * 32 * 4, "one layer's result is never whole"
+    assert plan.recomputed_flops < plan.flops / 3
+
+
+def test_micro_batches_write_only_the_weights_that_change(tmp_path, spill_dir):
+    plan = within(program_of(compared(32, 256), tmp_path, ha.optim.AdamW()), 6 * MIB, spill_dir=spill_dir)
+    assert 0 < plan.written_bytes <= plan.weight_bytes
+
+
 def decoder(batch, layers=12):
     """Frozen layers of attention and a gated MLP, with a thin trained term beside each, and some labels ignored."""
 

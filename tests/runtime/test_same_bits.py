@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from random_programs import per_example_program, random_program
+from random_programs import coupled_program, per_example_program, random_program
 
 import holdall as ha
 from holdall.plan import search
@@ -48,6 +48,16 @@ def test_any_plan_of_a_micro_batch_gives_the_plain_bits(seed, tmp_path, spill_di
     check_random_plans(per_example_program(seed, tmp_path), seed, micro_batch, spill_dir, monkeypatch)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_any_plan_of_two_loops_gives_the_plain_bits(seed, tmp_path, spill_dir, monkeypatch):
+    def two_loops(own, rng):
+        work = own.batch.work(int(rng.choice(own.batch.pieces())))
+        assert work.earlier
+        return Analysis(work)
+
+    check_random_plans(coupled_program(seed, tmp_path), seed, two_loops, spill_dir, monkeypatch)
+
+
 def check_random_plans(program, seed, analysis_of, spill_dir, monkeypatch):
     """The cost model seldom picks the stranger plans, so this picks for it, with no scratch to outweigh small tiles."""
     rng, expected = np.random.default_rng(seed), program.bits(program.session(optimize=False, threads=1))
@@ -56,7 +66,7 @@ def check_random_plans(program, seed, analysis_of, spill_dir, monkeypatch):
         return choices[rng.integers(len(choices))]
 
     def fastest(self, capacity):
-        candidates = Candidates(analysis := analysis_of(self, rng), self.disk, self.spill)
+        candidates = Candidates(analysis := analysis_of(self, rng), self.disk, self.plain.movable)
         drops = Drops(analysis.checkpoints, pick(analysis.checkpoints.segmentings))
         dropped = drops.dropped(int(drops.total_bytes * rng.uniform(-1, 2)))
         scratch = {task.call: task.scratch for task in self.tasks}

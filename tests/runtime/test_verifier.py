@@ -26,10 +26,15 @@ def language_model(network):
     return ha.cross_entropy(x @ table.T, ids)
 
 
+def of_the_whole_batch(search):
+    search.batch = None
+    return search.fastest(3 << 20)
+
+
 class Subject:
     """A plan with loops, streams and transfers, to damage."""
 
-    def __init__(self, folder, find=lambda search: search.fastest(3 << 20)):
+    def __init__(self, folder, find=of_the_whole_batch):
         session = program_of(language_model, folder, ha.optim.AdamW()).session(threads=1)
         self.bound = session._compiler.bind({})
         self.found = find(Search(self.bound.tasks(), self.bound.geometry, CACHED_DISK, spill=True))
@@ -69,7 +74,7 @@ def test_a_transfer_must_be_awaited(subject):
 
 def in_micro_batches(search):
     """A plan for one example at a time, which keeps next to nothing in memory."""
-    candidates = Candidates(Analysis(search.batch.work(search.batch.pieces()[0])), CACHED_DISK, spill=True)
+    candidates = Candidates(Analysis(search.batch.work(search.batch.pieces()[0])), CACHED_DISK, search.plain.movable)
     return next(packings(candidates.timeline(candidates.work.body, None), 0, np.inf))
 
 

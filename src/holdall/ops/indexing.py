@@ -74,7 +74,7 @@ class ScatterAdd(Primitive):
         return index == 0
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
-        table, positions = _table_labels(inputs[0]), [WHOLE] * inputs[1].rank
+        table, positions = _table_labels(inputs[0]), ["updates"] * inputs[1].rank
         axes = [table, positions, [*positions, *table[1:]], table[:1], table]
         return KernelCall("scatter_add", inputs, outputs, [inputs[0].shape[0]], axes, flops=product(inputs[2].shape))
 

@@ -11,7 +11,7 @@ from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
 from holdall.ir.layout import Layout
 from holdall.ir.primitive import WHOLE, Backward, Gradients, KernelCall, Labels, Primitive, sum_period
-from holdall.ir.sizes import Shape, at_least, product
+from holdall.ir.sizes import Shape, at_least, product, typical
 from holdall.ir.types import INT64, ValueType
 from holdall.ops.interpreter import apply
 from holdall.ops.pointwise import as_float, astype, equal, where
@@ -56,10 +56,14 @@ class Reduce(Primitive):
             return False
         return next((axis in self.axes for axis in reversed(range(len(shape))) if shape[axis] != 1), True)
 
+    def _adds_examples(self, shape: Shape) -> bool:
+        """Whether each term is an example's positions, as in the gradient of their table. Each is then a block."""
+        return self.axes == (0,) and len(shape) > 2 and shape[1] != 1 and typical(shape[-1]) >= 32
+
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         x, summed = inputs[0], sorted(self.axes)
         kept = [axis for axis in x.order() if axis not in summed]
-        period = sum_period(tuple(x.shape[axis] for axis in summed))
+        period = 1 if self._adds_examples(x.shape) else sum_period(tuple(x.shape[axis] for axis in summed))
         attrs = [("sum", "max", "min").index(self.kind), len(summed), period, int(self._folds_rows(x.shape))]
         axes: list[Labels] = [[*kept, *["terms"] * len(summed)], kept]
         return KernelCall(

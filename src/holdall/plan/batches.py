@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from holdall.plan.tile.geometry import Axis, Geometry
 from holdall.plan.tile.region import joined
 
 SEEDS = 3  # The earliest values may be beside the point, as a table of angles is.
+SLIGHT_RATIO = 8  # An input that is this much smaller than the seed's result is not worth coarser pieces.
 ADDED_SHARE, ADDED_SECONDS = 0.5, 0.05  # The iterations may add this share of the time, or so much to a brief run.
 
 
@@ -30,6 +31,11 @@ class Work(NamedTuple):
     after: Sequence[Task] = ()
     units: int = 1
     piece: int = 1
+    earlier: Work | None = None  # It runs before all of these, with a loop of its own.
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*(self.earlier.tasks if self.earlier else ()), *self.before, *self.body, *self.after]
 
 
 class Batch:
@@ -37,21 +43,24 @@ class Batch:
 
     def __init__(self, tasks: Sequence[Task], geometry: Callable[[Task], Geometry], seed: Task, axis: Axis) -> None:
         self._tasks, self._geometry = tasks, geometry
-        self.units, self._quantum = axis.extent, axis.quantum
+        self.units, self._quantum, self._seed_bytes = axis.extent, axis.quantum, max(x.size for x in seed.writes)
         self._members: dict[Task, Axis] = {}
         self._spans: dict[Storage, int] = {}  # Written piece by piece.
-        self._late: set[Storage] = set()  # Not whole until the loop ends.
+        self.late: set[Storage] = set()  # Not whole until the loop ends.
         self._readers: dict[Storage, list[Task]] = defaultdict(list)
         for task in tasks:
             for storage in task.reads:
                 self._readers[storage].append(task)
             if task is seed:
                 self._join(task, axis)
-            elif not self._late.isdisjoint(task.reads) or not self._follows(task):
-                self._late.update(task.writes)
+            elif not self.late.isdisjoint(task.reads) or not self._follows(task):
+                self.late.update(task.writes)
+        needed: set[Storage] = set()
         for task in reversed(tasks):
-            if task not in self._members and self._late.isdisjoint(task.writes):
-                self._pull(task)
+            if task not in self._members and self.late.isdisjoint(task.writes):
+                self._pull(task, needed)
+            if task in self._members or not needed.isdisjoint(task.writes):
+                needed.update(task.reads)
 
     def _join(self, task: Task, axis: Axis) -> bool:
         """Adds a task, unless it changes a weight, leaves a single piece, or reads another part of a weight in each."""
@@ -64,7 +73,7 @@ class Batch:
             return False
         self._members[task], self.units, self._quantum = axis, units, quantum
         self._spans.update((storage, span) for storage, span in written if span)
-        self._late.update(storage for storage, span in written if not span)
+        self.late.update(storage for storage, span in written if not span)
         return True
 
     def _follows(self, task: Task) -> bool:
@@ -75,18 +84,48 @@ class Batch:
             for axis in self._geometry(task).axes
         )
 
-    def _pull(self, task: Task) -> None:
-        """Adds a task whose results only members read, and all through one cut."""
-        wanted = []
+    def _pull(self, task: Task, needed: Set[Storage]) -> None:
+        """Adds a task whose results members read, all through one cut.
+
+        Any other reader follows it in, as a bias's gradient does. It must read nothing else, and not be `needed`.
+        """
+        wanted, followers = [], {}
         for position, storage in enumerate(task.writes, len(task.reads)):
             for reader in self._readers[storage]:
-                if reader not in self._members:
+                if reader in self._members:
+                    spans = zip(reader.reads, self._members[reader].span_bytes, strict=False)
+                    wanted += [(position, span) for each, span in spans if each is storage]
+                elif needed.isdisjoint(reader.writes) and set(reader.reads) <= set(task.writes):
+                    followers[reader] = None
+                else:
                     return
-                spans = zip(reader.reads, self._members[reader].span_bytes, strict=False)
-                wanted += [(position, span) for each, span in spans if each is storage]
+        is_slight = sum(each.size for each in task.writes) * SLIGHT_RATIO < self._seed_bytes
         for axis in self._geometry(task).axes if wanted else ():
+            if is_slight and joined(self.units, self._quantum, axis) != (self.units, self._quantum):
+                continue
             if not axis.summed and all(axis.span_bytes[at] == span for at, span in wanted) and self._join(task, axis):
+                for reader in followers:
+                    self._follows(reader)
                 return
+
+    def trim(self, waiting: Set[Storage]) -> None:
+        """Puts off until after the loop each last task whose result would take more room than what it reads.
+
+        So the gradient of a large table is made in the loop only for a batch that is larger still.
+        """
+        for task in reversed(self._tasks):
+            is_last = task in self._members and not any(
+                x in self._members for y in task.writes for x in self._readers[y]
+            )
+            if is_last and waiting.isdisjoint(task.reads):
+                written = sum(each.size for each in task.writes if each.home == Home.TEMPORARY)
+                if written > sum(each.size for each in set(task.reads) if self.is_tile(each)):
+                    del self._members[task]
+                    self._spans = {each: span for each, span in self._spans.items() if each not in task.writes}
+
+    def makes(self, storage: Storage) -> bool:
+        """Whether each iteration writes its own piece of a storage."""
+        return storage in self._spans
 
     def is_tile(self, storage: Storage) -> bool:
         """Whether a storage is made and used up in one iteration, so that only a tile of it exists."""
@@ -96,7 +135,7 @@ class Batch:
     @property
     def carried_bytes(self) -> int:
         """The size of the sums, which stay whole while the loop runs."""
-        return sum(each.size for task in self._members for each in task.writes if each in self._late)
+        return sum(each.size for task in self._members for each in task.writes if each in self.late)
 
     def pieces(self) -> list[int]:
         """The micro-batches that divide the batch and are not so small that their calls are slow, smallest first."""
@@ -140,7 +179,7 @@ class Batch:
         outside = self._geometry
         return Work(
             [*map(cut, body)],
-            lambda task: inside.get(task.call) or outside(task),
+            lambda task: inside[task.call] if task.cuts else outside(task),
             [*map(moved, reversed(before))],
             [*map(moved, reversed(after))],
             self.units,
@@ -150,17 +189,25 @@ class Batch:
 
 def batch_of(tasks: Sequence[Task], geometry: Callable[[Task], Geometry], waiting: Sequence[Storage]) -> Batch | None:
     """The loop that turns most of the `waiting` values into tiles, if that is at least half of their bytes."""
+    if batch := best_batch(tasks, geometry, waiting, Batch.is_tile):
+        batch.trim(set(waiting))
+    return batch
+
+
+def best_batch(
+    tasks: Sequence[Task],
+    geometry: Callable[[Task], Geometry],
+    waiting: Sequence[Storage],
+    gains: Callable[[Batch, Storage], bool],
+) -> Batch | None:
+    """The loop that `gains` most of the `waiting` values, if that is at least half of their bytes."""
     total = sum(each.size for each in waiting)
     large = {each for each in waiting if each.size * len(waiting) * 8 >= total}
-
-    def batches() -> Iterator[Batch]:
-        for seed in [task for task in tasks if not large.isdisjoint(task.writes)][:SEEDS]:
-            yield from (Batch(tasks, geometry, seed, axis) for axis in geometry(seed).axes if not axis.summed)
-
+    seeds = [task for task in tasks if not large.isdisjoint(task.writes)][:SEEDS]
     best, most = None, math.ceil(total / 2) - 1
-    for batch in batches():
-        if (saved := sum(each.size for each in waiting if batch.is_tile(each))) > most and batch.pieces():
-            best, most = batch, saved
-            if 16 * saved >= 15 * total:
+    for batch in (Batch(tasks, geometry, x, axis) for x in seeds for axis in geometry(x).axes if not axis.summed):
+        if (gained := sum(each.size for each in waiting if gains(batch, each))) > most and batch.pieces():
+            best, most = batch, gained
+            if 16 * gained >= 15 * total:
                 break
     return best

@@ -13,7 +13,7 @@ from holdall.plan.checkpoints import Checkpoints
 from holdall.plan.costs import DiskCosts
 from holdall.plan.problem import Block, Home, Repeat, Storage, tasks_in
 from holdall.plan.recompute import Lifetimes, ladder, recomputing
-from holdall.plan.residency import Timeline, movable_homes, pinned_bytes
+from holdall.plan.residency import Timeline, pinned_bytes
 from holdall.plan.tile.loops import count_readers, tiled
 from holdall.plan.tile.region import Rules
 from holdall.plan.variants import made_twice
@@ -63,8 +63,7 @@ class Analysis:
 
     def __init__(self, work: Work) -> None:
         self.work, self.lifetimes = work, Lifetimes(work.body)
-        tasks = (*work.before, *work.body, *work.after)
-        storages = {each.replaces or each for task in tasks for each in task.reads + task.writes}
+        storages = {each.replaces or each for task in work.tasks for each in task.reads + task.writes}
         self.held_bytes = dict.fromkeys(Home, 0)
         for each in storages:
             self.held_bytes[each.home] += 0 if each.home <= Home.FEED else pinned_bytes(each)
@@ -75,15 +74,16 @@ class Analysis:
 
 
 class Candidates:
-    """Makes the tilings and timelines of some work, for plans that may `spill` or that write nothing."""
+    """Makes the tilings and timelines of some work, in which storages of the `movable` homes may wait on disk."""
 
-    def __init__(self, analysis: Analysis, disk: DiskCosts, spill: bool) -> None:
+    def __init__(self, analysis: Analysis, disk: DiskCosts, movable: tuple[Home, ...]) -> None:
         self.analysis, self.work, self.lifetimes = analysis, analysis.work, analysis.lifetimes
-        self.disk, self.spill, self.movable = disk, spill, movable_homes(spill)
+        self.disk, self.movable, self.spills_values = disk, movable, Home.TEMPORARY in movable
         self.effort = WITH_TILINGS if self.work.geometry else WITHOUT_TILINGS
         self.weight_bytes = sum(analysis.held_bytes[home] for home in self.movable)
         self.fixed_bytes = sum(analysis.held_bytes.values()) - self.weight_bytes
         self.lowest_bytes = math.inf  # The least floor of the timelines so far.
+        self._earlier: dict[Tactic | None, tuple[list[Block], list[Repeat]]] = {}
 
     def tactics(self, capacity: int) -> Iterator[Tactic]:
         room = capacity - self.fixed_bytes
@@ -92,8 +92,9 @@ class Candidates:
             yield from (Tactic(spare // limit, spare // large, streams=False) for limit, large in RESIDENT_TACTICS)
         yield from (Tactic(room // limit, room // large, streams=True) for limit, large in STREAMING_TACTICS)
 
-    def tile(self, untiled: Sequence[Block], tactic: Tactic | None) -> Sequence[Block]:
-        if not (tactic and untiled and self.work.geometry):
+    def tile(self, untiled: Sequence[Block], tactic: Tactic | None, work: Work | None = None) -> Sequence[Block]:
+        geometry = (work or self.work).geometry
+        if not (tactic and untiled and geometry):
             return untiled
         counted = (Home.TEMPORARY, *self.movable * tactic.streams)
         streamed, huge = self.movable * tactic.streams, tactic.huge
@@ -104,7 +105,7 @@ class Candidates:
         def streams(storage: Storage) -> bool:
             return storage.size > huge and storage.home in streamed
 
-        tasks, geometry = list(tasks_in(untiled)), self.work.geometry
+        tasks = list(tasks_in(untiled))
         readers = count_readers(tasks)
         return tiled(
             tasks, Rules(tactic.limit, tactic.large, counts, streams, geometry, readers, self.disk, tactic.streams)
@@ -121,13 +122,19 @@ class Candidates:
             yield self.tiling(tactic, {**twice, **dropped})
 
     def timeline(self, body: Sequence[Block], tactic: Tactic | None) -> Timeline:
-        work = self.work
-        before, after = self.tile(work.before, tactic), self.tile(work.after, tactic)
-        blocks = [*before, *body, *after]
-        repeat = Repeat(len(before), len(before) + len(body), work.units, work.piece) if work.units > 1 else Repeat()
-        timeline = Timeline(blocks, in_place_roots(blocks), self.disk, self.spill, repeat)
+        blocks, repeats = self._around(self.work, body, tactic)
+        timeline = Timeline(blocks, in_place_roots(blocks), self.disk, self.movable, repeats)
         self.lowest_bytes = min(self.lowest_bytes, timeline.floor_bytes)
         return timeline
+
+    def _around(self, work: Work, body: Sequence[Block], tactic: Tactic | None) -> tuple[list[Block], list[Repeat]]:
+        """All the blocks of some work that has this body, and the stretches of them that repeat."""
+        if (first := work.earlier) and tactic not in self._earlier:
+            self._earlier[tactic] = self._around(first, self.tile(first.body, tactic, first), tactic)
+        earlier, repeats = self._earlier[tactic] if first else ([], [])
+        before = [*earlier, *self.tile(work.before, tactic, work)]
+        own = [Repeat(len(before), len(before) + len(body), work.units, work.piece)] * (work.units > 1)
+        return [*before, *body, *self.tile(work.after, tactic, work)], [*repeats, *own]
 
     def rungs(self, body: Sequence[Block], tactic: Tactic | None) -> Iterator[Timeline]:
         """Yields the blocks as they are, and then with more and more recomputed outside their loops."""

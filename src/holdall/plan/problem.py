@@ -22,7 +22,7 @@ class Home(IntEnum):
     HELD = 3  # A weight that exists only in memory.
     FILE = 4  # A weight that can be read again from its file.
     STATE = 5  # A weight that the run changes. It stays in memory or in the spill file.
-    CARRIED = 6  # A temporary that enters or leaves the loop over micro-batches. It stays whole, in the arena.
+    CARRIED = 6  # A temporary that enters or leaves a loop over micro-batches. It stays whole, in the arena.
 
 
 @dataclass(eq=False, slots=True)
@@ -116,23 +116,22 @@ Block: TypeAlias = Task | Loop
 class Repeat(NamedTuple):
     """The blocks `[start, end)` of a list run once for each micro-batch: a `piece` of the batch's `units`."""
 
-    start: int = 0
-    end: int = 0
-    units: int = 1
-    piece: int = 1
+    start: int
+    end: int
+    units: int
+    piece: int
 
     @property
     def iterations(self) -> int:
         return self.units // self.piece
 
-    def counts(self, length: int) -> Array:
-        """How often each block runs."""
-        counts = np.ones(length, np.int64)
-        counts[self.start : self.end] = self.iterations
-        return counts
 
-
-ONCE = Repeat()
+def run_counts(repeats: Iterable[Repeat], length: int) -> Array:
+    """How often each of so many blocks runs."""
+    counts = np.ones(length, np.int64)
+    for repeat in repeats:
+        counts[repeat.start : repeat.end] = repeat.iterations
+    return counts
 
 
 def aligned(size: int, alignment: int = _native.ALIGNMENT) -> int:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+from holdall.ir.types import Array
 from holdall.plan.order import with_early_commits
 from holdall.plan.problem import (
     Block,
@@ -48,9 +49,13 @@ class Lifetimes:
         uses = sorted(set(self.uses[storage]))
         return uses[-2] if len(uses) > 2 else None
 
-    def fullest(self) -> int:
+    def live_bytes(self) -> Array:
+        """The size of the temporaries that are alive at each block."""
         spans = ((uses[0], uses[-1] + 1, storage.size) for storage, uses in self.uses.items())
-        return int(live_bytes(spans, len(self.blocks)).argmax())
+        return live_bytes(spans, len(self.blocks))
+
+    def fullest(self) -> int:
+        return int(self.live_bytes().argmax())
 
     def anchors(self, cutoff: int) -> list[Storage]:
         """Evenly spaced values that die before `cutoff` but are kept, so that no long chain is made again."""

@@ -21,7 +21,7 @@ from holdall import _native
 from holdall.ir.types import Array
 from holdall.plan.alias import Roots
 from holdall.plan.costs import DiskCosts
-from holdall.plan.problem import ONCE, Block, Home, Loop, Repeat, Storage, Task, aligned
+from holdall.plan.problem import Block, Home, Loop, Repeat, Storage, Task, aligned, run_counts
 from holdall.plan.traffic import Moves, Player, panel_widths
 from holdall.plan.uses import Uses, summed
 
@@ -123,17 +123,22 @@ def workspace_bytes(block: Block, roots: Roots) -> int:
 class Timeline:
     """The memory that a list of blocks needs at each of them, with every interval kept and with none.
 
-    An interval goes by the number of the use before it. No stay crosses an edge of the blocks that `repeat`, since
+    An interval goes by the number of the use before it. No stay crosses an edge of one of the `repeats`, since
     each iteration must find the arena as the first did.
     """
 
     def __init__(
-        self, blocks: Sequence[Block], roots: Roots, disk: DiskCosts, spill: bool, repeat: Repeat = ONCE
+        self,
+        blocks: Sequence[Block],
+        roots: Roots,
+        disk: DiskCosts,
+        movable: Sequence[Home],
+        repeats: Sequence[Repeat] = (),
     ) -> None:
-        self.blocks, self.roots, self.disk, self.repeat = blocks, roots, disk, repeat
+        self.blocks, self.roots, self.disk, self.repeats = blocks, roots, disk, repeats
         self.uses = uses = Uses(blocks, roots)
         self.clock = np.cumsum([0.0, *(block.seconds for block in blocks)])
-        is_movable = uses.at(*movable_homes(spill))
+        is_movable = uses.at(*movable)
         self._is_fixed = ~(is_movable | uses.at(Home.TEMPORARY, Home.CARRIED))
         self._is_pinnable = is_movable & ~uses.at(Home.TEMPORARY) & ~uses.is_streamed
         self._pinned_sizes = np.zeros_like(uses.sizes)
@@ -141,7 +146,7 @@ class Timeline:
         self._pinned_sizes[outside] = [pinned_bytes(uses.roots[each]) for each in outside.tolist()]
         self.fixed_bytes = int(self._pinned_sizes[self._is_fixed].sum())
 
-        self._edges = np.array([0, repeat.start, repeat.end, len(blocks)])
+        self._edges = np.array([0, *(edge for each in repeats for edge in (each.start, each.end)), len(blocks)])
         self._section = np.asarray(self._edges.searchsorted(uses.position, "right")) - 1
         self._next = np.roll(uses.position, -1)
         self._in_arena = ~self._is_fixed[uses.root]
@@ -171,7 +176,7 @@ class Timeline:
 
     @cached_property
     def _player(self) -> Player:
-        return Player(self.blocks, self.repeat, self.panels, self.disk)
+        return Player(self.blocks, self.repeats, self.panels, self.disk)
 
     def _keep(self, live: Array, room: float, share: float) -> tuple[Array, Array]:
         """Chooses the intervals to keep and the weights to pin, and adds them to `live`.
@@ -236,7 +241,7 @@ class Timeline:
         rewrite: Array = uses.position[writes] + rewritten - written
         rewrite[rewrite > last[stay]] = -1
         stores = stay[is_stored], uses.position[writes][is_stored], rewrite[is_stored]
-        counts, loaded = self.repeat.counts(length)[first], is_later | uses.is_read_first[root]
+        counts, loaded = run_counts(self.repeats, length)[first], is_later | uses.is_read_first[root]
         return Stays(
             root, uses.sizes[root], counts, loaded, first, last, first.copy(), last.copy(), earliest, latest, stores
         )

@@ -154,7 +154,8 @@ class Scheduler:
             starting[start, writes].append((due, TransferStep(memory, file) if writes else TransferStep(file, memory)))
 
         steps, due_at = self.schedule.steps, dict[int, int]()  # The last transfer that a position waits for.
-        started, awaited, repeat = 0, -1, self.timeline.repeat
+        started, awaited = 0, -1
+        opening, closing = {x.start: x for x in self.timeline.repeats}, {x.end for x in self.timeline.repeats}
         commit = next((position for position, block in enumerate(self.timeline.blocks) if replaced_by(block)), None)
         for position in range(len(self.work) + 1):
             # Stores go first, and those that are due are awaited, since a load may take over their bytes.
@@ -165,9 +166,9 @@ class Scheduler:
                 if due_at.get(position, -1) > awaited:
                     awaited = due_at[position]
                     steps.append(WaitStep(awaited))
-                if writes and position == repeat.end:
+                if writes and position in closing:
                     steps = self.schedule.steps
-                elif writes and position == repeat.start:
+                if writes and (repeat := opening.get(position)):
                     loop = Loop(repeat.units, repeat.piece, 1, [], [], (), (), (), (), frozenset(), 0)
                     self.schedule.steps.append(LoopStep(loop, [], steps := []))
             steps += [CommitStep()] * (position == commit) + self.work[position : position + 1]

@@ -20,10 +20,11 @@ from holdall.plan.batches import Batch, Work, batch_of
 from holdall.plan.candidates import Analysis, Candidates, Tactic
 from holdall.plan.checkpoints import Drops
 from holdall.plan.costs import DiskCosts
+from holdall.plan.coupling import CoupledBatch, coupled_batch_of
 from holdall.plan.order import ordered
 from holdall.plan.pack import QUICK_EFFORT
 from holdall.plan.problem import Block, Home, Storage, Task
-from holdall.plan.residency import LEADS, TRANSFER_SHARES, Priced, Timeline
+from holdall.plan.residency import LEADS, TRANSFER_SHARES, Priced, Timeline, movable_homes
 from holdall.plan.scheduler import Scheduler, Solution
 from holdall.plan.tile.geometry import Geometry
 from holdall.plan.unwritten import preferred_segments, unwritten_plans
@@ -57,12 +58,15 @@ class Search:
         self.tasks = [block for block in ordered(tasks) if isinstance(block, Task)]
         self.geometry, self.disk, self.spill = geometry, disk, spill
         self.whole = Analysis(Work(self.tasks, geometry))
-        self.plain = Candidates(self.whole, disk, spill)
+        self.plain = Candidates(self.whole, disk, movable_homes(spill))
         self.seconds = sum(task.seconds for task in tasks)
 
     @cached_property
-    def batch(self) -> Batch | None:
-        return batch_of(self.tasks, self.geometry, self.whole.checkpoints.waiting) if self.geometry else None
+    def batch(self) -> Batch | CoupledBatch | None:
+        if not self.geometry:
+            return None
+        problem = self.tasks, self.geometry, self.whole.checkpoints.waiting
+        return batch_of(*problem) or coupled_batch_of(*problem)
 
     def fastest(self, capacity: int) -> Solution | None:
         """The fastest plan that fits, or one not much slower that spares the disk. None if it finds none."""
@@ -84,6 +88,8 @@ class Search:
         finalists = self._finalists(aim)
         tactics = dict.fromkeys(each.tactic for each in finalists if each.tactic)
         plans += [_cheapest(*finalists.pop()[:2], self.plain.effort.patience) for _ in range(len(finalists))]
+        if self.geometry and self.spill:
+            plans += _quickest(self._with_spilled_state(aim))
         if not plans:
             return
         fastest = min(plans, key=lambda each: each.seconds)
@@ -107,14 +113,14 @@ class Search:
 
     def _unwritten(self, aim: int) -> Iterator[Priced]:
         """Yields plans that write nothing: of the whole batch at once, and of the micro-batches that suit the room."""
-        tried, best = [Candidates(self.whole, self.disk, spill=False)], math.inf
+        tried, best = [Candidates(self.whole, self.disk, movable_homes(False))], math.inf
         if (room := aim - tried[0].fixed_bytes) <= 0:
             return
         for plan in unwritten_plans(tried[0], aim):
             best = min(best, plan.seconds)
             yield plan
         for analysis in self._micro_batches(room) if best > GOOD_RATIO * self.seconds else ():
-            tried.append(Candidates(analysis, self.disk, spill=False))
+            tried.append(Candidates(analysis, self.disk, movable_homes(False)))
             yield from unwritten_plans(tried[-1], aim) if tried[-1].fixed_bytes < aim else ()
         nearest = min(tried, key=lambda each: each.lowest_bytes)
         if aim < nearest.lowest_bytes <= NEAR_MISS * aim:
@@ -133,6 +139,15 @@ class Search:
                 chosen.add(max((piece for piece in pieces if piece <= most), default=pieces[0]))
         yield from (Analysis(batch.work(piece)) for piece in sorted(chosen))
 
+    def _with_spilled_state(self, aim: int) -> Iterator[Priced]:
+        """Yields plans of micro-batches that write nothing but the weights that change, once each."""
+        room = aim - self.plain.fixed_bytes
+        frees_much = self.whole.held_bytes[Home.STATE] > room // 8
+        if frees_much and self.batch and self.batch.carried_bytes < room:
+            for analysis in self._micro_batches(room):
+                candidates = Candidates(analysis, self.disk, (Home.FILE, Home.STATE))
+                yield from unwritten_plans(candidates, aim) if candidates.fixed_bytes < aim else ()
+
     def _checkpointed(self, tactics: Iterable[Tactic], aim: int, few_bytes: float) -> Iterator[Priced]:
         """Yields plans that recompute all but their checkpoints, and so have little else to spill."""
         segments, analyses = preferred_segments(self.whole.checkpoints), [self.whole]
@@ -141,16 +156,15 @@ class Search:
         if WORKING_RATIO * segments.segment_bytes > aim and self.batch and self.batch.carried_bytes < aim // 2:
             analyses.append(Analysis(self.batch.work(self.batch.pieces()[0])))
         for analysis in analyses:
-            candidates = Candidates(analysis, self.disk, spill=True)
+            candidates = Candidates(analysis, self.disk, movable_homes(True))
             drops = Drops(analysis.checkpoints, preferred_segments(analysis.checkpoints))
             dropped = drops.dropped(drops.total_bytes)
             room = aim - candidates.fixed_bytes
             widest = Tactic(room, room // 4, streams=True)  # Its loops can hold what is made again and its readers.
             tilings = [candidates.tilings(tactic, dropped) for tactic in dict.fromkeys([widest, *tactics])]
             if segments.segment_bytes < aim:  # Then loops that stream only weights may leave it room.
-                tilings.append(
-                    Candidates(analysis, self.disk, False).tilings(Tactic(aim // 4, aim // 16, True), dropped)
-                )
+                unwritten = Candidates(analysis, self.disk, movable_homes(False))
+                tilings.append(unwritten.tilings(Tactic(aim // 4, aim // 16, True), dropped))
             for tiling in chain.from_iterable(tilings):
                 if (timeline := candidates.timeline(tiling.blocks, tiling.tactic)).floor_bytes <= aim:
                     yield timeline.priced(aim)
@@ -199,7 +213,7 @@ class Search:
     def _smallest_unwritten(self, slowest: float) -> Iterator[Timeline]:
         """Yields the least that tiling reaches with checkpoints, and for the smallest micro-batch also without."""
         for analysis in [*([Analysis(self.batch.work(self.batch.pieces()[0]))] if self.batch else []), self.whole]:
-            candidates, floor_bytes = Candidates(analysis, self.disk, spill=False), math.inf
+            candidates, floor_bytes = Candidates(analysis, self.disk, movable_homes(False)), math.inf
             for recomputes in (True,) if analysis is self.whole else (True, False):
                 has_hope = analysis.checkpoints.waiting_bytes < 2 * floor_bytes
                 if has_hope and (timeline := _leanest(candidates, slowest, recomputes)):
@@ -220,7 +234,7 @@ def _leanest(candidates: Candidates, slowest: float, recomputes: bool) -> Timeli
 
 def _lowest_rungs(candidates: Candidates, body: Sequence[Block], tactic: Tactic | None) -> Iterator[Timeline]:
     """The rungs that may need least. Recomputing lowers the floor only where nothing can be spilled."""
-    return islice(candidates.rungs(body, tactic), 1 if candidates.spill else None)
+    return islice(candidates.rungs(body, tactic), 1 if candidates.spills_values else None)
 
 
 def _slowest(untiled: Timeline) -> float:
@@ -238,14 +252,14 @@ def _halved(candidates: Candidates, dropped: Mapping[Storage, int] | None, best:
     limit, misses = best.floor_bytes - candidates.fixed_bytes, 0
     while misses < 2 and limit > 0:
         limit, misses = limit // 2, misses + 1
-        for large in (limit // 4,) if candidates.spill else (limit // 4, limit // 256):
+        for large in (limit // 4,) if candidates.spills_values else (limit // 4, limit // 256):
             for blocks, tactic, _ in candidates.tilings(Tactic(limit, large, streams=True), dropped or {}):
                 for timeline in islice(_lowest_rungs(candidates, blocks, tactic), None if dropped is None else 1):
                     gain = best.floor_bytes - timeline.floor_bytes
                     is_worthwhile = gain * 64 > timeline.floor_bytes - candidates.fixed_bytes
                     if is_worthwhile and timeline.priced(0).seconds <= slowest:
                         best, misses = timeline, min(misses, gain * 8 < limit)
-                if candidates.spill:
+                if candidates.spills_values:
                     break
     return best
 

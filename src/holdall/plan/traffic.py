@@ -9,7 +9,7 @@ import numpy as np
 
 from holdall.ir.types import Array
 from holdall.plan.costs import TOLL, DiskCosts
-from holdall.plan.problem import Block, Loop, Repeat, Storage, streams_in
+from holdall.plan.problem import Block, Loop, Repeat, Storage, run_counts, streams_in
 
 NARROWEST_PANEL_BYTES = 256
 
@@ -48,15 +48,16 @@ def panel_widths(blocks: Iterable[Block], never_whole: Set[Storage]) -> dict[Sto
 class Player:
     """Plays a list of blocks, with the streams of its loops, against any transfers between them."""
 
-    def __init__(self, blocks: Sequence[Block], repeat: Repeat, panels: Mapping[Storage, int], disk: DiskCosts) -> None:
-        self._repeat, self._disk = repeat, disk
+    def __init__(
+        self, blocks: Sequence[Block], repeats: Sequence[Repeat], panels: Mapping[Storage, int], disk: DiskCosts
+    ) -> None:
+        self._repeats, self._disk, counts = repeats, disk, run_counts(repeats, len(blocks))
         self._seconds = [*(block.seconds for block in blocks), 0.0]
         self._streams = [False] * len(self._seconds)  # Such a loop first waits for the disk, and then has it alone.
         self._bytes, self._toll = [0, 0], 0.0
         for position, loop in enumerate(blocks):
             if isinstance(loop, Loop):
-                count = repeat.iterations if repeat.start <= position < repeat.end else 1
-                streaming = self._streaming(loop, count, panels)
+                streaming = self._streaming(loop, int(counts[position]), panels)
                 hidden = min(streaming, loop.seconds) * (1 - 1 / loop.iterations) if loop.slots == 2 else 0
                 self._seconds[position] += streaming - hidden
                 self._streams[position] = streaming > 0
@@ -92,7 +93,7 @@ class Player:
                 now = disk_free = max(now, disk_free) + seconds
             else:
                 now += seconds
-        now += (arrivals[self._repeat.end] - arrivals[self._repeat.start]) * (self._repeat.iterations - 1)
+        now += sum((arrivals[each.end] - arrivals[each.start]) * (each.iterations - 1) for each in self._repeats)
         toll = self._toll + float((TOLL.of_each(moves.size, moves.writes) * moves.times).sum())
         moved = moves.size * moves.times
         read_bytes, written_bytes = int(moved[~moves.writes].sum()), int(moved[moves.writes].sum())

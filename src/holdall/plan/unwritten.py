@@ -45,7 +45,7 @@ def unwritten_plans(candidates: Candidates, aim: int) -> Iterator[Priced]:
 
 def _with_drops(candidates: Candidates, drops: Drops, aim: int, is_roomy: bool) -> Iterator[Priced]:
     """Tries each tactic with nothing dropped or with all, and then seeks the right amount for the most hopeful."""
-    room = aim - candidates.fixed_bytes
+    room, iterations = aim - candidates.fixed_bytes, candidates.work.units // candidates.work.piece
     target, first_bytes = aim - int(SPARE_SHARE * room), 0 if is_roomy else drops.total_bytes
     dropped, trials = drops.dropped(first_bytes), list[Trial]()
 
@@ -63,7 +63,7 @@ def _with_drops(candidates: Candidates, drops: Drops, aim: int, is_roomy: bool) 
             plan, wanted = timeline.priced(aim), first_bytes + timeline.floor_bytes - target
             if timeline.floor_bytes <= aim:
                 yield plan
-            hope = plan.seconds + (drops.seconds(wanted) - drops.seconds(first_bytes)) * timeline.repeat.iterations
+            hope = plan.seconds + (drops.seconds(wanted) - drops.seconds(first_bytes)) * iterations
             twice = {storage: position for storage, position in tiling.dropped.items() if storage not in dropped}
             trials.append(Trial(hope, tactic, twice, first_bytes, timeline.floor_bytes))
 
