@@ -34,21 +34,20 @@ print(detect(sample, encoding_era=EncodingEra.MODERN_WEB, max_bytes=len(sample),
 """
 
 
-def encoding_of(path: str, given: str | None) -> str:
-    """Python's name for the file's codec. A byte-order mark is left in the text that it decodes."""
+def encoding_of(file: BinaryIO, path: str, given: str | None) -> str:
+    """Python's name for an open file's codec. A byte-order mark is left in the text that it decodes."""
     given = None if given is None else _codec(given)
-    with open(path, "rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        if declared := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-            if not declared.startswith(given or ""):
-                raise InputError(f"{path!r} says that it is {declared}, not {given}; leave out --encoding")
-            return declared
-        if given:
-            return f"{given}-le" if given in ("utf-16", "utf-32") else given
-        if head.count(b"\0") >= max(head.count(b"\n"), 2):  # UTF-16 has a zero byte in each line break.
-            return _detected(path, head)
-        file.seek(0)
-        phrases = _phrases_beyond_ascii(file)
+    head = file.read(_SAMPLE_BYTES)
+    if declared := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+        if not declared.startswith(given or ""):
+            raise InputError(f"{path!r} says that it is {declared}, not {given}; leave out --encoding")
+        return declared
+    if given:
+        return f"{given}-le" if given in ("utf-16", "utf-32") else given
+    if head.count(b"\0") >= max(head.count(b"\n"), 2):  # UTF-16 has a zero byte in each line break.
+        return _detected(path, head)
+    file.seek(0)
+    phrases = _phrases_beyond_ascii(file)
     # chardet takes a few labels that repeat for no language at all, so it gets each once.
     return (
         "utf-8" if _is_mostly_utf8(b"\n".join(phrases)) else _detected(path, b"\n".join(dict.fromkeys(phrases)) + b"\n")

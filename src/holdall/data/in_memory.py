@@ -35,6 +35,9 @@ class Rows(TextFile):
     def lines(self) -> Iterator[tuple[int, str]]:
         return ((number, self._lines[number][0]) for number in range(self._lines.count))
 
+    def pieces(self, checked: bool = True) -> Iterator[str]:
+        return (f"{text}\n" for _, text in self.lines())
+
 
 def _plain(value: Any) -> Any:
     """A cell as JSON holds it. A missing one is None, however its library spells that."""

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import stat
 from collections.abc import Iterator
 from functools import partial
+from typing import BinaryIO
 
 from holdall.base.errors import InputError
 from holdall.data.bad_rows import BadRows, LineError
 from holdall.data.encodings import encoding_of
+from holdall.data.suffixes import COMPRESSIONS, PARQUET, WORKBOOKS, last_suffix, without_sheet
+from holdall.data.unknown_files import refuse_misnamed
+from holdall.io.spool import Spool
 
 MOST_LINE_CHARACTERS = 1 << 20
 PIECE_CHARACTERS = 1 << 16
@@ -24,19 +29,50 @@ _NOT_ASCII = re.compile("[^\0-\x7f]")
 
 
 class TextFile:
-    """A file of text in any encoding. Every kind of line ending is read as a line feed."""
+    """A file of text in any encoding. Every kind of line ending is read as a line feed.
+
+    Compressed text, a workbook's sheet and a Parquet file are first unpacked to text, in `scratch_dir`.
+    """
 
     unit = "line"  # What messages call the place of a row.
 
-    def __init__(self, path: str, encoding: str | None = None, skip_bad_rows: bool = False) -> None:
-        self.path, self.bad_rows = path, BadRows(skip_bad_rows)
+    def __init__(
+        self, path: str, encoding: str | None = None, skip_bad_rows: bool = False, scratch_dir: str | None = None
+    ) -> None:
+        is_converted = last_suffix(path) in (*WORKBOOKS, *PARQUET)
+        self.unit = "row" if is_converted else self.unit
+        self.path, self.bad_rows, self.notes = path, BadRows(skip_bad_rows, self.unit), list[str]()
+        on_disk = without_sheet(path)[0]
         try:
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise InputError(f"{path!r} is a pipe or a device; name a file")
-            self._encoding = encoding_of(path, encoding)
+            if not stat.S_ISREG(os.stat(on_disk).st_mode):
+                raise InputError(f"{on_disk!r} is a pipe or a device; name a file")
+            refuse_misnamed(on_disk)
+            self._unpacked = self._unpack(scratch_dir)
+            with self._opened() as file:
+                self._encoding = "utf-8" if is_converted else encoding_of(file, path, encoding)
         except OSError as error:
-            raise InputError(f"cannot open {path!r}: {error.strerror}") from None
-        self.notes = [] if self._encoding.startswith("utf") else [self._decoded_line()]
+            raise InputError(f"cannot open {on_disk!r}: {error.strerror}") from None
+        if not self._encoding.startswith("utf"):
+            self.notes.append(self._decoded_line())
+
+    def _unpack(self, folder: str | None) -> Spool | None:
+        (path, sheet), suffix = without_sheet(self.path), last_suffix(self.path)
+        if suffix not in (*COMPRESSIONS, *WORKBOOKS, *PARQUET):
+            return None
+        from holdall.data.unpacking.compressed import decompress
+        from holdall.data.unpacking.process import convert
+
+        spool = Spool(repr(path), folder)
+        if suffix in WORKBOOKS:
+            self.notes += convert("workbook", spool, path, sheet, spool.folder)
+        elif suffix in PARQUET:
+            self.notes += convert("parquet", spool, path)
+        else:
+            decompress(path, suffix, spool)
+        return spool
+
+    def _opened(self) -> BinaryIO:
+        return self._unpacked.reader() if self._unpacked else open(self.path, "rb")
 
     def _decoded_line(self) -> str:
         """A note that shows a decoded line, since only a reader of the language can judge the encoding."""
@@ -83,7 +119,7 @@ class TextFile:
 
     def _read(self, most: int, by_line: bool) -> Iterator[tuple[int, str]]:
         line = 1
-        with open(self.path, encoding=self._encoding, errors="surrogateescape") as file:
+        with io.TextIOWrapper(self._opened(), self._encoding, "surrogateescape") as file:
             try:
                 for text in iter(partial(file.readline if by_line else file.read, most), ""):
                     yield line, text

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -118,6 +120,14 @@ class Spool:
         """Reads so many bytes from an offset, or fewer at the end of the file."""
         return os.pread(self.file.descriptor, nbytes, start)
 
+    def reader(self) -> BinaryIO:
+        """The bytes as a file to be read from its start, whose position is its own."""
+        return io.BufferedReader(_Reader(self), _BUFFER_BYTES)
+
+    @property
+    def folder(self) -> str:
+        return str(self._folder)
+
 
 def spooled(weights: Weights, what: str, folder: str | None) -> dict[str, Weight]:
     """Copies of weights in a temporary file, each in its own encoding, and at a page so that it can be mapped."""
@@ -129,3 +139,23 @@ def spooled(weights: Weights, what: str, folder: str | None) -> dict[str, Weight
             spool.append(bytes(chunk))
     file = spool.file
     return {name: moved_to(x, FileWeight(file, offsets[name], stored_form(x).type)) for name, x in weights.items()}
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._position = spool, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._spool.nbytes)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self._spool.file.descriptor, [buffer], self._position)
+        self._position += count
+        return count

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,17 +21,13 @@ from holdall.description import describe
 from holdall.description.decoder import Decoder, without_cache
 from holdall.description.family import family_model, with_mask
 from holdall.description.signature import CONTINUING, LABELS
-from holdall.formats.merging import Merged
 from holdall.io.arrays import ArraySource, open_arrays
-from holdall.io.spool import spooled
-from holdall.ir.encodings import stored_form
 from holdall.ir.types import TensorType, show_types
 from holdall.jobs.settings import ModelName, Reading, Resources
+from holdall.jobs.tuned_weights import streamable
 from holdall.models.names import MASK, SEGMENTS, TOKENS
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
-from holdall.runtime.state import Snapshot
-from holdall.system.limits import auto_budget
 
 # A path; or rows, texts, a data frame or arrays in memory.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -51,17 +46,11 @@ def open_model(
     """Loads a model unless it is one, and gives it another tokenizer if one is named. It keeps that when saved."""
     if isinstance(model, Model) and adapter is not None:
         raise InputError("adapter goes with a model's name; give it to ha.load, which opens the two together")
-    loaded = _streamable(model, resources) if isinstance(model, Model) else load(model, adapter=adapter)
+    if isinstance(model, Model):
+        loaded = streamable(model, resources, scratch_folder(resources))
+    else:
+        loaded = load(model, adapter=adapter)
     return with_tokenizer(loaded, None if tokenizer is None else os.fspath(tokenizer))
-
-
-def _streamable(model: Model, resources: Resources) -> Model:
-    """The model with the weights that a training left written to a file, to be streamed, if memory is short."""
-    tuned = {name: weight for name, weight in model.store.items() if type(stored_form(weight)) in (Merged, Snapshot)}
-    nbytes = sum(stored_form(weight).nbytes for weight in tuned.values())
-    if not tuned or not resources.spill or (resources.options.is_auto and 2 * nbytes < auto_budget()):
-        return model
-    return replace(model, store={**model.store, **spooled(tuned, "the tuned weights", scratch_folder(resources))})
 
 
 def scratch_folder(resources: Resources) -> str | None:
@@ -71,7 +60,7 @@ def scratch_folder(resources: Resources) -> str | None:
 
 
 def paths_among(*given: object) -> list[str]:
-    return [str(os.fspath(each)) for each in given if isinstance(each, str | os.PathLike)]
+    return [suffixes.without_sheet(str(os.fspath(each)))[0] for each in given if isinstance(each, str | os.PathLike)]
 
 
 class Dataset:
@@ -79,15 +68,14 @@ class Dataset:
 
     def __init__(self, data: Data, model: Model, reading: Reading, resources: Resources) -> None:
         self._reading, self._scratch_dir = reading, scratch_folder(resources)
-        self._rows, self._stored = None, None
+        self._rows = None
+        self._stored: Mapping[str, ArraySource] | None = None
         if isinstance(data, str | os.PathLike):
             self.name = os.fspath(data)
-            if self.name.lower().endswith(suffixes.TO_BE_EXPORTED):
-                raise InputError(
-                    f"{self.name!r} is a kind of file that Holdall does not read; save it as CSV or JSON Lines"
-                )
             self._is_pictures = os.path.isdir(self.name) or self.name.lower().endswith(suffixes.IMAGES)
-            self.is_arrays = not self._is_pictures and not self.name.lower().endswith(suffixes.TEXT)
+            self.is_arrays = not self._is_pictures and not suffixes.is_text(self.name)
+            if self.is_arrays and not self.name.lower().endswith(suffixes.ARRAYS):
+                self._stored = _arrays_of_any_name(self.name, self._scratch_dir)
             return
         from holdall.data import in_memory
 
@@ -132,7 +120,9 @@ class Dataset:
             shares_settings: Settings for text are no mistake with arrays, since they may be for other data.
             asked: More fields of a `Request`.
         """
-        if loss == "dpo" and (self.is_arrays or self._is_pictures or self.name.lower().endswith(suffixes.PLAIN_TEXT)):
+        if loss == "dpo" and (
+            self.is_arrays or self._is_pictures or suffixes.kind_of(self.name) in suffixes.PLAIN_TEXT
+        ):
             raise InputError(f"dpo needs a table of 'prompt', 'chosen' and 'rejected', and {self.name!r} is none")
         if not self.is_arrays:
             return self.examples(model, is_training=True, loss=loss, **asked)
@@ -167,6 +157,17 @@ class Dataset:
         for note in examples.notes:
             say(note)
         return examples
+
+
+def _arrays_of_any_name(path: str, scratch_dir: str | None) -> Mapping[str, ArraySource]:
+    """The arrays in a file whose name says nothing of them. Any other file is refused with advice that fits it."""
+    try:
+        return open_arrays(path, scratch_dir)
+    except InputError:
+        from holdall.data.unknown_files import refuse_unknown
+
+        refuse_unknown(path)
+        raise
 
 
 def request_for(reading: Reading, name: str, model: Model, *, is_training: bool = False, **asked: Any) -> Request:

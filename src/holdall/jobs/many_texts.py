@@ -36,7 +36,7 @@ def tokenized(
         records.append(Encoded(tokens))
 
     if isinstance(given, str | os.PathLike):
-        file = TextFile(os.fspath(given), reading.encoding, reading.skip_bad_rows)
+        file = TextFile(os.fspath(given), reading.encoding, reading.skip_bad_rows, folder)
         request = Request(file.path, model.opened, False, text_columns=reading.text_columns, header=reading.header)
         if is_chat:
             model.tokenizer.chat_templates()  # To have none is no fault of a row.

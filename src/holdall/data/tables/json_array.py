@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
 
 from holdall.base.errors import InputError
 from holdall.data.lines import MOST_LINE_CHARACTERS, TextFile
@@ -15,8 +15,7 @@ _OPENING = re.compile(r"\s*\[\s*\{")
 
 def is_array(file: TextFile) -> bool:
     """Whether a file begins as an array of objects does."""
-    lines = (text[:100] for _, text in file.lines() if text.strip())
-    return bool(_OPENING.match("".join(islice(lines, 2))))
+    return bool(_OPENING.match(next(file.pieces(checked=False), "")))
 
 
 def items(file: TextFile) -> Iterator[tuple[int, str]]:

@@ -18,7 +18,8 @@ class OtherColumns:
 
     def __init__(self, table: Table, used: Collection[str]) -> None:
         self._table, self._rows = table, table.whole_rows()
-        self._places = [at for at, name in enumerate(table.names[: table.width]) if name not in used]
+        names = enumerate(table.names[: table.width])  # A column with no name is a margin, or else pandas' index.
+        self._places = [at for at, name in names if name not in used and (name or table.sample(name))]
         self._keys: list[str] = []
 
     def nbytes(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +10,7 @@ from holdall.data.examples import Examples
 from holdall.data.labels import Labels
 from holdall.data.lines import TextFile
 from holdall.data.request import Request
-from holdall.data.suffixes import DELIMITERS, JSON_LINES, PLAIN_TEXT
+from holdall.data.suffixes import DELIMITERS, JSON_LINES, PARQUET, PLAIN_TEXT, WORKBOOKS, kind_of
 from holdall.data.tables.column_names import key_of
 from holdall.data.tables.columns import Columns, listed
 from holdall.data.tables.delimited import Delimited
@@ -34,7 +33,8 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
     if request.label_column is not None and not request.is_training:
         raise InputError("--label-column is for training, and a run reads no labels; leave it out")
     # Any process that tells the encoding has ended before this one grows by the tokenizer.
-    file, like = rows or TextFile(request.path, request.encoding, request.skip_bad_rows), request.like
+    file = rows or TextFile(request.path, request.encoding, request.skip_bad_rows, request.scratch_dir)
+    like = request.like
     if rows and not like and (request.encoding is not None or not request.header):
         raise InputError("encoding and header are for files, and this data is in memory; leave them out")
     inputs = TokenInputs(
@@ -72,24 +72,33 @@ def _expected_columns(request: Request) -> Sequence[str]:
 
 def table_in(request: Request, file: TextFile) -> Table | None:
     """The file as a table, or None if it is plain text."""
-    suffix = os.path.splitext(request.path)[1].lower()
-    if suffix in JSON_LINES:
+    suffix = kind_of(request.path)
+    if suffix in (*WORKBOOKS, *PARQUET) and request.encoding is not None and not request.like:
+        raise InputError(f"--encoding does not apply to {suffix} files, which state their own; leave it out")
+    if suffix in (*JSON_LINES, *PARQUET):
         if not request.header and not request.like:
-            raise InputError("--no-header does not apply to JSON Lines, where each value has its name; leave it out")
+            kind = "Parquet" if suffix in PARQUET else "JSON Lines"
+            raise InputError(f"--no-header does not apply to {kind}, where each value has its name; leave it out")
         return JsonLines(file)
     given = [name for name in (*request.text_columns, request.label_column) if name is not None]
     expected = _expected_columns(request)
     may_be_plain = suffix in PLAIN_TEXT and not given and (not request.is_training or _may_continue(request))
     if may_be_plain and (request.is_training or not begins_as_table(file, request.header, expected)):
         return None
-    layout = find_layout(file, DELIMITERS.get(suffix, "\t"), request.header, given, expected)
+    kind_of_table = Delimited
+    if suffix in WORKBOOKS:
+        from holdall.data.tables.sheet import Sheet, sheet_layout
+
+        kind_of_table, layout = Sheet, sheet_layout(file, request.header, given, expected)
+    else:
+        layout = find_layout(file, DELIMITERS.get(suffix, "\t"), request.header, given, expected)
     if request.header and not layout.is_sure and not request.text_columns:
         raise InputError(
-            f"cannot tell whether line {layout.header.line} of {request.path!r} is a header "
+            f"cannot tell whether {file.unit} {layout.header.line} of {request.path!r} is a header "
             f"({listed(layout.header.cells)}); if it names the columns, name one with --text-column, "
             "and if it is a row of data, give --no-header"
         )
-    return Delimited(file, layout)
+    return kind_of_table(file, layout)
 
 
 def _of_plain_text(request: Request, inputs: TokenInputs, file: TextFile) -> Examples:

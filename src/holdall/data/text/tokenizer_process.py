@@ -22,17 +22,9 @@ from holdall.data.text.tokenizer import Encoded, HasFiles, ScoredText, Tokenizer
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers import companions
 from holdall.system.limits import count_children
+from holdall.system.short_process import serving_command
 
 LEAST_BYTES = 256 << 10  # The tokenizer of a smaller file takes less memory than a second Python does.
-# An empty stand-in for the package keeps its `__init__` from running, whose NumPy and ops would take 20 MiB.
-_CHILD = """
-import sys
-sys.path[:] = sys.argv[2:]
-sys.modules["holdall"] = type(sys)("holdall")
-sys.modules["holdall"].__path__ = [sys.argv[1]]
-from holdall.data.text.tokenizer_process import serve
-serve()
-"""
 _FACTS = ("is_preset", "cuts_left", "size", "end_ids", "pad_id")
 _FILES = (*companions.TOKENIZER_NAMES, companions.CONFIG, companions.GENERATION_CONFIG)
 _ERRORS = {each.__name__: each for each in (HoldallError, InputError, ModelError)}
@@ -54,7 +46,7 @@ class TokenizerProcess(Tokenizer):
         vars(self).update(self._start())
 
     def _start(self) -> dict[str, Any]:
-        command = [sys.executable, "-c", _CHILD, str(Path(__file__).parents[2]), *sys.path]
+        command = serving_command(__name__)
         environment = {**os.environ, "TOKENIZERS_PARALLELISM": "false"}
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
