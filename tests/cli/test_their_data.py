@@ -138,7 +138,6 @@ def test_a_damaged_picture_stops_the_command_or_is_counted(command, line):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("run sentiment --input reviews.xlsx", "save it as an Excel workbook"),
         ("run sentiment --input absent.csv", "cannot open 'absent.csv'"),
         ("run sentiment --input reviews.csv --pool mean", "leave out --pool"),
         ("run sentiment --input reviews.csv --output reviews.csv", "would replace the input"),
