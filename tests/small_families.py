@@ -19,6 +19,10 @@ _GEMMA4 |= {"num_hidden_layers": 4, "layer_types": _GEMMA["layer_types"] * 2, "v
 _SHARING = {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _KEYS_AS_VALUES = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN35 = {**_DECODER, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
+_QWEN35["linear_value_head_dim"] = 16
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
 
 DECODERS = {
     "llama": {**_DECODER, "tie_word_embeddings": True},
@@ -29,6 +33,9 @@ DECODERS = {
     "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
     "gemma4_text": _GEMMA4 | _SHARING,
     "gemma4": {"text_config": _GEMMA4 | _KEYS_AS_VALUES},
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5": {"text_config": _QWEN35, "vision_config": {**_QWEN_VISION, "patch_size": 2}},
+    "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "phi3": {**_DECODER, "original_max_position_embeddings": 64, "sliding_window": 6},
     "smollm3": {**_DECODER, "no_rope_layer_interval": 2},
     "gpt2": {**_SIZES, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
@@ -53,6 +60,8 @@ def saved(folder, family, head=None, *, dtype=torch.float32, shard="1GB", dropou
             setattr(config, key, 0.0)
     if not dropout and head == "ForTokenClassification":
         config.classifier_dropout = 0.0
+    if (family, head) == ("qwen3_5", "ForCausalLM"):  # That class would be the text part alone.
+        head = "ForImageTextToText"
     auto = getattr(transformers, f"AutoModel{head}")
     torch.manual_seed(0)
     model = auto.from_config(config)

@@ -33,6 +33,11 @@
   X(pool_grad)             \
   X(recur)                 \
   X(recur_grad)            \
+  X(delta_rule)            \
+  X(delta_rule_grad)       \
+  X(short_conv)            \
+  X(state_load)            \
+  X(state_store)           \
   X(rotate)                \
   X(attention)             \
   X(cached_attention)      \

@@ -14,7 +14,7 @@ from holdall.formats.source import Source
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Dim, Shape, symbol
 from holdall.ir.types import ValueType
-from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
+from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, STATES, TOKENS
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.tensor import Tensor
 
@@ -22,9 +22,8 @@ BRANCH = "use_cache_branch"
 
 
 class CacheEntry(NamedTuple):
-    """An input that holds keys or values, and the output that has those of the new tokens after them."""
+    """An input that holds keys or values. Its output has those of the new tokens after them."""
 
-    present: str
     declared: tuple[int | str, ...]
     axis: int  # That of the positions. Any other that has a name is the batch.
 
@@ -34,17 +33,26 @@ class CacheEntry(NamedTuple):
 
 
 class Decoder:
-    """Feeds a language model from its tokens alone. `unknown` lists the inputs that cannot be made from them."""
+    """Feeds a language model from its tokens alone.
+
+    Attributes:
+        cache: The inputs that hold keys and values.
+        states: Those that hold a state of a fixed size, which starts as zeros, with its shape for one text.
+        presents: For each input of either kind, the output that it becomes.
+        unknown: The inputs that cannot be made from the tokens.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model, inputs, outputs = model, model.inputs, model.outputs
-        self.cache: dict[str, CacheEntry] = {}
+        self.cache, self.states, self.presents = dict[str, CacheEntry](), dict[str, Shape](), dict[str, str]()
         for name, (_, shape) in inputs.items():
             present = name.replace(PAST, PRESENT) if name.startswith(PAST) else name.replace("past", PRESENT)
             named = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
-            if present != name and present in outputs and named:
-                self.cache[name] = CacheEntry(present, shape, named[-1])
-        others = [name for name in inputs if name not in (*self.cache, MASK, POSITIONS, SEGMENTS, BRANCH)]
+            if present in outputs and name.startswith(STATES) and named in ([], [0]):
+                self.states[name], self.presents[name] = model.graph.inputs[name].type.shape[1:], present
+            elif present in outputs and present != name and named:
+                self.cache[name], self.presents[name] = CacheEntry(shape, named[-1]), present
+        others = [name for name in inputs if name not in (*self.presents, MASK, POSITIONS, SEGMENTS, BRANCH)]
         rows = [name for name in others if inputs[name].dtype.kind in "iu" and len(inputs[name].shape) == 2]
         self.tokens = TOKENS if TOKENS in rows or not rows else rows[0]
         self.unknown = [name for name in others if name != self.tokens or not rows]
@@ -65,7 +73,9 @@ class Decoder:
             POSITIONS: ops.broadcast_to(ops.arange(before, before + length), (batch, length)),
             SEGMENTS: ops.zeros((batch, length), "int64"),
             BRANCH: ops.full((1,), bool(past), "bool"),
-            **(past or {name: ops.zeros(each.shape(batch, 0)) for name, each in self.cache.items()}),
+            **{name: ops.zeros(each.shape(batch, 0)) for name, each in self.cache.items()},
+            **{name: ops.zeros((batch, *shape)) for name, shape in self.states.items()},
+            **(past or {}),
         }
         feed = {name: made[name].astype(x.type.dtype) for name, x in self.model.graph.inputs.items()}
         return builder.include(self._graph({name: x.shape for name, x in feed.items()}, bool(past)), feed=feed)
@@ -90,10 +100,10 @@ def with_cache(model: Model) -> Model:
 def without_cache(model: Model) -> Model:
     """The same weights under a graph that takes only tokens and a mask. A model with no cache is returned as it is."""
     decoder = Decoder(model)
-    if decoder.unknown or not decoder.cache:
+    if decoder.unknown or not decoder.presents:
         return model
     dtypes = {name: x.type.dtype for name, x in model.graph.inputs.items() if name in (decoder.tokens, MASK)}
-    presents = {each.present for each in decoder.cache.values()}
+    presents = {*decoder.presents.values()}
 
     def rebuild(shapes: Mapping[str, Shape]) -> Graph:
         builder = GraphBuilder()

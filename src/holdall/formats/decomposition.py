@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from holdall import ops
+from holdall.control.loops import looped
 from holdall.control.primitives import Control
 from holdall.control.recurrence import RecurGrad
 from holdall.ir.graph import Graph
 from holdall.ir.layout import replaced
 from holdall.ir.primitive import Primitive
 from holdall.ir.sizes import Shape, product, typical
-from holdall.ir.types import BOOL, FLOAT32, INT32
+from holdall.ir.types import BOOL, FLOAT32, INT32, INT64
 from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.compressed import CodedMatmul, CodedMatmulGrad, IntegerMatmul, wide_integer_product
@@ -23,6 +24,7 @@ from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats
 from holdall.ops.pointwise import AddN, Function
 from holdall.ops.products import Matmul
+from holdall.ops.recurrent import DeltaRule, ShortConv
 from holdall.ops.reductions import Reduce
 from holdall.ops.rotary import Rotate
 from holdall.ops.slicing import Embed, Slice, pad_constant, slice_axis
@@ -97,8 +99,10 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             return [primitive.spelt_out(*inputs), ops.zeros((*query.shape[:3], 2), query.dtype)]
         case AttentionGrad(), _:
             return primitive.spelt_out(*inputs)
-        case Rotate(), _:
+        case Rotate() | ShortConv(), _:
             return [primitive.spelt_out(*inputs)]
+        case DeltaRule(), _:
+            return _delta_loop(inputs[:-1], inputs[-1])
         case RecurGrad(), _:
             return primitive.unrolled(*inputs)
         case Function("where"), [condition, a, b] if a.dtype == BOOL:
@@ -110,6 +114,21 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
         case Reduce(), [x] if x.dtype == BOOL:
             return [apply(primitive, x.astype(INT32)).astype(BOOL)]
     return None
+
+
+def _delta_loop(sequences: Sequence[Tensor], first_state: Tensor) -> list[Tensor]:
+    """The delta rule as a loop over the positions."""
+    length, by_position = sequences[0].shape[1], [ops.swapaxes(x, 0, 1) for x in sequences]
+
+    def body(inner: object, carried: list[Tensor]) -> list[Tensor]:
+        position, state = carried
+        query, key, value, decay, rate = (ops.take(x, position, 0) for x in by_position)
+        results = DeltaRule.step(query, key, value, decay, rate, state)
+        return [position + 1 < ops.scalar(length, INT64), position + 1, *results]
+
+    start = ops.scalar(0, INT64)
+    _, state, *stacked = looped(start < ops.scalar(length, INT64), body, [start, first_state], None, lambda: length)
+    return [state, *(ops.swapaxes(x, 0, 1) for x in stacked)]
 
 
 def _widened(bits: Tensor, fraction_bits: int, bias: int) -> Tensor:

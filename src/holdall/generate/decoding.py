@@ -11,7 +11,7 @@ from holdall.generate.batch import Batch, Turns
 from holdall.generate.decoder import TextDecoder, logits_name
 from holdall.ir.blocks import BLOCKS
 from holdall.ir.encodings import FLOAT16, EncodedWeight
-from holdall.models.names import POSITIONS
+from holdall.models.names import POSITIONS, STATES
 from holdall.runtime import Options
 
 CACHE_DTYPES = ("float32", FLOAT16)
@@ -23,7 +23,8 @@ def open_decoder(model: Model, options: Options, cache_dtype: str | None = None)
     By default the cache is in float16 for a model whose weights are in blocks, and otherwise in float32.
     """
     is_paged = bool(family_model(model)) and POSITIONS in model.source.defaults
-    decoder = Decoder(unmerged(feeding(model, [POSITIONS]) if is_paged else with_cache(model)))
+    states = [name for name in model.source.defaults if name.startswith(STATES)]
+    decoder = Decoder(unmerged(feeding(model, [POSITIONS, *states]) if is_paged else with_cache(model)))
     if decoder.unknown or decoder.tokens not in model.inputs:
         taken = ", ".join(f"{name!r} {model.inputs[name]}" for name in decoder.unknown or model.inputs)
         raise InputError(f"generate needs a language model that takes tokens, but this one takes {taken or 'nothing'}")

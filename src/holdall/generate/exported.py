@@ -27,10 +27,15 @@ _PAST = symbol("past")
 
 
 class ExportedDecoder(TextDecoder):
-    """Reads the prompt at once, and then a token at a time. The cache is one array, with a row for each position."""
+    """Reads the prompt at once, and then a token at a time. The cache is one array, with a row for each position.
+
+    Each state is an array of its own, which a run gives back anew.
+    """
 
     def _prepare(self, room: int) -> Feeds:
         self._widths = [math.prod(map(typical, each.shape(1, 1))) for each in self._decoder.cache.values()]
+        self._state_shapes = {name: (1, *map(typical, shape)) for name, shape in self._decoder.states.items()}
+        self._states: dict[str, Array] = {}
         self._room, self._cached, length = room, 0, len(self._tokens)
         vars(self).pop("_cache", None)
         shapes = [*(self._shapes(1, past) for past in (room - 1, length) if room > length), self._shapes(length, 0)]
@@ -42,14 +47,14 @@ class ExportedDecoder(TextDecoder):
         else:
             graph = self._graph({TOKENS: (1, LENGTH), _CACHE: (_PAST, sum(self._widths))}, length=1)
             self._session = GrowingSession(graph, self._decoder.model.store, self._options, self._graph, shapes[0])
-        return [{TOKENS: TensorType(INT64, x[TOKENS]), _CACHE: TensorType(FLOAT32, x[_CACHE])} for x in shapes]
+        return [{x: TensorType(INT64 if x == TOKENS else FLOAT32, each[x]) for x in each} for each in shapes]
 
     def close(self) -> None:
         vars(self).pop("_cache", None)
         super().close()
 
     def _shapes(self, length: int, past: int) -> Shapes:
-        return {TOKENS: (1, length), _CACHE: (past, sum(self._widths))}
+        return {TOKENS: (1, length), _CACHE: (past, sum(self._widths)), **self._state_shapes}
 
     @functools.cached_property
     def _cache(self) -> Array:
@@ -59,32 +64,36 @@ class ExportedDecoder(TextDecoder):
     def logits(self) -> Array:
         end = len(self._tokens)
         start = 0 if end - 1 == self._short_length else self._cached  # The cached keys have the wrong rotation now.
-        feed = {TOKENS: np.array([self._tokens[start:]], INT64), _CACHE: self._cache[:start]}
-        logits = self.session.run(feed, {_ENTRIES: self._cache[start:end]})[LOGITS]
-        self._cached = end
-        return logits
+        if start == 0:
+            self._states = {name: np.zeros(shape, FLOAT32) for name, shape in self._state_shapes.items()}
+        feed = {TOKENS: np.array([self._tokens[start:]], INT64), _CACHE: self._cache[:start], **self._states}
+        results = self.session.run(feed, {_ENTRIES: self._cache[start:end]})
+        self._cached, self._states = end, {name: results[self._decoder.presents[name]] for name in self._states}
+        return results[LOGITS]
 
     def _graph(self, shapes: Mapping[str, Shape], length: int | None = None) -> Graph:
-        builder, cached = GraphBuilder(), self._decoder.cache
+        builder, cached, presents = GraphBuilder(), self._decoder.cache, self._decoder.presents
         with builder.active():
             tokens = assuming(builder.input(TOKENS, ValueType(INT64, shapes[TOKENS])), length)
             rows = builder.input(_CACHE, ValueType(FLOAT32, shapes[_CACHE]))
-            past, ends = {}, np.cumsum(self._widths).tolist()
+            past = {name: builder.input(name, ValueType(FLOAT32, x)) for name, x in self._state_shapes.items()}
+            ends = np.cumsum(self._widths).tolist()
             for (name, each), width, end in zip(cached.items(), self._widths, ends, strict=True):
                 others = [size for axis, size in enumerate(each.shape(1, 1)) if axis != each.axis]
                 past[name] = ops.moveaxis(rows[:, end - width : end].reshape(rows.shape[0], *others), 0, each.axis)
             outputs = self._decoder.include(builder, tokens, past=past if rows.shape[0] != 0 else None)
-            entries = [_new_rows(outputs[x.present], x, rows.shape[0], tokens.shape[1]) for x in cached.values()]
+            entries = [_new_rows(x, outputs[presents[x]], cached[x], rows.shape[0], tokens.shape[1]) for x in cached]
             results = {
                 LOGITS: outputs[logits_name(outputs)][:, -1:].reshape(-1),
                 _ENTRIES: ops.concatenate(entries, 1),
+                **{presents[name]: outputs[presents[name]].astype(FLOAT32) for name in self._state_shapes},
             }
         return builder.finish(results)
 
 
-def _new_rows(present: Tensor, cached: CacheEntry, past: Dim, length: Dim) -> Tensor:
+def _new_rows(name: str, present: Tensor, cached: CacheEntry, past: Dim, length: Dim) -> Tensor:
     if not all(map(must_equal, present.shape, cached.shape(1, past + length))):
-        raise InputError(f"{cached.present!r} is {present.type}, which is not the past with the new tokens after it")
+        raise InputError(f"{name!r} becomes {present.type}, which is not the past with the new tokens after it")
     node = present.value.node
     if node and node.primitive == Concatenate(cached.axis) and node.inputs[-1].type.shape[cached.axis] == length:
         new = ops.moveaxis(Tensor(node.inputs[-1]), cached.axis, 0)  # A slice would keep the whole alive.

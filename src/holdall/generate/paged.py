@@ -1,7 +1,8 @@
 """Decoding a model of one of our families, whose key-value cache is state that the plan changes in place.
 
 A run reads some tokens at a position, which is data and no size. So one plan serves all chunks of a prompt, and
-another all later tokens.
+another all later tokens. A layer that has a state in place of keys and values keeps a pool of them, in which a run is
+told the row to read and the row to write.
 """
 
 from __future__ import annotations
@@ -17,20 +18,22 @@ from holdall.description.decoder import Decoder
 from holdall.generate.decoder import LENGTH, LOGITS, TOKENS, Feeds, TextDecoder, logits_name
 from holdall.ir.encodings import HALF_BITS
 from holdall.ir.graph import Graph, Node
-from holdall.ir.sizes import Shape, symbol, typical
+from holdall.ir.sizes import Shape, product, symbol, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
 from holdall.ir.weights import Weights, ZeroWeight
 from holdall.models.names import POSITIONS
 from holdall.ops.attention import Attention
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.cache import Entries, attend_cached, page_count, pages_type, stored
+from holdall.ops.interpreter import apply
+from holdall.ops.states import NO_ROW, StateLoad, StateStore
 from holdall.ops.tensor import Tensor
 from holdall.rewrite.matching import Copier
 from holdall.runtime import Options
 from holdall.runtime.streaming import StreamingSession
 
 CHUNK_TOKENS = 256  # Products are no faster for more rows, which take more memory.
-START = "start"
+START, OLD_ROW, NEW_ROW = "start", "old_row", "new_row"
 
 
 class PagedDecoder(TextDecoder):
@@ -47,21 +50,23 @@ class PagedDecoder(TextDecoder):
         self.windows: dict[str, int | None] = {}  # By the name of the table.
         self._layers: dict[str, tuple[str, Shape]] = {}  # By the name of the pages: their table, and a page's shape.
         self._tables: dict[str, Array] = {}
-        self._cached, self._texts = 0, 1
+        self._cached, self._texts, self._state_rows = 0, 1, 1
+        self.has_states = bool(decoder.states)
+        self.row_inputs = (START, OLD_ROW, NEW_ROW) if self.has_states else (START,)  # With a number for each text.
 
     def can_batch(self, room: int) -> bool:
         """Whether texts of this length may run together. A run has one rotation, so none may outgrow the short one."""
         return not self._short_length or room <= self._short_length
 
-    def open_cache(self, texts: int, room: int, spare: int = 0) -> dict[str, int]:
+    def open_cache(self, texts: int, room: int, spare: int = 0, state_rows: int = 1) -> dict[str, int]:
         """Begins an empty cache for so many texts, and returns the length of each table.
 
-        A sliding window keeps `spare` positions more than it sees.
+        A sliding window keeps `spare` positions more than it sees, and a layer with a state has room for `state_rows`.
         """
-        if texts != self._texts:
+        if (texts, state_rows) != (self._texts, self._state_rows):
             self.close()
         if self._session is None:
-            self._texts = texts
+            self._texts, self._state_rows = texts, state_rows
             graph = self._graph({TOKENS: (symbol("texts") if texts > 1 else 1, LENGTH)})
             store = {**self._decoder.model.store, **self._empty_cache(dict.fromkeys(self.windows, 0))}
             self._session = StreamingSession(graph, store, self._options, self._graph)
@@ -75,12 +80,20 @@ class PagedDecoder(TextDecoder):
         prompt, short = len(self._tokens), self._short_length
         lengths = [*[1] * (room > prompt), self._chunk_length(prompt)]
         lengths += [short + 1] if short and prompt <= short < room else []
-        others = {START: TensorType(INT64, (1,))} | {name: TensorType(INT64, (1, n)) for name, n in counts.items()}
-        return [{TOKENS: TensorType(INT64, (1, length)), **others} for length in dict.fromkeys(lengths)]
+        return [self.feed_types(1, length, counts) for length in dict.fromkeys(lengths)]
+
+    def feed_types(self, height: int, length: int, counts: Mapping[str, int]) -> dict[str, TensorType]:
+        """The inputs of a run on so many texts and tokens, with tables of these lengths."""
+        shapes = {TOKENS: (length,), **dict.fromkeys(self.row_inputs, ()), **{x: (n,) for x, n in counts.items()}}
+        return {name: TensorType(INT64, (height, *shape)) for name, shape in shapes.items()}
 
     def _empty_cache(self, counts: Mapping[str, int]) -> Weights:
         shapes = {x: (self._texts * counts[table], *map(typical, page)) for x, (table, page) in self._layers.items()}
-        return {name: ZeroWeight(ValueType(self._dtype, shape)) for name, shape in shapes.items()}
+        types = {name: ValueType(self._dtype, shape) for name, shape in shapes.items()} | self._pools()
+        return {name: ZeroWeight(each) for name, each in types.items()}
+
+    def _pools(self) -> dict[str, ValueType]:
+        return {name: ValueType(FLOAT32, (self._state_rows, product(x))) for name, x in self._decoder.states.items()}
 
     def _chunk_length(self, count: int) -> int:
         """The length of the equal chunks in which a text's first tokens are read.
@@ -104,8 +117,9 @@ class PagedDecoder(TextDecoder):
     def _read(self, start: int, length: int) -> Array:
         """Puts so many tokens in the cache, and gives the logits after the last."""
         tokens = [0] * max(-start, 0) + self._tokens[max(start, 0) : start + length]
-        feed = {TOKENS: np.array([tokens], INT64), START: np.array([start], INT64), **self._tables}
-        logits = self.session.run(feed)[LOGITS]
+        numbers = {START: start, OLD_ROW: 0 if start > 0 else NO_ROW, NEW_ROW: 0}
+        feed = {name: np.array([numbers[name]], INT64) for name in self.row_inputs}
+        logits = self.session.run({TOKENS: np.array([tokens], INT64), **feed, **self._tables})[LOGITS]
         self._cached = start + length
         return logits
 
@@ -114,8 +128,11 @@ class PagedDecoder(TextDecoder):
         assert source.rebuild
         with builder.active():
             tokens = builder.input(TOKENS, ValueType(INT64, shapes[TOKENS]))
-            start = builder.input(START, ValueType(INT64, tokens.shape[:1]))
+            start, *rows = (builder.input(name, ValueType(INT64, tokens.shape[:1])) for name in self.row_inputs)
             feed = {self._decoder.tokens: tokens, POSITIONS: start[:, None] + ops.arange(tokens.shape[1])}
+            pools = {name: builder.parameter(name, each, False) for name, each in self._pools().items()}
+            for name, shape in self._decoder.states.items():
+                feed[name] = apply(StateLoad(), pools[name], rows[0]).reshape(tokens.shape[0], *shape)
             made: dict[tuple[object, ...], Entries] = {}
 
             def with_cache(node: Node, copy: Copier) -> Sequence[Tensor] | None:
@@ -138,6 +155,10 @@ class PagedDecoder(TextDecoder):
                 builder.updates[name] = stored(entries)
                 return attend_cached(query, entries, attention.scale, window)
 
-            outputs = builder.include(source.rebuild(dict.fromkeys(feed, tokens.shape)), with_cache, feed)
+            fed_shapes = {name: x.shape for name, x in feed.items()}
+            outputs = builder.include(source.rebuild(fed_shapes), with_cache, feed)
+            for name, pool in pools.items():
+                states = outputs[self._decoder.presents[name]].reshape(tokens.shape[0], pool.shape[1])
+                builder.updates[name] = apply(StateStore(), pool, rows[1], states)
             logits = outputs[logits_name(outputs)][:, -1:].reshape(-1)
         return builder.finish({LOGITS: logits})

@@ -13,6 +13,7 @@ MOST_LAYERS = 1024
 # How a format's weights may differ from Transformers'.
 INTERLEAVED = "interleaved"  # Within each head, the rows of queries and keys that rotate together are neighbours.
 TRANSPOSED = "transposed"  # GPT-2's matrices have a row for each output, as those of other families do.
+TILED = "tiled"  # In linear attention, the value heads that share a key head are not neighbours, but evenly spread.
 _MOST_COUNT = 1 << 31
 
 

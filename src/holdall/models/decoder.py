@@ -41,6 +41,7 @@ class Decoder:
 
     net: Net
     text: Text
+    last_norm = "norm"
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -59,7 +60,7 @@ class Decoder:
         x = self.embedded()
         for index, (rotation, window) in enumerate(zip(self.rotations(), self.windows(), strict=True)):
             x = self.layer(net.at(f"layers.{index}"), x, index, rotation, window)
-        return self.norm(net, "norm", x)
+        return self.norm(net, self.last_norm, x)
 
     def layer(self, net: Net, x: Tensor, index: int, rotation: rope.Rotation | None, window: int | None) -> Tensor:
         """A layer's output."""

@@ -2,6 +2,8 @@
 
 TOKENS, MASK, POSITIONS, SEGMENTS = "input_ids", "attention_mask", "position_ids", "token_type_ids"
 PAST, PRESENT = "past_key_values", "present"
+# The inputs for the states that some layers keep in place of keys and values. Their outputs have "present" for "past".
+STATES = CONV_STATE, RECURRENT_STATE = "past_conv", "past_recurrent"
 
 GENERATION, FILL_MASK, FEATURES = "text-generation", "fill-mask", "feature-extraction"
 SEQUENCES, TAGS, ANSWERS = "text-classification", "token-classification", "question-answering"

@@ -10,7 +10,7 @@ from typing import Protocol
 from holdall import ops
 from holdall.base.errors import InputError
 from holdall.ir.primitive import same_shape
-from holdall.ir.sizes import Dim
+from holdall.ir.sizes import Dim, Shape
 from holdall.ir.types import FLOAT32, ValueType
 from holdall.models.config import Config
 from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
@@ -52,6 +52,7 @@ class Text:
         self.inputs, self.tokens = inputs, inputs[TOKENS]
         self.presents: dict[str, Tensor] = {}
         self.cache_shapes: dict[str, tuple[Dim, Dim]] = {}  # The heads and features of each entry.
+        self.state_shapes: dict[str, Shape] = {}  # For one text.
         batch, length = self.tokens.shape
         past = next((x.shape[2] for name, x in inputs.items() if name.startswith(PAST)), 0)
         for name in inputs.keys() & {POSITIONS, SEGMENTS, *([MASK] if past == 0 else [])}:
@@ -74,6 +75,22 @@ class Text:
                 new = self.presents[f"{PRESENT}.{layer}.{part}"] = ops.concatenate([self.inputs[name], new], 2)
             joined.append(new)
         return joined
+
+    def state(self, name: str, *shape: Dim) -> Tensor | None:
+        """A layer's state [batch, *shape] before the tokens, if that is an input. Otherwise it counts as zeros."""
+        self.state_shapes[name] = shape
+        return self.inputs.get(name)
+
+    def leave_state(self, name: str, state: Tensor) -> None:
+        """Makes an output of what that input has become after the tokens."""
+        self.presents[name.replace("past", PRESENT)] = state
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """[batch, length, width] with zeros where the mask has padding, or a position is below 0."""
+        if self.is_real is not None:
+            length = self.tokens.shape[1]
+            x = ops.where(self.is_real[:, self.is_real.shape[1] - length :, None], x, 0)
+        return ops.where(self.positions[..., None] >= 0, x, 0) if POSITIONS in self.inputs else x
 
 
 class Net:

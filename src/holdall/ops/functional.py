@@ -11,7 +11,7 @@ from holdall.ops import reductions
 from holdall.ops.creation import arange
 from holdall.ops.indexing import take
 from holdall.ops.normalization import class_losses
-from holdall.ops.pointwise import UNIFORM, as_float, erf, maximum, not_equal, sigmoid, square, tanh, where
+from holdall.ops.pointwise import UNIFORM, as_float, erf, exp, log, maximum, not_equal, sigmoid, square, tanh, where
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_tensor, checked_number
 from holdall.ops.views import reshape
 
@@ -125,3 +125,15 @@ def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> T
     if _checked_reduction(reduction) == "mean":
         return reductions.mean(losses)
     return losses if reduction == "none" else reductions.sum(losses)
+
+
+def log1p(x: Tensor) -> Tensor:
+    """log(1 + x), with a second term that gives back what the sum with 1 rounded away."""
+    total = 1 + x
+    ordinary = (total > 0) & (total < 2.0**28)
+    return log(total) - where(ordinary, total - 1 - x, 0) / where(ordinary, total, 1)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return where(x > 0, x, 0) + log1p(exp(where(x > 0, -x, x)))

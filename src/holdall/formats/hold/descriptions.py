@@ -20,6 +20,7 @@ from holdall.ops.indexing import ScatterAdd, Take
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
 from holdall.ops.products import Bilinear, Matmul
+from holdall.ops.recurrent import DeltaRule, DeltaRuleGrad, ShortConv
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.rotary import Rotate
 from holdall.ops.selection import Scatter, TopK
@@ -138,6 +139,10 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return "rounding_matmul" if rounds else "coded_matmul", {"coding": coding, "block": block}
         case Attention(spans=spans, dropout=dropout) if spans or dropout:
             return _positional_attention(primitive)
+        case DeltaRule() | DeltaRuleGrad():
+            return primitive.name, {}
+        case ShortConv(backwards):
+            return "short_conv", {"backwards": backwards}
         case Rotate(interleaved, backwards):
             return "rotate", {"interleaved": interleaved, "backwards": backwards}
         case Attention(scale, zero_empty_rows):

@@ -26,6 +26,7 @@ from holdall.ops.interpreter import apply, apply_all
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, label_statistics
 from holdall.ops.pointwise import Bitcast, Cast
 from holdall.ops.products import Matmul
+from holdall.ops.recurrent import DeltaRule, DeltaRuleGrad, ShortConv
 from holdall.ops.reductions import ArgExtreme, Cumsum, Reduce
 from holdall.ops.rotary import Rotate
 from holdall.ops.selection import UPDATES, TopK, scatter
@@ -316,6 +317,9 @@ _SECOND_BUILDERS: dict[str, Builder] = {
 _THIRD_BUILDERS: dict[str, Builder] = {
     "positional_attention": _positional_attention,
     "rotate": _rotate,
+    "delta_rule": lambda given, *operands: apply_all(DeltaRule(), *operands),
+    "delta_rule_grad": lambda given, *operands: apply_all(DeltaRuleGrad(), *operands),
+    "short_conv": lambda given, x, weight: apply(ShortConv(given.flag("backwards")), x, weight),
     "rounding_matmul": _rounding_matmul,
     "widen_halves": lambda given, bits: widened(bits, given.take("coding", str)),
 }

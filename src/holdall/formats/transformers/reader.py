@@ -25,7 +25,7 @@ from holdall.ir.sizes import Shape, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
 from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.models.config import Config, UnsupportedModel
-from holdall.models.names import GENERATION, MASK, PAST, POSITIONS, SEGMENTS, TOKENS
+from holdall.models.names import GENERATION, MASK, PAST, POSITIONS, SEGMENTS, STATES, TOKENS
 
 if TYPE_CHECKING:
     from holdall.formats.layouts import Relayout
@@ -78,6 +78,8 @@ class TransformersModel:
         self.defaults = dict.fromkeys([MASK, POSITIONS, *[SEGMENTS] * has_types], _ROWS)
         for name, (heads, features) in text.cache_shapes.items() if task == GENERATION else ():
             self.defaults[name] = TensorType(FLOAT32, ("batch", typical(heads), "past_sequence", typical(features)))
+        for name, shape in text.state_shapes.items() if task == GENERATION else ():
+            self.defaults[name] = TensorType(FLOAT32, ("batch", *map(typical, shape)))
 
     @property
     def outputs(self) -> Mapping[str, TensorType]:
@@ -100,7 +102,8 @@ class TransformersModel:
     def feeding(self, names: Collection[str]) -> Loaded:
         """The model with these of its defaults as inputs, and no others. Any part of the cache brings all of it."""
         has_past = any(name.startswith(PAST) for name in names)
-        given = {x: each for x, each in self.defaults.items() if x in names or (has_past and x.startswith(PAST))}
+        brought = (PAST, *STATES) if has_past else ()
+        given = {x: each for x, each in self.defaults.items() if x in names or x.startswith(brought)}
         if has_past and MASK in given:
             given[MASK] = TensorType(INT64, ("batch", "total_sequence"))
         fed = copy.copy(self)

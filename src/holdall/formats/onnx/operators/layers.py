@@ -10,7 +10,7 @@ from holdall.formats.onnx.operators.reductions import euclidean_norm
 from holdall.formats.onnx.operators.repeats import iterations
 from holdall.formats.onnx.operators.shapes import flatten, pad_axis
 from holdall.formats.onnx.operators.table import Ints, numbers, operator, require, require_among
-from holdall.formats.onnx.operators.transcendental import log1p
+from holdall.ops.functional import log1p
 from holdall.ops.normalization import normalize
 from holdall.ops.reductions import reduce
 from holdall.ops.tensor import Tensor, checked_axis

@@ -13,9 +13,9 @@ from holdall.formats.onnx.operators import arithmetic
 from holdall.formats.onnx.operators.indexing import reverse_sequence
 from holdall.formats.onnx.operators.repeats import iterations, stacked
 from holdall.formats.onnx.operators.table import Floats, Texts, numbers, operator, require, require_among
-from holdall.formats.onnx.operators.transcendental import softplus
 from holdall.ir.sizes import must_equal
 from holdall.ir.types import FLOAT32
+from holdall.ops.functional import softplus
 from holdall.ops.indexing import take_points
 from holdall.ops.interpreter import apply_all
 from holdall.ops.tensor import Tensor

@@ -6,17 +6,11 @@ import math
 
 from holdall import ops
 from holdall.formats.onnx.operators.table import plain
+from holdall.ops.functional import log1p, softplus
 from holdall.ops.pointwise import ARCTAN
 from holdall.ops.tensor import Tensor
 
 _HUGE = 2.0**28  # From here on, x * x + 1 rounds to x * x in either float type.
-
-
-def log1p(x: Tensor) -> Tensor:
-    """log(1 + x), with a second term that gives back what the sum with 1 rounded away."""
-    total = 1 + x
-    ordinary = (total > 0) & (total < _HUGE)
-    return ops.log(total) - ops.where(ordinary, total - 1 - x, 0) / ops.where(ordinary, total, 1)
 
 
 def _expm1(x: Tensor) -> Tensor:
@@ -27,10 +21,6 @@ def _expm1(x: Tensor) -> Tensor:
 
 def _cosh(x: Tensor) -> Tensor:
     return (ops.exp(x) + ops.exp(-x)) * 0.5
-
-
-def softplus(x: Tensor) -> Tensor:
-    return ops.where(x > 0, x, 0) + log1p(ops.exp(ops.where(x > 0, -x, x)))
 
 
 def _asinh(x: Tensor) -> Tensor:

@@ -1,0 +1,50 @@
+// The gated delta rule, in float32. Rows of features are dense, but for those of the first state.
+//
+// inputs:  q and k [B, T, H, K], v[B, T, H, R, V], g and beta [B, T, H, R], and the first state S[B, H, R, K, V].
+// outputs: the last state, from which a later piece of the positions goes on, and o and e like v.
+//
+// Each position does S *= exp(g), e = v - k S, S += outer(k, beta e), o = q S. The positions are taken one by one, so
+// no bit shows where a text was cut.
+#include "kernels/delta_rule.h"
+
+namespace holdall::HOLDALL_ISA {
+namespace {
+
+using namespace delta;
+
+void run_panel(const Call& call, Head head, int64_t first, Team& team, Worker worker) {
+  const auto in = call.inputs, out = call.outputs;
+  const int64_t length = in[0].shape[1], depth = in[0].shape[3];
+  const int64_t count = std::min(kPanelColumns, in[2].shape[4] - first);
+  const Track q = head.of_keys(in[0]), k = head.of_keys(in[1]), v = head.of_values(in[2]);
+  const Track g = head.of_values(in[3]), beta = head.of_values(in[4]);
+  const Track o = head.of_values(out[1]), e = head.of_values(out[2]);
+  const Panel state(worker, head.state(call.first ? in[5] : out[0]), depth, first, count);
+  for (int64_t t = 0; t < length && !must_stop(team, worker, t); ++t) {
+    for (const Track& next : {q, k}) next.fetch(t + 1, 0, depth);
+    for (const Track& next : {v, o, e}) next.fetch(t + 1, first, count);
+    const float decay = decay_from(g[t]), *key = k[t];
+    const Strip error = Strip::at(v[t] + first, count).plus(-decay, state.weighted(key));
+    const Strip written = error * read(beta[t]);
+    state.change([&](int64_t row, const Strip& old) { return (old * decay).plus(read(key + row), written); });
+    state.weighted(q[t]).put(o[t] + first, count);
+    error.put(e[t] + first, count);
+  }
+  head.put(out[0], state, first, count);
+}
+
+void delta_rule(const Call& call, Team& team) {
+  const int64_t* shape = call.inputs[2].shape;
+  const int64_t heads = shape[2], sharers = shape[3], panels = ceil_div(shape[4], kPanelColumns);
+  team.for_each(shape[0] * heads * sharers * panels, [&](int64_t task, Worker worker) {
+    const int64_t own = task / panels;
+    const Head head{own / sharers / heads, own / sharers % heads, own % sharers};
+    run_panel(call, head, task % panels * kPanelColumns, team, worker);
+  });
+}
+
+}  // namespace
+
+const Kernel delta_rule_kernel{[](const Call& call) { return call.inputs[0].shape[3] * sizeof(Strip); }, delta_rule};
+
+}  // namespace holdall::HOLDALL_ISA
