@@ -11,74 +11,12 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Origin
 from holdall.description import Kind, describe
-from holdall.description.padding import paddings
-from holdall.description.pipeline import SENTENCE_EMBEDDING, Dense, Pipeline, declared_pipeline, normalized
+from holdall.description.embedding import EMBEDDINGS
 from holdall.description.signature import output_shapes, prediction_name
-from holdall.ir.types import FLOAT32, Array
+from holdall.ir.types import Array
 from holdall.runtime.feeds import Shapes
 
-EMBEDDINGS, ERROR = "embeddings", "error"
-_COPIES = 4
-
-
-class Embedder:
-    """Gives each example one vector: as the model declares, or by `pool` from a vector for each token."""
-
-    def __init__(self, model: Model, pool: str | None, normalize: bool) -> None:
-        has_own = not pool and SENTENCE_EMBEDDING in model.outputs
-        self._model, self._output = model, SENTENCE_EMBEDDING if has_own else prediction_name(model.graph)
-        output = model.outputs[self._output]
-        if len(output.shape) != 3 and (pool or len(output.shape) != 2):
-            way_out = "leave out --pool" if len(output.shape) == 2 else "leave out --pool and --normalize"
-            raise InputError(f"{self._output!r} is {output}, which is no vector for each token; {way_out}")
-        if len(output.shape) == 2:
-            pipeline = Pipeline(())
-        elif pool or not describe(model).gives_embeddings:
-            pipeline = Pipeline((pool or "mean",))
-        else:
-            pipeline = declared_pipeline(model.metadata) or Pipeline()
-        if normalize and pipeline.steps[-1:] != (normalized,):
-            pipeline = pipeline._replace(steps=(*pipeline.steps, normalized))
-        self._pipeline, self._paddings = pipeline, paddings(model)
-
-    def __str__(self) -> str:
-        poolings, steps = self._pipeline
-        first = f"{' and '.join(poolings)} pooling (--pool)" if poolings else f"the output {self._output!r}"
-        return ", ".join([first, *("a dense layer" if isinstance(each, Dense) else "normalized" for each in steps)])
-
-    def width(self, shapes: Shapes) -> int:
-        """The length of each vector, for inputs of these shapes."""
-        return self._pipeline.width(output_shapes(self._model, shapes)[self._output][-1])
-
-    def nbytes(self, shapes: Shapes) -> int:
-        """What it holds for inputs of these shapes, beside the outputs."""
-        shape = output_shapes(self._model, shapes)[self._output]
-        widest = shape[-1] * len(self._pipeline.poolings) + self.width(shapes)
-        return _COPIES * shape[0] * (shape[1] + widest) * FLOAT32.itemsize
-
-    def __call__(self, outputs: Mapping[str, Array], feed: Mapping[str, Array]) -> dict[str, Array]:
-        vectors = outputs[self._output]
-        if self._pipeline.poolings:
-            masks = (feed[name] != number for name, number in self._paddings if feed[name].shape == vectors.shape[:2])
-            mask = next(masks, np.ones(vectors.shape[:2], bool))
-            vectors = np.concatenate([_pooled(vectors, mask, mode) for mode in self._pipeline.poolings], 1)
-        with np.errstate(all="ignore"):  # A row that is not finite is reported by whoever shows it.
-            for step in self._pipeline.steps:
-                vectors = step(vectors)
-        return {EMBEDDINGS: vectors}
-
-
-def _pooled(vectors: Array, mask: Array, mode: str) -> Array:
-    if mode in ("cls", "lasttoken"):
-        places = mask.argmax(1) if mode == "cls" else -1 - mask[:, ::-1].argmax(1)
-        return np.asarray(vectors[np.arange(len(vectors)), places])
-    if mode == "max":
-        return np.asarray(vectors.max(1, where=mask[:, :, None], initial=-np.inf))
-    if mode == "weightedmean":
-        weights = (mask.cumsum(1) * mask).astype(FLOAT32)
-        return np.asarray(np.einsum("bp,bpw->bw", weights, vectors) / np.maximum(weights.sum(1, keepdims=True), 1))
-    counts = np.maximum(mask.sum(1, FLOAT32, keepdims=True), 1)
-    return np.asarray(vectors.sum(1, FLOAT32, where=mask[:, :, None]) / (counts if mode == "mean" else np.sqrt(counts)))
+ERROR = "error"
 
 
 class Describer:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from holdall import ops
 from holdall.base.errors import ModelError
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers.companions import CONFIG, ENCODER_CONFIG, MODULE_WEIGHTS, MODULES, PIPELINE_CONFIG
 from holdall.io import safetensors
-from holdall.ir.types import FLOAT32, Array
+from holdall.ir.types import Array
+from holdall.ops.tensor import Tensor
 
 # Under the flag that older files have for each, in the order in which their vectors are joined.
 POOLINGS = {
@@ -27,18 +26,18 @@ POOLINGS = {
 }
 SENTENCE_EMBEDDING = "sentence_embedding"
 _LEAST_NORM = 1e-12
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "Identity": np.asarray,
-    "Tanh": np.tanh,
-    "ReLU": lambda x: np.maximum(x, 0),
-    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
-    "GELU": lambda x: x * (1 + np.vectorize(math.erf, [FLOAT32])(x / math.sqrt(2))) / 2,
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Identity": lambda x: x,
+    "Tanh": ops.tanh,
+    "ReLU": ops.relu,
+    "Sigmoid": ops.sigmoid,
+    "GELU": ops.gelu,
 }
 _WAY_OUT = "give --pool to use the encoder alone"
 
 
-def normalized(vectors: Array) -> Array:
-    return np.asarray(vectors / np.maximum(np.sqrt(np.square(vectors).sum(1, keepdims=True)), _LEAST_NORM))
+def normalized(vectors: Tensor) -> Tensor:
+    return vectors / ops.sqrt(ops.maximum(ops.sum(ops.square(vectors), -1, keepdims=True), _LEAST_NORM**2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,25 +46,17 @@ class Dense:
     bias: Array | float
     activation: str
 
-    def __call__(self, vectors: Array) -> Array:
-        # Not a matrix product, whose library would take threads and memory of its own.
-        return _ACTIVATIONS[self.activation](np.einsum("bi,oi->bo", vectors, self.weight) + self.bias)
+    def __call__(self, vectors: Tensor) -> Tensor:
+        if (width := vectors.shape[-1]) != self.weight.shape[1]:
+            raise ModelError(f"a Dense module takes {self.weight.shape[1]} numbers, but gets {width}; {_WAY_OUT}")
+        return _ACTIVATIONS[self.activation](ops.linear(vectors, self.weight) + self.bias)
 
 
 class Pipeline(NamedTuple):
     """How a vector for each token becomes one for the text: poolings, which are joined, and then some steps."""
 
     poolings: tuple[str, ...] = ("mean",)
-    steps: tuple[Callable[[Array], Array], ...] = ()
-
-    def width(self, token_width: int) -> int:
-        """The length of a text's vector."""
-        width = token_width * max(len(self.poolings), 1)
-        for step in (each for each in self.steps if isinstance(each, Dense)):
-            if step.weight.shape[1] != width:
-                raise ModelError(f"a Dense module takes {step.weight.shape[1]} numbers, but gets {width}; {_WAY_OUT}")
-            width = len(step.weight)
-        return width
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
 
 
 class TextSettings(NamedTuple):
@@ -99,7 +90,7 @@ def declared_pipeline(files: Metadata) -> Pipeline | None:
             f"{files.where(MODULES)} lists {', '.join(kinds) or 'nothing'}, but Holdall runs a Transformer and a "
             f"Pooling, and then only Dense and Normalize; {_WAY_OUT}"
         )
-    steps: list[Callable[[Array], Array]] = [
+    steps: list[Callable[[Tensor], Tensor]] = [
         _dense(files, path) if kind == "Dense" else _normalize(files, path)
         for kind, path in modules
         if kind in ("Dense", "Normalize")
@@ -133,7 +124,7 @@ def _poolings(files: Metadata, folder: str) -> tuple[str, ...]:
 _ON_THE_TEXT = dict.fromkeys(("module_input_name", "module_output_name"), SENTENCE_EMBEDDING)
 
 
-def _normalize(files: Metadata, folder: str) -> Callable[[Array], Array]:
+def _normalize(files: Metadata, folder: str) -> Callable[[Tensor], Tensor]:
     _require(files, f"{folder}/{CONFIG}", _ON_THE_TEXT)
     return normalized
 

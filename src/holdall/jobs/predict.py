@@ -14,8 +14,9 @@ from holdall.api.model import Model, compile_session
 from holdall.base.errors import InputError
 from holdall.base.uses import Use
 from holdall.data.examples import BatchType, Examples, Origin
-from holdall.data.predictions import EMBEDDINGS, Describer, Embedder
+from holdall.data.predictions import Describer
 from holdall.description import describe
+from holdall.description.embedding import EMBEDDINGS, Embedder
 from holdall.description.padding import with_pad_token
 from holdall.description.signature import output_shapes
 from holdall.io.arrays import save_arrays
@@ -177,9 +178,8 @@ class _Run:
         describer = Describer(model, embed is not None) if is_table(output) else None
         require_single_array(output, 1 if embed else len(model.outputs))
         types = types_of(arrays)
-        other_bytes = self.profile.nbytes + (embed.nbytes(shapes_of(types)) if embed else 0)
-        with closing(compile_session(model, self.resources.options)) as session:
-            fit = fit_budget(self.resources, session, [types], other_bytes)
+        with closing(compile_session(embed.model if embed else model, self.resources.options)) as session:
+            fit = fit_budget(self.resources, session, [types], self.profile.nbytes)
             self.profile.watch(session)
             reserve_disk(fit, "run")
             if output is not None:
@@ -188,7 +188,7 @@ class _Run:
                 require_output(output, output_bytes, self.inputs)
             feed, stopwatch = {name: source.read() for name, source in arrays.items()}, Stopwatch(session)
             outputs = stopwatch.run(feed, self.repeat)
-        outputs, failure = embed(outputs, feed) if embed else outputs, None
+        failure = None
         if output is not None and describer:
             with table_file(output, describer) as table:
                 _add_whole(table, outputs)
@@ -226,7 +226,7 @@ class _Run:
             numbers = {EMBEDDINGS: width} if width else _stacked_numbers(model, examples, types)
             require_single_array(output, len(numbers))
             require_output(str(output), examples.count * sum(numbers.values()) * FLOAT32.itemsize, self.inputs)
-        other_bytes = batches.reading_bytes + self.profile.nbytes + (embed.nbytes(largest) if embed else 0)
+        other_bytes = batches.reading_bytes + self.profile.nbytes
         other_bytes += batches.per_epoch * self.repeat * _LAP_BYTES
         keeps_rows = describer and output is None and not on_row
         row_bytes = _ROW_BYTES + _CELL_BYTES * describer.cells(largest, width) if describer and keeps_rows else 0
@@ -242,7 +242,7 @@ class _Run:
             else:
                 kept.append(joined(origin, fields, others))
 
-        with closing(compile_session(model, self.resources.options)) as session:
+        with closing(compile_session(embed.model if embed else model, self.resources.options)) as session:
             fit = fit_budget(
                 self.resources, session, types, other_bytes, uses=uses, inputs=batch_inputs(batches), runs=batches
             )
@@ -253,7 +253,6 @@ class _Run:
                 for step in range(batches.per_epoch):
                     rows, feed = batches.rows(step), batches.read(step)
                     results = stopwatch.run(feed, self.repeat)
-                    results = embed(results, feed) if embed else results
                     origins = [examples.origin(row) for row in rows]
                     sink.add(origins, {name: array[: len(rows)] for name, array in results.items() if array.ndim})
                     bar.show(rows[-1] + 1)

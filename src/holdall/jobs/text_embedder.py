@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from holdall.api.model import Model, compile_session
 from holdall.base.uses import Use
-from holdall.data.predictions import EMBEDDINGS, Embedder
 from holdall.data.request import Request
 from holdall.data.text.lengths import LENGTH_STEP
 from holdall.data.text.tokenizer import Encoded
 from holdall.data.text.tokens import TokenInputs
+from holdall.description.embedding import EMBEDDINGS, Embedder
 from holdall.description.padding import with_pad_token
 from holdall.ir.types import Array
 from holdall.jobs.data import as_fed
@@ -32,7 +32,7 @@ class TextEmbedder:
     ) -> None:
         model = as_fed(model, ())
         self.inputs = inputs = TokenInputs(Request("the input", model, False, max_length=max_length))
-        self._pool = Embedder(with_pad_token(model, inputs.tokenizer.pad_id), None, False)
+        embedder = Embedder(with_pad_token(model, inputs.tokenizer.pad_id))
         self._rows = rows if isinstance(rows := next(iter(model.inputs.values())).shape[0], int) else 1
         self._lengths = [inputs.max_length]
         while (
@@ -40,15 +40,14 @@ class TextEmbedder:
         ):
             self._lengths.append(-(-self._lengths[-1] // 2))
         types = [inputs.type(self._rows, each) for each in self._lengths]
-        self.width = self._pool.width(shapes_of(types[0]))
-        other_bytes = self._pool.nbytes(shapes_of(types[0])) + inputs.tokenizer.cache_bytes
-        self._session = compile_session(model, resources.options)
+        self.width = embedder.width(shapes_of(types[0]))
+        self._session = compile_session(embedder.model, resources.options)
         try:
             self.fit = fit_budget(
                 resources,
                 self._session,
                 types,
-                other_bytes + PLANNING_BYTES * inputs.is_unpadded,
+                inputs.tokenizer.cache_bytes + PLANNING_BYTES * inputs.is_unpadded,
                 uses=uses(inputs.max_length),
                 inputs=Inputs(f"a text of {inputs.max_length:,} tokens", "lower --max-length"),
             )
@@ -63,7 +62,7 @@ class TextEmbedder:
         count = max(len(example.tokens), 1)
         length = count if self.inputs.is_unpadded else min(each for each in self._lengths if each >= count)
         feed = self.inputs.batch([example] * self._rows, length)
-        vector: Array = self._pool(self._session.run(feed), feed)[EMBEDDINGS][0]
+        vector: Array = self._session.run(feed)[EMBEDDINGS][0]
         return vector
 
     def close(self) -> None:
