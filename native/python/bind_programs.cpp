@@ -1,11 +1,13 @@
 // Whole plans: verified when they are made, and run in one call with the GIL released.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "plan/verify.h"
 #include "python/bindings.h"
+#include "runtime/checksum.h"
 #include "runtime/execute.h"
 #include "runtime/isa.h"
 
@@ -20,13 +22,14 @@ using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 Words words_of(const WordArray& array) { return {array.data(), array.size()}; }
 
-std::vector<size_t> scratch_sizes(const WordArray& words) {
+std::vector<size_t> scratch_sizes(const WordArray& words, const std::optional<std::string>& isa_name) {
+  const Isa& isa = isa_name ? isa_named(*isa_name) : selected_isa();
   const CallTable calls(words_of(words));
   std::vector<size_t> sizes;
   Reference reference;
   for (int64_t index = 0; index < calls.size(); ++index) {
     calls.decode(index, reference);
-    sizes.push_back(scratch_per_worker(kernel_at(reference.kernel), reference.call()));
+    sizes.push_back(scratch_per_worker(kernel_at(reference.kernel, isa), reference.call()));
   }
   return sizes;
 }
@@ -109,6 +112,10 @@ int move_now(Disk& disk, bool writes, int descriptor, int64_t offset, const Byte
                    false);
 }
 
+uint64_t checksum_of(const nb::bytes& raw, int64_t offset) {
+  return checksum({static_cast<const std::byte*>(raw.data()), raw.size()}, offset);
+}
+
 }  // namespace
 
 void bind_programs(nb::module_& module) {
@@ -117,7 +124,10 @@ void bind_programs(nb::module_& module) {
   module.attr("DISK_SECTOR_BYTES") = Disk::kSectorBytes;
   module.attr("DISK_BLOCK_BYTES") = Disk::kBlockBytes;
   module.attr("DISK_CHUNK_BYTES") = Disk::kChunkBytes;
-  module.def("scratch_sizes", scratch_sizes, "calls"_a.noconvert());
+  module.def("scratch_sizes", scratch_sizes, "calls"_a.noconvert(), "isa"_a = nb::none());
+  module.attr("BUILD_ID") = static_cast<const char*>(kBuildId);
+  module.attr("CHECKSUM_BLOCK_BYTES") = kChecksumBlockBytes;
+  module.def("checksum", checksum_of, "raw"_a, "offset"_a);
 
   nb::class_<Disk>(module, "Disk")
       .def(nb::init<bool, int64_t>(), "direct"_a, "dirty_limit"_a)

@@ -69,7 +69,7 @@ class Execution {
 
   bool call(const Step& step) {
     program_.calls.decode(outcome_.call = step.index, reference_);
-    const Kernel& kernel = kernel_at(reference_.kernel);
+    const Kernel& kernel = kernel_at(reference_.kernel, *program_.isa);
     team_.set_scratch(addresses_[step.buffers.back()], scratch_per_worker(kernel, reference_.call()));
     bool first = true, last = true;
     for (size_t depth = 0; depth < iterations_.size(); ++depth) {

@@ -29,6 +29,8 @@ namespace {
 constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME) "all_reduce"};
 constexpr int64_t kAllReduce = std::ssize(kKernelNames) - 1;  // It is the same for every instruction set.
 
+}  // namespace
+
 struct Isa {
   const char* name;
   std::array<const Kernel*, kAllReduce> kernels;
@@ -47,8 +49,12 @@ struct Isa {
   }
 };
 
+namespace {
+
 std::vector<Isa> detect() {
-#if defined(__x86_64__)
+#if defined(HOLDALL_ONLY_ISA)
+  return {{HOLDALL_ONLY_ISA_NAME, HOLDALL_ONLY_ISA::kernel_table}};
+#elif defined(__x86_64__)
   __builtin_cpu_init();
   std::vector<Isa> found{{"baseline", baseline::kernel_table}};
   // Every processor that has these two has F16C, which not every compiler can ask for.
@@ -83,33 +89,36 @@ std::vector<Isa> detect() {
 #endif
 }
 
-Isa selected = detect().back();
+// It is never destroyed, since other threads may still run while the process exits.
+const std::vector<Isa>& available = *new std::vector(detect());
+const Isa* selected = &available.back();
 
 }  // namespace
 
 std::vector<std::string> available_isas() {
   std::vector<std::string> names;
-  for (const Isa& isa : detect()) names.emplace_back(isa.name);
+  for (const Isa& isa : available) names.emplace_back(isa.name);
   return names;
 }
 
-std::string current_isa() { return selected.name; }
+std::string current_isa() { return selected->name; }
 
-void select_isa(const std::string& name) {
-  for (const Isa& isa : detect()) {
-    if (name == isa.name) {
-      selected = isa;
-      return;
-    }
+void select_isa(const std::string& name) { selected = &isa_named(name); }
+
+const Isa& selected_isa() { return *selected; }
+
+const Isa& isa_named(const std::string& name) {
+  for (const Isa& isa : available) {
+    if (name == isa.name) return isa;
   }
   throw std::invalid_argument("this machine has no instruction set named " + name);
 }
 
 std::vector<std::string> kernel_names() { return {std::begin(kKernelNames), std::end(kKernelNames)}; }
 
-const Kernel& kernel_at(int64_t index) {
+const Kernel& kernel_at(int64_t index, const Isa& isa) {
   if (index < 0 || index >= std::ssize(kKernelNames)) throw std::invalid_argument("no such kernel");
-  return index == kAllReduce ? all_reduce_kernel : *selected.kernels[index];
+  return index == kAllReduce ? all_reduce_kernel : *isa.kernels[index];
 }
 
 }  // namespace holdall

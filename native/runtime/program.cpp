@@ -3,42 +3,8 @@
 #include <algorithm>
 #include <string>
 
-#include "runtime/isa.h"
-
 namespace holdall {
 namespace {
-
-// No size, stride or count comes near this, so sums of a few of them cannot overflow.
-constexpr int64_t kLargest = int64_t{1} << 56;
-
-class Reader {
- public:
-  explicit Reader(Words words, size_t start = 0) : words_(words), at_(start) {}
-
-  bool done() const { return at_ == words_.size(); }
-  size_t position() const { return at_; }
-
-  Words take(int64_t count) {
-    if (count < 0 || static_cast<size_t>(count) > words_.size() - at_) throw PlanBug("the plan ends too soon");
-    at_ += count;
-    return words_.subspan(at_ - count, count);
-  }
-
-  // The next word, which must lie in [low, end).
-  int64_t next(int64_t low = 0, int64_t end = kLargest) {
-    const int64_t word = take(1)[0];
-    if (word < low || word >= end) {
-      throw PlanBug("word " + std::to_string(at_ - 1) + " is " + std::to_string(word) + ", which is out of range");
-    }
-    return word;
-  }
-
-  bool flag() { return next(0, 2) != 0; }
-
- private:
-  Words words_;
-  size_t at_;
-};
 
 void read_reference(Reader& reader, Reference& into) {
   into.kernel = reader.next(kNone);
@@ -54,13 +20,13 @@ void read_reference(Reader& reader, Reference& into) {
     Operand& operand = into.operands[index];
     Meaning& meaning = into.meanings[index];
     meaning.value = reader.next();
-    meaning.offset = reader.next(-kLargest);
+    meaning.offset = reader.next(-kLargestWord);
     operand.data = nullptr;
     operand.dtype = static_cast<DType>(reader.next(0, std::ssize(kDTypeNames)));
     operand.rank = static_cast<int>(reader.next(0, kMaxRank + 1));
     for (int axis = 0; axis < operand.rank; ++axis) {
       operand.shape[axis] = reader.next();
-      operand.strides[axis] = reader.next(-kLargest);
+      operand.strides[axis] = reader.next(-kLargestWord);
       meaning.labels[axis] = reader.next(kNone);
     }
   }
@@ -126,8 +92,9 @@ void CallTable::decode(int64_t index, Reference& into) const {
   read_reference(reader, into);
 }
 
-Program::Program(Words call_words, Words plan, Words buffer_words, Words space_words, int worker_count)
-    : calls(call_words), workers(worker_count) {
+Program::Program(Words call_words, Words plan, Words buffer_words, Words space_words, int worker_count,
+                 const Isa& kernels)
+    : calls(call_words), workers(worker_count), isa(&kernels) {
   for (Reader reader(space_words); !reader.done();) {
     spaces.push_back({reader.next(), reader.flag(), reader.flag(), reader.flag()});
   }

@@ -2,22 +2,16 @@
 #pragma once
 
 #include <algorithm>
-#include <stdexcept>
 #include <vector>
 
 #include "runtime/call.h"
+#include "runtime/isa.h"
+#include "runtime/words.h"
 
 namespace holdall {
 
-using Words = std::span<const int64_t>;
-
 constexpr int kMaxLoopDepth = 4;
 constexpr int64_t kNone = -1;
-
-// The plan does not do what its graph says. That is a fault of the planner, never of the user's input.
-struct PlanBug : std::logic_error {
-  using std::logic_error::logic_error;
-};
 
 // What the graph means by one operand: these elements of this value. A dimension that may be cut has a label.
 struct Meaning {
@@ -126,14 +120,15 @@ struct Step {
 
 struct Program {
   // Checks the form of the words, and that each index and range lies inside its table or space.
-  Program(Words calls, Words plan, Words buffers, Words spaces, int workers);
+  Program(Words calls, Words plan, Words buffers, Words spaces, int workers, const Isa& isa = selected_isa());
 
   CallTable calls;
   std::vector<Space> spaces;
   std::vector<Buffer> buffers;
   std::vector<Placed> before, after;
   std::vector<Step> steps;
-  int workers;
+  int workers;     // The most that may run it.
+  const Isa* isa;  // Its kernels, for whose scratch it is verified.
 };
 
 // Makes an operand, whose first element is at `offset` in its buffer, that of one iteration.

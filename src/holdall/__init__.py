@@ -33,6 +33,7 @@ __all__ = [
     "cond",
     "custom_gradient",
     "evaluate",
+    "export",
     "finetune",
     "from_torch",
     "function",
@@ -53,6 +54,7 @@ if _TYPE_CHECKING:
     from holdall.eager.custom import custom_gradient, recompute_grad
     from holdall.eager.tape import GradientTape
     from holdall.jobs.evaluate import evaluate
+    from holdall.jobs.export import export
     from holdall.jobs.finetune import finetune
     from holdall.jobs.predict import predict
     from holdall.jobs.text_generator import TextGenerator
@@ -70,6 +72,7 @@ else:
         "recompute_grad": "eager.custom",
         "GradientTape": "eager.tape",
         "evaluate": "jobs.evaluate",
+        "export": "jobs.export",
         "finetune": "jobs.finetune",
         "predict": "jobs.predict",
         "TextGenerator": "jobs.text_generator",

@@ -304,6 +304,19 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_tokenizer_flag(add)
 
 
+def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name, a folder, or an ONNX, GGUF or .hold file")
+    _add_adapter_flag(add)
+    meaning = "an input's shape; give an input several for as many plans"
+    add("--shape", type=_shape, nargs="+", action="extend", metavar="NAME=1x128", help=meaning)
+    add("--output", required=True, metavar="DIR", help="gets the headers, the library, the plans and the weights")
+    meaning = "the most that a small program with one network may hold, or min (default: none, for the fastest plans)"
+    add("--budget", type=_budget, metavar="SIZE", help=meaning)
+    add("--threads", type=_count, metavar="N", help="the most that a network can use (default: this machine's cores)")
+    add("--no-spill", dest="spill", action="store_false", help="never write values to disk")
+
+
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="holdall", description="Train and run real models inside a stated number of bytes.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -341,6 +354,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     _add_adapter_flag(add)
     meaning = "the most that the whole process may hold, as for train (default: auto)"
     add("--budget", type=_budget, default="auto", metavar="SIZE", help=meaning)
+
+    _add_export_flags(command("export", "write a folder that runs a model from C or C++, with no Python"))
 
     add = command("pack", "place buffers with known lifetimes in one arena").add_argument
     add("buffers", metavar="BUFFERS.csv", help="with the columns id,lower,upper,size")

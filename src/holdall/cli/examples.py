@@ -17,6 +17,10 @@ _EXAMPLES = {
         "base/ model.gguf --quantize q4_k_m",
         "base/ merged/ --adapter my-adapter/ --budget 128MiB",
     ],
+    "export": [
+        "model.onnx --shape input_ids=1x128 --output exported",
+        "model.onnx --shape input_ids=1x32 input_ids=1x128 --budget 24MiB --threads 4 --output exported",
+    ],
     "pack": ["buffers.csv --capacity 1048576 --output packed.csv"],
 }
 

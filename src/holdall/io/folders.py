@@ -19,6 +19,7 @@ from holdall.io.locks import SHORT_NAME_CHARACTERS, is_still_at, try_lock
 from holdall.ir.weights import OpenFile, open_model_file
 
 FILES_KEY = "holdall.files"  # In the metadata of a folder's safetensors files: all that was written with them.
+_LISTING = ".holdall-files"  # The same, in a folder that has no such file.
 _LITTER = (".DS_Store", "Thumbs.db")  # What a file manager leaves in any folder that it shows.
 _LOCK = ".lock"
 
@@ -32,6 +33,11 @@ class Content(NamedTuple):
     @classmethod
     def of(cls, raw: bytes) -> Content:
         return cls(len(raw), lambda: [raw])
+
+
+def listed(files: Mapping[str, Content]) -> dict[str, Content]:
+    """The files with one that names them all, so that their folder can be replaced though it has no safetensors."""
+    return {**files, _LISTING: Content.of(json.dumps([*files, _LISTING]).encode())}
 
 
 def require_replaceable(path: str, inputs: Iterable[OpenFile] = ()) -> None:
@@ -72,6 +78,9 @@ def _files_under(folder: Path) -> Iterator[str]:
 
 
 def _written_in(folder: Path) -> set[str]:
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+        if (folder / _LISTING).is_file():
+            return set(json.loads((folder / _LISTING).read_bytes()))
     for path in sorted(folder.glob("*.safetensors"))[:1]:
         with contextlib.suppress(ModelError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
             if safetensors.is_safetensors(file := open_model_file(str(path))):

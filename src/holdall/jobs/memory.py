@@ -148,7 +148,7 @@ def fit_budget(
     while True:
         session.budget = max(limit - overhead - spare_bytes, 0) if isinstance(limit, int) else "min"
         plans = []  # Those of the last round go first.
-        plans, peak_bytes, thread_bytes = _plan_all(session, shapes)
+        plans, peak_bytes, thread_bytes = plan_all(session, shapes)
         peak_bytes = widened(peak_bytes) if widened else peak_bytes
         measured = _whole_mebibytes(_settled_bytes() + later_bytes)
         # What planning was only expected to add is no reason to refuse.
@@ -192,7 +192,7 @@ def _fit_model(
     limit = resources.options.budget_bytes()
     if isinstance(limit, int) and (held_bytes or not resources.options.is_auto):
         session.budget = max(limit - held_bytes, 0)
-    plans, peak_bytes, _ = _plan_all(session, shapes)
+    plans, peak_bytes, _ = plan_all(session, shapes)
     needed = held_bytes + (widened(peak_bytes) if widened else peak_bytes)
     if isinstance(limit, int) and (not plans or needed > limit):
         raise BudgetError(
@@ -203,7 +203,7 @@ def _fit_model(
     return plans, needed, limit if isinstance(limit, int) else needed
 
 
-def _plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[PlanSummary], int, int]:
+def plan_all(session: Session, shapes: Sequence[Shapes]) -> tuple[list[PlanSummary], int, int]:
     """The plans and their highest peak. If one does not fit: none, a budget for all, and the threads' part of that."""
     plans = []
     for each in shapes:

@@ -48,14 +48,14 @@ def plan_job(
     else:
         refuse_for_one_batch(reading, fed)
         arrays = dataset.feed(fed, (LABELS, MASK) if recipe else ()) if dataset else {}
-        feeds = [types_of(arrays) if arrays else _feed_of_shapes(fed, shapes)]
+        feeds = [types_of(arrays) if arrays else feed_of_shapes(fed, shapes)]
         if recipe:
             training = recipe.training(model, recipe.loss or implied_loss(fed, arrays), resources)
     fit = fit_budget(resources, training or compile_session(fed, resources.options), feeds, other_bytes)
     return PlannedJob(fit, fed, training)
 
 
-def _feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:
+def feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:
     """The types of a batch. An input may be left out if its sizes are fixed, or are those of another."""
     inputs = model.graph.inputs
     feed = {name: TensorType(inputs[name].type.dtype if name in inputs else INT64, s) for name, s in shapes.items()}
@@ -71,6 +71,6 @@ def _feed_of_shapes(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict
             example = "x".join(
                 str(size) if isinstance(size, int) else "128" if axis else "1" for axis, size in enumerate(declared)
             )
-            raise InputError(f"the model takes {expected}; give --input, or a shape such as --shape {name}={example}")
+            raise InputError(f"the model takes {expected}; give a shape, such as --shape {name}={example}")
         feed[name] = TensorType(dtype, tuple(size if isinstance(size, int) else known[size] for size in declared))
     return feed

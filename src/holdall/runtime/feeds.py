@@ -51,12 +51,15 @@ def _convert(name: str, value: Any, wanted: ValueType) -> Array:
 
 def checked_shapes(shapes: Mapping[str, Any], types: Mapping[str, ValueType]) -> dict[str, tuple[int, ...]]:
     _require_names(shapes, types)
-    for name, shape in shapes.items():
-        if not _is_shape(shape):
-            is_array = getattr(shape, "ndim", 0) > 0 and hasattr(shape, "shape")
-            got = f"an array of the shape {show_shape(shape.shape)}; give its .shape" if is_array else repr(shape)
-            raise InputError(f"the shape of {name!r} must be whole numbers from 0 on, such as (1, 128), but got {got}")
-    return {name: tuple(map(int, shapes[name])) for name in types}
+    return {name: checked_shape(name, shapes[name]) for name in types}
+
+
+def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
+    if not _is_shape(shape):
+        is_array = getattr(shape, "ndim", 0) > 0 and hasattr(shape, "shape")
+        got = f"an array of the shape {show_shape(shape.shape)}; give its .shape" if is_array else repr(shape)
+        raise InputError(f"the shape of {name!r} must be whole numbers from 0 on, such as (1, 128), but got {got}")
+    return tuple(map(int, shape))
 
 
 def _is_shape(shape: Any) -> bool:
