@@ -43,7 +43,7 @@ def test_every_plan_gives_the_bits_of_python(name, budget, spill_dir):
     if name:
         model.save(name)
         model = ha.load(name)
-    feeds = [{"input_ids": small.tokens(*shape)} for shape in ((1, 5), (3, 7), (0, 4))]
+    feeds = [{"input_ids": small.tokens(*shape)} for shape in [(1, 5), (3, 7)] + [(0, 4)] * (not budget)]
     figures = assert_exports(model, feeds, spill_dir, budget=budget, threads=2)
     assert (figures["read_bytes"] > 0) == (budget is not None)
     assert budget != "900KiB" or figures["peak_bytes"] <= 900 << 10

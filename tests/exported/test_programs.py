@@ -52,7 +52,7 @@ def test_eight_threads_make_and_drop_networks(tmp_path):
 
 def test_a_whole_process_stays_inside_its_budget(tmp_path):
     model, folder = small.language_model(vocabulary=16384, width=512), tmp_path / "out"
-    figures = ha.export(model, folder, shape={"input_ids": (1, 16)}, process_budget="12MiB", threads=2, spill=False)
+    figures = ha.export(model, folder, shape={"input_ids": (1, 16)}, process_budget="18MiB", threads=2, spill=False)
     program = compiled(HERE.parents[1] / "benchmarks" / "exported_runs.cpp", folder)
     peak_bytes = json.loads(output_of(program, folder / "model", "2", cwd=tmp_path))["peak_kib"] << 10
-    assert peak_bytes <= figures["process_bytes"] <= 12 << 20 < figures["weight_bytes"]
+    assert peak_bytes <= figures["process_bytes"] <= 18 << 20 < figures["weight_bytes"]

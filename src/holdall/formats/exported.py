@@ -22,7 +22,8 @@ from holdall.plan.problem import Home, aligned
 MAGIC, VERSION = b"HOLDPLAN", 1
 HEADER = struct.Struct("<8sqqQ")  # Those two, the file's size, and the checksum of the rest.
 INPUT, OUTPUT, WEIGHT = range(3)
-RUNTIME_FILES = ("include/holdall.h", "include/holdall/lite.hpp", "lib/libholdall.so")
+LIBRARY = "lib/libholdall.so"
+RUNTIME_FILES = ("include/holdall.h", "include/holdall/lite.hpp", LIBRARY)
 
 
 def isas() -> list[str]:
@@ -46,10 +47,11 @@ def exported_files(plans: Sequence[PlanSummary], weights: Weights, budget: int |
         "model/weights": Content(file.nbytes, file.chunks),
         "model/plans": Content(sum(map(len, plans_file())), plans_file),  # By now the weights' checksum is known.
     }
-    return {name: _runtime_file(name) for name in RUNTIME_FILES} | model
+    return {name: runtime_file(name) for name in RUNTIME_FILES} | model
 
 
-def _runtime_file(name: str) -> Content:
+def runtime_file(name: str) -> Content:
+    """One of the files that were installed with the native module."""
     path = Path(_native.__file__).with_name("_runtime") / name
     try:
         return Content.of(path.read_bytes())

@@ -18,7 +18,7 @@ from holdall.compiler.compiler import Compiler
 from holdall.compiler.lowering import Lowered
 from holdall.compiler.summary import PlanSummary
 from holdall.description.family import with_mask
-from holdall.formats.exported import exported_files, isas
+from holdall.formats.exported import LIBRARY, exported_files, isas, runtime_file
 from holdall.io.folders import FolderWriter, listed, require_replaceable
 from holdall.ir.types import TensorType
 from holdall.jobs.data import as_fed, open_model
@@ -30,7 +30,7 @@ from holdall.plan.problem import Home, aligned
 from holdall.runtime import Options, Session
 from holdall.runtime.feeds import Shapes, checked_shape
 
-PROGRAM_BYTES = 6 * MIB  # The code and stacks of a small C++ program with the library, as far as a run touches them.
+PROGRAM_BYTES = 5 * MIB  # A small program, with the system's C and C++ libraries.
 
 
 @job
@@ -112,7 +112,9 @@ def _fitted(
     """Plans each feed inside the session's budget. Returns the plans, and what a process holds beside one."""
     _require_straight(session.is_staged)
     limit, shapes = session.budget, list(map(shapes_of, feeds))
-    other_bytes = PROGRAM_BYTES + STACK_BYTES * session.threads + PLAN_BYTES_PER_CALL * session.call_count * len(feeds)
+    # A run touches a fifth of the library, but where the page cache has it in large pieces, they are mapped whole.
+    other_bytes = PROGRAM_BYTES + runtime_file(LIBRARY).nbytes + STACK_BYTES * session.threads
+    other_bytes += PLAN_BYTES_PER_CALL * session.call_count * len(feeds)
     other_bytes += max(sum(map(nbytes, feed.values())) for feed in feeds)
     reserved = other_bytes * is_for_process
     session.counts_plans, session.budget = False, max(limit - reserved, 0) if isinstance(limit, int) else limit
