@@ -29,6 +29,7 @@ _FORMATS = {
     rb"GGUF": "a GGUF model",
     rb"(?s).{4}TFL3": "a TensorFlow Lite model",
     rb"(?s).{4}ORTM": "a model in ONNX Runtime's own format",
+    rb"(?s)MGB[CS]|mgb(000|test0)|packed_model|.{4}mg(b1|v2)": "a MegEngine model, such as a .mge file",
     rb"\s*<[!a-zA-Z]": "a web page",
     rb'\s*\{\s*"': "JSON text",
 }

@@ -34,7 +34,9 @@ class Port(NamedTuple):
 Callback: TypeAlias = Callable[[dict[str, Port]], object]
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
+    """What a network has once it is loaded."""
+
     model: Model
     session: runtime.Session
     inputs: dict[str, Port]
@@ -47,6 +49,8 @@ class Network:
     It takes a `Config` and a `NetworkIO`, in either order, and keeps copies of them. One thread uses it at a time.
     """
 
+    _tensor_type = Tensor
+
     def __init__(self, config: Config | NetworkIO | None = None, io: NetworkIO | Config | None = None) -> None:
         if isinstance(config, NetworkIO) or isinstance(io, Config):
             config, io = io, config
@@ -56,7 +60,7 @@ class Network:
         self._threads: int | None = None
         self._arena, self._worker = Arena(), Worker()
         self._only_configured = self._must_finish = False
-        self._state: _Loaded | None = None
+        self._state: Loaded | None = None
         self._fixed_shapes: Shapes | None = None
         self._on_start: Callback | None = None
         self._on_finish: Callback | None = None
@@ -65,7 +69,7 @@ class Network:
     def load_model(self, source: ModelLike) -> None:
         """Loads a model from the path of an ONNX or .hold file, its bytes, a binary file, or a `holdall.Model`."""
         self._require_unloaded("load_model")
-        self._load(opened(source), None)
+        self._state = self._open(opened(source), None)
 
     def compute_only_configured_output(self) -> None:
         """Leaves out the outputs that the `NetworkIO` does not list, and the work that only they need."""
@@ -141,7 +145,7 @@ class Network:
             self._finish(loaded)
 
     @property
-    def _loaded(self) -> _Loaded:
+    def _loaded(self) -> Loaded:
         if self._state is None:
             raise StateError("the network has no model; call load_model or Runtime.shared_weight_with_network first")
         return self._state
@@ -150,7 +154,7 @@ class Network:
         if self._state is not None:
             raise StateError(f"{action} is for a network that has no model yet; make a new Network")
 
-    def _load(self, model: Model, source: _Loaded | None) -> None:
+    def _open(self, model: Model, source: Loaded | None) -> Loaded:
         config, options = self._config, self._config.options
         if options.force_output_dynamic_alloc and options.force_output_use_user_specified_memory:
             raise InputError("the two force_output options exclude each other; set only one")
@@ -163,32 +167,31 @@ class Network:
         settings = runtime.Options(budget, self._threads, config.spill, config.spill_dir, options.graph_opt_level > 0)
         like = source.session if source and list(source.outputs) == names else None
         session = compile_session(_with_outputs(model, names), settings, like, self._arena)
-        loaded = _Loaded(model, session, inputs, outputs)
+        loaded = Loaded(model, session, inputs, outputs)
         if self._io.inputs and all(port.tensor._layout._shape is not None for port in inputs.values()):
             self._lay_out_outputs(loaded)
-        self._state = loaded
+        return loaded
 
     def _ports(self, types: Mapping[str, TensorType], listed: Sequence[IO], kind: str) -> dict[str, Port]:
         configured, ports = {io.name: io for io in listed}, {}
         if unknown := [name for name in configured if name not in types]:
             raise InputError(f"the model has no {kind} {_listed(unknown)}; it has {_listed(list(types))}")
-        for name, (dtype, shape) in types.items():
-            sizes = [size for size in shape if isinstance(size, int)]
+        for name, declared in types.items():
             io = configured.get(name) or IO(name)
-            tensor = Tensor(Layout(sizes if len(sizes) == len(shape) else None, dtype))
+            tensor = self._tensor_type(Layout(fixed_shape(declared), declared.dtype))
             if io.config_layout._shape is not None:
                 tensor.set_layout(io.config_layout)
             tensor._label, tensor._settle = f"{kind} {name!r}", self._worker.settle
             ports[name] = Port(io, tensor)
         return ports
 
-    def _lay_out_outputs(self, loaded: _Loaded) -> bool:
+    def _lay_out_outputs(self, loaded: Loaded) -> bool:
         """Plans for the inputs' layouts. The memory of outputs that no longer fit goes before the run takes any.
 
         False for a run in stages, which alone can tell the shapes of its outputs.
         """
         options = self._config.options
-        shapes = {name: _input_shape(port.tensor) for name, port in loaded.inputs.items()}
+        shapes = input_shapes(loaded)
         for name, fixed in (self._fixed_shapes or {}).items():
             if shapes[name] != fixed:
                 raise InputError(
@@ -202,14 +205,14 @@ class Network:
             self._fixed_shapes = shapes
         return bool(known)
 
-    def _lay_out_output(self, loaded: _Loaded, name: str, shape: tuple[int, ...]) -> None:
+    def _lay_out_output(self, loaded: Loaded, name: str, shape: tuple[int, ...]) -> None:
         tensor, layout = loaded.outputs[name].tensor, Layout(shape, loaded.model.outputs[name].dtype)
         is_fixed = tensor._is_borrowed and self._config.options.force_output_use_user_specified_memory
         if is_fixed and layout != tensor._layout:
             raise InputError(f"output {name!r} is {layout}, but shares a {tensor._layout}; share one that fits")
         tensor._lay_out(layout)
 
-    def _run(self, loaded: _Loaded, on_written: Callable[[], object] | None) -> None:
+    def _run(self, loaded: Loaded, on_written: Callable[[], object] | None) -> None:
         options = self._config.options
         is_laid_out = self._lay_out_outputs(loaded)
         if options.fake_next_exec:
@@ -220,7 +223,7 @@ class Network:
             on_written()
             self._finish(loaded)
 
-    def _compute(self, loaded: _Loaded, is_laid_out: bool) -> None:
+    def _compute(self, loaded: Loaded, is_laid_out: bool) -> None:
         options, targets = self._config.options, {}
         for name, (io, tensor) in loaded.outputs.items():
             if io.io_type == LiteIOType.LITE_IO_SHAPE:
@@ -248,7 +251,7 @@ class Network:
                 with np.errstate(over="ignore"):
                     tensor._memory()[...] = results[name]
 
-    def _finish(self, loaded: _Loaded) -> None:
+    def _finish(self, loaded: Loaded) -> None:
         if self._on_finish:
             self._on_finish(dict(loaded.outputs))
 
@@ -257,6 +260,16 @@ def _with_outputs(model: Model, names: Sequence[str]) -> Model:
     if len(names) == len(model.outputs):
         return model
     return transformed(model, lambda graph: replace(graph, outputs={x: graph.outputs[x] for x in names}).pruned())
+
+
+def fixed_shape(declared: TensorType) -> list[int] | None:
+    """The sizes of an input or output, or None if any is symbolic."""
+    sizes = [size for size in declared.shape if isinstance(size, int)]
+    return sizes if len(sizes) == len(declared.shape) else None
+
+
+def input_shapes(loaded: Loaded) -> Shapes:
+    return {name: _input_shape(port.tensor) for name, port in loaded.inputs.items()}
 
 
 def _input_shape(tensor: Tensor) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ class Runtime:
         """Loads `dst` with the weights of `src`. It keeps its own config, tensors and arena, and may outlive `src`."""
         _checked(dst)._require_unloaded("shared_weight_with_network")
         source = _checked(src)._loaded
-        dst._load(source.model, source)
+        dst._state = dst._open(source.model, source)
 
     @staticmethod
     def share_runtime_memory_with(dst: Network, src: Network) -> None:

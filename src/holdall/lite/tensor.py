@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -115,14 +115,7 @@ class Tensor:
 
     def set_data_by_copy(self, data: Any, *, layout: Layout | None = None) -> None:
         """Copies data in. An array imposes its shape and type; bytes or a list must fill the layout exactly."""
-        if layout is not None:
-            self.set_layout(layout)
-        if isinstance(data, np.ndarray | np.generic) and layout is None:
-            self.set_layout(Layout(data.shape, data.dtype))
-        if not self._is_writable():
-            self._array, self._is_borrowed = None, False
-        target = self.get_data_by_share()
-        target[...] = self._as_laid_out(data)
+        self._copy_in(data, layout)
 
     def set_data_by_share(self, data: Any, *, layout: Layout | None = None) -> None:
         """Uses the memory of an array and keeps it alive, so that later edits reach the next run.
@@ -140,7 +133,7 @@ class Tensor:
         """Copies another tensor's data. An unset tensor takes its layout, and any other must have it."""
         if self.get_layout()._shape is not None and self._layout != source.get_layout():
             raise InputError(f"{self._label} is {self._layout}, and cannot copy {source._layout}; call set_layout")
-        self.set_data_by_copy(source.get_data_by_share())
+        self._copy_in(source.get_data_by_share())
 
     def share_memory_with(self, source: Tensor) -> None:
         """Takes the layout and the memory of `source`."""
@@ -149,7 +142,7 @@ class Tensor:
 
     def fill_zero(self) -> None:
         """Sets every element to zero."""
-        self.set_data_by_copy(np.broadcast_to(np.zeros((), self.get_layout().dtype), self._memory().shape))
+        self._copy_in(np.broadcast_to(np.zeros((), self.get_layout().dtype), self._memory().shape))
 
     def reshape(self, shape: Sequence[int]) -> None:
         """Changes the shape in place. One size may be -1."""
@@ -160,7 +153,7 @@ class Tensor:
             raise InputError(f"{self._label} is {self._layout}, and cannot be reshaped to {shape!r}") from None
         self._layout = Layout(self._array.shape, array.dtype)
 
-    def slice(self, start: Sequence[int], end: Sequence[int], step: Sequence[int] = ()) -> Tensor:
+    def slice(self, start: Sequence[int], end: Sequence[int], step: Sequence[int] = ()) -> Self:
         """A tensor that views a range of each leading axis."""
         array, steps = self.get_data_by_share(), step or [1] * len(start)
         cuts = list(zip(start, end, steps, array.shape, strict=False))
@@ -169,7 +162,7 @@ class Tensor:
         ):
             bounds = f"from {show_shape(start)} to {show_shape(end)} by {show_shape(steps)}"
             raise InputError(f"{self._label} is {self._layout}, and has no slice {bounds}")
-        view = Tensor()
+        view = type(self)()
         view._borrow(array[tuple(slice(*cut[:3]) for cut in cuts)] if cuts else array)
         return view
 
@@ -182,6 +175,16 @@ class Tensor:
     def _lay_out(self, layout: Layout) -> None:
         if layout != self._layout:
             self._layout, self._array, self._is_borrowed = layout, None, False
+
+    def _copy_in(self, data: Any, layout: Layout | None = None) -> None:
+        if layout is not None:
+            self.set_layout(layout)
+        if isinstance(data, np.ndarray | np.generic) and layout is None:
+            self.set_layout(Layout(data.shape, data.dtype))
+        if not self._is_writable():
+            self._array, self._is_borrowed = None, False
+        target = self.get_data_by_share()
+        target[...] = self._as_laid_out(data)
 
     def _borrow(self, array: Array) -> None:
         self._layout, self._array, self._is_borrowed = Layout(array.shape, array.dtype), array, True
