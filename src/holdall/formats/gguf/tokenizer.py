@@ -73,6 +73,9 @@ ENDINGS = {
     b"<|im_end|>",
     b"<|end|>",
     b"<end_of_turn>",
+    b"<eos>",
+    b"<turn|>",
+    b"<|tool_response>",
     b"<|endoftext|>",
     b"<|end_of_text|>",
 }
@@ -155,8 +158,10 @@ class Vocabulary:
     def _tokenizer(self) -> str:
         """The text of a tokenizer.json. It is written in pieces, since its objects would take ten times as much."""
         model, pre = self._values.get(f"{KEY}model"), self._values.get(f"{KEY}pre")
-        if model == "llama":
-            parts, options, merges, adds_bos = self._of_pieces(), {"byte_fallback": True}, self._scored_merges(), True
+        has_pieces = model in ("llama", "gemma4")
+        if has_pieces:
+            parts = self._of_pieces(model == "llama" and bool(self._values.get(f"{KEY}add_space_prefix", True)))
+            options, adds_bos = {"byte_fallback": True}, True
         elif model != "gpt2":
             self._refuse(f"has a tokenizer of the kind {str(model)[:80]!r}, which Holdall does not know")
         elif pre in (None, "default"):
@@ -172,20 +177,17 @@ class Vocabulary:
                 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
                 "decoder": _BYTE_LEVEL,
             }
-            listed, adds_bos = self._list("merges", is_text=True), splitter.adds_bos
-            merges = (each.decode(errors="replace") for each in (listed.texts() if listed else ()))
-            options = {"ignore_merges": splitter.takes_whole_words}
-        parts |= {"added_tokens": self._added(model == "llama"), "post_processor": self._around(adds_bos)}
+            options, adds_bos = {"ignore_merges": splitter.takes_whole_words}, splitter.adds_bos
+        parts |= {"added_tokens": self._added(has_pieces), "post_processor": self._around(adds_bos)}
         text = io.StringIO()
         text.write(json.dumps({"version": "1.0", **parts, "model": {"type": "BPE", **options}})[:-2] + ', "vocab": {')
         _write_joined(text, enumerate(self._spellings()), lambda some: {token: number for number, token in some})
         text.write('}, "merges": [')
-        _write_joined(text, merges, list)
+        _write_joined(text, self._scored_merges() if model == "llama" else self._listed_merges(), list)
         return text.getvalue() + "]}}"
 
-    def _of_pieces(self) -> dict[str, Any]:
+    def _of_pieces(self, has_prefix: bool) -> dict[str, Any]:
         """The parts of a SentencePiece tokenizer. As in llama.cpp, a text's first space follows special tokens too."""
-        has_prefix = self._values.get(f"{KEY}add_space_prefix", True)
         spaces = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
         back = [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
@@ -201,6 +203,10 @@ class Vocabulary:
                 "decoders": [*back, {"type": "Strip", "content": " ", "start": 1, "stop": 0}],
             },
         }
+
+    def _listed_merges(self) -> Iterator[str]:
+        listed = self._list("merges", is_text=True)
+        return (each.decode(errors="replace") for each in (listed.texts() if listed else ()))
 
     def _scored_merges(self) -> Iterator[str]:
         """Each way to make a token from two others, those of the best score first."""
@@ -228,7 +234,9 @@ class Vocabulary:
 
     def _around(self, adds_bos: bool) -> dict[str, Any] | None:
         usual = {"bos": adds_bos, "eos": False}
-        roles = [x for x in usual if self._values.get(f"{KEY}add_{x}_token", usual[x]) and x in self.ids]
+        adds = {x: self._values.get(f"{KEY}add_{x}_token", usual[x]) for x in usual}
+        adds["bos"] = adds["bos"] or self._values.get(f"{KEY}model") == "gemma4"  # Early files wrongly deny it.
+        roles = [x for x in usual if adds[x] and x in self.ids]
         if not roles:
             return None
         texts = self._spelt(self.ids[role] for role in roles)
