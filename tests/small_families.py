@@ -22,6 +22,7 @@ _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 _QWEN35 = {**_DECODER, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 _QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
 _QWEN35["linear_value_head_dim"] = 16
+_QWEN_VL = {**_DECODER, "head_dim": 16, "rope_parameters": {"mrope_section": [4, 2, 2], "rope_theta": 50}}
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
 
 DECODERS = {
@@ -29,6 +30,7 @@ DECODERS = {
     "mistral": {**_DECODER, "sliding_window": 5, "head_dim": 12},
     "qwen2": {**_DECODER, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {**_DECODER, "head_dim": 16},
+    "qwen3_vl": {"text_config": _QWEN_VL, "vision_config": {**_QWEN_VISION, "deepstack_visual_indexes": []}},
     "gemma3_text": _GEMMA,
     "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
     "gemma4_text": _GEMMA4 | _SHARING,
@@ -45,6 +47,7 @@ ENCODERS = {
     "distilbert": {**_SIZES, "dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 40},
     "roberta": {**_ENCODER, "pad_token_id": 1, "type_vocab_size": 1},
     "xlm-roberta": {**_ENCODER, "pad_token_id": 1, "type_vocab_size": 1},
+    "mpnet": {**_ENCODER, "pad_token_id": 1},
     "modernbert": {**_ENCODER, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
 }
 FAMILIES = DECODERS | ENCODERS
@@ -60,7 +63,7 @@ def saved(folder, family, head=None, *, dtype=torch.float32, shard="1GB", dropou
             setattr(config, key, 0.0)
     if not dropout and head == "ForTokenClassification":
         config.classifier_dropout = 0.0
-    if (family, head) == ("qwen3_5", "ForCausalLM"):  # That class would be the text part alone.
+    if family in ("qwen3_5", "qwen3_vl") and head == "ForCausalLM":  # That class is at most the text part.
         head = "ForImageTextToText"
     auto = getattr(transformers, f"AutoModel{head}")
     torch.manual_seed(0)

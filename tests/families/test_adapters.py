@@ -17,6 +17,7 @@ from holdall.formats.merging import Merged
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FEED = {"input_ids": tokens(2, 9), "attention_mask": np.ones((2, 9), np.int64)}
+WITH_PICTURES = ("gemma3", "qwen3_vl")
 CLASSES = "ForSequenceClassification"
 
 
@@ -60,7 +61,13 @@ def test_peft_and_transformers_give_our_logits_from_what_we_wrote(tmp_path, fami
     tuned.save(tmp_path / "adapter")
     ours, auto = prediction(tuned), CLASSES if task else "ForCausalLM"
     classes = {"num_labels": 3} if task else {}
-    module = getattr(peft, f"AutoPeftModel{auto}").from_pretrained(tmp_path / "adapter", dtype=torch.float32, **classes)
+    if family == "qwen3_vl":  # Transformers has no class for its text part alone.
+        auto = "ForImageTextToText"
+        base = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base", dtype=torch.float32)
+        module = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    else:
+        opener = getattr(peft, f"AutoPeftModel{auto}")
+        module = opener.from_pretrained(tmp_path / "adapter", dtype=torch.float32, **classes)
     assert_close(ours, their_prediction(module))
     again = ha.load(tmp_path / "adapter")
     np.testing.assert_array_equal(prediction(again), ours)
@@ -89,8 +96,8 @@ def test_a_new_head_on_a_decoder_or_for_tokens_is_one_that_peft_knows(tmp_path, 
 LANGUAGE = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"}
 PATTERNS = {"rank_pattern": {"layers.1.*q_proj": 2, "up_proj": 3}, "alpha_pattern": {"v_proj": 1.5}}
 THEIRS = [
-    *((family, None, LANGUAGE) for family in DECODERS if family != "gemma3"),
-    ("gemma3", None, {**LANGUAGE, "target_modules": r".*language_model.*\.(q|down)_proj"}),
+    *((family, None, LANGUAGE) for family in DECODERS if family not in WITH_PICTURES),
+    *((x, None, {**LANGUAGE, "target_modules": r".*language_model.*\.(q|down)_proj"}) for x in WITH_PICTURES),
     *((family, CLASSES, {**LANGUAGE, "task_type": "SEQ_CLS"}) for family in (*ENCODERS, "llama")),
     ("llama", None, {**LANGUAGE, **PATTERNS, "use_rslora": True, "dtype": torch.bfloat16}),
     ("llama", None, {"target_modules": ["q_proj"], "layers_to_transform": [1], "modules_to_save": ["norm"]}),

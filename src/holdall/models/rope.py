@@ -91,6 +91,8 @@ _SCALINGS: dict[str, tuple[Callable[[Config, Array], Frequencies], tuple[str, ..
     "longrope": (_longrope, ("attention_factor", "short_factor", "long_factor")),
 }
 _KEYS_OF_ALL = ("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor", ORIGINAL_LENGTH)
+# They share the features out among a picture's three coordinates, which for a text are all its position.
+_FOR_PICTURES = ("mrope_section", "mrope_interleaved")
 
 
 def rope_settings(config: Config, given: Mapping[str, Any] | None = None, theta: str = "rope_theta") -> Config:
@@ -119,7 +121,7 @@ def rope_settings_of(config: Config, layer_type: str, theta: str, is_scaled: boo
 def frequencies(rope: Config, width: int) -> Frequencies:
     """The frequencies for so many rotated features."""
     scaling, keys = _SCALINGS[rope.choice("rope_type", _SCALINGS)]
-    for key in sorted(rope.given.keys() - {*keys, *_KEYS_OF_ALL}):
+    for key in sorted(rope.given.keys() - {*keys, *_KEYS_OF_ALL, *_FOR_PICTURES}):
         if rope.get(key) is not None:
             rope.lack(key)
     # In float32, as Transformers has them: at a late position, the last bit of a frequency shows in the logits.

@@ -12,9 +12,6 @@ from holdall.models.net import Net
 from holdall.models.recurrent import LINEAR, gated_delta_net
 from holdall.ops.tensor import Tensor
 
-# They share the features out among a picture's three coordinates, which for a text are all its position.
-_FOR_PICTURES = ("mrope_section", "mrope_interleaved")
-
 
 class Qwen35(decoder.Decoder):
     def __init__(self, config: Config) -> None:
@@ -25,10 +22,6 @@ class Qwen35(decoder.Decoder):
 
     def norm(self, net: Net, name: str, x: Tensor) -> Tensor:
         return net.rms_norm(name, x, self.config.number("rms_norm_eps"), offset=1)
-
-    def rotary_settings(self) -> Config:
-        given = self.config.section("rope_scaling") or self.config.section("rope_parameters")
-        return rope.rope_settings(self.config, {key: each for key, each in given.items() if key not in _FOR_PICTURES})
 
     def rotations(self) -> list[rope.Rotation | None]:
         return [rope.Rotation(self.rotary_settings(), self.features, self.text.positions, True)] * self.depth

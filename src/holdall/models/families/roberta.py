@@ -9,13 +9,17 @@ from holdall.models.net import Net, Text
 from holdall.ops.tensor import Tensor
 
 
+def positions_after(text: Text, padding: int) -> Tensor:
+    """The given positions, or else those that count from after the padding token's number, which padding has itself."""
+    counted = ops.not_equal(text.tokens, padding).astype("int64")
+    return text.positions if POSITIONS in text.inputs else ops.cumsum(counted, 1) * counted + padding
+
+
 def _body(net: Net, text: Text) -> Tensor:
     padding = net.config.token("pad_token_id")
     if padding is None:
         net.config.refuse("pad_token_id", "the number of a token")
-    counted = ops.not_equal(text.tokens, padding).astype("int64")
-    positions = text.positions if POSITIONS in text.inputs else ops.cumsum(counted, 1) * counted + padding
-    return bert.encoded(net, text, positions, padding)
+    return bert.encoded(net, text, positions_after(text, padding), padding)
 
 
 def _masked(net: Net, x: Tensor, text: Text) -> Tensor:
