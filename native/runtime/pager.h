@@ -14,6 +14,10 @@
 
 #include "runtime/pages.h"
 
+#if defined(__linux__) && !defined(MADV_POPULATE_READ)
+#define MADV_POPULATE_READ 22  // A wheel is built with older headers than the systems that it runs on.
+#endif
+
 namespace holdall {
 
 // It only advises, and never reads: a file that has been cut short then does no harm, nor does an older system.
