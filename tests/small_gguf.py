@@ -5,7 +5,7 @@ import numpy as np
 import peft
 import torch
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_5_text": "qwen35"}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.1, 4.0, 9.0]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 ORIGINAL = "original_max_position_embeddings"
@@ -19,6 +19,8 @@ MODELS = {
     "qwen2": ("qwen2", {"use_sliding_window": False}),
     "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}}),
     "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "qwen35": ("qwen3_5_text", {}),
+    "lfm2": ("lfm2", {}),
     "phi3": ("phi3", {"rope_parameters": LONG | {"partial_rotary_factor": 0.75}, ORIGINAL: 16}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
     "gpt2": ("gpt2", {}),
@@ -28,6 +30,11 @@ YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
 FURTHER_MODELS = {
     "gemma3 with its own scale and windows": ("gemma3_text", {"final_logit_softcapping": 2.0}),
     "gemma3 that sees": ("gemma3", {}),
+    "qwen35 that sees": ("qwen3_5", {}),
+    "qwen35 in no period": (
+        "qwen3_5_text",
+        {"layer_types": ["full_attention", "linear_attention"], "linear_num_value_heads": 2},
+    ),
     "llama with finer yarn": ("llama", {"rope_parameters": YARN | {"beta_slow": 0.01, "attention_factor": 1.3}}),
     "llama with longrope": (
         "llama",
@@ -45,9 +52,23 @@ def _describe(writer, config):
         writer.add_feed_forward_length(4 * config.n_embd)
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
         return
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type == "lfm2":
+        writer.add_feed_forward_length(config.intermediate_size * 2 // 3)
+        writer.add_head_count_kv([config.num_key_value_heads * (each != "conv") for each in config.layer_types])
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+        writer.add_shortconv_l_cache(config.conv_L_cache)
+    else:
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type == "qwen3_5_text":
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        writer.add_rope_dimension_sections([1, 1, 0, 0])
     features = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     writer.add_key_length(features)
     writer.add_value_length(features)
@@ -63,6 +84,19 @@ def _describe(writer, config):
         writer.add_sliding_window(config.sliding_window or 0)
 
 
+def _linear_attention(config, key, array):
+    """A weight of Gated DeltaNet with its value heads in turns. Only `out_proj` has them in its columns."""
+    if "norm" in key:
+        return array
+    keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim * ("qkv" in key or "conv1d" in key)
+    rows = array.T if "out_proj" in key else array
+    heads = rows[keys:].reshape(
+        config.linear_num_key_heads, config.linear_num_value_heads // config.linear_num_key_heads, -1
+    )
+    rows = np.concatenate([rows[:keys], heads.swapaxes(0, 1).reshape(rows[keys:].shape)])
+    return rows.T if "out_proj" in key else -np.exp(rows) if "A_log" in key else rows
+
+
 def _tensors(model, writer):
     config, architecture = model.config, ARCHITECTURES.get(model.config.model_type, model.config.model_type)
     known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -72,7 +106,11 @@ def _tensors(model, writer):
         if architecture in ("llama", "smollm3") and module in ("q_proj", "k_proj"):
             heads = config.num_attention_heads if module == "q_proj" else config.num_key_value_heads
             array = array.reshape(heads, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-        array = array.T if module.startswith("c_") else array + (architecture == "gemma3" and "norm" in module)
+        if "linear_attn" in key:
+            key, array = key.replace("dt_bias", "dt_proj.bias"), _linear_attention(config, key, array)
+        elif architecture in ("gemma3", "qwen35") and "norm" in module:
+            array = array + 1
+        array = array.T if module.startswith("c_") else array.squeeze(1) if "conv" in module else array
         yield names.get_name(key, (".weight", ".bias")), np.ascontiguousarray(array)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "llama3":

@@ -17,7 +17,7 @@ import holdall as ha
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FEED = {"input_ids": tokens(2, 9)}
-BASES = ["llama with biases", "qwen3", "gemma3", "phi3", "gpt2"]
+BASES = ["llama with biases", "qwen3", "gemma3", "qwen35", "lfm2", "phi3", "gpt2"]
 
 
 @pytest.fixture(autouse=True)

@@ -23,11 +23,11 @@ def _workplace(tmp_path, monkeypatch):
 
 def converted(name, tokenizer=None, quantize=None, **more):
     family, settings = ALL[name]
-    more = {"vocab_size": TOKENS, **more} if family != "gemma3" else {}
+    more = {"vocab_size": TOKENS, **more} if "sees" not in name else {}
     reference = saved(
         "folder", family, **settings | more | {"sliding_window": None} if family == "phi3" else settings | more
     )
-    if family != "gemma3":
+    if "sees" not in name:
         (tokenizer or of_bytes()).save_pretrained("folder")
     ha.load("folder").save("model.gguf", quantize=quantize)
     return reference
@@ -64,7 +64,9 @@ def test_each_quantization(mix, most):
     assert error_of(converted("qwen3", quantize=mix, hidden_size=256, intermediate_size=256)) < most
 
 
-@pytest.mark.parametrize("name", ["llama with biases", "smollm3", "qwen2", "qwen3", "gemma3", "phi3", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama with biases", "smollm3", "qwen2", "qwen3", "qwen35", "lfm2", "gemma3", "phi3", "gpt2"]
+)
 def test_an_adapter_on_each_family(name):
     ends = {"target_modules": ["embed_tokens", "lm_head", "k_proj", "down_proj"]} if name.startswith("llama") else {}
     module = with_adapter(converted(name), "peft", use_rslora=True, rank_pattern={"down_proj": 2}, **ends)

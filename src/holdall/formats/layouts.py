@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from holdall.formats.merging import Merged
 from holdall.io.payloads import elements
 from holdall.ir.encodings import ENCODINGS, EncodedWeight
-from holdall.ir.sizes import typical
+from holdall.ir.sizes import Shape, typical
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, TransposedWeight, Weight
-from holdall.models.config import INTERLEAVED, TRANSPOSED, Config
+from holdall.models.config import INTERLEAVED, TILED, TRANSPOSED, Config
 from holdall.rewrite.adapters import Rows
 
 _ROTATED = tuple(f".{module}.{part}" for module in ("q_proj", "k_proj") for part in ("weight", "bias"))
@@ -41,6 +41,39 @@ class _Shuffled(_View):
             part = target[done : done + row_bytes - skipped]
             self._source.read_into(part, (head * len(self._order) + self._order[place]) * row_bytes + skipped)
             done += len(part)
+
+
+class _ShuffledColumns(_View):
+    """A matrix whose rows each consist of equal runs, which are those that `order` lists of another's."""
+
+    def __init__(self, source: Weight, order: list[int]) -> None:
+        self.type, self._source, self._order = source.type, source, order
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        width, done = typical(self.type.shape[1]), 0
+        row_bytes = width * self.type.dtype.itemsize
+        while done < len(target):
+            top, skipped = divmod(start + done, row_bytes)
+            height = -(-min(skipped + len(target) - done, CHUNK_BYTES // 4) // row_bytes)
+            rows = elements(self._source, top * width, height * width).reshape(height, len(self._order), -1)
+            part = rows.take(self._order, 1).reshape(-1).view(np.uint8)[skipped:][: len(target) - done]
+            target[done : done + len(part)] = part
+            done += len(part)
+
+
+class _Reshaped(_View):
+    def __init__(self, source: Weight, shape: Shape) -> None:
+        self.type, self._source = source.type._replace(shape=shape), source
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        self._source.read_into(target, start)
+
+
+def reshaped(weight: Weight, shape: Shape) -> Weight:
+    """The same numbers under another shape. Those in a file stay there."""
+    if type(weight) is FileWeight:
+        return FileWeight(weight.file, weight.offset, weight.type._replace(shape=shape))
+    return _Reshaped(weight, shape)
 
 
 class _Transposed(_View):
@@ -86,26 +119,58 @@ def _shuffled(weight: Weight, order: list[int]) -> Weight:
     return _Shuffled(weight, order)
 
 
+def _shuffled_columns(weight: Weight, order: list[int]) -> Weight:
+    """It keeps any encoding but blocks, which may be longer than a run."""
+    if isinstance(weight, EncodedWeight) and weight.encoding in ENCODINGS:
+        return EncodedWeight(_ShuffledColumns(weight.stored, order), weight.encoding)
+    return _ShuffledColumns(weight, order)
+
+
+def _value_head_orders(config: Config, tiles: bool) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """The orders of the rows and of the columns of linear attention's weights, by how their names end."""
+    heads, depth, width = (config.count(f"linear_{x}") for x in ("num_key_heads", "key_head_dim", "value_head_dim"))
+    if (count := config.count("linear_num_value_heads")) == heads:
+        return {}, {}
+    order, keys = np.arange(count).reshape((heads, -1) if tiles else (-1, heads)).T.ravel(), 2 * heads * depth
+    values = (order[:, None] * width + np.arange(width)).ravel()
+    rows = dict.fromkeys((".in_proj_a.weight", ".in_proj_b.weight", ".A_log", ".dt_bias"), order.tolist())
+    rows[".in_proj_qkv.weight"] = rows[".conv1d.weight"] = [*range(keys), *(keys + values).tolist()]
+    return rows | {".in_proj_z.weight": values.tolist()}, {".out_proj.weight": order.tolist()}
+
+
 class Relayout:
     """Gives the weights of a family's model, which have one layout, in another. A weight always gets the same view."""
 
     def __init__(self, config: Config, had: Collection[str], wanted: Collection[str]) -> None:
         changes = {*had} ^ {*wanted}
-        self._transposes, self._order, self._views = TRANSPOSED in changes, list[int](), dict[Weight, Weight]()
+        self._transposes, self._views = TRANSPOSED in changes, dict[Weight, Weight]()
+        self._rows, self._columns = _value_head_orders(config, TILED in wanted) if TILED in changes else ({}, {})
         if INTERLEAVED in changes:
             features = config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
-            self._order = np.arange(features).reshape((2, -1) if INTERLEAVED in wanted else (-1, 2)).T.ravel().tolist()
+            order = np.arange(features).reshape((2, -1) if INTERLEAVED in wanted else (-1, 2)).T.ravel().tolist()
+            self._rows |= dict.fromkeys(_ROTATED, order)
+
+    def factors(self, name: str, left: Weight, right: Weight) -> tuple[Weight, Weight]:
+        """The factors of an adapter, with the rows of the first and the columns of the second as their weight's."""
+        rows, columns = (_order_for(name, each) for each in (self._rows, self._columns))
+        return _shuffled(left, rows) if rows else left, _shuffled_columns(right, columns) if columns else right
 
     def __call__(self, name: str, weight: Weight) -> Weight:
-        is_shuffled = bool(self._order) and name.endswith(_ROTATED) and weight.type.rank > 0
-        if not is_shuffled and not (self._transposes and name.endswith(_BY_COLUMNS) and weight.type.rank == 2):
+        rows = weight.type.rank > 0 and _order_for(name, self._rows)
+        columns = weight.type.rank == 2 and _order_for(name, self._columns)
+        if not (rows or columns or (self._transposes and name.endswith(_BY_COLUMNS) and weight.type.rank == 2)):
             return weight
         if isinstance(weight, Merged):
             kind, base = type(weight), self(name, weight.base)
-            if is_shuffled:
-                return kind(base, _shuffled(weight.left, self._order), weight.right, weight.scale, weight.rows)
-            rows = Rows.INPUTS if weight.rows == Rows.OUTPUTS else Rows.OUTPUTS
-            return kind(base, transposed(weight.right), transposed(weight.left), weight.scale, rows)
+            if rows or columns:
+                return kind(base, *self.factors(name, weight.left, weight.right), weight.scale, weight.rows)
+            other = Rows.INPUTS if weight.rows == Rows.OUTPUTS else Rows.OUTPUTS
+            return kind(base, transposed(weight.right), transposed(weight.left), weight.scale, other)
         if weight not in self._views:
-            self._views[weight] = _shuffled(weight, self._order) if is_shuffled else transposed(weight)
+            moved = _shuffled_columns(weight, columns) if columns else _shuffled(weight, rows) if rows else None
+            self._views[weight] = moved or transposed(weight)
         return self._views[weight]
+
+
+def _order_for(name: str, orders: Mapping[str, list[int]]) -> list[int]:
+    return next((order for ending, order in orders.items() if name.endswith(ending)), [])

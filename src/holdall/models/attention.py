@@ -9,6 +9,7 @@ from holdall.ops.attention import attend_positions
 from holdall.ops.tensor import Tensor
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR, CONV = "linear_attention", "conv"  # The types of layer that have a state in place of keys and values.
 
 
 def heads_of(x: Tensor, features: int) -> Tensor:

@@ -12,7 +12,6 @@ from holdall.ops.recurrent import MOST_FEATURES, MOST_TAPS, DeltaRule, ShortConv
 from holdall.ops.slicing import Slice
 from holdall.ops.tensor import Tensor
 
-LINEAR = "linear_attention"
 _LENGTH_EPS = 1e-6  # Is added to the squared length of a query or a key.
 
 

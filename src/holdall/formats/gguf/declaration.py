@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from holdall.base.errors import InputError
+from holdall.formats.gguf import recurrent
 from holdall.formats.gguf.names import ARCHITECTURES, ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT
 from holdall.formats.gguf.settings import GEMMA_PERIOD, gemma_score_divisor
 from holdall.formats.transformers.architecture import Architecture
@@ -16,12 +17,15 @@ from holdall.ir.weights import HeldWeight, Weight
 from holdall.models.attention import FULL, SLIDING
 from holdall.models.config import Config
 from holdall.models.decoder import Decoder, decoder_of
+from holdall.models.families.lfm2 import Lfm2
+from holdall.models.families.qwen3_5_text import Qwen35
 from holdall.models.families.smollm3 import SmolLM3
 from holdall.models.names import GENERATION
 from holdall.models.net import ACTIVATIONS
 from holdall.models.rope import LENGTH, ORIGINAL_LENGTH, frequencies, rope_settings_of
 
-_OF_FAMILY = {each.family: name for name, each in ARCHITECTURES.items()} | {"mistral": "llama", "gemma3": "gemma3"}
+_OF_FAMILY = {each.family: name for name, each in ARCHITECTURES.items()}
+_OF_FAMILY |= {"mistral": "llama", "gemma3": "gemma3", "qwen3_5": "qwen35"}
 _ACTIVATIONS = {"gemma3": ("hidden_activation", "gelu_new"), "gpt2": ("activation_function", "gelu_new")}
 _UNROTATED_PERIOD = 4
 WAY_OUT = "name a folder, or end the name in .hold or .onnx"
@@ -52,7 +56,7 @@ class Declaration:
         self.values: dict[str, Any] = {"vocab_size": config.count("vocab_size")}
         self.tensors, self.query_gain, self.notes = dict[str, Weight](), 1.0, list[str]()
         key, usual = _ACTIVATIONS.get(name, ("hidden_act", "silu"))
-        self._require(ACTIVATIONS[config.get(key)] is ACTIVATIONS[usual], key)
+        self._require(ACTIVATIONS.get(config.get(key) or usual) is ACTIVATIONS[usual], key)
         if not (decoder := decoder_of(architecture.family, config)):
             self._gpt2()
             return
@@ -71,6 +75,10 @@ class Declaration:
         else:
             self._rope(decoder.rotary_settings(), decoder.features)
             self._without_windows(decoder)
+        if isinstance(decoder, Qwen35):
+            self.values |= recurrent.qwen_values(decoder, self.values["rope.dimension_count"], self._require)
+        if isinstance(decoder, Lfm2):
+            self.values |= recurrent.lfm_values(decoder, self._require)
 
     def _require(self, is_right: bool, key: str) -> None:
         if not is_right:

@@ -15,7 +15,7 @@ _IN_SHORT_BLOCKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 
 def is_always_wide(name: str, weight: Weight) -> bool:
     """Whether llama.cpp needs a tensor in float32."""
-    return weight.type.rank < 2 or name == "position_embd.weight"
+    return weight.type.rank < 2 or name.endswith(("position_embd.weight", ".ssm_conv1d.weight", ".conv.weight"))
 
 
 def encoding_in(mix: str, name: str, weight: Weight, depth: int, output: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from holdall.models.config import INTERLEAVED, TRANSPOSED
+from holdall.models.config import INTERLEAVED, TILED, TRANSPOSED
 
 ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT = (f"rope_{x}.weight" for x in ("freqs", "factors_long", "factors_short"))
 
@@ -41,7 +41,8 @@ class Spelling(NamedTuple):
         layer: The modules of a layer, after `blk.N.`.
         layers: The module that holds the layers.
         layout: How its weights differ from Transformers'.
-        norm_offset: What has been added to the weights of its norms.
+        norm_offset: What has been added to the weights of its norms, but for that of linear attention.
+        unpaired: The tensors of a layer that are no module's weight or bias, by their whole names.
     """
 
     family: str
@@ -51,21 +52,38 @@ class Spelling(NamedTuple):
     layers: str = "model.layers"
     layout: frozenset[str] = frozenset()
     norm_offset: float = 0
+    unpaired: Mapping[str, str] = {}
+
+    def offset_of(self, weight: str) -> float:
+        """What has been added to a weight."""
+        return self.norm_offset * (weight.endswith("norm.weight") and ".linear_attn." not in weight)
 
     def weight_name(self, tensor: str) -> str | None:
         """Transformers' name for a tensor, if it has one."""
-        match = re.fullmatch(r"(?a)(?:blk\.(0|[1-9]\d{0,5})\.)?(\w+)\.(weight|bias)", tensor)
-        if not match or not (module := (self.layer if match[1] else self.outer).get(match[2])):
-            return None
-        return f"{self.layers}.{match[1]}.{module}.{match[3]}" if match[1] else f"{module}.{match[3]}"
+        if not (match := re.fullmatch(r"(?a)blk\.(0|[1-9]\d{0,5})\.(.+)", tensor)):
+            return _translated(tensor, self.outer)
+        inner = self.unpaired.get(match[2]) or _translated(match[2], self.layer)
+        return inner and f"{self.layers}.{match[1]}.{inner}"
 
     def tensor_name(self, weight: str) -> str | None:
         """GGUF's name for a weight, if it has one."""
-        match = re.fullmatch(rf"(?:{re.escape(self.layers)}\.(\d+)\.)?(.+)\.(weight|bias)", weight)
-        modules = (self.layer if match[1] else self.outer).items() if match else ()
-        if not match or not (module := next((own for own, theirs in modules if theirs == match[2]), None)):
-            return None
-        return f"blk.{match[1]}.{module}.{match[3]}" if match[1] else f"{module}.{match[3]}"
+        if not (match := re.fullmatch(rf"{re.escape(self.layers)}\.(\d+)\.(.+)", weight)):
+            return _translated(weight, _reversed(self.outer))
+        inner = _reversed(self.unpaired).get(match[2]) or _translated(match[2], _reversed(self.layer))
+        return inner and f"blk.{match[1]}.{inner}"
+
+
+def _translated(name: str, modules: Mapping[str, str]) -> str | None:
+    module, _, part = name.rpartition(".")
+    return f"{modules[module]}.{part}" if module in modules and part in ("weight", "bias") else None
+
+
+def _reversed(names: Mapping[str, str]) -> dict[str, str]:
+    return {theirs: own for own, theirs in names.items()}
+
+
+def _without(names: Mapping[str, str], *keys: str) -> dict[str, str]:
+    return {key: each for key, each in names.items() if key not in keys}
 
 
 _WINDOW = {"attention.sliding_window": "sliding_window"}
@@ -74,6 +92,48 @@ ARCHITECTURES = {
     "smollm3": Spelling("smollm3", layout=frozenset({INTERLEAVED})),
     "qwen2": Spelling("qwen2"),
     "qwen3": Spelling("qwen3"),
+    "qwen35": Spelling(
+        "qwen3_5_text",
+        {
+            **_KEYS,
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "ssm.state_size": "linear_key_head_dim",
+            "ssm.group_count": "linear_num_key_heads",
+            "ssm.time_step_rank": "linear_num_value_heads",
+        },
+        layer={
+            **_without(_LAYER, "ffn_norm"),
+            "post_attention_norm": "post_attention_layernorm",
+            "attn_qkv": "linear_attn.in_proj_qkv",
+            "attn_gate": "linear_attn.in_proj_z",
+            "ssm_alpha": "linear_attn.in_proj_a",
+            "ssm_beta": "linear_attn.in_proj_b",
+            "ssm_conv1d": "linear_attn.conv1d",
+            "ssm_norm": "linear_attn.norm",
+            "ssm_out": "linear_attn.out_proj",
+        },
+        layout=frozenset({TILED}),
+        norm_offset=1,
+        unpaired={"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"},
+    ),
+    "lfm2": Spelling(
+        "lfm2",
+        {
+            **_without(_KEYS, "attention.head_count_kv"),  # That is a list, with a 0 for each convolution.
+            "attention.layer_norm_rms_epsilon": "norm_eps",
+            "shortconv.l_cache": "conv_L_cache",
+        },
+        _without(_OUTER, "output_norm") | {"token_embd_norm": "model.embedding_norm"},
+        {
+            "attn_norm": "operator_norm",
+            **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
+            **{f"attn_{x}_norm": f"self_attn.{x}_layernorm" for x in "qk"},
+            "attn_output": "self_attn.out_proj",
+            **{f"shortconv.{x}": f"conv.{x}" for x in ("conv", "in_proj", "out_proj")},
+            "ffn_norm": "ffn_norm",
+            **{f"ffn_{x}": f"feed_forward.w{number}" for number, x in enumerate(("gate", "down", "up"), 1)},
+        },
+    ),
     "phi3": Spelling("phi3", _KEYS | _WINDOW, layer=_LAYER | {"ffn_up": "mlp.gate_up_proj"}),
     "gemma3": Spelling(
         "gemma3_text",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from holdall.base.errors import ModelError, abridged
+from holdall.formats.gguf import recurrent
 from holdall.formats.gguf.container import Container, open_container
 from holdall.formats.gguf.names import ARCHITECTURES, ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, Spelling
 from holdall.formats.gguf.settings import settings_of
@@ -13,7 +14,7 @@ from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.transformers.architecture import Architecture, config_for
 from holdall.formats.transformers.companions import CONFIG
 from holdall.formats.transformers.reader import TransformersModel
-from holdall.ir.weights import CHUNK_BYTES, HeldWeight, OpenFile, Weight
+from holdall.ir.weights import CHUNK_BYTES, HeldWeight, OpenFile, Weight, Weights
 from holdall.models import family_named
 from holdall.models.config import UnsupportedModel
 from holdall.models.names import GENERATION
@@ -33,13 +34,15 @@ class GgufModel(TransformersModel):
                 f"{where} has the architecture {str(name)[:80]!r}, which Holdall does not know; "
                 f"it reads {', '.join(sorted(ARCHITECTURES))}"
             )
+        container = recurrent.with_projections_apart(container)
         self.container, self.spelling = container, spelling
         family, vocabulary = family_named(spelling.family), Vocabulary(container)
         assert family
         settings = {"architectures": [family.class_name(GENERATION)], **settings_of(container, str(name), spelling)}
         settings |= {f"{theirs}_token_id": vocabulary.ids.get(own) for own, theirs in ROLES.items() if own != "unknown"}
         architecture = Architecture(family, GENERATION, config_for(family, settings, where, spelling.layout))
-        super().__init__(architecture, _renamed(container, spelling, where), container.files, where)
+        tensors = _renamed(recurrent.without_drafting(container, settings), spelling, where)
+        super().__init__(architecture, tensors, container.files, where)
         if self.unread:
             raise ModelError(
                 f"{where} has weights that a {name} has no place for ({abridged([*self.unread], _SHOWN_NAMES)})"
@@ -53,16 +56,16 @@ def open_gguf(file: OpenFile) -> GgufModel:
     return GgufModel(open_container(file))
 
 
-def _renamed(container: Container, spelling: Spelling, where: str) -> dict[str, Weight]:
+def _renamed(tensors: Weights, spelling: Spelling, where: str) -> dict[str, Weight]:
     weights = {}
-    for tensor, weight in container.tensors.items():
+    for tensor, weight in tensors.items():
         if tensor in (ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT):
             continue
         if not (name := spelling.weight_name(tensor)):
             raise UnsupportedModel(
                 f"{where} has the tensor {tensor!r}, which Holdall does not know in a {spelling.family}"
             )
-        if spelling.norm_offset and name.endswith("norm.weight") and weight.nbytes <= CHUNK_BYTES:
+        if spelling.offset_of(name) and weight.nbytes <= CHUNK_BYTES:
             weight = HeldWeight(weight.array() - spelling.norm_offset)
-        weights[name] = weight
+        weights[name] = recurrent.as_read(name, weight, where)
     return weights

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from holdall.formats.gguf import recurrent
 from holdall.formats.gguf.container import Container, Kind, Listed
 from holdall.formats.gguf.names import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, Spelling
 from holdall.ir.sizes import typical
@@ -33,8 +34,9 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
     start, tensors = f"{architecture}.", container.tensors
     own = {key.removeprefix(start): _plain(x) for key, x in container.values.items() if key.startswith(start)}
     given = Config(own, {}, repr(container.files[0].path))
+    known = {*spelling.keys, *_READ_KEYS, *recurrent.READ_KEYS.get(architecture, ())}
     for key in own:
-        if key not in spelling.keys and key not in _READ_KEYS and own[key] != _FIXED.get(key):
+        if key not in known and own[key] != _FIXED.get(key):
             given.lack(key)
     settings: dict[str, Any] = {"model_type": spelling.family}
     for key, name in spelling.keys.items():
@@ -47,7 +49,10 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
     settings["tie_word_embeddings"] = "output.weight" not in tensors
     if spelling.family == "gpt2":
         return settings
-    settings["num_key_value_heads"] = given.count("attention.head_count_kv", settings["num_attention_heads"])
+    if architecture == "lfm2":
+        settings |= recurrent.lfm_settings(given)
+    else:
+        settings["num_key_value_heads"] = given.count("attention.head_count_kv", settings["num_attention_heads"])
     features = given.count("attention.key_length", settings["hidden_size"] // settings["num_attention_heads"])
     if given.get("attention.value_length") not in (None, features):
         given.lack("attention.value_length")
@@ -56,6 +61,9 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
         settings["attention_bias"] = "blk.0.attn_q.bias" in tensors
     if spelling.family in ("llama", "smollm3"):
         settings["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+    if architecture == "qwen35":
+        settings |= recurrent.qwen_settings(given)
+        settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)  # The family's default is a quarter.
     if spelling.family == "phi3":
         settings[ORIGINAL_LENGTH] = given.count("rope.scaling.original_context_length", given.count("context_length"))
     return settings | _gemma(given, settings) if spelling.family == "gemma3_text" else settings

@@ -19,6 +19,7 @@ from holdall.formats.gguf.mixes import FILE_TYPES, encoding_in, is_always_wide
 from holdall.formats.gguf.names import ARCHITECTURES
 from holdall.formats.gguf.output import WIDE, Output, Tensor, encoding_of, value_of
 from holdall.formats.gguf.reader import GgufModel
+from holdall.formats.gguf.recurrent import as_written
 from holdall.formats.gguf.tokenizer_export import TEMPLATE_KEY, ExportedTokenizer, template_values
 from holdall.formats.layouts import Relayout
 from holdall.formats.merging import Merged
@@ -112,9 +113,9 @@ class GgufWriter:
             before = model.stored.tensors[places[name]] if name in places else base
             if weight is before and tensor in self._weights:
                 continue
-            self._weights[tensor] = relaid(name, weight)
+            self._weights[tensor] = as_written(name, relaid(name, weight))
             self._own[tensor] = WIDE if is_always_wide(tensor, weight) else encoding_of(before)
-            if spelling.norm_offset and tensor.endswith("norm.weight"):
+            if spelling.offset_of(name):
                 gain = query_gain if tensor.endswith("q_norm.weight") else 1
                 self._weights[tensor] = HeldWeight((weight.array() + spelling.norm_offset) * gain)
             elif weight is not before:

@@ -26,7 +26,7 @@ from holdall.io.payloads import is_filled_with
 from holdall.ir.sizes import typical
 from holdall.ir.types import FLOAT32, show_shape
 from holdall.ir.weights import Weight, Weights, open_model_file
-from holdall.models.config import INTERLEAVED, Config
+from holdall.models.config import Config
 from holdall.models.names import FEATURES, SEQUENCES, TAGS
 from holdall.rewrite.adapters import Rows, adaptable
 
@@ -116,11 +116,11 @@ class PeftAdapter:
         return replace(source, files=(*source.files, *self.files)), store, files, adapter
 
     def _take_layout(self, config: Config) -> None:
-        """Lays out the tensors as a model that came as GGUF has its own. B's rows go as those of its layer do."""
+        """Lays out the tensors as a model that came as GGUF has its own. Factors go as their layer's weight does."""
         relaid = Relayout(config, (), config.layout)
         self.whole = {name: relaid(name, each) for name, each in self.whole.items()}
-        for module, pair in self.factors.items() if INTERLEAVED in config.layout else ():
-            pair["B"] = relaid(f"{module}.weight", pair["B"])
+        for module, pair in self.factors.items():
+            pair["B"], pair["A"] = relaid.factors(f"{module}.weight", pair["B"], pair["A"])
 
     def _settings(self, files: Metadata) -> dict[str, Any]:
         """The base's config.json, with the classes that the adapter's folder or its tensors tell of."""

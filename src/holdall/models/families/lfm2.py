@@ -4,7 +4,7 @@ from typing import Any
 
 from holdall import ops
 from holdall.models import decoder
-from holdall.models.attention import FULL, attention
+from holdall.models.attention import CONV, FULL, attention
 from holdall.models.config import Config
 from holdall.models.family import Family
 from holdall.models.names import FEATURES, GENERATION
@@ -13,8 +13,6 @@ from holdall.models.recurrent import short_conv
 from holdall.models.rope import Rotation
 from holdall.ops.recurrent import MOST_TAPS
 from holdall.ops.tensor import Tensor
-
-CONV = "conv"
 
 
 class Lfm2(decoder.Decoder):

@@ -4,12 +4,12 @@ from typing import Any
 
 from holdall import ops
 from holdall.models import decoder, rope
-from holdall.models.attention import FULL, attention, heads_of
+from holdall.models.attention import FULL, LINEAR, attention, heads_of
 from holdall.models.config import Config
 from holdall.models.family import Family
 from holdall.models.names import FEATURES, GENERATION, SEQUENCES
 from holdall.models.net import Net
-from holdall.models.recurrent import LINEAR, gated_delta_net
+from holdall.models.recurrent import gated_delta_net
 from holdall.ops.tensor import Tensor
 
 
