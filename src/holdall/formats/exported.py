@@ -23,7 +23,7 @@ MAGIC, VERSION = b"HOLDPLAN", 1
 HEADER = struct.Struct("<8sqqQ")  # Those two, the file's size, and the checksum of the rest.
 INPUT, OUTPUT, WEIGHT = range(3)
 LIBRARY = "lib/libholdall.so"
-RUNTIME_FILES = ("include/holdall.h", "include/holdall/lite.hpp", LIBRARY)
+RUNTIME_FILES = ("include/holdall.h", "include/holdall/lite.hpp", "include/holdall/lite/tensor.hpp", LIBRARY)
 
 
 def isas() -> list[str]:
