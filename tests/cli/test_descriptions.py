@@ -124,7 +124,8 @@ def test_a_tagger_runs_and_trains_by_position(command):
         assert row["tokens"] == word_pieces().tokenize(text)
         assert row["labels"] == [config.id2label[best] for best in scores.argmax(1).tolist()]
         np.testing.assert_allclose(row["scores"], scores.max(1).values, atol=1e-4)
-    assert command("run tagger.onnx --input lines.txt").out.startswith(f"good/{rows[0]['labels'][0]} film/")
+    found = "; ".join(f"{each['text']} (FILM {each['start']}-{each['end']})" for each in rows[0]["entities"])
+    assert command("run tagger.onnx --input lines.txt").out.startswith(f"{found}\tgood film\n")
     assert command("run tagger.onnx --input lines.txt --output tags.csv").status == 0
     assert next(csv.DictReader(Path("tags.csv").read_text().splitlines()))["tokens"] == "good film"
 
@@ -136,6 +137,7 @@ def test_a_tagger_runs_and_trains_by_position(command):
         assert losses.figures["losses"][-1] < losses.figures["losses"][0]
         assert ha.load("a.onnx").outputs["logits"].shape[2:] == (5,)
         assert len(command("run a.onnx --input lines.txt --json").figures["predictions"][0]["labels"]) == 2
+    assert re.match(r"good/\d film/\d\n", command("run a.onnx --input lines.txt").out)
 
 
 def encoder():

@@ -273,7 +273,7 @@ def test_train_says_a_dozen_lines_unless_it_is_verbose(command):
         (lambda: ha.finetune("sentiment", ROWS, optimizer=ha.optim.SGD(0.1), lr=0.2), "leave lr out"),
         (lambda: ha.finetune("sentiment", ROWS, checkpoint_every=2), "needs a place"),
         (lambda: ha.finetune("sentiment", ROWS, budget="min", process_budget="min"), "one of them"),
-        (lambda: ha.finetune("sentiment", ROWS, classes=["a", "b"]), "the data has no, yes"),
+        (lambda: ha.finetune("sentiment", ROWS, classes=["a", "b"]), "'yes' is none of the classes being trained"),
         (lambda: ha.finetune("words.onnx", [{"input_ids": [1, 2]}, {"input_ids": [1]}]), "one type and length"),
         (lambda: ha.evaluate("sentiment", ROWS), "'yes' is none of the model's classes"),
         (lambda: ha.predict("sentiment", ["a", None]), "row 1 of the data is None"),

@@ -86,7 +86,7 @@ def test_data_to_evaluate_on_has_the_classes_of_the_training_data(labelled):
 
 def test_columns_can_be_named(labelled):
     path = write_table("a.csv", [(y, "bad", x) for x, y in REVIEWS], ("Verdict", "text", "Words"))
-    named = labelled(path, text_columns=["words"], label_column="VERDICT")
+    named = labelled(path, text_columns=["words"], label_columns=["VERDICT"])
     assert everything(named) == everything(labelled(write_table("clean.csv")))
 
 
@@ -112,7 +112,7 @@ def test_columns_can_be_named(labelled):
         ("a.jsonl", b'{"text": "a", "label": 1}\n\n{"text": "b"\n', "line 3: this is not JSON"),
         ("a.jsonl", b'{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: the object has no 'label'"),
         ("a.jsonl", b'{"text": "\\ud83d", "label": 1}\n', "line 1: a \\u escape is only half"),
-        ("a.jsonl", b'{"text": "a", "label": [1, 2]}\n', "line 1: 'label' holds a list"),
+        ("a.jsonl", b'{"text": "a", "label": {"b": 2}}\n', "line 1: 'label' holds a list or an object"),
         ("a.json", b'[["a", 1]]', "line 1: this is no JSON object"),
         ("a.json", b'[{"text": "a", "label": 1}, {"text": "b"}]', "item 2: the object has no 'label'"),
     ],

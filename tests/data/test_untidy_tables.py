@@ -66,7 +66,9 @@ def test_a_table_with_no_header(labelled):
         labelled(TABLES / "no-header.csv", text_columns=["2"])
     expected = list(map(tuple, csv.reader((TABLES / "no-header.csv").read_text().splitlines())))
     assert rows_of(labelled(TABLES / "no-header.csv", header=False)) == expected
-    assert rows_of(labelled(TABLES / "no-header.csv", header=False, text_columns=["1"], label_column="2")) == expected
+    assert (
+        rows_of(labelled(TABLES / "no-header.csv", header=False, text_columns=["1"], label_columns=["2"])) == expected
+    )
     assert rows_of(labelled(written("".join(f"{y}\t{x}\n" for x, y in PETS), "a.txt"), header=False)) == PETS
     assert texts_of(labelled("a.txt", is_training=False, header=False)) == [text for text, _ in PETS]
 
@@ -341,10 +343,10 @@ def test_a_completion_is_learnt_with_its_prompt(continued):
 
     rows = [("The fox", "It rests a good while"), ("", ""), ("The dog", "It jumps over the fox")]
     path = write_table("a.csv", [(*row, 1) for row in rows], ("prompt", "completion", "id"))
-    examples = continued(path, text_columns=["prompt"], label_column="completion", loss="causal_lm")
+    examples = continued(path, text_columns=["prompt"], label_columns=["completion"], loss="causal_lm")
     labels = examples.read(range(examples.count))["labels"]
     text = transformers.PreTrainedTokenizerFast.from_pretrained("language_model").decode(labels[labels != -100])
     assert text == "".join(f"{prompt}\n{completion}{END}" for prompt, completion in rows[::2])
     assert "left out 1 row(s) with no text (line 3)" in examples.notes
     with refused("give --loss causal_lm"):
-        continued(write_table("a.csv", rows[::2], ("prompt", "completion")), label_column="completion")
+        continued(write_table("a.csv", rows[::2], ("prompt", "completion")), label_columns=["completion"])

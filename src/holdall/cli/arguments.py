@@ -12,6 +12,7 @@ from holdall.base.errors import InputError
 from holdall.base.units import parse_size
 from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.data.request import TRAIN_ON
+from holdall.description.signature import THRESHOLD
 from holdall.jobs.recipe import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER, OPTIMIZERS
 from holdall.jobs.settings import CHAT_LENGTH, NEW_TOKENS, TEXTS_AT_ONCE
 from holdall.optim.schedule import SCHEDULES
@@ -107,6 +108,10 @@ def _warmup(text: str) -> float | str:
     return text if text.endswith("%") and number >= 1 else number
 
 
+def _classes(text: str) -> int | list[str]:
+    return [name.strip() for name in text.split(",")] if "," in text else _count(text)
+
+
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = re.fullmatch(r"(.+)=((?:[0-9]{1,12}(?:[xX,][0-9]{1,12})*)?)", text)
     if match is None:
@@ -136,7 +141,8 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weight-decay", type=float, metavar="X", help="default: 0.01 for adamw, and otherwise 0")
     parser.add_argument("--clip-norm", type=float, metavar="X", help="the most that the gradients' norm may be")
     add = parser.add_argument_group("what is trained").add_argument
-    add("--classes", type=_count, metavar="N", help="a new head with N outputs (default: if the data's classes differ)")
+    meaning = "a new head with N outputs, or for these classes, which the data may give by number"
+    add("--classes", type=_classes, metavar="N|A,B", help=f"{meaning} (default: if the data's classes differ)")
     add(
         "--pool",
         choices=POOLS,
@@ -152,6 +158,11 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_train_on_flag(add: Callable[..., object]) -> None:
     add("--train-on", choices=TRAIN_ON, help="the part of a chat that the loss counts (default: assistant)")
+
+
+def _add_threshold_flag(add: Callable[..., object]) -> None:
+    meaning = f"a multi-label model gives the labels whose probability is over this (default: {THRESHOLD})"
+    add("--threshold", type=float, metavar="P", help=meaning)
 
 
 def _add_profile_flag(parser: argparse.ArgumentParser) -> None:
@@ -180,7 +191,12 @@ def _add_file_flags(add: Callable[..., object]) -> None:
 def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text").add_argument
     add("--text-column", action="append", metavar="NAME", help="give it twice for pairs (default: the obvious one)")
-    add("--label-column", metavar="NAME", help="default: the obvious one")
+    add(
+        "--label-column",
+        action="append",
+        metavar="NAME",
+        help="repeat it where each label has a column (default: the obvious one)",
+    )
     _add_file_flags(add)
     _add_tokenizer_flag(add)
     add("--max-length", type=_count, metavar="N", help="the most tokens in an example (default: whole chats, or 512)")
@@ -204,6 +220,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--input", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, pictures, or a file of arrays")
     add("--output", metavar="FILE", help="a table (.csv, .tsv, .jsonl) or arrays (.npz, .npy, .safetensors)")
     add("--pool", choices=POOLS, help="give embeddings: the mean of the tokens' vectors, or the first one's")
+    _add_threshold_flag(add)
     add("--normalize", action="store_true", help="give embeddings of length 1")
     add("--batch-size", type=_count, metavar="N", help=f"for text and pictures (default: {DEFAULT_BATCH_SIZE})")
     _add_text_flags(parser)
@@ -251,6 +268,8 @@ def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help="examples with their labels, as for train")
     add("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
+    add("--classes", type=_classes, metavar="A,B", help="what the data's numbers stand for (default: the model's own)")
+    _add_threshold_flag(add)
     _add_train_on_flag(add)
     add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}, or fewer for long chats")
     _add_text_flags(parser)

@@ -9,6 +9,7 @@ from holdall.base.errors import printable
 from holdall.cli.arguments import keywords
 from holdall.cli.result import Result
 from holdall.data.predictions import ERROR
+from holdall.data.tags.predictions import ENTITIES
 from holdall.ir.types import Array, show_shape
 from holdall.jobs.predict import predict
 from holdall.jobs.prediction_files import ARRAY_SUFFIXES, Row, is_table
@@ -40,8 +41,12 @@ def _print_row(row: Row, caption: str) -> None:
         caption = f"{caption[: _SHOWN_CHARACTERS - 3]}..."
     if ERROR in row:
         cells = [f"error: {row[ERROR]}", caption]
+    elif ENTITIES in row:
+        cells = ["; ".join("{text} ({label} {start}-{end})".format_map(each) for each in row[ENTITIES]), caption]
     elif "tokens" in row:
         cells = [" ".join(f"{token}/{label}" for token, label in zip(row["tokens"], row["labels"], strict=True))]
+    elif "labels" in row:
+        cells = [";".join(map(str, row["labels"])), ";".join(f"{score:.4f}" for score in row["scores"]), caption]
     else:
         cells = [*(_cell(key, each) for key, each in fields), caption]
     print("\t".join(map(printable, cells)), flush=True)

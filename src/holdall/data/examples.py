@@ -13,8 +13,10 @@ from holdall.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
     from holdall.api.model import Model
+    from holdall.data.label_sets import LabelSets
     from holdall.data.labels import Labels
     from holdall.data.tables.table import Table
+    from holdall.data.tags.classes import Tags
 
 BatchType: TypeAlias = dict[str, TensorType]
 DEFAULT_BATCH_SIZE = 8
@@ -27,6 +29,9 @@ class Origin(NamedTuple):
     place: int | str
     caption: str
     tokens: Sequence[str | None] = ()  # For a model that tags them. None is one that is no part of the text.
+    # For a window of a text: where each word's first token is among the text's, and the word's two ends in the caption.
+    words: Sequence[tuple[int, int, int]] | None = None
+    goes_on: bool = False  # The next example is of the same text, and the last of them has the caption.
 
 
 class Examples(ABC):
@@ -80,6 +85,11 @@ class Examples(ABC):
         """For each row, the length that it is padded to, and how many terms of the loss it has."""
         return [(1, 1)] * len(rows)
 
+    @property
+    def whole_count(self) -> int:
+        """How many there are if all the windows of a text count as one."""
+        return self.count
+
     def origin(self, row: int) -> Origin:
         """Where an example is in the data."""
         return Origin("row", row, "")
@@ -88,7 +98,7 @@ class Examples(ABC):
         """A model that is to be tuned on these, with what its users need to make the same inputs."""
         return model
 
-    def _adopt(self, labels: Labels) -> None:
+    def _adopt(self, labels: Labels | LabelSets | Tags) -> None:
         """Takes the loss and the classes from the labels, once those have all been seen."""
         labels.settle()
         self.loss, self.class_names, self.has_new_classes = labels.loss, labels.names, labels.are_new

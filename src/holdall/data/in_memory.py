@@ -47,13 +47,13 @@ def _plain(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [*map(_plain, value if isinstance(value, Sequence) else sorted(value, key=str))]
     if (isinstance(value, float) and math.isnan(value)) or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if value is None or isinstance(value, str | int | float):
         return value
-    has_text = not isinstance(value, bytes | set) and not str(value).startswith("<")
+    has_text = not isinstance(value, bytes) and not str(value).startswith("<")
     return str(value) if has_text else {}  # Such as a picture, which is refused only if its column is used.
 
 
@@ -74,7 +74,10 @@ def stored(
         raise InputError("the data has no rows")
     if any(name in first and not isinstance(first[name], str) for name in inputs):
         return _stacked(first, rows, scratch_dir)
-    return Rows(chain([first], rows), skip_bad_rows, scratch_dir)
+    file = Rows(chain([first], rows), skip_bad_rows, scratch_dir)
+    if isinstance(features := getattr(data, "features", None), Mapping):  # As a `datasets.Dataset` declares them.
+        file.class_names = {x: getattr(getattr(each, "feature", None), "names", ()) for x, each in features.items()}
+    return file
 
 
 def _items(data: Any) -> Iterable[Any]:

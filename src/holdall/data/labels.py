@@ -12,6 +12,7 @@ import numpy as np
 
 from holdall.base.errors import InputError, abridged
 from holdall.data.request import Request
+from holdall.data.tables.lists import doubt_about, joining_of
 from holdall.data.tables.samples import is_number, is_prose
 from holdall.description import describe
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType
@@ -22,6 +23,7 @@ _SHOWN_CLASSES = 10
 _STRAY_SHARE = 0.1
 _OF_NUMBERS = {"mse": "numbers", "bce": "probabilities"}  # The losses for one output, and what their labels are.
 _AS_CLASSES = "--loss cross_entropy"
+_AS_SETS = ", or if an example may have no label or several give --loss bce"
 _MOSTLY_NUMBERS = f"most labels are numbers (if they are classes, give {_AS_CLASSES})"
 _FEW_CLASSES, _FEW_NUMBERS = 10, 4  # So few different labels are classes, however few examples each has.
 
@@ -40,14 +42,20 @@ def _plain(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold()
 
 
-def _number(label: str) -> float | None:
+def number_in(label: str) -> float | None:
+    """The number that a label spells, if it does."""
     plain = _plain(label).replace("\N{MINUS SIGN}", "-")
     number = float(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) else math.inf
     return number if abs(number) < 1e38 else None
 
 
+def means_none(label: str) -> bool:
+    """Whether a label is how programs write that there is no value."""
+    return _MISSING.fullmatch(_plain(label)) is not None
+
+
 def _whole(label: str) -> int | None:
-    number = _number(label)
+    number = number_in(label)
     if number is None or not number.is_integer() or abs(number) >= 2**53 or _CODE.fullmatch(_plain(label)):
         return None
     return int(number)
@@ -80,6 +88,9 @@ class Labels:
             if not scores:
                 raise InputError(f"the model gives no classes to compare {name!r} with; train it on such labels first")
             self._trained = self._model.class_names or tuple(map(str, range(scores)))
+        self._given = request.class_names if len(request.class_names) > 1 and not are_numbers else ()
+        self._trained = self._trained or self._given
+        self._by_given = {key: self._given[number] for key, number in _numbering(self._given).items()}
         self._known = _numbering(self._trained or self._model.class_names or (), not (like and like.has_new_classes))
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, int] = {}
@@ -87,15 +98,22 @@ class Labels:
         self._numbers: dict[str, int] = {}
         self.names: tuple[str, ...] = ()
 
+    def _named(self, label: str) -> str:
+        return self._by_given.get(_key(label), label) if self._given else label
+
+    def check(self, label: str, place: int) -> None:
+        """Refuses a label that cannot be used."""
+        if (label := self._named(label)) not in self._counts and (problem := self._problem(label)):
+            raise self._error(place, problem)
+
     def add(self, label: str, place: int) -> None:
         """Counts a label, unless it is refused."""
-        if label in self._counts:
+        self.check(label, place)
+        if (label := self._named(label)) in self._counts:
             self._counts[label] += 1
-        elif problem := self._problem(label):
-            raise self._error(place, problem)
         elif len(self._counts) < MOST_CLASSES:
             self._counts[label], self._first_places[label] = 1, place
-        elif _number(label) is None:
+        elif number_in(label) is None:
             raise InputError(f"{self._name!r} has over {MOST_CLASSES:,} classes; {self._other_use()}")
         else:
             self._has_overflowed = True
@@ -103,19 +121,21 @@ class Labels:
     def _problem(self, label: str) -> str | None:
         request, way_out = self._request, "correct it, or remove the row"
         if not label:
-            return f"the label in {self._name!r} is empty; {way_out}"
+            return f"the label in {self._name!r} is empty; {way_out}" + _AS_SETS * (
+                self._are_cells and not request.loss
+            )
         if len(label) > MOST_LABEL_CHARACTERS:
             way_out = self._other_use() if self._model.is_language_model else way_out
             return f"the label in {self._name!r} is {len(label):,} characters long; {way_out}"
-        if self._needs_numbers and _number(label) is None:
+        if self._needs_numbers and number_in(label) is None:
             return f"the label is {label!r}, but {self._needs_numbers}; {way_out}"
-        if request.loss == "bce" and not 0 <= (_number(label) or 0) <= 1:
+        if request.loss == "bce" and not 0 <= (number_in(label) or 0) <= 1:
             return f"the label is {label}, but bce needs numbers from 0 to 1; {way_out}"
         if self._trained and _key(label) not in self._known:
             which = "model's classes" if request.keeps_head else "classes being trained"
             return f"{label!r} is none of the {which} ({_listed(self._trained)}); {way_out}"
         is_doubted = self._are_cells and (request.skip_bad_rows or not request.loss) and _key(label) not in self._known
-        if is_doubted and _MISSING.fullmatch(_plain(label)):
+        if is_doubted and means_none(label):
             if not request.skip_bad_rows and self._are_mostly_numbers():
                 return f"the label is {label!r}, but {_MOSTLY_NUMBERS}; {way_out}"
             return f"the label is {label!r}, which often means none; correct it, or if it is a class give {_AS_CLASSES}"
@@ -130,7 +150,7 @@ class Labels:
         """Whether nearly all labels are numbers, so that a word is a mistake and not one more class."""
         if self._request.loss or not self._counts:
             return False
-        numbers = {label: _number(label) for label in self._counts}
+        numbers = {label: number_in(label) for label in self._counts}
         words = [count for label, count in self._counts.items() if numbers[label] is None]
         share = sum(words) / self._counts.total()
         are_measures = any(each and not each.is_integer() for each in numbers.values())
@@ -141,14 +161,15 @@ class Labels:
         self._needs_numbers = _MOSTLY_NUMBERS if self._are_mostly_numbers() else self._needs_numbers
         self._counts, self._first_places, self._has_overflowed = Counter(), {}, False
 
-    def refuse_stray_words(self) -> None:
+    def _refuse_stray_words(self) -> None:
         for label, place in self._first_places.items() if self._are_mostly_numbers() else ():
-            if _number(label) is None:
+            if number_in(label) is None:
                 way_out = "correct it, or leave such rows out with --skip-bad-rows"
                 raise self._error(place, f"the label is {label!r}, but {_MOSTLY_NUMBERS}; {way_out}")
 
     def settle(self) -> None:
-        request, numbers = self._request, [_number(label) for label in self._counts]
+        self._refuse_stray_words()
+        request, numbers = self._request, [number_in(label) for label in self._counts]
         model, scores = self._model, self._model.example_outputs
         is_measure = None not in numbers and (scores == 1 or any(each and not each.is_integer() for each in numbers))
         self.loss = request.loss or ("mse" if is_measure else "cross_entropy")
@@ -167,11 +188,15 @@ class Labels:
             self._take(request.like.class_names, are_new=request.like.has_new_classes)
         elif request.keeps_head:
             self._take(self._trained, are_new=False)
+        elif self._given:
+            self._take(self._given, are_new=self._given != model.class_names)
         elif (own := model.class_names or tuple(map(str, range(scores or 0)))) and scores and self._suits(own):
             self._take(own, are_new=False)
         else:
             self._take(self._found(), are_new=True)
             if self._are_cells and not request.loss:
+                if joining := joining_of(self._counts):
+                    raise InputError(doubt_about(self._name, joining))
                 self._refuse_unlikely_classes()
                 self._refuse_twins()
 
@@ -205,7 +230,7 @@ class Labels:
     def _suits(self, names: Sequence[str]) -> bool:
         """Whether the labels are a model's own classes: half of its names or more, or its numbers up to the last."""
         keys = set(map(_key, self._counts))
-        if keys <= set(map(_key, names)) and _number(names[0]) is None:
+        if keys <= set(map(_key, names)) and number_in(names[0]) is None:
             return 2 * len(keys) >= len(names)
         numbering = _numbering(names)
         return keys <= set(numbering) and (len(keys) == 1 or len(names) - 1 in map(numbering.get, keys))
@@ -216,7 +241,7 @@ class Labels:
         if len(spellings) < 2:
             only = next(iter(self._counts))
             raise InputError(f"every example of {self._request.path!r} is {only!r}; learning takes two classes or more")
-        numbers = {key: _number(key) for key in spellings}
+        numbers = {key: number_in(key) for key in spellings}
         keys = sorted(spellings, key=lambda key: (numbers[key] is None, numbers[key] or 0, key))
         return tuple(spellings[key] if _whole(key) is None else key for key in keys)
 
@@ -251,14 +276,14 @@ class Labels:
 
     def encode(self, labels: Sequence[str]) -> Array:
         if self.loss in _OF_NUMBERS:
-            return np.array([[_number(label)] for label in labels], FLOAT32)
-        return np.array([self._numbers[label] for label in labels], INT64)
+            return np.array([[number_in(label)] for label in labels], FLOAT32)
+        return np.array([self._numbers[self._named(label)] for label in labels], INT64)
 
 
 def _numbering(names: Sequence[str], by_place: bool = True) -> dict[str, int]:
     """Each class's number by its name, and also by its place unless the names are numbers themselves."""
     named = {_key(name): number for number, name in enumerate(names)}
-    if by_place and all(_number(name) is None for name in names):
+    if by_place and all(number_in(name) is None for name in names):
         return {str(number): number for number in range(len(names))} | named
     return named
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from holdall.api.model import Model
 from holdall.base.errors import InputError
@@ -22,19 +23,31 @@ class Request:
     is_training: bool  # Evaluation counts, since it needs labels too.
     loss: str | None = None
     text_columns: Sequence[str] = ()
-    label_column: str | None = None
+    label_columns: Sequence[str] = ()  # Several are each a label, which an example has or not.
+    classes: int | Sequence[str] | None = None  # Names are also what the data's numbers stand for.
     max_length: int | None = None
     scratch_dir: str | None = None
     like: Examples | None = None  # Other examples, whose classes these must have.
     keeps_head: bool = False  # The model is evaluated as it is, so the labels must be ones that it has.
     most_examples: int | None = None  # How many will be read, if that is known beforehand.
     batch_size: int | None = None  # Over all ranks.
+    cuts_texts: bool = False  # A run needs one row of outputs for each text, so a tagger cannot read it in windows.
     train_on: str | None = None
     keeps_order: bool = False  # Or else batches may be made of examples of like length.
     chat_version: int = CHAT_VERSION
     encoding: str | None = None
     header: bool = True
     skip_bad_rows: bool = False
+
+    @property
+    def label_column(self) -> str | None:
+        return self.label_columns[0] if self.label_columns else None
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The names that the user has given to the classes, if any."""
+        is_list = isinstance(self.classes, Collection) and not isinstance(self.classes, str)
+        return tuple(map(str, cast(Collection[object], self.classes))) if is_list else ()
 
     def refuse(self, what: str, *but: str) -> None:
         """Refuses any flag for text that was given, but for these. `what` is the data that has no use for it."""

@@ -6,7 +6,9 @@ import re
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 PLAIN_TEXT = (".txt", ".text", ".md")
-TEXT = (*DELIMITERS, *JSON_LINES, *PLAIN_TEXT)
+CONLL = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes", ".train", ".testa", ".testb")
+MAY_BE_CONLL = (".txt", ".text", ".tsv", ".tab")
+TEXT = (*DELIMITERS, *JSON_LINES, *PLAIN_TEXT, *CONLL)
 IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm")
 ARRAYS = (".npz", ".npy", ".safetensors")
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")

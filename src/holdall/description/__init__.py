@@ -90,6 +90,11 @@ class Description:
         return self.kind == Kind.LANGUAGE
 
     @property
+    def is_tagger(self) -> bool:
+        """Whether it gives a class to each token of a text."""
+        return self.kind == Kind.TAGS and len(self._shape) == 3 and not self.gives_embeddings
+
+    @property
     def gives_embeddings(self) -> bool:
         """Whether running it is for vectors: it ends in features, or its files deny that its `logits` are classes."""
         has_no_classes = self._config.get("id2label") == {} or MODULES in self._files

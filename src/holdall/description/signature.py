@@ -15,6 +15,7 @@ from holdall.runtime.feeds import Shapes, bindings_of, checked_shapes
 LABELS, LOGITS = "labels", "logits"
 LOSS_WEIGHT = "loss_weight"  # One number, by which a batch's gradients are scaled.
 CONTINUING = ("causal_lm", "dpo")  # The losses under which a model predicts each next token.
+THRESHOLD = 0.5  # The probability over which a multi-label model gives a label, unless the user says.
 MASKS = (MASK, "input_mask")
 _ROLES = dict.fromkeys(MASKS, MASK) | {SEGMENTS: SEGMENTS, "segment_ids": SEGMENTS, POSITIONS: POSITIONS}
 

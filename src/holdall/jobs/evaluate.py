@@ -18,11 +18,11 @@ from holdall.jobs.data import Data, Dataset, batches_of, masked_for, open_model
 from holdall.jobs.memory import batch_inputs, fit_budget, shapes_of
 from holdall.jobs.ranges import require_in_range
 from holdall.jobs.sessions import Stopwatch, reserve_disk
-from holdall.jobs.settings import ModelName, Path, Reading, Resources, job, require_choice
+from holdall.jobs.settings import ModelName, Path, Reading, Resources, checked_threshold, job, require_choice
 from holdall.report.terminal import ProgressBar
 from holdall.system.ranks import Ranks
 from holdall.train.evaluation import Tally, judging_session
-from holdall.train.losses import NAMED_LOSSES
+from holdall.train.losses import NAMED_LOSSES, Loss
 from holdall.train.objectives import Objective
 from holdall.train.step import LOSS
 from holdall.train.training import objective_for
@@ -44,7 +44,9 @@ def evaluate(
     train_on: str | None = None,
     batch_size: int | None = None,
     text_column: str | Sequence[str] | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
+    threshold: float | None = None,
     encoding: str | None = None,
     header: bool = True,
     skip_bad_rows: bool = False,
@@ -61,12 +63,14 @@ def evaluate(
 
     The result has `loss` and `scored_labels`. A language model adds `perplexity`. Classes add `accuracy`, `macro_f1`,
     `confusion` with a row for each true class, and their names as `classes`. One number an example adds `spearman`.
-    The keywords are those of `finetune`.
+    Sets of labels add `precision`, `recall` and `micro_f1`, and entities those two and `f1`. The keywords are those of
+    `finetune` and `predict`, but `classes` only names the numbers in the data.
     """
     given = locals()
     reading, resources = Reading.among(given), Resources.among(given)
     require_choice("loss", loss, NAMED_LOSSES)
     served = without_cache(opened := open_model(model, reading.tokenizer, resources, adapter))
+    least = checked_threshold(threshold, served)
     examples = Dataset(data, served, reading, resources).labelled(served, loss, keeps_head=True)
     if examples.loss == "dpo":
         raise InputError(
@@ -76,7 +80,7 @@ def evaluate(
         describe(opened).require_causal(resources.options, "causal_lm", "evaluate it on labels")
     served = masked_for(served, examples)
     batches = batches_of(examples, served, reading.batch_size)
-    objective = objective_for(served, str(examples.loss))
+    objective = objective_for(served, Loss(str(examples.loss), threshold=least))
     require_in_range(served, batches, batches.per_epoch)
     feeds = [_completed(objective, each) for each in batches.types(batches.per_epoch)]
     tally = Tally(objective)

@@ -94,7 +94,7 @@ def finetune(
     merge: bool = False,
     quantize: str | None = None,
     text_column: str | Sequence[str] | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     encoding: str | None = None,
     header: bool = True,
     skip_bad_rows: bool = False,

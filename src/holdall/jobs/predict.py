@@ -48,7 +48,16 @@ from holdall.jobs.prediction_files import (
 )
 from holdall.jobs.profiling import Profile
 from holdall.jobs.sessions import Stopwatch, reserve_disk
-from holdall.jobs.settings import ModelName, Path, Reading, Resources, checked_path, job, require_choice
+from holdall.jobs.settings import (
+    ModelName,
+    Path,
+    Reading,
+    Resources,
+    checked_path,
+    checked_threshold,
+    job,
+    require_choice,
+)
 from holdall.optim.base import checked_count
 from holdall.report.terminal import ProgressBar, say
 from holdall.train.head import POOLS
@@ -105,6 +114,7 @@ def predict(
     output: Path | None = None,
     pool: str | None = None,
     normalize: bool = False,
+    threshold: float | None = None,
     batch_size: int | None = None,
     text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
@@ -125,15 +135,16 @@ def predict(
 ) -> Predictions:
     """Runs a model on texts, pictures or arrays, as `holdall run` does, and gives a row for each example.
 
-    A row has `label` and `score`, or `value`, or `embedding`, or a tagger's `tokens`, `labels` and `scores`. It also
-    has the `line`, `row` or `file` that it came from, and a table's columns other than the text. Keywords that are not
-    listed are those of `finetune`.
+    A row has `label` and `score`, or `value`, or `embedding`, or a tagger's `entities`, `tokens`, `labels` and
+    `scores`. A multi-label model adds `labels` and `scores`. A row also has the `line`, `row` or `file` that it came
+    from, and a table's columns other than the text. Keywords that are not listed are those of `finetune`.
 
     Args:
         input: Data as `finetune` takes it, or a list of texts or of pairs of texts.
         output: A table or an array file, which gets the results in place of memory.
         pool: Gives embeddings: the "mean" of the tokens' vectors, or "cls" for the first.
         normalize: Gives embeddings of length 1.
+        threshold: The probability over which a multi-label model gives a label, which is 0.5 by default.
         repeat: Runs and times each batch so many times.
         on_row: Gets each row of texts or pictures as it comes, in place of memory, with its text or file name
             and without other columns.
@@ -150,7 +161,8 @@ def predict(
         [*paths_among(input), *model_files(opened)],
     )
     path, times = checked_path("output", output), checked_count("repeat", repeat)
-    run = _Run(fed, dataset, reading, resources, inputs, path, pool, normalize, times, Profile(profile, model, inputs))
+    least, trace = checked_threshold(threshold, fed), Profile(profile, model, inputs)
+    run = _Run(fed, dataset, reading, resources, inputs, path, pool, normalize, least, times, trace)
     return run.on_arrays() if dataset.is_arrays else run.on_examples(on_row, progress and not on_row)
 
 
@@ -166,6 +178,7 @@ class _Run:
     output: str | None
     pool: str | None
     normalize: bool
+    threshold: float
     repeat: int
     profile: Profile
 
@@ -175,7 +188,7 @@ class _Run:
         refuse_for_one_batch(self.reading, model)
         arrays = self.dataset.feed(model)
         embed = Embedder(model, self.pool, self.normalize) if self.pool or self.normalize else None
-        describer = Describer(model, embed is not None) if is_table(output) else None
+        describer = Describer(model, embed is not None, self.threshold) if is_table(output) else None
         require_single_array(output, 1 if embed else len(model.outputs))
         types = types_of(arrays)
         with closing(compile_session(embed.model if embed else model, self.resources.options)) as session:
@@ -199,7 +212,10 @@ class _Run:
         def rows() -> list[Row]:
             kept: list[Row] = []
             if output is None:
-                _add_whole(RowSink(Describer(model, embed is not None), lambda *x: kept.append(joined(*x))), outputs)
+                _add_whole(
+                    RowSink(Describer(model, embed is not None, self.threshold), lambda *x: kept.append(joined(*x))),
+                    outputs,
+                )
             return kept
 
         result = Predictions(rows, self.profile.finish() | fit.figures_after_run(stopwatch.seconds), failure)
@@ -213,8 +229,8 @@ class _Run:
             require_output(output, 0, self.inputs)
             if not is_table(output) and not output.lower().endswith(ARRAY_SUFFIXES):
                 raise InputError(f"--output {output!r} should end in .csv, .tsv, .jsonl, {', '.join(ARRAY_SUFFIXES)}")
-        describer = Describer(model, embeds) if output is None or is_table(output) else None
-        examples = self.dataset.examples(model)
+        describer = Describer(model, embeds, self.threshold) if output is None or is_table(output) else None
+        examples = self.dataset.examples(model, cuts_texts=embeds or describer is None)
         embed = Embedder(with_pad_token(model, examples.pad_token), self.pool, self.normalize) if embeds else None
         if embed:
             say(f"each example gets an embedding: {embed}")
@@ -259,7 +275,7 @@ class _Run:
                     del feed, results  # The budget has room for one batch.
         figures = self.profile.finish() | fit.figures_after_run(stopwatch.seconds)
         result = Predictions(lambda: kept, figures, sink.failure)
-        result.example_count = examples.count
+        result.example_count = examples.whole_count
         return result
 
     def _embeds(self) -> bool:

@@ -16,6 +16,7 @@ from holdall.base.errors import abridged
 from holdall.data.examples import Examples, Origin
 from holdall.data.predictions import ERROR, Describer
 from holdall.data.suffixes import DELIMITERS
+from holdall.data.tags.predictions import ENTITIES
 from holdall.io.arrays import ArraySource, save_arrays
 from holdall.io.atomic import atomic_write
 from holdall.io.spool import Spool
@@ -110,11 +111,18 @@ class _TableWriter:
             elif key == "embedding":
                 cells |= {f"{key}_{at}": x for at, x in enumerate(each)}
             elif key != ERROR:  # Its row has empty cells.
-                cells[key] = _inert(" ".join(map(str, each)) if isinstance(each, list) else each)
+                cells[key] = _inert(_joined(key, each, fields) if isinstance(each, list) else each)
         if not self._has_header:
             self._has_header = True
             self._writer.writerow(cells)
         self._writer.writerow(cells.values())
+
+
+def _joined(key: str, items: list[Any], fields: Row) -> str:
+    """A list as one cell. The names in a set of labels may have spaces, which a text's tokens and tags do not."""
+    if key == ENTITIES:
+        return json.dumps(items, ensure_ascii=False)
+    return (" " if "tokens" in fields else ";").join(map(str, items))
 
 
 def _inert(cell: object) -> object:

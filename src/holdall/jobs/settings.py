@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 from holdall.api.model import Model
 from holdall.base.errors import HoldallError, InputError
 from holdall.base.settings import plain_settings
 from holdall.data.request import TRAIN_ON
+from holdall.description import describe
+from holdall.description.signature import THRESHOLD
 from holdall.optim.base import checked_count
 from holdall.runtime import Options
 from holdall.system.limits import peak_resident_bytes
@@ -63,6 +65,16 @@ def checked_path(name: str, path: object) -> str | None:
 def require_choice(name: str, given: object, choices: Collection[str]) -> None:
     if given is not None and not (isinstance(given, str) and given in choices):
         raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, but got {given!r}")
+
+
+def checked_threshold(threshold: object, model: Model) -> float:
+    if threshold is None:
+        return THRESHOLD
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < 1:
+        raise InputError(f"threshold is a probability from 0 up to 1, but got {threshold!r}")
+    if not describe(model).is_multi_label:
+        raise InputError("--threshold is for a model that gives several labels, and this is none; leave it out")
+    return float(threshold)
 
 
 def checked_seed(seed: object) -> int:
@@ -122,7 +134,8 @@ class Reading(Settings):
     """How data is read, and made into batches."""
 
     text_column: str | Sequence[str] | None = None
-    label_column: str | None = None
+    label_column: str | Sequence[str] | None = None
+    classes: int | Sequence[str] | None = None
     encoding: str | None = None
     header: bool = True
     skip_bad_rows: bool = False
@@ -138,5 +151,13 @@ class Reading(Settings):
 
     @property
     def text_columns(self) -> list[str]:
-        given = self.text_column
-        return [] if given is None else list(map(str, given)) if isinstance(given, list | tuple) else [str(given)]
+        return _names(self.text_column)
+
+    @property
+    def label_columns(self) -> list[str]:
+        return _names(self.label_column)
+
+
+def _names(given: object) -> list[str]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)  # Such as a data frame's columns.
+    return [] if given is None else [*map(str, cast(Iterable[object], given))] if is_several else [str(given)]

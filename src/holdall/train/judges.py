@@ -98,6 +98,8 @@ class ClassJudge(Judge):
             elif labels.ndim == 1:
                 sides = {"label": labels[counts], "prediction": predicted[counts]}
                 fields = {key: [*map(self._name, numbers)] for key, numbers in sides.items()}
+                if row < len(origins) and (words := origins[row].tokens):
+                    fields = {"tokens": list(words), **fields}
             else:
                 fields = {"accuracy": right / terms if terms else None}
             yield Verdict(float(results[LOSSES][row]) / max(terms, 1), fields, right == terms if terms else None)

@@ -9,7 +9,7 @@ import numpy as np
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.description.signature import LABELS, prediction_name
+from holdall.description.signature import LABELS, THRESHOLD, prediction_name
 from holdall.ir.graph import Graph
 from holdall.ir.primitive import same_shape
 from holdall.ir.types import INT64, Array, ValueType
@@ -28,6 +28,7 @@ class Loss(NamedTuple):
     name: str
     is_weighted: bool = False  # A batch may have a weight, which scales its gradients but not the loss that is shown.
     beta: float = DPO_BETA
+    threshold: float = THRESHOLD  # For the measures of bce.
 
 
 def next_labels(labels: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from holdall import ops
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import describe
+from holdall.description.entities import mark_entities
 from holdall.description.signature import LABELS, LOSS_WEIGHT, output_shapes, prediction_name, tokens_name
 from holdall.ir.sizes import Dim, symbol_name
 from holdall.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, ValueType, show_shape
@@ -30,13 +31,15 @@ from holdall.train.losses import (
     padded_on_the_right,
 )
 from holdall.train.step import Target
+from holdall.train.tag_judges import EntityJudge, LabelSetJudge
 
 
 class NamedObjective:
     """A loss that goes by a name, with the labels that it needs."""
 
     def __init__(self, model: Model, loss: str | Loss) -> None:
-        name, self._is_weighted = loss[:2] if isinstance(loss, Loss) else (loss, False)
+        loss = loss if isinstance(loss, Loss) else Loss(loss)
+        name, self._is_weighted, self._threshold = loss.name, loss.is_weighted, loss.threshold
         if not isinstance(name, str) or name not in NAMED_LOSSES:
             known = ", ".join(map(repr, NAMED_LOSSES))
             raise InputError(f"loss is {known} or a function of (outputs, batch), but got {name!r}")
@@ -74,7 +77,13 @@ class NamedObjective:
         if self.name == "mse":
             return NumberJudge(self.judged, is_single=all(size == 1 for size in self._labels.shape[1:]))
         described = describe(self._model)
-        return ClassJudge(self.judged, described.class_count, described.class_names, self._labels.rank > 1)
+        count, names = described.class_count, described.class_names
+        if self.name == "bce":
+            is_for_examples = count is not None and self._labels.rank == 2
+            return LabelSetJudge(self.judged, count or 0, names, self._threshold) if is_for_examples else Judge()
+        if described.is_tagger and names and mark_entities(names):
+            return EntityJudge(self.judged, names)
+        return ClassJudge(self.judged, count, names, self._labels.rank > 1)
 
     def targets(self, batch: Mapping[str, Array]) -> dict[str, Target]:
         labels = {} if LABELS in self._model.inputs else {LABELS: Target.expecting(LABELS, self._labels)}

@@ -34,6 +34,11 @@ def _best(names: Sequence[str], words: Sequence[str]) -> list[str]:
     return [name for name in names if key_of(name) == words[0]] or [name for name in names if ends_in(name, words)]
 
 
+def label_candidates(names: Sequence[str]) -> list[str]:
+    """The columns whose names say that they hold the label."""
+    return _best(names, LABEL_WORDS)
+
+
 class Columns:
     """The choice of a table's columns, by the names that the file gives them.
 
@@ -42,12 +47,23 @@ class Columns:
         label: The same for the label's.
         expected: The text's columns in the table that the model learnt from. They hold where the user names none.
         insists: Whether a table that lacks those must have an evident stand-in for each.
+        taken: Columns that have another use.
     """
 
     def __init__(
-        self, table: Table, texts: Sequence[str], label: str | None, expected: Sequence[str], insists: bool
+        self,
+        table: Table,
+        texts: Sequence[str],
+        label: str | None,
+        expected: Sequence[str],
+        insists: bool,
+        taken: Sequence[str] = (),
     ) -> None:
-        self._table, self._path, self._names = table, table.file.path, [name for name in table.names if name]
+        self._table, self._path, self._names = (
+            table,
+            table.file.path,
+            [name for name in table.names if name and name not in taken],
+        )
         if len(texts) > 2:
             raise InputError(f"--text-column is given {len(texts)} times, but an example has one text or two")
         self._given_label = None if label is None else self._one(named(self._names, label), "label", label)
@@ -59,11 +75,11 @@ class Columns:
     @property
     def has_label(self) -> bool:
         """Whether one is named, or has a name that says so."""
-        return bool(self._given_label or _best(self._others(self.texts), LABEL_WORDS))
+        return bool(self._given_label or label_candidates(self._others(self.texts)))
 
     def label(self) -> str:
         others = self._others(self.texts)
-        return self._given_label or self._one(_best(others, LABEL_WORDS) or others, "label")
+        return self._given_label or self._one(label_candidates(others) or others, "label")
 
     def _expected_texts(self, expected: Sequence[str], insists: bool) -> list[str]:
         free = [name for name in self._names if name != self._given_label]
@@ -127,14 +143,18 @@ class Columns:
         return [name for name in self._names if name not in taken and not is_index(name)]
 
     def _one(self, candidates: Sequence[str], role: str, wanted: str | None = None) -> str:
-        if len(candidates) == 1 and self._names.count(candidates[0]) == 1:
-            return candidates[0]
-        if candidates and len(set(map(key_of, candidates))) == 1:
-            raise InputError(f"{self._path!r} has two columns called {candidates[0]!r}; remove or rename one")
-        columns = f"its columns are {listed(self._names)}"
-        if wanted is not None:
-            hint = "; if that is a row of data, give --no-header" * self._table.may_lack_header
-            raise InputError(f"{self._path!r} has no column {wanted!r}: {columns}{hint}")
-        raise InputError(
-            f"cannot tell which column of {self._path!r} holds the {role}: {columns}; name one with --{role}-column"
-        )
+        return only_column(self._table, candidates, role, wanted)
+
+
+def only_column(table: Table, candidates: Sequence[str], role: str, wanted: str | None = None) -> str:
+    """The one candidate for a role. `wanted` is the name that the user has given to it."""
+    path = table.file.path
+    if len(candidates) == 1 and table.names.count(candidates[0]) == 1:
+        return candidates[0]
+    if candidates and len(set(map(key_of, candidates))) == 1:
+        raise InputError(f"{path!r} has two columns called {candidates[0]!r}; remove or rename one")
+    columns = f"its columns are {listed([name for name in table.names if name])}"
+    if wanted is not None:
+        hint = "; if that is a row of data, give --no-header" * table.may_lack_header
+        raise InputError(f"{path!r} has no column {wanted!r}: {columns}{hint}")
+    raise InputError(f"cannot tell which column of {path!r} holds the {role}: {columns}; name one with --{role}-column")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import Any
 
 from holdall.base.errors import InputError
@@ -21,6 +22,7 @@ class OtherColumns:
         names = enumerate(table.names[: table.width])  # A column with no name is a margin, or else pandas' index.
         self._places = [at for at, name in names if name not in used and (name or table.sample(name))]
         self._keys: list[str] = []
+        self._last: list[tuple[int, list[Any]]] = []  # The windows of a long text share its row.
 
     def nbytes(self) -> int:
         """What all the cells take in a list of results."""
@@ -28,11 +30,12 @@ class OtherColumns:
         return sum(_CELL_BYTES + _TEXT_COPIES * len(json.dumps(cell)) for cell in cells)
 
     def cells(self, place: int | str, taken: Iterable[str]) -> dict[str, Any]:
-        """The cells at a line after the last one asked for. A name that is `taken` gets `input_` before it."""
+        """The cells at the last line asked for, or a later one. A name that is `taken` gets `input_` before it."""
         if not self._places:
             return {}
-        if (row := next((cells for line, cells in self._rows if line == place), None)) is None:
+        if (found := next((each for each in chain(self._last, self._rows) if each[0] == place), None)) is None:
             raise InputError(f"{self._table.file.path!r} has changed while it was read; run the command again")
+        self._last, row = [found], found[1]
         self._keys = self._keys or self._free_names(taken)
         return {key: row[at] for key, at in zip(self._keys, self._places, strict=True)}
 

@@ -30,6 +30,16 @@ class Table(ABC):
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
         """Yields the line and these columns of each row that is not empty. No cell has space around it."""
 
+    def values(self, names: Sequence[str]) -> Iterator[tuple[int, Sequence[Any]]]:
+        """Like `rows`, but with lists, and with space around a text, where the file can hold those."""
+        return self.rows(names)
+
+    def cell(self, line: int, name: str, value: object) -> str:
+        """One of `values` as `rows` gives it."""
+        if isinstance(value, list | dict):
+            raise self.file.error(line, f"{name!r} holds a list or an object; give one text or number")
+        return self.clean(line, _spelt(value))
+
     @abstractmethod
     def whole_rows(self) -> Iterator[tuple[int, list[Any]]]:
         """Yields the line and the first `width` columns of each row, unchecked."""
@@ -42,6 +52,10 @@ class Table(ABC):
     @abstractmethod
     def sample(self, name: str) -> list[str]:
         """The cells that a column has filled in the first rows."""
+
+    def sampled_lists(self, name: str) -> list[list[str]]:
+        """The lists that a column has in the first rows, where the file can hold those."""
+        return []
 
     def clean(self, line: int, text: str) -> str:
         """A text with plain line endings. It refuses half of a character, which JSON can spell."""
@@ -64,14 +78,17 @@ class JsonLines(Table):
         if not lines:
             raise InputError(f"{file.path!r} is empty")
         self._samples: dict[str, list[str]] = {}
+        self._lists: dict[str, list[list[str]]] = {}
         spellings: dict[str, str] = {}
         for line, text in lines:
             with contextlib.suppress(LineError):  # It is reported when the rows are read.
                 row = self._parsed(line, text)
                 for key, value in row.items():
                     usual = spellings.setdefault(key_of(key), key)
-                    cells = self._samples.setdefault(key if usual in row else usual, [])
-                    if value not in (None, "") and not isinstance(value, list | dict):
+                    cells = self._samples.setdefault(name := key if usual in row else usual, [])
+                    if isinstance(value, list):
+                        self._lists.setdefault(name, []).append([*map(_spelt, value)])
+                    elif value not in (None, "") and not isinstance(value, dict):
                         cells.append(str(value))
         if not self._samples or lines[0][1].strip() in ("[", "{"):  # One value over many lines has no rows to skip.
             self._parsed(*lines[0])
@@ -79,6 +96,9 @@ class JsonLines(Table):
 
     def sample(self, name: str) -> list[str]:
         return self._samples[name]
+
+    def sampled_lists(self, name: str) -> list[list[str]]:
+        return self._lists.get(name, [])
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         if self._is_array:
@@ -116,7 +136,12 @@ class JsonLines(Table):
     def rows(self, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
         for line, row in self.objects():
             with self.bad_rows:
-                yield line, [self._cell(line, name, self.value(line, row, name)) for name in names]
+                yield line, [self.cell(line, name, self.value(line, row, name)) for name in names]
+
+    def values(self, names: Sequence[str]) -> Iterator[tuple[int, Sequence[Any]]]:
+        for line, row in self.objects():
+            with self.bad_rows:
+                yield line, [self.value(line, row, name) for name in names]
 
     def whole_rows(self) -> Iterator[tuple[int, list[Any]]]:
         for line, text in self._lines():
@@ -125,8 +150,6 @@ class JsonLines(Table):
                 by_key = {key_of(key): value for key, value in row.items()}
                 yield line, [row.get(name, by_key.get(key_of(name))) for name in self.names]
 
-    def _cell(self, line: int, name: str, value: object) -> str:
-        if isinstance(value, list | dict):
-            raise self.file.error(line, f"{name!r} holds a list or an object; give one text or number")
-        text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
-        return self.clean(line, text).strip()
+
+def _spelt(value: object) -> str:
+    return (value if isinstance(value, str) else "" if value is None else json.dumps(value)).strip()

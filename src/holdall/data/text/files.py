@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
+from holdall.data.label_sets import LabelSets, holds_sets, label_columns
 from holdall.data.labels import Labels
 from holdall.data.lines import TextFile
 from holdall.data.request import Request
@@ -16,6 +17,8 @@ from holdall.data.tables.columns import Columns, listed
 from holdall.data.tables.delimited import Delimited
 from holdall.data.tables.layout import begins_as_table, find_layout
 from holdall.data.tables.table import JsonLines, Table
+from holdall.data.tags.examples import Sentence, TaggedExamples
+from holdall.data.tags.sources import of_conll, of_word_lists, runs_tagger, texts_in
 from holdall.data.text.chat_examples import ChatExamples, WholeChats
 from holdall.data.text.chats import Spelling
 from holdall.data.text.corpus import END_OF_DOCUMENT, Corpus
@@ -38,12 +41,15 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
     if rows and not like and (request.encoding is not None or not request.header):
         raise InputError("encoding and header are for files, and this data is in memory; leave them out")
     inputs = TokenInputs(
-        request, like.inputs.tokenizer if isinstance(like, TextExamples | Corpus | ChatExamples) else None
+        request,
+        like.inputs.tokenizer if isinstance(like, TextExamples | TaggedExamples | Corpus | ChatExamples) else None,
     )
     notes = [*file.notes]
     try:
-        table = JsonLines(file) if rows else table_in(request, file)
-        examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
+        examples: Examples | None = of_conll(request, inputs, file, kind_of(request.path))
+        table = None if examples else JsonLines(file) if rows else table_in(request, file)
+        if examples is None:
+            examples = _of_table(request, inputs, table, notes) if table else _of_plain_text(request, inputs, file)
         if request.is_training and not request.like and not request.keeps_head:
             inputs.prepare_record(request.scratch_dir, continued=examples.loss in CONTINUING)
     except InputError as error:
@@ -80,7 +86,7 @@ def table_in(request: Request, file: TextFile) -> Table | None:
             kind = "Parquet" if suffix in PARQUET else "JSON Lines"
             raise InputError(f"--no-header does not apply to {kind}, where each value has its name; leave it out")
         return JsonLines(file)
-    given = [name for name in (*request.text_columns, request.label_column) if name is not None]
+    given = [*request.text_columns, *request.label_columns]
     expected = _expected_columns(request)
     may_be_plain = suffix in PLAIN_TEXT and not given and (not request.is_training or _may_continue(request))
     if may_be_plain and (request.is_training or not begins_as_table(file, request.header, expected)):
@@ -109,14 +115,16 @@ def _of_plain_text(request: Request, inputs: TokenInputs, file: TextFile) -> Exa
     if len(expected := _expected_columns(request)) > 1 and not describe(request.model).is_language_model:
         raise InputError(f"the model learnt from pairs of texts; give it a table with the columns {listed(expected)}")
 
-    def lines() -> Iterator[tuple[str, str]]:
+    def lines() -> Iterator[tuple[int, str]]:
         for line, text in file.lines():
             with file.bad_rows:
                 file.require_text(line, text)
-                if text := text.strip():
-                    yield str(line), text
+                if text.strip():
+                    yield line, text
 
-    return TextExamples(request, inputs, lines())
+    if runs_tagger(request):
+        return TaggedExamples(request, inputs, file, (Sentence(line, text.rstrip()) for line, text in lines()), None)
+    return TextExamples(request, inputs, ((str(line), text.strip()) for line, text in lines()))
 
 
 def _of_chats(request: Request, inputs: TokenInputs, table: Table) -> Examples | None:
@@ -143,36 +151,55 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
         return chats
     if request.train_on is not None and not request.like:
         raise InputError(f"--train-on is for chats, and {request.path!r} is read as a table of texts; leave it out")
+    if len(request.label_columns) > 1 and request.loss not in (None, "bce"):
+        raise InputError(f"a column for each label is for bce, but the loss is {request.loss}; name only one")
+    if tagged := of_word_lists(request, inputs, table):
+        return tagged
     expected = _expected_columns(request)
     # Further training may be for another task, but a run or an evaluation is of this one.
     insists = bool(expected) and (not request.is_training or (bool(request.like) and request.loss != "causal_lm"))
-    columns = Columns(table, request.text_columns, request.label_column, expected, insists)
-    texts, label = columns.texts, None
+    may_classify = request.is_training and (request.label_columns or not _may_continue(request))
+    labelled = label_columns(request, table) if may_classify else []
+    columns = Columns(
+        table, request.text_columns, None if labelled else request.label_column, expected, insists, labelled
+    )
+    texts = columns.texts
     examples: Examples
-    if not request.is_training:
+    if runs_tagger(request) and len(texts) == 1:
+        examples = TaggedExamples(request, inputs, table.file, texts_in(table, texts[0]), None)
+    elif not request.is_training:
         examples = TextExamples(request, inputs, ([str(line), *cells] for line, cells in table.rows(texts)))
-    elif request.loss == "causal_lm" or (_may_continue(request) and not columns.has_label):
+    elif request.loss == "causal_lm" or (_may_continue(request) and not labelled and not columns.has_label):
         if request.label_column is not None:
             texts = [*texts, columns.label()]  # Such as a prompt's completion, which is to be learnt with it.
         examples = Corpus(request, inputs, _documents(table, texts))
     else:
-        label = columns.label()
-        if not request.keeps_head:
-            inputs.add_mask(request)
-        labels = Labels(request, label, table.file.error, are_cells=True)
-        if request.skip_bad_rows and not request.loss:  # Only all the labels together show which are stray.
-            deque(_labelled(table, texts, label, labels), maxlen=0)
-            labels.start_again()
-            table.bad_rows.clear()
-        examples = TextExamples(request, inputs, _labelled(table, texts, label, labels), labels)
-    unused = [name for name in table.names if name and name not in (*texts, label)]
+        labelled = labelled or [columns.label()]
+        examples = _with_labels(request, inputs, table, texts, labelled)
+    unused = [name for name in table.names if name and name not in (*texts, *labelled)]
     notes.append(
         f"{request.path}: text from {' and '.join(map(repr, texts))}"
-        + f", labels from {label!r}" * (label is not None)
+        + f", labels from {listed(labelled)}" * bool(labelled)
         + f"; not used: {listed(unused)}" * bool(unused)
     )
     examples.text_columns = tuple(texts)
     return examples
+
+
+def _with_labels(
+    request: Request, inputs: TokenInputs, table: Table, texts: Sequence[str], labelled: Sequence[str]
+) -> TextExamples:
+    if not request.keeps_head:
+        inputs.add_mask(request)
+    if len(labelled) > 1 or holds_sets(request, table, labelled[0]):
+        sets = LabelSets(request, table, labelled, texts)
+        return TextExamples(request, inputs, (cells for _, cells in sets.rows()), sets)
+    labels = Labels(request, label := labelled[0], table.file.error, are_cells=True)
+    if request.skip_bad_rows and not request.loss:  # Only all the labels together show which are stray.
+        deque(_labelled(table, texts, label, labels), maxlen=0)
+        labels.start_again()
+        table.bad_rows.clear()
+    return TextExamples(request, inputs, _labelled(table, texts, label, labels), labels)
 
 
 def _documents(table: Table, texts: Sequence[str]) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, Origin, digest
+from holdall.data.label_sets import LabelSets
 from holdall.data.labels import Labels
 from holdall.data.request import Request
 from holdall.data.text.corpus import SAMPLED_SHARE
@@ -36,7 +37,11 @@ class TextExamples(Examples):
     """
 
     def __init__(
-        self, request: Request, inputs: TokenInputs, rows: Iterable[Sequence[str]], labels: Labels | None = None
+        self,
+        request: Request,
+        inputs: TokenInputs,
+        rows: Iterable[Sequence[str]],
+        labels: Labels | LabelSets | None = None,
     ) -> None:
         self.inputs, self._labels, self._records = inputs, labels, Records(repr(request.path), request.scratch_dir)
         self._is_continued = request.is_training and labels is None
@@ -55,7 +60,6 @@ class TextExamples(Examples):
         self.notes = [f"warning: {empty:,} of the {self.count:,} texts are empty"] * bool(empty)
         self.loss = "causal_lm" if self._is_continued else None
         if labels:
-            labels.refuse_stray_words()
             self._adopt(labels)
         self._tokens = self._tokenized(request) if self._is_tokenized_at_once(request) else None
         if self._tokens is None:
@@ -110,11 +114,9 @@ class TextExamples(Examples):
         lengths = [len(self._example(row).tokens) for row in rows]
         longest = max(lengths) if is_whole else min(inputs.max_length, self._records.longest_bytes + LENGTH_STEP)
         longest = max(longest, *self._tokens.lengths) if self._tokens else longest
-        if self.is_unpadded:
-            return [max(longest, 1)]
-        if inputs.fixed_length or not (inputs.has_mask or self._is_continued):
-            return [inputs.max_length]  # The model sees the padding, so it always gets the same.
-        return halved_lengths(lengths, longest, inputs.max_length)
+        return inputs.sole_length(longest, continued=self._is_continued) or halved_lengths(
+            lengths, longest, inputs.max_length
+        )
 
     def _example(self, row: int, length: int | None = None) -> Encoded:
         return self._tokens[row] if self._tokens else self._encode(self._records[row], length)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from holdall.formats.metadata import Metadata
 
 _CACHE_BYTES = 4 << 20
+_STRETCH = re.compile(r".{1,4096}(?:(?<=\S)(?=\s)|\Z)|.{1,4096}", re.DOTALL)  # If it can, it ends with a word.
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 # The files that a checkpoint's fingerprint of its data covers. Another one here would disown every checkpoint.
 _FINGERPRINTED = [x for x in companions.TOKENIZER_NAMES if x not in (companions.ADDED_TOKENS, companions.TOOL_TEMPLATE)]
@@ -31,6 +32,27 @@ class Encoded(NamedTuple):
     tokens: list[int]
     types: Sequence[int] = ()
     is_cut: bool = False
+
+
+class Frame(NamedTuple):
+    """The tokens that go before and after a text, with their token types on either side of the text's own."""
+
+    before: list[int]
+    after: list[int]
+    types: tuple[list[int], int, list[int]]
+
+    def around(self, tokens: list[int]) -> Encoded:
+        first, own, last = self.types
+        return Encoded([*self.before, *tokens, *self.after], [*first, *[own] * len(tokens), *last])
+
+
+class Piece(NamedTuple):
+    """A token, with its first character in a text and the one after its last."""
+
+    token: int
+    start: int
+    end: int
+    spelling: str
 
 
 class ScoredText(NamedTuple):
@@ -218,6 +240,15 @@ class Tokenizer:
         places = _kept_places(owners, max_length, self.cuts_left) if len(owners) > max_length else range(len(owners))
         return [None if owners[place] is None else spellings[place] for place in places]
 
+    def pieces(self, text: str) -> list[Piece]:
+        """A text's own tokens. A long one is encoded a stretch at a time, which takes far less memory."""
+        found = []
+        for stretch in _STRETCH.finditer(text):
+            encoding, at = self._encoding([stretch[0]], special=False), stretch.start()
+            parts = zip(encoding.ids, encoding.offsets, encoding.tokens, strict=True)
+            found += [Piece(token, at + start, at + end, spelling) for token, (start, end), spelling in parts]
+        return found
+
     def locate(self, text: str, from_end: int) -> tuple[list[int], int]:
         """A text's own tokens, and the character at which the last `from_end` of them begin."""
         encoding = self._encoding([text], special=False)
@@ -225,11 +256,17 @@ class Tokenizer:
         return tokens, encoding.token_to_chars(len(tokens) - from_end)[0] if len(tokens) > from_end else 0
 
     @property
+    def frame(self) -> Frame:
+        encoding = self._encoding(["a"], special=True)
+        owners, types = encoding.sequence_ids, encoding.type_ids
+        start = owners.index(0) if 0 in owners else 0
+        stop, own = start + owners.count(0), types[start] if 0 in owners else 0
+        return Frame(encoding.ids[:start], encoding.ids[stop:], (types[:start], own, types[stop:]))
+
+    @property
     def opening_ids(self) -> list[int]:
         """The tokens that it puts before every text, such as BOS."""
-        encoding = self._encoding(["a"], special=True)
-        owners = encoding.sequence_ids
-        return list(encoding.ids[: owners.index(0) if 0 in owners else 0])
+        return self.frame.before
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=not special))

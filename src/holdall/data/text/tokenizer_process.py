@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from holdall.base.errors import HoldallError, InputError, ModelError
-from holdall.data.text.tokenizer import Encoded, HasFiles, ScoredText, Tokenizer
+from holdall.data.text.tokenizer import Encoded, Frame, HasFiles, Piece, ScoredText, Tokenizer
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers import companions
 from holdall.system.limits import count_children
@@ -92,8 +92,11 @@ class TokenizerProcess(Tokenizer):
         return 0
 
     @property
-    def opening_ids(self) -> list[int]:
-        return list(self._ask("opening_ids"))
+    def frame(self) -> Frame:
+        return Frame(*self._ask("frame"))
+
+    def pieces(self, text: str) -> list[Piece]:
+        return [*map(Piece._make, self._ask("pieces", text))]
 
     def as_json(self, max_length: int | None, padded_length: int | None, pads_left: bool) -> str:
         return str(self._ask("as_json", max_length, padded_length, pads_left))

@@ -58,7 +58,7 @@ class TokenInputs:
             )
         (batch, fixed), asked = model.inputs[str(token_input(model.graph))].shape, request.max_length
         self.fixed_length = fixed if isinstance(fixed, int) else None
-        self.has_mask, self._pads_left = any(name in model.inputs for name in MASKS), described.pads_left
+        self.has_mask, self.pads_left = any(name in model.inputs for name in MASKS), described.pads_left
         limit, declared = described.longest_input, described.declared_length
         if asked and asked > (most := limit or declared or asked):
             raise InputError(f"--max-length is {asked}, but the model takes at most {most} tokens")
@@ -72,7 +72,7 @@ class TokenInputs:
         self.max_length = asked or self.fixed_length or min(tuned or usual, limit or tuned or usual)
         self._chat_length = None if asked or self.fixed_length else limit or declared or _ANY_LENGTH
         # Padding changes what such a model computes, so it gets none unless it was tuned with some or is told to.
-        sees_padding = self._pads_left if self.has_mask else not (asked or tuned)
+        sees_padding = self.pads_left if self.has_mask else not (asked or tuned)
         takes_any_text = not self.fixed_length and (batch == 1 or isinstance(batch, str))
         self.is_unpadded = sees_padding and takes_any_text and (request.keeps_head or not request.is_training)
 
@@ -119,7 +119,7 @@ class TokenInputs:
         # A language model goes on to read prompts of any length.
         length, padded = None if continued else self.max_length, self.fixed_length if self.has_mask else self.max_length
         self._tuned_tokenizer = Spool("the tokenizer", scratch_dir)
-        self._tuned_tokenizer.append(self.tokenizer.as_json(length, padded, self._pads_left).encode())
+        self._tuned_tokenizer.append(self.tokenizer.as_json(length, padded, self.pads_left).encode())
 
     def recorded_in(self, model: Model, columns: Sequence[str], *, continued: bool) -> Model:
         """A model that is to be tuned on these inputs, with what its users need to make the same ones."""
@@ -128,6 +128,13 @@ class TokenInputs:
         model = with_metadata(model, {companions.TOKENIZER: lambda: spool.read(0, spool.nbytes).decode()})
         record = tuning_of(model)._replace(text_columns=tuple(columns), max_length=self.max_length)
         return model if continued else with_tuning(model, record)
+
+    def sole_length(self, longest: int, *, continued: bool = False) -> list[int]:
+        """The one length that batches are planned for, unless they may be padded to any."""
+        if self.is_unpadded and not continued:
+            return [max(longest, 1)]
+        sees_padding = not (self.has_mask or continued)  # So it always gets the same.
+        return [self.max_length] if self.fixed_length or sees_padding else []
 
     def _width(self, length: int) -> int:
         """The width of a batch whose longest example may have this length."""
@@ -155,7 +162,7 @@ class TokenInputs:
             np.zeros(shape, bool),
         )
         for row, each in enumerate(examples):
-            start = shape[1] - len(each.tokens) if self._pads_left else 0
+            start = shape[1] - len(each.tokens) if self.pads_left else 0
             span = row, slice(start, start + len(each.tokens))
             tokens[span], types[span], mask[span] = each.tokens, each.types or 0, True
         batch = text_feed(self._model, tokens, mask, types)
