@@ -17,7 +17,7 @@ from holdall.formats.merging import Merged
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FEED = {"input_ids": tokens(2, 9), "attention_mask": np.ones((2, 9), np.int64)}
-WITH_PICTURES = ("gemma3", "qwen3_vl")
+WITH_PICTURES = ("gemma3", "qwen3_5", "qwen3_vl")
 CLASSES = "ForSequenceClassification"
 
 

@@ -3,6 +3,7 @@
 import sys
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import gguf
 import numpy as np
@@ -49,8 +50,10 @@ def decoded(model, text, prompt_length, chunk=256, cache_dtype=None, **options):
     return np.array(logits), plans
 
 
-@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "q4_0"])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [*product(["llama", "gemma3_text"], ["float32", "bfloat16", "float16", "q4_0"]), ("qwen3_5_text", "bfloat16")],
+)
 def test_logits_have_the_same_bits_however_a_text_is_cut_planned_and_shared(tmp_path, spill_dir, family, weights):
     saved(tmp_path / "model", family, dtype=getattr(torch, weights, torch.float32), **WIDE)
     model, rng = ha.load(tmp_path / "model"), np.random.default_rng(len(family + weights))
@@ -202,7 +205,10 @@ def advance(batch, expected):
 
 @pytest.mark.parametrize(
     ("family", "size", "budget"),
-    [("llama", 7, None), ("llama", 3, "min"), ("gemma3_text", 3, None), ("mistral", 1, None), ("gpt2", 2, None)],
+    [
+        *(("llama", 7, None), ("llama", 3, "min"), ("gemma3_text", 3, None), ("mistral", 1, None), ("gpt2", 2, None)),
+        *(("qwen3_5_text", 7, None), ("lfm2", 2, None)),
+    ],
 )
 def test_texts_that_come_and_go_have_the_bits_of_each_alone(tmp_path, spill_dir, monkeypatch, family, size, budget):
     saved(tmp_path / "model", family, **({"n_positions": 400} if family == "gpt2" else WIDE))
@@ -242,6 +248,25 @@ def test_a_prompt_is_read_from_where_it_differs(tmp_path):
     batch.leave(second)
     batch.leave(first)
     assert batch.join(Text(whole, whole[:90])) == 70
+
+
+def test_a_prompt_goes_on_from_the_last_state_that_was_saved_in_its_beginning(tmp_path):
+    saved(tmp_path, "qwen3_5_text", **LONG)
+    model, first = ha.load(tmp_path), tokens(300).tolist()
+    rewritten, second, third = (first[:n] + tokens(300 - n, seed=n).tolist() for n in (185, 70, 75))
+    batch = open_batch(open_decoder(model, Options()), 1, 299)
+
+    def cached(whole, length):
+        text, [logits] = Text(whole[: length + 3], whole[:length]), alone(model, [whole[: length + 3]])
+        count = batch.join(text)
+        while len(text.tokens) < text.most:
+            advance(batch, {text: logits})
+        batch.leave(text)
+        return count
+
+    assert [cached(first, 190), cached(first, 200)] == [0, 192]  # From its end.
+    assert cached(rewritten, 250) == 190 - 64
+    assert [cached(second, 200), cached(third, 200), cached(second, 90)] == [0, 64, 64]  # From where two parted.
 
 
 def test_a_token_of_eight_texts_reads_the_weights_once(tmp_path):

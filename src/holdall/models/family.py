@@ -44,6 +44,7 @@ class Family:
         synonyms: For each further name of a key, the one that it reads.
         section: The key that holds the settings, in a model of which only the text part is read.
         renamed: For each way in which files start a weight's name, how the model's own name starts.
+        text_base: What `base` is in the class that `AutoModelForCausalLM` gives, if that is the text part alone.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Family:
     synonyms: Mapping[str, str] = field(default_factory=dict)
     section: str | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)
+    text_base: str | None = None
 
     def class_name(self, task: str) -> str:
         """The class of Transformers that does a task."""

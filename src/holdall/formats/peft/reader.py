@@ -58,6 +58,7 @@ class PeftAdapter:
         tensors, self._notes = tensors_of(self.files[1]), Metadata(notes_of(self.files[1]))
         self.factors: dict[str, dict[str, Weight]] = {}
         self.whole: dict[str, Weight] = {}
+        self._own_starts: dict[str, str] = {}  # How the config's names start, where the model's start otherwise.
         for key, weight in tensors.items():
             name = key.removeprefix(PREFIX)
             if weight.type.dtype != FLOAT32:
@@ -139,6 +140,8 @@ class PeftAdapter:
         """A family's model as PEFT had it: for the adapter's task, and with tied weights apart if it treats them so."""
         family, task, _ = own.architecture
         for old, new in family.renamed.items():
+            if any(x.startswith(old) for x in self.factors) and not any(x.startswith(new) for x in self.factors):
+                self._own_starts[new] = old
             self.factors, self.whole = _renamed(self.factors, old, new), _renamed(self.whole, old, new)
         by_class = {family.class_name(each): each for each in family.heads}
         declared = str(self.config["auto_mapping"].get("base_model_class"))
@@ -194,16 +197,21 @@ class PeftAdapter:
                 self._misfit(f"{name!r} is tied to another weight, which only a model in safetensors can undo")
             if len({*layers.get(name, ())}) != 1 or store[name].type.rank != 2:
                 self._misfit(f"the model has no linear layer or embedding {module[:200]!r}")
-            if self.config.targets(module) is False:
+            if self.config.targets(self._in_config(module)) is False:
                 self._damaged(f"has factors for {module!r}, which its config does not target")
             adapted[name] = self._with_factors(module, store[name], layers[name][0])
         for name in layers:
-            if name not in adapted and name.endswith(".weight") and self.config.targets(name.removesuffix(".weight")):
-                self._misfit(f"its config targets {name.removesuffix('.weight')!r}, but it has no factors for that")
+            module = name.removesuffix(".weight")
+            if name not in adapted and name != module and self.config.targets(self._in_config(module)):
+                self._misfit(f"its config targets {module!r}, but it has no factors for that")
         return adapted
 
+    def _in_config(self, module: str) -> str:
+        starts = self._own_starts.items()
+        return next((old + module.removeprefix(new) for new, old in starts if module.startswith(new)), module)
+
     def _with_factors(self, module: str, base: Weight, rows: Rows) -> Adapted:
-        (a, b), rank = map(self.factors[module].__getitem__, "AB"), self.config.rank(module)
+        (a, b), rank = map(self.factors[module].__getitem__, "AB"), self.config.rank(self._in_config(module))
         outputs, inputs = base.type.shape if rows == Rows.OUTPUTS else base.type.shape[::-1]
         found = " and ".join(show_shape(each.type.shape) for each in (a, b))
         if a.type.shape[1:] != (inputs,) or b.type.shape[:-1] != (outputs,):
@@ -211,7 +219,7 @@ class PeftAdapter:
         if (a.type.shape[0], b.type.shape[1]) != (rank, rank):
             self._damaged(f"has factors of {found} for {module!r}, but its config gives that a rank of {rank}")
         left, right = (b, a) if rows == Rows.OUTPUTS else (transposed(a), transposed(b))
-        return Adapted(base, left, right, self.config.scale(module), rows)
+        return Adapted(base, left, right, self.config.scale(self._in_config(module)), rows)
 
 
 def _renamed(named: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:

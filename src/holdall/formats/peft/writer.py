@@ -17,7 +17,7 @@ from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES
 from holdall.formats.transformers.writer import companion_files, json_file, weight_files
 from holdall.io.folders import FolderWriter
 from holdall.ir.weights import OpenFile, Weight, Weights
-from holdall.models.names import ANSWERS, SEQUENCES, TAGS
+from holdall.models.names import ANSWERS, GENERATION, SEQUENCES, TAGS
 from holdall.rewrite.adapters import Rows
 
 if TYPE_CHECKING:
@@ -35,11 +35,12 @@ def adapter_writer(
     inputs: Sequence[OpenFile],
 ) -> FolderWriter:
     """Prepares the folder of a model's adapter, which names `base` as the model that it is for."""
-    weights = {name: store[name] for name in model.weights}
+    weights, (family, task, _) = {name: store[name] for name in model.weights}, model.architecture
+    if family.text_base and task == GENERATION:  # PEFT would pass over names that are not those of the user's class.
+        weights |= {name.replace(family.base, family.text_base, 1): each for name, each in weights.items()}
     adapted = {name.removesuffix(".weight"): each for name, each in adapted_among(weights).items()}
     weights |= {f"{module}.weight": each.base for module, each in adapted.items()}
     tensors = {key: factor for module, each in adapted.items() for key, factor in _factors(module, each)}
-    family, task, _ = model.architecture
     in_files, saved = {*model.stored.tensors.values()}, dict[str, None]()
     for name, weight in weights.items():
         (module, _, part), top = name.rpartition("."), name.partition(".")[0]

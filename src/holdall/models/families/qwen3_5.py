@@ -14,6 +14,7 @@ FAMILY = replace(
     classes={GENERATION: "Qwen3_5ForConditionalGeneration"},
     base="model.language_model",
     section="text_config",
-    renamed={},
+    renamed={f"model.{x}.": f"model.language_model.{x}." for x in ("embed_tokens", "layers", "norm")},
+    text_base="model",
     ignored=(*qwen3_5_text.FAMILY.ignored, "vision_config", "language_model_only"),
 )
