@@ -7,15 +7,17 @@ import subprocess
 import sys
 
 import numpy as np
-from language_models import LLAMA_8B, llama_shapes
+from language_models import LLAMA_8B
+from random_models import weight_shapes
 
 _QWEN = {"num_key_value_heads": 2, "vocab_size": 151936, "max_position_embeddings": 32768, "model_type": "qwen2"}
+_QWEN["tie_word_embeddings"] = True
 SHAPES = {
     "qwen-0.5B": _QWEN
     | {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14},
     "qwen-3B": _QWEN
     | {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16},
-    "llama-8B": LLAMA_8B | {"model_type": "llama"},
+    "llama-8B": LLAMA_8B,
 }
 RANDOM_BLOCKS = 100_003
 
@@ -50,12 +52,7 @@ def shaped(folder, name):
     import gguf
 
     config, path, kinds = SHAPES[name], folder / f"{name}-Q4_0.gguf", gguf.GGMLQuantizationType
-    shapes, architecture = llama_shapes(config), config["model_type"]
-    if architecture == "qwen2":
-        del shapes["lm_head.weight"]
-        shapes |= {
-            x.replace("weight", "bias"): shapes[x][:1] for x in shapes if x.split(".")[-2][:2] in ("q_", "k_", "v_")
-        }
+    shapes, architecture = weight_shapes(config), config["model_type"]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])

@@ -7,7 +7,6 @@ The exit status is 1 if a target is missed. `full` needs about 35 GiB of disk, a
 """
 
 import json
-import math
 import statistics
 import sys
 from pathlib import Path
@@ -28,10 +27,13 @@ from measuring import (
     positive,
     worker_job,
 )
+from random_models import write_random
 from targets import HEADER, measure_rows
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LLAMA_8B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
@@ -44,37 +46,6 @@ RANK = 8
 LORA, NARROW = ("--lora", RANK), ("--dtype", "bfloat16", "--optimizer", "adamw8bit")
 LOSS_LENGTH, HELD_OUT_BLOCKS = 128, 32
 CHARACTERS_FOR_A_TOKEN = 8  # More than prose has, so that a chat is long enough to be cut.
-
-
-def llama_shapes(config):
-    width, inner, words = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    shared = width // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer = {f"self_attn.{x}_proj": (width if x in "qo" else shared, width) for x in "qkvo"}
-    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    shapes = {f"model.layers.{n}.{name}": layer[name] for n in range(config["num_hidden_layers"]) for name in layer}
-    shapes |= {"model.embed_tokens": (words, width), "model.norm": (width,), "lm_head": (words, width)}
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-
-def write_llama(folder, config):
-    """A model in bfloat16 whose weights repeat a stretch of random numbers. Memory and speed go by shapes alone."""
-    folder.mkdir()
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", **config}
-    (folder / "config.json").write_text(json.dumps(config))
-    shapes, header, end = llama_shapes(config), {}, 0
-    for name, shape in shapes.items():
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    random = np.random.default_rng(0).standard_normal(4_000_037, np.float32) * 0.02
-    matrices, norms = ((each.view(np.uint32) >> 16).astype("<u2") for each in (random, random + 1))
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for shape in shapes.values():
-            for start in range(0, count := math.prod(shape), len(random)):
-                file.write((matrices if len(shape) > 1 else norms)[: count - start])
-    return folder
 
 
 def command_job(bench, label, budget, *words, until=None):
@@ -195,7 +166,7 @@ class Cases:
         def lines(ours):
             return [peak("1x256", ours, 512), Line("planning", "s", max(ours.all("plan_seconds")), 20, "goal")]
 
-        model = self.large or write_llama(bench.folder / "llama-8b", LLAMA_8B)
+        model = self.large or write_random(bench.folder / "llama-8b", LLAMA_8B)
         return Trial([self._train(bench, model, 1, 256, "512MiB", *LORA, "--tokenizer", self.small)], lines)
 
     def long(self, bench):
