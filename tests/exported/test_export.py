@@ -64,6 +64,9 @@ def test_a_family_exports_with_its_weights_as_they_are_stored(name):
     for budget in (None, "min"):
         assert_exports(model, [feed], budget=budget, spill=False)
     assert os.path.getsize("out/model/weights") < 0.6 * sum(x.nbytes for x in model.weights.values())
+    if family == "bert":
+        with pytest.raises(ha.InputError, match="at most 40 tokens"):
+            ha.export(model, "out", shape={"input_ids": (1, 41)})
 
 
 def test_outputs_of_any_kind_arrive():

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from holdall import _native
-from holdall.api.model import bound_graph, files_of, unmerged
+from holdall.api.model import Model, bound_graph, files_of, unmerged
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import MIB, format_size
 from holdall.compiler.binding import Bound
 from holdall.compiler.compiler import Compiler
 from holdall.compiler.lowering import Lowered
 from holdall.compiler.summary import PlanSummary
+from holdall.description import describe
 from holdall.description.family import with_mask
+from holdall.description.signature import token_input
 from holdall.formats.exported import LIBRARY, exported_files, isas, runtime_file
 from holdall.io.folders import FolderWriter, listed, require_replaceable
 from holdall.ir.types import TensorType
@@ -71,6 +73,8 @@ def export(
     graph_for = partial(bound_graph, fed)
     session = Session(fed.graph, fed.store, options, graph_for, new_compiler=_ExportCompiler)
     plans, other_bytes = _fitted(session, feeds, is_for_process=budget is None)
+    # A plan with no bindings has a graph that was built for its sizes, so the usual graph's limit is not its own.
+    _require_positions(fed, [feed for feed, plan in zip(feeds, plans, strict=True) if plan.origin.bindings])
     peak_bytes = max(plan.peak_bytes for plan in plans)
     most_bytes = peak_bytes if session.budget == "min" else session.budget
     writer = FolderWriter(listed(exported_files(plans, session.weights.current, most_bytes)), files_of(fed))
@@ -129,6 +133,13 @@ def _fitted(
         )
     _require_straight(any(plan.largest_stage for plan in plans))
     return plans, other_bytes
+
+
+def _require_positions(model: Model, feeds: Sequence[Mapping[str, TensorType]]) -> None:
+    """Refuses texts that are longer than the model's table of positions, on which every run would fail."""
+    longest, tokens = describe(model).longest_input, str(token_input(model.graph))
+    if longest and (length := max((int(feed[tokens].shape[1]) for feed in feeds), default=0)) > longest:
+        raise InputError(f"the model takes at most {longest} tokens, but {tokens!r} has {length}; shorten its --shape")
 
 
 def _require_straight(is_staged: bool) -> None:
