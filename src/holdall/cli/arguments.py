@@ -16,6 +16,7 @@ from holdall.description.signature import THRESHOLD
 from holdall.jobs.recipe import DEFAULT_EPOCHS, DEFAULT_OPTIMIZER, OPTIMIZERS
 from holdall.jobs.settings import CHAT_LENGTH, NEW_TOKENS, TEXTS_AT_ONCE
 from holdall.optim.schedule import SCHEDULES
+from holdall.train.class_weights import CLASS_WEIGHTS
 from holdall.train.head import POOLS
 from holdall.train.losses import DPO_BETA, JOB_LOSSES, NAMED_LOSSES
 from holdall.train.rounding import DEFAULT_DTYPE, DTYPES
@@ -233,6 +234,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help=".csv, .tsv, .jsonl, .txt, a folder of pictures, or arrays")
     _add_text_flags(parser)
     _add_objective_flags(parser)
+    add("--class-weights", choices=CLASS_WEIGHTS, help="make each class count as much in the loss, however rare")
     add("--lr", type=float, metavar="X", help="the learning rate (default: 5e-5)")
     add("--warmup", type=_warmup, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
     add("--schedule", choices=SCHEDULES, default="constant", help="how it then falls to 0 (default: constant)")
@@ -267,6 +269,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
 def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help="examples with their labels, as for train")
+    add("--output", metavar="FILE", help="a table (.csv, .tsv, .jsonl) with each example's prediction beside its label")
     add("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
     add("--classes", type=_classes, metavar="A,B", help="what the data's numbers stand for (default: the model's own)")
     _add_threshold_flag(add)
@@ -353,7 +356,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         ("plan", "say what a run or a training step would take, and run nothing", _add_plan_flags),
         ("run", "run a model on text, pictures or arrays", _add_run_flags),
         ("train", "fine-tune a model and save the result", _add_train_flags),
-        ("eval", "measure a model's loss, accuracy or perplexity on examples", _add_eval_flags),
+        ("eval", "measure a model's loss, accuracy, F1 or perplexity on examples", _add_eval_flags),
         ("generate", "continue a text with a language model", _add_generate_flags),
         ("chat", "talk with a language model", _add_chat_flags),
         ("serve", "answer OpenAI's clients over HTTP, with a language model or an encoder", _add_serve_flags),

@@ -7,8 +7,11 @@ _EXAMPLES = {
         "model.onnx --input feed.npz --html plan.html",
     ],
     "run": ["model.onnx --input feed.npz --output outputs.npz --budget 128MiB"],
-    "train": ["model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx"],
-    "eval": ["tuned.onnx --data test.csv"],
+    "train": [
+        "model.onnx --data tokens.npz --budget 300MiB --output tuned.onnx",
+        "base/ --data tickets.csv --eval 10% --keep-best macro_f1 --report report.html",
+    ],
+    "eval": ["tuned.onnx --data test.csv", "tuned/ --data test.csv --output predictions.csv"],
     "generate": ['model.hold --prompt "Once upon a time" --budget 256MiB', "model.gguf --input chats.jsonl"],
     "chat": ['model.gguf --system "Answer in one sentence." --budget 400MiB'],
     "serve": ["model.gguf --budget 400MiB", "adapter/ --port 8080 --parallel 2 --max-length 8192"],

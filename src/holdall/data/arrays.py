@@ -35,6 +35,9 @@ class ArrayExamples(Examples):
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
         return {name: source.rows(rows) for name, source in self._arrays.items()}
 
+    def labels(self, rows: Sequence[int]) -> Array:
+        return self._arrays[LABELS].rows(rows).reshape(-1)
+
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         source = self._arrays.get(name)
         return (rows, source.rows(rows)) if source is not None and source.dtype.kind in "iu" else None

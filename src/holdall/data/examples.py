@@ -7,8 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
+
 from holdall.base.errors import InputError
-from holdall.data.order import Permutation
+from holdall.data.order import Permutation, RowList
+from holdall.data.strata import Strata
+from holdall.description.signature import LABELS
 from holdall.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
@@ -44,8 +48,9 @@ class Examples(ABC):
     class_names: tuple[str, ...] | None = None
     # Whether those are other classes than the model's, so that it needs a new head.
     has_new_classes = False
-    # The columns of a table that the texts come from.
+    # The columns of a table that the texts and the labels come from.
     text_columns: Sequence[str] = ()
+    label_columns: Sequence[str] = ()
     # That table, if they are only run or evaluated, so that results can keep its other columns.
     table: Table | None = None
     # The token that fills a short text up.
@@ -77,6 +82,10 @@ class Examples(ABC):
     def fingerprint(self) -> str:
         """A checksum of the content and of how it is encoded, but not of the file's name or date."""
 
+    def labels(self, rows: Sequence[int]) -> Array:
+        """The labels of some rows, one after another in a flat array."""
+        return np.concatenate([self.read([row])[LABELS].reshape(-1) for row in rows])
+
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         """Integers that come straight from the file, so that they may be out of range, and their rows in it."""
         return None
@@ -104,31 +113,55 @@ class Examples(ABC):
         self.loss, self.class_names, self.has_new_classes = labels.loss, labels.names, labels.are_new
         self.notes = [*self.notes, *labels.notes()]
 
-    def split(self, share: float) -> tuple[Examples, Examples]:
-        """Parts the examples into those to train on and a `share` to hold out, at random but always alike."""
+    def split(self, share: float, *, by_class: bool = True) -> tuple[Examples, Examples]:
+        """Parts the examples into those to train on and a `share` to hold out, at random but always alike.
+
+        Args:
+            by_class: Whether that is the share of each class, where the examples have classes.
+        """
         if self.count < 2 or not 0 < share < 1:
             raise InputError(f"cannot hold out {share:g} of {self.count} example(s); both parts need at least one")
         held = min(max(round(self.count * share), 1), self.count - 1)
-        return _Part(self, range(held, self.count)), _Part(self, range(held))
+        if not by_class or (strata := Strata.of(self)) is None:
+            kept, held_out = (_Shuffled(self.count, places) for places in (range(held, self.count), range(held)))
+            return _Part(self, kept), _Part(self, held_out)
+        kept_rows, held_rows, notes = strata.parted(held)
+        return _Part(self, kept_rows), _Part(self, held_rows, notes)
+
+
+class _Shuffled:
+    """The rows at some places of a shuffled order."""
+
+    def __init__(self, count: int, places: range) -> None:
+        self._order, self.identity = Permutation(count, "held out"), places
+
+    def __len__(self) -> int:
+        return len(self.identity)
+
+    def take(self, places: Sequence[int]) -> Sequence[int]:
+        return self._order.take(places, self.identity.start)
 
 
 class _Part(Examples):
-    def __init__(self, whole: Examples, places: range) -> None:
-        self._whole, self._places, self._order = whole, places, Permutation(whole.count, "held out")
-        self.count, self.loss, self.reading_bytes = len(places), whole.loss, whole.reading_bytes
+    def __init__(self, whole: Examples, rows: _Shuffled | RowList, notes: Sequence[str] = ()) -> None:
+        self._whole, self._chosen, self.notes = whole, rows, notes
+        self.count, self.loss, self.reading_bytes = len(rows), whole.loss, whole.reading_bytes
         self.row_bytes, self.usual_batch_size = whole.row_bytes, whole.usual_batch_size
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
         self.is_grouped, self.scratch_dir = whole.is_grouped, whole.scratch_dir
 
     def _rows(self, rows: Sequence[int]) -> Sequence[int]:
-        return self._order.take(rows, self._places.start)
+        return self._chosen.take(rows)
 
     def types(self, size: int) -> list[BatchType]:
         return self._whole.types(size)
 
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
         return self._whole.read(self._rows(rows))
+
+    def labels(self, rows: Sequence[int]) -> Array:
+        return self._whole.labels(self._rows(rows))
 
     def unchecked(self, name: str, rows: Sequence[int]) -> tuple[Sequence[int], Array] | None:
         return self._whole.unchecked(name, self._rows(rows))
@@ -143,7 +176,7 @@ class _Part(Examples):
         return self._whole.recorded_in(model)
 
     def fingerprint(self) -> str:
-        return digest(self._whole.fingerprint(), self._places)
+        return digest(self._whole.fingerprint(), self._chosen.identity)
 
 
 def digest(*facts: object) -> str:

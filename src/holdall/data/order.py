@@ -61,6 +61,26 @@ class Permutation:
         return left << self._half_bits | right
 
 
+class RowList:
+    """Numbers of rows or lines, on disk. `what` names them in errors."""
+
+    def __init__(self, what: str, folder: str | None) -> None:
+        self._spool = Spool(what, folder)
+
+    def append(self, row: int) -> None:
+        self._spool.append(row.to_bytes(_ROW_BYTES, "little"))
+
+    def __len__(self) -> int:
+        return self._spool.nbytes // _ROW_BYTES
+
+    def take(self, places: Sequence[int]) -> Sequence[int]:
+        return array("q", (int.from_bytes(self._spool.read(at * _ROW_BYTES, _ROW_BYTES), "little") for at in places))
+
+    @property
+    def identity(self) -> int:
+        return self._spool.checksum
+
+
 class Groups:
     """Rows in groups of one length, the longest first, on disk. `terms` is the sum of all rows' terms.
 
@@ -69,12 +89,12 @@ class Groups:
     """
 
     def __init__(self, sizes: Iterable[tuple[int, int]], folder: str | None) -> None:
-        groups: dict[int, Spool] = {}
+        groups: dict[int, RowList] = {}
         self.terms = 0
         for row, (length, terms) in enumerate(sizes):
             if length not in groups:
-                groups[length] = Spool("the order of the examples", folder)
-            groups[length].append(row.to_bytes(_ROW_BYTES, "little"))
+                groups[length] = RowList("the order of the examples", folder)
+            groups[length].append(row)
             self.terms += terms
         self._groups = [groups[length] for length in sorted(groups, reverse=True)]
 
@@ -82,10 +102,10 @@ class Groups:
         """The rows at some ascending places. With a seed, each group is shuffled."""
         rows, first = array("q"), 0
         for number, group in enumerate(self._groups):
-            count = group.nbytes // _ROW_BYTES
+            count = len(group)
             inside: Sequence[int] = [place - first for place in places if first <= place < first + count]
             inside = inside if seed is None else Permutation(count, f"{seed} group {number}").take(inside)
-            rows.extend(int.from_bytes(group.read(each * _ROW_BYTES, _ROW_BYTES), "little") for each in inside)
+            rows.extend(group.take(inside))
             first += count
         return rows
 

@@ -34,6 +34,7 @@ class Request:
     cuts_texts: bool = False  # A run needs one row of outputs for each text, so a tagger cannot read it in windows.
     train_on: str | None = None
     keeps_order: bool = False  # Or else batches may be made of examples of like length.
+    keeps_captions: bool = False  # Examples will be shown, so those that are kept as tokens need some of their text.
     chat_version: int = CHAT_VERSION
     encoding: str | None = None
     header: bool = True

@@ -16,6 +16,7 @@ from holdall.data.batches import Batches
 from holdall.data.examples import DEFAULT_BATCH_SIZE
 from holdall.data.request import CHAT_VERSION
 from holdall.description.decoder import without_cache
+from holdall.description.signature import LABELS
 from holdall.formats.locations import at_revision
 from holdall.jobs.data import Data, Dataset, batches_of, open_model, paths_among, scratch_folder
 from holdall.jobs.interrupts import Interrupts, Stopped, unwinding_on_signals
@@ -70,6 +71,7 @@ def finetune(
     keep_best: str | None = None,
     patience: int | None = None,
     loss: str | None = None,
+    class_weights: str | None = None,
     train_on: str | None = None,
     dpo_beta: float | None = None,
     optimizer: str | Optimizer | None = None,
@@ -178,6 +180,11 @@ def _share_or_data(given: Data | float | None) -> Data | float | None:
     return share
 
 
+def _has_one_label(batches: Batches) -> bool:
+    labels = batches.examples.types(batches.size)[0].get(LABELS)
+    return labels is not None and set(labels.shape) == {1}
+
+
 def _revisions(model: ModelName, names: FileNames) -> list[str | None]:
     """The revisions of a hub model to try: first those of checkpoints, since the hub may have moved on."""
     if not isinstance(model, str) or not names.keeps_checkpoint:
@@ -222,7 +229,8 @@ class _Run:
         profile = Profile(self.trace, name, outputs.inputs)
         notes = {} if self.names.folder is None else notes_in(self.names.folder)
         chat_version = notes.get("chat_version", 1) if notes else CHAT_VERSION
-        batches, held_out = self._batches(without_cache(model), chat_version)
+        is_stratified = bool(notes.get("stratified")) or not notes  # A job keeps the split that it began with.
+        batches, held_out = self._batches(without_cache(model), chat_version, is_stratified)
         report.mark()
         steps = recipe.steps or (recipe.epochs or DEFAULT_EPOCHS) * batches.per_epoch
         rewriter = RewriterConfig(auto_parallel={"enable": ranks.size > 1})
@@ -238,7 +246,7 @@ class _Run:
             loop = TrainingLoop(
                 training, batches, held_out, steps, recipe, self.names, source, self.interrupts, scratch_dir
             )
-            loop.notes["chat_version"] = chat_version
+            loop.notes |= {"chat_version": chat_version, "stratified": is_stratified}
             self._resume(loop, stack)
             if revision and self.names.folder is None and not loop.done:
                 return None
@@ -279,7 +287,7 @@ class _Run:
             raise InputError("--merge is for adapters; add --lora with their rank, or leave it out")
         return to_be_merged(tuned, True) if self.names.merge else tuned
 
-    def _batches(self, model: Model, chat_version: int) -> tuple[Batches, Batches | None]:
+    def _batches(self, model: Model, chat_version: int, is_stratified: bool) -> tuple[Batches, Batches | None]:
         """This rank's share of the batches to train on, and of those to evaluate on."""
         recipe, size, share = self.recipe, self.reading.batch_size, self.held_out
         if not self._datasets:
@@ -288,12 +296,17 @@ class _Run:
         first, *others = self._datasets
         most = recipe.steps and recipe.steps * (size or DEFAULT_BATCH_SIZE)
         is_mixed, in_order = any(not each.is_arrays for each in others), not recipe.shuffle
-        read = partial(Dataset.labelled, model=model, chat_version=chat_version)
+        shows_text = self.names.report_path is not None
+        read = partial(Dataset.labelled, model=model, chat_version=chat_version, keeps_captions=shows_text)
         examples = read(first, loss=recipe.loss, shares_settings=is_mixed, most_examples=most, keeps_order=in_order)
         held_out = read(others[0], loss=examples.loss, shares_settings=True, like=examples) if others else None
         if isinstance(share, float):
-            examples, held_out = examples.split(share)
+            examples, held_out = examples.split(share, by_class=is_stratified)
+            for note in held_out.notes:
+                say(note)
         batches = batches_of(examples, model, size, recipe.seed if recipe.shuffle else None, self.ranks.size)
+        if recipe.class_weights and examples.loss == "cross_entropy" and _has_one_label(batches):
+            raise InputError("--class-weights changes nothing in a batch of one label; raise --batch-size")
         batches = batches.share(self.ranks.rank, self.ranks.size)
         return batches, replace(batches, examples=held_out, seed=None) if held_out else None
 

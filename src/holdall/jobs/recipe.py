@@ -13,10 +13,12 @@ from holdall.description import Kind, describe
 from holdall.description.family import family_model
 from holdall.description.padding import with_pad_token
 from holdall.description.signature import LABELS
+from holdall.ir.types import Array
 from holdall.jobs.data import masked_for
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.optim.base import checked_setting
+from holdall.train.class_weights import CLASS_WEIGHTS, balanced_weights
 from holdall.train.head import NO_POOL
 from holdall.train.losses import DPO_BETA, ELEMENTWISE, JOB_LOSSES, Loss
 from holdall.train.names import Patterns
@@ -37,6 +39,7 @@ class Recipe(Settings):
     """The settings that decide what a fine-tuning computes. Most mean what they do for `Trainer`."""
 
     loss: str | None = None
+    class_weights: str | None = None
     dpo_beta: float | None = None
     optimizer: str | Optimizer | None = None
     lr: float | None = None
@@ -65,6 +68,7 @@ class Recipe(Settings):
             self.keep_best = "loss"
         self.seed = checked_seed(self.seed)
         require_choice("dtype", self.dtype, DTYPES)
+        require_choice("class_weights", self.class_weights, CLASS_WEIGHTS)
         require_choice("loss", self.loss, JOB_LOSSES)
         if self.dpo_beta is not None and not checked_setting("dpo_beta", self.dpo_beta):
             raise InputError(f"a dpo_beta of 0 would stop all learning; leave it out for {DPO_BETA}")
@@ -78,14 +82,21 @@ class Recipe(Settings):
             require_choice("optimizer", self.optimizer, OPTIMIZERS)
 
     def training(
-        self, model: Model, loss: str, resources: Resources, is_weighted: bool = False, **changed: Any
+        self,
+        model: Model,
+        loss: str,
+        resources: Resources,
+        is_weighted: bool = False,
+        class_weights: Array | None = None,
+        **changed: Any,
     ) -> Training:
         """Opens it through `Trainer`, so that a setting means what the argument of its name does there."""
         if self.dpo_beta is not None and loss != "dpo":
             raise InputError(f"--dpo-beta is for dpo, but the loss is {loss}; leave it out")
         if self.lora_dropout and loss == "dpo":
             raise InputError("dpo compares two models without dropout; leave --lora-dropout out")
-        optimizer, named = self.optimizer, cast(str, Loss(loss, is_weighted, float(self.dpo_beta or DPO_BETA)))
+        named = cast(str, Loss(loss, is_weighted, float(self.dpo_beta or DPO_BETA), class_weights))
+        optimizer = self.optimizer
         if not isinstance(optimizer, Optimizer):
             optimizer = OPTIMIZERS[optimizer or DEFAULT_OPTIMIZER](lr=FINE_TUNING_RATE if self.lr is None else self.lr)
         own = {name: getattr(self, name) for name in _AS_FOR_TRAINER}
@@ -110,6 +121,7 @@ class Recipe(Settings):
         model = examples.recorded_in(model)
         model = with_pad_token(model, examples.pad_token) if classes else model
         model = masked_for(model, examples)  # Only now, since Transformers needs the padding token even with a mask.
+        weights = balanced_weights(examples) if self.class_weights else None
         return self.training(
-            model, str(examples.loss), resources, examples.is_grouped, classes=classes, pool=pool, **changed
+            model, str(examples.loss), resources, examples.is_grouped, weights, classes=classes, pool=pool, **changed
         )

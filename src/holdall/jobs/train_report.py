@@ -28,6 +28,7 @@ from holdall.train.evaluation import SCORED
 
 REPORT_BYTES = 4 * MIB  # For the page as values and as text, and the modules that write it.
 SCRIPTS = ("basics.js", "charts.js", "training.js")
+_NO_HEADLINE = ("step", "epoch", "loss")
 _MOST_CLASSES, _MOST_CONFUSIONS, _THUMBNAIL_PIXELS = 500, 20, 64
 
 
@@ -53,7 +54,7 @@ class TrainingReport:
     def save(
         self, model: ModelName, data_paths: Sequence[str], lines: Sequence[str], loop: TrainingLoop, fit: Fit
     ) -> None:
-        """Writes the page. `lines` are those that introduced the training."""
+        """Writes the page. `lines` are those that introduced the training: its weights first, its settings last."""
         if self._path is None:
             return
         from holdall.report.page import save_html
@@ -64,7 +65,7 @@ class TrainingReport:
             "title": printable(title),
             "headline": _headline(loop),
             "choice": choice(loop.figures),
-            "settings": list(map(printable, lines)),
+            "settings": [printable(lines[0]), printable(lines[-1])],
             "steps": loop.done,
             "losses": loop.curve.points,
             "evaluations": loop.evaluations,
@@ -72,7 +73,9 @@ class TrainingReport:
         }
         if loop.held_out and (findings := loop.findings):
             measures = findings["measures"]
-            data["kept"] = {name: each for name, each in single_figures(measures).items() if name != SCORED}
+            data["kept"] = {
+                name: each for name, each in single_figures(measures).items() if name not in (SCORED, "epoch")
+            }
             data |= _classes(measures) | {"mistakes": _mistakes(loop.held_out.examples, **findings["mistakes"])}
         save_html(self._path, data | {"memory": self._memory_part(fit)}, "training.html", SCRIPTS)
 
@@ -91,7 +94,7 @@ class TrainingReport:
 def _headline(loop: TrainingLoop) -> str:
     if loop.findings:
         first, kept = loop.evaluations[0], loop.findings["measures"]
-        names = [loop.best.metric] if loop.best else ["macro_f1", *(x for x in kept if x not in ("step", "loss"))]
+        names = [loop.best.metric] if loop.best else ["f1", "macro_f1", *(x for x in kept if x not in _NO_HEADLINE)]
         name = next((x for x in names if None not in (first.get(x), kept.get(x))), "loss")
         return f"The held-out {name} went from {first[name]:.4g} to {kept[name]:.4g}"
     if not (points := loop.curve.points):

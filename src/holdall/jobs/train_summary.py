@@ -58,6 +58,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     yield f"loss {batches.examples.loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (
         batches.examples.loss == "dpo"
     )
+    if recipe.class_weights:
+        yield f"{recipe.class_weights} class weights"
     yield f"optimizer {type(optimizer).__name__.lower()}"
     yield f"{recipe.schedule} lr {optimizer.lr:g}" + f" after {counted(warmup, 'step')} of warm-up" * bool(warmup)
     if recipe.dtype is not None:

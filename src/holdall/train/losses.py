@@ -28,6 +28,7 @@ class Loss(NamedTuple):
     name: str
     is_weighted: bool = False  # A batch may have a weight, which scales its gradients but not the loss that is shown.
     beta: float = DPO_BETA
+    class_weights: Array | None = None  # As `balanced_weights` gives them.
     threshold: float = THRESHOLD  # For the measures of bce.
 
 
@@ -52,19 +53,20 @@ def _squared_error(prediction: Tensor, labels: Tensor) -> Tensor:
     return ops.mse_loss(prediction, labels)
 
 
-def _binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def binary_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     """The mean cross-entropy of each logit's sigmoid and a label from 0 to 1. No exponential can overflow."""
     _require_alike("bce", logits, labels)
     is_positive = logits > 0  # One choice for both terms, so that the gradient is right at 0 too.
     linear = logits * ops.where(is_positive, 1 - labels, -labels)
-    return ops.mean(linear + ops.log(1 + ops.exp(ops.where(is_positive, -logits, logits))))
+    losses = linear + ops.log(1 + ops.exp(ops.where(is_positive, -logits, logits)))
+    return ops.mean(losses if weights is None else losses * weights)
 
 
 NAMED_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": ops.cross_entropy,
     "causal_lm": next_token_loss,
     "mse": _squared_error,
-    "bce": _binary_cross_entropy,
+    "bce": binary_cross_entropy,
 }
 ELEMENTWISE = ("mse", "bce")  # The losses whose labels are floats, one for each number of the prediction.
 JOB_LOSSES = (*NAMED_LOSSES, "dpo")

@@ -19,6 +19,7 @@ from holdall.models.names import MASK
 from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor, checked_dtype
 from holdall.runtime.feeds import Shapes
+from holdall.train.class_weights import WEIGHTED_LOSSES, total_weight
 from holdall.train.judges import ClassJudge, Judge, NumberJudge, TextJudge
 from holdall.train.losses import (
     ELEMENTWISE,
@@ -44,6 +45,7 @@ class NamedObjective:
             known = ", ".join(map(repr, NAMED_LOSSES))
             raise InputError(f"loss is {known} or a function of (outputs, batch), but got {name!r}")
         self._model, self.name = model, name
+        self.class_weights = loss.class_weights if isinstance(loss, Loss) else None
         described = describe(model)
         self._class_axis = described.class_axis if name == "cross_entropy" else -1
         self._has_probabilities = name != "mse" and described.activation == ("sigmoid" if name == "bce" else "softmax")
@@ -68,6 +70,8 @@ class NamedObjective:
         return shown + (loss - shown) * ops.reshape(batch[LOSS_WEIGHT], ()).astype(loss.dtype)
 
     def mean_loss(self, outputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        if self.class_weights is not None:
+            return WEIGHTED_LOSSES[self.name](self.judged(outputs), labels, self.class_weights)
         return NAMED_LOSSES[self.name](self.judged(outputs), labels)
 
     def judge(self) -> Judge:
@@ -113,8 +117,10 @@ class NamedObjective:
     def stand_ins(self, shapes: Shapes) -> dict[str, Array]:
         return {}
 
-    def terms(self, feed: Mapping[str, Array]) -> int:
-        """How many numbers the loss of a completed batch is the mean of."""
+    def terms(self, feed: Mapping[str, Array]) -> float:
+        """How many numbers the loss of a completed batch is the mean of, or their weight if the mean is over that."""
+        if self.class_weights is not None and self.name == "cross_entropy":
+            return total_weight(feed[LABELS], self.class_weights)
         labels = feed[LABELS][..., 1:] if self._tokens else feed[LABELS]
         return labels.size if self.name in ELEMENTWISE else int(np.count_nonzero(labels != IGNORED_LABEL))
 

@@ -61,6 +61,9 @@ class Training:
         self.model = model = task.working
         self._replicas = options.rewriter._replicas() if options.rewriter else 1
         self.objective = objective_for(model, loss)
+        self._weighs_classes = isinstance(loss, Loss) and loss.class_weights is not None
+        # An evaluation weighs no class, so that its loss is the one that `holdall eval` gives.
+        self._judged_by = objective_for(model, loss._replace(class_weights=None) if isinstance(loss, Loss) else loss)
         task.require_loss(self.objective.name, options)
         self.model = self._for_loss(model)
         self.build_step: StepBuilder = partial(
@@ -123,7 +126,7 @@ class Training:
             session, settings = self._session_for(feed), {RATE: np.array(self.rate)}
             if self._replicas > 1:
                 terms = self.ranks.gathered(self.objective.terms(feed) * counts)[:, 0]
-                settings[SHARE] = np.array(terms[self.ranks.rank] * len(terms) / max(terms.sum(), 1))
+                settings[SHARE] = np.array(terms[self.ranks.rank] * len(terms) / (terms.sum() or 1))
             self._end_evaluation()
             had_stepped, self._has_stepped = self._has_stepped, True
             try:
@@ -153,7 +156,7 @@ class Training:
             if self._opened:
                 budget = self._opened.release_budget()
                 options = replace(options, budget=self.evaluation_bytes or budget)
-            self._evaluator = Evaluator(self._for_loss(self.task.judged), self.objective, self.weights, options)
+            self._evaluator = Evaluator(self._for_loss(self.task.judged), self._judged_by, self.weights, options)
         return self._evaluator.figures(map(_as_arrays, batches), self.ranks, watcher)
 
     def evaluation_budget(self, batches: Sequence[Shapes], wanted_bytes: int) -> int:
@@ -161,7 +164,7 @@ class Training:
         from holdall.train.evaluation import evaluation_budget
 
         model, state = self._for_loss(self.task.judged), self.session.weights
-        return evaluation_budget(model, self.objective, state, self._options, batches, wanted_bytes)
+        return evaluation_budget(model, self._judged_by, state, self._options, batches, wanted_bytes)
 
     def close(self) -> None:
         self._end_evaluation()
@@ -199,7 +202,8 @@ class Training:
         return checkpoints.model_fingerprint(unmerged(self.task.original))
 
     def _identity(self, data: str) -> dict[str, object]:
-        recipe = {"loss": self.objective.name, "optimizer": type(self.optimizer).__name__, "dtype": self.dtype}
+        loss = {"loss": self.objective.name, "class_weights": "balanced" if self._weighs_classes else None}
+        recipe = {**loss, "optimizer": type(self.optimizer).__name__, "dtype": self.dtype}
         beta = {"dpo_beta": self.objective.beta} if isinstance(self.objective, PreferenceObjective) else {}
         return {"model": self._fingerprint, **recipe, **beta, **self.task.identity, "data": str(data)}
 

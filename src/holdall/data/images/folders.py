@@ -159,8 +159,14 @@ class ImageExamples(Examples):
             if pixels.shape[1::-1] != self._size:
                 raise BadPicture(path, "its size has changed since it was checked")
             target[:] = pixels if self._is_channels_last else pixels.transpose(2, 0, 1)
-        labels = {LABELS: self._labels.encode([name.split(os.sep)[0] for name in names])} if self._labels else {}
-        return {self._name: batch, **labels}
+        return {self._name: batch} | ({LABELS: self._encoded(rows)} if self._labels else {})
+
+    def _encoded(self, rows: Sequence[int]) -> Array:
+        assert self._labels
+        return self._labels.encode([self._records[row][0].split(os.sep)[0] for row in rows])
+
+    def labels(self, rows: Sequence[int]) -> Array:
+        return self._encoded(rows).reshape(-1)
 
     def origin(self, row: int) -> Origin:
         path = os.path.join(self._root, self._records[row][0])

@@ -30,7 +30,7 @@ from holdall.system.limits import count_children
 
 # Longer chats come in smaller batches, so that a step's time and spill file stay as for any other text.
 _USUAL_BATCH_TOKENS = DEFAULT_BATCH_SIZE * DEFAULT_LENGTH
-_SHOWN_LINES, _SHOWN_CHARACTERS = 6, 100
+_SHOWN_LINES, _SHOWN_CHARACTERS, _CAPTION_CHARACTERS = 6, 100, 500
 
 
 class ChatExamples(Examples):
@@ -41,7 +41,10 @@ class ChatExamples(Examples):
         self.loss, self._rows = ("dpo", 2) if spelling.is_pair else ("causal_lm", 1)
         self._finds_answers = request.train_on != "all"
         self._tokens = TokenRecords(repr(request.path), request.scratch_dir)  # The type of a scored token is 1.
-        self._facts = Records(repr(request.path), request.scratch_dir)  # Each example's line, length and terms.
+        self._facts = Records(
+            repr(request.path), request.scratch_dir
+        )  # Each example's line, length, terms and caption.
+        self._caption_length = _CAPTION_CHARACTERS * request.keeps_captions
         self._counts, self._totals, self._shown = Counter[int](), Counter[str](), list[str]()
         self._checksum = 0  # Of the chats as they were given, since a template may write today's date.
         follows_data, tokenizer = inputs.follow_chats(), inputs.tokenizer
@@ -97,7 +100,10 @@ class ChatExamples(Examples):
             self._tokens.append(each)
             self._totals["tokens"] += len(each.tokens)
         length, ends = max(len(each.tokens) for each in encoded), [end for _, _, end in found]
-        self._facts.append(map(str, (line, length, terms[0] if self._rows == 1 else 1)))
+        caption = " | ".join(text[start:stop] for text, scored, _ in texts for start, stop in scored)
+        self._facts.append(
+            map(str, (line, length, terms[0] if self._rows == 1 else 1, caption[: self._caption_length]))
+        )
         self._counts[length] += 1
         is_cut = any(text.text[end : text.scored[-1][1]].strip() for text, end in zip(texts, ends, strict=True))
         self._totals.update(scored=sum(terms), cut=is_cut)
@@ -128,7 +134,7 @@ class ChatExamples(Examples):
         return next(each for each in self._lengths if length <= each)
 
     def sizes(self, rows: Sequence[int]) -> list[tuple[int, int]]:
-        return [(self._padded(int(length)), int(terms)) for _, length, terms in map(self._facts.__getitem__, rows)]
+        return [(self._padded(int(length)), int(terms)) for _, length, terms, _ in map(self._facts.__getitem__, rows)]
 
     def types(self, size: int) -> list[BatchType]:
         return [self.inputs.type(size * self._rows, each, continued=True) for each in self._lengths[::-1]]
@@ -142,7 +148,8 @@ class ChatExamples(Examples):
         return batch
 
     def origin(self, row: int) -> Origin:
-        return Origin(self._unit, int(self._facts[row][0]), "")
+        line, *_, caption = self._facts[row]
+        return Origin(self._unit, int(line), caption)
 
     def recorded_in(self, model: Model) -> Model:
         return self.inputs.recorded_in(model, (), continued=True)

@@ -10,9 +10,9 @@ from itertools import chain, islice
 
 from holdall.api.model import Model
 from holdall.base.errors import InputError
-from holdall.data.examples import BatchType, Examples, digest
+from holdall.data.examples import BatchType, Examples, Origin, digest
 from holdall.data.request import Request
-from holdall.data.text.records import NOT_UTF8
+from holdall.data.text.records import NOT_UTF8, Records
 from holdall.data.text.token_stream import TokenStream
 from holdall.data.text.tokenizer import Encoded
 from holdall.data.text.tokens import TokenInputs
@@ -24,6 +24,7 @@ TOKENIZED_BYTES = 64 << 20  # A longer text keeps step 1 waiting for minutes, so
 SAMPLED_SHARE = 0.1
 _PIECE_BYTES = 4096
 _SAMPLED_PIECES = 64
+_CAPTION_TOKENS, _CAPTION_BYTES = 100, 400
 _TOKEN_BYTES = array("I").itemsize
 
 # Tokens begin at a space or a line break that stands between two other characters. Failing that, a character does.
@@ -65,6 +66,10 @@ class Corpus(Examples):
         self.row_bytes = inputs.row_bytes(self._length)
         blocks = f"in blocks of {self._length} (--max-length)"
         self.notes = [f"{total:,} tokens, {blocks}" if self._tokens else f"about {total:,} tokens, sampled {blocks}"]
+        self._captions = Records(repr(request.path), request.scratch_dir) if request.keeps_captions else None
+        if self._tokens and self._captions:
+            for row in range(self.count):
+                self._captions.append([inputs.tokenizer.decode(self._block(row)[:_CAPTION_TOKENS])])
 
     def _estimated_tokens(self) -> int:
         tokenizer, nbytes = self.inputs.tokenizer, self._text.nbytes
@@ -115,6 +120,12 @@ class Corpus(Examples):
 
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
         return self.inputs.batch([Encoded(self._block(row)) for row in rows], self._length, continued=True)
+
+    def origin(self, row: int) -> Origin:
+        if self._tokens:
+            return Origin("block", row + 1, self._captions[row][0] if self._captions else "")
+        start = self._text.read(self._word_after(row * self._text.nbytes // self.count), _CAPTION_BYTES)
+        return Origin("block", row + 1, start.decode(errors="ignore"))
 
     def recorded_in(self, model: Model) -> Model:
         return self.inputs.recorded_in(model, (), continued=True)

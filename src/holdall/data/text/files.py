@@ -182,7 +182,7 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
         + f", labels from {listed(labelled)}" * bool(labelled)
         + f"; not used: {listed(unused)}" * bool(unused)
     )
-    examples.text_columns = tuple(texts)
+    examples.text_columns, examples.label_columns = tuple(texts), tuple(labelled)
     return examples
 
 
@@ -193,7 +193,7 @@ def _with_labels(
         inputs.add_mask(request)
     if len(labelled) > 1 or holds_sets(request, table, labelled[0]):
         sets = LabelSets(request, table, labelled, texts)
-        return TextExamples(request, inputs, (cells for _, cells in sets.rows()), sets)
+        return TextExamples(request, inputs, ([str(line), *cells] for line, cells in sets.rows()), sets)
     labels = Labels(request, label := labelled[0], table.file.error, are_cells=True)
     if request.skip_bad_rows and not request.loss:  # Only all the labels together show which are stray.
         deque(_labelled(table, texts, label, labels), maxlen=0)
@@ -214,4 +214,4 @@ def _labelled(table: Table, texts: Sequence[str], label: str, labels: Labels) ->
     for line, cells in table.rows([label, *texts]):
         with table.bad_rows:
             labels.add(cells[0], line)
-            yield cells
+            yield [str(line), *cells]

@@ -9,6 +9,7 @@ from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, Origin, digest
 from holdall.data.label_sets import LabelSets
 from holdall.data.labels import Labels
+from holdall.data.order import RowList
 from holdall.data.request import Request
 from holdall.data.text.corpus import SAMPLED_SHARE
 from holdall.data.text.lengths import LENGTH_STEP, halved_lengths
@@ -32,7 +33,7 @@ class TextExamples(Examples):
     that reads few of them. Then each is tokenized when its batch is read.
 
     Args:
-        rows: Each example's label, or its line if it has none, and then its texts.
+        rows: Each example's line, its label if there are labels, and then its texts.
         labels: Has seen every label once `rows` is used up. Chats, which are continued, have none.
     """
 
@@ -48,8 +49,11 @@ class TextExamples(Examples):
         self.pad_token = None if self._is_continued else inputs.tokenizer.pad_id
         self.is_unpadded = inputs.is_unpadded and not self._is_continued
         self._is_tagged, self.unit = describe(request.model).kind == Kind.TAGS, "line"
-        empty = 0
+        self.scratch_dir, self._lines, empty = request.scratch_dir, RowList(repr(request.path), request.scratch_dir), 0
         for tag, *texts in rows:
+            if labels:  # A checkpoint's fingerprint has the records, and blank lines must not change that.
+                self._lines.append(int(tag))
+                tag, *texts = texts
             empty += not any(texts)
             self._records.append(
                 [tag, *(inputs.shortened(x, inputs.tokenizer.cuts_left) for x in inputs.prepared(texts))]
@@ -134,11 +138,20 @@ class TextExamples(Examples):
         longest = max(1, *(len(each.tokens) for each in encoded))
         length = longest if self.is_unpadded else next(each for each in self._lengths if longest <= each)
         batch = self.inputs.batch(encoded, length, continued=self._is_continued)
-        return batch | ({LABELS: self._labels.encode([self._records[row][0] for row in rows])} if self._labels else {})
+        return batch | ({LABELS: self._encoded(rows)} if self._labels else {})
+
+    def _encoded(self, rows: Sequence[int]) -> Array:
+        assert self._labels
+        return self._labels.encode([self._records[row][0] for row in rows])
+
+    def labels(self, rows: Sequence[int]) -> Array:
+        return self._encoded(rows).reshape(-1)
 
     def origin(self, row: int) -> Origin:
         line, *texts = self._records[row]
-        if self.loss:  # Its first field is a label.
+        if self._labels:
+            return Origin(self.unit, self._lines.take([row])[0], " | ".join(texts))
+        if self.loss:
             return Origin("example", row + 1, " | ".join(texts))
         tokens = self.inputs.tokenizer.spell_example(texts, self._lengths[-1]) if self._is_tagged else ()
         return Origin(self.unit, int(line), " | ".join(texts), tokens)

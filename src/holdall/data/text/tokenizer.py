@@ -268,7 +268,7 @@ class Tokenizer:
         """The tokens that it puts before every text, such as BOS."""
         return self.frame.before
 
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=not special))
 
     def may_join_bytes(self, token: int) -> bool:

@@ -39,7 +39,7 @@ def for_reading(model: HasFiles) -> Tokenizer:
 
 
 class TokenizerProcess(Tokenizer):
-    """Encodes texts in a child, which starts when it is needed and lasts until `close`. It decodes nothing."""
+    """Encodes texts in a child, which starts when it is needed and lasts until `close`."""
 
     def _build(self, key: str) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -114,6 +114,9 @@ class TokenizerProcess(Tokenizer):
     def control_spellings(self) -> tuple[list[str], list[str]]:
         controls, ends = self._ask("control_spellings")
         return controls, ends
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        return str(self._ask("decode", tokens, special))
 
     def locate(self, text: str, from_end: int) -> tuple[list[int], int]:
         tokens, start = self._ask("locate", text, from_end)

@@ -56,7 +56,7 @@ function showConfusion({ names, counts }) {
     }),
   ]);
   const above = ["", ...names].map((name) => cell("th", "", element("span", { title: name }, name)));
-  showTable("confusion", "A row for each true class, and a column for each predicted one.", [above, ...rows]);
+  showTable("confusion", "Rows are true, and columns predicted.", [above, ...rows]);
   byId("confusion").querySelector("table").className = `matrix${names.join("").length > 48 ? " upright" : ""}`;
   if (names.length > 12) for (const id of ["classes", "confusion"]) byId(id).classList.add("wide");
 }
@@ -116,7 +116,7 @@ function drawCharts() {
     { name: "budget", colour: "alert", points: isNear ? points.map(([at]) => [at, budget / MIB]) : [], isDashed: true },
   ];
   const units = { xText: (seconds) => `${rounded(seconds)} s`, yText: (size) => `${rounded(size)} MiB` };
-  drawChart(byId("memory"), memory, { ...units, mark: { x: firstStep, label: "planned" } });
+  drawChart(byId("memory"), memory, { ...units, mark: { x: firstStep, label: "training begins" } });
 }
 
 byId("headline").textContent = report.headline;

@@ -1,0 +1,100 @@
+"""Counting the classes of some examples, and holding out the same share of each. Neither keeps a number a row."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from holdall.base.errors import abridged
+from holdall.data.order import RowList
+from holdall.description.signature import LABELS
+from holdall.ir.types import INT64, Array
+from holdall.ops.functional import IGNORED_LABEL
+
+if TYPE_CHECKING:
+    from holdall.data.examples import Examples
+
+_BLOCK = 4096  # So many labels are read at a time.
+_MOST_STRATA = 50_000
+
+
+def label_blocks(examples: Examples) -> Iterator[Array]:
+    """All the labels in their order, flat, and a few examples' at a time."""
+    rows, size = range(examples.count), max(_BLOCK // math.prod(map(int, examples.types(1)[0][LABELS].shape)), 1)
+    return (examples.labels(rows[start : start + size]) for start in rows[::size])
+
+
+class Strata:
+    """The class of each example. One with several labels goes by its rarest, and one with none by that."""
+
+    def __init__(self, examples: Examples, width: int | None) -> None:
+        self._examples, self._width, self.sizes = examples, width, Counter[int]()
+        if width:
+            self._positives = sum((each.reshape(-1, width) >= 0.5).sum(0) for each in label_blocks(examples))
+
+    @classmethod
+    def of(cls, examples: Examples) -> Strata | None:
+        """None unless whole examples have classes, of which one at least has an example to spare."""
+        labels = examples.types(1)[0].get(LABELS)
+        if labels is None or labels.shape[0] != 1 or len(labels.shape) > 2:
+            return None
+        if examples.loss == "bce":
+            strata = cls(examples, int(labels.shape[-1]))
+        elif examples.loss == "cross_entropy" and labels.shape[-1] == 1 and labels.dtype.kind in "iub":
+            strata = cls(examples, None)
+        else:
+            return None
+        for stratum in strata:
+            strata.sizes[stratum] += 1
+            if len(strata.sizes) > _MOST_STRATA:
+                return None
+        return strata if len(strata.sizes) < examples.count else None
+
+    def __iter__(self) -> Iterator[int]:
+        for labels in label_blocks(self._examples):
+            if self._width:
+                has = labels.reshape(-1, self._width) >= 0.5
+                labels = np.where(has.any(1), np.where(has, self._positives, np.inf).argmin(1), IGNORED_LABEL)
+            yield from labels.astype(INT64).tolist()
+
+    def parted(self, held: int) -> tuple[RowList, RowList, list[str]]:
+        """The rows to train on, and `held` to hold out, at random but always alike. Then notes for the user."""
+        quotas, unseen, generator = _quotas(self.sizes, held), self.sizes.copy(), random.Random("held out")
+        notes = [*self._notes(quotas)]
+        kept, held_out = (RowList("the held-out share", self._examples.scratch_dir) for _ in range(2))
+        for row, stratum in enumerate(self):
+            is_held = generator.random() * unseen[stratum] < quotas[stratum]
+            (held_out if is_held else kept).append(row)
+            quotas[stratum] -= is_held
+            unseen[stratum] -= 1
+        return kept, held_out, notes
+
+    def _notes(self, quotas: Mapping[int, int]) -> Iterator[str]:
+        names = dict(enumerate(self._examples.class_names or ()))
+        absent = [repr(names.get(x, x)) for x in sorted(quotas) if not quotas[x] and x != IGNORED_LABEL]
+        if absent and not self._width:
+            way_out = "a class needs two examples, and the share a place for each class"
+            yield f"the held-out share has no example of {abridged(absent, 10)}; {way_out}"
+
+
+def _quotas(sizes: Mapping[int, int], held: int) -> dict[int, int]:
+    """How many of each class to hold out: never all, one at least if there are places enough, and then in proportion.
+
+    The places go as seats do by Sainte-Laguë's method, which favours neither large classes nor small ones.
+    """
+    least = sum(size > 1 for size in sizes.values()) <= held
+    quotas = {stratum: int(least and size > 1) for stratum, size in sizes.items()}
+    claims = sorted((-size / (quotas[stratum] + 0.5), stratum) for stratum, size in sizes.items())
+    left = held - sum(quotas.values())
+    while left and claims:
+        _, stratum = heapq.heappop(claims)
+        if quotas[stratum] < sizes[stratum] - 1:
+            quotas[stratum], left = quotas[stratum] + 1, left - 1
+            heapq.heappush(claims, (-sizes[stratum] / (quotas[stratum] + 0.5), stratum))
+    return quotas
