@@ -130,6 +130,7 @@ def test_we_give_the_logits_of_peft_from_what_it_wrote(tmp_path, family, head, s
     assert_close(prediction(model), expected)
     assert_close(prediction(model, budget="min"), expected)
     model.save(tmp_path / "again", merge=False)
+    head = "ForImageTextToText" if family == "qwen3_vl" else head
     auto = getattr(transformers, f"AutoModel{'ForCausalLM' if head is None else head}")
     base = auto.from_pretrained(tmp_path / "base", dtype=torch.float32, num_labels=base.config.num_labels)
     assert_close(prediction(model), their_prediction(peft.PeftModel.from_pretrained(base, tmp_path / "again")))
