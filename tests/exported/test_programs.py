@@ -19,18 +19,22 @@ def output_of(*command, **settings):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, **settings).stdout
 
 
-def test_the_examples_build_with_cmake_against_a_moved_folder_and_give_the_bits_of_python(tmp_path):
+def test_the_examples_build_against_a_moved_folder_and_give_the_bits_of_python(tmp_path, monkeypatch):
     model, ids = small.language_model(vocabulary=8192, width=512), small.tokens(1, 8)
     figures = ha.export(model, tmp_path / "made", shape={"input_ids": ids.shape}, threads=2)
     folder, build = (tmp_path / "made").rename(tmp_path / "moved"), tmp_path / "build"
-    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # Where scripts/setup puts the tools.
+    monkeypatch.setenv("CMAKE_GENERATOR", "Ninja" if shutil.which("ninja") else "Unix Makefiles")
     strict = "-Wall -Wextra -Wpedantic -Wshadow -Werror"
     flags = [f"-DCMAKE_C_FLAGS=-std=c99 {strict}", f"-DCMAKE_CXX_FLAGS={strict} -DDEBUG"]
-    output_of(cmake, "-S", EXAMPLES, "-B", build, f"-DHOLDALL={folder}", "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", *flags)
-    output_of(cmake, "--build", build)
+    output_of("cmake", "-S", EXAMPLES, "-B", build, f"-DHOLDALL={folder}", "-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", *flags)
+    output_of("cmake", "--build", build)
 
     expected = ha.compile(model)({"input_ids": ids})["logits"].tobytes()
     assert output_of(build / "run_once", folder / "model", input=ids.tobytes(), env={}) == expected
+    starved = ["sh", "-c", 'ulimit -v 16000; exec "$@"', "sh", build / "run_once", folder / "model"]
+    done = subprocess.run(starved, input=ids.tobytes(), capture_output=True)
+    assert done.returncode == 1 and b"memory" in done.stderr
     ids.tofile(tmp_path / "ids.bin")
     printed = output_of(build / "shared_weights", folder / "model", "ids.bin", cwd=tmp_path, env={}, text=True)
     assert (tmp_path / "first.bin").read_bytes() == (tmp_path / "second.bin").read_bytes() == expected
