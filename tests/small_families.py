@@ -22,6 +22,8 @@ _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 _QWEN35 = {**_DECODER, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 _QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
 _QWEN35["linear_value_head_dim"] = 16
+_EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_QWEN35_MOE = {**_QWEN35, **_EXPERTS, "shared_expert_intermediate_size": 24}
 _QWEN_VL = {**_DECODER, "head_dim": 16, "rope_parameters": {"mrope_section": [4, 2, 2], "rope_theta": 50}}
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
 
@@ -31,12 +33,14 @@ DECODERS = {
     "qwen2": {**_DECODER, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {**_DECODER, "head_dim": 16},
     "qwen3_vl": {"text_config": _QWEN_VL, "vision_config": {**_QWEN_VISION, "deepstack_visual_indexes": []}},
+    "qwen3_moe": {**_DECODER, **_EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
     "gemma3_text": _GEMMA,
     "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
     "gemma4_text": _GEMMA4 | _SHARING,
     "gemma4": {"text_config": _GEMMA4 | _KEYS_AS_VALUES},
     "qwen3_5_text": _QWEN35,
     "qwen3_5": {"text_config": _QWEN35, "vision_config": {**_QWEN_VISION, "patch_size": 2}},
+    "qwen3_5_moe": {"text_config": _QWEN35_MOE, "vision_config": {**_QWEN_VISION, "patch_size": 2}},
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "phi3": {**_DECODER, "original_max_position_embeddings": 64, "sliding_window": 6},
     "smollm3": {**_DECODER, "no_rope_layer_interval": 2},

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <cstring>
+#include <numeric>
 
 #include "library/error.h"
 #include "plan/verify.h"
@@ -120,6 +121,7 @@ void Model::read_plan(Reader& reader, const Isa& isa) {
   }
   verify(plan.program);
   const size_t arena_bytes = spaces[kArenaSpace].bytes, peak_bytes = reader.next(arena_bytes);
+  plan.on_demand_bytes = reader.next();
   plan.inputs = read_tensors(reader);
   plan.outputs = read_tensors(reader);
   plan.view = {plan.inputs.size(),  plan.inputs.data(), plan.outputs.size(),
@@ -157,7 +159,11 @@ Place Model::read_place(Reader& reader, const Plan& plan, const Space& space) co
   const size_t bytes = kind == Place::weight ? extents_[index].bytes : tensors[index].bytes;
   const bool fits = space.is_file ? kind == Place::weight && !space.writable : kind != Place::input || !space.writable;
   if (!fits || size_t(space.bytes) != bytes) throw PlanBug("a space does not match its place");
-  return {kind, index};
+  Place place{kind, index};
+  for (int64_t left = reader.next(0, 3); left > 0; --left) place.bands.push_back(reader.next(1));
+  const int64_t expert_bytes = std::reduce(place.bands.begin(), place.bands.end());
+  if (expert_bytes > 0 && bytes % expert_bytes != 0) throw PlanBug("a stack is not whole experts");
+  return place;
 }
 
 // It reads through small buffers, so that a budget holds and a table's unused rows do not become resident.

@@ -20,6 +20,7 @@ constexpr size_t kArenaSpace = 0, kSpillSpace = 1, kFirstPlacedSpace = 2;
 struct Place {
   enum Kind { input, output, weight } kind;
   size_t index;
+  std::vector<int64_t> bands{};  // Of a stack that is read on demand: the bytes of each band of an expert.
 };
 
 struct Plan {
@@ -28,6 +29,7 @@ struct Plan {
   std::vector<holdall_tensor> inputs, outputs;
   std::map<int64_t, std::string> checking_calls;  // The names of the calls that may refuse data.
   holdall_plan view;
+  int64_t on_demand_bytes = 0;  // The room for the experts that runs have lately chosen.
 };
 
 // A weight's bytes in the file.

@@ -68,7 +68,7 @@ void Network::run(size_t index, std::span<const holdall_input> inputs, std::span
     locations_[kSpillSpace].descriptor = spill_->descriptor();
   }
   for (size_t number = 0; number < plan.places.size(); ++number) {
-    const auto [kind, tensor] = plan.places[number];
+    const auto& [kind, tensor, bands] = plan.places[number];
     if (kind == Place::weight) continue;
     const void* data = kind == Place::input ? inputs[tensor].data : outputs[tensor].data;
     locations_[kFirstPlacedSpace + number].address = static_cast<std::byte*>(const_cast<void*>(data));
@@ -91,23 +91,37 @@ void Network::arrange(const Plan& plan) {
       resident.insert(plan.places[number].index);
   }
   std::erase_if(mapped_, [&](const auto& each) { return !resident.contains(each.first); });
+  windows_.set_limit(plan.on_demand_bytes);
   const size_t needed = plan.view.arena_bytes, beside = plan.view.peak_bytes - needed;
   if (!arena_ || arena_->size() < needed || beside + arena_->size() > model_->budget_bytes()) arena_.emplace(needed);
 
   locations_.assign(plan.program.spaces.size(), {});
   locations_[kArenaSpace].address = arena_->data();
   for (size_t number = 0; number < spaces.size(); ++number) {
-    const auto [kind, weight] = plan.places[number];
+    const auto& [kind, weight, bands] = plan.places[number];
     if (kind != Place::weight) continue;
     Location& location = locations_[kFirstPlacedSpace + number];
     if (spaces[number].is_file) {
       location = {nullptr, model_->weights().descriptor(), model_->extent(weight).offset};
+      if (!bands.empty()) location.stack = stack(plan.places[number]);
     } else {
       location.address =
           spaces[number].writable ? changing(weight) : (mapped_[weight] = model_->mapped(weight))->data();
     }
   }
   arranged_ = &plan;
+}
+
+WindowCache::Stack* Network::stack(const Place& place) {
+  if (!stacks_.contains(place.index)) {
+    const auto [offset, bytes] = model_->extent(place.index);
+    std::vector<FilePart> parts;
+    for (int64_t done = 0; done < bytes; done += parts.back().bytes) {
+      parts.push_back({model_->weights().descriptor(), offset + done, place.bands[parts.size() % place.bands.size()]});
+    }
+    stacks_[place.index] = &windows_.add(parts);
+  }
+  return stacks_[place.index];
 }
 
 std::byte* Network::changing(size_t weight) {

@@ -18,6 +18,7 @@ class Network {
  private:
   void arrange(const Plan& plan);
   std::byte* changing(size_t weight);
+  WindowCache::Stack* stack(const Place& place);
   [[noreturn]] void report(const Plan& plan, const Outcome& outcome) const;
 
   const std::shared_ptr<const Model> model_;
@@ -28,6 +29,8 @@ class Network {
   std::optional<Pages> arena_;
   std::optional<SpillFile> spill_;
   std::map<size_t, std::shared_ptr<const Pages>> mapped_;
+  WindowCache windows_;
+  std::map<size_t, WindowCache::Stack*> stacks_;
   std::map<size_t, Pages> changing_;  // Its own copies of the weights that runs update.
   bool is_torn_ = false;              // A run failed while it updated those.
   const Plan* arranged_ = nullptr;

@@ -253,7 +253,7 @@ class Verifier {
     const int64_t scratch_bytes =
         reference.kernel == kNone
             ? 0
-            : scratch_per_worker(kernel_at(reference.kernel, *program_.isa), reference.call()) * program_.workers;
+            : scratch_per_worker(kernel_at(reference.kernel), reference.call()) * program_.workers;
     require(!space_of(scratch).is_file && room_in(scratch) >= scratch_bytes, "the scratch is too small");
     require(program_.buffers[scratch].offset % kAlignment == 0, "the scratch is not aligned");
 
@@ -463,6 +463,9 @@ class Verifier {
 
 }  // namespace
 
-void verify(const Program& program) { Verifier(program).run(); }
+void verify(const Program& program) {
+  const IsaScope kernels(*program.isa);
+  Verifier(program).run();
+}
 
 }  // namespace holdall

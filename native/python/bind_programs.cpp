@@ -23,13 +23,13 @@ using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 Words words_of(const WordArray& array) { return {array.data(), array.size()}; }
 
 std::vector<size_t> scratch_sizes(const WordArray& words, const std::optional<std::string>& isa_name) {
-  const Isa& isa = isa_name ? isa_named(*isa_name) : selected_isa();
+  const IsaScope kernels(isa_name ? isa_named(*isa_name) : selected_isa());
   const CallTable calls(words_of(words));
   std::vector<size_t> sizes;
   Reference reference;
   for (int64_t index = 0; index < calls.size(); ++index) {
     calls.decode(index, reference);
-    sizes.push_back(scratch_per_worker(kernel_at(reference.kernel, isa), reference.call()));
+    sizes.push_back(scratch_per_worker(kernel_at(reference.kernel), reference.call()));
   }
   return sizes;
 }
@@ -75,7 +75,7 @@ class Views {
   std::vector<Py_buffer> views_;
 };
 
-// `places` has an array, or a descriptor and an offset, for each space. `outcome` is filled even if this raises.
+// `places` has an array, a descriptor and an offset, or a stack for each space. `outcome` is filled even if this raises.
 void run(const Program& program, const nb::list& places, Team& team, Disk& disk, bool watch_signals, Outcome& outcome) {
   if (places.size() != program.spaces.size() || team.workers() != program.workers) {
     throw std::invalid_argument("the places or the team are not those of this program");
@@ -83,7 +83,9 @@ void run(const Program& program, const nb::list& places, Team& team, Disk& disk,
   Views views(places.size());
   std::vector<Location> locations(places.size());
   for (size_t index = 0; index < locations.size(); ++index) {
-    if (program.spaces[index].is_file) {
+    if (program.spaces[index].is_file && nb::isinstance<WindowCache::Stack>(places[index])) {
+      locations[index].stack = nb::cast<WindowCache::Stack*>(places[index]);
+    } else if (program.spaces[index].is_file) {
       std::tie(locations[index].descriptor, locations[index].offset) =
           nb::cast<std::tuple<int, int64_t>>(places[index]);
     } else {
@@ -104,6 +106,10 @@ using Rows = nb::ndarray<int64_t, nb::shape<-1, sizeof(Row) / sizeof(int64_t)>, 
 void record_into(Outcome& outcome, const Rows<Recording::Total>& totals, const Rows<Recording::Event>& events) {
   outcome.recording = {{reinterpret_cast<Recording::Total*>(totals.data()), totals.shape(0)},
                        {reinterpret_cast<Recording::Event*>(events.data()), events.shape(0)}};
+}
+
+WindowCache::Stack& add_stack(WindowCache& cache, const Rows<FilePart>& parts) {
+  return cache.add({reinterpret_cast<const FilePart*>(parts.data()), parts.shape(0)});
 }
 
 int move_now(Disk& disk, bool writes, int descriptor, int64_t offset, const Bytes& memory) {
@@ -132,6 +138,13 @@ void bind_programs(nb::module_& module) {
   nb::class_<Disk>(module, "Disk")
       .def(nb::init<bool, int64_t>(), "direct"_a, "dirty_limit"_a)
       .def("move", move_now, "writes"_a, "descriptor"_a, "offset"_a, "memory"_a.noconvert());
+
+  nb::class_<WindowCache::Stack>(module, "Stack");
+  nb::class_<WindowCache>(module, "WindowCache")
+      .def(nb::init<>())
+      .def("add", add_stack, "parts"_a.noconvert(), nb::rv_policy::reference_internal)
+      .def("set_limit", &WindowCache::set_limit, "nbytes"_a)
+      .def_prop_ro("mapped_bytes", &WindowCache::mapped_bytes);
 
   nb::class_<Outcome>(module, "Outcome")
       .def(nb::init<>())

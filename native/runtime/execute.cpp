@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/experts.h"
 #include "runtime/isa.h"
 #include "runtime/windows.h"
 
@@ -69,7 +70,7 @@ class Execution {
 
   bool call(const Step& step) {
     program_.calls.decode(outcome_.call = step.index, reference_);
-    const Kernel& kernel = kernel_at(reference_.kernel, *program_.isa);
+    const Kernel& kernel = kernel_at(reference_.kernel);
     team_.set_scratch(addresses_[step.buffers.back()], scratch_per_worker(kernel, reference_.call()));
     bool first = true, last = true;
     for (size_t depth = 0; depth < iterations_.size(); ++depth) {
@@ -82,18 +83,25 @@ class Execution {
       first &= iteration == 0;
       last &= iteration == tiling.iterations() - 1;
     }
+    WindowCache::Stack* const stack =
+        &kernel == &expert_matmul_kernel ? locations_[program_.buffers[step.buffers[1]].space].stack : nullptr;
     for (size_t index = 0; index < step.operand_count(); ++index) {
       Operand& operand = reference_.operands[index];
+      if (stack != nullptr && index == 1) continue;
       if (std::byte* address = addresses_[step.buffers[index]]) {
         operand.data = address + reference_.meanings[index].offset * item_bytes(operand.dtype);
       } else if (operand.data == nullptr && !map(step, step.buffers[index])) {
         return false;
       }
     }
-    kernel.run(reference_.call(first, last), team_);
+    if (stack != nullptr) {
+      outcome_.disk_error = expert_matmul_on_demand(reference_.call(first, last), team_, *stack);
+    } else {
+      kernel.run(reference_.call(first, last), team_);
+    }
     windows_.close();
     outcome_.fault = team_.fault();
-    return !team_.stopped();
+    return !team_.stopped() && outcome_.disk_error.code == 0;
   }
 
   // Maps the stretch of a file's buffer that the call's operands cover, and points those to it.
@@ -225,6 +233,7 @@ class Execution {
 void execute(const Program& program, std::span<const Location> locations, Team& team, Disk& disk, Watcher* watcher,
              Outcome& outcome) {
   const Team::Session session(team, watcher);
+  const IsaScope kernels(*program.isa);
   outcome.finished = Execution(program, locations, team, disk, watcher, outcome).run(program.steps);
 }
 

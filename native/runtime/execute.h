@@ -4,14 +4,16 @@
 #include "runtime/disk.h"
 #include "runtime/program.h"
 #include "runtime/team.h"
+#include "runtime/window_cache.h"
 
 namespace holdall {
 
-// Where a space is in this run: at an address, or at an offset in a file.
+// Where a space is in this run: at an address, at an offset in a file, or in the parts of a stack of experts.
 struct Location {
   std::byte* address = nullptr;
   int descriptor = -1;
   int64_t offset = 0;
+  WindowCache::Stack* stack = nullptr;
 };
 
 // What a profiled run writes, in nanoseconds. A position is a call's place in the plan; a loop's body counts once.

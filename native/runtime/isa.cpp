@@ -11,6 +11,7 @@
 
 #include "kernels/kernels.h"
 #include "runtime/exchange.h"
+#include "runtime/experts.h"
 
 namespace holdall {
 
@@ -26,25 +27,26 @@ namespace neon_dot { extern const Kernel integer_matmul_kernel, round_groups_ker
 namespace {
 
 #define HOLDALL_NAME(name) #name,
-constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME) "all_reduce"};
-constexpr int64_t kAllReduce = std::ssize(kKernelNames) - 1;  // It is the same for every instruction set.
+constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME) "all_reduce", "expert_matmul", "expert_matmul_grad"};
+// The last are the same for every instruction set.
+constexpr const Kernel* kCommonKernels[] = {&all_reduce_kernel, &expert_matmul_kernel, &expert_matmul_grad_kernel};
+constexpr int64_t kOwnKernels = std::ssize(kKernelNames) - std::ssize(kCommonKernels);
 
 }  // namespace
 
 struct Isa {
   const char* name;
-  std::array<const Kernel*, kAllReduce> kernels;
+  std::array<const Kernel*, kOwnKernels> kernels;
 
-  Isa(const char* name, const Kernel* const* table) : name(name) { std::copy_n(table, kAllReduce, kernels.begin()); }
+  Isa(const char* name, const Kernel* const* table) : name(name) { std::copy_n(table, kOwnKernels, kernels.begin()); }
 
   // This set, with the kernels that gain from dot products of bytes.
   Isa with_dots(const char* own_name, const Kernel& integer_matmul, const Kernel& round_groups,
                 const Kernel& quantized_matmul) const {
     Isa isa(own_name, kernels.data());
-    const auto index = [](std::string_view kernel) { return std::ranges::find(kKernelNames, kernel) - kKernelNames; };
-    isa.kernels[index("integer_matmul")] = &integer_matmul;
-    isa.kernels[index("round_groups")] = &round_groups;
-    isa.kernels[index("quantized_matmul")] = &quantized_matmul;
+    isa.kernels[kernel_index("integer_matmul")] = &integer_matmul;
+    isa.kernels[kernel_index("round_groups")] = &round_groups;
+    isa.kernels[kernel_index("quantized_matmul")] = &quantized_matmul;
     return isa;
   }
 };
@@ -92,6 +94,7 @@ std::vector<Isa> detect() {
 // It is never destroyed, since other threads may still run while the process exits.
 const std::vector<Isa>& available = *new std::vector(detect());
 const Isa* selected = &available.back();
+thread_local const Isa* scoped = nullptr;
 
 }  // namespace
 
@@ -105,7 +108,11 @@ std::string current_isa() { return selected->name; }
 
 void select_isa(const std::string& name) { selected = &isa_named(name); }
 
-const Isa& selected_isa() { return *selected; }
+const Isa& selected_isa() { return scoped != nullptr ? *scoped : *selected; }
+
+IsaScope::IsaScope(const Isa& isa) : before_(scoped) { scoped = &isa; }
+
+IsaScope::~IsaScope() { scoped = before_; }
 
 const Isa& isa_named(const std::string& name) {
   for (const Isa& isa : available) {
@@ -116,9 +123,11 @@ const Isa& isa_named(const std::string& name) {
 
 std::vector<std::string> kernel_names() { return {std::begin(kKernelNames), std::end(kKernelNames)}; }
 
-const Kernel& kernel_at(int64_t index, const Isa& isa) {
+int64_t kernel_index(std::string_view name) { return std::ranges::find(kKernelNames, name) - kKernelNames; }
+
+const Kernel& kernel_at(int64_t index) {
   if (index < 0 || index >= std::ssize(kKernelNames)) throw std::invalid_argument("no such kernel");
-  return index == kAllReduce ? all_reduce_kernel : *isa.kernels[index];
+  return index < kOwnKernels ? *selected_isa().kernels[index] : *kCommonKernels[index - kOwnKernels];
 }
 
 }  // namespace holdall

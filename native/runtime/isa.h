@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "runtime/call.h"
@@ -18,7 +19,19 @@ struct Isa;
 const Isa& selected_isa();
 const Isa& isa_named(const std::string& name);
 
+// Selects a set for this thread, for as long as it lasts. So a kernel that calls others finds those of its program.
+class IsaScope {
+ public:
+  explicit IsaScope(const Isa& isa);
+  IsaScope(const IsaScope&) = delete;
+  ~IsaScope();
+
+ private:
+  const Isa* const before_;
+};
+
 std::vector<std::string> kernel_names();
-const Kernel& kernel_at(int64_t index, const Isa& isa = selected_isa());
+int64_t kernel_index(std::string_view name);
+const Kernel& kernel_at(int64_t index);
 
 }  // namespace holdall

@@ -144,6 +144,13 @@ class Disk:
     def __init__(self, direct: bool, dirty_limit: int) -> None: ...
     def move(self, writes: bool, descriptor: int, offset: int, memory: Array) -> int: ...
 
+class Stack: ...
+
+class WindowCache:
+    mapped_bytes: int
+    def add(self, parts: Array) -> Stack: ...
+    def set_limit(self, nbytes: int) -> None: ...
+
 class Outcome:
     finished: bool
     committed: bool
@@ -157,7 +164,12 @@ class Outcome:
 class Program:
     def __init__(self, calls: Array, plan: Array, buffers: Array, spaces: Array, workers: int) -> None: ...
     def run(
-        self, places: list[Array | tuple[int, int]], team: Team, disk: Disk, watch_signals: bool, outcome: Outcome
+        self,
+        places: list[Array | tuple[int, int] | Stack],
+        team: Team,
+        disk: Disk,
+        watch_signals: bool,
+        outcome: Outcome,
     ) -> None: ...
 
 def scratch_sizes(calls: Array, isa: str | None = None) -> list[int]: ...

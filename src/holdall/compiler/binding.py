@@ -15,7 +15,7 @@ from holdall.compiler.lowering import Lowered, Signature
 from holdall.ir.sizes import Dim, Size, evaluate
 from holdall.ir.types import Array
 from holdall.plan.costs import task_seconds
-from holdall.plan.problem import Storage, Task
+from holdall.plan.problem import Home, Storage, Task
 from holdall.plan.tile.geometry import NO_LABEL, Geometry, Operand
 
 ADDRESSABLE_BYTES = 1 << 47
@@ -143,7 +143,8 @@ class Bound:
         storages: list[Storage] = []
         for slot, size in zip(self.lowered.slots, self.sizes.tolist(), strict=True):
             replaces = storages[slot.replaces.index] if slot.replaces else None
-            storages.append(Storage(slot.name, slot.index, size, slot.home, replaces, slot.swapped))
+            home = Home.FEED if slot.bands else slot.home  # No plan moves or counts what is read on demand.
+            storages.append(Storage(slot.name, slot.index, size, home, replaces, slot.swapped))
         touched = [sum(operand.touched_bytes for operand in geometry.operands) for geometry in self._geometries]
         scratch, flops, tasks = self.scratch.tolist(), self.flops.tolist(), []
         for index, call in enumerate(self.lowered.calls):

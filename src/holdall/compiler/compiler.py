@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import mmap
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from holdall.base.units import Budget, format_size
 from holdall.base.uses import NOTABLE_SHARE
 from holdall.compiler.binding import Bound, Templates
 from holdall.compiler.encoding import External
-from holdall.compiler.lowering import Lowered, lower
+from holdall.compiler.lowering import Lowered, Slot, lower
 from holdall.compiler.sized import SizedSchedule, sized_schedule
 from holdall.compiler.summary import Origin, PlanSummary
 from holdall.ir.graph import Graph
@@ -54,6 +55,7 @@ class Executable(NamedTuple):
     lowered: Lowered
     plan: PlanSummary
     temporary_spill_bytes: int
+    on_demand_bytes: int
 
 
 class Compiler:
@@ -130,10 +132,24 @@ class Compiler:
 
     def _plain_bytes(self, bound: Bound) -> int:
         arena_bytes = _aligned(bound.sizes[self._homes == Home.TEMPORARY.value]).sum() + bound.scratch.max(initial=0)
-        return self._held_bytes(bound) + int(arena_bytes)
+        on_demand_bytes = sum(bound.number(slot.nbytes) for slot in self.lowered.slots if slot.bands)
+        return self._held_bytes(bound) + on_demand_bytes + int(arena_bytes)
 
     def sized(self, bound: Bound, budget: Budget) -> SizedSchedule:
-        """The fastest plan within the budget, or else that of `min`."""
+        """The fastest plan within the budget, or else that of `min`.
+
+        Experts that are read on demand need room for one, and get all that the plan leaves.
+        """
+        windows = [(bound.number(x.type.shape[0]), _window_bytes(x)) for x in self.lowered.slots if x.bands]
+        least, most = max((each for _, each in windows), default=0), sum(count * each for count, each in windows)
+        if isinstance(budget, int):
+            plan = self._scheduled(bound, max(budget - least, 0))
+            room = min(max(budget - plan.peak_bytes, least), most)
+        else:
+            plan, room = self._scheduled(bound, budget), least if budget == "min" else most
+        return plan._replace(fixed_bytes=plan.fixed_bytes + room, on_demand_bytes=room)
+
+    def _scheduled(self, bound: Bound, budget: Budget) -> SizedSchedule:
         free = self._unbudgeted(bound, effort=0)
         if budget is None or (budget != "min" and free.peak_bytes <= budget) or not self.settings.optimize:
             return free
@@ -168,7 +184,7 @@ class Compiler:
             max_live_bytes=sized.max_live_bytes,
             plain_bytes=self._plain_bytes(bound),
             weight_bytes=self._bytes_at(bound, Home.HELD, Home.FILE, Home.STATE),
-            shared_bytes=sum(bound.number(slot.nbytes) for slot in mapped),
+            shared_bytes=sum(bound.number(slot.nbytes) for slot in mapped) + sized.on_demand_bytes,
             spill_bytes=sized.spill_bytes
             + sum(aligned(bound.number(x.nbytes), _native.DISK_BLOCK_BYTES) for x in spilled),
             flops=int(bound.flops[self._is_original].sum()) + recomputed_flops,
@@ -179,7 +195,7 @@ class Compiler:
             origin=Origin(self, bindings, budget, sized),
         )
         shapes = {name: tuple(map(bound.number, each.shape)) for name, each in self.lowered.outputs.items()}
-        return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes)
+        return Executable(program, externals, shapes, self.lowered, plan, sized.spill_bytes, sized.on_demand_bytes)
 
     def _refusal(self, budget: int, least: SizedSchedule) -> BudgetError:
         minimum, workers = least.peak_bytes, self.settings.workers
@@ -200,6 +216,11 @@ class Compiler:
 
 # Takes the arguments of `Compiler`. Another front end can give a session a subclass in this way.
 NewCompiler: TypeAlias = Callable[[Graph, Weights, Settings, Collection[str]], Compiler]
+
+
+def _window_bytes(stack: Slot) -> int:
+    """The most that mapping one expert takes. Each band may start and end anywhere in a page."""
+    return sum(each.nbytes + 2 * mmap.PAGESIZE for each in stack.bands)
 
 
 def _aligned(sizes: Array) -> Array:

@@ -8,18 +8,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from holdall.ir import sizes
-from holdall.ir.blocks import BLOCKS
+from holdall.ir.blocks import BLOCK_BYTES, BLOCKS
 from holdall.ir.encodings import HALF_BITS, EncodedWeight, decoded_type
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, PanelWeight
 from holdall.ir.primitive import WHOLE, Primitive, View
 from holdall.ir.sizes import Dim
+from holdall.ir.stacks import Band, in_files
 from holdall.ir.types import FLOAT32, Array, ValueType
 from holdall.ir.weights import FileWeight, TransposedWeight, Weight, Weights
 from holdall.ops.blocks import DecodeBlocks, DecodingMatmul, NibblesMatmul, QuantizedMatmul, RoundGroups, stored_view
 from holdall.ops.compressed import CodedMatmul
 from holdall.ops.creation import Constant
+from holdall.ops.experts import EncodedExpertMatmul, ExpertMatmul
 from holdall.ops.indexing import Take
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.products import Matmul, PanelMatmul
@@ -42,6 +44,8 @@ class Slot:
     constant: Array | None = None
     swapped: bool = False
     panels: Panels | None = None  # Its views are still those of a plain matrix, until a call reads one.
+    # Only for a stack that is read on demand, whose type is then bytes: the bands of an expert's matrix.
+    bands: tuple[Band, ...] = ()
 
 
 class Signature(NamedTuple):
@@ -115,6 +119,13 @@ def _row_major_results(graph: Graph) -> set[Value]:
     return unread | set(graph.updates.values())
 
 
+def _expert_stacks(graph: Graph) -> set[Value]:
+    """The values that nothing reads but products by chosen experts."""
+    reads = Counter(node.inputs[1] for node in graph.nodes if isinstance(node.primitive, ExpertMatmul))
+    uses = graph.use_counts() if reads else reads
+    return {value for value in reads if uses[value] == reads[value]}
+
+
 def _placed(
     primitive: Primitive, given: Sequence[Layout], delivered: Sequence[bool], types: Sequence[ValueType]
 ) -> tuple[list[int], list[Layout]]:
@@ -152,6 +163,16 @@ def _signature(
     return Signature(call.kernel, tuple(call.attrs), layouts, labels, count, *traits)
 
 
+def _on_stored_stack(product: ExpertMatmul, stack: Located) -> tuple[Primitive, Located]:
+    """A product by experts and its stack, in the form that reads halves or a file's bytes as they are."""
+    if stack.slot.bands:
+        encodings = tuple(each.encoding for each in stack.slot.bands)
+        return EncodedExpertMatmul(product.backwards, encodings), Located(stack.slot, Layout.dense(stack.slot.type))
+    if stack.encoding and stack.encoding not in BLOCKS:
+        return EncodedExpertMatmul(product.backwards, (stack.encoding,)), stack.stored
+    return product, stack
+
+
 class _Lowering:
     def __init__(self, graph: Graph, weights: Weights, swaps: bool, changing: Collection[str]) -> None:
         inputs, outputs = ({name: value.type for name, value in part.items()} for part in (graph.inputs, graph.outputs))
@@ -167,11 +188,13 @@ class _Lowering:
         self.placed: dict[Hashable, tuple[list[int], list[Layout]]] = {}  # Likewise for `_placed`.
         for name, value in graph.inputs.items():
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
+        stacks = _expert_stacks(graph)
         for name, parameter in graph.parameters.items():
             if name in graph.updates or name in changing:
                 self.located[parameter.value] = self._new(name, Layout.dense(parameter.value.type), Home.STATE)
             else:
-                self.located[parameter.value] = self._unchanging(name, weights[name])
+                on_demand = self._on_demand(name, weights[name]) if parameter.value in stacks else None
+                self.located[parameter.value] = on_demand or self._unchanging(name, weights[name])
         with sizes.recording(self.lowered.assumptions):
             for node in with_early_updates(graph):
                 self.located.update(zip(node.outputs, self._lower(node), strict=True))
@@ -182,6 +205,15 @@ class _Lowering:
         slots, value_type = self.lowered.slots, layout.type
         slots.append(Slot(len(slots), name, value_type, value_type.nbytes, home))
         return Located(slots[-1], layout)
+
+    def _on_demand(self, name: str, stack: Weight) -> Located | None:
+        """Gives a slot to a stack of experts, if runs can read the chosen ones from where they lie."""
+        if not (found := in_files(stack)):
+            return None
+        stored = ValueType(BLOCK_BYTES, (stack.type.shape[0], sum(each.nbytes for each in found.bands)))
+        slot = self._new(name, Layout.dense(stored), Home.FILE).slot
+        slot.bands = found.bands
+        return Located(slot, Layout.dense(stack.type))
 
     def _unchanging(self, name: str, weight: Weight) -> Located:
         """Gives a slot to a weight that runs read in the form in which it is kept."""
@@ -231,6 +263,8 @@ class _Lowering:
         reads = list(inputs)
         if isinstance(primitive, CodedMatmul) and primitive.rounds and inputs[1].layout.strides[0] == 1:
             return self._round_for_codes(name, primitive, inputs, outputs[0])
+        if isinstance(primitive, ExpertMatmul):
+            primitive, reads[1] = _on_stored_stack(primitive, reads[1])
         if any(each.encoding in BLOCKS for each in reads):
             if self._read_blocks(name, primitive, reads, outputs[0]):
                 return None

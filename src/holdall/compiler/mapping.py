@@ -19,9 +19,9 @@ class MappingCompiler(Compiler):
     With direct I/O it maps only the weights that change, since a mapping goes through the page cache.
     """
 
-    def sized(self, bound: Bound, budget: Budget) -> SizedSchedule:
+    def _scheduled(self, bound: Bound, budget: Budget) -> SizedSchedule:
         if budget is None:
-            return super().sized(bound, budget)
+            return super()._scheduled(bound, budget)
         if budget != "min" and (free := self._unbudgeted(bound, effort=0)).peak_bytes <= budget:
             return free
         from holdall.plan.mapping import mapping

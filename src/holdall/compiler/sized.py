@@ -42,6 +42,7 @@ class SizedSchedule(NamedTuple):
     read_bytes: int
     written_bytes: int
     outline: Outline
+    on_demand_bytes: int = 0  # The part of `fixed_bytes` that is for the experts which runs have lately chosen.
 
     @property
     def peak_bytes(self) -> int:

@@ -20,6 +20,7 @@ from holdall.ir.types import BOOL, FLOAT32, INT32, INT64
 from holdall.ops.attention import Attention, AttentionGrad
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.compressed import CodedMatmul, CodedMatmulGrad, IntegerMatmul, wide_integer_product
+from holdall.ops.experts import ExpertMatmul
 from holdall.ops.interpreter import apply
 from holdall.ops.normalization import Normalize, SoftmaxStats
 from holdall.ops.pointwise import AddN, Function
@@ -99,7 +100,7 @@ def _spelt_out(primitive: Primitive, inputs: Sequence[Tensor]) -> list[Tensor] |
             return [primitive.spelt_out(*inputs), ops.zeros((*query.shape[:3], 2), query.dtype)]
         case AttentionGrad(), _:
             return primitive.spelt_out(*inputs)
-        case Rotate() | ShortConv(), _:
+        case Rotate() | ShortConv() | ExpertMatmul(), _:
             return [primitive.spelt_out(*inputs)]
         case DeltaRule(), _:
             return _delta_loop(inputs[:-1], inputs[-1])

@@ -15,6 +15,7 @@ from holdall.compiler.lowering import Slot
 from holdall.compiler.summary import PlanSummary
 from holdall.io.folders import Content
 from holdall.ir.encodings import stored_form
+from holdall.ir.stacks import in_files
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, HeldWeight, Weight, Weights
 from holdall.plan.problem import Home, aligned
@@ -65,18 +66,18 @@ class _WeightsFile:
     def __init__(self) -> None:
         self.nbytes, self._checksum = 0, 0
         self._indices: dict[Hashable, int] = {}
-        self._weights: list[tuple[int, Weight]] = []
+        self._weights: list[tuple[int, int, Sequence[Weight]]] = []  # An offset, a size, and the parts.
 
     def index_of(self, slot: Slot, weights: Weights) -> int:
-        key, weight = _as_read(slot, weights)
+        key, parts = _as_read(slot, weights)
         if key not in self._indices:
             self._indices[key] = len(self._weights)
-            self._weights.append((self.nbytes, weight))
-            self.nbytes += aligned(weight.nbytes, _native.ALIGNMENT)
+            self._weights.append((self.nbytes, nbytes := sum(each.nbytes for each in parts), parts))
+            self.nbytes += aligned(nbytes, _native.ALIGNMENT)
         return self._indices[key]
 
     def description(self) -> bytes:
-        extents = _listed(_words(offset, weight.nbytes) for offset, weight in self._weights)
+        extents = _listed(_words(offset, nbytes) for offset, nbytes, _ in self._weights)
         return struct.pack("<qQ", self.nbytes, self._checksum) + extents
 
     def chunks(self) -> Iterator[bytes]:
@@ -88,20 +89,23 @@ class _WeightsFile:
             yield chunk
 
     def _padded(self) -> Iterator[bytes | memoryview]:
-        for _, weight in self._weights:
-            yield from weight.chunks()
-            yield bytes(-weight.nbytes % _native.ALIGNMENT)
+        for _, nbytes, parts in self._weights:
+            for part in parts:
+                yield from part.chunks()
+            yield bytes(-nbytes % _native.ALIGNMENT)
 
 
-def _as_read(slot: Slot, weights: Weights) -> tuple[Hashable, Weight]:
+def _as_read(slot: Slot, weights: Weights) -> tuple[Hashable, Sequence[Weight]]:
     """The bytes that a run finds in a slot, after a key that is equal where those may be shared."""
     if slot.constant is not None:
-        return slot.constant.tobytes(), HeldWeight(slot.constant)
+        return slot.constant.tobytes(), [HeldWeight(slot.constant)]
     if slot.home == Home.STATE:
-        return slot.name, weights[slot.name]
+        return slot.name, [weights[slot.name]]
+    if slot.bands and (found := in_files(weights[slot.name])):
+        return slot.name, found.parts
     if isinstance(stored := stored_form(weights[slot.name]), FileWeight):  # As it lies, even transposed or in panels.
-        return (stored.file, stored.offset, stored.nbytes), FileWeight(stored.file, stored.offset, stored.type)
-    return slot.name, stored
+        return (stored.file, stored.offset, stored.nbytes), [FileWeight(stored.file, stored.offset, stored.type)]
+    return slot.name, [stored]
 
 
 def _regrouped(pieces: Iterable[bytes | memoryview], size: int) -> Iterator[bytes]:
@@ -135,10 +139,10 @@ def _plan_bytes(plan: PlanSummary, weights: Weights, file: _WeightsFile) -> byte
     return b"".join(
         [
             *map(_array, sized.words(bound)[:4]),
-            _words(plan.peak_bytes),
+            _words(plan.peak_bytes, sized.on_demand_bytes),
             tensors(lowered.inputs),
             tensors(lowered.outputs),
-            *(place(slot) for slot, _ in sized.encoded.externals),
+            *(place(slot) + _listed(_words(each.nbytes) for each in slot.bands) for slot, _ in sized.encoded.externals),
             _listed(_words(index) + _text(call.name) for index, call in checking),
         ]
     )

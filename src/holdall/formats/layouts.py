@@ -10,7 +10,8 @@ import numpy as np
 from holdall.formats.merging import Merged
 from holdall.io.payloads import elements
 from holdall.ir.encodings import ENCODINGS, EncodedWeight
-from holdall.ir.sizes import Shape, typical
+from holdall.ir.sizes import typical
+from holdall.ir.stacks import Pieced
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, TransposedWeight, Weight
 from holdall.models.config import INTERLEAVED, TILED, TRANSPOSED, Config
@@ -20,14 +21,7 @@ _ROTATED = tuple(f".{module}.{part}" for module in ("q_proj", "k_proj") for part
 _BY_COLUMNS = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
-class _View(Weight):
-    def array(self) -> Array:
-        raw = np.empty(self.nbytes, np.uint8)
-        self.read_into(raw)
-        return self.shaped(raw)
-
-
-class _Shuffled(_View):
+class _Shuffled(Pieced):
     """A weight whose rows, within each head, are those that `order` lists of another's."""
 
     def __init__(self, source: Weight, order: list[int]) -> None:
@@ -43,7 +37,7 @@ class _Shuffled(_View):
             done += len(part)
 
 
-class _ShuffledColumns(_View):
+class _ShuffledColumns(Pieced):
     """A matrix whose rows each consist of equal runs, which are those that `order` lists of another's."""
 
     def __init__(self, source: Weight, order: list[int]) -> None:
@@ -61,22 +55,7 @@ class _ShuffledColumns(_View):
             done += len(part)
 
 
-class _Reshaped(_View):
-    def __init__(self, source: Weight, shape: Shape) -> None:
-        self.type, self._source = source.type._replace(shape=shape), source
-
-    def read_into(self, target: Array, start: int = 0) -> None:
-        self._source.read_into(target, start)
-
-
-def reshaped(weight: Weight, shape: Shape) -> Weight:
-    """The same numbers under another shape. Those in a file stay there."""
-    if type(weight) is FileWeight:
-        return FileWeight(weight.file, weight.offset, weight.type._replace(shape=shape))
-    return _Reshaped(weight, shape)
-
-
-class _Transposed(_View):
+class Transposed(Pieced):
     """The transpose of any matrix. Each band of its rows takes a pass over all of that."""
 
     def __init__(self, source: Weight) -> None:
@@ -108,9 +87,9 @@ def transposed(weight: Weight) -> Weight:
     """The transpose of a matrix. It keeps any encoding but blocks, which run along the rows."""
     if isinstance(weight, EncodedWeight) and weight.encoding in ENCODINGS:
         return EncodedWeight(transposed(weight.stored), weight.encoding)
-    if isinstance(weight, TransposedWeight | _Transposed):
+    if isinstance(weight, TransposedWeight | Transposed):
         return weight.stored if isinstance(weight, TransposedWeight) else weight.source
-    return TransposedWeight(weight) if type(weight) is FileWeight else _Transposed(weight)
+    return TransposedWeight(weight) if type(weight) is FileWeight else Transposed(weight)
 
 
 def _shuffled(weight: Weight, order: list[int]) -> Weight:

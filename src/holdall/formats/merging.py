@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from holdall import ops
 from holdall.io.payloads import elements
 from holdall.ir.sizes import typical
+from holdall.ir.stacks import Joined, split
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, Weight, Weights
 from holdall.ops.interpreter import at_once
@@ -23,7 +25,7 @@ class Merged(Weight):
 
     @property
     def rank(self) -> int:
-        return typical(self.right.type.shape[0])
+        return typical(self.right.type.shape[-2])
 
     @property
     def alpha(self) -> float:
@@ -35,7 +37,15 @@ class Merged(Weight):
         self.read_into(raw)
         return self.shaped(raw)
 
+    @cached_property
+    def _by_expert(self) -> Weight:
+        stacks = (split(each, typical(self.type.shape[0])) for each in (self.base, self.left, self.right))
+        matrices = [Merged(x, left, right, self.scale, Rows.OUTPUTS) for x, left, right in zip(*stacks, strict=True)]
+        return Joined(matrices, self.type.shape[:2])
+
     def read_into(self, target: Array, start: int = 0) -> None:
+        if self.rows == Rows.EXPERTS:
+            return self._by_expert.read_into(target, start)
         right, end, rank = self.right.array(), start + len(target), self.rank
         row_bytes = right[0].nbytes
         step, last = max(CHUNK_BYTES // 4 // row_bytes, 1), -(-end // row_bytes)

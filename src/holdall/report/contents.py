@@ -98,6 +98,9 @@ class Contents:
             if not in_file and slot.home != Home.FEED:
                 fate = fates.get(slot.home, "in memory for the whole run")
                 yield self._holding(slot, fate, 0, len(self._steps.calls), self._whole_bytes(slot), OUTSIDE)
+        if size := self._sized.on_demand_bytes:
+            name, fate = "the experts last used", "mapped from the model file when chosen, and kept while there is room"
+            yield Holding(name, Kind.WEIGHTS, NO_LAYER, "", fate, 0, len(self._steps.calls), size, OUTSIDE)
 
     def _inside(self) -> Iterator[Holding]:
         sized = self._sized

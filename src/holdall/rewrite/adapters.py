@@ -12,6 +12,7 @@ from holdall.base.errors import InputError
 from holdall.ir.graph import Graph, Node, Value
 from holdall.ir.weights import Weights
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.experts import ExpertMatmul, expert_linear
 from holdall.ops.functional import RANDOM_KEY, dropped, keyed_uniform
 from holdall.ops.indexing import Take
 from holdall.ops.interpreter import apply
@@ -31,6 +32,7 @@ class Rows(Enum):
     OUTPUTS = auto()  # As PyTorch's linear layers and convolutions do.
     INPUTS = auto()
     TOKENS = auto()  # An embedding looks them up.
+    EXPERTS = auto()  # The weight is a stack of linear layers, and each factor a stack of theirs.
 
 
 class Factors(NamedTuple):
@@ -44,11 +46,11 @@ class Factors(NamedTuple):
     def of(cls, name: str, rows: Rows, scale: float) -> Factors:
         """Names the factors of a weight. As in PEFT, A is the one that meets the input."""
         a, b = f"{name}/lora_A", f"{name}/lora_B"
-        return cls(b, a, scale) if rows == Rows.OUTPUTS else cls(a, b, scale)
+        return cls(b, a, scale) if rows in (Rows.OUTPUTS, Rows.EXPERTS) else cls(a, b, scale)
 
 
 def _applied(node: Node) -> tuple[Value, Value, Rows] | None:
-    """For a linear layer, a convolution or an embedding: its weight, the view of it that it reads, and its `Rows`."""
+    """For a layer that can take an adapter: its weight, the view of it that it reads, and its `Rows`."""
     match node.primitive, node.inputs:
         case Conv(groups=1, relu=False), (_, kernel, *_):
             maker, sources = origin(kernel)
@@ -57,13 +59,15 @@ def _applied(node: Node) -> tuple[Value, Value, Rows] | None:
         case Matmul(batch=0, terms=1, relu=False), (_, matrix, *_) if matrix.type.rank == 2:
             maker, sources = origin(matrix)
             return (sources[0], matrix, Rows.OUTPUTS) if isinstance(maker, Transpose) else (matrix, matrix, Rows.INPUTS)
+        case ExpertMatmul(backwards=False), (_, stack, _):
+            return stack, stack, Rows.EXPERTS
         case Take(), (table, *_) if table.type.rank == 2:
             return table, table, Rows.TOKENS
     return None
 
 
 def adaptable(graph: Graph) -> dict[str, list[Rows]]:
-    """The weights that nothing but linear layers, convolutions and embeddings read, and how each of those does."""
+    """The weights that nothing but linear layers, experts, convolutions and embeddings read, and how each does."""
     uses = graph.use_counts()
     layers: defaultdict[Value, list[tuple[Value, Rows]]] = defaultdict(list)
     for node in graph.nodes:
@@ -102,6 +106,9 @@ def adapted(graph: Graph, adapters: Mapping[str, Factors], factors: Weights, dro
             if isinstance(node.primitive, Conv):
                 narrow = apply(node.primitive, x, ops.reshape(right, (-1, *view.type.shape[1:])))
                 return [frozen + ops.moveaxis(_scaled(ops.moveaxis(narrow, 1, -1), adapter.scale) @ left.T, -1, 1)]
+            if rows == Rows.EXPERTS:
+                chosen = copy(node.inputs[2])
+                return [frozen + expert_linear(_scaled(expert_linear(x, right, chosen), adapter.scale), left, chosen)]
             down, up = (right.T, left.T) if rows == Rows.OUTPUTS else (left, right)
             narrow = ops.take(down, copy(node.inputs[1]), 0) if rows == Rows.TOKENS else x @ down
             return [frozen + _scaled(narrow, adapter.scale) @ up]

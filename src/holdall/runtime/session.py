@@ -304,6 +304,7 @@ class Session(ForkAware):
         state, budgeted, needed = self.weights, self._budget is not None, executable.plan.arena_bytes
         state.reserve(executable.externals, executable.temporary_spill_bytes)
         state.detach_snapshots(spill=budgeted and self._settings.spill)
+        state.windows.set_limit(executable.on_demand_bytes)
         arena = self._arena.take(needed, None if spare_bytes is None else needed + spare_bytes)
         arranged = state.arrange(executable.externals, resident=budgeted)
         outputs = _output_arrays(executable, into, feed, budgeted)

@@ -16,13 +16,14 @@ from holdall.base.errors import HoldallError, ModelError
 from holdall.compiler.encoding import External
 from holdall.ir.encodings import EncodedWeight, encoded, stored_form
 from holdall.ir.graph import Graph
+from holdall.ir.stacks import in_files
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.plan.problem import Home, aligned
 from holdall.runtime.spill import SpillFile, bypass_cache
 from holdall.system.forks import ForkAware, Lock
 
-Place = Array | tuple[int, int]
+Place = Array | tuple[int, int] | _native.Stack
 
 
 class Arrangement(NamedTuple):
@@ -108,6 +109,8 @@ class State(Mapping[str, Weight], ForkAware):
         self.changing = set(graph.updates)
         self._snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
         self._arrays: dict[str, Array] = {}  # Of the unchanging weights that are in memory.
+        self.windows = _native.WindowCache()  # On the experts that runs have lately chosen.
+        self._stacks: dict[str, _native.Stack] = {}
         self._direct_files: dict[OpenFile, OpenFile] = {}
         self._files_read: set[OpenFile] = set()  # Those that runs read, mapped or streamed.
         self._leave_file()
@@ -250,7 +253,8 @@ class State(Mapping[str, Weight], ForkAware):
     @property
     def mapped_bytes(self) -> int:
         """The bytes of the weights that are mapped from their files. It may be asked during a run."""
-        return sum(each.nbytes for each in map(self._stored, list(self._arrays)) if isinstance(each, FileWeight))
+        whole = sum(each.nbytes for each in map(self._stored, list(self._arrays)) if isinstance(each, FileWeight))
+        return whole + self.windows.mapped_bytes
 
     def _stored(self, name: str) -> Weight:
         return stored_form(self.current[name])
@@ -270,7 +274,11 @@ class State(Mapping[str, Weight], ForkAware):
         for _, name, in_file in weights:
             if in_file:
                 self._arrays.pop(name, None)
-        places = {index: self._in_file(name) for index, name, in_file in weights if in_file}
+        places = {
+            index: self._on_demand(name) if externals[index].slot.bands else self._in_file(name)
+            for index, name, in_file in weights
+            if in_file
+        }
         places |= {index: self._in_memory(name, resident) for index, name, in_file in weights if not in_file}
         known = [places.get(index, slot.constant) for index, (slot, _) in enumerate(externals)]
         self._arranged = Arrangement(externals, known, [index for index, each in enumerate(known) if each is None])
@@ -298,6 +306,14 @@ class State(Mapping[str, Weight], ForkAware):
         assert isinstance(weight, FileWeight)
         self._files_read.add(weight.file)
         return self._reader(weight.file).descriptor, weight.offset
+
+    def _on_demand(self, name: str) -> Place:
+        if name not in self._stacks:
+            found = in_files(self.current[name])
+            assert found
+            self._files_read.update(each.file for each in found.parts)
+            self._stacks[name] = self.windows.add(found.extents())
+        return self._stacks[name]
 
     def _reader(self, file: OpenFile) -> OpenFile:
         """The file to stream from. Direct reads get their own descriptor, as others read without alignment."""
@@ -327,12 +343,12 @@ class State(Mapping[str, Weight], ForkAware):
     def failure(self, code: int, descriptor: int) -> HoldallError:
         if self._file and descriptor == self._file.descriptor:
             return self._file.failure(code)
-        files = {weight.file for weight in map(self._stored, self.current) if isinstance(weight, FileWeight)}
-        path = next(file.path for file in files if self._reader(file).descriptor == descriptor)
+        path = next(x.path for x in self._files_read if descriptor in (x.descriptor, self._reader(x).descriptor))
         reason = os.strerror(code) if code > 0 else "it was cut short"
         return ModelError(f"cannot read weights from {path!r}: {reason}; restore the file and load it again")
 
     def release(self) -> None:
         """Drops the arrays of unchanging weights, which can be mapped or made again."""
         self._arrays.clear()
+        self.windows.set_limit(0)
         self._arranged = None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from holdall.compiler.mapping import MappingCompiler
 from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph
+from holdall.ir.stacks import in_files
 from holdall.ir.weights import FileWeight, Weights
 from holdall.runtime.feeds import Shapes
 from holdall.runtime.options import Options
@@ -24,7 +25,9 @@ class StreamingSession(Session):
     """
 
     def __init__(self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph]) -> None:
-        files = [each for name in graph.parameters if isinstance(each := stored_form(store[name]), FileWeight)]
+        # Stacks of experts are always mapped, and a token reads few of them.
+        kept = (stored_form(store[name]) for name in graph.parameters if not in_files(store[name]))
+        files = [each for each in kept if isinstance(each, FileWeight)]
         total = sum(each.nbytes for each in files)
         # A container can use pages that others have read, however little memory it has itself.
         misses = total > auto_budget() and sum(x.nbytes for x in files if not _is_cached(x)) > MISSING_SHARE * total

@@ -21,6 +21,7 @@ from holdall.io.finite import first_not_finite, require_finite_weights
 from holdall.io.locks import try_lock
 from holdall.io.payloads import elements
 from holdall.ir.encodings import EncodedWeight, stored_form
+from holdall.ir.stacks import Joined
 from holdall.ir.types import ValueType
 from holdall.ir.weights import FileWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.train.step import STEP_COUNT
@@ -175,7 +176,7 @@ def is_locked(folder: Folder) -> bool:
 def model_fingerprint(model: Model) -> int:
     """A checksum of a model's files, and of whatever does not come from them. No name or date counts."""
     files = [_bytes_of(file, file.size) for file in files_of(model)]
-    others = [weight for weight in map(stored_form, model.store.values()) if not isinstance(weight, FileWeight)]
+    others = [each for each in map(stored_form, model.store.values()) if not isinstance(each, FileWeight | Joined)]
     ops = "" if model.source.files else " ".join(node.op for node in model.graph.nodes)
     return _checksum([*files, *others], zlib.crc32(ops.encode()))
 

@@ -12,6 +12,7 @@ from holdall.api.model import Model, transformed
 from holdall.base.errors import InputError
 from holdall.formats.merging import Adapted, Merged, taken_apart
 from holdall.ir.sizes import typical
+from holdall.ir.stacks import reshaped
 from holdall.ir.types import ValueType
 from holdall.ir.weights import HeldWeight, Weight, Weights, ZeroWeight
 from holdall.models.fresh import fresh_weight
@@ -54,14 +55,19 @@ class Lora(NamedTuple):
                     )
 
 
-def matrix_shape(weight: Weight) -> tuple[int, int]:
-    rows, *others = map(typical, weight.type.shape)
-    return rows, math.prod(others)
+def matrix_shape(weight: Weight, rows: Rows) -> tuple[int, int]:
+    """The sides of the matrix that an adapter adds to a weight, or to each of its experts."""
+    height, *others = map(typical, weight.type.shape[rows == Rows.EXPERTS :])
+    return height, math.prod(others)
 
 
 def with_new_adapter(base: Weight, rows: Rows, rank: int, scale: float, key: int) -> Adapted:
     """A weight with an adapter that changes nothing yet. As in PEFT, A is random and B starts at zero."""
-    dtype, (height, width) = base.type.dtype, matrix_shape(base)
+    dtype, (height, width) = base.type.dtype, matrix_shape(base, rows)
+    if rows == Rows.EXPERTS:
+        count = typical(base.type.shape[0])
+        drawn = reshaped(fresh_weight((count * rank, width), dtype, width, key), (count, rank, width))
+        return Adapted(base, ZeroWeight(ValueType(dtype, (count, height, rank))), drawn, scale, rows)
     down, up = ((rank, width), (height, rank)) if rows == Rows.OUTPUTS else ((height, rank), (rank, width))
     a, b = fresh_weight(down, dtype, math.prod(down) // rank, key), ZeroWeight(ValueType(dtype, up))
     return Adapted(base, b, a, scale, rows) if rows == Rows.OUTPUTS else Adapted(base, a, b, scale, rows)

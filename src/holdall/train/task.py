@@ -167,7 +167,7 @@ def _new_adapters(model: Model, chosen: set[str], lora: Lora, key: int) -> dict[
             f"lora adapts linear layers and convolutions before the output layer, but none of the {len(chosen)} "
             "weights that may train is one; leave lora out, or freeze less"
         )
-    rank, widest = lora.rank or 0, max(min(matrix_shape(model.store[name])) for name in targets)
+    rank, widest = lora.rank or 0, max(min(matrix_shape(model.store[name], rows)) for name, rows in targets.items())
     if rank > widest:
         raise InputError(f"lora is {rank}, but no matrix here has a rank above {widest}; 8 is a usual choice")
     scale = (lora.alpha or rank) / rank

@@ -10,9 +10,9 @@ import numpy as np
 
 from holdall.base.errors import ModelError
 from holdall.formats.gguf.container import Container
-from holdall.formats.layouts import reshaped
 from holdall.ir.encodings import EncodedWeight, stored_form
 from holdall.ir.sizes import typical
+from holdall.ir.stacks import reshaped
 from holdall.ir.types import INT32
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, HeldWeight, Weight
 from holdall.models.attention import CONV, FULL, LINEAR

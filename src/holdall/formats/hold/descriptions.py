@@ -16,6 +16,7 @@ from holdall.ir.sizes import Shape, Size
 from holdall.ops.attention import Attention
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul
 from holdall.ops.creation import Iota, Scalar
+from holdall.ops.experts import ExpertMatmul
 from holdall.ops.indexing import ScatterAdd, Take
 from holdall.ops.normalization import Normalize, RequireFinite, Softmax, SoftmaxStats
 from holdall.ops.pointwise import Bitcast, Cast, Copy, Function
@@ -143,6 +144,8 @@ def described_as(primitive: Primitive, input_count: int) -> tuple[str, dict[str,
             return primitive.name, {}
         case ShortConv(backwards):
             return "short_conv", {"backwards": backwards}
+        case ExpertMatmul(backwards):
+            return "expert_matmul", {"backwards": backwards}
         case Rotate(interleaved, backwards):
             return "rotate", {"interleaved": interleaved, "backwards": backwards}
         case Attention(scale, zero_empty_rows):

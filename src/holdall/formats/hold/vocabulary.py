@@ -20,6 +20,7 @@ from holdall.ops import pointwise
 from holdall.ops.attention import HIDDEN, Attention, Spans
 from holdall.ops.compressed import CodedMatmul, IntegerMatmul
 from holdall.ops.creation import Iota
+from holdall.ops.experts import ExpertMatmul
 from holdall.ops.functional import checked_probability
 from holdall.ops.indexing import Take, scatter_add, take_rows
 from holdall.ops.interpreter import apply, apply_all
@@ -317,6 +318,7 @@ _SECOND_BUILDERS: dict[str, Builder] = {
 _THIRD_BUILDERS: dict[str, Builder] = {
     "positional_attention": _positional_attention,
     "rotate": _rotate,
+    "expert_matmul": lambda given, x, stack, chosen: apply(ExpertMatmul(given.flag("backwards")), x, stack, chosen),
     "delta_rule": lambda given, *operands: apply_all(DeltaRule(), *operands),
     "delta_rule_grad": lambda given, *operands: apply_all(DeltaRuleGrad(), *operands),
     "short_conv": lambda given, x, weight: apply(ShortConv(given.flag("backwards")), x, weight),

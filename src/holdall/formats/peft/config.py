@@ -52,6 +52,7 @@ _SETTINGS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "rank_pattern": ({}, _by_pattern(_is_rank), "an object of ranks"),
     "alpha_pattern": ({}, _by_pattern(_is_number), "an object of numbers"),
     "target_modules": (None, _one_or_list(_is_text), "a pattern or a list of names"),
+    "target_parameters": ([], lambda found: isinstance(found, list) and all(map(_is_text, found)), "a list of names"),
     "exclude_modules": ([], _one_or_list(_is_text), "a pattern or a list of names"),
     "modules_to_save": ([], lambda found: isinstance(found, list) and all(map(_is_text, found)), "a list of names"),
     "layers_to_transform": ([], _one_or_list(lambda found: type(found) is int), "a list of numbers"),
@@ -92,8 +93,13 @@ class AdapterConfig:
             raise ModelError(f"{self.path!r} has a pattern that is no regular expression ({error})") from None
 
     def _for_module(self, patterns: str, general: str, module: str) -> Any:
+        module += ".weight" * self._wraps_weight(module)
         own = (each for key, each in self[patterns].items() if self._matched(rf"(.*\.)?({key})", module))
         return next(own, self[general])
+
+    def _wraps_weight(self, module: str) -> bool:
+        """Whether the adapter is on the module's weight, as for a router, which is no linear layer to PEFT."""
+        return self._names("target_parameters", f"{module}.weight")
 
     def rank(self, module: str) -> int:
         return int(self._for_module("rank_pattern", "r", module))
@@ -113,6 +119,8 @@ class AdapterConfig:
 
     def targets(self, module: str) -> bool | None:
         """Whether the module should have factors, or None if the config leaves that to PEFT."""
+        if self._wraps_weight(module):
+            return True
         if self["target_modules"] in (None, "all-linear"):
             return None
         if self._names("exclude_modules", module) or self.saves(module) or not self._names("target_modules", module):

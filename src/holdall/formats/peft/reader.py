@@ -17,6 +17,7 @@ from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.peft import ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
 from holdall.formats.peft.base_check import BASE_KEY, base_checksum
 from holdall.formats.peft.config import AdapterConfig
+from holdall.formats.peft.experts import adapted_stacks, is_of_experts
 from holdall.formats.source import Source
 from holdall.formats.transformers import companions
 from holdall.formats.transformers.companions import CONFIG
@@ -188,8 +189,10 @@ class PeftAdapter:
     def _adapted(self, source: Source, store: Weights) -> dict[str, Weight]:
         layers, own = adaptable(source.graph), family_of(source)
         tied = source.original.tied_names() if source.original else {}
-        adapted: dict[str, Weight] = {}
-        for module, pair in self.factors.items():
+        stacks = {name: store[name] for name, rows in layers.items() if Rows.EXPERTS in rows}
+        of_experts = {module: pair for module, pair in self.factors.items() if stacks and is_of_experts(module)}
+        adapted = adapted_stacks(of_experts, stacks, self._rank_and_scale, self._misfit)
+        for module, pair in (each for each in self.factors.items() if each[0] not in of_experts):
             name = f"{module}.weight"
             if name not in source.graph.parameters and own and own.unread and is_filled_with(pair["B"], 0):
                 continue  # It is on a part that text does not reach, such as a vision tower, and learned nothing.
@@ -210,8 +213,11 @@ class PeftAdapter:
         starts = self._own_starts.items()
         return next((old + module.removeprefix(new) for new, old in starts if module.startswith(new)), module)
 
+    def _rank_and_scale(self, module: str) -> tuple[int, float]:
+        return self.config.rank(own := self._in_config(module)), self.config.scale(own)
+
     def _with_factors(self, module: str, base: Weight, rows: Rows) -> Adapted:
-        (a, b), rank = map(self.factors[module].__getitem__, "AB"), self.config.rank(self._in_config(module))
+        (a, b), (rank, scale) = map(self.factors[module].__getitem__, "AB"), self._rank_and_scale(module)
         outputs, inputs = base.type.shape if rows == Rows.OUTPUTS else base.type.shape[::-1]
         found = " and ".join(show_shape(each.type.shape) for each in (a, b))
         if a.type.shape[1:] != (inputs,) or b.type.shape[:-1] != (outputs,):
@@ -219,7 +225,7 @@ class PeftAdapter:
         if (a.type.shape[0], b.type.shape[1]) != (rank, rank):
             self._damaged(f"has factors of {found} for {module!r}, but its config gives that a rank of {rank}")
         left, right = (b, a) if rows == Rows.OUTPUTS else (transposed(a), transposed(b))
-        return Adapted(base, left, right, self.config.scale(self._in_config(module)), rows)
+        return Adapted(base, left, right, scale, rows)
 
 
 def _renamed(named: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:

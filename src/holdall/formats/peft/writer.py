@@ -12,6 +12,7 @@ from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.metadata import Metadata
 from holdall.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
 from holdall.formats.peft.base_check import BASE_KEY, base_checksum
+from holdall.formats.peft.experts import stack_tensors
 from holdall.formats.source import Origin
 from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES
 from holdall.formats.transformers.writer import companion_files, json_file, weight_files
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from holdall.formats.transformers.reader import TransformersModel
 
 _HEADS = ("classifier", "score", "pre_classifier", "qa_outputs")  # PEFT expects these whole in any adapter with a head.
+_EXPERTS = ".experts.down_proj"
+_OF_EXPERTS = ("gate_proj", "up_proj", "down_proj")  # PEFT takes these for the experts too, where there are any.
 
 
 def adapter_writer(
@@ -38,9 +41,16 @@ def adapter_writer(
     weights, (family, task, _) = {name: store[name] for name in model.weights}, model.architecture
     if family.text_base and task == GENERATION:  # PEFT would pass over names that are not those of the user's class.
         weights |= {name.replace(family.base, family.text_base, 1): each for name, each in weights.items()}
-    adapted = {name.removesuffix(".weight"): each for name, each in adapted_among(weights).items()}
-    weights |= {f"{module}.weight": each.base for module, each in adapted.items()}
+    by_name = adapted_among(weights)
+    stacks = {name: each for name, each in by_name.items() if each.rows == Rows.EXPERTS}
+    adapted = {name.removesuffix(".weight"): each for name, each in by_name.items() if name not in stacks}
+    weights |= {name: each.base for name, each in by_name.items()}
     tensors = {key: factor for module, each in adapted.items() for key, factor in _factors(module, each)}
+    tensors.update(stack_tensors(stacks))
+    # PEFT reaches by their names the weights of what is no linear layer to it: experts, and a router beside them.
+    routers = {name.replace("experts.down_proj", "gate.weight") for name in weights if name.endswith(_EXPERTS)}
+    parameters = {name: each for name, each in by_name.items() if name in stacks or name in routers}
+    layers = {module: each for module, each in adapted.items() if f"{module}.weight" not in parameters}
     in_files, saved = {*model.stored.tensors.values()}, dict[str, None]()
     for name, weight in weights.items():
         (module, _, part), top = name.rpartition("."), name.partition(".")[0]
@@ -62,9 +72,10 @@ def adapter_writer(
         "auto_mapping": None if task_type else own_class,
         "base_model_name_or_path": base.name,
         "revision": base.revision,
-        **_ranks_and_alphas(adapted),
-        "lora_dropout": adapter.dropout,
-        "target_modules": _targets(adapted, model),
+        **_ranks_and_alphas(layers | parameters),
+        "lora_dropout": 0.0 if parameters else adapter.dropout,  # PEFT opens no adapter that has both.
+        "target_modules": _targets(layers, model),
+        **({"target_parameters": [*parameters]} if parameters else {}),
         "modules_to_save": [*saved] or None,
         "fan_in_fan_out": any(each.rows == Rows.INPUTS for each in adapted.values()),
         "bias": "lora_only" if any(name.endswith(".base_layer.bias") for name in tensors) else "none",
@@ -102,5 +113,6 @@ def _targets(adapted: Mapping[str, Adapted], model: TransformersModel) -> list[s
     others = {name.rpartition(".")[0] for name in (*model.weights, *model.tied, *model.unread)} - adapted.keys()
     short = {module.rpartition(".")[2] for module in adapted}
     is_ambiguous = any(not short.isdisjoint(each.split(".")) for each in others)
+    is_ambiguous |= any(name.endswith(_EXPERTS) for name in model.weights) and not short.isdisjoint(_OF_EXPERTS)
     has_hidden_pooler = "dense" in short  # Transformers gives a BERT one, even if the files have none.
     return list(adapted) if is_ambiguous or has_hidden_pooler else sorted(short)

@@ -19,6 +19,7 @@ from holdall.formats.source import Head, Loaded, Source
 from holdall.formats.transformers.architecture import Architecture, architecture_of, config_for
 from holdall.formats.transformers.binding import Binding, Fresh
 from holdall.formats.transformers.companions import CONFIG, with_companions
+from holdall.formats.transformers.experts import stacked
 from holdall.formats.transformers.shards import notes_of, open_shards
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import Shape, typical
@@ -39,6 +40,7 @@ class Stored(NamedTuple):
 
     task: str
     tensors: Weights
+    by_expert: frozenset[str] = frozenset()  # The stacks that the files have as a tensor for each expert.
 
 
 class TransformersModel:
@@ -189,7 +191,9 @@ def open_folder(folder: str) -> TransformersModel:
     """Opens the config.json and the safetensors of a folder."""
     architecture, shards = _declared(folder), open_shards(folder)
     files = (open_model_file(os.path.join(folder, CONFIG)), *shards.files)
-    model = TransformersModel(architecture, shards.tensors, files, repr(folder))
+    tensors = stacked(shards.tensors, repr(folder))
+    model = TransformersModel(architecture, tensors, files, repr(folder))
+    model.stored = model.stored._replace(by_expert=frozenset(tensors.keys() - shards.tensors.keys()))
     model.metadata = {key: each for key, each in notes_of(shards.files[0]).items() if key == TUNING_KEY}
     return model
 

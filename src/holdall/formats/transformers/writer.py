@@ -13,6 +13,7 @@ import numpy as np
 from holdall.formats.merging import Merged
 from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.transformers.companions import CONFIG, WEIGHT_INDEX, WEIGHTS, is_companion, other_tokenizer_forms
+from holdall.formats.transformers.experts import unstacked
 from holdall.formats.transformers.rounding import MOST_LOST, lost_share
 from holdall.io import safetensors
 from holdall.io.folders import FILES_KEY, Content, FolderWriter
@@ -83,9 +84,14 @@ class TransformersWriter:
         names = {name: self._places.get(name, name) for name in self._weights}
         if model.architecture.task != model.stored.task or len({*names.values()}) < len(names):
             names = {name: name for name in names}
-        tensors = {name: _stored_as(each, _type_of(each)) for name, each in model.unread.items()}
+        listed = [(name, name, each, _type_of(each)) for name, each in model.unread.items()]
         for name, weight in self._weights.items():
-            tensors[names[name]] = _stored_as(weight, _WIDE if is_wide else self._own_type(name))
+            kind = _WIDE if is_wide else self._own_type(name)
+            listed.append((names[name], self._places.get(name, name), weight, kind))
+        tensors: dict[str, Weight] = {}
+        for name, place, weight, kind in listed:
+            parts = unstacked(name, weight) if place in model.stored.by_expert else {name: weight}
+            tensors |= {part: _stored_as(each, kind) for part, each in parts.items()}
         for further, first in model.state_ties().items():
             if further in model.unread:  # The copy would be out of date, and Transformers would prefer it.
                 tensors[further] = tensors[names[first]]

@@ -1,0 +1,44 @@
+"""Most GGUF files keep the experts' gates apart from their other first layers, where Transformers has one stack."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from holdall.base.errors import ModelError
+from holdall.ir.sizes import typical
+from holdall.ir.stacks import joined, split
+from holdall.ir.weights import Weight, Weights
+
+_BOTH, _BANDS = ".ffn_gate_up_exps.", (".ffn_gate_exps.", ".ffn_up_exps.")
+_MOST_EXPERTS = 1 << 16
+
+
+def band_names(tensor: str) -> list[str]:
+    """The tensors that llama.cpp usually has for this one."""
+    return [tensor.replace(_BOTH, band) for band in _BANDS] if _BOTH in tensor else [tensor]
+
+
+def with_joined_bands(tensors: Weights, where: str) -> dict[str, Weight]:
+    """The tensors, with one stack in the place of each two that make it. No number is read."""
+    left = dict(tensors)
+    for both in (name.replace(_BANDS[0], _BOTH) for name in tensors if _BANDS[0] in name):
+        gate, up = (left.pop(name, None) for name in band_names(both))
+        if both in left or not gate or not up or gate.type != up.type or not _is_stack(gate):
+            raise ModelError(f"the experts of {where} do not agree in {band_names(both)[0]!r}; fetch or copy it again")
+        count, height, _ = map(typical, gate.type.shape)
+        parts = [part for pair in zip(split(gate, count), split(up, count), strict=True) for part in pair]
+        left[both] = joined(parts, (count, 2 * height))
+    return left
+
+
+def _is_stack(weight: Weight) -> bool:
+    return weight.type.rank == 3 and typical(weight.type.shape[0]) <= _MOST_EXPERTS
+
+
+def in_bands(tensor: str, weight: Weight, whole: Collection[str] = ()) -> dict[str, Weight]:
+    """The tensors to write for a weight. One that is named in `whole` stays as it is."""
+    if tensor in whole or len(names := band_names(tensor)) == 1:
+        return {tensor: weight}
+    count, height, _ = map(typical, weight.type.shape)
+    parts = split(weight, 2 * count)
+    return {name: joined(parts[band::2], (count, height // 2)) for band, name in enumerate(names)}
