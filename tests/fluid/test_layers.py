@@ -24,6 +24,11 @@ def batch_norm(x, scale, bias, *_):
     return F.batch_norm(x, None, None, scale, bias, training=True)
 
 
+def conv_group(x, first, first_bias, scale, bias, mean, variance, second, second_bias):
+    x = batch_norm(F.conv2d(x, first, first_bias, padding=1), scale, bias).tanh()
+    return F.avg_pool2d(F.conv2d(x, second, second_bias).tanh(), 2)
+
+
 # Ours takes the inputs. PyTorch's takes them too, and then the parameters in the order that they were made.
 CASES = {
     "fc": (lambda x: L.fc(x, 5, act="tanh"), lambda x, w, b: (x.flatten(1) @ w + b).tanh(), CUBE),
@@ -34,6 +39,18 @@ CASES = {
         lambda ids, w: w[ids[..., 0]] * (ids != 4),
         IDS,
     ),
+    "embedding on a new axis": (
+        lambda ids: fluid.embedding(ids, [5, 3], padding_idx=0),
+        lambda ids, w: w[ids] * (ids != 0)[..., None],
+        IDS,
+    ),
+    "group of convolutions": (
+        lambda x: fluid.nets.img_conv_group(x, [3, 2], 2, [1, 0], 3, "tanh", None, [True, False], 0, 2, "avg"),
+        conv_group,
+        IMAGE,
+    ),
+    "cosine": (L.cos_sim, lambda x, y: F.cosine_similarity(x.flatten(1), y.flatten(1))[:, None], CUBE, CUBE),
+    "cosine with one row": (L.cos_sim, lambda x, y: F.cosine_similarity(x, y)[:, None], ROWS, (1, 3)),
     "conv": (
         lambda x: L.conv2d(x, 6, [3, 2], [2, 1], [1, 2], [1, 2], 2, act="relu"),
         lambda *x: F.conv2d(*x, (2, 1), (1, 2), (1, 2), 2).relu(),
@@ -167,6 +184,16 @@ def test_an_id_out_of_range_is_an_error(layer, bad):
     result = layer(*(declared(*each) for each in feed.items()))
     with pytest.raises(ha.InputError, match="out of range"):
         start().run(None, feed, [result])
+
+
+@pytest.mark.parametrize("label", [np.array([[0], [1]]), np.float32([[1, 0], [0, 1]])])
+def test_a_label_with_no_chance_costs_paddles_cap_and_spoils_no_gradient(label):
+    feed = {"x": np.float32([[-200, 200], [0, 0]]), "y": label}
+    x, y = declared("x", feed["x"]), L.data("y", label.shape[1:], dtype=label.dtype)
+    losses = L.cross_entropy(L.softmax(x), y, soft_label=label.dtype.kind == "f")
+    actual, gradient = start().run(None, feed, [losses, *fluid.gradients(losses, x)])
+    np.testing.assert_allclose(actual, [[1e20], [np.log(2)]], rtol=1e-6)
+    np.testing.assert_array_equal(gradient, [[0, 0], [0.5, -0.5]])
 
 
 def test_batch_statistics_move_in_training_only():

@@ -146,9 +146,9 @@ def test_ops_can_be_appended_by_hand_and_a_name_written_twice():
         (lambda block: fluid.program_guard(block).__enter__(), TypeError, "Program"),
         (lambda block: fluid.memory_optimize(block.program, level=2), ValueError, "level"),
         (lambda block: fluid.memory_optimize(block.program, budget="lots"), ValueError, "lots"),
-        (lambda block: L.data("words", [1], lod_level=1), ValueError, "'words'.*LoD"),
-        (lambda block: L.sequence_pool, AttributeError, "LoD"),
-        (lambda block: fluid.create_lod_tensor(np.ones(3), [[1, 2]]), ValueError, "LoD"),
+        (lambda block: L.data("words", [1], lod_level=2), ValueError, "'words' has lod_level 2"),
+        (lambda block: L.dynamic_lstm, AttributeError, "no 'dynamic_lstm'"),
+        (lambda block: L.sequence_pool(block.var("x"), "sum"), ValueError, "with lod_level=1"),
         (lambda block: fluid.Program.parse_from_string(b"\x0a\x03abc"), ha.ModelError, "Paddle's own"),
     ],
 )

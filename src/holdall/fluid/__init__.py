@@ -27,9 +27,11 @@ from holdall.fluid.framework import (
     name_scope,
     program_guard,
 )
+from holdall.fluid.layers.nn import appending_embedding as embedding
 from holdall.fluid.layers.tensor import checked_data as data
+from holdall.fluid.lod import create_lod_tensor, create_random_int_lodtensor
 from holdall.fluid.param_attr import ParamAttr
-from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, create_lod_tensor, global_scope, scope_guard
+from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, global_scope, scope_guard
 from holdall.fluid.transpiler import memory_optimize, release_memory
 from holdall.fluid.variable import Parameter, Variable
 
@@ -48,9 +50,11 @@ __all__ = [
     "clip",
     "core",
     "create_lod_tensor",
+    "create_random_int_lodtensor",
     "data",
     "default_main_program",
     "default_startup_program",
+    "embedding",
     "executor",
     "framework",
     "global_scope",

@@ -12,6 +12,7 @@ from holdall.api.plan import Plan, public_plan
 from holdall.base.errors import InputError, StateError
 from holdall.base.recent import Recent
 from holdall.fluid.framework import Block, Program, checked_program
+from holdall.fluid.lod import LENGTHS_SUFFIX, as_rows, fed_lengths, lengths_name
 from holdall.fluid.operator import needed_for
 from holdall.fluid.scope import CPUPlace, LoDTensor, Scope, global_scope, scope_guard
 from holdall.fluid.steps import Step, bound_types, feed_types
@@ -53,6 +54,7 @@ class Executor:
         """Runs the program, and returns a new array for each variable or name in `fetch_list`.
 
         Every op has its effect, whatever is fetched, unless `use_prune` asks for only those that the fetches need.
+        Sequences come as their rows, or with `return_numpy=False` as a `LoDTensor` that has their lengths.
         """
         program = checked_program(program)
         arrays, fetches = _arrays(program.blocks[0], feed), tuple(map(name_of, listed(fetch_list)))
@@ -60,7 +62,9 @@ class Executor:
         results = [outputs[name] for name in fetches]
         if len(set(fetches)) < len(results):
             results = [x.copy() if fetches.index(fetches[i]) < i else x for i, x in enumerate(results)]
-        return results if return_numpy else [LoDTensor()._adopt(result) for result in results]
+        if return_numpy:
+            return results
+        return [_tensor(program.blocks[0], name, x, feed or {}) for name, x in zip(fetches, results, strict=True)]
 
     def plan(
         self, program: Program | None = None, feed: Mapping[str, Any] | None = None, fetch_list: Any = None
@@ -107,6 +111,15 @@ class Executor:
             return self._calls.use(call)
 
 
+def _tensor(block: Block, name: str, result: Array, feed: Mapping[str, Any]) -> LoDTensor:
+    """A fetched array, with the lengths of the fed sequences that it comes from."""
+    tensor = LoDTensor()._adopt(result)
+    if block.var(name).lod_level:
+        source = feed.get(lengths_name(block.var(name)).removesuffix(LENGTHS_SUFFIX))
+        tensor.set_lod(source.lod() if isinstance(source, LoDTensor) else None)
+    return tensor
+
+
 def _stand_in(block: Block, name: str, shape: Sequence[int]) -> Array:
     """An array of that shape that takes no memory."""
     declared = {name: ValueType(block.var(name).dtype, ())}
@@ -130,6 +143,10 @@ def _arrays(block: Block, feed: Mapping[str, Any] | None) -> dict[str, Array]:
             if not hasattr(value, "__array__"):
                 raise TypeError(f"the feed for {name!r} must be an array, but got a {type(value).__name__}")
             value = np.asarray(value)
+        if variable.lod_level:
+            value, lengths = as_rows(variable, value), lengths_name(variable)
+            if lengths in block.vars and lengths not in feed:
+                arrays[lengths] = fed_lengths(name, feed[name])
         if variable.need_check_feed and not variable._allows(value.dtype, value.shape):
             raise InputError(f"the feed of {value.dtype}{show_shape(value.shape)} does not fit {variable}")
         arrays[name] = value

@@ -92,9 +92,9 @@ class Block:
         """Appends an op, and infers its outputs' types. Each slot takes a variable, a name or a list of them."""
         op = self._new_op(type, inputs or {}, outputs or {}, attrs or {})
         targets = {name: self.var(name) for name in op.output_arg_names}
-        for name, (dtype, shape) in self._output_types(op).items():
+        for name, (dtype, shape, lod_level) in self._output_types(op).items():
             if targets[name].shape is None or not (targets[name].persistable or targets[name].is_data):
-                targets[name].dtype, targets[name].shape = dtype, shape
+                targets[name].dtype, targets[name].shape, targets[name].lod_level = dtype, shape, lod_level
         return self._append(op)
 
     def _append_new(
@@ -102,9 +102,9 @@ class Block:
     ) -> list[Variable]:
         """Appends an op, and declares its new outputs. One that is refused leaves nothing behind."""
         op = self._new_op(op_type, inputs, outputs, attrs)
-        for name, (dtype, shape) in self._output_types(op).items():
+        for name, (dtype, shape, lod_level) in self._output_types(op).items():
             if not any(block.has_var(name) for block in self.program.blocks):
-                self.vars[name] = Variable(self, name, shape, dtype)
+                self.vars[name] = Variable(self, name, shape, dtype, lod_level)
         return [*map(self.var, self._append(op).output_arg_names)]
 
     def _new_op(
@@ -118,9 +118,14 @@ class Block:
         serial = self.ops[-1].serial + 1 if self.ops else 0
         return Operator(self, op_type, reads, writes, copy.deepcopy({**attrs, **scope}), self.program._role, serial)
 
-    def _output_types(self, op: Operator) -> dict[str, tuple[Any, tuple[int, ...]]]:
-        types = inferred(op, {name: self.var(name)._symbolic_type for name in op.input_arg_names})
-        return {name: (x.dtype, tuple(n if isinstance(n, int) else -1 for n in x.shape)) for name, x in types.items()}
+    def _output_types(self, op: Operator) -> dict[str, tuple[Any, tuple[int, ...], int]]:
+        """Each output's element type, shape and `lod_level`. One with the rows of some sequences is sequences too."""
+        types = {name: self.var(name)._symbolic_type for name in op.input_arg_names}
+        rows = [x.shape[:1] for name, x in types.items() if self.var(name).lod_level]
+        return {
+            name: (x.dtype, tuple(n if isinstance(n, int) else -1 for n in x.shape), int(x.shape[:1] in rows))
+            for name, x in inferred(op, types).items()
+        }
 
     def _append(self, op: Operator) -> Operator:
         self.ops.append(op)

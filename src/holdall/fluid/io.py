@@ -15,6 +15,7 @@ from holdall.base.errors import InputError, ModelError
 from holdall.fluid.executor import Executor
 from holdall.fluid.framework import Program, checked_program
 from holdall.fluid.initializer import NumpyArrayInitializer
+from holdall.fluid.lod import LENGTHS_SUFFIX
 from holdall.fluid.operator import needed_for
 from holdall.fluid.scope import global_scope
 from holdall.fluid.tracing import traced
@@ -168,6 +169,7 @@ def save_inference_model(
         start = variable.initializer
         if isinstance(start, NumpyArrayInitializer) and start.value.nbytes > _LARGEST_INITIALIZER_BYTES:
             variable.initializer = None
+    feeds += [lengths for name in feeds if block.has_var(lengths := name + LENGTHS_SUFFIX)]
     graph = traced(block, block.ops, {name: block.var(name)._symbolic_type for name in feeds}, targets).graph
     weights = {name: HeldWeight(_array(name, each.value.type)) for name, each in graph.parameters.items()}
     require_finite_weights(weights, weights)
@@ -194,7 +196,7 @@ def load_inference_model(
         raise ModelError(f"{path!r} is damaged: it does not say what to fetch; save it again") from None
     for name, array in model.weights.items():
         global_scope()._store(name, array)
-    return [program, list(model.inputs), targets]
+    return [program, [name for name in model.inputs if not name.endswith(LENGTHS_SUFFIX)], targets]
 
 
 def _chunks(reader: Reader, size: int) -> Iterator[list[Any]]:

@@ -14,8 +14,9 @@ import numpy as np
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.fluid import sub_blocks
+from holdall.fluid import sequence_rules, sub_blocks
 from holdall.fluid.operator import Operator
+from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Shape, product
 from holdall.ir.types import INT64, Array, ValueType
 from holdall.ops.builder import GraphBuilder
@@ -36,6 +37,7 @@ Slots = dict[str, Tensor]
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 _TAKING_LISTS = ("sum", "concat")
+_LARGEST_LOG = 1e20  # What Paddle's cross-entropy puts in the place of an infinite logarithm.
 
 
 def _rule(*op_types: str) -> Callable[[Rule], Rule]:
@@ -138,6 +140,8 @@ RULES |= {
     "transpose2": lambda x, axis: ops.transpose(x, axis),
     "fill_any_like": lambda x, value=0.0: ops.full(x.shape, value, x.dtype),
     "fill_constant": lambda shape, value=0.0, dtype="float32": ops.full(shape, value, dtype),
+    "sequence_conv": sequence_rules.sequence_conv,
+    "sequence_pool": sequence_rules.sequence_pool,
 }
 
 
@@ -183,6 +187,15 @@ def _matmul(x: Tensor, y: Tensor, transpose_X: bool = False, transpose_Y: bool =
     return ops.reshape(result * alpha, result.shape or 1)
 
 
+@_rule()
+def _cos_sim(x: Tensor, y: Tensor) -> Tensor:
+    if x.ndim < 2 or not same_shape(x.shape[1:], y.shape[1:]):
+        raise InputError("they must be batches of rows of one shape")
+    x, y = (ops.reshape(each, (each.shape[0], product(each.shape[1:]))) for each in (x, y))
+    xy, xx, yy = (ops.sum(each, 1, keepdims=True) for each in (x * y, x * x, y * y))
+    return xy / (ops.sqrt(xx) * ops.sqrt(yy))
+
+
 def _without_last_one(ids: Tensor, rank: int | None = None) -> Tensor:
     """Fluid gives ids and labels a last axis of size 1."""
     if ids.dtype.kind not in "iu":
@@ -192,7 +205,16 @@ def _without_last_one(ids: Tensor, rank: int | None = None) -> Tensor:
 
 @_rule()
 def _lookup_table(w: Tensor, ids: Tensor, padding_idx: int = -1) -> Tensor:
-    ids = _without_last_one(ids).astype(INT64)
+    return _looked_up(w, _without_last_one(ids), padding_idx)
+
+
+@_rule()
+def _lookup_table_v2(w: Tensor, ids: Tensor, padding_idx: int = -1) -> Tensor:
+    return _looked_up(w, _without_last_one(ids, ids.ndim), padding_idx)
+
+
+def _looked_up(w: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
+    ids = ids.astype(INT64)
     # A negative id must not count from the end, so it is moved out of range.
     rows = ops.embedding(ops.where(ids < 0, ids - w.shape[0], ids), w)
     return rows if padding_idx < 0 else ops.where(ops.equal(ids, padding_idx)[..., None], 0, rows)
@@ -285,13 +307,19 @@ def _dropout(
     return {"Out": ops.where(kept, x * (1 / share) if upscales and share else x, 0), "StepOut": step + 1}
 
 
+def _capped_log(x: Tensor) -> Tensor:
+    """The logarithm, but finite at 0, where it has no gradient. Paddle's is infinite there, and spoils the weights."""
+    is_zero = ops.equal(x, 0)
+    return ops.where(is_zero, -_LARGEST_LOG, ops.log(ops.where(is_zero, 1, x)))
+
+
 @_rule()
 def _cross_entropy(x: Tensor, label: Tensor, soft_label: bool = False, ignore_index: int = IGNORED_LABEL) -> Slots:
     if soft_label:
-        return {"Y": -ops.sum(label * ops.log(ops.where(ops.equal(label, 0), 1, x)), -1, keepdims=True)}
+        return {"Y": -ops.sum(label * _capped_log(ops.where(ops.equal(label, 0), 1, x)), -1, keepdims=True)}
     label = _without_last_one(label, x.ndim - 1)
     chance = label_statistics(x, label, ignore_index)[2]
-    return {"Y": 0 - ops.log(ops.where(ops.equal(label, ignore_index), 1, chance))[..., None]}
+    return {"Y": 0 - _capped_log(ops.where(ops.equal(label, ignore_index), 1, chance))[..., None]}
 
 
 @_rule()

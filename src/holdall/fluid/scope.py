@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +12,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from holdall.base.errors import InputError
-from holdall.fluid.variable import lod_error
 from holdall.ir.types import Array, ValueType
 from holdall.ops.storage import borrowed
 from holdall.ops.tensor import Tensor, Variable
@@ -24,10 +25,11 @@ class CPUPlace:
 
 
 class LoDTensor:
-    """An array, with no levels of detail. Read it with `np.array(tensor)`."""
+    """An array, whose rows may be a batch of sequences, end to end. Read it with `np.array(tensor)`."""
 
     def __init__(self) -> None:
         self._variable: Variable | None = None
+        self._lengths: list[list[int]] = []
 
     def set(self, array: Any, place: CPUPlace | None = None) -> None:
         """Sets the value to a copy of an array."""
@@ -50,24 +52,38 @@ class LoDTensor:
         """The value's shape, which is empty until there is one."""
         return [] if self._variable is None else list(self._variable.shape)
 
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        """The length of each sequence, as in `[[2, 3]]`, or `[]` for a plain array."""
+        return [*map(list, self._lengths)]
+
+    def set_recursive_sequence_lengths(self, recursive_sequence_lengths: Any) -> None:
+        """Sets the length of each sequence. There is one level at most."""
+        self._lengths = _checked_levels(recursive_sequence_lengths)
+
     def lod(self) -> list[list[int]]:
-        """The levels of detail, which are always empty."""
-        return []
+        """The row at which each sequence starts, and the end, as in `[[0, 2, 5]]`, or `[]` for a plain array."""
+        return [[0, *itertools.accumulate(level)] for level in self._lengths]
 
     def set_lod(self, lod: Any) -> None:
-        """Refuses any levels but none."""
-        if lod:
-            raise lod_error(f"cannot set the levels {lod}")
+        """Sets the sequences by their offsets, as `lod` gives them."""
+        levels = _checked_levels(lod)
+        if any(level[:1] != [0] or level != sorted(level) for level in levels):
+            raise InputError(f"the offsets of sequences start at 0 and never fall, but got {str(levels)[:80]}")
+        self._lengths = [np.diff(level).tolist() for level in levels]
 
-    recursive_sequence_lengths, set_recursive_sequence_lengths = lod, set_lod
+    def has_valid_recursive_sequence_lengths(self) -> bool:
+        """Whether the lengths add up to the number of rows."""
+        return all([sum(level)] == self.shape()[:1] for level in self._lengths)
 
 
-def create_lod_tensor(data: Any, recursive_seq_lens: Any, place: CPUPlace | None = None) -> LoDTensor:
-    """Makes a tensor from an array. Levels of detail are refused."""
-    tensor = LoDTensor()
-    tensor.set_lod(recursive_seq_lens)
-    tensor.set(data)
-    return tensor
+def _checked_levels(given: Any) -> list[list[int]]:
+    try:
+        levels = [[*map(operator.index, level)] for level in (() if given is None else given)]
+        if len(levels) <= 1 and all(number >= 0 for level in levels for number in level):
+            return levels
+    except TypeError:
+        pass
+    raise InputError(f"a LoD is one level of whole numbers from 0 on, such as [[2, 3]], but got {str(given)[:80]}")
 
 
 class ScopeVariable:

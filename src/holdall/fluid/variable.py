@@ -21,10 +21,6 @@ LOD_TENSOR = "LOD_TENSOR"
 _SEVERAL = (list, tuple, set, frozenset)
 
 
-def lod_error(what: str) -> InputError:
-    return InputError(f"{what}: LoD tensors are not supported; pad the sequences to one length, and feed a mask")
-
-
 class Setting:
     """An initializer, regularizer or clip. Ours never change, so clones share them."""
 
@@ -34,7 +30,10 @@ class Setting:
 
 @dataclass(eq=False, repr=False)
 class Variable:
-    """A named tensor of a program, in whose shape -1 is unknown. Python's arithmetic on it appends ops."""
+    """A named tensor of a program, in whose shape -1 is unknown. Python's arithmetic on it appends ops.
+
+    With `lod_level` 1, its rows are the steps of a batch of sequences, end to end.
+    """
 
     __array_priority__ = 100
 
@@ -53,8 +52,11 @@ class Variable:
     initializer: Any = None
 
     def __post_init__(self) -> None:
-        if self.lod_level or self.type != LOD_TENSOR:
-            raise lod_error(f"variable {self.name!r} has lod_level {self.lod_level} and type {self.type}")
+        if self.lod_level not in (0, 1) or self.type != LOD_TENSOR:
+            raise InputError(
+                f"variable {self.name!r} has lod_level {self.lod_level} and type {self.type}, but there are only "
+                f"{LOD_TENSOR}s of level 0 or 1; pad the inner sequences to one length, and feed a mask"
+            )
         self.dtype = checked_dtype(self.dtype)
         if self.shape is not None:
             if not all(size is None or isinstance(size, numbers.Integral) for size in self.shape):
@@ -79,8 +81,9 @@ class Variable:
 
     @property
     def _symbolic_type(self) -> ValueType:
-        """Its type with named sizes. Unknown sizes on the same axis are taken to be the same."""
-        sizes = (symbol(f"axis_{axis}" if axis else "batch") if n < 0 else n for axis, n in enumerate(self._shape))
+        """Its type with named sizes. Unknown sizes on one axis are taken to be the same, but for sequences' rows."""
+        first = f"rows_of_{self.name}" if self.lod_level else "batch"
+        sizes = (symbol(f"axis_{axis}" if axis else first) if n < 0 else n for axis, n in enumerate(self._shape))
         return ValueType(self.dtype, tuple(sizes))
 
     def _allows(self, dtype: DType, shape: tuple[int, ...]) -> bool:
@@ -92,6 +95,7 @@ class Variable:
         """Its name, type and flags. `with_details` adds its initializer, clips and the like."""
         shape = "[?]" if self.shape is None else show_shape(self.shape)
         flags = [flag for flag in ("persistable", "stop_gradient", "is_data") if getattr(self, flag)]
+        flags += ["lod_level=1"] * self.lod_level
         details = [f"{x.name}={getattr(self, x.name)!r}" for x in fields(self) if x.kw_only and with_details]
         return " ".join([type(self).__name__.lower(), f"{self.name}: {self.dtype}{shape}", *flags, *details])
 

@@ -11,6 +11,7 @@ from holdall.fluid.variable import Variable, listed
 __all__ = [
     "abs",
     "clip",
+    "cos_sim",
     "elementwise_add",
     "elementwise_div",
     "elementwise_max",
@@ -134,3 +135,8 @@ def mul(
     """The product of x and y as matrices, whose rows are so many of their leading axes."""
     attrs = {"x_num_col_dims": x_num_col_dims, "y_num_col_dims": y_num_col_dims}
     return LayerHelper("mul", name).op("mul", {"X": x, "Y": y}, **attrs)
+
+
+def cos_sim(X: Variable, Y: Variable) -> Variable:
+    """The cosine between each row of X and that of Y, or Y's only row, in the shape [batch, 1]."""
+    return LayerHelper("cos_sim").op("cos_sim", {"X": X, "Y": Y})

@@ -64,11 +64,31 @@ def embedding(
     dtype: DTypeLike = "float32",
 ) -> Variable:
     """Rows of a table of the shape `size`, in place of the ids' last axis. The padding id gives zeros."""
+    return _looked_up("lookup_table", input, size, padding_idx, param_attr, dtype)
+
+
+@plain_settings
+def appending_embedding(
+    input: Variable,
+    size: Sequence[int],
+    is_sparse: bool = False,
+    is_distributed: bool = False,
+    padding_idx: int | None = None,
+    param_attr: Any = None,
+    dtype: DTypeLike = "float32",
+) -> Variable:
+    """Rows of a table of the shape `size`, on a new axis after all the ids' axes. The padding id gives zeros."""
+    return _looked_up("lookup_table_v2", input, size, padding_idx, param_attr, dtype)
+
+
+def _looked_up(
+    op_type: str, ids: Variable, size: Sequence[int], padding_idx: int | None, param_attr: Any, dtype: DTypeLike
+) -> Variable:
     if len(size) != 2 or not -size[0] <= (padding_idx or 0) < size[0]:
         raise InputError(f"embedding needs [rows, width] and a padding_idx in range, but got {size}, {padding_idx}")
     helper = LayerHelper("embedding")
-    inputs = {"Ids": input, "W": helper.parameter(param_attr, size, dtype)}
-    return helper.op("lookup_table", inputs, padding_idx=-1 if padding_idx is None else padding_idx % size[0])
+    inputs = {"Ids": ids, "W": helper.parameter(param_attr, size, dtype)}
+    return helper.op(op_type, inputs, padding_idx=-1 if padding_idx is None else padding_idx % size[0])
 
 
 def _padding(given: Pair | str) -> list[int] | str:

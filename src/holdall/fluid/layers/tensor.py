@@ -43,7 +43,10 @@ def data(
     type: str = LOD_TENSOR,
     stop_gradient: bool = True,
 ) -> Variable:
-    """Declares an input, whose feeds are not checked. A batch axis goes in front, unless a size is unknown."""
+    """Declares an input, whose feeds are not checked. A batch axis goes in front, unless a size is unknown.
+
+    With `lod_level` 1 it takes sequences, and that axis counts the steps of them all.
+    """
     is_whole = not append_batch_size or any(size is None or size < 0 for size in shape)
     block, sizes = default_main_program().global_block(), tuple(shape) if is_whole else (-1, *shape)
     return block.create_var(

@@ -42,7 +42,7 @@ class LiteOptions(Options):
     enable_nchw64: bool = False
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True, init=False, kw_only=True)
 class LiteConfig(Config):
     """A `Config` with Lite's further fields. A network refuses another device, and a `bare_model_cryption_name`.
 

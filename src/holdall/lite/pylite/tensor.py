@@ -11,11 +11,20 @@ from numpy.typing import DTypeLike
 
 from holdall.api.serving import array_at
 from holdall.base.errors import InputError
-from holdall.ir.types import FLOAT32, Array
+from holdall.ir.types import FLOAT32, Array, DType
 from holdall.lite.pylite.enums import LiteDataType, LiteDeviceType, require_cpu
 from holdall.lite.tensor import Layout, Tensor
 
-_DTYPES = dict(zip(LiteDataType, map(np.dtype, ("f4", "f2", "i4", "i2", "i1", "u1", "u2", "i8")), strict=True))
+_DTYPES: dict[LiteDataType, DType] = {
+    LiteDataType.LITE_FLOAT: np.dtype("float32"),
+    LiteDataType.LITE_HALF: np.dtype("float16"),
+    LiteDataType.LITE_INT: np.dtype("int32"),
+    LiteDataType.LITE_INT16: np.dtype("int16"),
+    LiteDataType.LITE_INT8: np.dtype("int8"),
+    LiteDataType.LITE_UINT8: np.dtype("uint8"),
+    LiteDataType.LITE_UINT16: np.dtype("uint16"),
+    LiteDataType.LITE_INT64: np.dtype("int64"),
+}
 _ADDRESSES = (int, ctypes.c_void_p, ctypes._Pointer)
 
 
@@ -27,7 +36,7 @@ def lite_dtype_2_numpy(dtype: LiteDataType) -> type[np.generic]:
     """NumPy's type for one of Lite's."""
     if dtype not in _DTYPES:
         raise InputError(f"expected a LiteDataType, such as LiteDataType.LITE_FLOAT, but got {dtype!r}")
-    return _DTYPES[dtype].type  # type: ignore[no-any-return]
+    return _DTYPES[dtype].type
 
 
 class LiteLayout(Layout):

@@ -18,7 +18,7 @@ class TypeHelper:
     def ort_type_to_numpy_type(ort_type: str) -> type[np.generic]:
         if ort_type not in _BY_NAME:
             raise InputError(f"there is no type {ort_type!r}, only {', '.join(_BY_NAME)}")
-        return _BY_NAME[ort_type].type  # type: ignore[no-any-return]
+        return _BY_NAME[ort_type].type
 
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:
