@@ -5,6 +5,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, digest
@@ -12,6 +14,7 @@ from holdall.description import describe
 from holdall.description.signature import LABELS, tokens_name
 from holdall.io.arrays import ArraySource
 from holdall.ir.types import Array, TensorType
+from holdall.models.names import POSITIONS
 from holdall.ops.functional import IGNORED_LABEL
 
 SAMPLED_EXAMPLES = 32
@@ -61,6 +64,21 @@ def implied_loss(model: Model, arrays: Mapping[str, ArraySource]) -> str:
     if describe(model).is_language_model and (labels is None or _repeats(labels, arrays[tokens_name(graph)])):
         return "causal_lm"
     return "cross_entropy"
+
+
+def require_plain_positions(path: str, positions: ArraySource, mask: ArraySource | None) -> None:
+    """Refuses positions that differ from those that a model counts itself, with or without the padding."""
+    for start in range(0, positions.shape[0] if positions.shape else 0, SAMPLED_EXAMPLES):
+        rows = range(start, min(start + SAMPLED_EXAMPLES, positions.shape[0]))
+        given = positions.rows(rows).reshape(len(rows), -1)
+        has_mask = mask is not None and mask.shape == positions.shape
+        is_real = mask.rows(rows).reshape(given.shape) != 0 if mask and has_mask else np.ones(given.shape, bool)
+        ways = (np.arange(given.shape[1]), is_real.cumsum(1) - 1)
+        if not (is_plain := np.any([((given == each) | ~is_real).all(1) for each in ways], 0)).all():
+            raise InputError(
+                f"{POSITIONS!r} does not count up from 0 in example {rows[int(is_plain.argmin())]} of {path!r}, "
+                "as this model does; give each text a row of its own, or remove that array to read a row as one text"
+            )
 
 
 def _repeats(labels: ArraySource, tokens: ArraySource) -> bool:

@@ -74,10 +74,16 @@ def stored(
         raise InputError("the data has no rows")
     if any(name in first and not isinstance(first[name], str) for name in inputs):
         return _stacked(first, rows, scratch_dir)
-    file = Rows(chain([first], rows), skip_bad_rows, scratch_dir)
-    if isinstance(features := getattr(data, "features", None), Mapping):  # As a `datasets.Dataset` declares them.
-        file.class_names = {x: getattr(getattr(each, "feature", None), "names", ()) for x, each in features.items()}
-    return file
+    return Rows(_with_names(chain([first], rows), getattr(data, "features", None)), skip_bad_rows, scratch_dir)
+
+
+def _with_names(rows: Iterable[Mapping[Any, Any]], features: object) -> Iterator[Mapping[Any, Any]]:
+    """The rows with a name for each number in a list of classes, where a `datasets.Dataset` declares those."""
+    items = {x: getattr(each, "feature", None) for x, each in features.items()} if isinstance(features, Mapping) else {}
+    declared = {column: dict(enumerate(names)) for column, x in items.items() if (names := getattr(x, "names", None))}
+    for row in rows:
+        lists = {column: cell for column in declared if isinstance(cell := _plain(row.get(column)), list)}
+        yield {**row, **{column: [declared[column].get(x, x) for x in cell] for column, cell in lists.items()}}
 
 
 def _items(data: Any) -> Iterable[Any]:

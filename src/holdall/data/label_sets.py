@@ -95,8 +95,6 @@ class LabelSets:
                 f"{request.path!r} has several labels for an example, in {listed(columns)}, but {whose} no such "
                 "labels; " + ("train it on these first" if request.keeps_head else "give both files the same kind")
             )
-        if not request.class_names and (declared := table.file.class_names.get(columns[0])):
-            self._request = request = replace(request, classes=declared)
         # Where each label has a place that says yes or no, these are their names.
         self._places = self._named_columns() if len(columns) > 1 else self._named_places()
         self._takes_blanks = len(columns) > 1 and not any(

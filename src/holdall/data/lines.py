@@ -6,7 +6,7 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO
 
@@ -35,7 +35,6 @@ class TextFile:
     """
 
     unit = "line"  # What messages call the place of a row.
-    class_names: Mapping[str, Sequence[str]] = {}  # What the numbers in a column's lists stand for, if the data says.
 
     def __init__(
         self, path: str, encoding: str | None = None, skip_bad_rows: bool = False, scratch_dir: str | None = None

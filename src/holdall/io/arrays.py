@@ -93,12 +93,12 @@ class ArraySource:
         """The array whose numbers are all that a file holds."""
         return cls(repr(file.path), _Stored(dtype, shape), (file, 0))
 
-    def zeros_like(self) -> ArraySource:
-        """An array of zeros with this one's type and shape."""
-        stored = _Stored(self.dtype, self.shape)
+    def full_like(self, number: int) -> ArraySource:
+        """An array of one number, with this one's type and shape."""
+        stored, item = _Stored(self.dtype, self.shape), np.array(number, self.dtype).tobytes()
 
         def stream() -> Iterator[bytes]:
-            return (bytes(min(_WINDOW_BYTES, left)) for left in range(stored.nbytes, 0, -_WINDOW_BYTES))
+            return (item * (min(_WINDOW_BYTES, left) // len(item)) for left in range(stored.nbytes, 0, -_WINDOW_BYTES))
 
         return ArraySource(self._where, stored, None, stream, self._scratch_dir)
 

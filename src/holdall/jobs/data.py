@@ -12,7 +12,7 @@ from holdall.api.model import Model, feeding, load
 from holdall.base.errors import InputError, abridged
 from holdall.base.units import MIB, format_size
 from holdall.data import suffixes
-from holdall.data.arrays import ArrayExamples, implied_loss
+from holdall.data.arrays import ArrayExamples, implied_loss, require_plain_positions
 from holdall.data.batches import Batches
 from holdall.data.examples import Examples
 from holdall.data.request import Request
@@ -25,7 +25,7 @@ from holdall.io.arrays import ArraySource, open_arrays
 from holdall.ir.types import TensorType, show_types
 from holdall.jobs.settings import ModelName, Reading, Resources
 from holdall.jobs.tuned_weights import streamable
-from holdall.models.names import MASK, SEGMENTS, TOKENS
+from holdall.models.names import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
 
@@ -34,7 +34,8 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 _QUICKLY_READ_BYTES = 64 * MIB
 # Tokenizers and training sets hold these whether or not a model reads them. Any other stray name is a mistake.
-_OFTEN_SPARE = (LABELS, MASK, SEGMENTS)
+_OFTEN_SPARE = (LABELS, MASK, SEGMENTS, POSITIONS)
+_USUAL_NUMBERS = {MASK: 1, SEGMENTS: 0}  # What Transformers takes for an array that is left out.
 
 
 def open_model(
@@ -97,18 +98,24 @@ class Dataset:
                     f"{self.name!r} holds one array, but the model takes {expected}; name each in a .npz file"
                 )
             return dict(zip(inputs, arrays.values(), strict=True))
-        if family_model(model) and SEGMENTS in inputs and SEGMENTS not in arrays and TOKENS in arrays:
-            arrays = {**arrays, SEGMENTS: arrays[TOKENS].zeros_like()}  # As in Transformers.
+        if family_model(model) and TOKENS in arrays:
+            if MASK in inputs and MASK not in arrays:
+                say(f"{self.name} has no {MASK}, so every token is read, even one of padding")
+            absent = [name for name in _USUAL_NUMBERS if name in inputs and name not in arrays]
+            arrays = {**arrays, **{name: arrays[TOKENS].full_like(_USUAL_NUMBERS[name]) for name in absent}}
         if missing := [name for name in inputs if name not in arrays]:
             held = abridged([*map(repr, arrays)], 8)
             raise InputError(
                 f"{self.name!r} has no array {missing[0]!r}: it holds {held}, and the model takes {expected}"
+                + "; add it, with 1 for each token and 0 for padding" * (missing[0] == MASK)
             )
         spare = [name for name in arrays if name not in inputs and name not in also]
         if strays := [name for name in spare if name not in _OFTEN_SPARE]:
             raise InputError(
                 f"{self.name!r} holds {strays[0]!r}, but the model takes {expected}; rename or remove that array"
             )
+        if POSITIONS in spare:
+            require_plain_positions(self.name, arrays[POSITIONS], arrays.get(MASK))
         if spare:
             say(f"ignoring {', '.join(spare)}, which the model does not take")
         return {name: source for name, source in arrays.items() if name not in spare}
@@ -128,7 +135,7 @@ class Dataset:
             return self.examples(model, is_training=True, loss=loss, **asked)
         if not shares_settings:
             request_for(self._reading, self.name, model).refuse("arrays")
-        arrays = self.feed(model, (LABELS, MASK))
+        arrays = self.feed(with_mask(model) if self._reading.classes else model, (LABELS, MASK))
         loss = loss or implied_loss(model, arrays)
         if loss != "causal_lm":
             if LABELS not in arrays:

@@ -32,9 +32,9 @@ def last_token(net: Net, x: Tensor, text: Text) -> Tensor:
     return ops.sum(ops.where(is_last[..., None], x, 0), 1)  # Unlike a lookup, a sum can be cut between examples.
 
 
-def mean_token(x: Tensor, text: Text) -> Tensor:
+def mean_token(x: Tensor, is_real: Tensor | None) -> Tensor:
     """The mean of each text's vectors, without those of padding."""
-    if text.is_real is None:
+    if is_real is None:
         return ops.mean(x, 1)
-    counted = text.is_real.astype(x.dtype)[..., None]
+    counted = is_real.astype(x.dtype)[..., None]
     return ops.sum(x * counted, 1) / ops.maximum(ops.sum(counted, 1), 1)

@@ -20,6 +20,7 @@ from holdall.ir.sizes import Dim, symbol
 from holdall.ir.types import INT64, ValueType
 from holdall.ir.weights import Weights, ZeroWeight
 from holdall.models.fresh import fresh_weight
+from holdall.models.heads import mean_token
 from holdall.models.names import SEQUENCES, TAGS
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.normalization import Softmax
@@ -153,12 +154,7 @@ def _logits(
         if pool == "cls":
             features = features[:, 0]
         elif padding:
-            features = _mean_where(features, ops.not_equal(Tensor(builder.inputs[padding.input]), padding.number))
+            features = mean_token(features, ops.not_equal(Tensor(builder.inputs[padding.input]), padding.number))
         elif pool:
             features = ops.mean(features, (2, 3) if features.ndim == 4 else 1)
         return ops.linear(features, *(builder.parameter(each, x.type, True) for each, x in weights.items()))
-
-
-def _mean_where(features: Tensor, mask: Tensor) -> Tensor:
-    counted = mask.astype(features.dtype)[..., None]
-    return ops.sum(features * counted, 1) / ops.maximum(ops.sum(counted, 1), 1)

@@ -41,21 +41,19 @@ class Tags:
 
     Args:
         column: Where they are, for messages.
-        declared: The names that the data itself gives to its numbers.
     """
 
     loss = "cross_entropy"
 
-    def __init__(self, request: Request, file: TextFile, column: str, declared: Sequence[str] = ()) -> None:
+    def __init__(self, request: Request, file: TextFile, column: str) -> None:
         self._request, self._file, self._column, model = request, file, column, describe(request.model)
         self._own = (model.class_names or tuple(map(str, range(model.class_count or 0)))) if model.is_tagger else ()
         if request.keeps_head and not self._own:
             raise InputError(f"the model tags no words, as {request.path!r} does; train it on such tags first")
         trained = (request.like and request.like.class_names) or ()
         self._fixed = _Numbering(trained or (self._own if request.keeps_head else request.class_names))
-        self._declared = declared
         self._counted = tuple(map(str, range(request.classes))) if isinstance(request.classes, int) else ()
-        self._by_number = request.class_names or declared or self._counted or trained or self._own
+        self._by_number = request.class_names or self._counted or trained or self._own
         self._counts, self._entities, self._has_numbers = Counter[str](), Counter[str](), False
 
     def add(self, tags: Sequence[str], line: int) -> list[str]:
@@ -103,7 +101,7 @@ class Tags:
         elif is_known and (self._has_numbers or 2 * len(kinds[0]) >= len(kinds[1])):
             numbering = own
         else:
-            numbering = _Numbering(self._declared if self._has_numbers and self._declared else self._found())
+            numbering = _Numbering(self._found())
         self.names = numbering.names
         self.are_new = like.has_new_classes if like else self.names != self._own
         self.numbers = {tag: numbering.find(tag) for tag in self._counts}
@@ -132,6 +130,6 @@ class Tags:
         else:
             what, counts = f"{len(self._counts):,} tags", self._counts
         yield f"{what}{whose}: {abridged([f'{x} ({counts[x]:,})' for x in sorted(counts)], _SHOWN) or OUTSIDE}"
-        if self._has_numbers and not (self._request.classes or self._declared or self._request.like):
+        if self._has_numbers and not (self._request.classes or self._request.like):
             pairs = abridged([f"{number} = {name}" for number, name in enumerate(self._own)], _SHOWN)
             yield f"the numbers are read as the model's own ({pairs}); if they mean others, give those with --classes"

@@ -72,7 +72,7 @@ def of_word_lists(request: Request, inputs: TokenInputs, table: Table) -> Tagged
     unused = [name for name in table.names if name and name not in (words, tags)]
     note = f"{request.path}: words from {words!r}" + f", tags from {tags!r}" * bool(tags)
     note += f"; not used: {listed(unused)}" * bool(unused)
-    classes = Tags(request, table.file, repr(tags), table.file.class_names.get(tags, ())) if tags else None
+    classes = Tags(request, table.file, repr(tags)) if tags else None
     examples = _examples(request, inputs, table.file, _sentences(table, words, tags), classes, note)
     examples.text_columns = (words,)
     return examples

@@ -62,7 +62,8 @@ def _masked(net: Net, x: Tensor, text: Text) -> Tensor:
 
 
 def _classes(net: Net, x: Tensor, text: Text) -> Tensor:
-    x = mean_token(x, text) if net.config.choice("classifier_pooling", ("cls", "mean")) == "mean" else x[:, 0]
+    pooling = net.config.choice("classifier_pooling", ("cls", "mean"))
+    x = mean_token(x, text.is_real) if pooling == "mean" else x[:, 0]
     return net.classifier("classifier", _dropped(net, x))
 
 
