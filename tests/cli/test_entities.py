@@ -92,7 +92,8 @@ FORMS = {
     ),
     "tabs in a .txt": lambda: read(conll("a.txt", "{word}\tNN\t{tag}\t", "\n\n")),
     "a header": lambda: read(conll("a.tsv", "{word}\t{tag}", "token\tlabel\n")),
-    "tags first": lambda: read(conll("a.bio", "{tag}\t{word}")),
+    "words last": lambda: read(conll("a.bio", "{tag}\tNN\t{word}")),
+    "quotes": lambda: read(conll("a.tsv", '"{word}"\t"{tag}"')),
     "numbered, with comments": lambda: read(conll("a.conllu", "{n}\t{word}\t_\t{tag}", before="# sent_id = 1\n")),
     "numbers in CoNLL": lambda: read(conll("a.conll", sentences=[each.values() for each in NUMBERED]), classes=TAGS),
     "lists": lambda: read(table("a.jsonl", [{"id": 1, "pos_tags": [0] * len(x["tokens"]), **x} for x in ROWS])),
@@ -253,7 +254,10 @@ def test_a_long_text_loses_no_entity():
     rows = ha.predict("tagger", [{"text": "ann", "id": 7}, {"text": " ".join(words), "id": 8}, {"text": "oz", "id": 9}])
     assert ([row["id"] for row in rows], rows.example_count) == ([7, 8, 9], 3)
     assert [(each["label"], each["text"]) for each in rows[1]["entities"]] == expected
-    figures = ha.evaluate("tagger", [{"tokens": words, "ner_tags": tags}])
+    figures = ha.evaluate("tagger", [{"tokens": words, "ner_tags": tags, "id": 8}], output="judged.jsonl")
+    judged = [*map(json.loads, Path("judged.jsonl").read_text().splitlines())]
+    for key, whole in {"tokens": words, "label": tags, "prediction": tags}.items():
+        assert [each for row in judged if row["id"] == 8 for each in row[key]] == whole
     assert (figures["f1"], figures["scored_labels"]) == (1, len(words))
     assert sum(each["support"] for each in figures["by_class"].values()) == len(expected)
 

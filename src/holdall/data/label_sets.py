@@ -15,10 +15,12 @@ from holdall.data.request import Request
 from holdall.data.tables.column_names import is_index, key_of, named
 from holdall.data.tables.columns import label_candidates, listed, only_column
 from holdall.data.tables.lists import SEPARATORS, doubt_about, first_lists, items_in, joining_of, parts_of
+from holdall.data.tables.samples import has_words, is_prose
 from holdall.data.tables.table import Table
 from holdall.description import describe
 from holdall.ir.types import FLOAT32, Array, TensorType
 
+_STRAY_SHARE = 0.2  # Fewer cells that say neither yes nor no are bad rows of a label's column.
 _ANSWERS = dict.fromkeys(("true", "yes", "y", "x"), 1.0) | dict.fromkeys(("false", "no", "n"), 0.0)
 
 
@@ -51,12 +53,17 @@ def label_columns(request: Request, table: Table) -> list[str]:
         return [only_column(table, each, "label") for each in known]
     texts = {*map(key_of, request.text_columns)}
     free = [name for name in table.names if name and not is_index(name) and key_of(name) not in texts]
-    samples = {name: {_degree(x, request) for x in table.sample(name)} for name in free if not first_lists(table, name)}
-    filled = [name for name, degrees in samples.items() if degrees and None not in degrees]
+    samples = {name: [_degree(x, request) for x in table.sample(name)] for name in free if not first_lists(table, name)}
+    filled = [name for name, degrees in samples.items() if degrees.count(None) < _STRAY_SHARE * len(degrees)]
     if len(filled) < 2 or len(label_candidates(free)) == 1:
         return []
     says_no = any(0 in samples[name] for name in filled)  # Or else an empty column may be a rare label's.
     return [only_column(table, [x], "label") for x in samples if x in filled or not (says_no or samples[x])]
+
+
+def _may_be_labels(cells: Sequence[str]) -> bool:
+    """Whether a column holds numbers or names that repeat, and not remarks."""
+    return bool(cells) and not is_prose(cells) and (not has_words(cells) or len({*cells}) < len(cells))
 
 
 def holds_sets(request: Request, table: Table, name: str) -> bool:
@@ -110,6 +117,7 @@ class LabelSets:
         if len(keys) < len(self._columns):
             raise InputError("--label-column names a column twice; name it once")
         others = [x for x in self._table.names if x and not is_index(x) and x not in (*self._columns, *self._texts)]
+        others = [name for name in others if _may_be_labels(self._table.sample(name))]
         if others and not (request.label_columns or request.loss or keys == {*map(key_of, self._settled)}):
             raise InputError(
                 f"cannot tell whether {request.path!r} has its labels in {listed(self._columns)} or in "
@@ -197,6 +205,8 @@ class LabelSets:
         if self._unlabelled == self._count:
             raise InputError(f"no example of {self._request.path!r} has any label in {listed(self._columns)}")
         self._classes.settle()
+        if self._classes.are_new and not (self._request.loss or self._request.classes or self._places):
+            self._classes.refuse_twins("--loss bce")
         self.names, self.are_new = self._classes.names, self._classes.are_new
 
     def notes(self) -> Iterator[str]:

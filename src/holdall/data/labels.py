@@ -198,7 +198,7 @@ class Labels:
                 if joining := joining_of(self._counts):
                     raise InputError(doubt_about(self._name, joining))
                 self._refuse_unlikely_classes()
-                self._refuse_twins()
+                self.refuse_twins(_AS_CLASSES)
 
     def _refuse_unlikely_classes(self) -> None:
         """Refuses labels such as prices, dates and texts, of which each would be a class."""
@@ -218,13 +218,13 @@ class Labels:
         elif are_rare and (count > _FEW_CLASSES or is_prose(self.names)):
             raise InputError(f"{problem}; {self._other_use()}; if they are classes, give {_AS_CLASSES}")
 
-    def _refuse_twins(self) -> None:
+    def refuse_twins(self, flag: str) -> None:
         """Refuses two labels that differ as little as by a full stop, which are likelier one class than two."""
         firsts: dict[str, str] = {}
         for label, place in self._first_places.items():
             first = firsts.setdefault(_BETWEEN_LETTERS.sub(" ", _key(label).strip("'\"").rstrip(".,;")), label)
             if _key(first) != _key(label):
-                way_out = f"spell them alike, or if they are two classes give {_AS_CLASSES}"
+                way_out = f"spell them alike, or if they are two classes give {flag}"
                 raise self._error(place, f"the label is {label!r}, and elsewhere {first!r}; {way_out}")
 
     def _suits(self, names: Sequence[str]) -> bool:

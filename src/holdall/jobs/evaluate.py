@@ -77,10 +77,12 @@ def evaluate(
 
     The result has `loss` and `scored_labels`. A language model adds `perplexity`. Classes add `accuracy`, `macro_f1`,
     `by_class` with each one's precision, recall and F1, `confusion` with a row for each true class, and their names
-    as `classes`. One number an example adds `spearman`. Keywords that are not listed are those of `finetune`.
+    as `classes`. One number an example adds `spearman`. Sets of labels add `precision`, `recall` and `micro_f1`, and
+    entities those two and `f1`. Keywords that are not listed are those of `finetune` and `predict`.
 
     Args:
         output: A table, which gets each example's prediction beside its label, and its loss.
+        classes: The names that the data's numbers stand for, if those are not the model's own.
     """
     given = locals()
     reading, resources = Reading.among(given), Resources.among(given)
@@ -92,7 +94,10 @@ def evaluate(
             raise InputError(f"--output {path!r} should end in .csv, .tsv or .jsonl")
         require_output(path, 0, [*paths_among(data), *model_files(opened)])
     as_listed = {"keeps_order": True, "keeps_captions": True} if path else {}
-    examples = Dataset(data, served, reading, resources).labelled(served, loss, keeps_head=True, **as_listed)
+    dataset = Dataset(data, served, reading, resources)
+    if classes is not None and (dataset.is_arrays or not isinstance(classes, list | tuple)):
+        raise InputError("for an evaluation, --classes lists the names of a table's numbers, as in O,B-PER,I-PER")
+    examples = dataset.labelled(served, loss, keeps_head=True, **as_listed)
     if examples.loss == "dpo":
         raise InputError(
             "dpo measures a model against the one that its training began from; give these to train --eval"

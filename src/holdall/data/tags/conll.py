@@ -10,6 +10,7 @@ from itertools import islice, pairwise
 from holdall.base.errors import InputError
 from holdall.data.lines import MOST_LINE_CHARACTERS, TextFile
 from holdall.data.tables.column_names import key_of
+from holdall.data.tables.samples import is_number
 from holdall.description.entities import has_prefix, is_outside
 
 WORD_NAMES = ("tokens", "words", "token", "word")
@@ -18,6 +19,7 @@ _MOST_SHARE = 0.9  # Of the first lines, which have to agree. The rest are repor
 _CHUNKS = {"NP", "VP"}  # CoNLL-2003 marks phrases as it does entities.
 _DOCUMENT = "-DOCSTART-"
 _COMMENT = re.compile(r"#\s*(id\b|[\w .-]+=\s)|# \w+\s*=")
+_QUOTED = re.compile(r'"([^"]|"")+"')
 _NO_WORD = re.compile(r"[0-9]+[-.][0-9]+")  # CoNLL-U's numbers for a contraction and for an ellipsis.
 
 
@@ -27,10 +29,15 @@ def are_entity_tags(cells: Sequence[str]) -> bool:
     return tags.total() >= _MOST_SHARE * len(cells) and any(len(tag) > 1 or is_outside(tag) for tag in tags)
 
 
+def _unquoted(field: str) -> str:
+    """A field without the quotes that a spreadsheet has put around it. A lone quote is a word."""
+    return field[1:-1].replace('""', '"') if _QUOTED.fullmatch(field) else field
+
+
 def _fields(text: str, width: int | None = None) -> list[str]:
     """A line's columns. Between tabs a word may have spaces, unless it takes those to give so many columns."""
     spaced = re.findall(r"[^ \t\n]+", text)
-    tabbed = [field.strip(" ") for field in text.rstrip(" \t\n").split("\t")]
+    tabbed = [_unquoted(field.strip(" ")) for field in text.rstrip(" \t\n").split("\t")]
     return spaced if len(tabbed) == 1 or (len(tabbed) != width and len(spaced) == width) else tabbed
 
 
@@ -71,13 +78,17 @@ class Conll:
             return False
         return all(after <= 1 or after == before + 1 for before, after in pairwise(map(int, numbers)))
 
+    def _variety(self, place: int) -> int:
+        """How many different words a column has. Their lemmas and their parts of speech have fewer."""
+        return len({cell for cell in self._columns[place] if not is_number(cell)})
+
     def columns(self, words: str | None, tags: str | None, needs_tags: bool) -> tuple[int, int | None]:
         """The places of the words and of the tags: those that are named, or else the evident ones."""
         if not self._columns:
             raise InputError(f"{self.file.path!r} has no examples")
         tagged = self._tagged if tags is None else [self._place(tags)]
         free = [place for place in range(self._is_numbered, self._width) if place not in tagged]
-        word_place = next(iter(free), 0) if words is None else self._place(words)
+        word_place = max(free, key=self._variety, default=0) if words is None else self._place(words)
         if not needs_tags:
             return word_place, None
         found = [place for place in tagged or free if place != word_place]
@@ -142,5 +153,5 @@ class Conll:
 
 def _is_header(row: Sequence[str]) -> bool:
     names = [*map(key_of, row)]
-    has_tags = any(re.search(r"tags?$|labels?$|^ner$|^entity$|pos$", name) for name in names[1:])
+    has_tags = any(re.search(r"tags?$|labels?$|^ner$|^entity$|pos$", name) for name in names)
     return has_tags and any(name in (*WORD_NAMES, "text", "form") for name in names)

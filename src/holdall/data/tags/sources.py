@@ -74,7 +74,7 @@ def of_word_lists(request: Request, inputs: TokenInputs, table: Table) -> Tagged
     note += f"; not used: {listed(unused)}" * bool(unused)
     classes = Tags(request, table.file, repr(tags)) if tags else None
     examples = _examples(request, inputs, table.file, _sentences(table, words, tags), classes, note)
-    examples.text_columns = (words,)
+    examples.text_columns, examples.label_columns = (words,), (words, tags) if tags else ()  # A verdict has both.
     return examples
 
 
