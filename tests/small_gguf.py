@@ -5,7 +5,7 @@ import numpy as np
 import peft
 import torch
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_5_text": "qwen35"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_5_text": "qwen35", "qwen3_moe": "qwen3moe"}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.1, 4.0, 9.0]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 ORIGINAL = "original_max_position_embeddings"
@@ -19,6 +19,7 @@ MODELS = {
     "qwen2": ("qwen2", {"use_sliding_window": False}),
     "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}}),
     "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "qwen3moe": ("qwen3_moe", {"num_hidden_layers": 2, "mlp_only_layers": []}),
     "qwen35": ("qwen3_5_text", {}),
     "lfm2": ("lfm2", {}),
     "phi3": ("phi3", {"rope_parameters": LONG | {"partial_rotary_factor": 0.75}, ORIGINAL: 16}),
@@ -30,6 +31,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
 FURTHER_MODELS = {
     "gemma3 with its own scale and windows": ("gemma3_text", {"final_logit_softcapping": 2.0}),
     "gemma3 that sees": ("gemma3", {}),
+    "qwen35moe that sees": ("qwen3_5_moe", {}),
     "qwen35 that sees": ("qwen3_5", {}),
     "qwen35 in no period": (
         "qwen3_5_text",
@@ -61,6 +63,10 @@ def _describe(writer, config):
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type == "qwen3_moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     if config.model_type == "qwen3_5_text":
         writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
         writer.add_ssm_state_size(config.linear_key_head_dim)
@@ -106,6 +112,11 @@ def _tensors(model, writer):
         if architecture in ("llama", "smollm3") and module in ("q_proj", "k_proj"):
             heads = config.num_attention_heads if module == "q_proj" else config.num_key_value_heads
             array = array.reshape(heads, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+        if module == "experts":
+            layers = [key.replace("gate_up", each) for each in ("gate", "up")] if "gate_up" in key else [key]
+            for layer, stack in zip(layers, np.split(array, len(layers), 1), strict=True):
+                yield names.get_name(f"{layer}.weight", (".weight",)), np.ascontiguousarray(stack)
+            continue
         if "linear_attn" in key:
             key, array = key.replace("dt_bias", "dt_proj.bias"), _linear_attention(config, key, array)
         elif architecture in ("gemma3", "qwen35") and "norm" in module:
@@ -128,7 +139,8 @@ def written(path, model, kind="F32", change=lambda writer: None, **splitting):
     writer = gguf.GGUFWriter(path, ARCHITECTURES.get(model.config.model_type, model.config.model_type), **splitting)
     _describe(writer, model.config)
     for name, array in _tensors(model, writer):
-        stored = gguf.GGMLQuantizationType[kind if array.ndim == 2 and array.shape[1] % 32 == 0 else "F32"]
+        is_wide = array.ndim == 1 or array.shape[-1] % 32 or "ffn_gate_inp" in name
+        stored = gguf.GGMLQuantizationType["F32" if is_wide else kind]
         writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
     change(writer)
     writer.write_header_to_file()

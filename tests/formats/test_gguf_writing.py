@@ -55,6 +55,8 @@ def test_each_family_is_written_as_the_gguf_package_has_it(name):
         ("qwen2", {"head_dim": 16}, "head_dim is 16"),
         ("qwen2", {"rope_parameters": LLAMA3 | {ORIGINAL: 16}}, "rotary scaling is llama3"),
         ("qwen3", {"rope_parameters": YARN | {"attention_factor": 2.0}}, "yarn with other settings"),
+        ("qwen3_moe", {}, "mlp_only_layers is"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("smollm3", {}, "no_rope_layer"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),

@@ -1,12 +1,15 @@
 """llama.cpp runs the GGUF files that Holdall writes, to the logits and the tokens of Transformers."""
 
+import ctypes
+import os
+
 import numpy as np
 import pytest
 import small_tokenizers
 import torch
 import transformers
 from small_families import saved, tokens
-from small_gguf import FURTHER_MODELS, MODELS, with_adapter
+from small_gguf import FURTHER_MODELS, MODELS, stored, with_adapter
 from small_tokenizers import TEXTS, TOKENS, of_bytes, of_pieces
 
 import holdall as ha
@@ -72,6 +75,31 @@ def test_an_adapter_on_each_family(name):
     module = with_adapter(converted(name), "peft", use_rslora=True, rank_pattern={"down_proj": 2}, **ends)
     ha.load("folder", adapter="peft").save("adapter.gguf", merge=False)
     assert error_of(module, lora_path="adapter.gguf") < 2e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe that sees"])
+def test_an_adapter_on_experts(name):
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gate.weight"]
+    module = with_adapter(converted(name), "peft", target_modules=["q_proj"], target_parameters=stacks)
+    ha.load("folder", adapter="peft").save("adapter.gguf", merge=False)
+    assert error_of(module, lora_path="adapter.gguf") < 2e-3
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K"])
+def test_experts_as_llama_cpp_quantises_them(kind):
+    converted("qwen3moe", hidden_size=256, moe_intermediate_size=256, num_experts_per_tok=11)  # No choice is close.
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert not llama_cpp.llama_model_quantize(b"model.gguf", b"theirs.gguf", ctypes.byref(settings))
+    ha.load("theirs.gguf").save("decoded")
+    reference = transformers.AutoModelForCausalLM.from_pretrained("decoded")
+    expected = reference(torch.from_numpy(text := tokens(1, 23))).logits.detach().numpy()
+    ours = ha.compile(ha.load("theirs.gguf"))({"input_ids": text})["logits"]
+    if kind in ("Q8_0", "Q4_0", "Q4_K_M"):
+        ha.load("folder").save("model.gguf", quantize=kind)
+        assert {x: y[0] for x, y in stored("model.gguf").items()} == {x: y[0] for x, y in stored("theirs.gguf").items()}
+    os.replace("theirs.gguf", "model.gguf")
+    assert np.linalg.norm(ours - expected) / np.linalg.norm(expected) < 1.5 * error_of(reference) < 0.3
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NoReturn
 
 from holdall.base.errors import InputError, ModelError
 from holdall.formats.dispatch import family_of
+from holdall.formats.expert_factors import stacked_factors
 from holdall.formats.gguf import MIXES
 from holdall.formats.gguf.container import open_container
 from holdall.formats.gguf.declaration import architecture_name
+from holdall.formats.gguf.experts import band_names, in_bands
 from holdall.formats.gguf.names import ARCHITECTURES
 from holdall.formats.gguf.output import WIDE, Output, Tensor, value_of
+from holdall.formats.gguf.reader import GgufModel
 from holdall.formats.gguf.writer import tensor_names
 from holdall.formats.layouts import Relayout, transposed
 from holdall.formats.merging import Adapted, Adapter
@@ -23,17 +27,22 @@ from holdall.io.atomic import require_room
 from holdall.io.finite import first_not_finite
 from holdall.ir.encodings import ENCODINGS
 from holdall.ir.sizes import typical
+from holdall.ir.stacks import split
 from holdall.ir.types import show_shape
-from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights
+from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.rewrite.adapters import Rows
 
 _ALPHA, _TABLE, _OUTPUT = "adapter.lora.alpha", "token_embd.weight", "output.weight"
 _WAY_OUT = "add --merge for the whole model, or name a folder for a PEFT adapter"
 
 
+def _is_stack(tensor: str) -> bool:
+    return tensor.endswith("_exps.weight")
+
+
 def _is_layer(tensor: str, weight: Weight) -> bool:
     """Whether llama.cpp would apply factors for this tensor."""
-    return weight.type.rank == 2 and tensor != "position_embd.weight"
+    return weight.type.rank == 2 + _is_stack(tensor) and tensor != "position_embd.weight"
 
 
 class GgufAdapterWriter:
@@ -59,12 +68,14 @@ class GgufAdapterWriter:
         values: dict[str, str | float] = {"general.architecture": name, "general.type": "adapter"}
         values |= {"adapter.type": "lora", _ALPHA: alpha}
         values |= {key: files[key] for key in files if key == TUNING_KEY}
-        tensors: dict[str, Tensor] = {}
+        tensors, in_file = dict[str, Tensor](), model.container.tensors if isinstance(model, GgufModel) else {}
         for tensor, weight in adapted.items():
             a, b = (weight.left, transposed(weight.right)) if tensor == _TABLE else (weight.right, weight.left)
             if weight.alpha != alpha:  # The file has one for all its tensors.
                 b = HeldWeight(b.array() * (weight.alpha / alpha))
-            tensors |= {f"{tensor}.lora_a": Tensor(a, encoding), f"{tensor}.lora_b": Tensor(b, encoding)}
+            names = [tensor] if tensor in in_file else band_names(tensor)
+            for own, band in zip(names, in_bands(b, len(names)), strict=True):
+                tensors |= {f"{own}.lora_a": Tensor(a, encoding), f"{own}.lora_b": Tensor(band, encoding)}
         self._output = Output({key: value_of(each) for key, each in values.items()}, tensors)
         self.nbytes, self.held_bytes = self._output.nbytes, 0
 
@@ -91,7 +102,7 @@ class GgufAdapter:
         self._factors: dict[str, dict[str, Weight]] = {}
         for key, weight in container.tensors.items():
             tensor, found, letter = key.rpartition(".lora_")
-            if not found or letter not in ("a", "b") or weight.type.rank != 2:
+            if not found or letter not in ("a", "b") or weight.type.rank != 2 + _is_stack(tensor):
                 self._damaged(f"has {key[:200]!r}, which is no factor")
             self._factors.setdefault(tensor, {})[letter] = weight
         if not self._factors or any(len(pair) < 2 for pair in self._factors.values()):
@@ -119,7 +130,12 @@ class GgufAdapter:
         config, layout = model.architecture.config, ARCHITECTURES[name].layout
         there, back = Relayout(config, config.layout, layout), Relayout(config, layout, config.layout)
         names, adapted = {tensor: own for own, tensor in tensor_names(model).items()}, {}
-        for tensor, pair in self._factors.items():
+        factors = dict(self._factors)
+        for tensor, own in names.items():
+            bands = [tensor] if tensor in factors else band_names(tensor)
+            if _is_stack(tensor) and factors.keys() & bands:
+                adapted[own] = self._on_experts(store[own], {band: factors.pop(band, None) for band in bands})
+        for tensor, pair in factors.items():
             own = names.get(tensor)
             if not own or not _is_layer(tensor, store[own]) or own in model.tied.values():
                 self._misfit(f"the model has no linear layer or untied embedding {tensor[:200]!r}")
@@ -128,6 +144,19 @@ class GgufAdapter:
             adapted[own] = Adapted(store[own], moved.left, moved.right, moved.scale, moved.rows)
         files = files.changed({TUNING_KEY: values[TUNING_KEY]} if isinstance(values.get(TUNING_KEY), str) else {})
         return replace(source, files=(*source.files, *self._container.files)), {**store, **adapted}, files, Adapter()
+
+    def _on_experts(self, stack: Weight, bands: Mapping[str, Mapping[str, Weight] | None]) -> Adapted:
+        """A stack with the factors of its bands. One that has none adds nothing."""
+        (count, outputs, inputs), given = map(typical, stack.type.shape), next(filter(None, bands.values()))
+        rank, pairs = typical(given["a"].type.shape[1]), []
+        for tensor, pair in bands.items():
+            a, b = (pair["a"], pair["b"]) if pair else (given["a"], ZeroWeight(given["b"].type))
+            if (a.type.shape, b.type.shape) != ((count, rank, inputs), (count, outputs // len(bands), rank)):
+                found = " and ".join(show_shape(each.type.shape) for each in (a, b))
+                self._misfit(f"its factors for {tensor!r} are {found}, unsuited to {show_shape(stack.type.shape)}")
+            pairs.append(zip(split(a, count), split(b, count), strict=True))
+        right, left = stacked_factors([pair for expert in zip(*pairs, strict=True) for pair in expert], count)
+        return Adapted(stack, left, right, self._alpha / rank if self._alpha else 1, Rows.EXPERTS)
 
     def _with_factors(self, tensor: str, base: Weight, a: Weight, b: Weight) -> Adapted:
         left, right, rows = (a, transposed(b), Rows.TOKENS) if tensor == _TABLE else (b, a, Rows.OUTPUTS)

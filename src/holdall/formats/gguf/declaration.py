@@ -19,13 +19,14 @@ from holdall.models.config import Config
 from holdall.models.decoder import Decoder, decoder_of
 from holdall.models.families.lfm2 import Lfm2
 from holdall.models.families.qwen3_5_text import Qwen35
+from holdall.models.families.qwen3_moe import Qwen3Moe
 from holdall.models.families.smollm3 import SmolLM3
 from holdall.models.names import GENERATION
 from holdall.models.net import ACTIVATIONS
 from holdall.models.rope import LENGTH, ORIGINAL_LENGTH, frequencies, rope_settings_of
 
 _OF_FAMILY = {each.family: name for name, each in ARCHITECTURES.items()}
-_OF_FAMILY |= {"mistral": "llama", "gemma3": "gemma3", "qwen3_5": "qwen35"}
+_OF_FAMILY |= {"mistral": "llama", "gemma3": "gemma3", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
 _ACTIVATIONS = {"gemma3": ("hidden_activation", "gelu_new"), "gpt2": ("activation_function", "gelu_new")}
 _UNROTATED_PERIOD = 4
 WAY_OUT = "name a folder, or end the name in .hold or .onnx"
@@ -66,6 +67,10 @@ class Declaration:
             self._require(name in ("llama", "qwen2") or not config.get(key), key)
         if name in ("qwen2", "phi3"):
             self._require(decoder.heads * decoder.features == decoder.width, "head_dim")
+        if isinstance(decoder, Qwen3Moe):
+            self._require(config.flag("norm_topk_prob"), "norm_topk_prob")
+            key = "mlp_only_layers" if config.get("mlp_only_layers") else "decoder_sparse_step"
+            self._require(all(map(decoder.has_experts, range(decoder.depth))), key)
         if isinstance(decoder, SmolLM3):
             usual_layers = [(index + 1) % _UNROTATED_PERIOD != 0 for index in range(decoder.depth)]
             key = "no_rope_layers" if config.get("no_rope_layers") else "no_rope_layer_interval"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from holdall.base.errors import ModelError
 from holdall.ir.sizes import typical
 from holdall.ir.stacks import joined, split
@@ -35,10 +33,10 @@ def _is_stack(weight: Weight) -> bool:
     return weight.type.rank == 3 and typical(weight.type.shape[0]) <= _MOST_EXPERTS
 
 
-def in_bands(tensor: str, weight: Weight, whole: Collection[str] = ()) -> dict[str, Weight]:
-    """The tensors to write for a weight. One that is named in `whole` stays as it is."""
-    if tensor in whole or len(names := band_names(tensor)) == 1:
-        return {tensor: weight}
+def in_bands(weight: Weight, bands: int) -> list[Weight]:
+    """A weight as it is, or a stack as so many that each have a band of the rows of every matrix."""
+    if bands == 1:
+        return [weight]
     count, height, _ = map(typical, weight.type.shape)
-    parts = split(weight, 2 * count)
-    return {name: joined(parts[band::2], (count, height // 2)) for band, name in enumerate(names)}
+    parts = split(weight, bands * count)
+    return [joined(parts[band::bands], (count, height // bands)) for band in range(bands)]

@@ -10,12 +10,14 @@ from holdall.ir.sizes import typical
 from holdall.ir.weights import Weight
 
 FILE_TYPES = {WIDE: 0, FLOAT16: 1, "q4_0": 2, "q8_0": 7, "q4_k": 15, BFLOAT16: 32}  # By the usual encoding.
+_ALWAYS_WIDE = ("position_embd.weight", ".ssm_conv1d.weight", ".conv.weight", "_inp.weight", "_inp_shexp.weight")
+_MORE_BITS = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp")
 _IN_SHORT_BLOCKS = {"q4_k": "q5_0", "q6_k": "q8_0"}
 
 
 def is_always_wide(name: str, weight: Weight) -> bool:
     """Whether llama.cpp needs a tensor in float32."""
-    return weight.type.rank < 2 or name.endswith(("position_embd.weight", ".ssm_conv1d.weight", ".conv.weight"))
+    return weight.type.rank < 2 or name.endswith(_ALWAYS_WIDE)
 
 
 def encoding_in(mix: str, name: str, weight: Weight, depth: int, output: str) -> str:
@@ -25,7 +27,7 @@ def encoding_in(mix: str, name: str, weight: Weight, depth: int, output: str) ->
     encoding, parts = MIXES[mix], name.split(".")
     if name == output and encoding in ("q4_0", "q4_k"):
         encoding = "q6_k"
-    elif encoding == "q4_k" and parts[0] == "blk" and parts[2] in ("attn_v", "attn_qkv", "ffn_down"):
+    elif encoding == "q4_k" and parts[0] == "blk" and parts[2] in _MORE_BITS:
         layer, first = int(parts[1]), depth // 8
         if not first <= layer < 7 * depth // 8 or (layer - first) % 3 == 2:
             encoding = "q6_k"

@@ -87,34 +87,58 @@ def _without(names: Mapping[str, str], *keys: str) -> dict[str, str]:
 
 
 _WINDOW = {"attention.sliding_window": "sliding_window"}
+_EXPERT_KEYS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_ROUTER = {"ffn_gate_inp": "mlp.gate"}
+_STACKS = {f"ffn_{x}_exps.weight": f"mlp.experts.{x}_proj" for x in ("gate_up", "down")}
+_QWEN35 = Spelling(
+    "qwen3_5_text",
+    {
+        **_KEYS,
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.state_size": "linear_key_head_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.time_step_rank": "linear_num_value_heads",
+    },
+    layer={
+        **_without(_LAYER, "ffn_norm"),
+        "post_attention_norm": "post_attention_layernorm",
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+    },
+    layout=frozenset({TILED}),
+    norm_offset=1,
+    unpaired={"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"},
+)
 ARCHITECTURES = {
     "llama": Spelling("llama", layout=frozenset({INTERLEAVED})),  # Mistral's files have this one too.
     "smollm3": Spelling("smollm3", layout=frozenset({INTERLEAVED})),
     "qwen2": Spelling("qwen2"),
     "qwen3": Spelling("qwen3"),
-    "qwen35": Spelling(
-        "qwen3_5_text",
-        {
-            **_KEYS,
-            "ssm.conv_kernel": "linear_conv_kernel_dim",
-            "ssm.state_size": "linear_key_head_dim",
-            "ssm.group_count": "linear_num_key_heads",
-            "ssm.time_step_rank": "linear_num_value_heads",
+    "qwen3moe": Spelling("qwen3_moe", _KEYS | _EXPERT_KEYS, layer=_LAYER | _ROUTER, unpaired=_STACKS),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35._replace(
+        family="qwen3_5_moe_text",
+        keys={
+            **_without(_QWEN35.keys, "feed_forward_length"),
+            **_EXPERT_KEYS,
+            "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
         },
         layer={
-            **_without(_LAYER, "ffn_norm"),
-            "post_attention_norm": "post_attention_layernorm",
-            "attn_qkv": "linear_attn.in_proj_qkv",
-            "attn_gate": "linear_attn.in_proj_z",
-            "ssm_alpha": "linear_attn.in_proj_a",
-            "ssm_beta": "linear_attn.in_proj_b",
-            "ssm_conv1d": "linear_attn.conv1d",
-            "ssm_norm": "linear_attn.norm",
-            "ssm_out": "linear_attn.out_proj",
+            **_QWEN35.layer,
+            **_ROUTER,
+            **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
+            "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
         },
-        layout=frozenset({TILED}),
-        norm_offset=1,
-        unpaired={"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"},
+        unpaired={**_QWEN35.unpaired, **_STACKS},
     ),
     "lfm2": Spelling(
         "lfm2",

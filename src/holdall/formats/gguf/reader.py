@@ -7,6 +7,7 @@ import json
 from holdall.base.errors import ModelError, abridged
 from holdall.formats.gguf import recurrent
 from holdall.formats.gguf.container import Container, open_container
+from holdall.formats.gguf.experts import with_joined_bands
 from holdall.formats.gguf.names import ARCHITECTURES, ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, Spelling
 from holdall.formats.gguf.settings import settings_of
 from holdall.formats.gguf.tokenizer import ROLES, Vocabulary
@@ -14,6 +15,7 @@ from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.transformers.architecture import Architecture, config_for
 from holdall.formats.transformers.companions import CONFIG
 from holdall.formats.transformers.reader import TransformersModel
+from holdall.ir.stacks import reshaped
 from holdall.ir.weights import CHUNK_BYTES, HeldWeight, OpenFile, Weight, Weights
 from holdall.models import family_named
 from holdall.models.config import UnsupportedModel
@@ -58,7 +60,7 @@ def open_gguf(file: OpenFile) -> GgufModel:
 
 def _renamed(tensors: Weights, spelling: Spelling, where: str) -> dict[str, Weight]:
     weights = {}
-    for tensor, weight in tensors.items():
+    for tensor, weight in with_joined_bands(tensors, where).items():
         if tensor in (ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT):
             continue
         if not (name := spelling.weight_name(tensor)):
@@ -67,5 +69,7 @@ def _renamed(tensors: Weights, spelling: Spelling, where: str) -> dict[str, Weig
             )
         if spelling.offset_of(name) and weight.nbytes <= CHUNK_BYTES:
             weight = HeldWeight(weight.array() - spelling.norm_offset)
+        if tensor.endswith("ffn_gate_inp_shexp.weight") and weight.type.rank == 1:  # A matrix of one row.
+            weight = reshaped(weight, (1, *weight.type.shape))
         weights[name] = recurrent.as_read(name, weight, where)
     return weights

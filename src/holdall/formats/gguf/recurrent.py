@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 KEY_HEADS, DRAFT_LAYERS = "attention.head_count_kv", "nextn_predict_layers"
 _PERIOD, _RECURRENT, _VALUES = "full_attention_interval", "attention.recurrent_layers", "ssm.inner_size"
 _SECTIONS = "rope.dimension_sections"
-READ_KEYS = {"qwen35": (_PERIOD, _RECURRENT, _VALUES, _SECTIONS, DRAFT_LAYERS), "lfm2": (KEY_HEADS,)}
+QWENS = ("qwen35", "qwen35moe")
+_QWEN_KEYS = (_PERIOD, _RECURRENT, _VALUES, _SECTIONS, DRAFT_LAYERS, "feed_forward_length")
+READ_KEYS = {**dict.fromkeys(QWENS, _QWEN_KEYS), "lfm2": (KEY_HEADS,)}
 _TAPS = (".conv1d.weight", ".conv.conv.weight")
 _JOINED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", _VALUES),
@@ -79,12 +81,17 @@ def lfm_values(decoder: Lfm2, require: Callable[[bool, str], None]) -> dict[str,
     return {KEY_HEADS: heads, "feed_forward_length": decoder.inner}
 
 
+def _qwen_value(container: Container, key: str) -> Any:
+    architecture = container.values.get("general.architecture")
+    return container.values.get(f"{architecture}.{key}") if architecture in QWENS else None
+
+
 def with_projections_apart(container: Container) -> Container:
     """The file with two tensors for each in which llama.cpp's converter has joined projections of one input."""
     tensors: dict[str, Weight] = {}
     for name, weight in container.tensors.items():
         match, stored = re.fullmatch(rf"(blk\.\d+)\.({'|'.join(_JOINED)})\.weight", name), stored_form(weight)
-        rows = match and container.values.get(f"qwen35.{_JOINED[match[2]][2]}")  # Those of the second.
+        rows = match and _qwen_value(container, _JOINED[match[2]][2])  # Those of the second.
         height = typical(weight.type.shape[0])
         if not (match and isinstance(stored, FileWeight) and type(rows) is int and 0 < rows < height):
             tensors[name] = weight
@@ -100,7 +107,7 @@ def with_projections_apart(container: Container) -> Container:
 
 def without_drafting(container: Container, settings: Mapping[str, Any]) -> dict[str, Weight]:
     """The tensors, but for those of the last layers that only draft further tokens."""
-    count = container.values.get(f"qwen35.{DRAFT_LAYERS}") if settings["model_type"] == "qwen3_5_text" else 0
+    count = _qwen_value(container, DRAFT_LAYERS)
     starts = tuple(f"blk.{settings['num_hidden_layers'] + index}." for index in range(int(count or 0)))
     return {name: each for name, each in container.tensors.items() if not name.startswith(starts)}
 

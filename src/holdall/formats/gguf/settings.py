@@ -22,6 +22,7 @@ _READ_KEYS = (
     *("rope.scaling.attn_factor", "rope.scaling.original_context_length", "rope.scaling.finetuned", *_YARN_KEYS),
 )
 _FIXED = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, "pooling_type": 0}
+_FIXED |= {"expert_shared_feed_forward_length": 0, "expert_gating_func": 1, "expert_weights_norm": True}
 _OPTIONAL = ("num_key_value_heads", "head_dim", "sliding_window", "final_logit_softcapping")
 _SCALINGS = ("none", "linear", "yarn", "longrope")
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_LENGTH: 8192}
@@ -57,11 +58,13 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
     if given.get("attention.value_length") not in (None, features):
         given.lack("attention.value_length")
     settings |= {"head_dim": features, "rope_parameters": _rope(container, given, features)}
-    if spelling.family in ("llama", "smollm3", "qwen3"):
+    if spelling.family in ("llama", "smollm3", "qwen3", "qwen3_moe"):
         settings["attention_bias"] = "blk.0.attn_q.bias" in tensors
     if spelling.family in ("llama", "smollm3"):
         settings["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
-    if architecture == "qwen35":
+    if architecture == "qwen3moe":
+        settings["norm_topk_prob"] = True
+    if architecture in recurrent.QWENS:
         settings |= recurrent.qwen_settings(given)
         settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)  # The family's default is a quarter.
     if spelling.family == "phi3":

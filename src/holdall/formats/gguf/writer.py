@@ -15,6 +15,7 @@ from holdall.base.errors import InputError, ModelError
 from holdall.formats.gguf import MIXES
 from holdall.formats.gguf.container import USUAL_ALIGNMENT, Container
 from holdall.formats.gguf.declaration import Declaration, architecture_name
+from holdall.formats.gguf.experts import band_names, in_bands
 from holdall.formats.gguf.mixes import FILE_TYPES, encoding_in, is_always_wide
 from holdall.formats.gguf.names import ARCHITECTURES
 from holdall.formats.gguf.output import WIDE, Output, Tensor, encoding_of, value_of
@@ -111,15 +112,18 @@ class GgufWriter:
             weight = store[name]
             base = weight.base if isinstance(weight, Merged) else weight
             before = model.stored.tensors[places[name]] if name in places else base
-            if weight is before and tensor in self._weights:
+            tensors = [tensor] if tensor in self._weights else band_names(tensor)
+            if weight is before and tensors[0] in self._weights:
                 continue
-            self._weights[tensor] = as_written(name, relaid(name, weight))
-            self._own[tensor] = WIDE if is_always_wide(tensor, weight) else encoding_of(before)
+            olds = in_bands(relaid(name, before), len(tensors))
+            news = in_bands(as_written(name, relaid(name, weight)), len(tensors))
+            for own, old, new, had in zip(tensors, olds, news, in_bands(before, len(tensors)), strict=True):
+                self._weights[own], self._own[own] = new, WIDE if is_always_wide(own, new) else encoding_of(had)
+                if weight is not before and not spelling.offset_of(name):
+                    self._before[own] = old if before.type == weight.type else new
             if spelling.offset_of(name):
                 gain = query_gain if tensor.endswith("q_norm.weight") else 1
                 self._weights[tensor] = HeldWeight((weight.array() + spelling.norm_offset) * gain)
-            elif weight is not before:
-                self._before[tensor] = relaid(name, before) if before.type == weight.type else self._weights[tensor]
 
     def _learned(self) -> list[str]:
         """The tensors that have changed, and whose own encodings would round them."""
