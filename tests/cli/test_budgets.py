@@ -27,6 +27,17 @@ def test_a_huge_shuffled_batch_stays_inside_the_budget_that_a_refusal_names(proc
     assert figures["measured_process_bytes"] <= figures["process_bytes"] <= refused.figures["minimum_bytes"]
 
 
+@on_linux
+def test_the_best_weights_and_the_report_stay_inside_the_budget_that_a_refusal_names(process):
+    layer = ha.nn.Linear(2048, 2048)
+    ha.capture(layer, ha.TensorType(np.float32, ("batch", 2048))).save("wide.onnx")
+    np.savez("rows.npz", x=np.random.default_rng(0).standard_normal((16, 2048), np.float32), labels=np.arange(16) % 2)
+    line = "train wide.onnx --data rows.npz --eval 50% --steps 1 --optimizer sgd --patience 1 --report a.html --json"
+    least = process(f"{line} --budget 1MiB").figures["minimum_bytes"]
+    figures = process(f"{line} --budget {least} --checkpoint run").figures
+    assert figures["measured_process_bytes"] <= figures["process_bytes"] <= least
+
+
 @pytest.mark.parametrize("flags", ["", " --no-spill"])
 def test_an_evaluation_that_needs_more_than_a_step_is_planned_for(command, flags):
     layers = [ha.nn.Linear(64, 64) for _ in range(12)]

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -51,6 +52,14 @@ def test_each_class_has_the_figures_of_scikit_learn(classes):
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(true, predicted, average="macro"))
     matrix = metrics.confusion_matrix(true, predicted, labels=range(classes)).tolist()
     assert found.get("confusion") == (matrix if classes <= 300 else None)
+
+
+def test_a_vocabulary_has_a_macro_f1_but_no_list():
+    true, predicted = np.random.default_rng(0).integers(0, 9, (2, 4, 20)) * 1000
+    counts = ClassCounts(30_000, None, has_positions=True)
+    counts.add(predicted, true)
+    expected = metrics.f1_score(true.ravel(), predicted.ravel(), average="macro")
+    assert counts.figures(Ranks()) == {"accuracy": np.mean(true == predicted), "macro_f1": pytest.approx(expected)}
 
 
 def test_two_classes_of_one_name_keep_their_own_figures():
@@ -121,6 +130,15 @@ def test_a_share_has_each_class_in_proportion_and_the_rarest_where_it_can(seed):
     for number, size in enumerate(sizes):
         assert (size > 1 and spare <= len(held)) <= counts[number] < size
         assert abs(counts[number] - share * size) <= len(sizes)
+
+
+def test_a_share_takes_no_memory_for_each_example():
+    examples = examples_of(np.arange(100_000) % 3)
+    tracemalloc.start()
+    examples.split(0.1)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 5 * examples.count
 
 
 def test_a_share_of_examples_with_several_labels_has_the_rarest_label():

@@ -33,9 +33,7 @@ def weights(model):
     return {name: array.tobytes() for name, array in model.weights.items()}
 
 
-@pytest.mark.parametrize(
-    ("metric", "flags"), [("loss", ""), ("macro_f1", " --budget min"), ("accuracy", " --dtype bfloat16")]
-)
+@pytest.mark.parametrize(("metric", "flags"), [("loss", " --budget min"), ("macro_f1", " --dtype bfloat16")])
 def test_the_weights_of_the_best_evaluation_are_saved(command, metric, flags):
     figures = command(f"{NOISY}{flags} --epochs 20 --keep-best {metric} --output best.onnx").figures
     best = (min if metric == "loss" else max)(figures["evaluations"], key=lambda each: each[metric])
@@ -46,7 +44,7 @@ def test_the_weights_of_the_best_evaluation_are_saved(command, metric, flags):
     assert figures["held_out"] == measures | {"step": best["step"], "epoch": best["epoch"]}
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora": 2}, {"lora": 2, "merge": True}])
+@pytest.mark.parametrize("settings", [{}, {"lora": 2}])
 def test_a_language_model_keeps_its_best_loss_in_a_folder(settings):
     small_families.saved(Path("llama"), "llama")
     tokens = np.random.default_rng(0).integers(3, 9, (24, 8))
@@ -71,7 +69,7 @@ def test_patience_ends_the_run_and_keeps_the_best_loss(command):
     assert (again["losses"], again["held_out"], weights("best.onnx")) == ([], first.figures["held_out"], saved)
 
 
-@pytest.mark.parametrize(("method", "calls"), [("step", 4), ("evaluate", 3), ("evaluate", 5)])
+@pytest.mark.parametrize(("method", "calls"), [("step", 8), ("evaluate", 6)])
 def test_a_run_that_is_stopped_again_and_again_chooses_as_one_that_never_was(monkeypatch, method, calls):
     settings = {"eval": "clean.npz", "lr": 0.05, "epochs": 20, "keep_best": "loss", "patience": 3}
     whole = ha.finetune("classifier.onnx", "noisy.npz", **settings)

@@ -277,7 +277,8 @@ class _Run:
         if chosen := choice(loop.figures):
             say(chosen)
         report.save(name, paths_among(self.data), lines, loop, fit)
-        figures = progress.figures | profile.finish() | loop.figures | {"resumed_steps": resumed}
+        figures = progress.figures | profile.finish() | loop.figures
+        figures["resumed_steps"] = resumed
         highest = ranks.gathered(figures["process_bytes"], peak_resident_bytes()).max(0)
         figures["process_bytes"], figures["measured_process_bytes"] = map(int, highest)
         return Finetuned(tuned, figures["losses"], loop.evaluations, figures)

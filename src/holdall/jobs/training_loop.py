@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -13,7 +12,6 @@ from holdall.base.errors import DivergedError, HoldallError, InputError
 from holdall.data.batches import Batches
 from holdall.data.blame import bad_number, batch_name
 from holdall.io.room import Planned
-from holdall.ir.encodings import stored_form
 from holdall.ir.types import Array
 from holdall.jobs.best import Best
 from holdall.jobs.findings import Curve, Mistakes
@@ -165,11 +163,9 @@ class TrainingLoop:
     @property
     def planned(self) -> list[Planned]:
         """The checkpoints and the best weights to come. A new one of each is whole before the last one goes."""
-        files, copies = [], 2 if not self.done else int(self._has_steps_left)
-        if self.best and self.best.scratch_dir:
-            nbytes = sum(stored_form(each).nbytes for each in self._training.model_weights.values())
-            files.append(Planned(os.path.join(self.best.scratch_dir, "best weights"), nbytes, copies))
-        return files + ([Planned(self.keeper.path, self._checkpoint_bytes(), copies)] if self.keeper else [])
+        copies = 2 if not self.done else int(self._has_steps_left)
+        best = self.best.planned(self._training.model_weights, copies) if self.best else []
+        return best + ([Planned(self.keeper.path, self._checkpoint_bytes(), copies)] if self.keeper else [])
 
     def _checkpoint_bytes(self) -> int:
         return self._checkpoint()._replace(best=self._training.model_weights if self.best else {}).nbytes

@@ -27,6 +27,7 @@ def balanced_weights(examples: Examples) -> Array:
     labels = examples.types(1)[0].get(LABELS)
     if labels is None or examples.loss not in WEIGHTED_LOSSES:
         raise InputError(f"--class-weights is for classes, but the loss is {examples.loss}; leave it out")
+    counts: Array
     if examples.loss == "bce":
         width = int(labels.shape[-1])
         counts = np.zeros((2, width))
@@ -39,7 +40,7 @@ def balanced_weights(examples: Examples) -> Array:
             found = np.bincount(block[(block >= 0) & (block < _MOST_CLASSES)].astype(INT64), minlength=len(counts))
             counts = found + np.pad(counts, (0, len(found) - len(counts)))
     even = counts.sum(0) / np.maximum(np.count_nonzero(counts, axis=0), 1)
-    return np.divide(even, counts, out=np.ones_like(counts), where=counts > 0).astype(FLOAT32)
+    return np.asarray(np.divide(even, counts, out=np.ones_like(counts), where=counts > 0), FLOAT32)
 
 
 def weighted_cross_entropy(logits: Tensor, labels: Tensor, weights: Array) -> Tensor:

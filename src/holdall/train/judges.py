@@ -6,7 +6,6 @@ through it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -68,11 +67,11 @@ class ClassJudge(Judge):
         self, logits: Callable[[Tensors], Tensor], classes: int | None, names: Sequence[str] | None, has_positions: bool
     ) -> None:
         self._logits, self._names, self._has_positions = logits, names, has_positions
-        self._counts = ClassCounts(classes, names)
+        self._counts = ClassCounts(classes, names, has_positions)
         self.metrics = ("accuracy", "macro_f1") if classes else ("accuracy",)
 
     def nbytes(self, examples: int) -> int:
-        return self._counts.nbytes(math.inf if self._has_positions else examples)
+        return self._counts.nbytes(examples)
 
     def results(self, outputs: Tensors, batch: Tensors) -> dict[str, Tensor]:
         logits = self._logits(outputs)

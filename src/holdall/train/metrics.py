@@ -55,8 +55,11 @@ def class_figures(true: Array, predicted: Array, right: Array, names: Sequence[s
             "f1": 2 * hit / (support + guessed),
             "support": support,
         }
-    macro_f1 = math.fsum(each["f1"] for each in by_class.values()) / max(len(by_class), 1)
-    return {"macro_f1": macro_f1, "by_class": by_class}
+    return {"macro_f1": _macro_f1(true + predicted, right), "by_class": by_class}
+
+
+def _macro_f1(met: Array, right: Array) -> float:
+    return math.fsum(2 * right[met > 0] / met[met > 0]) / max(int(np.count_nonzero(met)), 1)
 
 
 class ClassCounts:
@@ -64,17 +67,20 @@ class ClassCounts:
 
     Args:
         classes: None where their number is not fixed, as among an example's own choices. That has only an accuracy.
+        has_positions: Whether an example has many labels. Very many classes are then a vocabulary, which is not listed.
     """
 
-    def __init__(self, classes: int | None, names: Sequence[str] | None = None) -> None:
+    def __init__(self, classes: int | None, names: Sequence[str] | None = None, has_positions: bool = False) -> None:
         self._names, self._is_fixed = names, classes is not None
         self._counts = np.zeros((3, classes or 1), INT64)  # True, predicted, and both.
         self._matrix = np.zeros((classes, classes), INT64) if classes and classes <= MOST_CONFUSED_CLASSES else None
+        self._has_positions, self._is_listed = has_positions, self._matrix is not None or not has_positions
 
-    def nbytes(self, labels: float) -> int:
-        """The most that it holds for so many labels, with its figures as JSON."""
+    def nbytes(self, examples: int) -> int:
+        """The most that it holds for so many examples, with its figures as JSON."""
         classes, cells = self._counts.shape[1], 0 if self._matrix is None else self._matrix.size
-        return 80 * classes + CLASS_BYTES * int(min(classes, 2 * labels)) + 24 * cells
+        listed = classes * self._is_listed if self._has_positions else min(classes, 2 * examples)
+        return 80 * classes + CLASS_BYTES * listed + 24 * cells
 
     def add(self, predicted: Array, labels: Array) -> None:
         counts = labels != IGNORED_LABEL
@@ -87,7 +93,10 @@ class ClassCounts:
     def figures(self, ranks: Ranks) -> dict[str, Any]:
         true, predicted, right = summed(self._counts, ranks)
         figures = {"accuracy": int(right.sum()) / int(true.sum())}
-        figures |= class_figures(true, predicted, right, self._names) if self._is_fixed else {}
+        if self._is_fixed and self._is_listed:
+            figures |= class_figures(true, predicted, right, self._names)
+        elif self._is_fixed:
+            figures["macro_f1"] = _macro_f1(true + predicted, right)
         if self._matrix is None:
             return figures
         names = {"classes": list(self._names)} if self._names else {}

@@ -81,7 +81,7 @@ class PreferenceJudge(Judge):
         return {SCORES: self._objective.margins(outputs, batch[LABELS])}
 
     def add(self, results: Arrays, feed: Arrays) -> None:
-        self._counts += np.count_nonzero(results[SCORES] > 0), self._objective.terms(feed)
+        self._counts += int((results[SCORES] > 0).sum()), int(self._objective.terms(feed))
 
     def figures(self, loss: float, ranks: Ranks) -> dict[str, Any]:
         right, pairs = summed(self._counts, ranks).tolist()
