@@ -30,7 +30,7 @@ def test_a_huge_shuffled_batch_stays_inside_the_budget_that_a_refusal_names(proc
 @on_linux
 def test_the_best_weights_and_the_report_stay_inside_the_budget_that_a_refusal_names(process):
     layer = ha.nn.Linear(2048, 2048)
-    ha.capture(layer, ha.TensorType(np.float32, ("batch", 2048))).save("wide.onnx")
+    ha.capture(lambda x: layer(x), ha.TensorType(np.float32, ("batch", 2048))).save("wide.onnx")
     np.savez("rows.npz", x=np.random.default_rng(0).standard_normal((16, 2048), np.float32), labels=np.arange(16) % 2)
     line = "train wide.onnx --data rows.npz --eval 50% --steps 1 --optimizer sgd --patience 1 --report a.html --json"
     least = process(f"{line} --budget 1MiB").figures["minimum_bytes"]
