@@ -32,18 +32,19 @@ def _may_hold_words(request: Request) -> bool:
     return is_one_text and (request.loss in (None, "cross_entropy") if request.is_training else runs_tagger(request))
 
 
+def _way_to_tag(request: Request) -> str:
+    if not request.is_training:
+        return "run a tagger on it, with a table or nothing as --output"
+    if request.loss in (None, "cross_entropy"):
+        return "name one column for the words, and one for the tags"
+    return "evaluate on data like that being trained on" if request.like else f"leave out --loss {request.loss}"
+
+
 def of_conll(request: Request, inputs: TokenInputs, file: TextFile, suffix: str) -> TaggedExamples | None:
     """The file's sentences, if its name or its content shows that it is CoNLL."""
     if not _may_hold_words(request):
         if suffix in CONLL:
-            raise InputError(
-                f"{request.path!r} is CoNLL, which is for a tagger: "
-                + (
-                    "name one column of each kind, and no other loss"
-                    if request.is_training
-                    else "run one, into a table"
-                )
-            )
+            raise InputError(f"{request.path!r} is CoNLL, with a tag for each word; {_way_to_tag(request)}")
         return None
     if suffix not in (*CONLL, *MAY_BE_CONLL) or not ((conll := Conll(file)).is_evident or suffix in CONLL):
         return None
