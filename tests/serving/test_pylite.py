@@ -208,6 +208,8 @@ def test_a_collector_fills_the_free_rows_of_a_networks_input(path):
         (lambda path: LiteTensor(shapes=[3, 4]).slice([0, 0], [3, 2]).set_data_by_copy(X), "a slice with gaps"),
         (lambda path: lite.LiteTensorConcat([LiteTensor(shapes=[2]), LiteTensor(shapes=[2], dtype="i4")], 0), "joined"),
         (lambda path: lite.TensorBatchCollector([2, 64]).collect(X[0]), r"float32\[64\] is no row"),
+        (lambda path: lite.TensorBatchCollector([2, 64]).free([2]), r"cannot free \[2\]"),
+        (lambda path: LiteTensor().copy_from(X), "use set_data_by_copy"),
     ],
 )
 def test_what_is_lacking_or_misused_is_named(path, misuse, message):

@@ -57,7 +57,7 @@ def create_lod_tensor(data: Any, recursive_seq_lens: Any, place: CPUPlace | None
     """
     tensor = LoDTensor()
     tensor.set_recursive_sequence_lengths(recursive_seq_lens)
-    if isinstance(data, list) and tensor.lod():
+    if isinstance(data, list | tuple) and tensor.lod():
         rows, lengths = end_to_end(data)
         if [lengths] != tensor.recursive_sequence_lengths():
             raise InputError(f"the sequences have the lengths {[lengths]}, not {tensor.recursive_sequence_lengths()}")

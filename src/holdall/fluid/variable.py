@@ -52,6 +52,7 @@ class Variable:
     initializer: Any = None
 
     def __post_init__(self) -> None:
+        self.lod_level = self.lod_level or 0
         if self.lod_level not in (0, 1) or self.type != LOD_TENSOR:
             raise InputError(
                 f"variable {self.name!r} has lod_level {self.lod_level} and type {self.type}, but there are only "

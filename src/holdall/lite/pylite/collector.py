@@ -57,8 +57,11 @@ class TensorBatchCollector:
 
     def free(self, indexes: Iterable[int]) -> None:
         """Lets these rows be filled again, after those that are free already."""
+        rows, count = list(indexes), self._tensor.layout.shapes[0]
+        if not all(row in range(count) for row in rows):
+            raise InputError(f"the batch has {count} rows, from 0 on, and cannot free {rows}")
         with self._lock:
-            self._free = list(dict.fromkeys([*self._free, *indexes]))
+            self._free = list(dict.fromkeys([*self._free, *rows]))
 
     def get_tensor_at(self, idx: int) -> LiteTensor:
         """A view of one row, as a batch of one."""

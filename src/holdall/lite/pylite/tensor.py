@@ -142,6 +142,8 @@ class LiteTensor(Tensor):
 
     def copy_from(self, source: Tensor) -> None:
         """Copies another tensor's data and takes its layout. A slice with gaps must have that layout already."""
+        if not isinstance(source, Tensor):
+            raise InputError(f"copy_from takes a tensor, but got a {type(source).__name__}; use set_data_by_copy")
         if self.is_continue:
             self._copy_in(source.get_data_by_share())
         else:
