@@ -18,10 +18,11 @@ from holdall.jobs.settings import CHAT_LENGTH, NEW_TOKENS, TEXTS_AT_ONCE
 from holdall.optim.schedule import SCHEDULES
 from holdall.train.class_weights import CLASS_WEIGHTS
 from holdall.train.head import POOLS
-from holdall.train.losses import DPO_BETA, JOB_LOSSES, NAMED_LOSSES
+from holdall.train.losses import DPO_BETA, EVALUATED_LOSSES, JOB_LOSSES
 from holdall.train.rounding import DEFAULT_DTYPE, DTYPES
 
 DEMO_STEPS = 150
+_BATCH_SIZES = f"default: {DEFAULT_BATCH_SIZE}; fewer for long chats, and 32 to 256 for contrastive"
 
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -147,7 +148,7 @@ def _add_objective_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--pool",
         choices=POOLS,
-        help="a new head reads the tokens' mean, or the first one (default: the family's own, or mean)",
+        help="a new head or an embedding takes the tokens' mean, or the first one (default: its own, or mean)",
     )
     patterns: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
     add("--freeze", **patterns, help="leave these weights as they are, such as embeddings or 'layer.[0-3]'")
@@ -223,6 +224,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--pool", choices=POOLS, help="give embeddings: the mean of the tokens' vectors, or the first one's")
     _add_threshold_flag(add)
     add("--normalize", action="store_true", help="give embeddings of length 1")
+    add("--prompt-name", metavar="NAME", help="put this prompt of an embedding model, such as query, before each text")
     add("--batch-size", type=_count, metavar="N", help=f"for text and pictures (default: {DEFAULT_BATCH_SIZE})")
     _add_text_flags(parser)
     add("--repeat", type=_count, default=1, metavar="N", help="run and time it so many times")
@@ -238,7 +240,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=float, metavar="X", help="the learning rate (default: 5e-5)")
     add("--warmup", type=_warmup, default=0, metavar="N", help="the steps over which it rises from 0, or a share: 10%%")
     add("--schedule", choices=SCHEDULES, default="constant", help="how it then falls to 0 (default: constant)")
-    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}, or fewer for long chats")
+    add("--batch-size", type=_count, metavar="N", help=_BATCH_SIZES)
     length = parser.add_mutually_exclusive_group().add_argument
     length("--steps", type=_count, metavar="N", help="goes round the data as often as it takes")
     length("--epochs", type=_count, metavar="N", help=f"default: {DEFAULT_EPOCHS}")
@@ -270,11 +272,11 @@ def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help="examples with their labels, as for train")
     add("--output", metavar="FILE", help="a table (.csv, .tsv, .jsonl) with each example's prediction beside its label")
-    add("--loss", choices=NAMED_LOSSES, help="default: the one that the output and the data imply")
+    add("--loss", choices=EVALUATED_LOSSES, help="default: the one that the output and the data imply")
     add("--classes", type=_classes, metavar="A,B", help="what the data's numbers stand for (default: the model's own)")
     _add_threshold_flag(add)
     _add_train_on_flag(add)
-    add("--batch-size", type=_count, metavar="N", help=f"default: {DEFAULT_BATCH_SIZE}, or fewer for long chats")
+    add("--batch-size", type=_count, metavar="N", help=_BATCH_SIZES)
     _add_text_flags(parser)
 
 

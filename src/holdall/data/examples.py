@@ -124,9 +124,9 @@ class Examples(ABC):
         held = min(max(round(self.count * share), 1), self.count - 1)
         if not by_class or (strata := Strata.of(self)) is None:
             kept, held_out = (_Shuffled(self.count, places) for places in (range(held, self.count), range(held)))
-            return _Part(self, kept), _Part(self, held_out)
+            return Part(self, kept), Part(self, held_out)
         kept_rows, held_rows, notes = strata.parted(held)
-        return _Part(self, kept_rows), _Part(self, held_rows, notes)
+        return Part(self, kept_rows), Part(self, held_rows, notes)
 
 
 class _Shuffled:
@@ -142,7 +142,9 @@ class _Shuffled:
         return self._order.take(places, self.identity.start)
 
 
-class _Part(Examples):
+class Part(Examples):
+    """Some rows of other examples."""
+
     def __init__(self, whole: Examples, rows: _Shuffled | RowList, notes: Sequence[str] = ()) -> None:
         self._whole, self._chosen, self.notes = whole, rows, notes
         self.count, self.loss, self.reading_bytes = len(rows), whole.loss, whole.reading_bytes

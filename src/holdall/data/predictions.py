@@ -41,6 +41,7 @@ class Describer:
             )
         self._names, self._is_multi_label = described.class_names, described.is_multi_label
         self._has_probabilities = described.activation is not None
+        self._activation = described.reranker_activation or ""
         self._threshold, self._marks_entities = threshold, mark_entities(self._names or ())
         self._text, self._has_failed = TaggedText(), False  # Of the windows so far.
 
@@ -74,7 +75,7 @@ class Describer:
         if self._embeds:
             return {"embedding": _exact(numbers)}
         if not self._tags and len(numbers) == 1:
-            return {"value": _exact(numbers)[0]}
+            return {"value": _exact(numbers)[0]} | self._relevance(numbers)
         if not self._tags:
             return self._over_threshold(numbers) if self._is_multi_label else self._best(numbers)
         is_text = origin.tokens or origin.words is not None
@@ -82,6 +83,11 @@ class Describer:
         best = [self._best(each) for each in (numbers if places is None else numbers[places])]
         tags = {"labels": [each["label"] for each in best], "scores": [each["score"] for each in best]}
         return tags if places is None else {"tokens": [origin.tokens[at] for at in places], **tags}
+
+    def _relevance(self, logit: Array) -> dict[str, float]:
+        """A reranker's score, which is what sentence-transformers' CrossEncoder predicts."""
+        scores = {"Identity": logit, "Sigmoid": np.exp(-np.logaddexp(0, -logit))}
+        return {"score": _exact(scores[self._activation])[0]} if self._activation in scores else {}
 
     def _over_threshold(self, numbers: Array) -> dict[str, Any]:
         """The likeliest label, and then all that are over the threshold, from the likeliest down."""

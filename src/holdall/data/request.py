@@ -33,6 +33,7 @@ class Request:
     batch_size: int | None = None  # Over all ranks.
     cuts_texts: bool = False  # A run needs one row of outputs for each text, so a tagger cannot read it in windows.
     train_on: str | None = None
+    prompt_name: str | None = None  # One that the model declares, in place of its default.
     keeps_order: bool = False  # Or else batches may be made of examples of like length.
     keeps_captions: bool = False  # Examples will be shown, so those that are kept as tokens need some of their text.
     chat_version: int = CHAT_VERSION
@@ -57,6 +58,7 @@ class Request:
             "--label-column": self.label_column is not None,
             "--max-length": self.max_length is not None,
             "--train-on": self.train_on is not None,
+            "--prompt-name": self.prompt_name is not None,
             "--encoding": self.encoding is not None,
             "--no-header": not self.header,
             "--skip-bad-rows": self.skip_bad_rows,

@@ -14,7 +14,7 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.description import lookups
 from holdall.description.decoder import Decoder, without_cache
-from holdall.description.pipeline import SENTENCE_EMBEDDING, TextSettings, text_settings
+from holdall.description.pipeline import SENTENCE_EMBEDDING, TextSettings, reranker_activation, text_settings
 from holdall.description.signature import LOGITS, prediction_name, takes_text, token_input
 from holdall.description.tuning import tuning_of
 from holdall.formats.transformers.companions import CONFIG, MODULES, TOKENIZER_CONFIG
@@ -160,8 +160,14 @@ class Description:
 
     @property
     def embedding_settings(self) -> TextSettings | None:
-        """How texts are prepared, for an encoder that came from sentence-transformers."""
-        return text_settings(self._files) if MODULES in self._files and self.gives_embeddings else None
+        """How texts are prepared, for an embedding model or a reranker that came from sentence-transformers."""
+        is_declared = MODULES in self._files and (self.gives_embeddings or self.reranker_activation)
+        return text_settings(self._files) if is_declared else None
+
+    @cached_property
+    def reranker_activation(self) -> str | None:
+        """For a model that is declared to score pairs of texts, what makes a score of its logit, such as "Sigmoid"."""
+        return reranker_activation(self._files) if self.example_outputs == 1 else None
 
     @property
     def pad_token(self) -> int | None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from holdall import ops
-from holdall.base.errors import ModelError
+from holdall.base.errors import InputError, ModelError, abridged
 from holdall.formats.metadata import Metadata
 from holdall.formats.transformers.companions import CONFIG, ENCODER_CONFIG, MODULE_WEIGHTS, MODULES, PIPELINE_CONFIG
 from holdall.io import safetensors
@@ -25,6 +25,9 @@ POOLINGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 SENTENCE_EMBEDDING = "sentence_embedding"
+# The names of the prompts that sentence-transformers looks for, in `encode_query` and `encode_document`.
+QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")
+RERANKER_SETTINGS = "sentence_transformers"  # Where in config.json a CrossEncoder declares its activation.
 _LEAST_NORM = 1e-12
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
@@ -67,14 +70,48 @@ class TextSettings(NamedTuple):
     max_length: int | None = None
 
 
+def declared_prompts(files: Metadata) -> dict[str, str]:
+    prompts = files.settings(PIPELINE_CONFIG).get("prompts")
+    return {name: x for name, x in prompts.items() if isinstance(x, str)} if isinstance(prompts, dict) else {}
+
+
+def named_prompt(files: Metadata, names: Sequence[str]) -> str | None:
+    """The first of these prompts that a model declares and that is not empty, if any."""
+    prompt = next(filter(None, map(declared_prompts(files).get, names)), None)
+    for key in (key for key in files if prompt and key.endswith(f"_Pooling/{CONFIG}")):
+        if files.settings(key).get("include_prompt") is False:
+            raise ModelError(f"{files.where(key)} sets include_prompt to False, which Holdall does not run")
+    return prompt
+
+
+def required_prompt(files: Metadata, name: str) -> str:
+    if name not in (prompts := declared_prompts(files)):
+        known = f"it has {abridged([*map(repr, prompts)], 8)}" if prompts else "it has none, so put yours in the texts"
+        raise InputError(f"--prompt-name is {name!r}, but the model declares no such prompt; {known}")
+    return named_prompt(files, [name]) or ""
+
+
 def text_settings(files: Metadata) -> TextSettings:
-    encoder, whole = files.settings(ENCODER_CONFIG), files.settings(PIPELINE_CONFIG)
-    name, prompts, length = whole.get("default_prompt_name"), whole.get("prompts"), encoder.get("max_seq_length")
-    prompt = "" if name is None else prompts.get(str(name)) if isinstance(prompts, dict) else None
-    if not isinstance(prompt, str):
+    encoder, name = files.settings(ENCODER_CONFIG), files.settings(PIPELINE_CONFIG).get("default_prompt_name")
+    prompt, length = "" if name is None else declared_prompts(files).get(str(name)), encoder.get("max_seq_length")
+    if prompt is None:
         raise ModelError(f"{files.where(PIPELINE_CONFIG)} has no text for its default_prompt_name, {name!r}; add one")
     is_length = isinstance(length, int) and length > 0
     return TextSettings(prompt, bool(encoder.get("do_lower_case")), length if is_length else None)
+
+
+def reranker_activation(files: Metadata) -> str | None:
+    """The class of what a CrossEncoder does to its logit, such as "Sigmoid", if the files declare the model one."""
+    config, whole = files.settings(CONFIG), files.settings(PIPELINE_CONFIG)
+    own = config.get(RERANKER_SETTINGS)
+    is_declared = whole.get("model_type") == "CrossEncoder"
+    paths = (
+        is_declared and whole.get("activation_fn"),
+        isinstance(own, dict) and own.get("activation_fn"),
+        config.get("sbert_ce_default_activation_function"),
+        is_declared and "Sigmoid",
+    )
+    return next((str(path).rpartition(".")[2] for path in paths if path), None)
 
 
 def declared_pipeline(files: Metadata) -> Pipeline | None:

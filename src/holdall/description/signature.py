@@ -16,6 +16,7 @@ LABELS, LOGITS = "labels", "logits"
 LOSS_WEIGHT = "loss_weight"  # One number, by which a batch's gradients are scaled.
 CONTINUING = ("causal_lm", "dpo")  # The losses under which a model predicts each next token.
 THRESHOLD = 0.5  # The probability over which a multi-label model gives a label, unless the user says.
+PAIRED = CONTRASTIVE, COSINE = "contrastive", "cosine"  # The losses that compare the embeddings of texts.
 MASKS = (MASK, "input_mask")
 _ROLES = dict.fromkeys(MASKS, MASK) | {SEGMENTS: SEGMENTS, "segment_ids": SEGMENTS, POSITIONS: POSITIONS}
 

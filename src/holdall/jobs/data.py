@@ -20,7 +20,7 @@ from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
 from holdall.description.decoder import Decoder, without_cache
 from holdall.description.family import family_model, with_mask
-from holdall.description.signature import CONTINUING, LABELS
+from holdall.description.signature import CONTINUING, LABELS, PAIRED
 from holdall.io.arrays import ArraySource, open_arrays
 from holdall.ir.types import TensorType, show_types
 from holdall.jobs.settings import ModelName, Reading, Resources
@@ -28,6 +28,7 @@ from holdall.jobs.tuned_weights import streamable
 from holdall.models.names import MASK, POSITIONS, SEGMENTS, TOKENS
 from holdall.report.terminal import say
 from holdall.runtime.spill import default_folder
+from holdall.train.losses import Loss
 
 # A path; or rows, texts, a data frame or arrays in memory.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -127,6 +128,8 @@ class Dataset:
             shares_settings: Settings for text are no mistake with arrays, since they may be for other data.
             asked: More fields of a `Request`.
         """
+        if loss in PAIRED and (self.is_arrays or self._is_pictures):
+            raise InputError(f"{loss} needs a table with two texts in each row, and {self.name!r} is none")
         if loss == "dpo" and (
             self.is_arrays or self._is_pictures or suffixes.kind_of(self.name) in suffixes.PLAIN_TEXT
         ):
@@ -187,6 +190,7 @@ def request_for(reading: Reading, name: str, model: Model, *, is_training: bool 
         classes=reading.classes,
         max_length=reading.max_length,
         train_on=reading.train_on,
+        prompt_name=reading.prompt_name,
         batch_size=reading.batch_size,
         encoding=reading.encoding,
         header=reading.header,
@@ -219,6 +223,11 @@ def masked_for(model: Model, examples: Examples) -> Model:
     return with_mask(model) if MASK in examples.types(1)[0] and examples.loss not in CONTINUING else model
 
 
+def loss_of(examples: Examples) -> Loss:
+    """The examples' loss, with the settings that they decide."""
+    return Loss(str(examples.loss), texts=len(examples.text_columns), scratch_dir=examples.scratch_dir)
+
+
 def batches_of(examples: Examples, model: Model, size: int | None, seed: int | None = None, ranks: int = 1) -> Batches:
     """Batches of `size` examples over all ranks, or else of the default, or of what the model's first axis fixes."""
     if examples.is_unpadded:
@@ -226,9 +235,10 @@ def batches_of(examples: Examples, model: Model, size: int | None, seed: int | N
     fixed = next((x.shape[0] for x in model.inputs.values() if x.shape and isinstance(x.shape[0], int)), None)
     if fixed is None:
         return Batches(examples, min(size or examples.usual_batch_size, examples.count), seed)
-    if examples.loss == "dpo":
+    if examples.loss in ("dpo", *PAIRED):
         raise InputError(
-            f"dpo needs batches of any size, but the model fixes {fixed}; export it with a dynamic first axis"
+            f"{examples.loss} needs batches of any size, but the model fixes {fixed}; "
+            "export it with a dynamic first axis"
         )
     batches = Batches(examples, fixed * ranks, seed, is_fixed=True)
     if not fixed or size not in (None, batches.size) or not batches.used:

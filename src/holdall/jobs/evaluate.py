@@ -14,8 +14,11 @@ from holdall.data.blame import bad_number, batch_name
 from holdall.data.examples import Examples, Origin
 from holdall.description import describe
 from holdall.description.decoder import without_cache
+from holdall.description.encoders import as_embedder
+from holdall.description.padding import with_pad_token
+from holdall.description.signature import PAIRED
 from holdall.ir.types import INT64, TensorType
-from holdall.jobs.data import Data, Dataset, batches_of, masked_for, open_model, paths_among
+from holdall.jobs.data import Data, Dataset, batches_of, loss_of, masked_for, open_model, paths_among
 from holdall.jobs.files import model_files, require_output
 from holdall.jobs.memory import batch_inputs, fit_budget, shapes_of
 from holdall.jobs.prediction_files import is_table, table_writer
@@ -35,7 +38,7 @@ from holdall.report.terminal import ProgressBar
 from holdall.system.ranks import Ranks
 from holdall.train.evaluation import Tally, judging_session
 from holdall.train.judges import Judge, Verdict
-from holdall.train.losses import NAMED_LOSSES, Loss
+from holdall.train.losses import EVALUATED_LOSSES
 from holdall.train.objectives import Objective
 from holdall.train.step import LOSS
 from holdall.train.training import objective_for
@@ -86,7 +89,7 @@ def evaluate(
     """
     given = locals()
     reading, resources = Reading.among(given), Resources.among(given)
-    require_choice("loss", loss, NAMED_LOSSES)
+    require_choice("loss", loss, EVALUATED_LOSSES)
     served = without_cache(opened := open_model(model, reading.tokenizer, resources, adapter))
     least = checked_threshold(threshold, served)
     if (path := checked_path("output", output)) is not None:
@@ -104,9 +107,11 @@ def evaluate(
         )
     if examples.loss == "causal_lm":
         describe(opened).require_causal(resources.options, "causal_lm", "evaluate it on labels")
+    if examples.loss in PAIRED:
+        served = as_embedder(with_pad_token(served, examples.pad_token))
     served = masked_for(served, examples)
     batches = batches_of(examples, served, reading.batch_size)
-    objective = objective_for(served, Loss(str(examples.loss), threshold=least))
+    objective = objective_for(served, loss_of(examples)._replace(threshold=least))
     require_in_range(served, batches, batches.per_epoch)
     feeds = [_completed(objective, each) for each in batches.types(batches.per_epoch)]
     tally = Tally(objective)

@@ -114,6 +114,7 @@ def predict(
     output: Path | None = None,
     pool: str | None = None,
     normalize: bool = False,
+    prompt_name: str | None = None,
     threshold: float | None = None,
     batch_size: int | None = None,
     text_column: str | Sequence[str] | None = None,
@@ -145,6 +146,7 @@ def predict(
         pool: Gives embeddings: the "mean" of the tokens' vectors, or "cls" for the first.
         normalize: Gives embeddings of length 1.
         threshold: The probability over which a multi-label model gives a label, which is 0.5 by default.
+        prompt_name: Puts the prompt that the model declares under this name, such as "query", before each text.
         repeat: Runs and times each batch so many times.
         on_row: Gets each row of texts or pictures as it comes, in place of memory, with its text or file name
             and without other columns.

@@ -10,16 +10,16 @@ from holdall.api.model import Model
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.description import Kind, describe
+from holdall.description.encoders import as_embedder
 from holdall.description.family import family_model
 from holdall.description.padding import with_pad_token
-from holdall.description.signature import LABELS
-from holdall.ir.types import Array
-from holdall.jobs.data import masked_for
+from holdall.description.signature import LABELS, PAIRED
+from holdall.jobs.data import loss_of, masked_for
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.optim.base import checked_setting
 from holdall.train.class_weights import CLASS_WEIGHTS, balanced_weights
-from holdall.train.head import NO_POOL
+from holdall.train.head import NO_POOL, POOLS
 from holdall.train.losses import DPO_BETA, ELEMENTWISE, JOB_LOSSES, Loss
 from holdall.train.names import Patterns
 from holdall.train.rounding import DTYPES
@@ -81,22 +81,19 @@ class Recipe(Settings):
             self.optimizer = self.optimizer.lower() if isinstance(self.optimizer, str) else self.optimizer
             require_choice("optimizer", self.optimizer, OPTIMIZERS)
 
-    def training(
-        self,
-        model: Model,
-        loss: str,
-        resources: Resources,
-        is_weighted: bool = False,
-        class_weights: Array | None = None,
-        **changed: Any,
-    ) -> Training:
+    def training(self, model: Model, loss: str | Loss, resources: Resources, **changed: Any) -> Training:
         """Opens it through `Trainer`, so that a setting means what the argument of its name does there."""
-        if self.dpo_beta is not None and loss != "dpo":
-            raise InputError(f"--dpo-beta is for dpo, but the loss is {loss}; leave it out")
-        if self.lora_dropout and loss == "dpo":
+        loss = (loss if isinstance(loss, Loss) else Loss(loss))._replace(beta=float(self.dpo_beta or DPO_BETA))
+        if self.dpo_beta is not None and loss.name != "dpo":
+            raise InputError(f"--dpo-beta is for dpo, but the loss is {loss.name}; leave it out")
+        if self.lora_dropout and loss.name == "dpo":
             raise InputError("dpo compares two models without dropout; leave --lora-dropout out")
-        named = cast(str, Loss(loss, is_weighted, float(self.dpo_beta or DPO_BETA), class_weights))
-        optimizer = self.optimizer
+        if loss.name in PAIRED:
+            if self.classes is not None:
+                raise InputError(f"--classes is for a new head, and {loss.name} trains embeddings; leave it out")
+            require_choice("pool", self.pool, POOLS)
+            model, changed = as_embedder(model, self.pool), changed | {"pool": None}
+        optimizer, named = self.optimizer, cast(str, loss)
         if not isinstance(optimizer, Optimizer):
             optimizer = OPTIMIZERS[optimizer or DEFAULT_OPTIMIZER](lr=FINE_TUNING_RATE if self.lr is None else self.lr)
         own = {name: getattr(self, name) for name in _AS_FOR_TRAINER}
@@ -119,9 +116,8 @@ class Recipe(Settings):
             else:
                 pool = None if is_tagger else NO_POOL
         model = examples.recorded_in(model)
-        model = with_pad_token(model, examples.pad_token) if classes else model
+        model = with_pad_token(model, examples.pad_token) if classes or examples.loss in PAIRED else model
         model = masked_for(model, examples)  # Only now, since Transformers needs the padding token even with a mask.
         weights = balanced_weights(examples) if self.class_weights else None
-        return self.training(
-            model, str(examples.loss), resources, examples.is_grouped, weights, classes=classes, pool=pool, **changed
-        )
+        loss = loss_of(examples)._replace(is_weighted=examples.is_grouped, class_weights=weights)
+        return self.training(model, loss, resources, classes=classes, pool=pool, **changed)

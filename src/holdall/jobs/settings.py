@@ -142,6 +142,7 @@ class Reading(Settings):
     tokenizer: Path | None = None
     max_length: int | None = None
     train_on: str | None = None
+    prompt_name: str | None = None
     batch_size: int | None = None
 
     def __post_init__(self) -> None:

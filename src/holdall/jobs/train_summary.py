@@ -7,6 +7,8 @@ from typing import Any
 
 from holdall.api.model import Model
 from holdall.base.units import format_size
+from holdall.description.embedding import Embedder
+from holdall.description.signature import PAIRED
 from holdall.jobs.files import embedded_lines
 from holdall.jobs.memory import Fit
 from holdall.jobs.progress import trained_parameters
@@ -58,6 +60,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     yield f"loss {batches.examples.loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (
         batches.examples.loss == "dpo"
     )
+    if batches.examples.loss in PAIRED:
+        yield f"embeddings by {Embedder(training.model)}"
     if recipe.class_weights:
         yield f"{recipe.class_weights} class weights"
     yield f"optimizer {type(optimizer).__name__.lower()}"

@@ -110,7 +110,7 @@ class ClassJudge(Judge):
 class NumberJudge(Judge):
     """Judges numbers by their squared error, and where an example has one, by their order too."""
 
-    def __init__(self, prediction: Callable[[Tensors], Tensor], is_single: bool) -> None:
+    def __init__(self, prediction: Callable[[Tensors, Tensors], Tensor], is_single: bool) -> None:
         self._prediction, self._pairs = prediction, RankCorrelation() if is_single else None
         self.metrics = ("spearman",) * is_single
 
@@ -118,7 +118,7 @@ class NumberJudge(Judge):
         return RANKED_BYTES * examples if self._pairs else 0
 
     def results(self, outputs: Tensors, batch: Tensors) -> dict[str, Tensor]:
-        prediction = self._prediction(outputs)
+        prediction = self._prediction(outputs, batch)
         losses = {LOSSES: summed_by_example(ops.mse_loss(prediction, batch[LABELS], reduction="none"))}
         return losses | ({PREDICTED: prediction} if self._pairs else {})
 

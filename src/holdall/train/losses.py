@@ -9,7 +9,7 @@ import numpy as np
 
 from holdall import ops
 from holdall.base.errors import InputError
-from holdall.description.signature import LABELS, THRESHOLD, prediction_name
+from holdall.description.signature import LABELS, PAIRED, THRESHOLD, prediction_name
 from holdall.ir.graph import Graph
 from holdall.ir.primitive import same_shape
 from holdall.ir.types import INT64, Array, ValueType
@@ -30,6 +30,8 @@ class Loss(NamedTuple):
     beta: float = DPO_BETA
     class_weights: Array | None = None  # As `balanced_weights` gives them.
     threshold: float = THRESHOLD  # For the measures of bce.
+    texts: int = 2  # How many an example has, for a loss that compares their embeddings.
+    scratch_dir: str | None = None  # For what its measures keep on disk.
 
 
 def next_labels(labels: Tensor) -> Tensor:
@@ -69,7 +71,8 @@ NAMED_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "bce": binary_cross_entropy,
 }
 ELEMENTWISE = ("mse", "bce")  # The losses whose labels are floats, one for each number of the prediction.
-JOB_LOSSES = (*NAMED_LOSSES, "dpo")
+EVALUATED_LOSSES = (*NAMED_LOSSES, *PAIRED)
+JOB_LOSSES = (*EVALUATED_LOSSES, "dpo")
 
 
 def labels_shape(loss: str, class_axis: int, prediction: tuple[T, ...]) -> tuple[T, ...]:

@@ -31,8 +31,9 @@ from holdall.train.losses import (
     labels_type,
     padded_on_the_right,
 )
+from holdall.train.similarity import PairObjective
 from holdall.train.step import Target
-from holdall.train.tag_judges import EntityJudge, LabelSetJudge
+from holdall.train.tag_judges import EntityJudge, LabelSetJudge, RelevanceJudge
 
 
 class NamedObjective:
@@ -79,12 +80,14 @@ class NamedObjective:
         if self._tokens:
             return TextJudge(self.judged)
         if self.name == "mse":
-            return NumberJudge(self.judged, is_single=all(size == 1 for size in self._labels.shape[1:]))
+            is_single = all(size == 1 for size in self._labels.shape[1:])
+            return NumberJudge(lambda outputs, _: self.judged(outputs), is_single)
         described = describe(self._model)
         count, names = described.class_count, described.class_names
         if self.name == "bce":
             is_for_examples = count is not None and self._labels.rank == 2
-            return LabelSetJudge(self.judged, count or 0, names, self._threshold) if is_for_examples else Judge()
+            judge = RelevanceJudge if count == 1 else LabelSetJudge
+            return judge(self.judged, count or 0, names, self._threshold) if is_for_examples else Judge()
         if described.is_tagger and names and mark_entities(names):
             return EntityJudge(self.judged, names)
         return ClassJudge(self.judged, count, names, self._labels.rank > 1)
@@ -198,7 +201,7 @@ class CustomObjective:
         return FLOAT32 if array.dtype.kind == "f" and not is_wide else checked_dtype(array.dtype)
 
 
-Objective: TypeAlias = NamedObjective | CustomObjective
+Objective: TypeAlias = NamedObjective | PairObjective | CustomObjective
 
 
 def _logarithm(probabilities: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from holdall.ops.functional import IGNORED_LABEL
 from holdall.ops.tensor import Tensor
 from holdall.system.ranks import Ranks
 from holdall.train.judges import PREDICTED, Arrays, ClassJudge, Judge, Tensors, Verdict
-from holdall.train.metrics import CLASS_BYTES, class_figures, summed
+from holdall.train.metrics import CLASS_BYTES, RANKED_BYTES, RankCorrelation, class_figures, summed
 
 
 def _pooled_figures(counts: Array, f1: str) -> dict[str, float]:
@@ -74,6 +75,31 @@ class LabelSetJudge(Judge):
                 "scores": scores[given].round(6).tolist(),
             }
             yield Verdict(loss, fields, bool((true == predicted).all()))
+
+
+class RelevanceJudge(LabelSetJudge):
+    """Judges a single yes or no, and the order of its scores too, which is what a reranker is for."""
+
+    metrics = (*LabelSetJudge.metrics, "spearman")
+
+    @cached_property
+    def _pairs(self) -> RankCorrelation:
+        return RankCorrelation()
+
+    def nbytes(self, examples: int) -> int:
+        return super().nbytes(examples) + RANKED_BYTES * examples
+
+    def add(self, results: Arrays, feed: Arrays) -> None:
+        super().add(results, feed)
+        self._pairs.add(results[PREDICTED], feed[LABELS])
+
+    def figures(self, loss: float, ranks: Ranks) -> dict[str, Any]:
+        return self._pairs.figures(ranks) | super().figures(loss, ranks)
+
+    def verdicts(self, results: Arrays, feed: Arrays, origins: Sequence[Origin]) -> Iterator[Verdict]:
+        sides = zip(feed[LABELS].flat, self._decided(results, feed)[2].flat, strict=True)
+        for verdict, (label, score) in zip(super().verdicts(results, feed, origins), sides, strict=True):
+            yield verdict._replace(fields={"label": float(str(label)), "prediction": round(float(score), 6)})
 
 
 class EntityJudge(ClassJudge):

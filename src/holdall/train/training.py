@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from holdall.api.model import Model, trained_from, unmerged
 from holdall.base.errors import DivergedError, HoldallError, InputError
 from holdall.compiler.summary import PlanSummary
+from holdall.description.signature import PAIRED
 from holdall.io.finite import first_not_finite
 from holdall.io.payloads import elements
 from holdall.ir.encodings import encoded
@@ -31,6 +32,7 @@ from holdall.train.losses import Loss, LossFunction
 from holdall.train.objectives import CustomObjective, NamedObjective, Objective
 from holdall.train.preferences import PreferenceObjective, with_reference
 from holdall.train.rounding import DEFAULT_DTYPE
+from holdall.train.similarity import PairObjective
 from holdall.train.step import LOSS, RATE, SHARE, STEP_COUNT, Target, TrainingStep, graph_for, training_step
 from holdall.train.task import Task
 
@@ -279,6 +281,8 @@ def objective_for(model: Model, loss: str | Loss | LossFunction) -> Objective:
         return CustomObjective(model, loss)
     if isinstance(loss, Loss) and loss.name == "dpo":
         return PreferenceObjective(model, loss)
+    if isinstance(loss, Loss) and loss.name in PAIRED:
+        return PairObjective(model, loss)
     return NamedObjective(model, loss)
 
 

@@ -18,7 +18,7 @@ TITLE_WORDS = ("title", "subject", "headline", "summary")
 _INDEX_WORDS = ("id", "idx", "index")
 _NOUNS = {*TEXT_WORDS, *LABEL_WORDS, *(name for pair in PAIRS for name in pair), *HALF_WORDS, *TITLE_WORDS}
 _NOUNS |= {*_INDEX_WORDS, "description", "feedback", "utterance", "abstract"}
-_NOUNS |= {"messages", "conversations", "chosen", "rejected", "tokens", "tags"}
+_NOUNS |= {"messages", "conversations", "chosen", "rejected", "anchor", "tokens", "tags"}
 _NAME_WORDS = _NOUNS | {"customer", "product", "user", "email", "full"}
 MOST_NAME_WORDS = 3
 

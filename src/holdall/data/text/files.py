@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.data.label_sets import LabelSets, holds_sets, label_columns
 from holdall.data.labels import Labels
 from holdall.data.lines import TextFile
+from holdall.data.pairs.columns import pair_columns, pairs_in
+from holdall.data.pairs.examples import PairExamples
 from holdall.data.request import Request
 from holdall.data.suffixes import DELIMITERS, JSON_LINES, PARQUET, PLAIN_TEXT, WORKBOOKS, kind_of
 from holdall.data.tables.column_names import key_of
@@ -42,7 +45,9 @@ def open_text(request: Request, rows: TextFile | None = None) -> Examples:
         raise InputError("encoding and header are for files, and this data is in memory; leave them out")
     inputs = TokenInputs(
         request,
-        like.inputs.tokenizer if isinstance(like, TextExamples | TaggedExamples | Corpus | ChatExamples) else None,
+        like.inputs.tokenizer
+        if isinstance(like, TextExamples | PairExamples | TaggedExamples | Corpus | ChatExamples)
+        else None,
     )
     notes = [*file.notes]
     try:
@@ -153,6 +158,11 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
         raise InputError(f"--train-on is for chats, and {request.path!r} is read as a table of texts; leave it out")
     if len(request.label_columns) > 1 and request.loss not in (None, "bce"):
         raise InputError(f"a column for each label is for bce, but the loss is {request.loss}; name only one")
+    if request.is_training and (found := pairs_in(request, table)):
+        return PairExamples(replace(request, loss=found[0]), inputs, table, found[1])
+    if not request.text_columns and describe(request.model).reranker_activation:
+        pair = pair_columns(request, table)
+        request = replace(request, text_columns=pair.texts) if pair and len(pair.texts) == 2 else request
     if tagged := of_word_lists(request, inputs, table):
         return tagged
     expected = _expected_columns(request)

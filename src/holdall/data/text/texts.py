@@ -17,7 +17,7 @@ from holdall.data.text.records import Records, TokenRecords
 from holdall.data.text.tokenizer import Encoded
 from holdall.data.text.tokens import TokenInputs
 from holdall.description import Kind, describe
-from holdall.description.signature import LABELS
+from holdall.description.signature import CONTINUING, LABELS
 from holdall.ir.types import Array
 
 MEASURED_BYTES = 2 << 20  # Up to here every text is measured, which takes a second or two.
@@ -45,7 +45,7 @@ class TextExamples(Examples):
         labels: Labels | LabelSets | None = None,
     ) -> None:
         self.inputs, self._labels, self._records = inputs, labels, Records(repr(request.path), request.scratch_dir)
-        self._is_continued = request.is_training and labels is None
+        self._is_continued = request.is_training and labels is None and request.loss in (None, *CONTINUING)
         self.pad_token = None if self._is_continued else inputs.tokenizer.pad_id
         self.is_unpadded = inputs.is_unpadded and not self._is_continued
         self._is_tagged, self.unit = describe(request.model).kind == Kind.TAGS, "line"

@@ -15,7 +15,8 @@ from holdall.data.text.tokenizer import Encoded, Tokenizer
 from holdall.data.text.tokenizer_process import for_reading
 from holdall.description import describe
 from holdall.description.family import with_mask
-from holdall.description.signature import LABELS, MASKS, takes_text, text_feed, token_input
+from holdall.description.pipeline import required_prompt
+from holdall.description.signature import LABELS, MASKS, PAIRED, takes_text, text_feed, token_input
 from holdall.description.tuning import tuning_of, with_tuning
 from holdall.formats.transformers import companions
 from holdall.io.spool import Spool
@@ -64,7 +65,11 @@ class TokenInputs:
             raise InputError(f"--max-length is {asked}, but the model takes at most {most} tokens")
         if asked and asked < (least := len(self.tokenizer.encode_example(["", ""], None).tokens) + 2):
             raise InputError(f"--max-length is {asked}, but an example needs at least {least} tokens")
-        self._embedding = None if request.is_training else described.embedding_settings
+        keeps_task = request.loss in PAIRED if described.gives_embeddings else request.loss == "bce"
+        self._embedding = described.embedding_settings if keeps_task or not request.is_training else None
+        self.prompt = self._embedding.prompt if self._embedding else ""
+        if request.prompt_name is not None:
+            self.prompt = required_prompt(model.metadata, request.prompt_name)
         tuned = described.tuning.max_length
         usual = min(DEFAULT_LENGTH, declared or DEFAULT_LENGTH)
         if self._embedding:
@@ -96,7 +101,7 @@ class TokenInputs:
         """The texts with the prompt and in the letter case that an embedding model declares."""
         if not self._embedding:
             return list(texts)
-        prompted = [self._embedding.prompt + texts[0], *texts[1:]]
+        prompted = [self.prompt + texts[0], *texts[1:]]
         return [text.lower() for text in prompted] if self._embedding.is_lowered else prompted
 
     def shortened(self, text: str, cuts_left: bool) -> str:

@@ -12,4 +12,5 @@ TASK_TYPES = {
     "FEATURE_EXTRACTION": FEATURES,
 }
 # PEFT has no place for what a training changes in config.json, so that goes in the metadata of the factors' file.
-SETTINGS_KEY, TUNED_SETTINGS = "holdall.config", ("id2label", "label2id", "problem_type", "pad_token_id")
+SETTINGS_KEY = "holdall.config"
+TUNED_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id", "sentence_transformers")

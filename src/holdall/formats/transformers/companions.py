@@ -47,7 +47,8 @@ def is_of_pipeline(path: str) -> bool:
     return path in _PIPELINE_NAMES or bool(re.fullmatch(_MODULE_FILE, path))
 
 
-def _pipeline_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
+def pipeline_in(folder: str | os.PathLike[str]) -> dict[str, Path]:
+    """The files of sentence-transformers in a folder, or none."""
     root = Path(folder).absolute()
     if not _holds(root / MODULES, lambda found: "sentence_transformers" in json.dumps(found)):
         return {}
@@ -79,7 +80,7 @@ def with_companions(own: Mapping[str, str], *folders: str | os.PathLike[str]) ->
         if not has_tokenizer(entries):
             entries.update(tokenizer_in(folder))
         if MODULES not in entries:
-            entries.update(_pipeline_in(folder))
+            entries.update(pipeline_in(folder))
         for name in (CONFIG, GENERATION_CONFIG, PREPROCESSOR, PROCESSOR):
             path = Path(folder, name).absolute()
             if name == PROCESSOR and PREPROCESSOR in own:  # Its settings for pictures would win over the model's own.

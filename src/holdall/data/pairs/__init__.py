@@ -1,0 +1,1 @@
+"""Tables of texts that go together, for embedding models and rerankers."""
