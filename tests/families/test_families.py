@@ -30,7 +30,9 @@ CASES = [
     *(("gpt2", head) for head in HEADS),
     *(("llama", head) for head in HEADS[:3]),
     *((family, head) for family in ("qwen3", "gemma3_text", "gemma3") for head in HEADS[:2]),
-    *((family, "") for family in ("gemma4_text", "gemma4")),
+    *((family, "") for family in ("gemma4_text", "gemma4", "qwen3_5_text", "lfm2")),
+    *(("qwen3_5", head) for head in HEADS[:3]),
+    ("qwen3_5_text", HEADS[1]),
 ]
 
 

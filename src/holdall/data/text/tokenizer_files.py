@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,22 @@ _CLASSES = {
     ),
     companions.VOCABULARY: ("GPT2", "GPTNeoX", "CodeGen", "Roberta", "Bart", "LED", "Longformer", "Mvp"),
 }
+_MERGES = re.compile(rb'"merges"\s*:\s*\[')
+_HALF = rb'"((?:[^"\\ ]|\\(?!u0020).)*+)"'  # A token without a space.
+_PAIR = re.compile(rb'\s*\[\s*(?!"#version)%s\s*,\s*%s\s*\]\s*([,\]])' % (_HALF, _HALF))
+
+
+def with_joined_merges(text: bytes) -> bytes:
+    """A tokenizer.json with each merge as one text, if it can be. The library reads a pair in twice the memory."""
+    if not (found := _MERGES.search(text)):
+        return text
+    joined = bytearray(memoryview(text)[: found.end()])
+    while found := _PAIR.match(text, found.end()):
+        joined += b'"%s %s"%s' % found.groups()
+        if found[3] == b"]":
+            joined += memoryview(text)[found.end() :]
+            return bytes(joined)
+    return text
 
 
 def built_tokenizer(files: Metadata, key: str, settings: Mapping[str, Any]) -> Any:
@@ -46,7 +63,7 @@ def built_tokenizer(files: Metadata, key: str, settings: Mapping[str, Any]) -> A
     special = special_tokens(settings, key)
     try:
         if key == companions.TOKENIZER:
-            backend = library.Tokenizer.from_buffer(files.encoded(key))
+            backend = library.Tokenizer.from_buffer(with_joined_merges(files.encoded(key)))
         else:
             backend = (_word_pieces if key == companions.WORD_LIST else _byte_pairs)(library, files, special, family)
         if family not in TAKEN_AS_SAVED:
