@@ -42,6 +42,14 @@ class Config:
             self.refuse(key, f"a whole number from 1 to {most:,}")
         return value
 
+    def counts(self, key: str, length: int | None = None, most: int = _MOST_COUNT) -> list[int]:
+        """A list of whole numbers from 1 on, of this length if one is given."""
+        values = self.get(key)
+        is_list = isinstance(values, list) and 0 < len(values) <= MOST_LAYERS and length in (None, len(values))
+        if not is_list or not all(type(each) is int and 0 < each <= most for each in values):
+            self.refuse(key, f"a list of {length or 'some'} whole numbers from 1 to {most:,}")
+        return list(values)
+
     def optional_count(self, key: str) -> int | None:
         """A whole number from 1 on, or None for null."""
         return None if self.get(key) is None else self.count(key)

@@ -11,11 +11,13 @@ from holdall import ops
 from holdall.base.errors import InputError
 from holdall.ir.primitive import same_shape
 from holdall.ir.sizes import Dim, Shape
-from holdall.ir.types import FLOAT32, ValueType
+from holdall.ir.types import FLOAT32, INT64, DType, ValueType
 from holdall.models.config import Config
-from holdall.models.names import MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
+from holdall.models.names import BATCH_COUNT, MASK, PAST, POSITIONS, PRESENT, SEGMENTS, TOKENS
 from holdall.ops.builder import GraphBuilder
+from holdall.ops.normalization import batch_normalized, running_statistics
 from holdall.ops.tensor import Tensor
+from holdall.ops.windows import Pair
 
 _TANH_GELU = partial(ops.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,6 +26,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": ops.gelu,
     "relu": ops.relu,
 }
+
+
+def weight_dtype(name: str) -> DType:
+    """The type that a family's graph gives the weight of this name."""
+    return INT64 if name.endswith(BATCH_COUNT) else FLOAT32
 
 
 class Supply(Protocol):
@@ -39,8 +46,18 @@ class Supply(Protocol):
         """Makes `name` a further name of the weight `first`, unless the files hold other numbers for it."""
 
 
-class Text:
-    """The inputs of one call, with what stands in for those that are left out, and the cache that it gives back.
+class Call:
+    """The inputs of one call of a model, and the cache that it gives back."""
+
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        self.inputs = inputs
+        self.presents: dict[str, Tensor] = {}
+        self.cache_shapes: dict[str, tuple[Dim, Dim]] = {}  # The heads and features of each entry.
+        self.state_shapes: dict[str, Shape] = {}  # For one text.
+
+
+class Text(Call):
+    """A call on tokens, with what stands in for the inputs that are left out.
 
     Attributes:
         tokens: [batch, length].
@@ -49,10 +66,8 @@ class Text:
     """
 
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
-        self.inputs, self.tokens = inputs, inputs[TOKENS]
-        self.presents: dict[str, Tensor] = {}
-        self.cache_shapes: dict[str, tuple[Dim, Dim]] = {}  # The heads and features of each entry.
-        self.state_shapes: dict[str, Shape] = {}  # For one text.
+        super().__init__(inputs)
+        self.tokens = inputs[TOKENS]
         batch, length = self.tokens.shape
         past = next((x.shape[2] for name, x in inputs.items() if name.startswith(PAST)), 0)
         for name in inputs.keys() & {POSITIONS, SEGMENTS, *([MASK] if past == 0 else [])}:
@@ -124,7 +139,7 @@ class Net:
         if name in self._builder.parameters:
             return Tensor(self._builder.parameters[name].value)
         self._supply.require(name, tuple(map(int, shape)), is_for_classes)  # type: ignore[arg-type]
-        return self._builder.parameter(name, ValueType(FLOAT32, shape), trains)
+        return self._builder.parameter(name, ValueType(weight_dtype(name), shape), trains)
 
     def linear(self, name: str, x: Tensor, width: Dim, bias: bool = True, is_for_classes: bool = False) -> Tensor:
         """A linear layer, whose weight has a row for each output."""
@@ -132,6 +147,22 @@ class Net:
         added = self.weight(f"{name}.bias", width, is_for_classes=is_for_classes) if bias else None
         with ops.name_scope(self._path + name):
             return ops.linear(x, matrix, added)
+
+    def convolution(
+        self,
+        name: str,
+        x: Tensor,
+        width: int,
+        kernel: tuple[int, int],
+        stride: Pair,
+        padding: int = 0,
+        bias: bool = False,
+    ) -> Tensor:
+        """A convolution of [batch, channels, height, width] that gives `width` channels."""
+        weight = self.weight(f"{name}.weight", width, x.shape[1], *kernel)
+        added = self.weight(f"{name}.bias", width) if bias else None
+        with ops.name_scope(self._path + name):
+            return ops.conv2d(x, weight, added, stride, padding)
 
     def classifier(self, name: str, x: Tensor, bias: bool = True) -> Tensor:
         """The linear layer with an output for each class, which new classes replace."""
@@ -166,6 +197,23 @@ class Net:
         added = self.weight(f"{name}.bias", x.shape[-1]) if bias else None
         with ops.name_scope(self._path + name):
             return ops.layer_norm(x, x.shape[-1], weight, added, eps)
+
+    def batch_norm(self, name: str, x: Tensor, eps: float = 1e-5, momentum: float = 0.1) -> Tensor:
+        """A batch norm. As in PyTorch, it trains on the batch's statistics and moves its own, even if it is frozen."""
+        own = self.at(name)
+        weight, bias = own.weight("weight", x.shape[1]), own.weight("bias", x.shape[1])
+        mean, variance = (own.weight(part, x.shape[1], trains=False) for part in ("running_mean", "running_var"))
+        count = own.weight(BATCH_COUNT, trains=False) if own.has(BATCH_COUNT) else None
+        with ops.name_scope(own.scope()):
+            if not self.is_training:
+                return batch_normalized(x, 1, (mean, variance), weight, bias, eps)[0]
+            y, *found = batch_normalized(x, 1, None, weight, bias, eps)
+            mean, variance = running_statistics(x, (mean, variance), found, momentum, "give it larger batches")
+            moved = {"running_mean": mean, "running_var": variance} | (
+                {} if count is None else {BATCH_COUNT: count + 1}
+            )
+        self._builder.updates.update({own._path + part: each for part, each in moved.items()})
+        return y
 
     def activation(self, key: str, x: Tensor) -> Tensor:
         """The activation function that a key of the configuration names."""

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from holdall import ops
 from holdall.base.errors import InputError
 from holdall.base.settings import plain_settings
-from holdall.ir.sizes import product
 from holdall.nn.initial import checked_sizes, filled, normal, uniform
 from holdall.nn.module import Module
 from holdall.ops.functional import checked_probability
-from holdall.ops.normalization import batch_normalized
+from holdall.ops.normalization import batch_normalized, running_statistics
 from holdall.ops.storage import numbers
 from holdall.ops.tensor import Tensor, TensorLike, Variable, as_shape, as_tensor, checked_number
 from holdall.ops.windows import Pair, pair
@@ -110,19 +109,14 @@ class BatchNorm2d(Module):
         if x.ndim != 4 or x.shape[1:2] != self.running_mean.shape:
             raise InputError(f"BatchNorm2d needs [batch,{self.running_mean.shape[0]},height,width], but got {x.type}")
         running = None if self.training else (self.running_mean, self.running_var)
-        y, mean, variance = batch_normalized(x, 1, running, self.weight, self.bias, self.eps)
+        y, *found = batch_normalized(x, 1, running, self.weight, self.bias, self.eps)
         if self.training:
-            self._track(x, mean, variance)
+            own = self.running_mean, self.running_var
+            moved = running_statistics(x, [*map(as_tensor, own)], found, self.momentum, "call .eval()")
+            for variable, value in zip(own, moved, strict=True):
+                variable.assign(value)
+            self.num_batches_tracked.assign_add(1)
         return y
-
-    def _track(self, x: Tensor, mean: TensorLike, variance: TensorLike) -> None:
-        count = product(x.shape[:1] + x.shape[2:])
-        if count in (0, 1):
-            raise InputError(f"BatchNorm2d cannot train on fewer than 2 values a channel, as in {x.type}; call .eval()")
-        unbiased = ops.multiply(variance, count) / (count - 1)
-        for running, found in ((self.running_mean, mean), (self.running_var, unbiased)):
-            running.assign_add((found - running) * self.momentum)
-        self.num_batches_tracked.assign_add(1)
 
 
 class Dropout(Module):

@@ -177,6 +177,17 @@ def batch_normalized(
     return scaled if bias is None else scaled + by_channel(bias), average, variance
 
 
+def running_statistics(
+    x: Tensor, running: Sequence[Tensor], found: Sequence[Tensor], momentum: float, way_out: str
+) -> list[Tensor]:
+    """A batch norm's running mean and variance, moved towards the ones that `batch_normalized` has found in `x`."""
+    count = product(x.shape[:1] + x.shape[2:])
+    if count in (0, 1):
+        raise InputError(f"a batch norm cannot train on fewer than 2 values a channel, as in {x.type}; {way_out}")
+    unbiased = found[1] * count / (count - 1)
+    return [old + (new - old) * momentum for old, new in zip(running, (found[0], unbiased), strict=True)]
+
+
 @plain_settings
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """exp(x), scaled to sum to 1 along an axis."""

@@ -21,7 +21,7 @@ from holdall.ir.types import INT64, ValueType
 from holdall.ir.weights import Weights, ZeroWeight
 from holdall.models.fresh import fresh_weight
 from holdall.models.heads import mean_token
-from holdall.models.names import SEQUENCES, TAGS
+from holdall.models.names import PICTURES, SEQUENCES, TAGS
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.normalization import Softmax
 from holdall.ops.pointwise import ADD, Cast, Copy
@@ -75,8 +75,9 @@ def with_head(model: Model, classes: int, pool: str | None, key: int, files: Met
     classes at each position still does, and any other takes the mean. A model of one of our families gets the head
     that Transformers has for it, unless `pool` is one of `POOLS`. `files` are the new metadata, with the classes.
     """
-    if family_model(model) and pool not in POOLS:
-        task = TAGS if pool == NO_POOL or describe(model).kind == Kind.TAGS else SEQUENCES
+    if (own := family_model(model)) and pool not in POOLS:
+        for_examples = PICTURES if own.architecture.family.picture else SEQUENCES
+        task = TAGS if pool == NO_POOL or describe(model).kind == Kind.TAGS else for_examples
         return for_task(replace(model, metadata=files), task, key)
     graph, output, kind = model.graph, prediction_name(model.graph), describe(model).kind
     layer, features = output_layer(graph, kind), _features(graph, kind).type

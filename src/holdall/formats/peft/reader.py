@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from holdall.base.errors import ModelError
 from holdall.formats.dispatch import family_of
-from holdall.formats.layouts import Relayout, transposed
+from holdall.formats.layouts import Relayout, Reshaped, transposed
 from holdall.formats.merging import Adapted, Adapter
 from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.peft import ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
@@ -24,18 +24,19 @@ from holdall.formats.transformers.companions import CONFIG
 from holdall.formats.transformers.shards import notes_of, tensors_of
 from holdall.io.finite import first_not_finite
 from holdall.io.payloads import is_filled_with
-from holdall.ir.sizes import typical
-from holdall.ir.types import FLOAT32, show_shape
+from holdall.ir.sizes import product, typical
+from holdall.ir.types import show_shape
 from holdall.ir.weights import Weight, Weights, open_model_file
 from holdall.models.config import Config
 from holdall.models.names import FEATURES, SEQUENCES, TAGS
+from holdall.models.net import weight_dtype
 from holdall.rewrite.adapters import Rows, adaptable
 
 if TYPE_CHECKING:
     from holdall.formats.transformers.reader import TransformersModel
 
 _FACTOR = r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))"
-_CLASS_LAYERS = ("classifier.out_proj.weight", "classifier.weight", "score.weight")
+_CLASS_LAYERS = ("classifier.out_proj.weight", "classifier.weight", "classifier.1.weight", "score.weight")
 _TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "tok_embeddings.weight")
 
 
@@ -60,9 +61,10 @@ class PeftAdapter:
         self.factors: dict[str, dict[str, Weight]] = {}
         self.whole: dict[str, Weight] = {}
         self._own_starts: dict[str, str] = {}  # How the config's names start, where the model's start otherwise.
+        self._stored_name: Callable[[str], str] = str  # For a config that has the names of the base's files.
         for key, weight in tensors.items():
             name = key.removeprefix(PREFIX)
-            if weight.type.dtype != FLOAT32:
+            if weight.type.dtype != weight_dtype(name):
                 self._damaged(f"stores {key[:200]!r} as {weight.type.dtype}")
             if factor := re.fullmatch(_FACTOR, name):
                 self.factors.setdefault(factor[1], {})[factor[2] or factor[3]] = weight
@@ -143,7 +145,10 @@ class PeftAdapter:
         for old, new in family.renamed.items():
             if any(x.startswith(old) for x in self.factors) and not any(x.startswith(new) for x in self.factors):
                 self._own_starts[new] = old
-            self.factors, self.whole = _renamed(self.factors, old, new), _renamed(self.whole, old, new)
+        if all(family.stored_name(family.own_name(module)) == module for module in self.factors):
+            self._stored_name = family.stored_name
+        self.factors = {family.own_name(module): pair for module, pair in self.factors.items()}
+        self.whole = {family.own_name(name): each for name, each in self.whole.items()}
         by_class = {family.class_name(each): each for each in family.heads}
         declared = str(self.config["auto_mapping"].get("base_model_class"))
         task = TASK_TYPES.get(self.config["task_type"]) or by_class.get(declared, task)
@@ -198,8 +203,8 @@ class PeftAdapter:
                 continue  # It is on a part that text does not reach, such as a vision tower, and learned nothing.
             if any(name in (first, *others) for first, others in tied.items() if others):
                 self._misfit(f"{name!r} is tied to another weight, which only a model in safetensors can undo")
-            if len({*layers.get(name, ())}) != 1 or store[name].type.rank != 2:
-                self._misfit(f"the model has no linear layer or embedding {module[:200]!r}")
+            if len({*layers.get(name, ())}) != 1:
+                self._misfit(f"the model has no linear layer, convolution or embedding {module[:200]!r}")
             if self.config.targets(self._in_config(module)) is False:
                 self._damaged(f"has factors for {module!r}, which its config does not target")
             adapted[name] = self._with_factors(module, store[name], layers[name][0])
@@ -210,7 +215,7 @@ class PeftAdapter:
         return adapted
 
     def _in_config(self, module: str) -> str:
-        starts = self._own_starts.items()
+        starts, module = self._own_starts.items(), self._stored_name(module)
         return next((old + module.removeprefix(new) for new, old in starts if module.startswith(new)), module)
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
@@ -218,15 +223,14 @@ class PeftAdapter:
 
     def _with_factors(self, module: str, base: Weight, rows: Rows) -> Adapted:
         (a, b), (rank, scale) = map(self.factors[module].__getitem__, "AB"), self._rank_and_scale(module)
-        outputs, inputs = base.type.shape if rows == Rows.OUTPUTS else base.type.shape[::-1]
+        shape = base.type.shape[0], product(base.type.shape[1:])
+        outputs, inputs = shape if rows == Rows.OUTPUTS else shape[::-1]
         found = " and ".join(show_shape(each.type.shape) for each in (a, b))
+        if base.type.rank > 2 and a.type.shape[1:] == base.type.shape[1:]:  # A convolution's are convolutions too.
+            a, b = (Reshaped(x, (*x.type.shape[:1], product(x.type.shape[1:]))) for x in (a, b))
         if a.type.shape[1:] != (inputs,) or b.type.shape[:-1] != (outputs,):
             self._misfit(f"its factors for {module!r} are {found}, but that layer maps {inputs} numbers to {outputs}")
         if (a.type.shape[0], b.type.shape[1]) != (rank, rank):
             self._damaged(f"has factors of {found} for {module!r}, but its config gives that a rank of {rank}")
         left, right = (b, a) if rows == Rows.OUTPUTS else (transposed(a), transposed(b))
         return Adapted(base, left, right, scale, rows)
-
-
-def _renamed(named: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
-    return {new + name.removeprefix(old) if name.startswith(old) else name: each for name, each in named.items()}

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from holdall.formats.layouts import transposed
+from holdall.formats.layouts import Reshaped, transposed
 from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.metadata import Metadata
 from holdall.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
@@ -93,6 +93,9 @@ def adapter_writer(
 
 def _factors(module: str, weight: Adapted) -> Iterator[tuple[str, Weight]]:
     pair = (weight.right, weight.left) if weight.rows == Rows.OUTPUTS else map(transposed, (weight.left, weight.right))
+    if (axes := weight.type.rank) > 2:  # PEFT's factors of a convolution are convolutions too.
+        shapes = (weight.rank, *weight.type.shape[1:]), (*weight.left.type.shape, *[1] * (axes - 2))
+        pair = map(Reshaped, pair, shapes)
     for letter, factor in zip("AB", pair, strict=True):
         yield f"{module}.lora_{f'embedding_{letter}' if weight.rows == Rows.TOKENS else f'{letter}.weight'}", factor
 

@@ -9,10 +9,11 @@ from typing import TypeAlias
 from holdall.base.errors import ModelError, abridged
 from holdall.io.payloads import Payload
 from holdall.ir.encodings import stored_form
-from holdall.ir.types import FLOAT32, show_shape
+from holdall.ir.types import show_shape
 from holdall.ir.weights import Weight
 from holdall.models.family import Family
 from holdall.models.names import FEATURES
+from holdall.models.net import weight_dtype
 
 Fresh: TypeAlias = Callable[[str, tuple[int, ...]], Weight]
 
@@ -65,7 +66,7 @@ class Binding:
                 f"the weights of {self._place} lack {name!r}, which its configuration calls for; {_MISMATCH}"
             )
         weight = self._tensors[found]
-        if weight.type.dtype != FLOAT32:
+        if weight.type.dtype != weight_dtype(name):
             kind = weight.type.dtype
             raise ModelError(f"{self._place} stores {found!r} as {kind}; name a copy in float32, float16 or bfloat16")
         if weight.type.shape != shape:
@@ -105,9 +106,7 @@ class Binding:
 
 
 def _modern(name: str, family: Family) -> str:
-    for old, new in family.renamed.items():
-        if name.startswith(old):
-            name = new + name.removeprefix(old)
+    name = family.own_name(name)
     return next((name.removesuffix(old) + new for old, new in _OLD_ENDINGS.items() if name.endswith(old)), name)
 
 

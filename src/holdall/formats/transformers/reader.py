@@ -26,7 +26,7 @@ from holdall.ir.sizes import Shape, typical
 from holdall.ir.types import FLOAT32, INT64, Array, TensorType, ValueType
 from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight, open_model_file
 from holdall.models.config import Config, UnsupportedModel
-from holdall.models.names import GENERATION, MASK, PAST, POSITIONS, SEGMENTS, STATES, TOKENS
+from holdall.models.names import GENERATION, MASK, PAST, PIXELS, POSITIONS, SEGMENTS, STATES, TOKENS
 
 if TYPE_CHECKING:
     from holdall.formats.layouts import Relayout
@@ -71,13 +71,12 @@ class TransformersModel:
         self.stored = Stored(task, tensors)
         self._binding = binding = Binding(family, task, tensors, place, fresh)
         has_types = "type_vocab_size" in family.defaults
-        usual = [] if task == GENERATION else [MASK, *[SEGMENTS] * (has_types and config.count("type_vocab_size") > 1)]
-        self.inputs: Mapping[str, TensorType] = dict.fromkeys([TOKENS, *usual], _ROWS)
+        self.inputs: Mapping[str, TensorType] = _usual_inputs(architecture)
         self.graph, text = family.build(config, task, _value_types(self.inputs), binding, False)
         self.weights, self.file_names, self.tied = binding.weights, binding.file_names, binding.tied
         self.unread, body = binding.unread(), family.body_prefix(task)
         self.head = [name for name in self.weights if not name.startswith(body) or name not in self.file_names]
-        self.defaults = dict.fromkeys([MASK, POSITIONS, *[SEGMENTS] * has_types], _ROWS)
+        self.defaults = dict.fromkeys(() if family.picture else [MASK, POSITIONS, *[SEGMENTS] * has_types], _ROWS)
         for name, (heads, features) in text.cache_shapes.items() if task == GENERATION else ():
             self.defaults[name] = TensorType(FLOAT32, ("batch", typical(heads), "past_sequence", typical(features)))
         for name, shape in text.state_shapes.items() if task == GENERATION else ():
@@ -201,8 +200,8 @@ def open_folder(folder: str) -> TransformersModel:
 def lacking(folder: str, place: str) -> ModelError | None:
     """The error for a folder's config.json if no family defines it, which is told without its weights."""
     try:
-        family, task, config = _declared(folder)
-        family.build(config, task, _value_types({TOKENS: _ROWS}), _AnyWeights(), False)
+        family, task, config = architecture = _declared(folder)
+        family.build(config, task, _value_types(_usual_inputs(architecture)), _AnyWeights(), False)
     except UnsupportedModel as error:
         return UnsupportedModel(f"{error}; `holdall convert {place} model.onnx` makes a usable copy, with PyTorch")
     return None
@@ -220,6 +219,14 @@ class _AnyWeights:
 
 def _declared(folder: str) -> Architecture:
     return architecture_of(with_companions({}, folder).changed({CONFIG: Path(folder, CONFIG)}))
+
+
+def _usual_inputs(architecture: Architecture) -> dict[str, TensorType]:
+    family, task, config = architecture
+    if family.picture:
+        return {PIXELS: TensorType(FLOAT32, ("batch", *family.picture(config)))}
+    has_types = "type_vocab_size" in family.defaults and config.count("type_vocab_size") > 1
+    return dict.fromkeys([TOKENS] if task == GENERATION else [TOKENS, MASK, *[SEGMENTS] * has_types], _ROWS)
 
 
 def _value_types(types: Mapping[str, TensorType]) -> dict[str, ValueType]:

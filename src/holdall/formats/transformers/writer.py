@@ -83,7 +83,7 @@ class TransformersWriter:
         model, metadata = self._model, self._metadata
         names = {name: self._places.get(name, name) for name in self._weights}
         if model.architecture.task != model.stored.task or len({*names.values()}) < len(names):
-            names = {name: name for name in names}
+            names = {name: model.architecture.family.stored_name(name) for name in names}
         listed = [(name, name, each, _type_of(each)) for name, each in model.unread.items()]
         for name, weight in self._weights.items():
             kind = _WIDE if is_wide else self._own_type(name)
