@@ -245,8 +245,13 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     length("--steps", type=_count, metavar="N", help="goes round the data as often as it takes")
     length("--epochs", type=_count, metavar="N", help=f"default: {DEFAULT_EPOCHS}")
     add("--no-shuffle", dest="shuffle", action="store_false", help="take the examples in the file's order")
+    add("--no-augment", dest="augment", action="store_false", help="do not crop and flip pictures at random")
     add(
-        "--seed", type=functools.partial(_whole_number, 0), default=0, metavar="N", help="for shuffling and new weights"
+        "--seed",
+        type=functools.partial(_whole_number, 0),
+        default=0,
+        metavar="N",
+        help="for the order, crops and weights",
     )
     add(
         "--output",

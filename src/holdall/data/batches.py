@@ -35,6 +35,7 @@ class Batches:
     size: int  # Over all ranks.
     seed: int | None = None  # None keeps the examples' order.
     is_fixed: bool = False  # The model takes no other size.
+    augment_seed: int | None = None  # None reads the examples as they are.
     rank: int = 0
     ranks: int = 1
 
@@ -97,7 +98,10 @@ class Batches:
         count = len(rows)
         if missing := self._read_size(count) - count:
             rows = array("q", rows) + array("q", self._rows_at(step, self._places(step)[:1])) * missing
-        batch = self.examples.read(rows)
+        if self.augment_seed is None:
+            batch = self.examples.read(rows)
+        else:
+            batch = self.examples.augmented(rows, f"{self.augment_seed} {step // self.per_epoch}")
         if self._can_ignore and LABELS in batch:
             batch[LABELS][count * len(batch[LABELS]) // len(rows) :] = IGNORED_LABEL  # A pair has two rows.
         if self.examples.is_grouped and self.seed is not None:

@@ -63,6 +63,8 @@ class Examples(ABC):
     is_unpadded = False
     # Whether a batch is to hold examples of one padded length, which `sizes` tells.
     is_grouped = False
+    # Whether `augmented` differs from `read`.
+    can_augment = False
     # The folder for any further temporary files.
     scratch_dir: str | None = None
     # How many make a batch, unless the user says.
@@ -77,6 +79,10 @@ class Examples(ABC):
     @abstractmethod
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
         """Reads some rows as new arrays: the model's inputs, and the labels if there are any."""
+
+    def augmented(self, rows: Sequence[int], seed: str) -> dict[str, Array]:
+        """Reads some rows to train on, each changed at random in a way that only the seed and the row decide."""
+        return self.read(rows)
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -151,7 +157,7 @@ class Part(Examples):
         self.row_bytes, self.usual_batch_size = whole.row_bytes, whole.usual_batch_size
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes
         self.pad_token, self.text_columns = whole.pad_token, whole.text_columns
-        self.is_grouped, self.scratch_dir = whole.is_grouped, whole.scratch_dir
+        self.is_grouped, self.can_augment, self.scratch_dir = whole.is_grouped, whole.can_augment, whole.scratch_dir
 
     def _rows(self, rows: Sequence[int]) -> Sequence[int]:
         return self._chosen.take(rows)
@@ -161,6 +167,9 @@ class Part(Examples):
 
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
         return self._whole.read(self._rows(rows))
+
+    def augmented(self, rows: Sequence[int], seed: str) -> dict[str, Array]:
+        return self._whole.augmented(self._rows(rows), seed)
 
     def labels(self, rows: Sequence[int]) -> Array:
         return self._whole.labels(self._rows(rows))

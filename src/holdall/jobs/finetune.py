@@ -85,6 +85,7 @@ def finetune(
     epochs: int | None = None,
     steps: int | None = None,
     shuffle: bool = True,
+    augment: bool = True,
     seed: int = 0,
     classes: int | Sequence[str] | None = None,
     pool: str | None = None,
@@ -231,6 +232,10 @@ class _Run:
         chat_version = notes.get("chat_version", 1) if notes else CHAT_VERSION
         is_stratified = bool(notes.get("stratified")) or not notes  # A job keeps the split that it began with.
         batches, held_out = self._batches(without_cache(model), chat_version, is_stratified)
+        if notes and not notes.get("settings", {}).get("augment"):  # A job that began without it goes on so.
+            recipe = replace(recipe, augment=False)
+        if recipe.augment and batches.examples.can_augment:
+            batches = replace(batches, augment_seed=recipe.seed)
         report.mark()
         steps = recipe.steps or (recipe.epochs or DEFAULT_EPOCHS) * batches.per_epoch
         rewriter = RewriterConfig(auto_parallel={"enable": ranks.size > 1})

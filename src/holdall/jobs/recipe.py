@@ -58,6 +58,7 @@ class Recipe(Settings):
     steps: int | None = None
     epochs: int | None = None
     shuffle: bool = True
+    augment: bool = True
     seed: int = 0
     keep_best: str | None = None
     patience: int | None = None

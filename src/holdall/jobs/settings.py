@@ -25,7 +25,7 @@ T = TypeVar("T")
 Path: TypeAlias = str | os.PathLike[str]
 ModelName: TypeAlias = Path | Model
 NEW_TOKENS, TEXTS_AT_ONCE, CHAT_LENGTH = 128, 8, 4096
-_SWITCHES = ("header", "shuffle", "spill", "checkpoint")  # Their flags begin with --no-.
+_SWITCHES = ("header", "shuffle", "augment", "spill", "checkpoint")  # Their flags begin with --no-.
 
 
 def job(function: Callable[P, T]) -> Callable[P, T]:

@@ -82,6 +82,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     held = f"; {loop.held_out.used:,} held out" if loop.held_out else ""
     epochs = f"epochs: {loop.steps / batches.per_epoch:.3g}"
     yield f"{counted(loop.steps, 'step')} ({epochs}; {counted(batches.used, 'example')}, {order}{held})"
+    if batches.examples.can_augment:
+        yield "no crops or flips" if batches.augment_seed is None else "random crops and flips (--no-augment)"
     yield "dropout on" if RANDOM_KEY.name in training.model.graph.updates else "no dropout"
 
 

@@ -27,7 +27,7 @@ from holdall.train.keeper import Keeper, default_folder, free_number, unfinished
 from holdall.train.training import Training
 
 # Like the rate, these may change when a named checkpoint is resumed. The others are its identity.
-_ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay")
+_ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay", "augment")
 _CHOOSING = ("keep_best", "patience")  # So may these, of which an older checkpoint says nothing.
 _REMEDY = "lower --lr, add --clip-norm 1 or check the data"
 

@@ -11,12 +11,14 @@ import numpy as np
 from holdall.base.errors import InputError
 from holdall.data import suffixes
 from holdall.data.examples import BatchType, Examples, Origin, digest
+from holdall.data.images.augmentation import Augmentation
 from holdall.data.images.pictures import BadPicture, Pictures
 from holdall.data.images.preprocessor import Size
 from holdall.data.images.preprocessor_config import USE_ARRAYS, read_preprocessor
 from holdall.data.labels import Labels
 from holdall.data.request import Request
 from holdall.data.text.records import Records
+from holdall.description.family import family_model
 from holdall.description.signature import LABELS
 from holdall.ir.types import FLOAT32, Array, TensorType, show_types
 
@@ -32,6 +34,8 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 class ImageExamples(Examples):
     """The pictures of a folder or one file, decoded as their batch is read."""
+
+    can_augment = True
 
     def __init__(self, request: Request) -> None:
         is_folder = os.path.isdir(request.path)
@@ -73,7 +77,8 @@ class ImageExamples(Examples):
         self._channels = 1 if channels == 1 else 3
         self._fixed = width, height
         fixed = (width, height) if isinstance(width, int) and isinstance(height, int) else None
-        self._preprocessor, source, self._size_keys = read_preprocessor(request.model.metadata, self._channels, fixed)
+        files, must_declare = request.model.metadata, family_model(request.model) is not None
+        self._preprocessor, source, self._size_keys = read_preprocessor(files, self._channels, fixed, must_declare)
         self._pictures = Pictures(self._preprocessor, self._channels)
         self._size: Size | None = None
         return source
@@ -153,9 +158,15 @@ class ImageExamples(Examples):
         return [{self._name: TensorType(FLOAT32, (size, *self._shape)), **labels}]
 
     def read(self, rows: Sequence[int]) -> dict[str, Array]:
+        return self._read(rows, [None] * len(rows))
+
+    def augmented(self, rows: Sequence[int], seed: str) -> dict[str, Array]:
+        return self._read(rows, [Augmentation.drawn(f"{seed} {row}") for row in rows])
+
+    def _read(self, rows: Sequence[int], augmentations: Sequence[Augmentation | None]) -> dict[str, Array]:
         names, batch = [self._records[row][0] for row in rows], np.empty((len(rows), *self._shape), FLOAT32)
-        for target, name in zip(batch, names, strict=True):
-            pixels = self._pictures.read(path := os.path.join(self._root, name))
+        for target, name, augmentation in zip(batch, names, augmentations, strict=True):
+            pixels = self._pictures.read(path := os.path.join(self._root, name), augmentation)
             if pixels.shape[1::-1] != self._size:
                 raise BadPicture(path, "its size has changed since it was checked")
             target[:] = pixels if self._is_channels_last else pixels.transpose(2, 0, 1)

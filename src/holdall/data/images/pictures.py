@@ -8,15 +8,18 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from holdall.base.errors import InputError, first_line
 from holdall.base.extras import require
+from holdall.data.images.augmentation import Augmentation, Box
 from holdall.data.images.picture_modes import flattened, has_no_declared_white, is_flat, white_level
 from holdall.data.images.preprocessor import Preprocessor, Size
 from holdall.ir.types import Array
+
+T = TypeVar("T")
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Some of Pillow's others start programs.
 _JPEG = ("JPEG", "MPO")  # The second is what Pillow calls a camera's JPEG with a preview in it.
@@ -52,7 +55,7 @@ class Inspection(NamedTuple):
 class _Decoding(NamedTuple):
     resized: Size  # Upright.
     transposition: int | None  # What sets the picture upright.
-    box: tuple[float, ...] | None  # Where the picture lies in a JPEG that is decoded smaller.
+    box: Box | None  # The part to resize: a random crop, or where the picture lies in a JPEG that is decoded smaller.
 
 
 class Pictures:
@@ -142,7 +145,7 @@ class Pictures:
         finished = 5 * math.prod(cropped) + 3 * math.prod(self._preprocessor.padded or (0,))
         return int(copies * math.prod(picture.size) + narrowed * rows + 2 * math.prod(decoding.resized) + finished)
 
-    def read(self, path: str) -> Array:
+    def read(self, path: str, augmentation: Augmentation | None = None) -> Array:
         """The model's input for a picture, as [height, width, channels]."""
         with self._opened(path) as opened:
             if opened.format == "PNG":
@@ -150,23 +153,32 @@ class Pictures:
             decoding = self._prepare(opened)
             opened.load()
             picture = flattened(opened, self._mode)
+            decoding = self._cropping(picture, decoding, augmentation) if augmentation else decoding
             if self._preprocessor.resizes_floats:
                 bands = (picture.getchannel(band).convert("F") for band in picture.getbands())
                 levels = np.dstack([self._resized_and_cropped(band, decoding) for band in bands])
             else:
                 levels = np.atleast_3d(self._resized_and_cropped(picture, decoding))
-        return self._preprocessor.finished(levels)
+        return self._preprocessor.finished(levels[:, ::-1] if augmentation and augmentation.is_flipped else levels)
+
+    def _cropping(self, picture: Any, decoding: _Decoding, augmentation: Augmentation) -> _Decoding:
+        """Resizes a random crop straight to the model's size, with the proportions that the whole picture would get."""
+        (width, height), turn, box = decoding
+        most = self._preprocessor.cropped or (width, height)
+        size = min(width, most[0]), min(height, most[1])
+        seen = _turned((size[0] / width, size[1] / height), turn)
+        return _Decoding(size, turn, augmentation.window(box or (0, 0, *picture.size), seen))
 
     def _resized_and_cropped(self, picture: Any, decoding: _Decoding) -> Array:
         (size, turn, box), resample = decoding, self._preprocessor.resample
-        if box:  # Turning last saves a copy, but rounds differently, so it is only for what is inexact already.
+        if box:  # Turning last saves a copy, but rounds differently, so it is only for what no library would match.
             picture = picture.resize(_turned(size, turn), resample, box)
         picture = picture if turn is None else picture.transpose(turn)
         picture = picture if picture.size == size else picture.resize(size, resample)
         return np.asarray(picture.crop(self._preprocessor.crop_box(size)))
 
 
-def _turned(size: Size, transposition: int | None) -> Size:
+def _turned(size: tuple[T, T], transposition: int | None) -> tuple[T, T]:
     return size[::-1] if transposition in _SIDEWAYS else size
 
 

@@ -56,12 +56,21 @@ class Declared(NamedTuple):
     size_keys: str  # The settings that decide the size of the result, as the file has them.
 
 
-def read_preprocessor(files: Metadata, channels: int, fixed: Size | None) -> Declared:
+def read_preprocessor(files: Metadata, channels: int, fixed: Size | None, must_declare: bool = False) -> Declared:
     """The preprocessor that a model's files declare, or else the usual one. `fixed` is the size of its input."""
     if not (found := _declared_settings(files)):
+        if must_declare:
+            raise ModelError(
+                f"the model has no {PREPROCESSOR} to tell the size and colours of its pictures; copy that file from "
+                f"the model that it was made from, or {USE_ARRAYS}"
+            )
         usual = "ImageNet's crop and colours are" if channels == 3 else "grey from 0 to 1 is"
         preprocessor = _built("ConvNext", _IMAGENET, channels) if channels == 3 else _built(None, _GREY, channels)
-        return Declared(_fitted(preprocessor, fixed), f"the model has no {PREPROCESSOR}, so {usual} assumed", "")
+        warning = (
+            f"warning: the model has no {PREPROCESSOR}, so {usual} assumed; if it was trained on anything else, "
+            "its results are wrong until you put that file beside it"
+        )
+        return Declared(_fitted(preprocessor, fixed), warning, "")
     where, declared = found
     try:
         name, settings = _completed(declared, files)
