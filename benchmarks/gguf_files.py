@@ -47,13 +47,23 @@ def smollm2(folder, size, kind):
     return unfinished.rename(path)
 
 
-def shaped(folder, name):
-    """A file in Q4_0 with a model's shapes, whose weights repeat some random blocks. It has no tokenizer."""
+def _tensor_shapes(config):
+    for name, shape in weight_shapes(config).items():
+        if name.endswith("experts.gate_up_proj"):
+            half = shape[0], shape[1] // 2, shape[2]
+            yield from ((name.replace("gate_up", each) + ".weight", half) for each in ("gate", "up"))
+        else:
+            yield name + ".weight" * (len(shape) == 3), shape
+
+
+def shaped(folder, name, config=None, declare=lambda writer: None):
+    """A file in Q4_0 with a model's shapes, whose weights repeat some random blocks. `declare` may add keys."""
     import gguf
 
-    config, path, kinds = SHAPES[name], folder / f"{name}-Q4_0.gguf", gguf.GGMLQuantizationType
-    shapes, architecture = weight_shapes(config), config["model_type"]
+    config, path, kinds = config or SHAPES[name], folder / f"{name}-Q4_0.gguf", gguf.GGMLQuantizationType
+    shapes, architecture = dict(_tensor_shapes(config)), config["model_type"].replace("_", "")
     writer = gguf.GGUFWriter(path, architecture)
+    declare(writer)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -62,8 +72,10 @@ def shaped(folder, name):
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(1e-6)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
-    blocks = gguf.quantize(np.random.default_rng(0).standard_normal((RANDOM_BLOCKS, 32), np.float32) * 0.02, kinds.Q4_0)
-    stored = {x: gguf.quant_shape_to_byte_shape(shape, kinds.Q4_0) for x, shape in shapes.items() if len(shape) > 1}
+    rng = np.random.default_rng(0)
+    blocks = gguf.quantize(rng.standard_normal((RANDOM_BLOCKS, 32), np.float32) * 0.02, kinds.Q4_0)
+    matrices = {key: shape for key, shape in shapes.items() if len(shape) > 1 and not key.endswith(".gate.weight")}
+    stored = {key: gguf.quant_shape_to_byte_shape(shape, kinds.Q4_0) for key, shape in matrices.items()}
     for key, shape in shapes.items():
         dtype, kind = (np.dtype("uint8"), kinds.Q4_0) if key in stored else (np.dtype("float32"), None)
         shape = stored.get(key, shape)
@@ -74,9 +86,11 @@ def shaped(folder, name):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for key, shape in shapes.items():
-        filling = float("norm" in key)
-        writer.write_tensor_data(
-            np.resize(blocks, stored[key]) if key in stored else np.full(shape, filling, np.float32)
-        )
+        if key in stored:
+            writer.write_tensor_data(np.resize(blocks, stored[key]))
+        elif len(shape) > 1:  # A router.
+            writer.write_tensor_data(rng.standard_normal(shape, np.float32) * 0.02)
+        else:
+            writer.write_tensor_data(np.full(shape, "norm" in key, np.float32))
     writer.close()
     return path

@@ -200,21 +200,26 @@ def _memory_group(limit_bytes):
         group.rmdir()
 
 
-def limited(arguments, path, limit_bytes):
-    """Another job's figures in a memory cgroup, or how it `ended`. The file starts outside the page cache."""
+def limited(arguments, path, limit_bytes, seconds=LIMITED_SECONDS):
+    """Another job's figures in a memory cgroup, or how it `ended`. The file starts outside the page cache.
+
+    The system's own counts of the job's peak and of what it read from the disk are added.
+    """
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with _memory_group(limit_bytes) as group:
         argv = ["sh", "-ec", 'echo $$ > "$0"; exec "$@"', group / "cgroup.procs", sys.executable, *arguments]
         try:
-            done = subprocess.run(argv, capture_output=True, text=True, timeout=LIMITED_SECONDS)
+            done = subprocess.run(argv, capture_output=True, text=True, timeout=seconds)
         except subprocess.TimeoutExpired:
-            return {"ended": f"unfinished after {LIMITED_SECONDS} s"}
+            return {"ended": f"unfinished after {seconds} s"}
     if done.returncode:
         return {
             "ended": f"killed by signal {-done.returncode}" if done.returncode < 0 else done.stderr.splitlines()[-1]
         }
-    return {"ended": None} | json.loads(done.stdout)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    counted = {"disk_bytes": usage.ru_inblock * 512, "resident_bytes": usage.ru_maxrss << 10}
+    return {"ended": None} | counted | json.loads(done.stdout)
 
 
 if __name__ == "__main__":
