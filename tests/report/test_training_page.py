@@ -81,6 +81,16 @@ def test_a_language_models_page_has_its_hardest_texts_and_no_classes(browser):
     assert cells(browser, "mistakes")[1][1].strip("\ufffd") in small_data.PROSE * 2
 
 
+def test_a_taggers_mistakes_are_the_entities_that_it_missed(browser):
+    rows = [{"tokens": ["good", "film", "fine"], "ner_tags": tags} for tags in [["O"] * 3] * 9 + [["B-X", "I-X", "O"]]]
+    opened(browser, small_data.text_model("encoder", ()), rows, eval=rows, lr=0.3, steps=10, batch_size=10)
+    assert [row[1:4] for row in cells(browser, "mistakes")] == [
+        ["example", "missed", "wrongly found"],
+        ["good film fine", "good film (X)", ""],
+    ]
+    assert "held-out f1" in browser.text("h1")
+
+
 def test_a_mistaken_picture_is_shown(browser):
     for name in ("red/a.png", "blue/b.png"):
         Path("pictures", name).parent.mkdir(parents=True)

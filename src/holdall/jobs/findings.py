@@ -63,11 +63,11 @@ class Mistakes:
 
     def add(self, judge: Judge, results: Arrays, feed: Arrays) -> None:
         verdicts = judge.verdicts(results, feed, [*map(self._examples.origin, self.rows)])
-        for row, (loss, fields, is_right) in zip(self.rows, verdicts, strict=False):
+        for row, (loss, fields, is_right, summary) in zip(self.rows, verdicts, strict=False):
             self._decided, self._wrong = self._decided + (is_right is not None), self._wrong + (is_right is False)
             is_worse = len(self._worst) < MOST_MISTAKES or loss >= self._worst[-1].loss
             if is_worse and (loss > 0 if is_right is None else not is_right):
-                mistake = Mistake(row, loss, {key: as_text(each) for key, each in fields.items()})
+                mistake = Mistake(row, loss, {key: as_text(each) for key, each in (summary or fields).items()})
                 self._worst = _worst([*self._worst, mistake])
 
     def gathered(self, ranks: Ranks) -> dict[str, Any]:

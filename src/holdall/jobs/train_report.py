@@ -96,10 +96,14 @@ def _headline(loop: TrainingLoop) -> str:
         first, kept = loop.evaluations[0], loop.findings["measures"]
         names = [loop.best.metric] if loop.best else ["f1", "macro_f1", *(x for x in kept if x not in _NO_HEADLINE)]
         name = next((x for x in names if None not in (first.get(x), kept.get(x))), "loss")
-        return f"The held-out {name} went from {first[name]:.4g} to {kept[name]:.4g}"
+        return f"The held-out {name} {_change(first[name], kept[name])}"
     if not (points := loop.curve.points):
         return f"Trained for {counted(loop.done, 'step')}"
-    return f"The training loss went from {points[0][1]:.4g} to {points[-1][1]:.4g}"
+    return f"The training loss {_change(points[0][1], points[-1][1])}"
+
+
+def _change(first: float, last: float) -> str:
+    return f"stayed at {last:.4g}" if first == last else f"went from {first:.4g} to {last:.4g}"
 
 
 def _classes(measures: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
     loss: float
     fields: dict[str, Any]  # Plain values for its row, such as `label`, `prediction` and `score`, always the same.
     is_right: bool | None = None  # None where a prediction can only be nearer or further.
+    summary: dict[str, Any] | None = None  # What the report shows, if the fields would be hard to read there.
 
 
 class Judge:

@@ -123,6 +123,12 @@ class EntityJudge(ClassJudge):
                 for entity in entities:
                     counts[self._types[entity.type]] += 1
 
+    def verdicts(self, results: Arrays, feed: Arrays, origins: Sequence[Origin]) -> Iterator[Verdict]:
+        for origin, verdict in zip(origins, super().verdicts(results, feed, origins), strict=False):
+            true, predicted = (set(entities_in(verdict.fields[key])) for key in ("label", "prediction"))
+            summary = {"missed": _spelt(true - predicted, origin), "wrongly found": _spelt(predicted - true, origin)}
+            yield verdict._replace(summary=summary)
+
     def _found(self, classes: Array) -> set[Entity]:
         return set(entities_in(self._tags[number] for number in classes.tolist()))
 
@@ -130,3 +136,11 @@ class EntityJudge(ClassJudge):
         counts = summed(self._entities, ranks)
         by_type = class_figures(counts[0], counts[1], counts[2], [*self._types])
         return _pooled_figures(counts, "f1") | super().figures(loss, ranks) | by_type
+
+
+def _spelt(entities: set[Entity], origin: Origin) -> list[str]:
+    """Each entity by its words, or by its place if the example has none, with its type."""
+    return [
+        f"{' '.join(filter(None, origin.tokens[start:stop])) or f'word {start + 1}'} ({kind})"
+        for kind, start, stop in sorted(entities, key=lambda each: each.start)
+    ]

@@ -13,14 +13,15 @@ function ticksOver(least, most, count, smallest = 0) {
 }
 
 // Each of `lines` has a name, the name of its colour, and its points as [x, y]. `mark` is an upright line with a label.
-function drawChart(section, lines, { xText, yText = rounded, xStep = 0, mark }) {
+function drawChart(section, lines, { xText, yText = rounded, xStep = 0, mark, isFromZero }) {
   const chart = section.querySelector("svg");
   const { width, height } = chart.getBoundingClientRect();
   const [left, right, top, bottom] = [64, width - 14, 20, height - 24];
   const drawn = lines.filter((line) => line.points.length);
-  const [xs, ys] = [0, 1].map((axis) => [0, ...drawn.flatMap((line) => line.points.map((point) => point[axis]))]);
-  const end = Math.max(...xs) || 1;
-  const levels = ticksOver(Math.min(...ys), Math.max(...ys), 5);
+  const [xs, ys] = [0, 1].map((axis) => drawn.flatMap((line) => line.points.map((point) => point[axis])));
+  if (isFromZero || !ys.length) ys.push(0);
+  const end = Math.max(0, ...xs) || 1;
+  const levels = ticksOver(Math.min(...ys), Math.max(...ys), 5, Math.abs(Math.max(...ys)) / 500);
   const xOf = (x) => left + ((right - left) * x) / end;
   const yOf = (y) => bottom - ((bottom - top) * (y - levels[0])) / (levels.at(-1) - levels[0]);
   const add = (tag, attributes, text) => addShape(chart, tag, attributes, text);

@@ -116,7 +116,7 @@ function drawCharts() {
     { name: "budget", colour: "alert", points: isNear ? points.map(([at]) => [at, budget / MIB]) : [], isDashed: true },
   ];
   const units = { xText: (seconds) => `${rounded(seconds)} s`, yText: (size) => `${rounded(size)} MiB` };
-  drawChart(byId("memory"), memory, { ...units, mark: { x: firstStep, label: "training begins" } });
+  drawChart(byId("memory"), memory, { ...units, isFromZero: true, mark: { x: firstStep, label: "training begins" } });
 }
 
 byId("headline").textContent = report.headline;
