@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from holdall.api.model import Model, with_metadata
 from holdall.base.errors import InputError
 from holdall.description import describe
 from holdall.description.family import family_model, for_task, with_mask
-from holdall.description.pipeline import POOLINGS, RERANKER_SETTINGS, SENTENCE_EMBEDDING, reranker_activation
+from holdall.description.pipeline import POOLINGS, SENTENCE_EMBEDDING
 from holdall.description.signature import prediction_name
 from holdall.description.tuning import tuning_of, with_tuning
-from holdall.formats.transformers.companions import (
-    CONFIG,
-    ENCODER_CONFIG,
-    MODULES,
-    PIPELINE_CONFIG,
-    TOKENIZER_CONFIG,
-    is_of_pipeline,
-)
+from holdall.formats.transformers.companions import CONFIG, ENCODER_CONFIG, MODULES, PIPELINE_CONFIG, is_of_pipeline
 from holdall.models.names import FEATURES, GENERATION
 
-_POOLING = "1_Pooling"
+_PACKAGE = "sentence_transformers.models"
 _SETTINGS = (ENCODER_CONFIG, PIPELINE_CONFIG)  # These hold under another pooling too.
-_SIGMOID = "torch.nn.modules.activation.Sigmoid"
 
 
 def as_embedder(model: Model, pool: str | None = None) -> Model:
@@ -48,38 +40,39 @@ def as_embedder(model: Model, pool: str | None = None) -> Model:
             raise InputError("the model pools its tokens' vectors itself; leave --pool out")
         return model
     if pool or not is_declared:
-        stale = [x for x in model.metadata if is_of_pipeline(x) and not (is_declared and x in _SETTINGS)]
         is_decoder = own is not None and GENERATION in own.architecture.family.heads
-        model = _with_pooling(
-            with_metadata(model, {}, stale), pool or ("lasttoken" if is_decoder else "mean"), shape[-1]
-        )
-    length = tuning_of(model).max_length
-    model = _with_settings(model, ENCODER_CONFIG, {"max_seq_length": length}) if length else model
+        mode = pool or ("lasttoken" if is_decoder else "mean")
+        pooling = {"word_embedding_dimension": shape[-1]} | {flag: each == mode for flag, each in POOLINGS.items()}
+        model = _with_modules(model, ["Transformer", "Pooling"], kept=_SETTINGS if is_declared else ())
+        model = _with_settings(model, f"1_Pooling/{CONFIG}", pooling)
     if model.metadata.settings(PIPELINE_CONFIG).get("similarity_fn_name") not in (None, "cosine"):
         model = _with_settings(model, PIPELINE_CONFIG, {"similarity_fn_name": "cosine"})
-    return model
-
-
-def _with_pooling(model: Model, mode: str, width: object) -> Model:
-    """Declares an encoder and a pooling alone, in the spelling that every release of sentence-transformers reads."""
-    kinds = {"": "Transformer", _POOLING: "Pooling"}
-    modules = [
-        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for number, (path, kind) in enumerate(kinds.items())
-    ]
-    flags = {flag: each == mode for flag, each in POOLINGS.items()}
-    files = {MODULES: modules, f"{_POOLING}/{CONFIG}": {"word_embedding_dimension": width, **flags}}
-    return with_metadata(model, {name: json.dumps(each, indent=2) for name, each in files.items()})
+    return _with_length(model)
 
 
 def as_reranker(model: Model) -> Model:
-    """A model that is to score pairs, declaring that, and the length that it cuts them to, as a CrossEncoder does."""
-    if not reranker_activation(model.metadata):
-        model = _with_settings(model, CONFIG, {RERANKER_SETTINGS: {"activation_fn": _SIGMOID}})
+    """A model that gives one score for a pair of texts, declaring that it is a CrossEncoder."""
+    if MODULES not in model.metadata:
+        model = _with_modules(model, ["Transformer"], kept=())
+        model = _with_settings(model, ENCODER_CONFIG, {"transformer_task": "sequence-classification"})
+        model = _with_settings(model, PIPELINE_CONFIG, {"model_type": "CrossEncoder"})
+    return _with_length(model)
+
+
+def _with_modules(model: Model, kinds: Sequence[str], kept: Collection[str]) -> Model:
+    """Lists these modules in place of any others, under the names that older releases know too."""
+    modules = [
+        {"idx": at, "name": str(at), "path": f"{at}_{kind}" if at else "", "type": f"{_PACKAGE}.{kind}"}
+        for at, kind in enumerate(kinds)
+    ]
+    stale = [name for name in model.metadata if is_of_pipeline(name) and name not in kept]
+    return with_metadata(model, {MODULES: json.dumps(modules, indent=2)}, stale)
+
+
+def _with_length(model: Model) -> Model:
+    """Declares the length that the training cut its texts to."""
     length = tuning_of(model).max_length
-    if not length or length == describe(model).declared_length:
-        return model
-    return _with_settings(model, TOKENIZER_CONFIG, {"model_max_length": length})
+    return _with_settings(model, ENCODER_CONFIG, {"max_seq_length": length}) if length else model
 
 
 def _with_settings(model: Model, name: str, settings: Mapping[str, Any]) -> Model:

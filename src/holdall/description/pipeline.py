@@ -27,7 +27,6 @@ POOLINGS = {
 SENTENCE_EMBEDDING = "sentence_embedding"
 # The names of the prompts that sentence-transformers looks for, in `encode_query` and `encode_document`.
 QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")
-RERANKER_SETTINGS = "sentence_transformers"  # Where in config.json a CrossEncoder declares its activation.
 _LEAST_NORM = 1e-12
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
@@ -103,7 +102,7 @@ def text_settings(files: Metadata) -> TextSettings:
 def reranker_activation(files: Metadata) -> str | None:
     """The class of what a CrossEncoder does to its logit, such as "Sigmoid", if the files declare the model one."""
     config, whole = files.settings(CONFIG), files.settings(PIPELINE_CONFIG)
-    own = config.get(RERANKER_SETTINGS)
+    own = config.get("sentence_transformers")
     is_declared = whole.get("model_type") == "CrossEncoder"
     paths = (
         is_declared and whole.get("activation_fn"),

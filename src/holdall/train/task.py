@@ -13,6 +13,7 @@ from holdall.api.model import Model, transformed, with_metadata
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import as_trained, without_cache
+from holdall.description.encoders import as_reranker
 from holdall.description.signature import CONTINUING
 from holdall.description.tuning import Tuning, tuning_of, with_tuning
 from holdall.formats.merging import Adapted, Adapter, adapted_among
@@ -118,6 +119,8 @@ class Task:
             model = self._with_adapters(model, self.adapters, weights)
         if loss in CONTINUING:
             return with_tuning(model, tuning_of(model)._replace(is_causal=True))
+        if loss == "bce" and describe(model).example_outputs == 1 and len(tuning_of(model).text_columns) == 2:
+            model = as_reranker(model)
         config = model.metadata.settings(CONFIG)
         is_implied = loss != "bce" and config.get("problem_type") is None  # By the number of outputs.
         if loss not in _PROBLEM_TYPES or is_implied or config.get("problem_type") == _PROBLEM_TYPES[loss]:

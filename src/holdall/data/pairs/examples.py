@@ -22,7 +22,6 @@ from holdall.data.tables.table import Table
 from holdall.data.text.texts import TextExamples
 from holdall.data.text.tokens import TokenInputs
 from holdall.description import describe
-from holdall.description.encoders import as_reranker
 from holdall.description.pipeline import DOCUMENT_PROMPTS, QUERY_PROMPTS, named_prompt
 from holdall.description.signature import CONTRASTIVE, LABELS, PAIRED
 from holdall.io.spool import Spool
@@ -172,8 +171,7 @@ class PairExamples(Examples):
 
     def recorded_in(self, model: Model) -> Model:
         columns = () if self.loss in PAIRED else self.text_columns[:2]  # An embedding model is run on single texts.
-        model = self.inputs.recorded_in(model, columns, continued=False)
-        return model if self.loss in PAIRED else as_reranker(model)
+        return self.inputs.recorded_in(model, columns, continued=False)
 
     def fingerprint(self) -> str:
         return digest(self._texts.fingerprint(), self._keys.checksum, self.loss)

@@ -12,5 +12,4 @@ TASK_TYPES = {
     "FEATURE_EXTRACTION": FEATURES,
 }
 # PEFT has no place for what a training changes in config.json, so that goes in the metadata of the factors' file.
-SETTINGS_KEY = "holdall.config"
-TUNED_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id", "sentence_transformers")
+SETTINGS_KEY, TUNED_SETTINGS = "holdall.config", ("id2label", "label2id", "problem_type", "pad_token_id")

@@ -113,6 +113,8 @@ class PeftAdapter:
         store |= self._adapted(source, store)
         if tokenizer := companions.tokenizer_in(self.folder):
             files = files.changed(tokenizer, dropped=companions.TOKENIZER_NAMES)
+        if pipeline := companions.pipeline_in(self.folder):
+            files = files.changed(pipeline, dropped=[*filter(companions.is_of_pipeline, files)])
         files = files.changed({key: self._notes[key] for key in self._notes if key == TUNING_KEY})
         files = files if settings == before else files.changed({CONFIG: json.dumps(settings, indent=2)})
         trained = (x for x in self.whole if self.config.saves(x.rpartition(".")[0]) or x.endswith(".bias"))

@@ -14,7 +14,7 @@ from holdall.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, SETTIN
 from holdall.formats.peft.base_check import BASE_KEY, base_checksum
 from holdall.formats.peft.experts import stack_tensors
 from holdall.formats.source import Origin
-from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES
+from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES, is_of_pipeline
 from holdall.formats.transformers.writer import companion_files, json_file, weight_files
 from holdall.io.folders import FolderWriter
 from holdall.ir.weights import OpenFile, Weight, Weights
@@ -85,7 +85,7 @@ def adapter_writer(
     notes = {SETTINGS_KEY: json.dumps({key: settings[key] for key in TUNED_SETTINGS if key in settings})}
     if base.revision is None:  # A commit of the hub never changes.
         notes[BASE_KEY] = base_checksum(model.files)
-    files = companion_files(metadata, [name for name in metadata if name in TOKENIZER_NAMES])
+    files = companion_files(metadata, [name for name in metadata if name in TOKENIZER_NAMES or is_of_pipeline(name)])
     files[ADAPTER_CONFIG] = json_file(config)
     named = {PREFIX + name: each for name, each in tensors.items()}
     return FolderWriter(files | weight_files({ADAPTER_WEIGHTS: named}, files, metadata, notes), inputs)
