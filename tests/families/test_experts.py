@@ -16,6 +16,9 @@ from small_families import assert_close, change_config, saved, tokens
 from small_gguf import stored, with_adapter, written
 
 import holdall as ha
+from holdall.ir.stacks import in_files
+from holdall.jobs.data import open_model
+from holdall.jobs.settings import Resources
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FEED = {"input_ids": tokens(2, 9)}
@@ -81,6 +84,9 @@ def test_training_goes_on_from_an_adapter_as_in_peft(spill_dir, targets):
     settings = {"target_modules": ["q_proj"], "target_parameters": targets, "rank_pattern": {targets[-1]: 2}}
     module = with_adapter(saved("folder", "qwen3_moe"), "peft", alpha_pattern={targets[0]: 3}, **settings)
     model, ids = ha.load("folder", adapter="peft"), torch.from_numpy(FEED["input_ids"])
+    spooled = open_model("folder", None, Resources(budget="min", spill_dir=spill_dir), "peft")
+    np.testing.assert_array_equal(logits(spooled), logits(model))
+    assert in_files(spooled.store[f"model.layers.0.{targets[0]}"].left)
     optimizer, expected = torch.optim.AdamW([x for x in module.parameters() if x.requires_grad], lr=3e-3), []
     for _ in range(3):
         (loss := module(ids, labels=ids).loss).backward()

@@ -44,14 +44,15 @@ def open_model(
     tokenizer: str | os.PathLike[str] | None,
     resources: Resources,
     adapter: str | os.PathLike[str] | None = None,
+    *,
+    trains: bool = False,
 ) -> Model:
     """Loads a model unless it is one, and gives it another tokenizer if one is named. It keeps that when saved."""
     if isinstance(model, Model) and adapter is not None:
         raise InputError("adapter goes with a model's name; give it to ha.load, which opens the two together")
-    if isinstance(model, Model):
-        loaded = streamable(model, resources, scratch_folder(resources))
-    else:
-        loaded = load(model, adapter=adapter)
+    loaded = model if isinstance(model, Model) else load(model, adapter=adapter)
+    if loaded is model or loaded.adapter:
+        loaded = streamable(loaded, resources, scratch_folder(resources), trains=trains)
     return with_tokenizer(loaded, None if tokenizer is None else os.fspath(tokenizer))
 
 

@@ -220,7 +220,7 @@ class _Run:
         report = TrainingReport(None if ranks.rank else self.names.report_path)
         try:
             pinned = at_revision(name, revision) if isinstance(name, str) else name
-            model = open_model(pinned, self.reading.tokenizer, self.resources, self.adapter)
+            model = open_model(pinned, self.reading.tokenizer, self.resources, self.adapter, trains=True)
         except ModelError as error:
             if revision is None or self.names.folder is not None:
                 raise
