@@ -99,6 +99,9 @@ FORMS = {
     "lists": lambda: read(table("a.jsonl", [{"id": 1, "pos_tags": [0] * len(x["tokens"]), **x} for x in ROWS])),
     "lists in CSV": lambda: read(table("a.csv", ROWS)),
     "spaces in CSV": lambda: read(table("a.csv", [{"text": " ".join(x), "labels": " ".join(y)} for x, y in SENTENCES])),
+    "numbers beside a text": lambda: read(
+        [{"text": " ".join(x["tokens"]), "ner_tags": x["ner_tags"]} for x in NUMBERED], classes=TAGS
+    ),
     "numbers": lambda: read(NUMBERED, classes=TAGS),
     "a data frame": lambda: read(pd.DataFrame({"words": WORDS, "tags": [*map(np.array, TRUE)]})),
 }
@@ -108,6 +111,12 @@ FORMS = {
 def test_every_form_gives_the_same_sentences(form):
     examples = FORMS[form]()
     assert (examples.class_names, tagged(examples)) == (tuple(TAGS), SENTENCES)
+
+
+def test_a_table_with_a_class_for_each_text_trains_on_that_unless_its_tags_are_named():
+    rows = [{"text": " ".join(x), "slots": " ".join(y), "intent": "ab"[len(x) % 2]} for x, y in SENTENCES]
+    assert read(rows).class_names == ("a", "b")
+    assert tagged(read(rows, label_column="slots")) == SENTENCES
 
 
 def test_the_tags_of_phrases_are_not_taken_for_those_of_entities():

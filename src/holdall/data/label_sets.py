@@ -24,11 +24,15 @@ _STRAY_SHARE = 0.2  # Fewer cells that say neither yes nor no are bad rows of a 
 _ANSWERS = dict.fromkeys(("true", "yes", "y", "x"), 1.0) | dict.fromkeys(("false", "no", "n"), 0.0)
 
 
-def _degree(cell: str, request: Request) -> float | None:
-    """How far a label applies, if the cell says yes or no. A fraction counts only once the loss is known."""
+def _degree(cell: str, takes_fractions: bool) -> float | None:
+    """How far a label applies, if the cell says so."""
     number = _ANSWERS.get(cell.casefold(), number_in(cell))
-    is_known = request.loss == "bce" or bool(_settled_classes(request))
-    return number if number in (0, 1) or (number is not None and 0 < number < 1 and is_known) else None
+    return number if number in (0, 1) or (number is not None and 0 < number < 1 and takes_fractions) else None
+
+
+def _takes_fractions(request: Request) -> bool:
+    """Whether a number such as 0.3 is known to be a probability, and no measure."""
+    return request.loss == "bce" or bool(_settled_classes(request))
 
 
 def _settled_classes(request: Request) -> tuple[str, ...]:
@@ -53,7 +57,10 @@ def label_columns(request: Request, table: Table) -> list[str]:
         return [only_column(table, each, "label") for each in known]
     texts = {*map(key_of, request.text_columns)}
     free = [name for name in table.names if name and not is_index(name) and key_of(name) not in texts]
-    samples = {name: [_degree(x, request) for x in table.sample(name)] for name in free if not first_lists(table, name)}
+    fractions = _takes_fractions(request)
+    samples = {
+        name: [_degree(x, fractions) for x in table.sample(name)] for name in free if not first_lists(table, name)
+    }
     filled = [name for name, degrees in samples.items() if degrees.count(None) < _STRAY_SHARE * len(degrees)]
     if len(filled) < 2 or len(label_candidates(free)) == 1:
         return []
@@ -96,6 +103,7 @@ class LabelSets:
     def __init__(self, request: Request, table: Table, columns: Sequence[str], texts: Sequence[str]) -> None:
         self._request, self._table, self._columns, self._texts = request, table, columns, texts
         self._settled, self._count, self._unlabelled = _settled_classes(request), 0, 0
+        self._fractions = _takes_fractions(request)
         if (request.keeps_head or request.like) and not self._settled:
             whose = "the model gives" if request.keeps_head else "the training is for"
             raise InputError(
@@ -105,7 +113,7 @@ class LabelSets:
         # Where each label has a place that says yes or no, these are their names.
         self._places = self._named_columns() if len(columns) > 1 else self._named_places()
         self._takes_blanks = len(columns) > 1 and not any(
-            _degree(cell, request) == 0 for name in columns for cell in table.sample(name)
+            _degree(cell, False) == 0 for name in columns for cell in table.sample(name)
         )
         self._separator = None if self._places else self._found_separator()
         is_own = {*map(key_of, self._places)} == {*map(key_of, self._settled)}
@@ -135,7 +143,7 @@ class LabelSets:
         request, lists = self._request, first_lists(self._table, self._columns[0])
         if len({*map(len, lists)}) != 1 or (width := len(lists[0])) < 2:
             return ()
-        if any(_degree(item, request) is None for items in lists for item in items):
+        if any(_degree(item, self._fractions) is None for items in lists for item in items):
             return ()
         names = request.class_names or self._settled
         if len(names) != width and (request.class_names or request.keeps_head or request.like):
@@ -147,7 +155,7 @@ class LabelSets:
 
     def _found_separator(self) -> str | None:
         """Reads the whole column, since a comma only parts labels if nothing else does."""
-        found, known = set(), {*map(key_of, (*self._settled, *self._request.class_names))}
+        found, known = set[str](), {*map(key_of, (*self._settled, *self._request.class_names))}
         for line, (value,) in self._table.values(self._columns):
             with self._table.bad_rows:
                 is_plain = isinstance(value, str) and items_in(self._table, line, self._columns[0], value) is None
@@ -180,9 +188,13 @@ class LabelSets:
             labels = parts_of(cell, self._separator) if self._separator else [cell]
         if void := next((x for x in labels if means_none(x) and key_of(x) not in map(key_of, self._settled)), None):
             raise table.file.error(line, f"the label is {void!r}, which often means none; leave it empty if it does")
-        if (len(labels) > len({*labels}) or any("." in x for x in labels)) and None not in map(number_in, labels):
-            problem = f"{name!r} has {', '.join(labels)[:60]}, which are no numbers of classes"
-            raise table.file.error(line, f"{problem}; for a probability of each class, give lists and --loss bce")
+        numbers = [number for number in map(number_in, labels) if number is not None]
+        if len(numbers) == len(labels) and (len({*numbers}) < len(numbers) or any(0 < x < 1 for x in numbers)):
+            raise table.file.error(
+                line,
+                f"{name!r} has {', '.join(labels)[:60]}, which is no set of classes; for a probability of each class, "
+                "give lists and --loss bce, and for a tag of each word, call the column 'ner_tags'",
+            )
         return dict.fromkeys(filter(None, labels), 1.0)
 
     def _answered(self, line: int, values: Sequence[object]) -> dict[str, float]:
@@ -193,7 +205,7 @@ class LabelSets:
             problem = f"{self._columns[0]!r} has {len(cells)} place(s), but in the first rows {len(self._places)}"
             raise table.file.error(line, f"{problem}; give 0 or 1 for each class")
         for name, cell in zip(self._places, cells, strict=True):
-            if (degree := 0 if not cell and self._takes_blanks else _degree(cell, self._request)) is None:
+            if (degree := 0 if not cell and self._takes_blanks else _degree(cell, self._fractions)) is None:
                 raise table.file.error(
                     line, f"the label {name!r} is {repr(cell[:60]) if cell else 'empty'}; give 0 or 1"
                 )

@@ -109,6 +109,8 @@ class Recipe(Settings):
                 raise InputError(f"--classes is {classes}, but the data has {found}; leave the flag out")
             classes = names
         pool, labels = self.pool, examples.types(1)[0].get(LABELS)
+        if pool in POOLS and examples.loss == "cross_entropy" and labels is not None and labels.shape[1:] > (1,):
+            raise InputError("--pool gives an example one class, but the data has one for each token; leave it out")
         if classes and not pool and labels is not None:
             is_per_example = len(labels.shape) <= 1 + (examples.loss in ELEMENTWISE)
             is_tagger = describe(model).kind == Kind.TAGS

@@ -70,7 +70,7 @@ class LabelSetJudge(Judge):
             likeliest = np.argsort(-scores, kind="stable")
             given = likeliest[predicted[likeliest]].tolist()
             fields = {
-                "label": [self._names[number] for number in np.flatnonzero(true)],
+                "label": [self._names[number] for number in np.flatnonzero(true).tolist()],
                 "prediction": [self._names[number] for number in given],
                 "scores": scores[given].round(6).tolist(),
             }

@@ -25,7 +25,7 @@ from holdall.ir.types import INT64, Array, TensorType
 from holdall.ops.functional import IGNORED_LABEL
 
 _BYTES_FOR_EACH_BYTE = 30  # Of a record, once it is parsed.
-_BYTES_FOR_EACH_TOKEN = 700  # Of one text's prediction: as Python objects, then as JSON, and then encoded.
+_BYTES_FOR_EACH_TOKEN = 400  # Of one text's prediction: as Python objects, then as JSON, and then encoded.
 
 
 class Sentence(NamedTuple):

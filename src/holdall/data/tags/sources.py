@@ -9,7 +9,7 @@ from holdall.data.lines import TextFile
 from holdall.data.request import Request
 from holdall.data.suffixes import CONLL, MAY_BE_CONLL
 from holdall.data.tables.column_names import TEXT_WORDS, ends_in, key_of, named
-from holdall.data.tables.columns import Columns, listed, only_column
+from holdall.data.tables.columns import Columns, label_candidates, listed, only_column
 from holdall.data.tables.lists import first_lists, items_in
 from holdall.data.tables.table import Table
 from holdall.data.tags.classes import Tags
@@ -49,9 +49,8 @@ def of_conll(request: Request, inputs: TokenInputs, file: TextFile, suffix: str)
     if suffix not in (*CONLL, *MAY_BE_CONLL) or not ((conll := Conll(file)).is_evident or suffix in CONLL):
         return None
     words, tags = conll.columns(next(iter(request.text_columns), None), request.label_column, request.is_training)
-    note = f"{request.path}: CoNLL, with words in column {words + 1}" + (
-        f" and tags in column {tags + 1}" if tags is not None else ""
-    )
+    note = f"{request.path}: CoNLL, with words in column {words + 1}"
+    note += "" if tags is None else f" and tags in column {tags + 1}"
     classes = None if tags is None else Tags(request, file, f"column {tags + 1} of {request.path!r}")
     return _examples(request, inputs, file, map(Sentence._make, conll.sentences(words, tags)), classes, note)
 
@@ -88,21 +87,21 @@ def _tags_column(request: Request, table: Table, words: str | None, has_lists: b
         tags = [tag for row in rows for tag in row]
         if len(tags) > len(rows) and are_entity_tags(tags) and any(map(has_prefix, tags)):
             return True
-        if words is None or key_of(name) not in _ENTITY_COLUMNS:
-            return has_lists and bool(lists) and _are_alike(first_lists(table, str(words)), lists)
-        return True
+        if key_of(name) in _ENTITY_COLUMNS:
+            return words is not None or len(tags) > len(rows)
+        return has_lists and _are_alike(first_lists(table, str(words)), lists)
 
     if request.label_column is not None:
         name = only_column(table, named(table.names, request.label_column), "label", request.label_column)
         return name if holds_tags(name) or (has_lists and first_lists(table, name)) else None
     others = [name for name in table.names if name and name != words]
-    if any(key_of(name) == "label" and not holds_tags(name) for name in others):
+    has_text = any(ends_in(name, TEXT_WORDS) for name in others)
+    if has_text and not all(map(holds_tags, label_candidates(others))):
         return None  # The examples have a class, and their tags are only more to know about them.
     found = [name for name in others if holds_tags(name)]
     best = [name for name in found if key_of(name) in _ENTITY_COLUMNS] or [x for x in found if ends_in(x, _TAG_WORDS)]
-    if not found and has_lists:  # Rows whose lists do not match are then reported, each by its line.
+    if not found and has_lists and not has_text:  # Rows whose lists do not match are then reported, each by its line.
         best = [name for name in others if ends_in(name, _TAG_WORDS) and first_lists(table, name)]
-        best = [] if any(ends_in(name, TEXT_WORDS) for name in others) else best
     return only_column(table, best or found, "label") if best or found else None
 
 
