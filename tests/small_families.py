@@ -17,7 +17,8 @@ _GEMMA["layer_types"] = ["sliding_attention", "full_attention"]
 _GEMMA4 = {**_DECODER, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 3.0}
 _GEMMA4 |= {"num_hidden_layers": 4, "layer_types": _GEMMA["layer_types"] * 2, "vocab_size_per_layer_input": VOCABULARY}
 _SHARING = {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
-_KEYS_AS_VALUES = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LIKE_THE_26B = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LIKE_THE_26B |= {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN35 = {**_DECODER, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 _QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
@@ -37,7 +38,7 @@ DECODERS = {
     "gemma3_text": _GEMMA,
     "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
     "gemma4_text": _GEMMA4 | _SHARING,
-    "gemma4": {"text_config": _GEMMA4 | _KEYS_AS_VALUES},
+    "gemma4": {"text_config": _GEMMA4 | _LIKE_THE_26B},
     "qwen3_5_text": _QWEN35,
     "qwen3_5": {"text_config": _QWEN35, "vision_config": {**_QWEN_VISION, "patch_size": 2}},
     "qwen3_5_moe": {"text_config": _QWEN35_MOE, "vision_config": {**_QWEN_VISION, "patch_size": 2}},

@@ -31,6 +31,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
 FURTHER_MODELS = {
     "gemma3 with its own scale and windows": ("gemma3_text", {"final_logit_softcapping": 2.0}),
     "gemma3 that sees": ("gemma3", {}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4 that sees": ("gemma4", {}),
     "qwen35moe that sees": ("qwen3_5_moe", {}),
     "qwen35 that sees": ("qwen3_5", {}),
     "qwen35 in no period": (

@@ -5,6 +5,7 @@ import os
 import random
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import small_tokenizers
@@ -43,6 +44,18 @@ def test_each_family_is_written_as_the_gguf_package_has_it(name):
         for key in ours:
             np.testing.assert_allclose(ours[key][1], theirs[key][1], rtol=1e-5 * key.startswith("rope"))
         assert values(other).items() <= values(path).items()
+
+
+def test_gemma4_has_the_names_of_the_gguf_package():
+    reference, names = saved("folder", "gemma4_text"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, 4)
+    tensors, keys = stored(path := converted()), values(path)
+    for key, expected in reference.state_dict().items():
+        if key != "lm_head.weight":
+            np.testing.assert_array_equal(tensors[f"{names.get_name(key.removesuffix('.weight'))}.weight"][1], expected)
+    assert tensors["rope_freqs.weight"][1].tolist() == pytest.approx([1] * 2 + [1e30] * 6)
+    sizes = gguf.Keys.Attention
+    for key, value in {sizes.KEY_LENGTH: 16, sizes.KEY_LENGTH_SWA: 8, sizes.SHARED_KV_LAYERS: 2}.items():
+        assert keys[key.format(arch="gemma4")] == value
 
 
 @pytest.mark.parametrize(
@@ -223,3 +236,9 @@ def test_json_is_walked_wherever_its_chunks_end(size):
     raw = b"\xef\xbb\xbf" + json.dumps(whole, ensure_ascii=False, indent=size % 2 or None).encode()
     stream = JsonStream(raw[at : at + size] for at in range(0, len(raw), size))
     assert {key: [*stream.items()] for key in stream.keys()} == whole  # noqa: SIM118
+
+
+def test_a_new_adapter_of_gemma4_is_one_that_llama_cpp_applies():
+    saved("folder", "gemma4_text")
+    ha.finetune("folder", FEED, lora=2, steps=1, output="adapter.gguf", progress=False)
+    assert {name.split(".")[0] for name in stored("adapter.gguf")} == {"blk"}

@@ -27,6 +27,7 @@ def _workplace(tmp_path, monkeypatch):
 def converted(name, tokenizer=None, quantize=None, **more):
     family, settings = ALL[name]
     more = {"vocab_size": TOKENS, **more} if "sees" not in name else {}
+    more |= {"vocab_size_per_layer_input": TOKENS} if family == "gemma4_text" else {}
     reference = saved(
         "folder", family, **settings | more | {"sliding_window": None} if family == "phi3" else settings | more
     )
@@ -68,10 +69,11 @@ def test_each_quantization(mix, most):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama with biases", "smollm3", "qwen2", "qwen3", "qwen35", "lfm2", "gemma3", "phi3", "gpt2"]
+    "name", ["llama with biases", "smollm3", "qwen2", "qwen3", "qwen35", "lfm2", "gemma3", "gemma4", "phi3", "gpt2"]
 )
 def test_an_adapter_on_each_family(name):
     ends = {"target_modules": ["embed_tokens", "lm_head", "k_proj", "down_proj"]} if name.startswith("llama") else {}
+    ends |= {"exclude_modules": ["per_layer_model_projection"]} if name == "gemma4" else {}
     module = with_adapter(converted(name), "peft", use_rslora=True, rank_pattern={"down_proj": 2}, **ends)
     ha.load("folder", adapter="peft").save("adapter.gguf", merge=False)
     assert error_of(module, lora_path="adapter.gguf") < 2e-3

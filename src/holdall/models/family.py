@@ -46,6 +46,7 @@ class Family:
         synonyms: For each further name of a key, the one that it reads.
         section: The key that holds the settings, in a model of which only the text part is read.
         renamed: For each way in which files start a weight's name, how the model's own name starts.
+        unadapted: How the names end of the matrices that get no new adapter.
         stored_parts: For a part of a weight's name, what Transformers writes in its place in files.
         picture: The channels, height and width of a picture, for a model that takes those and no tokens.
         text_base: What `base` is in the class that `AutoModelForCausalLM` gives, if that is the text part alone.
@@ -63,6 +64,7 @@ class Family:
     synonyms: Mapping[str, str] = field(default_factory=dict)
     section: str | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)
+    unadapted: tuple[str, ...] = ()
     stored_parts: Mapping[str, str] = field(default_factory=dict)
     picture: Callable[[Config], tuple[int | str, ...]] | None = None
     text_base: str | None = None

@@ -16,6 +16,7 @@ from holdall.description.decoder import as_trained, without_cache
 from holdall.description.encoders import as_reranker
 from holdall.description.signature import CONTINUING
 from holdall.description.tuning import Tuning, tuning_of, with_tuning
+from holdall.formats.dispatch import family_of
 from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.transformers.companions import CONFIG, is_of_pipeline
 from holdall.ir.graph import Graph, Parameter
@@ -163,7 +164,8 @@ def _training_only(names: set[str], graph: Graph) -> Graph:
 
 def _new_adapters(model: Model, chosen: set[str], lora: Lora, key: int) -> dict[str, Adapted]:
     layer = output_layer(model.graph, describe(model).kind)
-    inner = chosen - set(layer.weights if layer else ())
+    passed_over = own.architecture.family.unadapted if (own := family_of(model.source)) else ()
+    inner = {name for name in chosen - set(layer.weights if layer else ()) if not name.endswith(passed_over)}
     targets = {name: x[-1] for name, x in adaptable(model.graph).items() if name in inner and Rows.TOKENS not in x}
     if not targets:
         raise InputError(

@@ -33,6 +33,7 @@ from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight
 from holdall.rewrite.adapters import Rows
 
 _ALPHA, _TABLE, _OUTPUT = "adapter.lora.alpha", "token_embd.weight", "output.weight"
+_UNADAPTED = ("position_embd.weight", "per_layer_model_proj.weight", "per_layer_token_embd.weight")
 _WAY_OUT = "add --merge for the whole model, or name a folder for a PEFT adapter"
 
 
@@ -42,7 +43,7 @@ def _is_stack(tensor: str) -> bool:
 
 def _is_layer(tensor: str, weight: Weight) -> bool:
     """Whether llama.cpp would apply factors for this tensor."""
-    return weight.type.rank == 2 + _is_stack(tensor) and tensor != "position_embd.weight"
+    return weight.type.rank == 2 + _is_stack(tensor) and tensor not in _UNADAPTED
 
 
 class GgufAdapterWriter:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from holdall.base.errors import InputError
-from holdall.formats.gguf import recurrent
+from holdall.formats.gguf import gemma4, recurrent
 from holdall.formats.gguf.names import ARCHITECTURES, ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT
 from holdall.formats.gguf.settings import GEMMA_PERIOD, gemma_score_divisor
 from holdall.formats.transformers.architecture import Architecture
@@ -17,6 +17,7 @@ from holdall.ir.weights import HeldWeight, Weight
 from holdall.models.attention import FULL, SLIDING
 from holdall.models.config import Config
 from holdall.models.decoder import Decoder, decoder_of
+from holdall.models.families.gemma4_text import Gemma4
 from holdall.models.families.lfm2 import Lfm2
 from holdall.models.families.qwen3_5_text import Qwen35
 from holdall.models.families.qwen3_moe import Qwen3Moe
@@ -26,8 +27,14 @@ from holdall.models.net import ACTIVATIONS
 from holdall.models.rope import LENGTH, ORIGINAL_LENGTH, frequencies, rope_settings_of
 
 _OF_FAMILY = {each.family: name for name, each in ARCHITECTURES.items()}
-_OF_FAMILY |= {"mistral": "llama", "gemma3": "gemma3", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
-_ACTIVATIONS = {"gemma3": ("hidden_activation", "gelu_new"), "gpt2": ("activation_function", "gelu_new")}
+_OF_FAMILY |= {
+    "mistral": "llama",
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+}
+_GELU_KEYS = {"gemma3": "hidden_activation", "gemma4": "hidden_activation", "gpt2": "activation_function"}
 _UNROTATED_PERIOD = 4
 WAY_OUT = "name a folder, or end the name in .hold or .onnx"
 
@@ -56,7 +63,7 @@ class Declaration:
         self._name, self._config = name, config = architecture_name(architecture), architecture.config
         self.values: dict[str, Any] = {"vocab_size": config.count("vocab_size")}
         self.tensors, self.query_gain, self.notes = dict[str, Weight](), 1.0, list[str]()
-        key, usual = _ACTIVATIONS.get(name, ("hidden_act", "silu"))
+        key, usual = (_GELU_KEYS[name], "gelu_new") if name in _GELU_KEYS else ("hidden_act", "silu")
         self._require(ACTIVATIONS.get(config.get(key) or usual) is ACTIVATIONS[usual], key)
         if not (decoder := decoder_of(architecture.family, config)):
             self._gpt2()
@@ -75,7 +82,11 @@ class Declaration:
             usual_layers = [(index + 1) % _UNROTATED_PERIOD != 0 for index in range(decoder.depth)]
             key = "no_rope_layers" if config.get("no_rope_layers") else "no_rope_layer_interval"
             self._require(decoder.rotates() == usual_layers, key)
-        if name == "gemma3":
+        if isinstance(decoder, Gemma4):
+            values, divisors = gemma4.written_settings(decoder, self._require)
+            self.values |= values
+            self.tensors[ROPE_DIVISORS] = HeldWeight(divisors)
+        elif name == "gemma3":
             self._gemma(decoder)
         else:
             self._rope(decoder.rotary_settings(), decoder.features)

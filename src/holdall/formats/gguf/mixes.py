@@ -25,7 +25,9 @@ def encoding_in(mix: str, name: str, weight: Weight, depth: int, output: str) ->
     if is_always_wide(name, weight):
         return WIDE
     encoding, parts = MIXES[mix], name.split(".")
-    if name == output and encoding in ("q4_0", "q4_k"):
+    if name == "per_layer_model_proj.weight" and encoding in BLOCKS:
+        return FLOAT16
+    if name in (output, "per_layer_token_embd.weight") and encoding in ("q4_0", "q4_k"):
         encoding = "q6_k"
     elif encoding == "q4_k" and parts[0] == "blk" and parts[2] in _MORE_BITS:
         layer, first = int(parts[1]), depth // 8

@@ -118,6 +118,38 @@ _QWEN35 = Spelling(
     norm_offset=1,
     unpaired={"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"},
 )
+_CAP = {"final_logit_softcapping": "final_logit_softcapping"}
+_GEMMA_LAYER = {
+    **_LAYER,
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GEMMA4 = Spelling(
+    "gemma4_text",
+    _without(_KEYS, "feed_forward_length", "attention.head_count_kv", "attention.key_length") | _WINDOW | _CAP,
+    {
+        **_OUTER,
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
+    {
+        **_GEMMA_LAYER,
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+        "ffn_gate_inp": "router.proj",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        **{f"post_ffw_norm_{x}": f"post_feedforward_layernorm_{x}" for x in (1, 2)},
+    },
+    unpaired={
+        **{own: theirs.removeprefix("mlp.") for own, theirs in _STACKS.items()},
+        "layer_output_scale.weight": "layer_scalar",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+    },
+)
 ARCHITECTURES = {
     "llama": Spelling("llama", layout=frozenset({INTERLEAVED})),  # Mistral's files have this one too.
     "smollm3": Spelling("smollm3", layout=frozenset({INTERLEAVED})),
@@ -159,17 +191,8 @@ ARCHITECTURES = {
         },
     ),
     "phi3": Spelling("phi3", _KEYS | _WINDOW, layer=_LAYER | {"ffn_up": "mlp.gate_up_proj"}),
-    "gemma3": Spelling(
-        "gemma3_text",
-        _KEYS | _WINDOW | {"final_logit_softcapping": "final_logit_softcapping"},
-        layer={
-            **_LAYER,
-            "post_attention_norm": "post_attention_layernorm",
-            "ffn_norm": "pre_feedforward_layernorm",
-            "post_ffw_norm": "post_feedforward_layernorm",
-        },
-        norm_offset=1,
-    ),
+    "gemma3": Spelling("gemma3_text", _KEYS | _WINDOW | _CAP, layer=_GEMMA_LAYER, norm_offset=1),
+    "gemma4": _GEMMA4,
     "gpt2": Spelling(
         "gpt2",
         {

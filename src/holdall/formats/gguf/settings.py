@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from holdall.formats.gguf import recurrent
+from holdall.formats.gguf import gemma4, recurrent
 from holdall.formats.gguf.container import Container, Kind, Listed
 from holdall.formats.gguf.names import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, Spelling
 from holdall.ir.sizes import typical
@@ -36,6 +36,7 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
     own = {key.removeprefix(start): _plain(x) for key, x in container.values.items() if key.startswith(start)}
     given = Config(own, {}, repr(container.files[0].path))
     known = {*spelling.keys, *_READ_KEYS, *recurrent.READ_KEYS.get(architecture, ())}
+    known |= {*gemma4.READ_KEYS} if architecture == "gemma4" else set()
     for key in own:
         if key not in known and own[key] != _FIXED.get(key):
             given.lack(key)
@@ -50,6 +51,9 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
     settings["tie_word_embeddings"] = "output.weight" not in tensors
     if spelling.family == "gpt2":
         return settings
+    if architecture == "gemma4":
+        divisors = _divisors(container, given, ROPE_DIVISORS)
+        return settings | gemma4.read_settings(given, tensors, divisors, settings["vocab_size"])
     if architecture == "lfm2":
         settings |= recurrent.lfm_settings(given)
     else:

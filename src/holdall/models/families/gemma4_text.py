@@ -7,6 +7,7 @@ from holdall import ops
 from holdall.models import decoder
 from holdall.models.attention import FULL, SLIDING, attention, heads_of
 from holdall.models.config import Config
+from holdall.models.experts import experts, routed
 from holdall.models.families.gemma3_text import Gemma3, capped_logits
 from holdall.models.family import Family
 from holdall.models.names import FEATURES, GENERATION
@@ -99,11 +100,22 @@ class Gemma4(Gemma3):
         is_double = index >= self.first_sharing and self.config.flag("use_double_wide_mlp")
         return self.config.count("intermediate_size") * (1 + is_double)
 
+    def _experts(self, net: Net, x: Tensor) -> Tensor:
+        router = net.at("router")
+        scaled = self._unscaled_norm(x) * router.weight("scale", self.width) * self.width**-0.5
+        routing = routed(router, "proj", scaled, "top_k_experts", is_normalized=True)
+        shares = routing.shares * routing.picked(router.weight("per_expert_scale", routing.total))
+        normed = self.norm(net, "pre_feedforward_layernorm_2", x)
+        added = experts(net.at("experts"), normed, routing._replace(shares=shares), "hidden_activation")
+        return self.norm(net, "post_feedforward_layernorm_2", added)
+
     def layer(self, net: Net, x: Tensor, index: int, rotation: Rotation | None, window: int | None) -> Tensor:
         attended = self.attended(net.at("self_attn"), self.norm(net, "input_layernorm", x), index, rotation, window)
         x = x + self.norm(net, "post_attention_layernorm", attended)
         normed = self.norm(net, "pre_feedforward_layernorm", x)
         added = self.mlp(net.at("mlp"), normed, "hidden_activation", self.inner_width(index))
+        if self.config.flag("enable_moe_block"):
+            added = self.norm(net, "post_feedforward_layernorm_1", added) + self._experts(net, x)
         x = x + self.norm(net, "post_feedforward_layernorm", added)
         if self.input_width:
             gate = net.activation("hidden_activation", net.linear("per_layer_input_gate", x, self.input_width, False))
@@ -135,7 +147,8 @@ _OWN: dict[str, Any] = {
     "sliding_window": 512,
     **dict.fromkeys(("layer_types", "per_layer_config", "num_global_key_value_heads", "num_kv_shared_layers")),
     **dict.fromkeys(("final_logit_softcapping", "use_bidirectional_attention")),
-    **dict.fromkeys(("attention_bias", "attention_k_eq_v", "use_double_wide_mlp"), False),
+    **dict.fromkeys(("num_experts", "top_k_experts", "moe_intermediate_size")),
+    **dict.fromkeys(("attention_bias", "attention_k_eq_v", "use_double_wide_mlp", "enable_moe_block"), False),
 }
 FAMILY = Family(
     "gemma4_text",
@@ -143,6 +156,6 @@ FAMILY = Family(
     Gemma4.body,
     {GENERATION: capped_logits, FEATURES: decoder.HEADS[FEATURES]},
     decoder.DEFAULTS | _OWN,
-    fixed={"enable_moe_block": False},
     classes={GENERATION: "Gemma4ForCausalLM"},
+    unadapted=("per_layer_model_projection.weight",),  # llama.cpp would pass over its adapter.
 )
