@@ -6,8 +6,8 @@
 `generate` needs to make a memory cgroup. The exit status is 1 if a target is missed.
 """
 
-import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -32,7 +32,7 @@ QWEN3_30B = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }
-PROMPT, NEW_TOKENS, LORA_TOKENS, MOST_SECONDS = "Once", 16, 128, 600
+LORA_TOKENS, MOST_SECONDS = 128, 600
 
 
 def declare(writer):
@@ -49,10 +49,10 @@ def declare(writer):
 
 
 def token_bytes(path):
-    """What a token uses: the bytes of its own experts, and those of all the other weights but the table of tokens."""
+    """What a token uses: its own experts, and all the other weights but the table of tokens."""
     sizes = {each.name: each.n_bytes for each in gguf.GGUFReader(path).tensors if each.name != "token_embd.weight"}
     experts = sum(nbytes for name, nbytes in sizes.items() if "_exps." in name)
-    return experts * QWEN3_30B["num_experts_per_tok"] / QWEN3_30B["num_experts"], sum(sizes.values()) - experts
+    return experts * QWEN3_30B["num_experts_per_tok"] / QWEN3_30B["num_experts"] + sum(sizes.values()) - experts
 
 
 class Cases:
@@ -69,27 +69,26 @@ class Cases:
             gguf_files.shaped(folder, f"{name}-unfinished", config, declare).rename(path)
         return path
 
-    def generate(self, bench):
+    def _generating(self, bench, prompt, count):
         """The page cache counts in the cgroup too, so whatever does not stay in the budget comes from the disk."""
+        path, budget = self._file(), self.options.budget
+        words = ["generate", path, "--prompt", prompt, "--max-new-tokens", count, "--temperature", 1, "--seed", 0]
+        words += ["--budget", f"{budget}MiB", "--threads", bench.threads, "--spill-dir", bench.folder, "--json"]
+        limit = {"path": str(path), "limit_bytes": budget * MIB, "seconds": MOST_SECONDS}
+        return job(f"{count} new tokens", "limited", arguments=["-m", "holdall", *map(str, words)], **limit)
 
+    def generate(self, prompt, count, bench):
         def lines(ours):
             if ended := ours.all("ended")[0]:
                 raise JobFailed(ended)
-            count, (experts, others) = len(PROMPT) + NEW_TOKENS - 1, token_bytes(path)
-            read, work = max(ours.all("disk_bytes")) / MIB, f"read from the disk for {count} tokens"
-            token = statistics.median(each for steps in ours.all("step_seconds") for each in steps[1:])
-            resident = max(ours.all("resident_bytes")) / MIB
+            tokens, used = len(prompt) + count - 1, token_bytes(self._file()) / MIB
+            read, resident = (max(ours.all(key)) / MIB for key in ("disk_bytes", "resident_bytes"))
             return [
-                Line(work, "MiB", read, count * (experts + others) / MIB, "the weights of each token", 1.2),
-                Line(work, "MiB", read, (count * experts + others) / MIB, "their experts, and the rest once", None),
-                Line(f"peak, with a token of {token:.2f} s", "MiB", resident, budget, "budget"),
+                Line(f"read from the disk for {tokens} token(s)", "MiB", read, tokens * used, "their weights", 1.2),
+                Line(f"peak, with a token of {ours.seconds:.2f} s", "MiB", resident, self.options.budget, "budget"),
             ]
 
-        path, budget = self._file(), self.options.budget
-        words = ["generate", path, "--prompt", PROMPT, "--max-new-tokens", NEW_TOKENS, "--temperature", 1, "--seed", 0]
-        words += ["--budget", f"{budget}MiB", "--threads", bench.threads, "--spill-dir", bench.folder, "--json"]
-        limit = {"path": str(path), "limit_bytes": budget * MIB, "seconds": MOST_SECONDS}
-        return Trial([job("generating", "limited", arguments=["-m", "holdall", *map(str, words)], **limit)], lines)
+        return Trial([self._generating(bench, prompt, count)], lines)
 
     def lora(self, bench):
         def lines(ours):
@@ -101,7 +100,9 @@ class Cases:
         return Trial([command_job(bench, "LoRA", f"{budget}MiB", *words, "--batch-size", 1, *LORA)], lines)
 
     def rows(self):
-        return [Row(name, trial, name) for name, trial in {"generate": self.generate, "lora": self.lora}.items()]
+        # A single token finds nothing in memory, so its figure does not depend on how random weights route.
+        trials = {"generate-one": partial(self.generate, "O", 1), "generate-text": partial(self.generate, "Once", 16)}
+        return [Row(name, trial, name) for name, trial in (trials | {"lora": self.lora}).items()]
 
 
 def main():
