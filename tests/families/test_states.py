@@ -1,6 +1,7 @@
 """Families whose layers keep a state: their padding, their files, their plans, and decoding that cannot go back."""
 
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -15,8 +16,8 @@ import holdall as ha
 from holdall.generate.decoding import open_decoder
 from holdall.generate.exported import ExportedDecoder
 from holdall.jobs.conversion import write_converted
-from holdall.ops.interpreter import apply_all
-from holdall.ops.recurrent import DeltaRule
+from holdall.ops.interpreter import apply, apply_all
+from holdall.ops.recurrent import DeltaRule, ShortConv
 from holdall.runtime import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -127,3 +128,21 @@ def test_the_planner_cuts_linear_attention_into_chunks_that_change_no_bit(spill_
     x = np.random.default_rng(0).standard_normal((1, 20000, 1), np.float32)
     small = ha.compile(model, budget=x.nbytes * 16, spill=False)  # A quarter of the keys.
     assert [*map(bytes, small({"x": x}).values())] == [*map(bytes, ha.compile(model)({"x": x}).values())]
+
+
+def with_gradient(x, taps):
+    with ha.GradientTape() as tape:
+        tape.watch(x)
+        keys = ha.tanh(apply(ShortConv(), x, taps)).reshape(1, x.shape[1], 1, 3) / 2
+        gate, state = ha.sigmoid(keys[..., :1]), ha.ones((1, 1, 1, 3, 3))
+        read = apply_all(DeltaRule(), keys, keys, keys[:, :, None], -gate, gate, state)[1]
+        total = ha.sum(read)
+    return {"read": read, "gradient": tape.gradient(total, x)}
+
+
+def test_a_file_of_vocabulary_3_still_has_the_delta_rule_and_its_gradient():
+    rng = np.random.default_rng(0)
+    feed = {"x": rng.standard_normal((1, 5, 3), np.float32), "taps": rng.standard_normal((3, 2), np.float32)}
+    results = ha.compile(ha.load(Path(__file__).parents[1] / "formats/version-3-states.hold"))(feed)
+    for name, expected in with_gradient(*map(ha.constant, feed.values())).items():
+        np.testing.assert_allclose(results[name], expected.numpy(), atol=1e-5)

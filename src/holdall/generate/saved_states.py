@@ -29,7 +29,8 @@ class SavedStates:
             return row
         if self._free:
             return self._free.pop()
-        del self._saved[oldest := next(iter(self._saved))]
+        oldest = next(iter(self._saved))
+        del self._saved[oldest]
         return oldest
 
     def keep_beginnings(self, texts: Sequence[list[int]]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from holdall import ops
 from holdall.models.config import TILED
 from holdall.models.names import CONV_STATE, RECURRENT_STATE
@@ -45,7 +47,7 @@ def gated_delta_net(net: Net, text: Text, layer: int, x: Tensor) -> Tensor:
 
     def with_length(x: Tensor, wanted: float) -> Tensor:
         normed = ops.rms_norm(x.reshape(batch, length, heads, depth), depth, None, _LENGTH_EPS / depth)
-        return normed * (wanted * depth**-0.5)
+        return normed * (wanted / math.sqrt(depth))
 
     x, taps = text.without_padding(x), config.count("linear_conv_kernel_dim", most=MOST_TAPS)
     mixed = short_conv(net.at("conv1d"), text, layer, net.linear("in_proj_qkv", x, 2 * keys + values, False), taps)
