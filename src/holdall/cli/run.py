@@ -9,10 +9,11 @@ from holdall.base.errors import printable
 from holdall.cli.arguments import keywords
 from holdall.cli.result import Result
 from holdall.data.predictions import ERROR
+from holdall.data.suffixes import ARRAYS
 from holdall.data.tags.predictions import ENTITIES
 from holdall.ir.types import Array, show_shape
 from holdall.jobs.predict import predict
-from holdall.jobs.prediction_files import ARRAY_SUFFIXES, Row, is_table
+from holdall.jobs.prediction_files import Row, is_table
 from holdall.report.terminal import counted, say
 from holdall.report.text import figure_lines
 
@@ -26,7 +27,7 @@ def main(arguments: Namespace) -> Result:
     if output is not None and done.example_count:
         lines.append(f"saved {output}, with {counted(done.example_count, 'example')}")
     elif output is not None:
-        is_named_so = is_table(output) or output.lower().endswith(ARRAY_SUFFIXES)
+        is_named_so = is_table(output) or output.lower().endswith(ARRAYS)
         lines.append(f"saved {output}" + " (as a .npz file)" * (not is_named_so))
     elif done.example_count:
         for line in () if arguments.json else figure_lines(figures):  # Standard output holds the predictions alone.

@@ -15,6 +15,7 @@ from holdall.base.errors import InputError
 from holdall.base.uses import Use
 from holdall.data.examples import BatchType, Examples, Origin
 from holdall.data.predictions import Describer
+from holdall.data.suffixes import ARRAYS
 from holdall.description import describe
 from holdall.description.embedding import EMBEDDINGS, Embedder
 from holdall.description.padding import with_pad_token
@@ -35,7 +36,6 @@ from holdall.jobs.data import (
 from holdall.jobs.files import model_files, require_output, require_single_array
 from holdall.jobs.memory import batch_inputs, fit_budget, nbytes, shapes_of
 from holdall.jobs.prediction_files import (
-    ARRAY_SUFFIXES,
     Row,
     RowSink,
     Sink,
@@ -229,8 +229,8 @@ class _Run:
         model, output, embeds = self.model, self.output, self._embeds()
         if output is not None:
             require_output(output, 0, self.inputs)
-            if not is_table(output) and not output.lower().endswith(ARRAY_SUFFIXES):
-                raise InputError(f"--output {output!r} should end in .csv, .tsv, .jsonl, {', '.join(ARRAY_SUFFIXES)}")
+            if not is_table(output) and not output.lower().endswith(ARRAYS):
+                raise InputError(f"--output {output!r} should end in .csv, .tsv, .jsonl, {', '.join(ARRAYS)}")
         describer = Describer(model, embeds, self.threshold) if output is None or is_table(output) else None
         examples = self.dataset.examples(model, cuts_texts=embeds or describer is None)
         embed = Embedder(with_pad_token(model, examples.pad_token), self.pool, self.normalize) if embeds else None

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 Row: TypeAlias = dict[str, Any]
 Take: TypeAlias = Callable[[Origin, Row], object]  # Of an example and its results.
 
-ARRAY_SUFFIXES = (".npz", ".npy", ".safetensors")
 _SHOWN_FAILURES = 5
 _JSON_LINES = (".jsonl", ".ndjson")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

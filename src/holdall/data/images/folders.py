@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from holdall import _native
 from holdall.base.errors import InputError
 from holdall.data import suffixes
 from holdall.data.examples import BatchType, Examples, Origin, digest
@@ -29,6 +30,7 @@ _PICTURE_SUFFIXES = (
     *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k", ".svg", ".psd", ".tga", ".pcx", ".qoi", ".exr", ".dcm"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
+_LARGE_BYTES = 8 << 20
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -167,6 +169,8 @@ class ImageExamples(Examples):
         names, batch = [self._records[row][0] for row in rows], np.empty((len(rows), *self._shape), FLOAT32)
         for target, name, augmentation in zip(batch, names, augmentations, strict=True):
             pixels = self._pictures.read(path := os.path.join(self._root, name), augmentation)
+            if self.reading_bytes > _LARGE_BYTES:  # Or the next one may be put beside the hole that this one has left.
+                _native.trim_heap()
             if pixels.shape[1::-1] != self._size:
                 raise BadPicture(path, "its size has changed since it was checked")
             target[:] = pixels if self._is_channels_last else pixels.transpose(2, 0, 1)

@@ -140,13 +140,20 @@ class Pictures:
         copies += 2 * self._preprocessor.resizes_floats
         narrowed = _turned(decoding.resized, decoding.transposition if decoding.box else None)[0]
         rows = picture.width if is_turned_whole and decoding.transposition in _SIDEWAYS else picture.height
-        cropped = self._preprocessor.cropped or decoding.resized
-        # The result is in floats, three to a pixel.
-        finished = 5 * math.prod(cropped) + 3 * math.prod(self._preprocessor.padded or (0,))
-        return int(copies * math.prod(picture.size) + narrowed * rows + 2 * math.prod(decoding.resized) + finished)
+        resizing = copies * math.prod(picture.size) + narrowed * rows + 2 * math.prod(decoding.resized)
+        cropped = math.prod(self._preprocessor.cropped or decoding.resized)
+        floats = 3 * (cropped + math.prod(self._preprocessor.padded or (0,)))  # Three to a pixel.
+        if self._preprocessor.resizes_floats:
+            return int(resizing + 2 * cropped + floats)
+        return int(2 * cropped + max(resizing, floats))
 
     def read(self, path: str, augmentation: Augmentation | None = None) -> Array:
         """The model's input for a picture, as [height, width, channels]."""
+        levels = self._levels(path, augmentation)
+        return self._preprocessor.finished(levels[:, ::-1] if augmentation and augmentation.is_flipped else levels)
+
+    def _levels(self, path: str, augmentation: Augmentation | None) -> Array:
+        """A picture's levels at the model's size. The whole picture is freed before those become floats."""
         with self._opened(path) as opened:
             if opened.format == "PNG":
                 opened.load()  # For EXIF data at its end.
@@ -156,10 +163,8 @@ class Pictures:
             decoding = self._cropping(picture, decoding, augmentation) if augmentation else decoding
             if self._preprocessor.resizes_floats:
                 bands = (picture.getchannel(band).convert("F") for band in picture.getbands())
-                levels = np.dstack([self._resized_and_cropped(band, decoding) for band in bands])
-            else:
-                levels = np.atleast_3d(self._resized_and_cropped(picture, decoding))
-        return self._preprocessor.finished(levels[:, ::-1] if augmentation and augmentation.is_flipped else levels)
+                return np.dstack([self._resized_and_cropped(band, decoding) for band in bands])
+            return np.atleast_3d(self._resized_and_cropped(picture, decoding))
 
     def _cropping(self, picture: Any, decoding: _Decoding, augmentation: Augmentation) -> _Decoding:
         """Resizes a random crop straight to the model's size, with the proportions that the whole picture would get."""

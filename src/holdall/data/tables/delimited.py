@@ -68,7 +68,9 @@ class Delimited(Table):
             if is_apart or row.width < self._width or (self._width > 1 and is_title(row)):
                 self.bad_rows.remark(row.line, "left out {} row(s) above the header")
                 continue
-            problem = f"this may be the header or a row of data, but line {header.line} has the names of columns"
+            problem = (
+                f"this may be the header or a row of data, but {self.file.unit} {header.line} has the names of columns"
+            )
             way_out = "remove what is above the header, or name this line's column with --text-column"
             self.bad_rows.add(self.file.error(row.line, f"{problem}; {way_out}"))
 

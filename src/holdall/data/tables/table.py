@@ -37,7 +37,8 @@ class Table(ABC):
     def cell(self, line: int, name: str, value: object) -> str:
         """One of `values` as `rows` gives it."""
         if isinstance(value, list | dict):
-            raise self.file.error(line, f"{name!r} holds a list or an object; give one text or number")
+            way_out = "give one text or number, in an object for each row, as pandas does with orient='records'"
+            raise self.file.error(line, f"{name!r} holds a list or an object; {way_out}")
         return self.clean(line, _spelt(value))
 
     @abstractmethod
@@ -113,7 +114,8 @@ class JsonLines(Table):
             row = json.loads(text)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise self.file.error(line, f"this is not JSON ({reason}); write one object on each line") from None
+            way_out = "write one object on each line, or one array of objects and nothing else"
+            raise self.file.error(line, f"this is not JSON ({reason}); {way_out}") from None
         if not isinstance(row, dict):
             raise self.file.error(line, "this is no JSON object; write one {...} on each line")
         return row
