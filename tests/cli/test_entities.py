@@ -38,6 +38,7 @@ SENTENCES = [sentence(random.Random(seed), 2 + seed % 4) for seed in range(24)]
 WORDS, TRUE = map(list, zip(*SENTENCES, strict=True))
 ROWS = [{"tokens": words, "ner_tags": tags} for words, tags in SENTENCES]
 NUMBERED = [{"tokens": words, "ner_tags": [*map(TAGS.index, tags)]} for words, tags in SENTENCES]
+BACKWARDS = [{**row, "ner_tags": [4 - each for each in row["ner_tags"]]} for row in NUMBERED]
 
 
 def conll(name, line="{word} {tag}", head="", before="", sentences=SENTENCES):
@@ -124,13 +125,17 @@ def test_the_tags_of_phrases_are_not_taken_for_those_of_entities():
     assert tagged(read("a.txt")) == [(["ann", "film"], ["B-PER", "O"])]
 
 
-def test_numbers_mean_what_the_data_set_declares_or_else_what_the_model_does():
+def test_numbers_mean_the_models_own_tags_unless_others_are_named():
     bert("own")
     assert tagged(read(NUMBERED, "own")) == SENTENCES
-    backwards = [{**row, "ner_tags": [4 - each for each in row["ner_tags"]]} for row in NUMBERED]
-    assert tagged(read(backwards, "own", keeps_head=True, classes=TAGS[::-1])) == SENTENCES
+    assert tagged(read(BACKWARDS, "own", keeps_head=True, classes=TAGS[::-1])) == SENTENCES
+
+
+@pytest.mark.models
+def test_numbers_mean_what_a_data_set_declares():
     datasets = pytest.importorskip("datasets")
-    declared = datasets.Dataset.from_list(backwards).cast_column(
+    bert("own")
+    declared = datasets.Dataset.from_list(BACKWARDS).cast_column(
         "ner_tags", datasets.List(datasets.ClassLabel(names=TAGS[::-1]))
     )
     assert tagged(read(declared, "own")) == tagged(read(declared)) == SENTENCES
