@@ -47,18 +47,6 @@ void ask_for_prompt_wakeups() {
 #endif
 }
 
-// Moves up to `bytes`, and fails if the file ends before `needed` of them.
-int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes, int64_t needed) {
-  for (int64_t done = 0; done < needed;) {
-    const ssize_t count = writes ? pwrite(descriptor, memory + done, bytes - done, offset + done)
-                                 : pread(descriptor, memory + done, bytes - done, offset + done);
-    if (count == 0) return kEndOfFile;
-    if (count < 0 && errno != EINTR) return errno;
-    done += std::max<ssize_t>(count, 0);
-  }
-  return 0;
-}
-
 #if defined(__linux__)
 // On a file system that is stacked on another, such as overlayfs, sync_file_range succeeds and does nothing. Where it
 // is known to work it is several times as fast as a sync, which also empties the device's own cache.
@@ -71,6 +59,17 @@ bool writes_ranges(int descriptor) {
 #endif
 
 }  // namespace
+
+int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes, int64_t needed) {
+  for (int64_t done = 0; done < needed;) {
+    const ssize_t count = writes ? pwrite(descriptor, memory + done, bytes - done, offset + done)
+                                 : pread(descriptor, memory + done, bytes - done, offset + done);
+    if (count == 0) return kEndOfFile;
+    if (count < 0 && errno != EINTR) return errno;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return 0;
+}
 
 // To a device, each small page would be a run of its own.
 void* Disk::Chunk::operator new(size_t bytes) { return map_zeros(bytes); }

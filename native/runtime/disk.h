@@ -35,6 +35,9 @@ struct DiskError {
   int descriptor = -1;
 };
 
+// Moves up to `bytes`, and fails if the file ends before `needed` of them. Returns 0 or an error.
+int move_bytes(bool writes, int descriptor, int64_t offset, std::byte* memory, int64_t bytes, int64_t needed);
+
 // Reads and writes at once, on the calling thread. It outlives runs, because so do the pages that they dirty.
 class Disk {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/experts.h"
+#include "runtime/rows.h"
 #include "runtime/isa.h"
 #include "runtime/windows.h"
 
@@ -85,9 +86,10 @@ class Execution {
     }
     WindowCache::Stack* const stack =
         &kernel == &expert_matmul_kernel ? locations_[program_.buffers[step.buffers[1]].space].stack : nullptr;
+    const bool reads_rows = &kernel == &read_rows_kernel && addresses_[step.buffers[0]] == nullptr;
     for (size_t index = 0; index < step.operand_count(); ++index) {
       Operand& operand = reference_.operands[index];
-      if (stack != nullptr && index == 1) continue;
+      if ((stack != nullptr && index == 1) || (reads_rows && index == 0)) continue;
       if (std::byte* address = addresses_[step.buffers[index]]) {
         operand.data = address + reference_.meanings[index].offset * item_bytes(operand.dtype);
       } else if (operand.data == nullptr && !map(step, step.buffers[index])) {
@@ -96,6 +98,9 @@ class Execution {
     }
     if (stack != nullptr) {
       outcome_.disk_error = expert_matmul_on_demand(reference_.call(first, last), team_, *stack);
+    } else if (reads_rows) {
+      const Transfer table = between(step.buffers[0], nullptr, false);
+      outcome_.disk_error = read_rows(reference_.call(first, last), team_, table.descriptor, table.offset);
     } else {
       kernel.run(reference_.call(first, last), team_);
     }

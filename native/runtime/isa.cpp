@@ -12,6 +12,7 @@
 #include "kernels/kernels.h"
 #include "runtime/exchange.h"
 #include "runtime/experts.h"
+#include "runtime/rows.h"
 
 namespace holdall {
 
@@ -27,9 +28,11 @@ namespace neon_dot { extern const Kernel integer_matmul_kernel, round_groups_ker
 namespace {
 
 #define HOLDALL_NAME(name) #name,
-constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME) "all_reduce", "expert_matmul", "expert_matmul_grad"};
+constexpr const char* kKernelNames[] = {HOLDALL_KERNELS(HOLDALL_NAME) "all_reduce", "expert_matmul",
+                                        "expert_matmul_grad", "read_rows"};
 // The last are the same for every instruction set.
-constexpr const Kernel* kCommonKernels[] = {&all_reduce_kernel, &expert_matmul_kernel, &expert_matmul_grad_kernel};
+constexpr const Kernel* kCommonKernels[] = {&all_reduce_kernel, &expert_matmul_kernel, &expert_matmul_grad_kernel,
+                                            &read_rows_kernel};
 constexpr int64_t kOwnKernels = std::ssize(kKernelNames) - std::ssize(kCommonKernels);
 
 }  // namespace

@@ -143,7 +143,7 @@ class Bound:
         storages: list[Storage] = []
         for slot, size in zip(self.lowered.slots, self.sizes.tolist(), strict=True):
             replaces = storages[slot.replaces.index] if slot.replaces else None
-            home = Home.FEED if slot.bands else slot.home  # No plan moves or counts what is read on demand.
+            home = Home.FEED if slot.is_on_demand else slot.home  # No plan moves or counts such a weight.
             storages.append(Storage(slot.name, slot.index, size, home, replaces, slot.swapped))
         touched = [sum(operand.touched_bytes for operand in geometry.operands) for geometry in self._geometries]
         scratch, flops, tasks = self.scratch.tolist(), self.flops.tolist(), []

@@ -132,7 +132,7 @@ class Compiler:
 
     def _plain_bytes(self, bound: Bound) -> int:
         arena_bytes = _aligned(bound.sizes[self._homes == Home.TEMPORARY.value]).sum() + bound.scratch.max(initial=0)
-        on_demand_bytes = sum(bound.number(slot.nbytes) for slot in self.lowered.slots if slot.bands)
+        on_demand_bytes = sum(bound.number(slot.nbytes) for slot in self.lowered.slots if slot.is_on_demand)
         return self._held_bytes(bound) + on_demand_bytes + int(arena_bytes)
 
     def sized(self, bound: Bound, budget: Budget) -> SizedSchedule:

@@ -46,7 +46,7 @@ class Encoded:
             if space is None:
                 assert isinstance(buffer.owner, Storage)
                 space, slot = 2 + len(self.externals), lowered.slots[buffer.owner.value]
-                self.externals.append(External(slot, buffer.place == Place.FILE or bool(slot.bands)))
+                self.externals.append(External(slot, buffer.place == Place.FILE or slot.is_on_demand))
                 if slot.home != Home.OUTPUT:
                     before += [buffer.index, slot.index]
                 if slot.home in (Home.OUTPUT, Home.STATE):

@@ -7,9 +7,10 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from holdall.base.units import MIB
 from holdall.ir import sizes
 from holdall.ir.blocks import BLOCK_BYTES, BLOCKS
-from holdall.ir.encodings import HALF_BITS, EncodedWeight, decoded_type
+from holdall.ir.encodings import HALF_BITS, EncodedWeight, decoded_type, stored_form
 from holdall.ir.graph import RECOMPUTED, Graph, Node, Value
 from holdall.ir.layout import Layout
 from holdall.ir.panels import Panels, PanelWeight
@@ -22,13 +23,15 @@ from holdall.ops.blocks import DecodeBlocks, DecodingMatmul, NibblesMatmul, Quan
 from holdall.ops.compressed import CodedMatmul
 from holdall.ops.creation import Constant
 from holdall.ops.experts import EncodedExpertMatmul, ExpertMatmul
-from holdall.ops.indexing import Take
+from holdall.ops.indexing import ReadRows, Take
 from holdall.ops.pointwise import Copy, SwapIn, SwapOut
 from holdall.ops.products import Matmul, PanelMatmul
 from holdall.ops.widening import Widen, widening
 from holdall.plan.problem import Home
 from holdall.plan.tile.geometry import NO_LABEL
 from holdall.rewrite.updates import with_early_updates
+
+LARGE_TABLE_BYTES = 128 * MIB  # A smaller table costs little room, and its rows are quicker to take from memory.
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +47,8 @@ class Slot:
     constant: Array | None = None
     swapped: bool = False
     panels: Panels | None = None  # Its views are still those of a plain matrix, until a call reads one.
-    # Only for a stack that is read on demand, whose type is then bytes: the bands of an expert's matrix.
+    is_on_demand: bool = False  # It stays in its file, and each call reads what the data chooses.
+    # Only for a stack of experts that is read so, whose type is then bytes: the bands of an expert's matrix.
     bands: tuple[Band, ...] = ()
 
 
@@ -119,11 +123,22 @@ def _row_major_results(graph: Graph) -> set[Value]:
     return unread | set(graph.updates.values())
 
 
-def _expert_stacks(graph: Graph) -> set[Value]:
-    """The values that nothing reads but products by chosen experts."""
-    reads = Counter(node.inputs[1] for node in graph.nodes if isinstance(node.primitive, ExpertMatmul))
+def _read_only_by(graph: Graph, kind: type[Primitive], index: int, among: Collection[Value]) -> set[Value]:
+    """Those of some values that are nothing but that input of such primitives."""
+    reads = Counter(x.inputs[index] for x in graph.nodes if isinstance(x.primitive, kind) and x.inputs[index] in among)
     uses = graph.use_counts() if reads else reads
     return {value for value in reads if uses[value] == reads[value]}
+
+
+def looked_up_tables(graph: Graph, weights: Weights) -> set[str]:
+    """The large matrices in files that runs only look rows up in. Those are read on demand."""
+    large = {
+        each.value: name
+        for name, each in graph.parameters.items()
+        if name not in graph.updates and each.value.type.rank == 2
+        if type(stored := stored_form(weights[name])) is FileWeight and stored.nbytes >= LARGE_TABLE_BYTES
+    }
+    return {large[value] for value in _read_only_by(graph, Take, 0, large)} if large else set()
 
 
 def _placed(
@@ -188,13 +203,15 @@ class _Lowering:
         self.placed: dict[Hashable, tuple[list[int], list[Layout]]] = {}  # Likewise for `_placed`.
         for name, value in graph.inputs.items():
             self.located[value] = self._new(name, Layout.dense(value.type), Home.FEED)
-        stacks = _expert_stacks(graph)
+        stacks = _read_only_by(graph, ExpertMatmul, 1, {each.value for each in graph.parameters.values()})
+        tables = looked_up_tables(graph, weights)
         for name, parameter in graph.parameters.items():
             if name in graph.updates or name in changing:
                 self.located[parameter.value] = self._new(name, Layout.dense(parameter.value.type), Home.STATE)
             else:
                 on_demand = self._on_demand(name, weights[name]) if parameter.value in stacks else None
                 self.located[parameter.value] = on_demand or self._unchanging(name, weights[name])
+                self.located[parameter.value].slot.is_on_demand |= name in tables
         with sizes.recording(self.lowered.assumptions):
             for node in with_early_updates(graph):
                 self.located.update(zip(node.outputs, self._lower(node), strict=True))
@@ -212,7 +229,7 @@ class _Lowering:
             return None
         stored = ValueType(BLOCK_BYTES, (stack.type.shape[0], sum(each.nbytes for each in found.bands)))
         slot = self._new(name, Layout.dense(stored), Home.FILE).slot
-        slot.bands = found.bands
+        slot.is_on_demand, slot.bands = True, found.bands
         return Located(slot, Layout.dense(stack.type))
 
     def _unchanging(self, name: str, weight: Weight) -> Located:
@@ -354,6 +371,8 @@ class _Lowering:
         self._append(f"{name}/plain", Widen(table.encoding), [rows], [output])
 
     def _append(self, name: str, primitive: Primitive, inputs: Sequence[Located], outputs: Sequence[Located]) -> None:
+        if isinstance(primitive, Take) and inputs[0].slot.is_on_demand:
+            primitive = ReadRows()
         is_copy = name.startswith(RECOMPUTED)
         checks_data = primitive.checks_data and not (is_copy and name.removeprefix(RECOMPUTED) in self.checked)
         if checks_data:

@@ -61,6 +61,16 @@ class Take(Primitive):
 
 
 @dataclass(frozen=True)
+class ReadRows(Take):
+    """The same on a matrix that stays in its file, of which only the chosen rows are read. Lowering makes it."""
+
+    def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
+        positions = [("position", axis) for axis in range(inputs[1].rank)]
+        axes: list[Labels] = [[WHOLE, WHOLE], positions, [WHOLE], [*positions, WHOLE]]
+        return KernelCall("read_rows", inputs, outputs, axes=axes)
+
+
+@dataclass(frozen=True)
 class ScatterAdd(Primitive):
     """Adds updates to a table's rows one at a time, given the table, indices, updates and the row numbers."""
 

@@ -275,7 +275,7 @@ class State(Mapping[str, Weight], ForkAware):
             if in_file:
                 self._arrays.pop(name, None)
         places = {
-            index: self._on_demand(name) if externals[index].slot.bands else self._in_file(name)
+            index: self._on_demand(name) if externals[index].slot.is_on_demand else self._in_file(name)
             for index, name, in_file in weights
             if in_file
         }
@@ -308,6 +308,9 @@ class State(Mapping[str, Weight], ForkAware):
         return self._reader(weight.file).descriptor, weight.offset
 
     def _on_demand(self, name: str) -> Place:
+        if isinstance(table := self._stored(name), FileWeight) and table.type.rank == 2:
+            self._files_read.add(table.file)
+            return table.file.descriptor, table.offset
         if name not in self._stacks:
             found = in_files(self.current[name])
             assert found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from holdall.compiler.lowering import looked_up_tables
 from holdall.compiler.mapping import MappingCompiler
 from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph
@@ -25,8 +26,9 @@ class StreamingSession(Session):
     """
 
     def __init__(self, graph: Graph, store: Weights, options: Options, graph_for: Callable[[Shapes], Graph]) -> None:
-        # Stacks of experts are always mapped, and a token reads few of them.
-        kept = (stored_form(store[name]) for name in graph.parameters if not in_files(store[name]))
+        # A token reads little of a large table, or of a stack of experts.
+        names = graph.parameters.keys() - looked_up_tables(graph, store)
+        kept = (stored_form(store[name]) for name in names if not in_files(store[name]))
         files = [each for each in kept if isinstance(each, FileWeight)]
         total = sum(each.nbytes for each in files)
         # A container can use pages that others have read, however little memory it has itself.
