@@ -152,7 +152,9 @@ def test_train_holds_out_the_rarest_class_and_names_one_that_it_cannot(command):
     small_data.write_table("some.csv", [("good", "a")] * 95 + [("bad", "b")] * 4 + [("dull", "c")])
     outcome = command("train hub --data some.csv --eval 10% --steps 1 --json")
     assert np.sum(outcome.figures["held_out"]["confusion"], 1).tolist() == [9, 1, 0]
-    assert "the held-out share has no example of 'c'" in outcome.err
+    assert "10 held out, with no example of 'c'" in outcome.err
+    shown = command("train hub --data some.csv --eval 10% --steps 1 --verbose --output other.onnx").out
+    assert "the lowest F1 is" in shown and "precision  recall" in shown
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "bce"])

@@ -269,7 +269,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint", metavar="DIR", help="save and resume here (default: beside the output, until the run succeeds)")
     add("--checkpoint-every", type=_count, metavar="STEPS", help="default: as often as 5%% of the time allows")
     add("--no-checkpoint", action="store_true", help="keep none, so that a run that is stopped starts again")
-    parser.add_argument("--verbose", action="store_true", help="also list the weights, and the planner's figures")
+    parser.add_argument("--verbose", action="store_true", help="also list the weights, classes and planner's figures")
     _add_profile_flag(parser)
 
 

@@ -35,7 +35,7 @@ def main(arguments: Namespace) -> Result:
     saved = " and ".join(filter(None, [os.fspath(output), arguments.report]))
     shown = {key: each for key, each in figures.items() if each != [] and (arguments.verbose or key == "profile")}
     lines = ["; ".join([f"saved {saved}", *outcome(figures), peak]), *figure_lines(shown)]
-    lines += class_lines(figures.get("held_out", {}))
+    lines += class_lines(figures.get("held_out", {})) if arguments.verbose else ()
     return Result(figures, lines, is_summary=True)
 
 

@@ -71,6 +71,8 @@ class Examples(ABC):
     usual_batch_size = DEFAULT_BATCH_SIZE
     # What the user should be told about how the data was understood.
     notes: Sequence[str] = ()
+    # For a held-out share, the classes that it has no example of.
+    absent_classes: Sequence[str] = ()
 
     @abstractmethod
     def types(self, size: int) -> list[BatchType]:
@@ -131,8 +133,8 @@ class Examples(ABC):
         if not by_class or (strata := Strata.of(self)) is None:
             kept, held_out = (_Shuffled(self.count, places) for places in (range(held, self.count), range(held)))
             return Part(self, kept), Part(self, held_out)
-        kept_rows, held_rows, notes = strata.parted(held)
-        return Part(self, kept_rows), Part(self, held_rows, notes)
+        kept_rows, held_rows, absent = strata.parted(held)
+        return Part(self, kept_rows), Part(self, held_rows, absent)
 
 
 class _Shuffled:
@@ -151,8 +153,8 @@ class _Shuffled:
 class Part(Examples):
     """Some rows of other examples."""
 
-    def __init__(self, whole: Examples, rows: _Shuffled | RowList, notes: Sequence[str] = ()) -> None:
-        self._whole, self._chosen, self.notes = whole, rows, notes
+    def __init__(self, whole: Examples, rows: _Shuffled | RowList, absent_classes: Sequence[str] = ()) -> None:
+        self._whole, self._chosen, self.absent_classes = whole, rows, absent_classes
         self.count, self.loss, self.reading_bytes = len(rows), whole.loss, whole.reading_bytes
         self.row_bytes, self.usual_batch_size = whole.row_bytes, whole.usual_batch_size
         self.class_names, self.has_new_classes = whole.class_names, whole.has_new_classes

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from holdall.base.errors import abridged
 from holdall.data.order import RowList
 from holdall.description.signature import LABELS
 from holdall.ir.types import INT64, Array
@@ -64,23 +63,17 @@ class Strata:
             yield from labels.astype(INT64).tolist()
 
     def parted(self, held: int) -> tuple[RowList, RowList, list[str]]:
-        """The rows to train on, and `held` to hold out, at random but always alike. Then notes for the user."""
+        """The rows to train on, and `held` to hold out, at random but always alike. Then the classes left out."""
         quotas, unseen, generator = _quotas(self.sizes, held), self.sizes.copy(), random.Random("held out")
-        notes = [*self._notes(quotas)]
+        names = dict(enumerate(self._examples.class_names or ()))
+        absent = [names.get(x, str(x)) for x in sorted(quotas) if not quotas[x] and x != IGNORED_LABEL]
         kept, held_out = (RowList("the held-out share", self._examples.scratch_dir) for _ in range(2))
         for row, stratum in enumerate(self):
             is_held = generator.random() * unseen[stratum] < quotas[stratum]
             (held_out if is_held else kept).append(row)
             quotas[stratum] -= is_held
             unseen[stratum] -= 1
-        return kept, held_out, notes
-
-    def _notes(self, quotas: Mapping[int, int]) -> Iterator[str]:
-        names = dict(enumerate(self._examples.class_names or ()))
-        absent = [repr(names.get(x, x)) for x in sorted(quotas) if not quotas[x] and x != IGNORED_LABEL]
-        if absent and not self._width:
-            way_out = "a class needs two examples, and the share a place for each class"
-            yield f"the held-out share has no example of {abridged(absent, 10)}; {way_out}"
+        return kept, held_out, [] if self._width else absent
 
 
 def _quotas(sizes: Mapping[int, int], held: int) -> dict[int, int]:

@@ -15,6 +15,7 @@ from holdall.train.metrics import joined
 
 MOST_POINTS, MOST_MISTAKES = 400, 25
 MOST_CHARACTERS = 400
+POINT_BYTES, EVALUATION_RECORD_BYTES = 60, 1000  # The first is for a point of the loss, as JSON.
 FINDINGS_BYTES = 256 << 10  # Two curves and two lists of mistakes, with what a checkpoint holds of them as JSON.
 
 

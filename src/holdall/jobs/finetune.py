@@ -308,8 +308,6 @@ class _Run:
         held_out = read(others[0], loss=examples.loss, shares_settings=True, like=examples) if others else None
         if isinstance(share, float):
             examples, held_out = examples.split(share, by_class=is_stratified)
-            for note in held_out.notes:
-                say(note)
         batches = batches_of(examples, model, size, recipe.seed if recipe.shuffle else None, self.ranks.size)
         if recipe.class_weights and examples.loss == "cross_entropy" and _has_one_label(batches):
             raise InputError("--class-weights changes nothing in a batch of one label; raise --batch-size")

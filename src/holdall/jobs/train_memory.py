@@ -11,7 +11,7 @@ from holdall.base.units import format_size
 from holdall.base.uses import Use
 from holdall.data.examples import BatchType
 from holdall.io.room import Planned, bytes_in_memory
-from holdall.jobs.findings import FINDINGS_BYTES
+from holdall.jobs.findings import EVALUATION_RECORD_BYTES, FINDINGS_BYTES
 from holdall.jobs.memory import Fit, batch_inputs, fit_budget, nbytes, shapes_of
 from holdall.jobs.settings import Resources
 from holdall.jobs.training_loop import TrainingLoop
@@ -20,7 +20,6 @@ from holdall.system.limits import auto_budget, current_resident_bytes
 from holdall.train.training import Training
 
 RECORD_BYTES = 200  # For each step: its loss and time as Python floats, and then as JSON.
-EVALUATION_RECORD_BYTES = 1000
 EVALUATION_NODE_BYTES = 3000  # For each of the model's nodes: the forward pass as a graph, compiled and planned.
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from holdall.api.model import Model
+from holdall.base.errors import abridged
 from holdall.base.units import format_size
 from holdall.description.embedding import Embedder
 from holdall.description.signature import PAIRED
@@ -15,6 +16,7 @@ from holdall.jobs.progress import trained_parameters
 from holdall.jobs.recipe import Recipe
 from holdall.jobs.training_loop import TrainingLoop
 from holdall.ops.functional import RANDOM_KEY
+from holdall.report.measures import weakest_classes
 from holdall.report.terminal import counted
 from holdall.report.text import grouped_names
 from holdall.train.losses import DPO_BETA
@@ -80,6 +82,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     order = f"shuffled with seed {recipe.seed}" if recipe.shuffle else "in order"
     order += ", grouped by length" * batches.examples.is_grouped
     held = f"; {loop.held_out.used:,} held out" if loop.held_out else ""
+    if loop.held_out and (absent := loop.held_out.examples.absent_classes):
+        held += f", with no example of {abridged([*map(repr, absent)], 10)}"
     epochs = f"epochs: {loop.steps / batches.per_epoch:.3g}"
     yield f"{counted(loop.steps, 'step')} ({epochs}; {counted(batches.used, 'example')}, {order}{held})"
     if batches.examples.can_augment:
@@ -100,8 +104,12 @@ def choice(figures: Mapping[str, Any]) -> str:
 
 
 def outcome(figures: Mapping[str, Any]) -> list[str]:
-    """A clause for each loss that says how far it came."""
+    """A clause for each loss that says how far it came, and one for the class that does worst."""
     held_out = [each["loss"] for each in figures["evaluations"] if each["loss"] is not None]
     held_out += [figures["held_out"]["loss"]] if "best_step" in figures else []
     series = {"the loss": figures["losses"], "the held-out loss": held_out}
-    return [f"{name} went from {each[0]:.4f} to {each[-1]:.4f}" for name, each in series.items() if each]
+    clauses = [f"{name} went from {each[0]:.4f} to {each[-1]:.4f}" for name, each in series.items() if each]
+    if len(figures.get("held_out", {}).get("by_class", ())) > 1:
+        [(name, weakest)] = weakest_classes(figures["held_out"], 1)
+        clauses.append(f"the lowest F1 is {weakest['f1']:.4f}, for {name!r} (--verbose)")
+    return clauses

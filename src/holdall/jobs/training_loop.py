@@ -14,7 +14,7 @@ from holdall.data.blame import bad_number, batch_name
 from holdall.io.room import Planned
 from holdall.ir.types import Array
 from holdall.jobs.best import Best
-from holdall.jobs.findings import Curve, Mistakes
+from holdall.jobs.findings import EVALUATION_RECORD_BYTES, FINDINGS_BYTES, MOST_POINTS, POINT_BYTES, Curve, Mistakes
 from holdall.jobs.interrupts import Interrupts
 from holdall.jobs.log import TrainingLog
 from holdall.jobs.progress import Progress
@@ -135,7 +135,7 @@ class TrainingLoop:
             return
         self.evaluations = [each for each in self.evaluations if each["step"] < self.done]  # It is made again.
         if best and self.done:
-            say(f"  the best {best.metric} is chosen from here on, since it has no such weights of earlier steps")
+            say(f"  the best {best.metric} is chosen from here on, since the checkpoint has not kept it")
 
     def default_folder(self, output: str) -> str:
         """The folder beside the output that has this job's checkpoint, or else a free one. No other job's is used."""
@@ -168,7 +168,12 @@ class TrainingLoop:
         return best + ([Planned(self.keeper.path, self._checkpoint_bytes(), copies)] if self.keeper else [])
 
     def _checkpoint_bytes(self) -> int:
-        return self._checkpoint()._replace(best=self._training.model_weights if self.best else {}).nbytes
+        """The most that a checkpoint will take, with the notes that are yet to come."""
+        nbytes = self._checkpoint()._replace(best=self._training.model_weights if self.best else {}).nbytes
+        if self.held_out:
+            nbytes += FINDINGS_BYTES + self._training.objective.judge().nbytes(self.held_out.used)
+            nbytes += EVALUATION_RECORD_BYTES * (self.steps // self.batches.per_epoch + 2)
+        return nbytes + POINT_BYTES * min(self.steps, MOST_POINTS)
 
     def signals_deferred(self) -> AbstractContextManager[None]:
         if self.folder is None and self._ranks.size == 1 and not self._writes_no_weights:
