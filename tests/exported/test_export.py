@@ -10,6 +10,7 @@ from exported_library import BAD_ARGUMENT, BAD_INPUT, DISK_ERROR, Failure, Netwo
 import holdall as ha
 from holdall import _native
 from holdall.cli import main
+from holdall.compiler import lowering
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +48,16 @@ def test_every_plan_gives_the_bits_of_python(name, budget, spill_dir):
     figures = assert_exports(model, feeds, spill_dir, budget=budget, threads=2)
     assert (figures["read_bytes"] > 0) == (budget is not None)
     assert budget != "900KiB" or figures["peak_bytes"] <= 900 << 10
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_a_large_table_stays_in_the_folder(monkeypatch, budget, spill_dir):
+    monkeypatch.setattr(lowering, "LARGE_TABLE_BYTES", 1)
+    table = ha.Variable(np.arange(3000, dtype="f4").reshape(1000, 3))
+    ha.capture(lambda ids: ha.take(table, ids, 0), small.tokens(2, 5)).save("model.onnx")
+    model = ha.load("model.onnx")
+    assert lowering.looked_up_tables(model.graph, model.store)
+    assert_exports(model, [{name: small.tokens(2, 5) for name in model.inputs}], spill_dir, budget=budget)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama.gguf", "bert"])
