@@ -110,3 +110,22 @@ def test_a_refusal_lists_only_a_few_of_many_arrays(command):
     np.savez("many.npz", *np.ones((300, 8), np.float32))
     refused = command("train classifier.onnx --data many.npz")
     assert (refused.status, "'arr_7', ...," in refused.err, len(refused.err) < 300) == (2, True, True)
+
+
+SPIKE_WHILE_READING = """
+import holdall as ha, numpy as np
+def rows():
+    np.ones(200 << 20, np.uint8)
+    yield {"x": np.zeros(8, np.float32), "labels": 0}
+try:
+    ha.finetune("classifier.onnx", rows(), process_budget="150MiB")
+except ha.BudgetError as error:
+    print(error)
+"""
+
+
+@on_linux
+def test_a_refusal_does_not_blame_the_batch_for_what_came_before_the_steps(command):
+    message = python([], "-c", SPIKE_WHILE_READING)
+    assert "reading the data" in message
+    assert "--batch-size" not in message

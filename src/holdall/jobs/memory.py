@@ -34,6 +34,7 @@ STAGING_BYTES = 24 * MIB  # For compiling the stages that only a run reaches.
 PLANNING_GROWTH = 1 / 16  # How much planning is expected to add to the process. If it adds more, it may be done again.
 PLAN_BYTES_PER_CALL = 2 << 10  # What a plan that was searched for keeps. The search itself leaves as much once.
 DRIFT_BYTES = 1 * MIB  # How far the same work differs in size from one process to the next.
+_BEFORE_STEPS = "opening the model and its tokenizer, reading the data, and planning"
 
 
 class Inputs(NamedTuple):
@@ -161,8 +162,9 @@ def fit_budget(
         had_spare, spare_bytes = spare_bytes, 0
         if (had_spare or is_overestimate) and not plans and process_bytes <= limit:
             continue
-        is_plan_at_fault = overhead + peak_bytes > limit
-        if not plans or not is_plan_at_fault or session.budget == max(limit - overhead, 0):
+        if process_bytes > max(limit, overhead + peak_bytes):  # Smaller steps would not help.
+            raise account.refusal_for(limit, process_bytes, [Use(reached, _BEFORE_STEPS)])
+        if not plans or session.budget == max(limit - overhead, 0):
             raise account.refusal(limit, process_bytes, peak_bytes, thread_bytes)
     if isinstance(limit, int):
         session.reworded = lambda error: account.refusal(
@@ -231,7 +233,6 @@ class _Account(NamedTuple):
     def refusal(
         self, limit: int, process_bytes: int, plan_bytes: int, scratch_bytes: int, extent: str = ""
     ) -> BudgetError:
-        minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
         with_feed = [each for each in self.others if each.remedy and each.remedy == self.feed.remedy]
         plan_remedy = self.feed.remedy if self.spills else "leave out --no-spill"
         uses = [
@@ -241,6 +242,10 @@ class _Account(NamedTuple):
             *(each for each in self.others if each not in with_feed),
         ]
         uses.append(Use(_whole_mebibytes(process_bytes - sum(each.nbytes for each in uses)), "Python and the graphs"))
+        return self.refusal_for(limit, process_bytes, uses, extent)
+
+    def refusal_for(self, limit: int, process_bytes: int, uses: Sequence[Use], extent: str = "") -> BudgetError:
+        minimum = _whole_mebibytes(process_bytes + 2 * DRIFT_BYTES)
         problem = f"{format_size(limit)} is too little"
         if self.is_auto:
             problem = f"only {format_size(limit)} of memory is free" + " under ulimit" * has_ulimit()
