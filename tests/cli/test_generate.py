@@ -201,12 +201,12 @@ def test_a_converted_model_gets_a_head_for_its_task_and_takes_text(command):
 
 def test_a_converted_image_model_has_the_size_of_its_preprocessor_and_its_class_names(command):
     sizes = {"hidden_size": 8, "num_hidden_layers": 0, "num_attention_heads": 1, "image_size": (8, 12), "patch_size": 4}
-    module = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, id2label={0: "cat", 1: "dog"}))
-    module.save_pretrained("vit")
-    Path("vit/preprocessor_config.json").write_text(json.dumps({"size": {"height": 8, "width": 12}}))
-    assert command("convert vit vit.onnx").status == 0
-    shutil.rmtree("vit")
-    model, pixels = ha.load("vit.onnx"), torch.randn(3, 3, 8, 12)
+    module = transformers.DeiTForImageClassification(transformers.DeiTConfig(**sizes, id2label={0: "cat", 1: "dog"}))
+    module.save_pretrained("deit")
+    Path("deit/preprocessor_config.json").write_text(json.dumps({"crop_size": {"height": 8, "width": 12}}))
+    assert command("convert deit deit.onnx").status == 0
+    shutil.rmtree("deit")
+    model, pixels = ha.load("deit.onnx"), torch.randn(3, 3, 8, 12)
     assert "dog" in model.metadata["config.json"]
     assert "preprocessor_config.json" in model.metadata
     logits = ha.compile(model)({"pixel_values": pixels})["logits"]

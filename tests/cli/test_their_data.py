@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import small_data
+import their_data
 from safetensors.numpy import load_file
 from small_data import PROSE, REVIEWS, WORDS, write_picture, write_repeated, write_table
 
@@ -168,6 +169,14 @@ def keeps_its_budget(process):
     if sys.platform != "linux":
         pytest.skip("the prediction is that of Linux's VmHWM")
     return run
+
+
+@pytest.mark.parametrize("make", [their_data.workbook, their_data.parquet, their_data.gzipped])
+def test_a_packed_table_larger_than_the_budget(keeps_its_budget, make):
+    small_data.text_model("sentiment")
+    path = make(Path(), 100 * MIB)
+    keeps_its_budget(f"train sentiment --data {path} --steps 1 --max-length 4096", 88)
+    path.unlink()
 
 
 def test_a_table_ten_times_the_budget(keeps_its_budget):

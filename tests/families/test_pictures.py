@@ -73,7 +73,7 @@ def their_losses(model, steps):
 def test_outputs_and_the_names_of_weights_are_those_of_transformers(tmp_path, family, settings, shape, auto):
     theirs, model = saved(tmp_path, family, auto, **settings), ha.load(tmp_path)
     assert_agree(model, theirs, shape)
-    assert {*model.weights} == {name for name in theirs.state_dict() if not name.endswith("tracked")}
+    assert {*model.weights} == {*theirs.state_dict()}
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -88,6 +88,10 @@ def test_training_gives_the_losses_weights_and_statistics_of_transformers(tmp_pa
     torch.testing.assert_close(found, theirs.state_dict(), atol=1e-4, rtol=0)
     for name in ("tuned.onnx", "tuned.hold"):
         assert_agree(ha.load(tmp_path / name), theirs)
+    expected = [*their_losses(theirs, 2)]
+    for name in ("tuned.onnx", "tuned.hold"):  # They keep the mode for training.
+        with closing(ha.Trainer(ha.load(tmp_path / name), "cross_entropy", ha.optim.SGD(0.05))) as trainer:
+            np.testing.assert_allclose([trainer.step(batch(step)) for step in range(2)], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", SMALL)

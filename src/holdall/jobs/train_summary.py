@@ -44,7 +44,7 @@ def _weight_lines(training: Training, recipe: Recipe, verbose: bool) -> Iterator
     task = training.task
     adapted = {factor: name for name, pair in task.adapters.of.items() for factor in pair[:2]} if task.adapters else {}
     trained = dict.fromkeys(adapted.get(name, name) for name in training.trained)
-    kept = [name for name in task.model.weights if name not in trained]
+    kept = [name for name in task.model.weights if name not in trained and name not in training.model.graph.updates]
     through = f" through adapters of rank {task.adapters.rank}" if task.adapters else ""
     head = f", including a new head with {counted(task.classes, 'output')}" * (task.model is not task.original)
     rest = f"; {len(kept):,} left as they are (--verbose)" * (bool(kept) and not verbose)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from holdall.ir.graph import Graph
 from holdall.ir.types import ValueType
 from holdall.models.config import Config
-from holdall.models.names import ANSWERS, FEATURES, FILL_MASK, GENERATION, PICTURES, SEQUENCES, TAGS
+from holdall.models.names import ANSWERS, BATCH_COUNT, FEATURES, FILL_MASK, GENERATION, PICTURES, SEQUENCES, TAGS
 from holdall.models.net import Call, Net, Supply, Text
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.tensor import Tensor
@@ -97,7 +97,9 @@ class Family:
             call = (Call if self.picture else Text)({name: builder.input(name, each) for name, each in inputs.items()})
             net = Net(builder, config, supply, is_training, self.body_prefix(task))
             result = self.heads[task](net, self.body(net.body, call), call)
-        return builder.finish({**({"logits": result} if isinstance(result, Tensor) else result), **call.presents}), call
+        graph = builder.finish({**({"logits": result} if isinstance(result, Tensor) else result), **call.presents})
+        buffers = {name: each for name, each in builder.parameters.items() if name.endswith(BATCH_COUNT)}
+        return replace(graph, parameters={**graph.parameters, **buffers}), call  # Only training reads those.
 
 
 def _with_parts(name: str, replacements: Mapping[str, str]) -> str:
