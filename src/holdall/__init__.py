@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from holdall import eager as eager  # It sets the interpreter that runs ops at once.
 from holdall import ops
+from holdall.api.capture import capture
 from holdall.api.compiled import compile
-from holdall.api.model import Model, capture, load
+from holdall.api.model import Model, load
 from holdall.base.errors import BudgetError, DivergedError, HoldallError, InputError, ModelError, SpillError
 from holdall.eager.memory import memory_stats
 from holdall.ir.types import TensorType

@@ -1,46 +1,36 @@
-"""`Model`, the two ways to get one, `load` and `capture`, and what the rest of the package does with one."""
+"""`Model`, `load`, and what the rest of the package does with a model."""
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from holdall.api.saving import files_of, save
 from holdall.base.errors import InputError
-from holdall.formats.dispatch import family_of, locate_model, model_writer, names_file, read_model
-from holdall.formats.gguf import names_gguf, require_quantize
+from holdall.formats.dispatch import family_of, locate_model, read_model
+from holdall.formats.gguf import names_gguf
 from holdall.formats.locations import HubName, Location, hub_name
 from holdall.formats.merging import Adapter, adapted_among, taken_apart
 from holdall.formats.metadata import Entry, Metadata
 from holdall.formats.peft import ADAPTER_FILES
-from holdall.formats.source import Origin, Source, Writer
+from holdall.formats.source import Origin, Source
 from holdall.formats.transformers.companions import with_companions
-from holdall.io.atomic import refuse_replacing
-from holdall.io.finite import require_finite_weights
-from holdall.ir.encodings import stored_form
 from holdall.ir.graph import Graph
-from holdall.ir.sizes import Shape
-from holdall.ir.types import Array, TensorType, ValueType, show_shapes
-from holdall.ir.weights import FileWeight, HeldWeight, OpenFile, Weights
-from holdall.ops.builder import GraphBuilder
+from holdall.ir.types import Array, TensorType, show_shapes
+from holdall.ir.weights import HeldWeight, Weights
 from holdall.ops.functional import RANDOM_KEY
-from holdall.ops.tensor import Operators, Tensor, TensorLike, as_shape, as_tensor, checked_dtype, constant
+from holdall.ops.tensor import Tensor, TensorLike
 from holdall.rewrite.adapters import adaptable, adapted
 from holdall.runtime import Options, Session
 from holdall.runtime.arena import Arena
 from holdall.runtime.feeds import Shapes
 
 if TYPE_CHECKING:
-    from holdall.formats.gguf.adapters import GgufAdapter, GgufAdapterWriter
-    from holdall.formats.gguf.writer import GgufWriter
+    from holdall.formats.gguf.adapters import GgufAdapter
     from holdall.formats.peft.reader import PeftAdapter
-    from holdall.formats.transformers.writer import TransformersWriter
-    from holdall.io.folders import FolderWriter
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,19 +108,7 @@ class Model:
         Raises:
             DivergedError: Training has made a weight NaN or infinite.
         """
-        name, model = os.fspath(path), self if merge is None else to_be_merged(self, merge)
-        if merge is not None and not merge and not _saves_adapter(model, name):
-            raise InputError(
-                "merge=False writes the adapter of a model that came as safetensors or GGUF to a folder or a .gguf "
-                f"file, but {name!r} would get a whole model; leave it out"
-            )
-        writer = writer_for(model, name, quantize)
-        trained = {each: weight for each, weight in self.store.items() if each in self._before_training}
-        if _saves_adapter(model, name):  # That spares reading all of the base.
-            adapted = adapted_among(trained)
-            trained = {each: trained[each] for each in trained if each not in adapted} | taken_apart(adapted)[1]
-        require_finite_weights(trained, self._before_training)
-        write_model(writer, name)
+        save(self, os.fspath(path), merge, quantize, self._before_training)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -177,104 +155,13 @@ def unmerged(model: Model) -> Model:
     return transformed(model, partial(adapted, adapters=adapters, factors=factors), bases | factors)
 
 
-def files_of(model: Model) -> list[OpenFile]:
-    """The files that a model was loaded from, and those that hold its weights."""
-    weights = (weight.file for weight in map(stored_form, model.store.values()) if isinstance(weight, FileWeight))
-    return list(dict.fromkeys([*model.source.files, *weights]))
-
-
-def check_save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Raises what `save` would before it starts to write: for the name, the permission or the room."""
-    writer_for(model, os.fspath(path)).check(os.fspath(path))
-
-
-def saves_folder(model: Model, path: str) -> bool:
-    """Whether saving a model under this name makes a folder."""
-    return model.origin is not None and not names_file(path)
-
-
-def _saves_adapter(model: Model, path: str) -> bool:
-    may_be_alone = saves_folder(model, path) or names_gguf(path)
-    return may_be_alone and model.adapter is not None and model.adapter.is_saved_alone
-
-
-def to_be_merged(model: Model, merge: bool) -> Model:
-    """The same model, whose folder or GGUF file gets the whole of it or its adapter alone."""
-    return replace(model, adapter=model.adapter and model.adapter._replace(is_saved_alone=not merge))
-
-
-def writer_for(model: Model, path: str, quantize: str | None = None) -> Writer:
-    """Prepares to save a model. One that the name's format cannot hold raises InputError."""
-    require_quantize(quantize, path)
-    if saves_folder(model, path):
-        return folder_writer(model, path)
-    refuse_replacing(path, files_of(model))
-    if names_gguf(path):
-        return gguf_writer(model, path, quantize)
-    model = _in_transformers_layout(model)
-    return model_writer(path, model.source, model.store, model.metadata)
-
-
-def _in_transformers_layout(model: Model) -> Model:
-    """A model that came as GGUF, with its weights laid out as every other format, and every PEFT adapter, expects."""
-    family = family_of(model.source)
-    if not family or not (config := family.architecture.config).layout:
-        return model
-    from holdall.formats.layouts import Relayout
-
-    relayout = Relayout(config, config.layout, ())
-    source = replace(family.relaid(relayout).feeding(model.inputs).source, files=tuple(files_of(model)))
-    return replace(model, source=source, store={name: relayout(name, each) for name, each in model.store.items()})
-
-
-def gguf_writer(model: Model, path: str, quantize: str | None) -> GgufWriter | GgufAdapterWriter:
-    """Prepares to write a language model, or its adapter, for llama.cpp."""
-    from holdall.formats.gguf.adapters import GgufAdapterWriter
-    from holdall.formats.gguf.writer import GgufWriter
-
-    if not (family := family_of(model.source)) or not model.origin:
-        raise InputError(
-            f"cannot write {path!r}: Holdall writes GGUF for a language model that came as safetensors or GGUF; "
-            "end the name in .hold or .onnx"
-        )
-    mix = quantize and quantize.lower()
-    if _saves_adapter(model, path):
-        return GgufAdapterWriter(family, model.store, model.metadata, mix)
-    return GgufWriter(family, model.store, model.metadata, os.path.basename(model.origin.name), mix)
-
-
-def folder_writer(model: Model, path: str) -> FolderWriter | TransformersWriter:
-    """Prepares to write a model that came as safetensors or GGUF for Transformers, or its adapter for PEFT."""
-    from holdall.formats.peft.writer import adapter_writer
-    from holdall.formats.transformers.writer import TransformersWriter
-
-    model = _in_transformers_layout(model)
-    if not (family := family_of(model.source)) or not model.origin:
-        raise InputError(
-            f"{path!r} would be a folder for Transformers, which has no class for the head that --pool gives; "
-            "leave that out, or end the name in .hold or .onnx"
-        )
-    if model.adapter and model.adapter.is_saved_alone:
-        return adapter_writer(family, model.store, model.metadata, model.adapter, model.origin, files_of(model))
-    return TransformersWriter(family, model.store, model.metadata, files_of(model))
-
-
-def write_model(writer: Writer, path: str) -> None:
-    """Writes a prepared model, and tells of a type that differs from its own."""
-    writer.write(path)
-    for note in getattr(writer, "notes", ()):
-        from holdall.report.terminal import say
-
-        say(note)
-
-
 def with_metadata(model: Model, entries: Mapping[str, Entry], dropped: Iterable[str] = ()) -> Model:
     """The same model, with these entries in its metadata and without the `dropped` ones."""
     return replace(model, metadata=model.metadata.changed(entries, dropped))
 
 
 def feeding(model: Model, names: Iterable[str]) -> Model:
-    """The same model, of whose source's `defaults` just those among the names are inputs."""
+    """The same model, which takes those of its optional inputs that are named, and no others."""
     optional = model.source.defaults.keys()
     if not model.source.original or (fed := optional & names) == optional & model.inputs.keys():
         return model
@@ -326,7 +213,7 @@ def _allows(declared: int | str, size: int) -> bool:
 
 
 def load(path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None) -> Model:
-    """Opens an ONNX or .hold file, a Transformers folder, or any of those under a hub name such as "owner/name".
+    """Opens an ONNX, GGUF or .hold file or a Transformers folder, on disk or under a hub name such as "owner/name".
 
     The weights stay on disk until something needs them, and the file is never written to.
 
@@ -373,59 +260,3 @@ def with_adapter(model: Model, adapter: PeftAdapter | GgufAdapter) -> Model:
         raise InputError("the model is an adapter, and cannot take another; first merge it with `holdall convert`")
     source, store, metadata, known = adapter.added_to(model.source, model.store, model.metadata)
     return replace(model, source=source, store=store, metadata=metadata, adapter=known)
-
-
-def capture(fn: Callable[..., Any], *examples: TensorLike | TensorType) -> Model:
-    """Records what `fn` does to arguments like the examples. The variables that it reads or assigns are the weights.
-
-    An example is a tensor, an array, or a `TensorType`, whose dimensions may be names. The inputs are named after
-    the parameters of `fn`, and the outputs after the keys of the dictionary that it returns, or else `output`
-    (`output_0`, `output_1` and so on, for a sequence).
-    """
-    types = dict(zip(_argument_names(fn, len(examples)), map(_example_type, examples), strict=True))
-    graph, arrays = _trace(fn, types)
-
-    def rebuild(shapes: Mapping[str, Shape]) -> Graph:
-        return _trace(fn, {name: ValueType(each.dtype, tuple(shapes[name])) for name, each in types.items()})[0]
-
-    store = {name: HeldWeight(arrays[name]) for name in graph.parameters}
-    trainable = {name: store[name] for name, each in graph.parameters.items() if each.trainable}
-    return trained_from(Model(Source(graph, rebuild), store), trainable)
-
-
-def _trace(fn: Callable[..., Any], types: Mapping[str, ValueType]) -> tuple[Graph, Mapping[str, Array]]:
-    builder = GraphBuilder()
-    with builder.active():
-        outputs = _named_outputs(fn(*(builder.input(name, each) for name, each in types.items())))
-    return builder.finish(outputs), builder.initial_weights
-
-
-def _named_outputs(result: Any) -> dict[str, Tensor]:
-    if isinstance(result, Mapping):
-        return {str(name): as_tensor(each) for name, each in result.items()}
-    if isinstance(result, list | tuple):
-        return {f"output_{index}": as_tensor(each) for index, each in enumerate(result)}
-    return {} if result is None else {"output": as_tensor(result)}
-
-
-def _argument_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        arguments = inspect.signature(fn).bind(*range(count)).arguments
-    except TypeError as error:
-        raise InputError(f"capture cannot call {fn!r} with {count} example(s): {error}") from None
-    except ValueError:  # A built-in has no signature.
-        arguments = {"input": tuple(range(count))}
-    names = []
-    for name, given in arguments.items():
-        names += [f"{name}_{index}" for index in range(len(given))] if isinstance(given, tuple) else [name]
-    return names
-
-
-def _example_type(example: TensorLike | TensorType) -> ValueType:
-    if isinstance(example, TensorType):
-        if not all(isinstance(size, str) or (hasattr(size, "__index__") and size >= 0) for size in example.shape):
-            raise InputError(f"a dimension is a name or a number from 0 on, but got {example}")
-        return ValueType.of(TensorType(checked_dtype(example.dtype), example.shape))
-    if isinstance(example, Operators | np.ndarray):
-        return ValueType(checked_dtype(example.dtype), as_shape(example.shape))
-    return constant(example).type

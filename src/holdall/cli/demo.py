@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from holdall.api.model import capture, compile_session
+from holdall.api.capture import capture
+from holdall.api.model import compile_session
 from holdall.base.units import format_size
 from holdall.cli.arguments import keywords
 from holdall.cli.demo_gpt import CONTEXT, GPT, Passages

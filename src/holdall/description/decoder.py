@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from holdall import ops
-from holdall.api.model import Model, feeding, files_of, for_training
+from holdall.api.model import Model, feeding, for_training
+from holdall.api.saving import files_of
 from holdall.base.errors import InputError
 from holdall.formats.source import Source
 from holdall.ir.graph import Graph

@@ -9,10 +9,11 @@ from typing import Any
 from holdall.api.model import Model, with_metadata
 from holdall.base.errors import InputError
 from holdall.description import describe
-from holdall.description.family import family_model, for_task, with_mask
+from holdall.description.family import for_task, with_mask
 from holdall.description.pipeline import POOLINGS, SENTENCE_EMBEDDING
 from holdall.description.signature import prediction_name
 from holdall.description.tuning import tuning_of, with_tuning
+from holdall.formats.dispatch import family_of
 from holdall.formats.transformers.companions import CONFIG, ENCODER_CONFIG, MODULES, PIPELINE_CONFIG, is_of_pipeline
 from holdall.models.names import FEATURES, GENERATION
 
@@ -25,7 +26,7 @@ def as_embedder(model: Model, pool: str | None = None) -> Model:
 
     As in sentence-transformers, that is the last token for a decoder, and otherwise the mean.
     """
-    own, is_declared = family_model(model), describe(model).gives_embeddings and MODULES in model.metadata
+    own, is_declared = family_of(model.source), describe(model).gives_embeddings and MODULES in model.metadata
     if own and own.architecture.task != FEATURES:
         model = with_tuning(for_task(model, FEATURES, 0), tuning_of(model)._replace(task=None, is_causal=None))
     model = with_mask(model)

@@ -11,22 +11,17 @@ from holdall.formats.transformers.companions import CONFIG
 from holdall.models.names import MASK
 
 if TYPE_CHECKING:
-    from holdall.formats.transformers.reader import TransformersModel
-
-
-def family_model(model: Model) -> TransformersModel | None:
-    """The family's own form of a model, if it has one."""
-    return family_of(model.source)
+    pass
 
 
 def with_mask(model: Model) -> Model:
-    """A family's model with the mask that its heads for labels take, and a language model lacks. Others stay."""
-    return feeding(model, [*model.inputs, MASK]) if family_model(model) else model
+    """A family's model that takes an attention mask too, as the heads for labels need. Any other stays as it is."""
+    return feeding(model, [*model.inputs, MASK]) if family_of(model.source) else model
 
 
 def for_task(model: Model, task: str, key: int) -> Model:
     """A family's model under Transformers' head for a task, with the classes of its config.json. `key` seeds it."""
-    own, settings = family_model(model), model.metadata.settings(CONFIG)
+    own, settings = family_of(model.source), model.metadata.settings(CONFIG)
     assert own
     if "id2label" in settings:
         settings.pop("num_labels", None)  # It would win in Transformers.

@@ -90,6 +90,6 @@ def model_writer(path: str, source: Source, store: Weights, metadata: Mapping[st
         warnings.warn(
             f"{path!r} gets the graph for running alone, so it would train without the model's dropout "
             "and batch statistics; to keep those, end the name in .hold",
-            stacklevel=4,  # The caller of `Model.save`.
+            stacklevel=5,  # The caller of `Model.save`.
         )
     return writer

@@ -6,7 +6,7 @@ from holdall.api.model import Model, feeding, unmerged
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
 from holdall.description.decoder import Decoder, with_cache
-from holdall.description.family import family_model
+from holdall.formats.dispatch import family_of
 from holdall.generate.batch import Batch, Turns
 from holdall.generate.decoder import TextDecoder, logits_name
 from holdall.ir.blocks import BLOCKS
@@ -22,7 +22,7 @@ def open_decoder(model: Model, options: Options, cache_dtype: str | None = None)
 
     By default the cache is in float16 for a model whose weights are in blocks, and otherwise in float32.
     """
-    is_paged = bool(family_model(model)) and POSITIONS in model.source.defaults
+    is_paged = bool(family_of(model.source)) and POSITIONS in model.source.defaults
     states = [name for name in model.source.defaults if name.startswith(STATES)]
     decoder = Decoder(unmerged(feeding(model, [POSITIONS, *states]) if is_paged else with_cache(model)))
     if decoder.unknown or decoder.tokens not in model.inputs:

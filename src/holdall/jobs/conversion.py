@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from holdall.api.model import Model, feeding, saves_folder, with_metadata, write_model, writer_for
+from holdall.api.model import Model, feeding, with_metadata
+from holdall.api.saving import saves_folder, write_model, writer_for
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import MIB, format_size
-from holdall.description.family import family_model, for_task
-from holdall.formats.dispatch import names_file
+from holdall.description.family import for_task
+from holdall.formats.dispatch import family_of, names_file
 from holdall.formats.gguf import names_gguf
 from holdall.formats.metadata import TUNING_KEY
 from holdall.formats.transformers.companions import is_of_pipeline
@@ -22,12 +23,12 @@ _HEAD_KEY = 1 << 40
 
 def headed_for(model: Model, task: str | None) -> tuple[Model, list[str]]:
     """A family's model with the head for a task, and the names of the weights that are new."""
-    own = family_model(model)
+    own = family_of(model.source)
     if not own or task in (None, own.architecture.task):
         return model, []
     stale = [name for name in model.metadata if name == TUNING_KEY or (is_of_pipeline(name) and task != FEATURES)]
     headed = for_task(with_metadata(model, {}, stale), str(task), _HEAD_KEY)
-    made = family_model(headed)
+    made = family_of(headed.source)
     assert made
     return headed, sorted(made.weights.keys() - made.file_names.keys())
 
@@ -54,7 +55,7 @@ def require_budget(budget: int | str, needed_bytes: int, what: str) -> None:
 def write_converted(model: Model, output: str, budget: int | str, quantize: str | None = None) -> Model:
     """Writes a model, and returns it as written: in a file, a decoder has the inputs that those on the hub do."""
     require_format(model, output)
-    own = family_model(model)
+    own = family_of(model.source)
     if own and own.architecture.task == GENERATION and names_file(output) and not names_gguf(output):
         model = feeding(model, model.source.defaults.keys() - {SEGMENTS})
     writer = writer_for(model, output, quantize)

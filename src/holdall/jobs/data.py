@@ -19,8 +19,9 @@ from holdall.data.request import Request
 from holdall.data.text.tokenizer import with_tokenizer
 from holdall.description import describe
 from holdall.description.decoder import Decoder, without_cache
-from holdall.description.family import family_model, with_mask
+from holdall.description.family import with_mask
 from holdall.description.signature import CONTINUING, LABELS, PAIRED
+from holdall.formats.dispatch import family_of
 from holdall.io.arrays import ArraySource, open_arrays
 from holdall.ir.types import TensorType, show_types
 from holdall.jobs.settings import ModelName, Reading, Resources
@@ -100,7 +101,7 @@ class Dataset:
                     f"{self.name!r} holds one array, but the model takes {expected}; name each in a .npz file"
                 )
             return dict(zip(inputs, arrays.values(), strict=True))
-        if family_model(model) and TOKENS in arrays:
+        if family_of(model.source) and TOKENS in arrays:
             if MASK in inputs and MASK not in arrays:
                 say(f"{self.name} has no {MASK}, so every token is read, even one of padding")
             absent = [name for name in _USUAL_NUMBERS if name in inputs and name not in arrays]

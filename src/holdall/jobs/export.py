@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from holdall import _native
-from holdall.api.model import Model, bound_graph, files_of, unmerged
+from holdall.api.model import Model, bound_graph, unmerged
+from holdall.api.saving import files_of
 from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import MIB, format_size
 from holdall.compiler.binding import Bound

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable
 
-from holdall.api.model import Model, files_of
+from holdall.api.model import Model
+from holdall.api.saving import files_of
 from holdall.base.errors import InputError
 from holdall.formats.metadata import Metadata
 from holdall.io.atomic import require_room

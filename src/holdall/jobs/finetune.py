@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from holdall.api.model import Model, to_be_merged
+from holdall.api.model import Model
+from holdall.api.saving import to_be_merged
 from holdall.base.errors import InputError, ModelError
 from holdall.data.batches import Batches
 from holdall.data.examples import DEFAULT_BATCH_SIZE

@@ -11,9 +11,9 @@ from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.description import Kind, describe
 from holdall.description.encoders import as_embedder
-from holdall.description.family import family_model
 from holdall.description.padding import with_pad_token
 from holdall.description.signature import LABELS, PAIRED
+from holdall.formats.dispatch import family_of
 from holdall.jobs.data import loss_of, masked_for
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
@@ -115,7 +115,7 @@ class Recipe(Settings):
             is_per_example = len(labels.shape) <= 1 + (examples.loss in ELEMENTWISE)
             is_tagger = describe(model).kind == Kind.TAGS
             if is_per_example:
-                pool = None if family_model(model) and not is_tagger else "mean"
+                pool = None if family_of(model.source) and not is_tagger else "mean"
             else:
                 pool = None if is_tagger else NO_POOL
         model = examples.recorded_in(model)

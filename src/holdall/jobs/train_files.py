@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from holdall.api.model import Model, check_save, files_of, folder_writer, gguf_writer, saves_folder
+from holdall.api.model import Model
+from holdall.api.saving import check_save, files_of, folder_writer, gguf_writer, saves_folder
 from holdall.base.errors import InputError
 from holdall.formats.dispatch import names_file
 from holdall.formats.gguf import names_gguf, require_quantize

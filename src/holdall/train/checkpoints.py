@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from holdall.api.model import Model, files_of
+from holdall.api.model import Model
+from holdall.api.saving import files_of
 from holdall.base.errors import InputError, ModelError
 from holdall.io import safetensors
 from holdall.io.atomic import atomic_write, remove_abandoned, require_room

@@ -10,9 +10,10 @@ from holdall import ops
 from holdall.api.model import Model, transformed
 from holdall.base.errors import InputError
 from holdall.description import Kind, describe
-from holdall.description.family import family_model, for_task
+from holdall.description.family import for_task
 from holdall.description.padding import Padding, paddings
 from holdall.description.signature import LOGITS, prediction_name
+from holdall.formats.dispatch import family_of
 from holdall.formats.metadata import Metadata
 from holdall.formats.source import Head
 from holdall.ir.graph import Graph, Value
@@ -62,7 +63,7 @@ def output_layer(graph: Graph, kind: Kind) -> OutputLayer | None:
 def head_weights(model: Model) -> list[str]:
     """The weights of the layers that make a model's class logits from its body. A language model has none."""
     kind = describe(model).kind
-    if (own := family_model(model)) and kind != Kind.LANGUAGE:
+    if (own := family_of(model.source)) and kind != Kind.LANGUAGE:
         return own.head
     layer = output_layer(model.graph, kind)
     return layer.weights if layer and kind != Kind.LANGUAGE else []
@@ -75,7 +76,7 @@ def with_head(model: Model, classes: int, pool: str | None, key: int, files: Met
     classes at each position still does, and any other takes the mean. A model of one of our families gets the head
     that Transformers has for it, unless `pool` is one of `POOLS`. `files` are the new metadata, with the classes.
     """
-    if (own := family_model(model)) and pool not in POOLS:
+    if (own := family_of(model.source)) and pool not in POOLS:
         for_examples = PICTURES if own.architecture.family.picture else SEQUENCES
         task = TAGS if pool == NO_POOL or describe(model).kind == Kind.TAGS else for_examples
         return for_task(replace(model, metadata=files), task, key)

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx_harness import assert_agrees, build, floats, loaded, trainable
 
 import holdall as ha
-from holdall.api.model import check_save
+from holdall.api.saving import check_save
 from holdall.formats.onnx import writer
 from holdall.ir.weights import HeldWeight
 

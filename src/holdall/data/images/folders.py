@@ -19,8 +19,8 @@ from holdall.data.images.preprocessor_config import USE_ARRAYS, read_preprocesso
 from holdall.data.labels import Labels
 from holdall.data.request import Request
 from holdall.data.text.records import Records
-from holdall.description.family import family_model
 from holdall.description.signature import LABELS
+from holdall.formats.dispatch import family_of
 from holdall.ir.types import FLOAT32, Array, TensorType, show_types
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
@@ -79,7 +79,7 @@ class ImageExamples(Examples):
         self._channels = 1 if channels == 1 else 3
         self._fixed = width, height
         fixed = (width, height) if isinstance(width, int) and isinstance(height, int) else None
-        files, must_declare = request.model.metadata, family_model(request.model) is not None
+        files, must_declare = request.model.metadata, family_of(request.model.source) is not None
         self._preprocessor, source, self._size_keys = read_preprocessor(files, self._channels, fixed, must_declare)
         self._pictures = Pictures(self._preprocessor, self._channels)
         self._size: Size | None = None
