@@ -207,7 +207,7 @@ def advance(batch, expected):
     ("family", "size", "budget"),
     [
         *(("llama", 7, None), ("llama", 3, "min"), ("gemma3_text", 3, None), ("mistral", 1, None), ("gpt2", 2, None)),
-        *(("qwen3_5_text", 7, None), ("lfm2", 2, None)),
+        *(("qwen3_5_text", 7, None), ("lfm2", 2, None), ("qwen3_moe", 3, None)),
     ],
 )
 def test_texts_that_come_and_go_have_the_bits_of_each_alone(tmp_path, spill_dir, monkeypatch, family, size, budget):

@@ -82,6 +82,20 @@ def test_a_choice_that_names_no_expert_gives_zeros(tmp_path):
         assert each.any(-1).tolist() == [[False, False], [False, False], [True, False]]
 
 
+def test_any_sizes_and_views_give_the_products_of_numpy():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        count, height, width, *leading = rng.choice([0, 1, 2, 5, 17], rng.integers(4, 6))
+        backwards = rng.random() < 0.5
+        stack = rng.standard_normal((width, height, count), "f4").T
+        x = rng.standard_normal((*leading, height if backwards else width), "f4")
+        chosen = rng.integers(-1, count + 1, leading)
+        matrices = np.concatenate([stack, np.zeros((1, height, width), "f4")])[chosen]
+        expected = np.einsum("...n,...nk->...k" if backwards else "...k,...nk->...n", x, matrices[..., ::-1, :])
+        actual = expert_linear(x, ha.constant(stack)[:, ::-1], chosen, backwards=backwards)
+        np.testing.assert_allclose(actual.numpy(), expected, atol=1e-4)
+
+
 def mapped_offsets(path):
     """The stretches of a file that this process has mapped, by the system's own account."""
     lines = (x.split() for x in Path("/proc/self/maps").read_text().splitlines() if x.endswith(str(path)))

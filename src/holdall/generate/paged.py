@@ -25,6 +25,7 @@ from holdall.models.names import POSITIONS
 from holdall.ops.attention import Attention
 from holdall.ops.builder import GraphBuilder
 from holdall.ops.cache import Entries, attend_cached, page_count, pages_type, stored
+from holdall.ops.experts import ExpertMatmul
 from holdall.ops.interpreter import apply
 from holdall.ops.states import NO_ROW, StateLoad, StateStore
 from holdall.ops.tensor import Tensor
@@ -33,6 +34,7 @@ from holdall.runtime import Options
 from holdall.runtime.streaming import StreamingSession
 
 CHUNK_TOKENS = 256  # Products are no faster for more rows, which take more memory.
+EXPERT_CHUNK_TOKENS = 1024  # A chunk reads nearly all experts, and each gets only a few of its rows.
 START, OLD_ROW, NEW_ROW = "start", "old_row", "new_row"
 
 
@@ -44,7 +46,8 @@ class PagedDecoder(TextDecoder):
 
     def __init__(self, decoder: Decoder, options: Options, *, is_half: bool) -> None:
         super().__init__(decoder, options)
-        self.chunk_tokens = CHUNK_TOKENS
+        has_experts = any(isinstance(node.primitive, ExpertMatmul) for node in decoder.model.graph.nodes)
+        self.chunk_tokens = EXPERT_CHUNK_TOKENS if has_experts else CHUNK_TOKENS
         self._dtype = HALF_BITS if is_half else FLOAT32
         self._short_length = describe(decoder.model).short_rotation_length
         self.windows: dict[str, int | None] = {}  # By the name of the table.

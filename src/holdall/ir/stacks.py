@@ -13,6 +13,8 @@ from holdall.ir.sizes import Shape, typical
 from holdall.ir.types import Array, ValueType
 from holdall.ir.weights import FileWeight, Weight
 
+MOST_EXPERTS = 1 << 12  # Each is a few objects here, so a file must not claim any number of them.
+
 
 class Pieced(Weight):
     """A weight that is put together from others as it is read."""
@@ -48,7 +50,7 @@ class _Stretch(Pieced):
 
 def joined(parts: Sequence[Weight], leading: Shape) -> Weight:
     """The rows of the parts, under these leading sizes. If the parts have one encoding, so has the whole."""
-    if len(encodings := {*map(encoding_of, parts)}) == 1 and (encoding := encodings.pop()):
+    if len(encodings := {*map(_encoding, parts)}) == 1 and (encoding := encodings.pop()):
         return EncodedWeight(Joined([*map(stored_form, parts)], leading), encoding)
     return Joined(parts, leading)
 
@@ -73,7 +75,7 @@ def split(weight: Weight, count: int) -> Sequence[Weight]:
     return [_Stretch(weight, index * step, part) for index in range(count)]
 
 
-def encoding_of(weight: Weight) -> str | None:
+def _encoding(weight: Weight) -> str | None:
     return weight.encoding if isinstance(weight, EncodedWeight) else None
 
 
@@ -95,14 +97,19 @@ class InFiles(NamedTuple):
         return np.array([(each.file.descriptor, each.offset, each.nbytes) for each in self.parts], np.int64)
 
 
+def stack_size(weight: Weight) -> int:
+    """How many matrices a weight has, or 0 unless it is a stack that may be taken apart."""
+    count = typical(weight.type.shape[0]) if weight.type.rank == 3 and weight.nbytes else 0
+    return count if count <= MOST_EXPERTS else 0
+
+
 def in_files(stack: Weight) -> InFiles | None:
     """Where a stack's matrices lie, or None unless it is a stack and runs can read them all from files."""
     stored = stored_form(stack)
-    if stack.type.rank != 3 or not stack.nbytes or type(stored) not in (FileWeight, Joined):
+    if not (count := stack_size(stack)) or type(stored) not in (FileWeight, Joined):
         return None
-    count = typical(stack.type.shape[0])
     parts = stored.parts if isinstance(stored, Joined) else split(stored, count)
-    encodings, step = [encoding_of(stack) or encoding_of(each) for each in parts], len(parts) // count
+    encodings, step = [_encoding(stack) or _encoding(each) for each in parts], len(parts) // count
     files = [each for each in map(stored_form, parts) if type(each) is FileWeight]
     if step not in (1, 2) or encodings != encodings[:step] * count or len(files) < len(parts):
         return None

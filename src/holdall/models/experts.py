@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from holdall import ops
+from holdall.ir.stacks import MOST_EXPERTS
 from holdall.models.net import Net
 from holdall.ops.experts import expert_linear
 from holdall.ops.interpreter import apply
@@ -26,7 +27,7 @@ class Routing(NamedTuple):
 
 def routed(net: Net, router: str, x: Tensor, chosen_key: str, *, is_normalized: bool) -> Routing:
     """Chooses by the softmax of the linear layer `router`. If `is_normalized`, a token's shares add up to 1."""
-    count = net.config.count("num_experts", most=1 << 16)
+    count = net.config.count("num_experts", most=MOST_EXPERTS)
     scores = net.linear(router, x, count, bias=False)
     with ops.name_scope(f"{net.scope()}.{router}"):
         chances = ops.softmax(scores, -1)

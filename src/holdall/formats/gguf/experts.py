@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from holdall.base.errors import ModelError
 from holdall.ir.sizes import typical
-from holdall.ir.stacks import joined, split
+from holdall.ir.stacks import joined, split, stack_size
 from holdall.ir.weights import Weight, Weights
 
 _BOTH, _BANDS = ".ffn_gate_up_exps.", (".ffn_gate_exps.", ".ffn_up_exps.")
-_MOST_EXPERTS = 1 << 16
 
 
 def band_names(tensor: str) -> list[str]:
@@ -21,16 +20,12 @@ def with_joined_bands(tensors: Weights, where: str) -> dict[str, Weight]:
     left = dict(tensors)
     for both in (name.replace(_BANDS[0], _BOTH) for name in tensors if _BANDS[0] in name):
         gate, up = (left.pop(name, None) for name in band_names(both))
-        if both in left or not gate or not up or gate.type != up.type or not _is_stack(gate):
+        if both in left or not gate or not up or gate.type != up.type or not stack_size(gate):
             raise ModelError(f"the experts of {where} do not agree in {band_names(both)[0]!r}; fetch or copy it again")
         count, height, _ = map(typical, gate.type.shape)
         parts = [part for pair in zip(split(gate, count), split(up, count), strict=True) for part in pair]
         left[both] = joined(parts, (count, 2 * height))
     return left
-
-
-def _is_stack(weight: Weight) -> bool:
-    return weight.type.rank == 3 and typical(weight.type.shape[0]) <= _MOST_EXPERTS
 
 
 def in_bands(weight: Weight, bands: int) -> list[Weight]:

@@ -11,7 +11,7 @@ from holdall.ir.stacks import joined, split
 from holdall.ir.weights import Weight, Weights
 
 BANDS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # The layers that make each stack.
-EXPERT = r"(?a)(.+\.experts)\.(0|[1-9]\d{0,5})\.(gate_proj|up_proj|down_proj)"
+EXPERT = r"(?a)(.+\.experts)\.(0|[1-9]\d{0,3})\.(gate_proj|up_proj|down_proj)"
 
 
 def stack_of(module: str, layer: str) -> str:
