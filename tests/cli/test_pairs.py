@@ -175,6 +175,7 @@ def test_lists_give_examples_that_are_held_out_together_and_every_budget_gives_t
         ("id,sent0,sent1,hard_neg", "anchors from 'sent0', positives from 'sent1', negatives from 'hard_neg'"),
         ("id,negative,positive,title", "anchors from 'title', positives from 'positive', negatives from 'negative'"),
         ("id,anchor,positive,topic", "anchors from 'anchor', positives from 'positive'; not used: 'id', 'topic'"),
+        ("nr,english,german,neg", "anchors from 'english', positives from 'german'"),
         ("id,text_b,genre,text_a", "anchors from 'text_a', positives from 'text_b'"),
     ],
 )

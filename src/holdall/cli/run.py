@@ -48,6 +48,8 @@ def _print_row(row: Row, caption: str) -> None:
         cells = [" ".join(f"{token}/{label}" for token, label in zip(row["tokens"], row["labels"], strict=True))]
     elif "labels" in row:
         cells = [";".join(map(str, row["labels"])), ";".join(f"{score:.4f}" for score in row["scores"]), caption]
+    elif "value" in row:
+        cells = [str(row["value"]), caption]
     else:
         cells = [*(_cell(key, each) for key, each in fields), caption]
     print("\t".join(map(printable, cells)), flush=True)

@@ -75,8 +75,9 @@ def declared_prompts(files: Metadata) -> dict[str, str]:
 
 
 def named_prompt(files: Metadata, names: Sequence[str]) -> str | None:
-    """The first of these prompts that a model declares and that is not empty, if any."""
-    prompt = next(filter(None, map(declared_prompts(files).get, names)), None)
+    """The first of these prompts that is not empty. It is None only if the model declares none of them."""
+    declared = [prompt for prompt in map(declared_prompts(files).get, names) if prompt is not None]
+    prompt = next(filter(None, declared), "" if declared else None)
     for key in (key for key in files if prompt and key.endswith(f"_Pooling/{CONFIG}")):
         if files.settings(key).get("include_prompt") is False:
             raise ModelError(f"{files.where(key)} sets include_prompt to False, which Holdall does not run")

@@ -81,7 +81,8 @@ def evaluate(
     The result has `loss` and `scored_labels`. A language model adds `perplexity`. Classes add `accuracy`, `macro_f1`,
     `by_class` with each one's precision, recall and F1, `confusion` with a row for each true class, and their names
     as `classes`. One number an example adds `spearman`. Sets of labels add `precision`, `recall` and `micro_f1`, and
-    entities those two and `f1`. Keywords that are not listed are those of `finetune` and `predict`.
+    entities those two and `f1`. Pairs that match add `accuracy_at_1`, `recall_at_10`, `mrr_at_10` and `ndcg_at_10`.
+    Keywords that are not listed are those of `finetune` and `predict`.
 
     Args:
         output: A table, which gets each example's prediction beside its label, and its loss.

@@ -137,8 +137,9 @@ def predict(
     """Runs a model on texts, pictures or arrays, as `holdall run` does, and gives a row for each example.
 
     A row has `label` and `score`, or `value`, or `embedding`, or a tagger's `entities`, `tokens`, `labels` and
-    `scores`. A multi-label model adds `labels` and `scores`. A row also has the `line`, `row` or `file` that it came
-    from, and a table's columns other than the text. Keywords that are not listed are those of `finetune`.
+    `scores`. A multi-label model adds `labels` and `scores`, and a reranker a `score` to its `value`. A row also has
+    the `line`, `row` or `file` that it came from, and a table's columns other than the text. Keywords that are not
+    listed are those of `finetune`.
 
     Args:
         input: Data as `finetune` takes it, or a list of texts or of pairs of texts.

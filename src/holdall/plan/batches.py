@@ -89,7 +89,7 @@ class Batch:
 
         Any other reader follows it in, as a bias's gradient does. It must read nothing else, and not be `needed`.
         """
-        wanted, followers = [], {}
+        wanted, followers = [], dict[Task, None]()
         for position, storage in enumerate(task.writes, len(task.reads)):
             for reader in self._readers[storage]:
                 if reader in self._members:

@@ -50,7 +50,7 @@ def coupled_batch_of(
     )
     twice, copies = _forward_twice(tasks, next(compress(count(), is_backward), len(tasks)), forward.late)
     second = batch_of(twice, geometry, [copies[each] for each in waiting if each in copies])
-    return second and CoupledBatch(second, geometry, waiting)
+    return CoupledBatch(second, geometry, waiting) if second else None
 
 
 def _forward_twice(tasks: Sequence[Task], turn: int, late: set[Storage]) -> tuple[list[Task], dict[Storage, Storage]]:

@@ -32,7 +32,7 @@ def _pooled_figures(counts: Array, f1: str) -> dict[str, float]:
 class LabelSetJudge(Judge):
     """Judges a yes or no for each class. An example is right if all of them are."""
 
-    metrics = ("accuracy", "precision", "recall", "micro_f1", "macro_f1")
+    metrics: tuple[str, ...] = ("accuracy", "precision", "recall", "micro_f1", "macro_f1")
 
     def __init__(
         self, logits: Callable[[Tensors], Tensor], classes: int, names: Sequence[str] | None, threshold: float

@@ -13,7 +13,7 @@ from holdall.data.request import Request
 from holdall.data.tables.column_names import is_index, key_of, named, words_of
 from holdall.data.tables.columns import label_candidates, listed, only_column
 from holdall.data.tables.lists import first_lists
-from holdall.data.tables.samples import has_words
+from holdall.data.tables.samples import has_words, is_prose
 from holdall.data.tables.table import Table
 from holdall.description import describe
 from holdall.description.signature import CONTRASTIVE, COSINE, PAIRED
@@ -70,6 +70,11 @@ def _named_pair(names: Sequence[str]) -> list[str]:
     if len(names) == 2 and positives and _says(positives[0], _POSITIVE):
         anchors = [name for name in names if name not in positives]
     return [*anchors, *positives] if len(anchors) == len(positives) == 1 else []
+
+
+def has_names_over_prose(table: Table) -> bool:
+    """Whether the first row has single words where two columns have sentences, as "english" and "german" do."""
+    return all(name.isidentifier() for name in table.names) and sum(is_prose(table.sample(x)) for x in table.names) > 1
 
 
 def _given(table: Table, name: str, role: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from holdall.api.model import Model
 from holdall.base.errors import InputError
-from holdall.data.examples import BatchType, Examples, Origin, Part, digest
+from holdall.data.examples import DEFAULT_BATCH_SIZE, BatchType, Examples, Origin, Part, digest
 from holdall.data.order import RowList
 from holdall.data.pairs.columns import PairColumns
 from holdall.data.pairs.scores import Scores
@@ -30,13 +31,14 @@ from holdall.ir.types import FLOAT32, INT64, Array, TensorType
 # An example's negatives are the rest of its batch, but an epoch needs enough steps too.
 _LEAST_BATCH, _MOST_BATCH, _FEWEST_STEPS = 32, 256, 32
 _RELEVANCE = "relevance"  # The name of a reranker's output, where no column gives one.
-_BUCKETS, _BLOCK = 1 << 16, 4096
+_BUCKETS = 1 << 16  # Anchors are held out a bucket at a time, which takes no memory for each.
+_BLOCK = 4096
 
 
 def _identity(text: str) -> int:
     """A number from 0 on that tells a text from all others, near enough. hashlib would take 3 MiB."""
     raw = text.encode()
-    return zlib.crc32(raw) | zlib.crc32(raw[::-1]) >> 1 << 32
+    return zlib.crc32(raw) | (zlib.crc32(raw[::-1]) >> 1) << 32
 
 
 class PairExamples(Examples):
@@ -52,28 +54,36 @@ class PairExamples(Examples):
             raise InputError("contrastive takes the other pairs of a batch as negatives; raise --batch-size from 1")
         if request.keeps_head and not is_apart and model.example_outputs != 1:
             raise InputError("the model gives no single score for a pair of texts; train it with --loss bce first")
-        self._width = len(columns.texts) if is_apart else 1
+        self._width = len(columns.texts) if is_apart else 1  # The rows of the inputs that an example has.
         self._key = np.dtype([("score", "f8"), ("texts", INT64, (self._width,))])
         self._keys = Spool(repr(request.path), request.scratch_dir)
         self._scores = Scores(table, columns.score, str(self.loss)) if columns.score else None
-        inputs.add_mask(request)
-        self._prompts = self._chosen_prompts(request) if is_apart else [""]
-        most = request.most_examples and request.most_examples * self._width * (
-            1 if request.batch_size else _MOST_BATCH
-        )
-        self._texts = texts = TextExamples(replace(request, most_examples=most), inputs, self._rows(table))
-        texts.unit, texts.is_unpadded = table.file.unit, texts.is_unpadded and not is_apart
+        self.text_columns, self.label_columns = tuple(columns.texts), [*filter(None, [columns.score])]
+        self._texts = texts = self._read(request, table)
         self.count, self.pad_token, self.is_unpadded = texts.count // self._width, texts.pad_token, texts.is_unpadded
         self.reading_bytes, self.row_bytes = texts.reading_bytes, self._width * texts.row_bytes
-        self.text_columns, self.notes = tuple(columns.texts), [*self._notes(request, table), *texts.notes]
+        if self._scores:
+            like = request.like._scores if isinstance(request.like, PairExamples) else None
+            self._scores.settle(like.top if like else None, must_vary=not (request.like or request.keeps_head))
+        self.notes = [*self._notes(request, table), *texts.notes]
         if self.loss == CONTRASTIVE:
             if self.count == 1 and self._width == 2:
                 raise InputError(f"{request.path!r} has one pair, and contrastive compares it with others; give more")
-            fitting = 1 << max(self.count // _FEWEST_STEPS, 1).bit_length() - 1
+            fitting = 2 ** int(math.log2(self.count / _FEWEST_STEPS))
             self.usual_batch_size = min(max(fitting, _LEAST_BATCH), _MOST_BATCH)
-        self.label_columns = [columns.score] if columns.score else []
         if not is_apart:
             self.class_names, self.has_new_classes = (columns.score or _RELEVANCE,), model.example_outputs != 1
+
+    def _read(self, request: Request, table: Table) -> TextExamples:
+        inputs, most = self.inputs, request.most_examples
+        inputs.add_mask(request)
+        inputs.is_unpadded &= self._width == 1  # The texts of an example share a batch.
+        self._prompts = self._chosen_prompts(request) if self._width > 1 else [""]
+        if self.loss == CONTRASTIVE and not request.batch_size:
+            most = most and most * _MOST_BATCH // DEFAULT_BATCH_SIZE
+        texts = TextExamples(replace(request, most_examples=most and most * self._width), inputs, self._rows(table))
+        texts.unit = table.file.unit
+        return texts
 
     def _chosen_prompts(self, request: Request) -> list[str]:
         """The prompt of each text. An anchor is a query and the others are documents, where the model has those."""
@@ -113,16 +123,12 @@ class PairExamples(Examples):
 
     def _notes(self, request: Request, table: Table) -> Iterator[str]:
         (anchor, second, *negatives), score = self._columns[:2]
-        roles = f"anchors from {anchor!r}, positives from {second!r}" + f", negatives from {listed(negatives)}" * bool(
-            negatives
-        )
+        roles = f"anchors from {anchor!r}, positives from {second!r}"
+        roles += f", negatives from {listed(negatives)}" * bool(negatives)
         roles = f"text from {anchor!r} and {second!r}, scores from {score!r}" if score else roles
         unused = [name for name in table.names if name and name not in (*self._columns.texts, score)]
         yield f"{request.path}: {roles}" + f"; not used: {listed(unused)}" * bool(unused)
-        if self._scores:
-            like = request.like._scores if isinstance(request.like, PairExamples) else None
-            self._scores.settle(like and like.top, must_vary=not (request.like or request.keeps_head))
-            yield from self._scores.notes()
+        yield from self._scores.notes() if self._scores else ()
         if any(self._prompts) and not request.like:
             yield f"the model's prompts go before the texts: {' and '.join(repr(x[:80]) for x in self._prompts[:2])}"
 

@@ -11,7 +11,7 @@ from holdall.data.examples import Examples
 from holdall.data.label_sets import LabelSets, holds_sets, label_columns
 from holdall.data.labels import Labels
 from holdall.data.lines import TextFile
-from holdall.data.pairs.columns import pair_columns, pairs_in
+from holdall.data.pairs.columns import has_names_over_prose, pair_columns, pairs_in
 from holdall.data.pairs.examples import PairExamples
 from holdall.data.request import Request
 from holdall.data.suffixes import DELIMITERS, JSON_LINES, PARQUET, PLAIN_TEXT, WORKBOOKS, kind_of
@@ -28,7 +28,7 @@ from holdall.data.text.corpus import END_OF_DOCUMENT, Corpus
 from holdall.data.text.texts import TextExamples
 from holdall.data.text.tokens import TokenInputs
 from holdall.description import describe
-from holdall.description.signature import CONTINUING
+from holdall.description.signature import CONTINUING, PAIRED
 
 MESSAGES = "messages"
 _FOR_ANY_TEXT = ("--max-length", "--encoding")
@@ -103,13 +103,15 @@ def table_in(request: Request, file: TextFile) -> Table | None:
         kind_of_table, layout = Sheet, sheet_layout(file, request.header, given, expected)
     else:
         layout = find_layout(file, DELIMITERS.get(suffix, "\t"), request.header, given, expected)
-    if request.header and not layout.is_sure and not request.text_columns:
+    table = kind_of_table(file, layout)
+    is_sure = layout.is_sure or (request.loss in PAIRED and has_names_over_prose(table))
+    if request.header and not is_sure and not request.text_columns:
         raise InputError(
             f"cannot tell whether {file.unit} {layout.header.line} of {request.path!r} is a header "
             f"({listed(layout.header.cells)}); if it names the columns, name one with --text-column, "
             "and if it is a row of data, give --no-header"
         )
-    return kind_of_table(file, layout)
+    return table
 
 
 def _of_plain_text(request: Request, inputs: TokenInputs, file: TextFile) -> Examples:
@@ -192,6 +194,8 @@ def _of_table(request: Request, inputs: TokenInputs, table: Table, notes: list[s
         + f", labels from {listed(labelled)}" * bool(labelled)
         + f"; not used: {listed(unused)}" * bool(unused)
     )
+    if examples.loss == "mse" and not request.loss and texts[1:] and describe(request.model).gives_embeddings:
+        notes.append("the model will read both texts together; to keep it an embedding model, give --loss cosine")
     examples.text_columns, examples.label_columns = tuple(texts), tuple(labelled)
     return examples
 
