@@ -10,7 +10,7 @@ import numpy as np
 from holdall.formats.merging import Merged
 from holdall.io.payloads import elements
 from holdall.ir.encodings import ENCODINGS, EncodedWeight
-from holdall.ir.sizes import Shape, typical
+from holdall.ir.sizes import typical
 from holdall.ir.stacks import Pieced
 from holdall.ir.types import Array
 from holdall.ir.weights import CHUNK_BYTES, FileWeight, TransposedWeight, Weight
@@ -53,16 +53,6 @@ class _ShuffledColumns(Pieced):
             part = rows.take(self._order, 1).reshape(-1).view(np.uint8)[skipped:][: len(target) - done]
             target[done : done + len(part)] = part
             done += len(part)
-
-
-class Reshaped(Pieced):
-    """A weight's numbers in another shape."""
-
-    def __init__(self, source: Weight, shape: Shape) -> None:
-        self.type, self._source = source.type._replace(shape=shape), source
-
-    def read_into(self, target: Array, start: int = 0) -> None:
-        self._source.read_into(target, start)
 
 
 class Transposed(Pieced):

@@ -25,16 +25,29 @@ from holdall.formats.source import Source
 from holdall.formats.transformers.reader import TransformersModel
 from holdall.io.atomic import require_room
 from holdall.io.finite import first_not_finite
+from holdall.io.payloads import elements
 from holdall.ir.encodings import ENCODINGS
 from holdall.ir.sizes import typical
-from holdall.ir.stacks import split
-from holdall.ir.types import show_shape
-from holdall.ir.weights import HeldWeight, OpenFile, Weight, Weights, ZeroWeight
+from holdall.ir.stacks import Pieced, split
+from holdall.ir.types import Array, show_shape
+from holdall.ir.weights import OpenFile, Weight, Weights, ZeroWeight
 from holdall.rewrite.adapters import Rows
 
 _ALPHA, _TABLE, _OUTPUT = "adapter.lora.alpha", "token_embd.weight", "output.weight"
 _UNADAPTED = ("position_embd.weight", "per_layer_model_proj.weight", "per_layer_token_embd.weight")
 _WAY_OUT = "add --merge for the whole model, or name a folder for a PEFT adapter"
+
+
+class _Scaled(Pieced):
+    """A factor times a number. It is worked out as it is read, since those of experts are too large to hold."""
+
+    def __init__(self, factor: Weight, gain: float) -> None:
+        self.type, self._factor, self._gain = factor.type, factor, gain
+
+    def read_into(self, target: Array, start: int = 0) -> None:
+        first, skipped = divmod(start, itemsize := self.type.dtype.itemsize)
+        numbers = elements(self._factor, first, len(target) // itemsize + 2) * self._gain
+        target[:] = numbers.view(target.dtype)[skipped:][: len(target)]
 
 
 def _is_stack(tensor: str) -> bool:
@@ -73,7 +86,7 @@ class GgufAdapterWriter:
         for tensor, weight in adapted.items():
             a, b = (weight.left, transposed(weight.right)) if tensor == _TABLE else (weight.right, weight.left)
             if weight.alpha != alpha:  # The file has one for all its tensors.
-                b = HeldWeight(b.array() * (weight.alpha / alpha))
+                b = _Scaled(b, weight.alpha / alpha)
             names = [tensor] if tensor in in_file else band_names(tensor)
             for own, band in zip(names, in_bands(b, len(names)), strict=True):
                 tensors |= {f"{own}.lora_a": Tensor(a, encoding), f"{own}.lora_b": Tensor(band, encoding)}
@@ -132,10 +145,10 @@ class GgufAdapter:
         there, back = Relayout(config, config.layout, layout), Relayout(config, layout, config.layout)
         names, adapted = {tensor: own for own, tensor in tensor_names(model).items()}, {}
         factors = dict(self._factors)
-        for tensor, own in names.items():
+        for tensor, stack in names.items():
             bands = [tensor] if tensor in factors else band_names(tensor)
             if _is_stack(tensor) and factors.keys() & bands:
-                adapted[own] = self._on_experts(store[own], {band: factors.pop(band, None) for band in bands})
+                adapted[stack] = self._on_experts(store[stack], {band: factors.pop(band, None) for band in bands})
         for tensor, pair in factors.items():
             own = names.get(tensor)
             if not own or not _is_layer(tensor, store[own]) or own in model.tied.values():

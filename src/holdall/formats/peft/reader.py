@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from holdall.base.errors import ModelError
 from holdall.formats.dispatch import family_of
-from holdall.formats.layouts import Relayout, Reshaped, transposed
+from holdall.formats.layouts import Relayout, transposed
 from holdall.formats.merging import Adapted, Adapter
 from holdall.formats.metadata import TUNING_KEY, Metadata
 from holdall.formats.peft import ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
@@ -25,6 +25,7 @@ from holdall.formats.transformers.shards import notes_of, tensors_of
 from holdall.io.finite import first_not_finite
 from holdall.io.payloads import is_filled_with
 from holdall.ir.sizes import product, typical
+from holdall.ir.stacks import reshaped
 from holdall.ir.types import show_shape
 from holdall.ir.weights import Weight, Weights, open_model_file
 from holdall.models.config import Config
@@ -229,7 +230,7 @@ class PeftAdapter:
         outputs, inputs = shape if rows == Rows.OUTPUTS else shape[::-1]
         found = " and ".join(show_shape(each.type.shape) for each in (a, b))
         if base.type.rank > 2 and a.type.shape[1:] == base.type.shape[1:]:  # A convolution's are convolutions too.
-            a, b = (Reshaped(x, (*x.type.shape[:1], product(x.type.shape[1:]))) for x in (a, b))
+            a, b = (reshaped(x, (*x.type.shape[:1], product(x.type.shape[1:]))) for x in (a, b))
         if a.type.shape[1:] != (inputs,) or b.type.shape[:-1] != (outputs,):
             self._misfit(f"its factors for {module!r} are {found}, but that layer maps {inputs} numbers to {outputs}")
         if (a.type.shape[0], b.type.shape[1]) != (rank, rank):

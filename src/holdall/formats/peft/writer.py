@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from holdall.formats.layouts import Reshaped, transposed
+from holdall.formats.layouts import transposed
 from holdall.formats.merging import Adapted, Adapter, adapted_among
 from holdall.formats.metadata import Metadata
 from holdall.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, SETTINGS_KEY, TASK_TYPES, TUNED_SETTINGS
@@ -17,6 +17,7 @@ from holdall.formats.source import Origin
 from holdall.formats.transformers.companions import CONFIG, TOKENIZER_NAMES, is_of_pipeline
 from holdall.formats.transformers.writer import companion_files, json_file, weight_files
 from holdall.io.folders import FolderWriter
+from holdall.ir.stacks import reshaped
 from holdall.ir.weights import OpenFile, Weight, Weights
 from holdall.models.names import ANSWERS, GENERATION, SEQUENCES, TAGS
 from holdall.rewrite.adapters import Rows
@@ -95,7 +96,7 @@ def _factors(module: str, weight: Adapted) -> Iterator[tuple[str, Weight]]:
     pair = (weight.right, weight.left) if weight.rows == Rows.OUTPUTS else map(transposed, (weight.left, weight.right))
     if (axes := weight.type.rank) > 2:  # PEFT's factors of a convolution are convolutions too.
         shapes = (weight.rank, *weight.type.shape[1:]), (*weight.left.type.shape, *[1] * (axes - 2))
-        pair = map(Reshaped, pair, shapes)
+        pair = map(reshaped, pair, shapes)
     for letter, factor in zip("AB", pair, strict=True):
         yield f"{module}.lora_{f'embedding_{letter}' if weight.rows == Rows.TOKENS else f'{letter}.weight'}", factor
 
