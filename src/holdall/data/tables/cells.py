@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from holdall.data.lines import MOST_LINE_CHARACTERS, TextFile
 
-_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?[a-z]*\s*", re.IGNORECASE)  # Markdown's, around a table that was pasted.
+_FENCE = re.compile(r"\s*`{3,} ?[a-z]*\s*", re.IGNORECASE)  # Markdown's, around a table that was pasted.
 
 
 class Row(NamedTuple):

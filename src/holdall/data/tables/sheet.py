@@ -41,7 +41,7 @@ class Sheet(Delimited):
 
     def _all_rows(self) -> Iterator[Row]:
         rows = (_padded(row, len(self.names)) for row in _rows(self.file))
-        return (row for row in rows if any(row.cells[: self.width]))
+        return (row for row in rows if any(row.cells[: self._width]))
 
     def _checked(self, row: Row, least: int) -> list[str]:
         self.file.require_row(row.line, row.lines[0])

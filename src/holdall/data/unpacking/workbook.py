@@ -76,7 +76,8 @@ class _Workbook:
         reader.read_manifest()
         reader.read_workbook()
         self._path, self._archive = path, reader.archive
-        self.sheets = {x.name: (part.target, x.state == "visible") for x, part in reader.parser.find_sheets()}
+        found = reader.parser.find_sheets()
+        self.sheets = {str(sheet.name): (part.target, sheet.state == "visible") for sheet, part in found}
         # A program that cannot calculate stores 0 for each formula, and asks the spreadsheet to do the work.
         self._has_stand_ins = b'fullCalcOnLoad="1"' in self._archive.read(reader.parser.workbook_part_name)
         if part := reader.package.find(SHARED_STRINGS):
