@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, filterfalse, islice
 
 from holdall.base.errors import InputError
 from holdall.data.lines import MOST_LINE_CHARACTERS, TextFile
 
-_OPENING = re.compile(r"\s*\[\s*\{")
-
 
 def is_array(file: TextFile) -> bool:
     """Whether a file begins as an array of objects does."""
-    return bool(_OPENING.match(next(file.pieces(checked=False), "")))
+    characters = chain.from_iterable(file.pieces(checked=False))
+    return "".join(islice(filterfalse(str.isspace, characters), 2)) == "[{"
 
 
 def items(file: TextFile) -> Iterator[tuple[int, str]]:
