@@ -253,6 +253,25 @@ def test_a_saved_folder_finds_the_same_spans_in_transformers_and_is_judged_as_by
         assert [*figures["by_class"][kind].values()] == pytest.approx([*report[kind].values()])
 
 
+@pytest.mark.parametrize("adds_space", [False, True])
+def test_a_byte_level_tagger_reads_a_first_word_alike_in_training_in_a_run_and_in_transformers(adds_space):
+    trained = json.loads(small_tokenizers.of_bytes("gpt-2").backend_tokenizer.to_str())["model"]
+    vocabulary = {x: at for at, x in enumerate(["<s>", "<pad>", "</s>", "<unk>", "<mask>", *trained["vocab"]])}
+    merges = [*map(tuple, trained["merges"])]
+    small_families.saved("base", "roberta", "", vocab_size=len(vocabulary))
+    transformers.RobertaTokenizer(vocabulary, merges, add_prefix_space=adds_space).save_pretrained("base")
+    ha.finetune("base", ROWS, steps=3, lr=0.003, output="tuned", progress=False)
+    texts, theirs = [*map(" ".join, WORDS)], transformers.pipeline("ner", "tuned", ignore_labels=[])
+
+    batch = read(ROWS, "base").read(range(len(ROWS)))
+    tokens = [row[mask > 0].tolist() for row, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
+    assert tokens == theirs.tokenizer(texts)["input_ids"]
+    assert (batch["labels"][:, 1] == [TAGS.index(tags[0]) for tags in TRUE]).all()
+    for row, expected in zip(ha.predict("tuned", texts[:6]), theirs(texts[:6]), strict=True):
+        assert row["labels"] == [each["entity"] for each in expected]
+        assert row["scores"] == pytest.approx([each["score"] for each in expected], abs=1e-5)
+
+
 def test_a_long_text_loses_no_entity():
     """The model tags a word by its first letter alone, so that it is right in any window."""
     letters = {"a": "B-PER", "b": "B-PER", "l": "I-PER", "o": "B-LOC", "n": "B-LOC", "r": "I-LOC"}

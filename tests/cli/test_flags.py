@@ -41,6 +41,7 @@ def test_a_run_uses_the_columns_of_training(command):
 def test_a_flag_takes_one_value(command):
     line = f"train {small_data.text_model('sentiment')} --data {small_data.write_table('a.csv')} --steps 1"
     assert refuses(command, line, "--label-column a --label-column b --label-column label")
+    assert command(f"{line} --label-column text --label-column label").status == 2
     assert refuses(command, line, "--lr 0.1 --lr 0.2")
     assert refuses(command, "plan words.onnx", "--shape input_ids=1x4 input_ids=1x8")
     assert command(f"{line} --label-column label --label-column label").status == 0

@@ -82,8 +82,10 @@ def test_every_form_gives_the_same_labels(form):
     [
         ({"label": ["a,b", "a", "b"]}, "give --loss bce for several, or --loss cross_entropy for one"),
         ({"label": ["card|lost", "card|stolen", "card"]}, "may be several labels or one"),
+        ({"label": ["Toys; Games", "Games", "Sport"]}, "may be several labels or one"),
+        ({"label": ["card|other", "card|lost", "other"]}, "may be several labels or one"),
         ({"label": ["a", "b"] * 11 + ["a;b"]}, "may be several labels or one"),
-        ({"label": ["a;b", "a", "b", "a|b"]}, "both ';' and '|'"),
+        ({"label": ["a;b", "a;b", "a", "b", "a|b"]}, "both ';' and '|'"),
         ({"label": ["a;b", "a", "b", "N/A"]}, "line 5: the label is 'N/A'"),
         ({"label": ["a;b", "a", "b", "b."]}, "the label is 'b.', and elsewhere 'b'"),
         ({"a": [0, 1] * 3, "b": [1] * 5 + ["#REF!"]}, "line 7: the label 'b' is '#REF!'"),
@@ -101,10 +103,21 @@ def test_what_can_be_read_in_two_ways_is_refused(columns, message):
 
 @pytest.mark.parametrize(
     ("labels", "loss"),
-    [(["Food, Drink", "Sport", "Sport"], None), (["[spam]", "[ham]"], None), (["a;b", "a", "b"], "cross_entropy")],
+    [
+        (["Food, Drink", "Food; Drink", "In|Out", "Sport"] * 2, None),
+        (["[spam]", "[ham]"], None),
+        (["[0, 5)", "[5, 10)"] * 2, None),
+        (["[0-5]", "[6-9]"] * 2, None),
+        (["a;b", "a", "b"], "cross_entropy"),
+    ],
 )
 def test_one_label_may_hold_a_separator(labels, loss):
     assert {*read(written("a.csv", label=labels), loss).class_names} == {*labels}
+
+
+def test_cells_are_not_split_unasked_in_silence():
+    data = written("a.csv", label=["a;b", "a", "b"])
+    assert ["--loss cross_entropy" in " ".join(read(data, loss).notes) for loss in (None, "bce")] == [True, False]
 
 
 def test_several_labels_far_down_a_file_are_noticed():

@@ -225,6 +225,8 @@ class LabelSets:
         between = f", with {self._separator!r} between them" * bool(self._separator)
         without = f"; {self._unlabelled:,} of {self._count:,} have none" * bool(self._unlabelled)
         yield f"an example may have several labels{between}{without}"
+        if self._separator and not (self._request.loss or self._settled):
+            yield "warning: if each cell is the name of one class, give --loss cross_entropy; if not, --loss bce"
         yield from self._classes.notes()
 
     def type(self, size: int) -> TensorType:

@@ -156,7 +156,7 @@ class Reading(Settings):
 
     @property
     def label_columns(self) -> list[str]:
-        return _names(self.label_column)
+        return [*dict.fromkeys(_names(self.label_column))]
 
 
 def _names(given: object) -> list[str]:

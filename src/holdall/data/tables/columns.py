@@ -59,11 +59,8 @@ class Columns:
         insists: bool,
         taken: Sequence[str] = (),
     ) -> None:
-        self._table, self._path, self._names = (
-            table,
-            table.file.path,
-            [name for name in table.names if name and name not in taken],
-        )
+        self._table, self._path = table, table.file.path
+        self._names = [name for name in table.names if name and name not in taken]
         if len(texts) > 2:
             raise InputError(f"--text-column is given {len(texts)} times, but an example has one text or two")
         self._given_label = None if label is None else self._one(named(self._names, label), "label", label)
@@ -155,6 +152,6 @@ def only_column(table: Table, candidates: Sequence[str], role: str, wanted: str 
         raise InputError(f"{path!r} has two columns called {candidates[0]!r}; remove or rename one")
     columns = f"its columns are {listed([name for name in table.names if name])}"
     if wanted is not None:
-        hint = "; if that is a row of data, give --no-header" * table.may_lack_header
-        raise InputError(f"{path!r} has no column {wanted!r}: {columns}{hint}")
+        hint = "if that is a row of data, give --no-header" if table.may_lack_header else f"correct --{role}-column"
+        raise InputError(f"{path!r} has no column {wanted!r}: {columns}; {hint}")
     raise InputError(f"cannot tell which column of {path!r} holds the {role}: {columns}; name one with --{role}-column")

@@ -17,14 +17,16 @@ if TYPE_CHECKING:
 
 SEPARATORS = ";|,"
 _LEAST_JOINED_SHARE = 0.05  # Fewer cells with a separator may be slips.
+_LEAST_FREE_SHARE = 0.5  # Of those cells, whose every part must also occur alone. The rest may have a rare label.
 # Python, JSON and NumPy write a list so, which is how pandas and datasets put one in a CSV file.
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9][0-9.e+-]*+|[Tt]rue|[Ff]alse""")
-_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])}}]")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9][0-9.]*+(?:e[+-]?[0-9]++)?|[Tt]rue|[Ff]alse""")
+_ITEMS = rf"\s*+(?:(?:{_ITEM.pattern})(?:[\s,]++|(?=.\Z)))*+"
+_LIST = re.compile(rf"""\[{_ITEMS}\]|\{{{_ITEMS}\}}|\((?=['")]){_ITEMS}\)""")
 
 
 def spelt_items(cell: str) -> list[str] | None:
-    """The items of a text such as "['a', 'b']", or None if it is no list. "(1)" is none."""
-    if not _LIST.fullmatch(cell) or (cell[0] == "(" and cell != "()" and not cell.startswith(("('", '("'))):
+    """The items of a text such as "['a', 'b']", or None if it is no list. "(1)" and "[0, 5)" are none."""
+    if not _LIST.fullmatch(cell):
         return None
     return [_unquoted(each) if each[0] in "'\"" else each for each in _ITEM.findall(cell)]
 
@@ -78,10 +80,11 @@ def joining_of(counts: Mapping[str, int]) -> Joining | None:
             if not alone.isdisjoint(uses) and not all(map(is_number, counts)):
                 return Joining(next(iter(joined)), False)
         elif not alone.isdisjoint(uses) or max(uses.values()) > 1:
-            # In a path such as "billing|refund", only the first part occurs alone.
-            are_equals = any(not alone.isdisjoint(parts[1:]) for parts in joined.values())
-            is_common = sum(map(counts.__getitem__, joined)) >= _LEAST_JOINED_SHARE * sum(counts.values())
-            return Joining(next(iter(joined)), are_equals and is_common)
+            rows = sum(counts[cell] for cell in joined)
+            # In a path such as "billing|refund" or a name such as "Toys; Games", some part never occurs alone.
+            free_rows = sum(counts[cell] for cell, parts in joined.items() if alone.issuperset(parts))
+            is_sure = rows >= _LEAST_JOINED_SHARE * sum(counts.values()) and free_rows > _LEAST_FREE_SHARE * rows
+            return Joining(next(iter(joined)), is_sure)
     return None
 
 
