@@ -69,6 +69,22 @@ def test_patience_ends_the_run_and_keeps_the_best_loss(command):
     assert (again["losses"], again["held_out"], weights("best.onnx")) == ([], first.figures["held_out"], saved)
 
 
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        ({"steps": 20}, [0, 20]),
+        ({"steps": 20, "eval_every": 8}, [0, 8, 16, 20]),
+        ({"steps": 20, "keep_best": "loss"}, [*range(0, 21, 2)]),
+        ({"steps": 20, "keep_best": "loss", "eval": "noisy.npz"}, [*range(0, 21, 4)]),
+        ({"epochs": 3, "keep_best": "loss", "eval_every": 100}, [0, 100, 135]),
+        ({"epochs": 3, "keep_best": "loss"}, [0, 45, 90, 135]),
+    ],
+)
+def test_a_short_run_has_evaluations_to_choose_among(settings, steps):
+    done = ha.finetune("classifier.onnx", "clean.npz", batch_size=2, **{"eval": "10%"} | settings)
+    assert [each["step"] for each in done.evaluations] == steps
+
+
 @pytest.mark.parametrize(("method", "calls"), [("step", 8), ("evaluate", 6)])
 def test_a_run_that_is_stopped_again_and_again_chooses_as_one_that_never_was(monkeypatch, method, calls):
     settings = {"eval": "clean.npz", "lr": 0.05, "epochs": 20, "keep_best": "loss", "patience": 3}
@@ -131,6 +147,7 @@ def test_ranks_choose_and_measure_as_one_process_does(command, process):
         (f"{NOISY} --keep-best f1", "measured by loss, accuracy, macro_f1"),
         ("train words.onnx --data tokens.npy --eval 25% --keep-best accuracy", "measured by loss, perplexity"),
         ("train classifier.onnx --data noisy.npz --patience 2", "--patience needs examples to judge"),
+        ("train classifier.onnx --data noisy.npz --eval-every 2", "--eval-every needs examples to judge"),
         (f"{NOISY} --report clean.npz", "would replace the input"),
         (f"{NOISY} --report nowhere/report.html", "nowhere/report.html"),
     ],

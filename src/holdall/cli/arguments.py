@@ -261,7 +261,9 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--merge", action="store_true", help="write the whole model to a folder or a .gguf, and not the adapter alone")
     _add_quantize_flag(add)
     add = parser.add_argument_group("evaluation and checkpoints").add_argument
-    add("--eval", metavar="FILE", help="data to judge each epoch on, or a share to hold out: 10%%")
+    add("--eval", metavar="FILE", help="data to judge the model on, or a share to hold out: 10%%")
+    meaning = "default: each epoch, or up to 10 times in a short run that keeps the best"
+    add("--eval-every", type=_count, metavar="STEPS", help=meaning)
     add("--keep-best", metavar="METRIC", help="save the weights of the best evaluation, by loss, macro_f1 or another")
     add("--patience", type=_count, metavar="N", help="stop after N evaluations with no better one, and keep the best")
     add("--report", metavar="FILE.html", help="save a page with the curves, the measures and the worst mistakes")

@@ -69,6 +69,7 @@ def finetune(
     adapter: Path | None = None,
     output: Path | None = None,
     eval: Data | float | None = None,
+    eval_every: int | None = None,
     keep_best: str | None = None,
     patience: int | None = None,
     loss: str | None = None,
@@ -127,7 +128,7 @@ def finetune(
         data: A path; or in memory any iterable of dictionaries, a data frame, or a dictionary of arrays.
         adapter: A PEFT or GGUF adapter for the model, which the training goes on from.
         output: Where to save the tuned model. Without it, none is written.
-        eval: Other data to evaluate on after each epoch, or a share of `data` to hold out: 0.1 or "10%".
+        eval: Other data to evaluate on, or a share of `data` to hold out: 0.1 or "10%".
         optimizer: "adamw" (the default), "adamw8bit", "adam", "sgd", or an object from `holdall.optim`.
         checkpoint: A folder to save in and resume from, or False for none. By default there is one beside `output`.
         overwrite: Whether `output` may replace a file, or a folder that Holdall wrote.
@@ -146,8 +147,8 @@ def finetune(
     if ranks.size > 1:  # The ranks of one machine share out its cores.
         resources.threads = resources.threads or max(default_threads() // ranks.local_size, 1)
     interrupts, held_out = Interrupts(), _share_or_data(eval)
-    if held_out is None and recipe.keep_best is not None:
-        flag = "--keep-best" if keep_best is not None else "--patience"
+    judging = {"--keep-best": keep_best, "--patience": patience, "--eval-every": eval_every}
+    if held_out is None and (flag := next((flag for flag, each in judging.items() if each is not None), None)):
         raise InputError(f"{flag} needs examples to judge the model on; add --eval 10%, or --eval with a file")
     with ExitStack() as stack:
         if names.keeps_checkpoint or ranks.size > 1:

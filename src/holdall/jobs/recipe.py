@@ -60,11 +60,12 @@ class Recipe(Settings):
     shuffle: bool = True
     augment: bool = True
     seed: int = 0
+    eval_every: int | None = None
     keep_best: str | None = None
     patience: int | None = None
 
     def __post_init__(self) -> None:
-        self._check_counts("steps", "epochs", "patience")
+        self._check_counts("steps", "epochs", "eval_every", "patience")
         if self.keep_best is None and self.patience:
             self.keep_best = "loss"
         self.seed = checked_seed(self.seed)

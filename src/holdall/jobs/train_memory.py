@@ -61,7 +61,7 @@ def _fit(resources: Resources, training: Training, loop: TrainingLoop, other_byt
         reading_bytes = max(reading_bytes, held_out.reading_bytes)
         other_bytes += EVALUATION_NODE_BYTES * len(training.model.graph.nodes)
         other_bytes += 2 * training.objective.judge().nbytes(held_out.used)  # The figures that are kept, and the next.
-        record_bytes += EVALUATION_RECORD_BYTES * (loop.steps // batches.per_epoch + 2)
+        record_bytes += EVALUATION_RECORD_BYTES * loop.most_evaluations
         widened = cache(partial(training.evaluation_budget, [*map(shapes_of, held_out.types(held_out.per_epoch))]))
     inputs = batch_inputs(batches)
     uses = [

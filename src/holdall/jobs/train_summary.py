@@ -59,10 +59,9 @@ def _weight_lines(training: Training, recipe: Recipe, verbose: bool) -> Iterator
 
 def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterator[str]:
     batches, warmup, optimizer = loop.batches, training.schedule.warmup_steps, training.optimizer
-    yield f"loss {batches.examples.loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (
-        batches.examples.loss == "dpo"
-    )
-    if batches.examples.loss in PAIRED:
+    loss = batches.examples.loss
+    yield f"loss {loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (loss == "dpo")
+    if loss in PAIRED:
         yield f"embeddings by {Embedder(training.model)}"
     if recipe.class_weights:
         yield f"{recipe.class_weights} class weights"
@@ -76,6 +75,8 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
         yield f"gradients clipped to a norm of {recipe.clip_norm:g}"
     if (adapters := training.task.adapters) and adapters.scale != 1:
         yield f"lora alpha {adapters.scale * adapters.rank:g}"
+    if loop.eval_every != batches.per_epoch:
+        yield f"an evaluation after every {counted(loop.eval_every, 'step')}"
     if recipe.keep_best:
         yield f"keeping the best {recipe.keep_best}" + f" with a patience of {recipe.patience}" * bool(recipe.patience)
     yield f"batch size {batches.size}"

@@ -30,6 +30,16 @@ from holdall.train.training import Training
 _ADJUSTABLE = ("warmup", "schedule", "clip_norm", "weight_decay", "augment")
 _CHOOSING = ("keep_best", "patience")  # So may these, of which an older checkpoint says nothing.
 _REMEDY = "lower --lr, add --clip-norm 1 or check the data"
+_FEW_EPOCHS, _SHORT_RUN_EVALUATIONS = 3, 10
+_BATCHES_FOR_EACH_STEP = 3  # Evaluating so many takes about as long as one step.
+
+
+def _evaluation_interval(recipe: Recipe, steps: int, batches: Batches, held_out: Batches | None) -> int:
+    """The steps between evaluations. That is an epoch, unless it leaves too few to choose the best weights among."""
+    if recipe.eval_every or not (recipe.keep_best and held_out) or steps >= _FEW_EPOCHS * batches.per_epoch:
+        return recipe.eval_every or batches.per_epoch
+    interval = max(steps / _SHORT_RUN_EVALUATIONS, held_out.per_epoch / _BATCHES_FOR_EACH_STEP)
+    return min(math.ceil(interval), batches.per_epoch)
 
 
 class TrainingLoop:
@@ -66,6 +76,7 @@ class TrainingLoop:
         }
         self.notes: dict[str, Any] = {"settings": self._settings, "recipe": self._recipe, "source": source}
         self.steps, self.done = steps, 0
+        self.eval_every = _evaluation_interval(recipe, steps, batches, held_out)
         self.folder: str | None = None
         self.keeper: Keeper | None = None  # Only the first rank has one.
         self._saved = 0, 0  # The steps and evaluations in the folder's checkpoint.
@@ -87,6 +98,11 @@ class TrainingLoop:
             best = {"keep_best": self.best.metric, "best_step": self.best.evaluation["step"]}
             figures |= best | {"stopped_early": self.done < self.steps}
         return figures
+
+    @property
+    def most_evaluations(self) -> int:
+        """How many there will be by the end, with those of a checkpoint."""
+        return len(self.evaluations) + (self.steps - self.done) // self.eval_every + 3
 
     @property
     def _has_steps_left(self) -> bool:
@@ -172,7 +188,7 @@ class TrainingLoop:
         nbytes = self._checkpoint()._replace(best=self._training.model_weights if self.best else {}).nbytes
         if self.held_out:
             nbytes += FINDINGS_BYTES + self._training.objective.judge().nbytes(self.held_out.used)
-            nbytes += EVALUATION_RECORD_BYTES * (self.steps // self.batches.per_epoch + 2)
+            nbytes += EVALUATION_RECORD_BYTES * self.most_evaluations
         return nbytes + POINT_BYTES * min(self.steps, MOST_POINTS)
 
     def signals_deferred(self) -> AbstractContextManager[None]:
@@ -297,8 +313,8 @@ class TrainingLoop:
             say(f"warning: no checkpoint after step {self.done}, but training goes on: {error}")
 
     def _lacks_evaluation(self) -> bool:
-        """Whether an evaluation is owed. One comes before the first step, after each epoch and at the end."""
-        is_due = self.done % self.batches.per_epoch == 0 or self.done == self.steps
+        """Whether an evaluation is owed. One comes before the first step, at each interval and at the end."""
+        is_due = self.done % self.eval_every == 0 or self.done == self.steps
         return bool(self.held_out) and is_due and not (self.evaluations and self.evaluations[-1]["step"] == self.done)
 
     def _evaluate_if_due(self, watch: Callable[[], None]) -> None:
