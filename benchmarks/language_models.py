@@ -20,6 +20,7 @@ from measuring import (
     Line,
     Row,
     Trial,
+    chosen_rows,
     conditions,
     markdown_table,
     open_bench,
@@ -229,17 +230,7 @@ def model_name(given):
 
 def measure_chosen(parser, cases):
     """Measures the rows that the command line chooses, prints the table, and returns the exit status."""
-    parser.add_argument("words", nargs="*", metavar="WORD")
-    parser.add_argument("--list", action="store_true", help="name the chosen rows, and measure nothing")
-    options = parser.parse_args()
-    options.scratch = options.scratch.resolve()
-    rows = cases(options).rows()
-    if strays := [word for word in options.words if not any(word in row.name for row in rows)]:
-        parser.error(f"no row's name holds {strays[0]!r}; --list shows the names")
-    rows = [row for row in rows if any(word in row.name for word in options.words or [""])]
-    if options.list:
-        print(*(row.name for row in rows), sep="\n")
-        return 0
+    options, rows = chosen_rows(parser, lambda options: cases(options).rows())
     lines = []
     for row in rows:
         with open_bench(options) as bench:  # One for each row, since their files are large.

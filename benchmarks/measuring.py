@@ -209,6 +209,22 @@ def parser_with_shared_flags(description):
     return parser
 
 
+def chosen_rows(parser, rows_for):
+    """Parses the command line, and returns its options and the rows that its words choose. `--list` only names them."""
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    parser.add_argument("--list", action="store_true", help="name the chosen rows, and measure nothing")
+    options = parser.parse_args()
+    options.scratch = options.scratch.resolve()
+    rows = list(rows_for(options))
+    if strays := [word for word in options.words if not any(word in row.name for row in rows)]:
+        parser.error(f"no row's name holds {strays[0]!r}; --list shows the names")
+    rows = [row for row in rows if any(word in row.name for word in options.words or [""])]
+    if options.list:
+        print(*(row.name for row in rows), sep="\n")
+        parser.exit()
+    return options, rows
+
+
 @contextlib.contextmanager
 def open_bench(options):
     options.scratch.mkdir(parents=True, exist_ok=True)

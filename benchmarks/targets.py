@@ -26,6 +26,7 @@ from measuring import (
     Row,
     Trial,
     Workload,
+    chosen_rows,
     conditions,
     markdown_table,
     open_bench,
@@ -190,17 +191,9 @@ def _lines_of(name, lines):
 
 
 def main():
-    parser, rows = parser_with_shared_flags(__doc__), list(all_rows())
-    parser.add_argument("words", nargs="*", metavar="WORD")
-    parser.add_argument("--list", action="store_true", help="name the chosen rows, and measure nothing")
+    parser, names = parser_with_shared_flags(__doc__), [row.name for row in all_rows()]
     parser.add_argument("--write", action="store_true", help="replace the chosen rows in docs/results.md")
-    options, names = parser.parse_args(), [row.name for row in rows]
-    if strays := [word for word in options.words if not any(word in row.name for row in rows)]:
-        parser.error(f"no row's name holds {strays[0]!r}; --list shows the names")
-    rows = [row for row in rows if any(word in row.name for word in options.words or [""])]
-    if options.list:
-        print(*(row.name for row in rows), sep="\n")
-        return 0
+    options, rows = chosen_rows(parser, lambda options: all_rows())
     with open_bench(options) as bench:
         lines, plans = measure_rows(rows, bench)
     print(conditions(options), markdown_table(HEADER, lines), sep="\n\n")

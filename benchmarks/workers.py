@@ -62,7 +62,7 @@ def peft(model, sizes, rank, repeat, threads):
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
     module = get_peft_model(base, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([each for each in module.parameters() if each.requires_grad], lr=5e-5, fused=True)
-    tokens = torch.from_numpy(np.random.default_rng(0).integers(base.config.vocab_size, size=sizes))
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(1000, size=sizes))  # Every table has those.
 
     def step():
         module(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()

@@ -1,16 +1,17 @@
-"""Qwen3.5's smallest published shapes against the targets for memory and speed, as Markdown. Linux only.
+"""The smallest published shapes of Qwen3.5 and Gemma 4 against their targets, as Markdown. Linux only.
 
-    python benchmarks/linear_attention.py           every row
-    python benchmarks/linear_attention.py length    the rows whose names hold one of these words
+    python benchmarks/recent_families.py           every row
+    python benchmarks/recent_families.py length    the rows whose names hold one of these words
 
 The exit status is 1 if a target is missed.
 """
 
 import sys
+from functools import partial
 
 import numpy as np
 from language_models import LORA, RANK, command_job, measure_chosen, peak, started, written
-from measuring import MIB, NO_BUDGET, Line, Row, Trial, parser_with_shared_flags, positive, worker_job
+from measuring import MIB, NO_BUDGET, Line, Row, Trial, parser_with_shared_flags, worker_job
 from random_models import write_random
 
 QWEN35_SMALLEST = {
@@ -31,14 +32,25 @@ QWEN35_SMALLEST = {
 }
 # So little else is left that the figures are those of linear attention.
 ONE_LAYER = QWEN35_SMALLEST | {"num_hidden_layers": 1, "intermediate_size": 64, "vocab_size": 1024}
+GEMMA4_SMALLEST = {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "num_key_value_heads": 1,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+}
+# In float32, PEFT would need 9 GiB more for the rest of this table, of which no step reads a row.
+SHORTER_TABLE = {"vocab_size_per_layer_input": 1024}
 LENGTH = 512
 
 
 class Cases:
     """The rows, as in language_models.py. Tokens stand in for text."""
-
-    def __init__(self, options):
-        self.layers = options.layers
 
     def _train(self, bench, model, length, budget, steps):
         data = bench.folder / f"{length}.npy"
@@ -46,7 +58,7 @@ class Cases:
         words = ["train", model, "--data", data, "--batch-size", 1, "--steps", steps, *LORA]
         return command_job(bench, f"1x{length}", budget, *words)
 
-    def lora(self, bench):
+    def lora(self, config, for_time, bench):
         def lines(peer, tight, free):
             work = f"1x{LENGTH} in 256 MiB"
             return [
@@ -57,10 +69,12 @@ class Cases:
                 Line(f"1x{LENGTH} with no budget: step", "s", free.seconds, peer.seconds, "PEFT"),
             ]
 
-        model = write_random(bench.folder / "qwen", QWEN35_SMALLEST | {"num_hidden_layers": self.layers})
+        whole = write_random(bench.folder / "whole", config)
+        model = write_random(bench.folder / "timed", config | for_time) if for_time else whole
         steps, settings = 1 + bench.steps, {"model": str(model), "sizes": (1, LENGTH), "rank": RANK}
         peer = worker_job(f"PEFT 1x{LENGTH}", "peft", **settings, repeat=steps, threads=bench.threads)
-        return Trial([peer, *(self._train(bench, model, LENGTH, x, steps) for x in ("256MiB", NO_BUDGET))], lines)
+        runs = (whole, "256MiB"), (model, NO_BUDGET)
+        return Trial([peer, *(self._train(bench, each, LENGTH, budget, steps) for each, budget in runs)], lines)
 
     def length(self, bench):
         def lines(short, long, tight):
@@ -73,18 +87,26 @@ class Cases:
             ]
 
         model = write_random(bench.folder / "layer", ONE_LAYER)
-        runs = (LENGTH, NO_BUDGET, 10 * bench.steps), (10 * LENGTH, NO_BUDGET, bench.steps), (10 * LENGTH, "256MiB", 1)
+        runs = (
+            (LENGTH, NO_BUDGET, 30 * bench.steps),
+            (10 * LENGTH, NO_BUDGET, 3 * bench.steps),
+            (10 * LENGTH, "256MiB", 1),
+        )
         return Trial([self._train(bench, model, length, budget, 1 + steps) for length, budget, steps in runs], lines)
 
     def rows(self):
-        return [Row(name, trial, name) for name, trial in {"lora": self.lora, "length": self.length}.items()]
+        trials = {
+            "lora-qwen3.5": partial(self.lora, QWEN35_SMALLEST, {}),
+            "lora-gemma4": partial(self.lora, GEMMA4_SMALLEST, SHORTER_TABLE),
+            "length": self.length,
+        }
+        return [Row(name, trial, name) for name, trial in trials.items()]
 
 
 def main():
     parser = parser_with_shared_flags(__doc__)
-    layers = QWEN35_SMALLEST["num_hidden_layers"]
-    parser.add_argument("--layers", type=positive, default=layers, help=f"for `lora` (default: {layers})")
-    return measure_chosen(parser, Cases)
+    parser.set_defaults(steps=1)
+    return measure_chosen(parser, lambda options: Cases())
 
 
 if __name__ == "__main__":
