@@ -18,7 +18,7 @@ import holdall as ha
 from holdall.data.text.tokenizer import Tokenizer
 from holdall.generate.sampling import Sampler
 from holdall.jobs.text_queue import TextQueue
-from holdall.server import tool_calls
+from holdall.server import call_forms, tool_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -43,6 +43,22 @@ FORMS = {
     "later mistral": (
         "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}",
         'So.[TOOL_CALLS]add[CALL_ID]abcdefghi[ARGS]{"a": "é</tool_call>"}[TOOL_CALLS]add[ARGS]{}',
+    ),
+    "qwen": (
+        "<tool_call><function={{ c.function.name }}>{% for k, v in c.function.arguments | items %}"
+        "<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}</function></tool_call>",
+        "So.\n\n<tool_call>\n<function=add>\n<parameter=a>\né</tool_call>\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=add>\n</function>\n</tool_call>",
+    ),
+    "gemma": (
+        "<|tool_call>call:{{ c.function.name }}{{ '{' }}{% for k, v in c.function.arguments | items %}"
+        '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>',
+        'So.<|tool_call>call:add{a:<|"|>é</tool_call><|"|>}<tool_call|><|tool_call>call:add{}<tool_call|>',
+    ),
+    "lfm": (
+        "<|tool_call_start|>[{{ c.function.name }}({% for k, v in c.function.arguments | items %}"
+        "{{ k }}='{{ v }}'{% endfor %})]<|tool_call_end|>",
+        "So.<|tool_call_start|>[add(a='é</tool_call>'), add()]<|tool_call_end|>",
     ),
 }
 
@@ -136,7 +152,8 @@ def prompts(monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_tools_are_called_and_no_text_of_a_request_is_a_control_token(serving, model, monkeypatch, prompts, form):
     backend, (written, reply) = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json")), FORMS[form]
-    backend.add_special_tokens(["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"])
+    family = {"gemma": call_forms.GEMMA, "lfm": call_forms.LFM}.get(form, call_forms.MISTRAL)
+    backend.add_special_tokens([*family.controls])
     backend.save(str(model / "tokenizer.json"))
     set_template(model, _TURNS + written + _END)
     script = backend.encode(reply + "<|end|>").ids
@@ -165,9 +182,17 @@ def test_tools_are_called_and_no_text_of_a_request_is_a_control_token(serving, m
     assert controls("<|end|>[ARGS]") == controls("plain")
 
 
-@pytest.mark.parametrize("form", [tool_calls.HERMES, tool_calls.MISTRAL, tool_calls.LLAMA])
-def test_a_reply_is_read_alike_however_it_is_cut_and_loses_nothing_that_is_no_call(form):
-    call, generator, with_calls = '{"name": "add", "arguments": {}}', random.Random(0), 0
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        *((x, '{"name": "add", "arguments": {}}') for x in (call_forms.HERMES, call_forms.MISTRAL, call_forms.LLAMA)),
+        (call_forms.QWEN, "<function=add></function>"),
+        (call_forms.GEMMA, "call:add{}<tool_call|>"),
+        (call_forms.LFM, "[add()]<|tool_call_end|>"),
+    ],
+)
+def test_a_reply_is_read_alike_however_it_is_cut_and_loses_nothing_that_is_no_call(form, call):
+    generator, with_calls = random.Random(0), 0
     parts = [
         form.opening,
         form.opening + call,
@@ -183,7 +208,7 @@ def test_a_reply_is_read_alike_however_it_is_cut_and_loses_nothing_that_is_no_ca
     for _ in range(500):
         text, results = "".join(generator.choices(parts, k=generator.randrange(6))), []
         for size in (1, 5, 1000):
-            reader = tool_calls.CallReader(form, ["add"])
+            reader = tool_calls.CallReader(form, {"add": {}})
             words = "".join(reader.add(text[at : at + size]) for at in range(0, len(text), size))
             rest, calls = reader.finish()
             results.append((words + rest, calls))
@@ -191,6 +216,38 @@ def test_a_reply_is_read_alike_however_it_is_cut_and_loses_nothing_that_is_no_ca
         assert calls or words + rest == text
         with_calls += bool(calls)
     assert with_calls > 20
+
+
+WORDS = 'it\'s {a:1}, f(x=None)\n"b" \\d'
+VALUES = {"text": WORDS, "zip": "007", "id": "7", "note": None, "n": -1.5, "from": True, "deep": {"k": ["x", 2, None]}}
+PARAMETERS = "".join(f"<parameter={k}>\n{json.dumps(v) if k == 'deep' else v}\n</parameter>" for k, v in VALUES.items())
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        (
+            call_forms.QWEN,
+            f"<function=a-b>{PARAMETERS}</function>",
+        ),
+        (
+            call_forms.GEMMA,
+            f"call:a-b{{text:~{WORDS}~,zip:~007~, id:~7~,note:None,n:-1.5,from:true,deep:{{k:[~x~,2,null]}}}}",
+        ),
+        *(
+            (call_forms.LFM, f"[a-b(text={text}, zip='007', id=\"7\", note=None, n=-1.5, from=True, deep={deep})]")
+            for text, deep in [(repr(WORDS), VALUES["deep"]), (f"'{WORDS}'", json.dumps(VALUES["deep"]))]
+        ),
+    ],
+)
+def test_arguments_that_are_not_written_as_json_keep_their_types(form, call):
+    properties = {"id": {"type": "string"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "n": True}
+    tools = call_forms.offered([{"function": {"name": "a-b", "parameters": {"properties": properties}}}])
+    call = call.replace("~", '<|"|>')
+    assert form.read(call, tools) == ([("a-b", json.dumps(VALUES))], "")
+    for end in range(len(call)):
+        with pytest.raises(ValueError):
+            form.read(call[:end], tools)
 
 
 def test_a_template_whose_calls_cannot_be_read_has_no_form(model):

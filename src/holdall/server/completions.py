@@ -20,12 +20,13 @@ from holdall.generate.sampling import Sampling
 from holdall.jobs.language_model import LanguageModel
 from holdall.jobs.text_queue import USUAL_LENGTH, QueueFullError, Reply, TextQueue
 from holdall.server import limits
+from holdall.server.call_forms import Form, Tools, offered
 from holdall.server.chat_fields import messages_of, switches_of, tools_of
 from holdall.server.errors import ApiError, busy, stopping, too_long
 from holdall.server.exchange import EVENTS, Exchange
 from holdall.server.fields import Fields, parsed, require_plain
 from holdall.server.limits import Limits
-from holdall.server.tool_calls import CallReader, Form, form_of
+from holdall.server.tool_calls import CallReader, form_of
 from holdall.system.cgroups import read_table
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions. A chat's answer has no limit of its own.
@@ -52,7 +53,7 @@ class _Asked:
     streams: bool
     streams_usage: bool
     tokens: list[int] = field(default_factory=list)
-    tool_names: frozenset[str] = frozenset()
+    tools: Tools = field(default_factory=dict)
     most_calls: int | None = None
 
 
@@ -107,7 +108,7 @@ class Completions:
             problem = "holds tools, but the model's chat template has none, or none in a form that Holdall reads"
             raise fields.error("tools" if tools else "messages", problem, "unsupported_parameter")
         require_plain(messages, self.limits.values)  # The arguments of calls came as texts.
-        asked.tool_names = frozenset(each["function"]["name"] for each in tools)
+        asked.tools = offered(tools)
         check = partial(self.limits.require_short, self._model.tokenizer, "messages")
         return self._model.prompt_tokens(messages, check, tools=tools or None, **switches)
 
@@ -125,7 +126,7 @@ class Completions:
         return prompt
 
     async def _answer(self, exchange: Exchange, asked: _Asked) -> None:
-        loop, form = asyncio.get_running_loop(), self._form if asked.tool_names else None
+        loop, form = asyncio.get_running_loop(), self._form if asked.tools else None
 
         def notify() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has ended.
@@ -147,7 +148,7 @@ class _Answer:
 
     def __init__(self, exchange: Exchange, asked: _Asked, reply: Reply, form: Form | None, name: str) -> None:
         self._exchange, self._asked, self._reply = exchange, asked, reply
-        self._reader = CallReader(form, asked.tool_names) if form else None
+        self._reader = CallReader(form, asked.tools) if form else None
         self._calls: list[dict[str, Any]] = []
         kind = f"chat.completion{'.chunk' * asked.streams}" if asked.is_chat else "text_completion"
         number = f"{'chat' * asked.is_chat}cmpl-{secrets.token_hex(12)}"

@@ -2,86 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from holdall.base.errors import InputError
-
-_DECODER = json.JSONDecoder()
-_NAMED = re.compile(r"\s*([\w.-]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]")
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str  # A JSON object.
-
-
-class Form(NamedTuple):
-    """How a family of models writes calls.
-
-    Attributes:
-        opening: What begins one. Without any, a reply that begins as JSON may be one.
-        read: Takes the text after the opening, and gives the calls and the rest. It raises ValueError if there is none.
-        controls: The control tokens, if such they are, that must be seen in the reply.
-    """
-
-    opening: str
-    read: Callable[[str], tuple[list[Call], str]]
-    controls: tuple[str, ...]
-
-
-def _json(text: str) -> tuple[Any, str]:
-    value, end = _DECODER.raw_decode(text := text.lstrip())
-    return value, text[end:].lstrip()
-
-
-def _call(given: Any) -> Call:
-    if not isinstance(given, dict) or not isinstance(given.get("name"), str):
-        raise ValueError
-    key = next((each for each in ("arguments", "parameters") if each in given), None)
-    if key is None and len(given) > 1:
-        raise ValueError
-    arguments = given[key] if key else {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise ValueError
-    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    text.encode()  # An escape may have spelt half of a surrogate pair.
-    return Call(given["name"], text)
-
-
-def _hermes(text: str) -> tuple[list[Call], str]:
-    given, rest = _json(text)
-    if rest and not rest.startswith("</tool_call>"):
-        raise ValueError
-    return [_call(given)], rest.removeprefix("</tool_call>")
-
-
-def _mistral(text: str) -> tuple[list[Call], str]:
-    if named := _NAMED.match(text):
-        arguments, rest = _json(text[named.end() :])
-        return [_call({"name": named[1], "arguments": arguments})], rest
-    given, rest = _json(text)
-    return [*map(_call, given if isinstance(given, list) and given else [given])], rest
-
-
-def _llama(text: str) -> tuple[list[Call], str]:
-    given, rest = _json(text)
-    return [_call(given)], rest.removeprefix(";")
-
-
-HERMES = Form("<tool_call>", _hermes, ("<tool_call>", "</tool_call>"))
-MISTRAL = Form("[TOOL_CALLS]", _mistral, ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"))
-LLAMA = Form("", _llama, ())
+from holdall.server.call_forms import FORMS, HERMES, Call, Form, Tools, offered
 
 
 class CallReader:
     """Parts a reply into its words and its calls, as it comes. What is no sound call of an offered tool stays words."""
 
-    def __init__(self, form: Form, names: Collection[str]) -> None:
-        self._form, self._names, self._held = form, names, ""
+    def __init__(self, form: Form, tools: Tools) -> None:
+        self._form, self._tools, self._held = form, tools, ""
         self._is_open = self._has_words = False
 
     def add(self, piece: str) -> str:
@@ -105,8 +37,8 @@ class CallReader:
         while self._is_open and rest.strip() and opening in rest:
             before, _, after = rest.partition(opening) if opening else ("", "", rest)
             try:
-                found, after = self._form.read(after)
-                if any(each.name not in self._names for each in found):
+                found, after = self._form.read(after, self._tools)
+                if any(each.name not in self._tools for each in found):
                     raise ValueError
             except (ValueError, RecursionError):
                 if not opening:
@@ -135,8 +67,8 @@ def form_of(render: Callable[..., str]) -> Form | None:
     if "Oslo" not in whole:
         return HERMES if HERMES.opening in asked and '"arguments"' in asked else None
     answer = whole.rpartition("Where?")[2]
-    for form in (HERMES, MISTRAL, LLAMA):
-        reader = CallReader(form, [name])
+    for form in FORMS:
+        reader = CallReader(form, offered(tools))
         reader.add(answer if form.opening else answer[answer.find("{") :] * ('"parameters"' in answer))
         if reader.finish()[1] == [Call(name, '{"town": "Oslo"}')]:
             return form
