@@ -179,11 +179,25 @@ def test_an_end_that_the_model_does_not_declare_is_scored_too():
     assert scored_text(opened([{"messages": said("a", "One.", "b", "Two.")}])) == ["One.<|end|>Two.<|end|>"]
 
 
+def test_a_call_is_scored_without_the_words_that_a_template_puts_after_its_result():
+    call = "{% for c in m.tool_calls %}{{ c.function.name }}<|end|>{{ messages[2].content }}{% endfor %}"
+    set_template("model", "{% for m in messages if m.role != 'tool' %}" + call + "{{ m.content }}<|end|>{% endfor %}")
+    question, words, answer = *said("1?", "Wait."), {"role": "assistant", "content": "One."}
+    chat = [question, words | {"tool_calls": [CALL]}, {"role": "tool", "content": "7"}, answer]
+    assert scored_text(examples := opened([{"messages": chat}])) == ["add<|end|>One.<|end|>"]
+    assert "puts a call's words after its result in 1 chat(s)" in "\n".join(examples.notes)
+
+
 def test_what_a_template_leaves_out_is_told():
     set_template("model", TEMPLATES["mistral"].replace("loop.revindex <= 2", "loop.last"))
     notes = "\n".join(opened([{"messages": said("a", "b", system="c"), "tools": TOOLS}]).notes)
     assert "leaves system messages out of 1 chat(s) (line 1)" in notes
     assert "leaves the tools out of 1 chat(s) (line 1)" in notes
+    question, answer = said("a", "b")
+    thinking = [{"messages": [question, answer | {"reasoning": "Hm. "}]}]
+    assert "leaves the answer's thinking out of 1 chat(s)" in "\n".join(opened(thinking).notes)
+    set_template("model", "{% for m in messages %}{{ m.thinking | trim }}{{ m.content }}<|end|>{% endfor %}")
+    assert "warning" not in "\n".join(opened(thinking).notes)
 
 
 def test_without_a_template_a_completion_follows_its_prompt():

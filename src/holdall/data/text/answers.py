@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from holdall.base.errors import InputError
 from holdall.data.text.chats import ASSISTANT, Chat
-from holdall.data.text.templates import ChatTemplates
+from holdall.data.text.templates import ChatTemplates, reasoning_of
 from holdall.data.text.tokenizer import ScoredText
 
 _BEGIN, _END, _LITERAL = "b", "e", "l"
@@ -149,6 +149,11 @@ class _Writing:
             if (found := self._attempted(marked)) and found.text == plain.text:
                 self.messages, whole = marked, found
                 break
+        self._note_omissions(given, whole)
+        return [self._span(whole, number) for number in self._answers]
+
+    def _note_omissions(self, given: Sequence[dict[str, Any]], whole: _Text) -> None:
+        """Refuses a template that leaves out an answer, and remarks on whatever else it leaves out."""
         for number, (before, message) in enumerate(zip(given, self.messages, strict=True)):
             if before != message and f"{_END}{number}" not in whole.marks and "tool_calls" not in message:
                 if number in self._answers:
@@ -160,7 +165,9 @@ class _Writing:
         ]
         if any(str(each.get("name", "")) not in whole.text for each in names if isinstance(each, dict)):
             self.remarks.append("warning: the model's chat template leaves the tools out of {} chat(s)")
-        return [self._span(whole, number) for number in self._answers]
+        thought = reasoning_of(given[-1])  # Most templates are meant to drop the earlier ones.
+        if isinstance(thought, str) and self.unmarked(thought).text.strip() not in whole.text:
+            self.remarks.append("warning: the model's chat template leaves the answer's thinking out of {} chat(s)")
 
     def _span(self, whole: _Text, number: int) -> tuple[int, int]:
         start = self._start(whole, number)
@@ -197,6 +204,10 @@ class _Writing:
 
     def _end(self, whole: _Text, number: int, start: int) -> int | None:
         writer, own = self._writer, whole.at(_END, number)
+        if own is not None and (result := whole.at(_BEGIN, number + 1)) is not None and start < result < own:
+            # Gemma 4 writes the words beside a call after its result, where the model never says them.
+            self.remarks.append("the template puts a call's words after its result in {} chat(s); they are not scored")
+            own = None
         after = start if own is None else own
         following = len(whole.text) if number + 1 == len(self.messages) else whole.at(_BEGIN, number + 1)
         if following is not None and (found := next(self._tokens(writer.ends, whole, after, following), None)):

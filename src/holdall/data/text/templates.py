@@ -96,10 +96,14 @@ class ChatTemplates:
         self._processes.clear()
 
 
+def reasoning_of(message: Mapping[str, Any]) -> Any:
+    return next((message[key] for key in _REASONING_KEYS if key in message), None)
+
+
 def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
     """A message without nulls, which would be written as None, and with any reasoning under its usual names."""
     kept = {key: value for key, value in message.items() if value is not None}
-    reasoning = next((kept[key] for key in _REASONING_KEYS if key in kept), None)
+    reasoning = reasoning_of(kept)
     return kept if reasoning is None else {"thinking": reasoning, **kept, "reasoning_content": reasoning}
 
 
