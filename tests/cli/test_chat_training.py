@@ -10,6 +10,7 @@ import transformers
 from loopback import MPIEXEC
 from small_chats import TEMPLATES, chat_model, expected, said, set_template
 from small_data import PROSE, write_lines
+from small_gguf import written
 
 import holdall as ha
 from holdall.data.batches import Batches
@@ -101,6 +102,13 @@ def test_the_reference_is_the_model_as_the_training_found_it_without_dropout():
     first, last = result.evaluations[0], result.evaluations[-1]
     assert [result.losses[0], first["loss"]] == pytest.approx([np.log(2)] * 2, abs=1e-5)
     assert (last["loss"] < 0.5, last["accuracy"]) == (True, 1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"train_only": "*.mlp.*"}, {"lora": 2}])
+def test_the_reference_of_a_quantised_model_computes_as_the_trained_one_does(oracle, settings):
+    model, tokens = ha.load(written(Path("q.gguf"), oracle, "Q4_0")), np.arange(64).reshape(4, 16)
+    trainer = ha.Trainer(model, Loss("dpo", beta=10), **settings)
+    assert trainer.step({"input_ids": tokens}) == pytest.approx(np.log(2), abs=1e-4)
 
 
 def test_with_adapters_the_reference_has_no_weights_of_its_own():

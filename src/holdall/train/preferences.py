@@ -16,6 +16,8 @@ from holdall.data.examples import Origin
 from holdall.description.decoder import without_cache
 from holdall.description.signature import LABELS, prediction_name, tokens_name
 from holdall.formats.merging import adapted_among
+from holdall.ir.blocks import BLOCKS
+from holdall.ir.encodings import EncodedWeight
 from holdall.ir.graph import Graph
 from holdall.ir.sizes import typical
 from holdall.ir.types import Array
@@ -117,6 +119,9 @@ def _beside(reference: Model, trained: set[str], graph: Graph) -> Graph:
             own = f"{REFERENCE}/{name}" if name in trained else name
             known = builder.parameters.get(own)
             feed[name] = Tensor(known.value) if known else builder.parameter(own, each.value.type, False)
+            if name in trained and isinstance(x := reference.store[name], EncodedWeight) and x.encoding in BLOCKS:
+                # A product with blocks rounds its input, unlike that with the trained twin. A sum is plain numbers.
+                feed[name] = feed[name] + 0
         inputs = {**other.inputs, **{name: each.value for name, each in other.parameters.items()}}
         logits = builder.include(replace(other, inputs=inputs, parameters={}), feed=feed)[REFERENCE]
         before = {REFERENCE: next_token_loss(logits, feed[tokens_name(graph)].astype("int64"), "none")}
