@@ -12,8 +12,10 @@ from onnx_harness import build, floats
 
 import holdall as ha
 from holdall import lite, ort
+from holdall.ir.types import ValueType
 from holdall.ort.transformers.io_binding_helper import TypeHelper
 from holdall.ort.values import DTYPES
+from holdall.runtime.feeds import converted
 
 
 def assert_same_story(story, *arguments):
@@ -140,6 +142,9 @@ def test_a_binding_that_does_not_fit_is_named(path):
         (lambda: binding.bind_output("x"), "no output 'x'"),
         (lambda: binding.bind_output("y", "cuda"), "not 'cuda'"),
         (lambda: binding.bind_input("x", "cpu", 0, np.float32, x.shape, 0), "an address"),
+        (lambda: binding.bind_input("x", "cpu", 0, np.float32, x.shape, 7), "no 768 bytes at the address 0x7"),
+        (lambda: binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data + 2**64), "no 768 bytes"),
+        (lambda: binding.bind_output("y", "cpu", 0, np.float32, (2**50,), x.ctypes.data), "check it, and the shape"),
         (lambda: binding.bind_input("x", "cpu", 0, 1, x.shape, ctypes.c_float()), "an address"),
         (lambda: binding.bind_input("x", "cpu", 0, onnx.TensorProto.STRING, x.shape, x.ctypes.data), "and 8"),
         (lambda: binding.bind_output("y", shape=x.shape, buffer_ptr=x.ctypes.data), "and None"),
@@ -190,3 +195,10 @@ def test_the_environment_gives_the_budget_that_the_caller_does_not(path, monkeyp
     monkeypatch.setenv("HOLDALL_BUDGET", "200")
     with pytest.raises(ha.InputError, match=r"HOLDALL_BUDGET: .*did you mean 200MiB"):
         run(path, x, None)
+
+
+def test_memory_at_an_odd_address_is_aligned_before_a_kernel_reads_it():
+    odd = np.frombuffer(bytes(range(17)), np.int32, 4, 1)
+    for given in (odd, ort.OrtValue.ortvalue_from_numpy(odd)):
+        fed = converted({"x": given}, {"x": ValueType(odd.dtype, (4,))})["x"]
+        assert (odd.flags.aligned, fed.flags.aligned, fed.tolist()) == (False, True, odd.tolist())

@@ -204,6 +204,7 @@ def test_a_collector_fills_the_free_rows_of_a_networks_input(path):
         (lambda path: LiteTensor(shapes=[2]).set_data_by_share(X.ctypes.data, 4), "4 bytes do not fit"),
         (lambda path: LiteTensor(shapes=[2]).set_data_by_copy((ctypes.c_float * 1)()), "exactly 8 bytes"),
         (lambda path: LiteTensor(shapes=[2]).set_data_by_share(ctypes.c_void_p(), 8), "an address"),
+        (lambda path: LiteTensor(shapes=[2]).set_data_by_copy(7, 8), "no 8 bytes at the address 0x7"),
         (lambda path: LiteTensor(shapes=[2]).set_data_by_copy(5), "length in bytes"),
         (lambda path: LiteTensor(shapes=[3, 4]).slice([0, 0], [3, 2]).set_data_by_copy(X), "a slice with gaps"),
         (lambda path: lite.LiteTensorConcat([LiteTensor(shapes=[2]), LiteTensor(shapes=[2], dtype="i4")], 0), "joined"),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import os
+import sys
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -18,6 +20,7 @@ from holdall.runtime import Options
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Model
 BUDGET_VARIABLE = "HOLDALL_BUDGET"
+_msync, _MS_ASYNC = ctypes.CDLL(None).msync, 1  # With this flag it only checks its range.
 
 
 def budget_or_default(budget: int | str | None) -> int | str | None:
@@ -39,7 +42,16 @@ def array_at(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.empty(shape, dtype)
     if not isinstance(address, int | np.integer) or isinstance(address, bool) or address <= 0:
         raise InputError(f"an address is a whole number above 0, such as array.ctypes.data, but got {address!r}")
-    return np.frombuffer((ctypes.c_byte * nbytes).from_address(int(address)), dtype).reshape(shape)
+    if not _is_mapped(int(address), nbytes):
+        raise InputError(f"this process has no {nbytes:,} bytes at the address {address:#x}; check it, and the shape")
+    return np.frombuffer(memoryview((ctypes.c_byte * nbytes).from_address(int(address))), dtype).reshape(shape)
+
+
+def _is_mapped(address: int, nbytes: int) -> bool:
+    """Whether all the pages exist, which catches a number that was never an address. It cannot tell whose they are."""
+    first = address - address % mmap.PAGESIZE
+    span = ctypes.c_void_p(first), ctypes.c_size_t(address + nbytes - first)
+    return address + nbytes <= sys.maxsize and not _msync(*span, _MS_ASYNC)
 
 
 def opened(source: ModelLike) -> Model:

@@ -32,8 +32,8 @@ def converted(feed: Mapping[str, Any], types: Mapping[str, ValueType]) -> dict[s
 
 
 def _convert(name: str, value: Any, wanted: ValueType) -> Array:
-    if type(value) is np.ndarray and value.dtype == wanted.dtype and value.flags.c_contiguous:
-        return value
+    if type(value) is np.ndarray and value.dtype == wanted.dtype and (flags := value.flags).c_contiguous:
+        return value if flags.aligned else value.copy()
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -46,7 +46,7 @@ def _convert(name: str, value: Any, wanted: ValueType) -> Array:
         raise InputError(
             f"input {name!r} must be {wanted.dtype}, which cannot hold its value {array[result != array][0]}"
         )
-    return result
+    return result if result.flags.aligned else result.copy()
 
 
 def checked_shapes(shapes: Mapping[str, Any], types: Mapping[str, ValueType]) -> dict[str, tuple[int, ...]]:
