@@ -11,6 +11,7 @@ from argparse import Namespace
 from typing import Any
 
 from holdall.base.errors import InputError
+from holdall.base.units import MIB
 from holdall.base.uses import Use
 from holdall.cli.arguments import keywords
 from holdall.cli.model_text import print_piece
@@ -24,6 +25,7 @@ from holdall.report.terminal import say
 
 _PROMPT = "> "
 _ENCODING_BYTES = 1000  # What the tokenizer takes for each token of a text.
+_TEMPLATE_BYTES = 24 * MIB
 
 
 def main(arguments: Namespace) -> Result:
@@ -35,8 +37,8 @@ def main(arguments: Namespace) -> Result:
         sampling, length = model.sampling(asked), arguments.max_length or min(CHAT_LENGTH, model.longest or CHAT_LENGTH)
         if sys.stdin and sys.stdin.isatty():
             _enable_editing()
-        encoding = Use(length * _ENCODING_BYTES, "the tokenizer")
-        with TextQueue(model, length=length, uses=[encoding]) as queue:
+        uses = [Use(length * _ENCODING_BYTES, "the tokenizer"), Use(_TEMPLATE_BYTES, "the chat template's process")]
+        with TextQueue(model, length=length, uses=uses) as queue:
             chat = _Conversation(queue, sampling, arguments)
             failure = chat.run()
             figures = {"messages": chat.messages, "turns": chat.turns, **queue.fit.figures_after_run([])}

@@ -18,7 +18,9 @@ _SIZES = {"peak_bytes": "peak", "arena_bytes": "arena", "read_bytes": "reads", "
 
 
 def main(arguments: Namespace) -> Result:
-    figures = export(**keywords(arguments) | {"shape": _sets_of(arguments.shape or ())})
+    settings = keywords(arguments)
+    settings["shape"] = _sets_of(arguments.shape or ())
+    figures = export(**settings)
     lines = [f"saved {arguments.output} ({format_size(figures['folder_bytes'])})"]
     for number, plan in enumerate(figures["plans"]):
         sizes = ", ".join(f"{label} {format_size(plan[key])}" for key, label in _SIZES.items() if plan[key])

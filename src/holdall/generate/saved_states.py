@@ -11,7 +11,7 @@ class SavedStates:
     """The rows that no text is writing. A saved one never changes, until it is the oldest and its room is needed."""
 
     def __init__(self, rows: int) -> None:
-        self._free = [*range(rows)][::-1]
+        self._free: list[int] = [*range(rows)][::-1]
         self._saved: dict[int, list[int]] = {}  # The oldest first.
 
     def latest(self, tokens: list[int]) -> tuple[int, int]:

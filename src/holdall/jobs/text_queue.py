@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from holdall.base.errors import HoldallError, InputError, StateError
-from holdall.base.units import MIB
 from holdall.base.uses import Use
 from holdall.generate.continuation import CANCELLED, Continuation
 from holdall.generate.sampling import Sampling
@@ -16,7 +15,6 @@ from holdall.jobs.language_model import RECORD_BYTES, LanguageModel
 from holdall.optim.base import checked_count
 
 USUAL_LENGTH = 2048
-TEMPLATE_BYTES = 24 * MIB
 
 
 class QueueFullError(HoldallError):
@@ -101,8 +99,7 @@ class TextQueue:
             raise InputError(f"--max-length must be at least 2{f' and at most {most}' * bool(most)}, but got {length}")
         self._capacity = checked_count("texts", texts) + waiting
         queued = Use(waiting * self.length * RECORD_BYTES // 2, f"{waiting:,} waiting texts", remedy)
-        template = Use(TEMPLATE_BYTES * model.tokenizer.has_chat_template, "the chat template's process")
-        self._batch, self.fit = model.batch(texts, self.length, remedy, [queued, template, *uses])
+        self._batch, self.fit = model.batch(texts, self.length, remedy, [queued, *uses])
         self.failure: BaseException | None = None
         self._waiting, self._writing = deque[Reply](), dict[Continuation, Reply]()
         self._changed, self._is_closed = threading.Condition(), False

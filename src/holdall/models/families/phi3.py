@@ -30,8 +30,9 @@ class Phi3(Decoder):
     def after_attention(self, layer: Net, x: Tensor, attended: Tensor) -> Tensor:
         return super().after_attention(layer, x, layer.dropout(attended, "resid_pdrop"))
 
-    def mlp(self, net: Net, x: Tensor, activation: str = "hidden_act") -> Tensor:
-        gate, up = ops.split(net.linear("gate_up_proj", x, 2 * self.config.count("intermediate_size"), False), 2, -1)
+    def mlp(self, net: Net, x: Tensor, activation: str = "hidden_act", inner: int | None = None) -> Tensor:
+        inner = inner or self.config.count("intermediate_size")
+        gate, up = ops.split(net.linear("gate_up_proj", x, 2 * inner, False), 2, -1)
         return net.dropout(
             net.linear("down_proj", up * net.activation(activation, gate), self.width, False), "resid_pdrop"
         )
