@@ -13,6 +13,7 @@ from loopback import MPIEXEC
 from safetensors import safe_open
 
 import holdall as ha
+from holdall.jobs.best import Best
 from holdall.train.training import Training
 
 KEPT = Path(__file__).parents[1] / "train/version-3"  # `NOISY` with --keep-best loss, after step 45.
@@ -83,6 +84,24 @@ def test_patience_ends_the_run_and_keeps_the_best_loss(command):
 def test_a_short_run_has_evaluations_to_choose_among(settings, steps):
     done = ha.finetune("classifier.onnx", "clean.npz", batch_size=2, **{"eval": "10%"} | settings)
     assert [each["step"] for each in done.evaluations] == steps
+
+
+@pytest.mark.parametrize(
+    ("scores", "losses", "kept", "last"),
+    [
+        ([0.4, 0, 0, 0, 0.7, 0.7, 0.6, 0.9], [9, 8, 7, 6, 5, 4, 3, 2], 4, 6),
+        ([0, 0, 0, 0, 0, 0, 0, 0], [9, 8, 7, 6, 7, 7, 1, 1], 3, 5),
+        ([0.4, 0.3, 0.4, 0.9], [5, 6, 7, 1], 0, 2),
+    ],
+)
+def test_the_loss_decides_until_the_metric_beats_its_first_value(scores, losses, kept, last):
+    best, evaluations = Best("f1", ["f1"], 2, None), []
+    while not best.has_lost_patience(evaluations):
+        step = len(evaluations)
+        if best.is_beaten_by(each := {"step": step, "f1": scores[step], "loss": losses[step]}, evaluations):
+            best.keep(each, {})
+        evaluations.append(each)
+    assert (best.evaluation["step"], step) == (kept, last)
 
 
 @pytest.mark.parametrize(("method", "calls"), [("step", 8), ("evaluate", 6)])

@@ -18,6 +18,9 @@ LOWER_IS_BETTER = ("loss", "perplexity")
 class Best:
     """Keeps the weights that did best by a metric. Of two that do as well, the earlier stay.
 
+    Until the metric beats its first value, the loss settles ties and renews the patience, since an F1 may lie at 0,
+    or below that of random guesses, while a new head learns.
+
     Args:
         metrics: Those that the task has, beside the loss.
         patience: How many evaluations in a row may fail to do better before the training ends.
@@ -40,12 +43,17 @@ class Best:
             raise InputError(f"--keep-best has no room: {error}; give --spill-dir a folder on another disk") from None
         return files
 
-    def is_beaten_by(self, evaluation: Mapping[str, Any]) -> bool:
+    def is_beaten_by(self, evaluation: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]]) -> bool:
         """Whether an evaluation is better. A figure that is missing or not finite never is."""
         if (new := evaluation.get(self.metric)) is None or self.evaluation is None:
             return new is not None
         old = self.evaluation[self.metric]
+        if new == old and not self._has_gained(earlier):
+            return bool(evaluation["loss"] < self.evaluation["loss"])
         return bool(new < old if self.metric in LOWER_IS_BETTER else new > old)
+
+    def _has_gained(self, evaluations: Sequence[Mapping[str, Any]]) -> bool:
+        return not (evaluations and self.evaluation and self.evaluation[self.metric] == evaluations[0].get(self.metric))
 
     def keep(self, evaluation: Mapping[str, Any], weights: Weights) -> None:
         """Copies the weights to a temporary file. If that fails, the earlier ones are still kept."""
@@ -54,4 +62,7 @@ class Best:
     def has_lost_patience(self, evaluations: Sequence[Mapping[str, Any]]) -> bool:
         if self._patience is None or self.evaluation is None or len(evaluations) < self._patience:
             return False
-        return bool(evaluations[-self._patience]["step"] > self.evaluation["step"])
+        step = self.evaluation["step"]
+        if not self._has_gained(evaluations):
+            step = max(step, min(evaluations, key=lambda each: each["loss"])["step"])
+        return bool(evaluations[-self._patience]["step"] > step)

@@ -333,7 +333,7 @@ class TrainingLoop:
             raise DivergedError(f"the held-out loss is {figures['loss']} {when}; {remedy}")
         finite = {name: number if math.isfinite(number) else None for name, number in figures.items()}
         measures, best = {**self._position(), **measures, **finite}, self.best
-        if best and best.is_beaten_by(measures):
+        if best and best.is_beaten_by(measures, self.evaluations):
             best.keep(measures, self._training.model_weights)
         if not best or best.evaluation is None or best.evaluation is measures:
             self.findings = {"measures": measures, "mistakes": mistakes.gathered(self._ranks)}
