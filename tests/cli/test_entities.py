@@ -174,6 +174,11 @@ def test_a_row_with_too_few_tags_is_refused_or_left_out():
     assert tagged(read(rows, skip_bad_rows=True)) == SENTENCES
 
 
+def test_a_damaged_list_is_not_split_at_its_spaces():
+    with pytest.raises(ha.InputError, match=r"line 26: .* no whole list"):
+        read(table("a.csv", [*ROWS, {"tokens": "['ann', 'oz'", "ner_tags": ["B-PER", "B-LOC"]}]))
+
+
 def test_any_row_of_tags_has_seqevals_entities():
     generator, tags = random.Random(0), ["O", "O", *(f"{part}-{kind}" for part in "BIES" for kind in ("A", "B-C"))]
     for _ in range(500):

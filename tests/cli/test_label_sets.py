@@ -89,6 +89,7 @@ def test_every_form_gives_the_same_labels(form):
         ({"label": ["a;b", "a", "b", "N/A"]}, "line 5: the label is 'N/A'"),
         ({"label": ["a;b", "a", "b", "b."]}, "the label is 'b.', and elsewhere 'b'"),
         ({"a": [0, 1] * 3, "b": [1] * 5 + ["#REF!"]}, "line 7: the label 'b' is '#REF!'"),
+        ({"label": [["a"], ["b"], "['a', 'b"]}, "line 4: 'label' has \"['a', 'b\", which is no whole list"),
         ({"label": [[], []]}, "no example of 'a.csv' has any label"),
         ({"label": [[0.5, 0.1], [0.2, 1.0]]}, "give lists and --loss bce"),
         ({"a": [0, 1], "b": [1, 1], "stars": [3, 5]}, "labels in 'a', 'b' or in 'stars'"),

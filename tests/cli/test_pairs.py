@@ -15,6 +15,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
+from sklearn import metrics
 
 import holdall as ha
 
@@ -101,7 +102,16 @@ def test_bce_is_the_loss_of_a_cross_encoder_and_is_implied_by_one():
     assert ha.finetune("encoder", data, output="tuned", **RECIPE).losses == pytest.approx(expected, abs=1e-4)
     scores = CrossEncoder("tuned").predict([*zip(data["query"], data["passage"], strict=True)])
     np.testing.assert_allclose([row["score"] for row in ha.predict("tuned", data)], scores, atol=1e-4)
-    assert ha.evaluate("tuned", data)["spearman"] == pytest.approx(scipy.stats.spearmanr(scores, [1, 0] * 5)[0])
+    figures, true = ha.evaluate("tuned", data), [1, 0] * 5
+    assert figures["spearman"] == pytest.approx(scipy.stats.spearmanr(scores, true)[0])
+    assert figures["f1"] == pytest.approx(metrics.f1_score(true, scores > 0))
+    assert figures["macro_f1"] == pytest.approx(metrics.f1_score(true, scores > 0, average="macro"))
+    assert figures["confusion"] == metrics.confusion_matrix(true, scores > 0).tolist()
+
+
+def test_a_second_column_of_classes_is_not_taken_for_positives():
+    done = ha.finetune(encoder(), table("text", pos=["noun", "verb"] * 5), **RECIPE)
+    assert ha.evaluate(done.model, table("text", pos=["noun", "verb"] * 5))["classes"] == ["noun", "verb"]
 
 
 @pytest.mark.parametrize("lora", [None, 2])
@@ -157,7 +167,7 @@ def test_lists_give_examples_that_are_held_out_together_and_every_budget_gives_t
     line = f"train {encoder(dropout=True)} --data mined.jsonl --steps 2 --output tuned --json"
     free = command(f"{line} --eval 20% --keep-best ndcg_at_10")
     assert "48 examples" in free.err and "12 held out" in free.err, free.err
-    lean = command(f"{line} --eval 20% --budget min --no-spill")
+    lean = command(f"{line} --eval 20% --keep-best ndcg_at_10 --budget min --no-spill")
     assert lean.figures["peak_bytes"] < free.figures["peak_bytes"] / 2
     assert (lean.figures["losses"], lean.figures["evaluations"]) == (
         free.figures["losses"],

@@ -14,7 +14,7 @@ from holdall.data.labels import Labels, means_none, number_in
 from holdall.data.request import Request
 from holdall.data.tables.column_names import is_index, key_of, named
 from holdall.data.tables.columns import label_candidates, listed, only_column
-from holdall.data.tables.lists import SEPARATORS, doubt_about, first_lists, items_in, joining_of, parts_of
+from holdall.data.tables.lists import SEPARATORS, doubt_about, first_lists, items_in, joining_of, parts_of, plain_cell
 from holdall.data.tables.samples import has_words, is_prose
 from holdall.data.tables.table import Table
 from holdall.description import describe
@@ -183,7 +183,7 @@ class LabelSets:
     def _listed(self, line: int, value: object) -> dict[str, float]:
         table, name = self._table, self._columns[0]
         if (labels := items_in(table, line, name, value)) is None:
-            cell = table.cell(line, name, value)
+            cell = plain_cell(table, line, name, value)
             cell = cell[1:-1] if cell.startswith("[") and cell.endswith("]") and cell.count("[") == 1 else cell
             labels = parts_of(cell, self._separator) if self._separator else [cell]
         if void := next((x for x in labels if means_none(x) and key_of(x) not in map(key_of, self._settled)), None):

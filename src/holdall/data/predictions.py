@@ -49,9 +49,8 @@ class Describer:
         """About how many numbers and words a row has, for inputs of these shapes."""
         if self._embeds or not (self._tags or self._is_multi_label):
             return embedding_width or 0
-        return (_CELLS_FOR_EACH_TOKEN if self._tags else 2) * output_shapes(self._model, shapes)[self._output][
-            -1 - self._tags
-        ]
+        shape = output_shapes(self._model, shapes)[self._output]
+        return _CELLS_FOR_EACH_TOKEN * shape[-2] if self._tags else 2 * shape[-1]
 
     def __call__(
         self, results: Mapping[str, Array], origins: Iterable[Origin]

@@ -111,12 +111,11 @@ class RetrievalJudge(Judge):
         return np.frombuffer(raw, FLOAT32).reshape(len(places), -1)
 
     def verdicts(self, results: Arrays, feed: Arrays, origins: Sequence[Origin]) -> Iterator[Verdict]:
-        for loss, (own, *negatives), rivals in zip(
-            *(results[x].tolist() for x in (LOSSES, SCORES, _RIVALS)), strict=True
-        ):
-            fields = {"similarity": round(own, 6)} | (
-                {"negative_similarity": round(max(negatives), 6)} if negatives else {}
-            )
+        columns = (results[name].tolist() for name in (LOSSES, SCORES, _RIVALS))
+        for loss, (own, *negatives), rivals in zip(*columns, strict=True):
+            fields = {"similarity": round(own, 6)}
+            if negatives:
+                fields["negative_similarity"] = round(max(negatives), 6)
             yield Verdict(loss, fields | {"rank_in_batch": rivals + 1}, rivals == 0)
 
 

@@ -80,7 +80,7 @@ class LabelSetJudge(Judge):
 class RelevanceJudge(LabelSetJudge):
     """Judges a single yes or no, and the order of its scores too, which is what a reranker is for."""
 
-    metrics = (*LabelSetJudge.metrics, "spearman")
+    metrics = ("spearman", "accuracy", "precision", "recall", "f1", "macro_f1")
 
     @cached_property
     def _pairs(self) -> RankCorrelation:
@@ -94,7 +94,18 @@ class RelevanceJudge(LabelSetJudge):
         self._pairs.add(results[PREDICTED], feed[LABELS])
 
     def figures(self, loss: float, ranks: Ranks) -> dict[str, Any]:
-        return self._pairs.figures(ranks) | super().figures(loss, ranks)
+        yes, (right, examples) = summed(self._counts, ranks), summed(self._examples, ranks).tolist()
+        true, predicted, both = yes[:, 0].tolist()
+        counts = np.array([[examples - true, true], [examples - predicted, predicted], [right - both, both]])
+        names = ["no", "yes"]
+        return {
+            **self._pairs.figures(ranks),
+            "accuracy": right / examples,
+            **_pooled_figures(yes, "f1"),
+            **class_figures(counts[0], counts[1], counts[2], names),
+            "confusion": [[right - both, predicted - both], [true - both, both]],
+            "classes": names,
+        }
 
     def verdicts(self, results: Arrays, feed: Arrays, origins: Sequence[Origin]) -> Iterator[Verdict]:
         sides = zip(feed[LABELS].flat, self._decided(results, feed)[2].flat, strict=True)

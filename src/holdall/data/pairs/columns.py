@@ -119,7 +119,15 @@ def pairs_in(request: Request, table: Table) -> tuple[str, PairColumns] | None:
     if request.keeps_head and found.score and not found.has_positives:
         return COSINE, found
     is_unlabelled = request.label_column is None and (found.has_positives or not _others(table, found.texts))
-    return (CONTRASTIVE, found._replace(score=None)) if found.are_named and is_unlabelled else None
+    if not (found.are_named and is_unlabelled) or _are_texts_with_classes(table, found.texts):
+        return None
+    return CONTRASTIVE, found._replace(score=None)
+
+
+def _are_texts_with_classes(table: Table, names: Sequence[str]) -> bool:
+    """Whether the second of two columns has a few short values that repeat, as "pos" has for parts of speech."""
+    texts, cells = (_cells(table, name) for name in names[:2])
+    return len(names) == 2 and not is_prose(cells) and 2 * len({*cells}) <= len({*texts})
 
 
 def _of_relevance(request: Request, table: Table, found: PairColumns) -> PairColumns | None:

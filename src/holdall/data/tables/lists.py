@@ -23,6 +23,8 @@ _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9][0-9.]*+(?:e
 _ITEMS = rf"\s*+(?:(?:{_ITEM.pattern})(?:[\s,]++|(?=.\Z)))*+"
 _LIST = re.compile(rf"""\[{_ITEMS}\]|\{{{_ITEMS}\}}|\((?=['")]){_ITEMS}\)""")
 
+_OPENING = re.compile(r"""\S*\[['"]\w""")
+
 
 def spelt_items(cell: str) -> list[str] | None:
     """The items of a text such as "['a', 'b']", or None if it is no list. "(1)" and "[0, 5)" are none."""
@@ -44,6 +46,13 @@ def items_in(table: Table, line: int, name: str, value: object) -> list[str] | N
     if items and any(isinstance(each, list | dict) for each in items):
         raise table.file.error(line, f"{name!r} holds lists or objects inside a list; give a list of texts or numbers")
     return items and [table.cell(line, name, each) for each in items]
+
+
+def plain_cell(table: Table, line: int, name: str, value: object) -> str:
+    """A cell that has no `items_in` it, though others may. One that begins a list of texts is a damaged list."""
+    if _OPENING.match(cell := table.cell(line, name, value)):
+        raise table.file.error(line, f"{name!r} has {cell[:60]!r}, which is no whole list; correct it")
+    return cell
 
 
 def first_lists(table: Table, name: str) -> list[list[str]]:

@@ -10,7 +10,7 @@ from holdall.data.request import Request
 from holdall.data.suffixes import CONLL, MAY_BE_CONLL
 from holdall.data.tables.column_names import TEXT_WORDS, ends_in, key_of, named
 from holdall.data.tables.columns import Columns, label_candidates, listed, only_column
-from holdall.data.tables.lists import first_lists, items_in
+from holdall.data.tables.lists import first_lists, items_in, plain_cell
 from holdall.data.tables.table import Table
 from holdall.data.tags.classes import Tags
 from holdall.data.tags.conll import WORD_NAMES, Conll, are_entity_tags
@@ -130,7 +130,7 @@ def _sentences(table: Table, words: str, tags: str | None) -> Iterator[Sentence]
 
 def _items(table: Table, line: int, name: str, value: object) -> list[str]:
     items = items_in(table, line, name, value)
-    return table.cell(line, name, value).split() if items is None else items
+    return plain_cell(table, line, name, value).split() if items is None else items
 
 
 def _examples(
