@@ -211,3 +211,12 @@ def test_columns_are_known_by_their_names(command, header, roles):
 def test_what_would_train_wrongly_is_refused(loss, columns, problem):
     with pytest.raises(ha.InputError, match=problem):
         ha.finetune(small_data.text_model("encoder", names=()), table("text1", "text2", count=30, **columns), loss=loss)
+
+
+def test_a_checkpoint_resumes_only_under_its_own_pooling():
+    model, data = small_data.text_model("encoder", names=()), table("anchor", "positive")
+    expected = ha.finetune(model, data, steps=3).losses
+    ha.finetune(model, data, steps=2, checkpoint="kept")
+    with pytest.raises(ha.InputError, match="pool"):
+        ha.finetune(model, data, steps=3, checkpoint="kept", pool="cls")
+    assert ha.finetune(model, data, steps=3, checkpoint="kept").losses == expected[2:]

@@ -8,7 +8,6 @@ from typing import Any
 from holdall.api.model import Model
 from holdall.base.errors import abridged
 from holdall.base.units import format_size
-from holdall.description.embedding import Embedder
 from holdall.description.signature import PAIRED
 from holdall.jobs.files import embedded_lines
 from holdall.jobs.memory import Fit
@@ -62,7 +61,7 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     loss = batches.examples.loss
     yield f"loss {loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (loss == "dpo")
     if loss in PAIRED:
-        yield f"embeddings by {Embedder(training.model)}"
+        yield f"embeddings by {training.objective.embedder}"
     if recipe.class_weights:
         yield f"{recipe.class_weights} class weights"
     yield f"optimizer {type(optimizer).__name__.lower()}"

@@ -29,7 +29,7 @@ class PairObjective:
     """`cosine` or `contrastive`: sentence-transformers' CosineSimilarityLoss or MultipleNegativesRankingLoss."""
 
     def __init__(self, model: Model, loss: Loss) -> None:
-        self._model, self._loss, self.name, self._embedder = model, loss, loss.name, Embedder(model)
+        self._model, self._loss, self.name, self.embedder = model, loss, loss.name, Embedder(model)
         rows = model.graph.inputs[tokens_name(model.graph)].type.shape[0]
         is_contrastive = self.name == CONTRASTIVE
         shape = rows // loss.texts, loss.texts if is_contrastive else 1
@@ -38,7 +38,7 @@ class PairObjective:
     def vectors(self, outputs: Tensors, batch: Tensors) -> Tensor:
         """The embeddings at length 1, as [examples, texts, features]."""
         count, texts = batch[LABELS].shape
-        vectors = normalized(self._embedder(outputs, batch))
+        vectors = normalized(self.embedder(outputs, batch))
         return vectors.reshape(count, texts if self.name == CONTRASTIVE else 2, vectors.shape[-1])
 
     def _cosines(self, outputs: Tensors, batch: Tensors) -> Tensor:

@@ -207,7 +207,8 @@ class Training:
         loss = {"loss": self.objective.name, "class_weights": "balanced" if self._weighs_classes else None}
         recipe = {**loss, "optimizer": type(self.optimizer).__name__, "dtype": self.dtype}
         beta = {"dpo_beta": self.objective.beta} if isinstance(self.objective, PreferenceObjective) else {}
-        return {"model": self._fingerprint, **recipe, **beta, **self.task.identity, "data": str(data)}
+        pool = {"pool": str(self.objective.embedder)} if isinstance(self.objective, PairObjective) else {}
+        return {"model": self._fingerprint, **recipe, **beta, **self.task.identity, **pool, "data": str(data)}
 
     def checkpoint(self, data: str) -> checkpoints.Checkpoint:
         weights, names = self.weights, self._changing or self._restored
