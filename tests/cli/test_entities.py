@@ -277,6 +277,19 @@ def test_a_byte_level_tagger_reads_a_first_word_alike_in_training_in_a_run_and_i
         assert row["scores"] == pytest.approx([each["score"] for each in expected], abs=1e-5)
 
 
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_tagger_becomes_a_classifier_that_transformers_opens(lora):
+    bert("own")
+    rows = [{"text": " ".join(words), "label": "ab"[len(words) % 2]} for words in WORDS]
+    ha.finetune("own", rows, steps=1, lora=lora, output="tuned", progress=False)
+    ha.load("tuned").save("merged", merge=True) if lora else Path("tuned").rename("merged")
+    [ours], [theirs] = (
+        ha.predict("merged", ["ann oz"]),
+        transformers.pipeline("text-classification", "merged")("ann oz"),
+    )
+    assert (ours["label"], ours["score"]) == (theirs["label"], pytest.approx(theirs["score"], abs=1e-5))
+
+
 def test_a_long_text_loses_no_entity():
     """The model tags a word by its first letter alone, so that it is right in any window."""
     letters = {"a": "B-PER", "b": "B-PER", "l": "I-PER", "o": "B-LOC", "n": "B-LOC", "r": "I-LOC"}

@@ -11,11 +11,13 @@ from holdall.base.errors import InputError
 from holdall.data.examples import Examples
 from holdall.description import Kind, describe
 from holdall.description.encoders import as_embedder
+from holdall.description.family import for_task
 from holdall.description.padding import with_pad_token
 from holdall.description.signature import LABELS, PAIRED
 from holdall.formats.dispatch import family_of
 from holdall.jobs.data import loss_of, masked_for
 from holdall.jobs.settings import Resources, Settings, checked_seed, require_choice
+from holdall.models.names import FEATURES
 from holdall.optim import SGD, Adam, AdamW, AdamW8bit, Optimizer
 from holdall.optim.base import checked_setting
 from holdall.train.class_weights import CLASS_WEIGHTS, balanced_weights
@@ -115,10 +117,12 @@ class Recipe(Settings):
         if classes and not pool and labels is not None:
             is_per_example = len(labels.shape) <= 1 + (examples.loss in ELEMENTWISE)
             is_tagger = describe(model).kind == Kind.TAGS
-            if is_per_example:
-                pool = None if family_of(model.source) and not is_tagger else "mean"
-            else:
+            if not is_per_example:
                 pool = None if is_tagger else NO_POOL
+            elif not family_of(model.source):
+                pool = "mean"
+            elif is_tagger:  # With its head, it would get a new one of that kind.
+                model = for_task(model, FEATURES, 0)
         model = examples.recorded_in(model)
         model = with_pad_token(model, examples.pad_token) if classes or examples.loss in PAIRED else model
         model = masked_for(model, examples)  # Only now, since Transformers needs the padding token even with a mask.

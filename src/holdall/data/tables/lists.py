@@ -22,7 +22,6 @@ _LEAST_FREE_SHARE = 0.5  # Of those cells, whose every part must also occur alon
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[0-9][0-9.]*+(?:e[+-]?[0-9]++)?|[Tt]rue|[Ff]alse""")
 _ITEMS = rf"\s*+(?:(?:{_ITEM.pattern})(?:[\s,]++|(?=.\Z)))*+"
 _LIST = re.compile(rf"""\[{_ITEMS}\]|\{{{_ITEMS}\}}|\((?=['")]){_ITEMS}\)""")
-
 _OPENING = re.compile(r"""\S*\[['"]\w""")
 
 
