@@ -8,7 +8,6 @@ from typing import Any
 from holdall.api.model import Model
 from holdall.base.errors import abridged
 from holdall.base.units import format_size
-from holdall.description.signature import PAIRED
 from holdall.jobs.files import embedded_lines
 from holdall.jobs.memory import Fit
 from holdall.jobs.progress import trained_parameters
@@ -20,6 +19,7 @@ from holdall.report.terminal import counted
 from holdall.report.text import grouped_names
 from holdall.train.losses import DPO_BETA
 from holdall.train.names import known_names
+from holdall.train.similarity import PairObjective
 from holdall.train.training import Training
 
 
@@ -60,7 +60,7 @@ def _settings(training: Training, loop: TrainingLoop, recipe: Recipe) -> Iterato
     batches, warmup, optimizer = loop.batches, training.schedule.warmup_steps, training.optimizer
     loss = batches.examples.loss
     yield f"loss {loss}" + f" with a beta of {recipe.dpo_beta or DPO_BETA:g}" * (loss == "dpo")
-    if loss in PAIRED:
+    if isinstance(training.objective, PairObjective):
         yield f"embeddings by {training.objective.embedder}"
     if recipe.class_weights:
         yield f"{recipe.class_weights} class weights"
