@@ -79,6 +79,13 @@ def test_the_keys_of_published_configurations_are_known_and_a_lost_expert_is_nam
         ha.load(folder)
 
 
+def test_a_loss_that_balances_the_experts_is_refused_by_name():
+    saved("folder", "qwen3_moe", num_hidden_layers=1, mlp_only_layers=[], output_router_logits=True)
+    model = ha.load("folder")
+    with pytest.raises(ha.ModelError, match=r"sets output_router_logits.*set it to false"):
+        trained(model, lora=2)
+
+
 @pytest.mark.parametrize("targets", [[*STACKS, "mlp.gate.weight"], STACKS[:1], STACKS[1:]])
 def test_training_goes_on_from_an_adapter_as_in_peft(spill_dir, targets):
     settings = {"target_modules": ["q_proj"], "target_parameters": targets, "rank_pattern": {targets[-1]: 2}}

@@ -51,6 +51,7 @@ def test_the_keys_of_published_configurations(tmp_path):
     sizes = dict.fromkeys(("block_dim", "conv_dim", "conv_dim_out"), 32) | {"num_heads": 4, "block_norm_eps": 1e-5}
     flags = ("block_use_swiglu", "block_use_xavier_init", "conv_use_xavier_init", "use_pos_enc", "tie_embedding")
     older = {"block_ff_dim": 48, "intermediate_size": 7, "layer_types": ..., "full_attn_idxs": [1], "rope_theta": 1e6}
+    change_config(tmp_path, model_name="LiquidAI/LFM2.5-1.2B-Thinking", unsloth_fixed=True, unsloth_version="2026.4.4")
     change_config(tmp_path, **sizes, **dict.fromkeys(flags, True), **older, rope_parameters=..., block_out_init_scale=1)
     assert_close(logits(ha.load(tmp_path)), reference(**tensors(FEED)).logits)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from holdall import _native
 from holdall.base.errors import InputError
-from holdall.compiler.lowering import Lowered, Signature
+from holdall.compiler.lowered import Lowered, Signature
 from holdall.ir.sizes import Dim, Size, evaluate
 from holdall.ir.types import Array
 from holdall.plan.costs import task_seconds

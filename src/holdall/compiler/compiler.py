@@ -17,7 +17,8 @@ from holdall.base.units import Budget, format_size
 from holdall.base.uses import NOTABLE_SHARE
 from holdall.compiler.binding import Bound, Templates
 from holdall.compiler.encoding import External
-from holdall.compiler.lowering import Lowered, Slot, lower
+from holdall.compiler.lowered import Lowered, Slot
+from holdall.compiler.lowering import lower
 from holdall.compiler.sized import SizedSchedule, sized_schedule
 from holdall.compiler.summary import Origin, PlanSummary
 from holdall.ir.graph import Graph

@@ -10,7 +10,7 @@ import numpy as np
 
 from holdall import _native
 from holdall.compiler.binding import Bound
-from holdall.compiler.lowering import Lowered, Slot
+from holdall.compiler.lowered import Lowered, Slot
 from holdall.ir.types import Array
 from holdall.plan.problem import Home, Storage
 from holdall.plan.schedule import CallStep, LoopStep, Place, Schedule, Step, TransferStep, WaitStep

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from holdall.compiler.lowering import Lowered, Slot
+from holdall.compiler.lowered import Lowered, Slot
 from holdall.plan.problem import Storage
 from holdall.plan.schedule import CallStep, LoopStep, Schedule, Step, TransferStep
 

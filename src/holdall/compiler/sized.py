@@ -9,7 +9,7 @@ import numpy as np
 
 from holdall.compiler.binding import Bound
 from holdall.compiler.encoding import Encoded, Words
-from holdall.compiler.lowering import Lowered
+from holdall.compiler.lowered import Lowered
 from holdall.compiler.outline import Outline
 from holdall.ir.types import Array
 from holdall.plan.problem import Storage

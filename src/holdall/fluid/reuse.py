@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from holdall.compiler.compiler import Compiler
-from holdall.compiler.lowering import Lowered
+from holdall.compiler.lowered import Lowered
 from holdall.ir.types import ValueType
 from holdall.plan.problem import Home
 

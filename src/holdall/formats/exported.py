@@ -11,7 +11,7 @@ import numpy as np
 from holdall import _native
 from holdall.base.errors import HoldallError
 from holdall.compiler.binding import DTYPE_NUMBERS
-from holdall.compiler.lowering import Slot
+from holdall.compiler.lowered import Slot
 from holdall.compiler.summary import PlanSummary
 from holdall.io.folders import Content
 from holdall.ir.encodings import stored_form

@@ -16,7 +16,7 @@ from holdall.base.errors import BudgetError, InputError
 from holdall.base.units import MIB, format_size
 from holdall.compiler.binding import Bound
 from holdall.compiler.compiler import Compiler
-from holdall.compiler.lowering import Lowered
+from holdall.compiler.lowered import Lowered
 from holdall.compiler.summary import PlanSummary
 from holdall.description import describe
 from holdall.description.family import with_mask

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from holdall import ops
+from holdall.base.errors import ModelError
 from holdall.ir.stacks import MOST_EXPERTS
 from holdall.models.net import Net
 from holdall.ops.experts import expert_linear
@@ -27,6 +28,11 @@ class Routing(NamedTuple):
 
 def routed(net: Net, router: str, x: Tensor, chosen_key: str, *, is_normalized: bool) -> Routing:
     """Chooses by the softmax of the linear layer `router`. If `is_normalized`, a token's shares add up to 1."""
+    if net.is_training and net.config.get("output_router_logits") and net.config.get("router_aux_loss_coef") != 0:
+        raise ModelError(
+            f"{net.config.where} sets output_router_logits, which asks for a loss that balances the experts, "
+            "and Holdall has none; set it to false to train without that loss"
+        )
     count = net.config.count("num_experts", most=MOST_EXPERTS)
     scores = net.linear(router, x, count, bias=False)
     with ops.name_scope(f"{net.scope()}.{router}"):

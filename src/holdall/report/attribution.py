@@ -12,7 +12,7 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from holdall.compiler.lowering import Call, Lowered, Slot
+from holdall.compiler.lowered import Call, Lowered, Slot
 from holdall.ir.graph import RECOMPUTED
 from holdall.plan.problem import Home
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from itertools import chain
 from typing import NamedTuple
 
-from holdall.compiler.lowering import Slot
+from holdall.compiler.lowered import Slot
 from holdall.compiler.outline import SCRATCH
 from holdall.ir.types import show_shape
 from holdall.plan.problem import Home, Storage, aligned

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from holdall.compiler.lowering import Signature
+from holdall.compiler.lowered import Signature
 from holdall.compiler.summary import Origin
 from holdall.ir.types import Array, show_shape
 from holdall.plan.problem import live_bytes

@@ -17,6 +17,7 @@ from holdall.ir.weights import HeldWeight, Weight
 from holdall.models.attention import FULL, SLIDING
 from holdall.models.config import Config
 from holdall.models.decoder import Decoder, decoder_of
+from holdall.models.families.gemma3_text import Gemma3
 from holdall.models.families.gemma4_text import Gemma4
 from holdall.models.families.lfm2 import Lfm2
 from holdall.models.families.qwen3_5_text import Qwen35
@@ -74,27 +75,29 @@ class Declaration:
             self._require(name in ("llama", "qwen2") or not config.get(key), key)
         if name in ("qwen2", "phi3"):
             self._require(decoder.heads * decoder.features == decoder.width, "head_dim")
-        if isinstance(decoder, Qwen3Moe):
-            self._require(config.flag("norm_topk_prob"), "norm_topk_prob")
-            key = "mlp_only_layers" if config.get("mlp_only_layers") else "decoder_sparse_step"
-            self._require(all(map(decoder.has_experts, range(decoder.depth))), key)
-        if isinstance(decoder, SmolLM3):
-            usual_layers = [(index + 1) % _UNROTATED_PERIOD != 0 for index in range(decoder.depth)]
-            key = "no_rope_layers" if config.get("no_rope_layers") else "no_rope_layer_interval"
-            self._require(decoder.rotates() == usual_layers, key)
-        if isinstance(decoder, Gemma4):
-            values, divisors = gemma4.written_settings(decoder, self._require)
-            self.values |= values
-            self.tensors[ROPE_DIVISORS] = HeldWeight(divisors)
-        elif name == "gemma3":
-            self._gemma(decoder)
-        else:
-            self._rope(decoder.rotary_settings(), decoder.features)
-            self._without_windows(decoder)
-        if isinstance(decoder, Qwen35):
-            self.values |= recurrent.qwen_values(decoder, self.values["rope.dimension_count"], self._require)
-        if isinstance(decoder, Lfm2):
-            self.values |= recurrent.lfm_values(decoder, self._require)
+        self._own_settings(decoder)
+
+    def _own_settings(self, decoder: Decoder) -> None:
+        """Declares the rotation, the windows and whatever else only this kind of decoder has."""
+        match decoder:
+            case Gemma4():
+                values, divisors = gemma4.written_settings(decoder, self._require)
+                self.values |= values
+                self.tensors[ROPE_DIVISORS] = HeldWeight(divisors)
+            case Gemma3():
+                self._gemma3(decoder)
+            case Qwen35():
+                self._usual(decoder)
+                self.values |= recurrent.qwen_values(decoder, self.values["rope.dimension_count"], self._require)
+            case Lfm2():
+                self._usual(decoder)
+                self.values |= recurrent.lfm_values(decoder, self._require)
+            case Qwen3Moe():
+                self._qwen3_moe(decoder)
+            case SmolLM3():
+                self._smollm3(decoder)
+            case _:
+                self._usual(decoder)
 
     def _require(self, is_right: bool, key: str) -> None:
         if not is_right:
@@ -114,6 +117,22 @@ class Declaration:
         for key, usual in (("scale_attn_weights", True), ("scale_attn_by_inverse_layer_idx", False)):
             self._require(self._config.flag(key) == usual, key)
 
+    def _usual(self, decoder: Decoder) -> None:
+        self._rope(decoder.rotary_settings(), decoder.features)
+        self._without_windows(decoder)
+
+    def _qwen3_moe(self, decoder: Qwen3Moe) -> None:
+        self._require(self._config.flag("norm_topk_prob"), "norm_topk_prob")
+        key = "mlp_only_layers" if self._config.get("mlp_only_layers") else "decoder_sparse_step"
+        self._require(all(map(decoder.has_experts, range(decoder.depth))), key)
+        self._usual(decoder)
+
+    def _smollm3(self, decoder: SmolLM3) -> None:
+        usual_layers = [(index + 1) % _UNROTATED_PERIOD != 0 for index in range(decoder.depth)]
+        key = "no_rope_layers" if self._config.get("no_rope_layers") else "no_rope_layer_interval"
+        self._require(decoder.rotates() == usual_layers, key)
+        self._usual(decoder)
+
     def _without_windows(self, decoder: Decoder) -> None:
         """Keeps llama.cpp, which has no window for these families, to the lengths at which that makes no difference."""
         length = self.values["context_length"]
@@ -126,7 +145,7 @@ class Declaration:
             self.values["context_length"] = window
             self.notes.append(f"its context is cut to {window:,} tokens, since llama.cpp lacks this model's window")
 
-    def _gemma(self, decoder: Decoder) -> None:
+    def _gemma3(self, decoder: Decoder) -> None:
         config, slides = self._config, [each is not None for each in decoder.windows()]
         self._require(not config.flag("use_bidirectional_attention"), "use_bidirectional_attention")
         near = rope_settings_of(config, SLIDING, "rope_local_base_freq", is_scaled=False)

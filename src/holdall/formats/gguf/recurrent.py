@@ -26,8 +26,7 @@ KEY_HEADS, DRAFT_LAYERS = "attention.head_count_kv", "nextn_predict_layers"
 _PERIOD, _RECURRENT, _VALUES = "full_attention_interval", "attention.recurrent_layers", "ssm.inner_size"
 _SECTIONS = "rope.dimension_sections"
 QWENS = ("qwen35", "qwen35moe")
-_QWEN_KEYS = (_PERIOD, _RECURRENT, _VALUES, _SECTIONS, DRAFT_LAYERS, "feed_forward_length")
-READ_KEYS = {**dict.fromkeys(QWENS, _QWEN_KEYS), "lfm2": (KEY_HEADS,)}
+QWEN_KEYS = (_PERIOD, _RECURRENT, _VALUES, _SECTIONS, DRAFT_LAYERS, "feed_forward_length")
 _TAPS = (".conv1d.weight", ".conv.conv.weight")
 _JOINED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", _VALUES),

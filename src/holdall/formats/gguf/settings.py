@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,13 +30,20 @@ GEMMA_PERIOD, _LARGEST_GEMMA_LAYERS = 6, 62
 _MOST_DIVISORS = 1 << 15
 
 
+class _File(NamedTuple):
+    """A file, with its architecture's keys and the settings that the table of keys gives."""
+
+    container: Container
+    given: Config
+    settings: Mapping[str, Any]
+
+
 def settings_of(container: Container, architecture: str, spelling: Spelling) -> dict[str, Any]:
     """Reads the keys that start with the architecture's name. One that is not known is refused."""
     start, tensors = f"{architecture}.", container.tensors
     own = {key.removeprefix(start): _plain(x) for key, x in container.values.items() if key.startswith(start)}
-    given = Config(own, {}, repr(container.files[0].path))
-    known = {*spelling.keys, *_READ_KEYS, *recurrent.READ_KEYS.get(architecture, ())}
-    known |= {*gemma4.READ_KEYS} if architecture == "gemma4" else set()
+    given, (read_rest, further_keys) = Config(own, {}, repr(container.files[0].path)), _READERS[architecture]
+    known = {*spelling.keys, *_READ_KEYS, *further_keys}
     for key in own:
         if key not in known and own[key] != _FIXED.get(key):
             given.lack(key)
@@ -49,31 +56,80 @@ def settings_of(container: Container, architecture: str, spelling: Spelling) -> 
     table = tensors.get("token_embd.weight")
     settings["vocab_size"] = typical(table.type.shape[0]) if table else 1
     settings["tie_word_embeddings"] = "output.weight" not in tensors
-    if spelling.family == "gpt2":
-        return settings
-    if architecture == "gemma4":
-        divisors = _divisors(container, given, ROPE_DIVISORS)
-        return settings | gemma4.read_settings(given, tensors, divisors, settings["vocab_size"])
-    if architecture == "lfm2":
-        settings |= recurrent.lfm_settings(given)
-    else:
-        settings["num_key_value_heads"] = given.count("attention.head_count_kv", settings["num_attention_heads"])
+    return settings | read_rest(_File(container, given, settings))
+
+
+def _heads(file: _File) -> dict[str, Any]:
+    """The size and the rotation of a head, where all layers have the same."""
+    container, given, settings = file
     features = given.count("attention.key_length", settings["hidden_size"] // settings["num_attention_heads"])
     if given.get("attention.value_length") not in (None, features):
         given.lack("attention.value_length")
-    settings |= {"head_dim": features, "rope_parameters": _rope(container, given, features)}
-    if spelling.family in ("llama", "smollm3", "qwen3", "qwen3_moe"):
-        settings["attention_bias"] = "blk.0.attn_q.bias" in tensors
-    if spelling.family in ("llama", "smollm3"):
-        settings["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
-    if architecture == "qwen3moe":
-        settings["norm_topk_prob"] = True
-    if architecture in recurrent.QWENS:
-        settings |= recurrent.qwen_settings(given)
-        settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)  # The family's default is a quarter.
-    if spelling.family == "phi3":
-        settings[ORIGINAL_LENGTH] = given.count("rope.scaling.original_context_length", given.count("context_length"))
-    return settings | _gemma(given, settings) if spelling.family == "gemma3_text" else settings
+    return {"head_dim": features, "rope_parameters": _rope(container, given, features)}
+
+
+def _usual(file: _File) -> dict[str, Any]:
+    key_heads = file.given.count("attention.head_count_kv", file.settings["num_attention_heads"])
+    return {"num_key_value_heads": key_heads, **_heads(file)}
+
+
+def _qwen3(file: _File) -> dict[str, Any]:
+    return _usual(file) | {"attention_bias": "blk.0.attn_q.bias" in file.container.tensors}
+
+
+def _llama(file: _File) -> dict[str, Any]:
+    return _qwen3(file) | {"mlp_bias": "blk.0.ffn_up.bias" in file.container.tensors}
+
+
+def _qwen35(file: _File) -> dict[str, Any]:
+    settings = _usual(file) | recurrent.qwen_settings(file.given)
+    settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)  # The family's default is a quarter.
+    return settings
+
+
+def _phi3(file: _File) -> dict[str, Any]:
+    original = file.given.count("rope.scaling.original_context_length", file.given.count("context_length"))
+    return _usual(file) | {ORIGINAL_LENGTH: original}
+
+
+def _gemma3(file: _File) -> dict[str, Any]:
+    given, settings = file.given, {**file.settings, **_usual(file)}
+    key, depth = "attention.sliding_window_pattern", given.count("block_count", most=MOST_LAYERS)
+    if not settings["sliding_window"]:
+        slides = [False] * depth
+    elif isinstance(given.get(key), list):
+        slides = given.each_layer(key, (False, True), [False] * depth)
+    else:
+        slides = [(index + 1) % given.count(key, GEMMA_PERIOD) != 0 for index in range(depth)]
+    near = {"rope_type": "default", "rope_theta": given.number("rope.freq_base_swa", 10000)}
+    width = settings["hidden_size"] // settings["num_attention_heads"]
+    return settings | {
+        "layer_types": [SLIDING if each else FULL for each in slides],
+        "rope_parameters": {FULL: settings["rope_parameters"], SLIDING: near},
+        "query_pre_attn_scalar": gemma_score_divisor(depth, width, settings["head_dim"]),
+    }
+
+
+def _gemma4(file: _File) -> dict[str, Any]:
+    container, given, settings = file
+    divisors = _divisors(container, given, ROPE_DIVISORS)
+    return gemma4.read_settings(given, container.tensors, divisors, settings["vocab_size"])
+
+
+# For each architecture: what reads the settings that the table of keys does not give, and the keys that only it reads.
+_READERS: dict[str, tuple[Callable[[_File], dict[str, Any]], tuple[str, ...]]] = {
+    "llama": (_llama, ()),
+    "smollm3": (_llama, ()),
+    "qwen2": (_usual, ()),
+    "qwen3": (_qwen3, ()),
+    "qwen3moe": (lambda file: _qwen3(file) | {"norm_topk_prob": True}, ()),
+    **dict.fromkeys(recurrent.QWENS, (_qwen35, recurrent.QWEN_KEYS)),
+    "lfm2": (lambda file: recurrent.lfm_settings(file.given) | _heads(file), (recurrent.KEY_HEADS,)),
+    "phi3": (_phi3, ()),
+    "gemma3": (_gemma3, ()),
+    "gemma4": (_gemma4, gemma4.READ_KEYS),
+    "gpt2": (lambda file: {}, ()),
+}
 
 
 def _plain(value: Any) -> Any:
@@ -124,23 +180,6 @@ def _as_llama3(rope: Mapping[str, Any], divisors: list[float], width: int) -> di
     scaled = {**rope, **_LLAMA3, "factor": max(divisors)}
     plain, stretched = (frequencies(Config(each, {}, ""), width).usual for each in (rope, scaled))
     return scaled if np.allclose(plain, stretched * divisors, rtol=1e-5, atol=0) else None
-
-
-def _gemma(given: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
-    key, depth = "attention.sliding_window_pattern", given.count("block_count", most=MOST_LAYERS)
-    if not settings["sliding_window"]:
-        slides = [False] * depth
-    elif isinstance(given.get(key), list):
-        slides = given.each_layer(key, (False, True), [False] * depth)
-    else:
-        slides = [(index + 1) % given.count(key, GEMMA_PERIOD) != 0 for index in range(depth)]
-    near = {"rope_type": "default", "rope_theta": given.number("rope.freq_base_swa", 10000)}
-    width = settings["hidden_size"] // settings["num_attention_heads"]
-    return {
-        "layer_types": [SLIDING if each else FULL for each in slides],
-        "rope_parameters": {FULL: settings["rope_parameters"], SLIDING: near},
-        "query_pre_attn_scalar": gemma_score_divisor(depth, width, settings["head_dim"]),
-    }
 
 
 def gemma_score_divisor(depth: int, width_per_head: int, features: int) -> int:

@@ -19,14 +19,14 @@ _BOOKKEEPING = """
     architectures model_type dtype torch_dtype auto_map name_or_path tokenizer_class transformers.js_config
     id2label label2id num_labels problem_type finetuning_task task_specific_params initializer_range prefix
     gradient_checkpointing use_cache cache_implementation attn_implementation return_dict torchscript use_bfloat16
-    tf_legacy_loss chunk_size_feed_forward tie_encoder_decoder unsloth_fixed sentence_transformers
+    tf_legacy_loss chunk_size_feed_forward tie_encoder_decoder model_name sentence_transformers
     sbert_ce_default_activation_function max_sequence_length
     bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
     exponential_decay_length_penalty length_penalty max_length min_length no_repeat_ngram_size num_beam_groups
     num_beams num_return_sequences remove_invalid_values repetition_penalty return_dict_in_generate suppress_tokens
     temperature top_k top_p typical_p
 """
-_IS_BOOKKEEPING = r"_.*|output_\w+|\w+_version|\w+_token_(id|ids|index)"
+_IS_BOOKKEEPING = r"_.*|(output|unsloth)_\w+|\w+_version|\w+_token_(id|ids|index)"
 _FIXED_FOR_ALL = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}, "is_decoder": False}
 _OUTER_KEYS = ("id2label", "num_labels", "tie_word_embeddings")  # Those of the whole model, and not of its text part.
 _SHOWN_KEYS = 4
