@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from pathlib import Path
@@ -18,6 +19,14 @@ def isa(request):
     _native.select_isa(request.param)
     yield request.param
     _native.select_isa(before)
+
+
+@pytest.fixture
+def quick_collections():
+    """Keeps the garbage collector, which jobs call and compiling sets off, from going through all of PyTorch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

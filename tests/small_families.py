@@ -18,6 +18,7 @@ _GEMMA4 = {**_DECODER, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4
 _GEMMA4 |= {"num_hidden_layers": 4, "layer_types": _GEMMA["layer_types"] * 2, "vocab_size_per_layer_input": VOCABULARY}
 _SHARING = {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _LIKE_THE_26B = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LIKE_THE_26B |= {"num_hidden_layers": 2, "layer_types": _GEMMA["layer_types"]}
 _LIKE_THE_26B |= {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN35 = {**_DECODER, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
@@ -34,7 +35,7 @@ DECODERS = {
     "qwen2": {**_DECODER, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {**_DECODER, "head_dim": 16},
     "qwen3_vl": {"text_config": _QWEN_VL, "vision_config": {**_QWEN_VISION, "deepstack_visual_indexes": []}},
-    "qwen3_moe": {**_DECODER, **_EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_moe": {**_DECODER, **_EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": True},
     "gemma3_text": _GEMMA,
     "gemma3": {"text_config": _GEMMA, "vision_config": {**_VISION, "image_size": 8, "patch_size": 4}},
     "gemma4_text": _GEMMA4 | _SHARING,

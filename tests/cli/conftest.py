@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import subprocess
@@ -38,11 +37,8 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def quick_collections():
-    """A command collects garbage before it measures itself, and would go through all of PyTorch each time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+def quick_collections(quick_collections):
+    """Every test here has it."""
 
 
 @pytest.fixture

@@ -225,7 +225,7 @@ DAMAGE = [
     (lambda x: (x / "adapter_model.safetensors").rename(x / "adapter_model.bin"), "pickled"),
     (tensor("0.mlp.up_proj.lora_B", lambda *_: {}), "only one of the two factors"),
     (tensor("layers.1.", lambda *_: {}), "but it has no factors for that"),
-    (tensor("layers.1.", lambda name, x: {name: x, name.replace("1", "2"): x + 1}), "no linear layer or embedding"),
+    (tensor("layers.1.", lambda name, x: {name: x, name.replace("1", "2"): x + 1}), "convolution or embedding"),
     (tensor("up_proj.lora_A", lambda name, x: {name: x[:, :5].contiguous()}), "maps 32 numbers to 48"),
     (tensor("up_proj.lora_A", lambda name, x: {name: x * math.inf}), "NaN or infinite"),
     (tensor("up_proj.lora_A", lambda name, x: {name: x.to(torch.int8)}), "as int8"),

@@ -22,7 +22,7 @@ from holdall.jobs.settings import Resources
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FEED = {"input_ids": tokens(2, 9)}
-SPARSE = {"num_hidden_layers": 2, "mlp_only_layers": []}
+SPARSE = {"mlp_only_layers": []}
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
@@ -49,15 +49,15 @@ def trained(model, steps=1, **settings):
 
 
 def test_both_forms_of_a_folder_give_the_same_bits_and_are_written_as_they_came():
-    settings = {"norm_topk_prob": False, "decoder_sparse_step": 3, "use_sliding_window": True, "sliding_window": 4}
-    reference = saved("apart", "qwen3_moe", **settings)
+    settings = {"norm_topk_prob": False, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 4}
+    reference = saved("apart", "qwen3_moe", **SPARSE, **settings)
     reference.save_pretrained("stacked", save_original_format=False)
     assert_close(expected := logits(ha.load("stacked")), their_logits(reference))
     np.testing.assert_array_equal(logits(ha.load("apart"), budget="min"), expected)
     for folder, name in (("apart", "10.up_proj.weight"), ("stacked", "gate_up_proj")):
         (tuned := trained(ha.load(folder))[1]).save(f"{folder}-tuned")
         before, after = (load_file(f"{each}/model.safetensors") for each in (folder, f"{folder}-tuned"))
-        assert before.keys() == after.keys() and f"model.layers.2.mlp.experts.{name}" in after
+        assert before.keys() == after.keys() and f"model.layers.1.mlp.experts.{name}" in after
         assert_close(logits(tuned), their_logits(opened(f"{folder}-tuned")))
     ha.load("apart").save("model.onnx")
     assert_close(onnxruntime.InferenceSession("model.onnx").run(["logits"], FEED)[0], their_logits(reference))
@@ -79,8 +79,22 @@ def test_the_keys_of_published_configurations_are_known_and_a_lost_expert_is_nam
         ha.load(folder)
 
 
+def test_qwen35_as_it_is_published_keeps_its_tower_and_its_layer_for_drafts():
+    reference = saved("folder", "qwen3_5_moe", "ForImageTextToText")
+    parts = (f"mtp.layers.0.mlp.experts.{index}.{x}_proj.weight" for index in range(2) for x in ("gate", "up", "down"))
+    tensors = load_file("folder/model.safetensors") | {x: np.ones((4, 4), "f4") for x in ("mtp.fc.weight", *parts)}
+    save_file(tensors, "folder/model.safetensors")
+    assert_close(logits(model := ha.load("folder")), their_logits(reference))
+    (tuned := trained(model, lora=2)[1]).save("adapter")
+    tuned.save("merged", merge=True)
+    assert load_file("merged/model.safetensors").keys() == tensors.keys()
+    ours = logits(tuned)
+    for base in (reference, opened("folder")):
+        assert_close(ours, their_logits(peft.PeftModel.from_pretrained(base, "adapter")))
+
+
 def test_a_loss_that_balances_the_experts_is_refused_by_name():
-    saved("folder", "qwen3_moe", num_hidden_layers=1, mlp_only_layers=[], output_router_logits=True)
+    saved("folder", "qwen3_moe", output_router_logits=True)
     model = ha.load("folder")
     with pytest.raises(ha.ModelError, match=r"sets output_router_logits.*set it to false"):
         trained(model, lora=2)

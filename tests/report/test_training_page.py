@@ -1,6 +1,5 @@
 """The report of a fine-tuning, in a real browser."""
 
-import gc
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +14,9 @@ MARKUP = "</script><img src=x onerror=alert(1)> $title <!--"
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, quick_collections):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    gc.freeze()  # A job collects garbage before it measures itself, and would go through all of PyTorch.
-    yield
-    gc.unfreeze()
 
 
 def opened(browser, model, data, **settings):

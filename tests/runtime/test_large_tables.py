@@ -51,8 +51,9 @@ def test_the_rows_are_numpys_and_the_table_takes_no_room(tmp_path, all_tables_ar
 
 @pytest.mark.parametrize("name", ["folder", "model.gguf"])
 def test_no_bit_of_a_language_model_changes(tmp_path, spill_dir, monkeypatch, name):
-    saved(tmp_path / "folder", "llama", dtype=torch.bfloat16, tie_word_embeddings=False)
-    ha.load(tmp_path / "folder").save(tmp_path / "model.gguf", quantize="q4_0")
+    saved(tmp_path / "folder", "llama", dtype=torch.bfloat16, num_hidden_layers=1, tie_word_embeddings=False)
+    if name.endswith(".gguf"):
+        ha.load(tmp_path / "folder").save(tmp_path / name, quantize="q4_0")
     model, feed = ha.load(tmp_path / name), {"input_ids": tokens(3, 20)}
 
     def results(budget):

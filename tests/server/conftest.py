@@ -1,4 +1,3 @@
-import gc
 import queue
 import threading
 from contextlib import ExitStack
@@ -11,13 +10,9 @@ from holdall.server import service
 
 
 @pytest.fixture(autouse=True)
-def quiet_surroundings(monkeypatch, tmp_path):
-    """Fitting a budget collects garbage, and would go through all of PyTorch each time."""
+def quiet_surroundings(monkeypatch, tmp_path, quick_collections):
     monkeypatch.delenv("HOLDALL_API_KEY", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

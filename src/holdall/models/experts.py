@@ -31,7 +31,7 @@ def routed(net: Net, router: str, x: Tensor, chosen_key: str, *, is_normalized: 
     if net.is_training and net.config.get("output_router_logits") and net.config.get("router_aux_loss_coef") != 0:
         raise ModelError(
             f"{net.config.where} sets output_router_logits, which asks for a loss that balances the experts, "
-            "and Holdall has none; set it to false to train without that loss"
+            "and Holdall has none; set it to false to do without that loss"
         )
     count = net.config.count("num_experts", most=MOST_EXPERTS)
     scores = net.linear(router, x, count, bias=False)
