@@ -29,6 +29,11 @@ class Layout(NamedTuple):
         return cls(value_type.dtype, value_type.shape, tuple(strides))
 
     @property
+    def has_dense_rows(self) -> bool:
+        """Whether neighbours along the last axis are neighbours in memory."""
+        return self.shape[-1] == 1 or self.strides[-1] == 1
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 

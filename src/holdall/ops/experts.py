@@ -33,10 +33,6 @@ def _merged(layout: Layout, last_axes: int) -> Layout:
     return merged
 
 
-def _has_dense_rows(layout: Layout) -> bool:
-    return layout.shape[-1] == 1 or layout.strides[-1] == 1
-
-
 class _OnChoices(Primitive):
     """A primitive whose third input has the choices, int64 [..., choices], with a row of its first for each."""
 
@@ -49,7 +45,7 @@ class _OnChoices(Primitive):
     def accepts(self, index: int, layout: Layout) -> bool:
         if index == 2:
             return layout == Layout.dense(layout.type)
-        return _has_dense_rows(layout) and _by_token(layout, 2) is not None
+        return layout.has_dense_rows and _by_token(layout, 2) is not None
 
 
 @dataclass(frozen=True)

@@ -31,10 +31,6 @@ def _is_count(size: Dim, most: int) -> bool:
     return isinstance(size, int) and 0 < size <= most
 
 
-def _has_dense_rows(layout: Layout) -> bool:
-    return layout.shape[-1] == 1 or layout.strides[-1] == 1
-
-
 @dataclass(frozen=True)
 class _DeltaPrimitive(Primitive):
     """`kinds` has a key of `_LABELS` for each input, a space, and one for each output."""
@@ -53,7 +49,7 @@ class _DeltaPrimitive(Primitive):
         return [ValueType(FLOAT32, shapes[kind]) for kind in written]
 
     def accepts(self, index: int, layout: Layout) -> bool:
-        return self.kinds[index] in "ns" or _has_dense_rows(layout)
+        return self.kinds[index] in "ns" or layout.has_dense_rows
 
     def place(self, inputs: Sequence[Layout], outputs: Sequence[ValueType]) -> list[Layout]:
         """Heads lie as those of the values do, so that joining them again moves no data."""
@@ -143,7 +139,7 @@ class ShortConv(Primitive):
         )
 
     def accepts(self, index: int, layout: Layout) -> bool:
-        return index == 1 or _has_dense_rows(layout)
+        return index == 1 or layout.has_dense_rows
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         rows, flops = ("batch", WHOLE, "channels"), 2 * product(inputs[0].shape) * inputs[1].shape[1]
