@@ -58,6 +58,8 @@ def use(function, **settings):
     given = GIVEN | {"model": ha.capture(lambda x: x @ weight, X), "x": IMAGES if "2d" in function.__name__ else X}
     given |= {"shape": (2, 2) if function in (ha.reshape, ha.broadcast_to) else 2}
     given |= {"data": {"x": X, "labels": X}, "input": {"x": X}}
+    if function is ha.export:
+        given["output"] = "exported"
     if function is ha.TextGenerator:
         files = {"tokenizer.json": small_data.byte_tokenizer().to_str()}
         given["model"] = with_metadata(small.language_model(), files)
@@ -86,7 +88,8 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize(("function", "name", "is_scalar"), SETTINGS)
-def test_an_array_is_refused_in_one_line(function, name, is_scalar):
+def test_an_array_is_refused_in_one_line(function, name, is_scalar, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     use(function)
     for array in ARRAYS:
         try:

@@ -10,12 +10,14 @@ import holdall as ha
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+UNKNOWN = {"no_family_knows_this": True}  # So the model goes through PyTorch.
 
 
 def test_a_model_whose_length_would_be_fixed_is_refused(command):
     heads = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
     heads |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-    config = transformers.Qwen3_5TextConfig(**SIZES, **heads, layer_types=["linear_attention", "full_attention"])
+    kinds = ["linear_attention", "full_attention"]
+    config = transformers.Qwen3_5TextConfig(**SIZES, **heads, **UNKNOWN, layer_types=kinds)
     transformers.Qwen3_5ForCausalLM(config).save_pretrained("qwen")
     outcome = command("convert qwen qwen.onnx")
     assert outcome.status == 2
@@ -24,7 +26,8 @@ def test_a_model_whose_length_would_be_fixed_is_refused(command):
 
 
 def test_a_lost_cache_is_named_and_any_length_runs(command):
-    module = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"]))
+    config = transformers.Lfm2Config(**SIZES, **UNKNOWN, layer_types=["conv", "full_attention"])
+    module = transformers.Lfm2ForCausalLM(config)
     module.save_pretrained("lfm")
     outcome = command("convert lfm lfm.onnx")
     assert outcome.status == 0

@@ -314,7 +314,7 @@ def test_a_limit_on_file_size_is_met_before_step_1():
 
 
 def test_a_log_that_can_grow_no_more_keeps_whole_lines_and_the_run_goes_on():
-    done = limited(f"{TRAIN} --steps 300 --log log.jsonl", 10_000)
+    done = limited(f"{TRAIN} --steps 300 --log log.jsonl --no-checkpoint", 10_000)
     assert (done.returncode, done.stderr.count("cannot write 'log.jsonl'")) == (0, 1)
     assert 50 < len([json.loads(line) for line in Path("log.jsonl").read_text().splitlines()]) < 300
 

@@ -77,7 +77,7 @@ UNKNOWN = {
     "model_type 'mamba'": {"model_type": "mamba"},
     "sets attention_multiplier, logits_scaling, which": {"attention_multiplier": 0.1, "logits_scaling": 8},
     "rope_type to 'dynamic'": {"rope_scaling": {"rope_type": "dynamic", "factor": 2}},
-    "sets mrope_section": {"rope_scaling": {"rope_type": "default", "mrope_section": [1, 2]}},
+    "sets xdrope_section": {"rope_scaling": {"rope_type": "default", "xdrope_section": [1, 2]}},
     "rope_interleaved to True": {"rope_interleaved": True},
     "partial_rotary_factor to 0.5": {"partial_rotary_factor": 0.5},
     "hidden_act to 'xielu'": {"hidden_act": "xielu"},

@@ -44,6 +44,8 @@ def in_place_roots(blocks: Sequence[Block]) -> Roots:
             new, old = task.writes[write], task.reads[read]
             if new in roots or old in taken or last_reader[old] is not task or owner.get(new) is not owner.get(old):
                 continue
+            if any(cuts[len(task.reads) + write].axis < 0 for cuts in task.cuts):
+                continue  # It is a sum over a loop's iterations, each of which is given the old value too.
             passing = loops[loops.index(owner[old]) + 1 :] if old in owner else loops
             if new.home == old.home == Home.TEMPORARY and all(old in loop.steady for loop in passing):
                 roots[new] = roots[old]
