@@ -76,21 +76,21 @@ class Cases:
         runs = (whole, "256MiB"), (model, NO_BUDGET)
         return Trial([peer, *(self._train(bench, each, LENGTH, budget, steps) for each, budget in runs)], lines)
 
-    def length(self, bench):
-        def lines(short, long, tight):
-            work, source = f"one layer at 1x{10 * LENGTH}", f"1x{LENGTH}"
-            planned = (max(each.all("peak_bytes")) / MIB for each in (long, short))
+    def length(self, short, bench):
+        def lines(few, many, tight):
+            work, source = f"one layer at 1x{10 * short}", f"1x{short}"
+            planned = (max(each.all("peak_bytes")) / MIB for each in (many, few))
             return [
-                Line(f"{work}: step", "s", long.seconds, short.seconds, source, 10),
+                Line(f"{work}: step", "s", many.seconds, few.seconds, source, 10),
                 Line(f"{work}: planned memory", "MiB", *planned, source, 10),
                 peak(f"{work} in 256 MiB", tight, 256),
             ]
 
         model = write_random(bench.folder / "layer", ONE_LAYER)
         runs = (
-            (LENGTH, NO_BUDGET, 30 * bench.steps),
-            (10 * LENGTH, NO_BUDGET, 3 * bench.steps),
-            (10 * LENGTH, "256MiB", 1),
+            (short, NO_BUDGET, 20 * bench.steps),
+            (10 * short, NO_BUDGET, 3 * bench.steps),
+            (10 * short, "256MiB", 1),
         )
         return Trial([self._train(bench, model, length, budget, 1 + steps) for length, budget, steps in runs], lines)
 
@@ -98,7 +98,7 @@ class Cases:
         trials = {
             "lora-qwen3.5": partial(self.lora, QWEN35_SMALLEST, {}),
             "lora-gemma4": partial(self.lora, GEMMA4_SMALLEST, SHORTER_TABLE),
-            "length": self.length,
+            **{f"length-{short}": partial(self.length, short) for short in (LENGTH, 4 * LENGTH)},
         }
         return [Row(name, trial, name) for name, trial in trials.items()]
 

@@ -36,6 +36,11 @@ Pages::Pages(int descriptor, int64_t offset, size_t bytes) : lead_(offset % page
 
 Pages::~Pages() { munmap(start_, length()); }
 
+bool Pages::page_in(size_t offset, size_t bytes) const {
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
+  return madvise(data() + offset, bytes, kPopulateRead) == 0;
+}
+
 // Without O_NONBLOCK, a pipe in the file's place would hold the caller for ever.
 ModelFile::ModelFile(std::string path)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {

@@ -22,6 +22,9 @@ class Pages {
   std::byte* data() const { return start_ + lead_; }
   size_t size() const { return bytes_; }
 
+  // False if the system cannot say that these bytes are readable, in which case touching them might kill the process.
+  bool page_in(size_t offset, size_t bytes) const;
+
  private:
   size_t length() const { return lead_ + bytes_ + (bytes_ == 0); }
 

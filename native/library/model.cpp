@@ -9,6 +9,7 @@
 #include "plan/verify.h"
 #include "runtime/checksum.h"
 #include "runtime/isa.h"
+#include "runtime/pages.h"
 #include "runtime/team.h"
 
 namespace holdall {
@@ -166,20 +167,27 @@ Place Model::read_place(Reader& reader, const Plan& plan, const Space& space) co
   return place;
 }
 
-// It reads through small buffers, so that a budget holds and a table's unused rows do not become resident.
+// Under a budget it reads through small buffers. With none it spares the copy, and reads a mapping.
 void Model::check_weights(int64_t bytes, uint64_t expected) const {
   require_size(weights_, bytes);
   Team team(std::min(workers(0), kMostCheckingWorkers));
   const Pages buffers(team.workers() * kChecksumBlockBytes);
+  const Pages whole(weights_.descriptor(), 0, budget_bytes_ == SIZE_MAX ? bytes : 0);
   const Team::Session session(team, nullptr);
   team.set_scratch(buffers.data(), kChecksumBlockBytes);
   std::atomic<uint64_t> total = 0;
   std::atomic<int> error = 0;
-  team.for_each((bytes + kChecksumBlockBytes - 1) / kChecksumBlockBytes, [&](int64_t index, Worker worker) {
-    const int64_t offset = index * kChecksumBlockBytes;
-    const std::span block(worker.scratch, std::min(kChecksumBlockBytes, bytes - offset));
-    if (const int code = weights_.try_read(block, offset)) error = code;
-    total += checksum(block, offset);
+  team.for_each((bytes + kHugePageBytes - 1) / kHugePageBytes, [&](int64_t index, Worker worker) {
+    const int64_t begin = index * kHugePageBytes, end = std::min<int64_t>(begin + kHugePageBytes, bytes);
+    if (whole.size() > 0 && whole.page_in(begin, end - begin)) {
+      total += checksum({whole.data() + begin, whole.data() + end}, begin);
+      return;
+    }
+    for (int64_t offset = begin; offset < end; offset += kChecksumBlockBytes) {
+      const std::span block(worker.scratch, std::min(kChecksumBlockBytes, end - offset));
+      if (const int code = weights_.try_read(block, offset)) error = code;
+      total += checksum(block, offset);
+    }
   });
   if (error != 0) weights_.fail(error);
   require_checksum(weights_, total, expected);
