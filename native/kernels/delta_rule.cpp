@@ -19,7 +19,8 @@ void run_panel(const Call& call, Head head, int64_t first, Team& team, Worker wo
   const Track q = head.of_keys(in[0]), k = head.of_keys(in[1]), v = head.of_values(in[2]);
   const Track g = head.of_values(in[3]), beta = head.of_values(in[4]);
   const Track o = head.of_values(out[1]), e = head.of_values(out[2]);
-  const Panel state(worker, head.state(call.first ? in[5] : out[0]), depth, first, count);
+  const Panel state(reinterpret_cast<Strip*>(worker.scratch), depth);
+  state.fill(head.state(call.first ? in[5] : out[0]), first, count);
   for (int64_t t = 0; t < length && !must_stop(team, worker, t); ++t) {
     for (const Track& next : {q, k}) next.fetch(t + 1, 0, depth);
     for (const Track& next : {v, o, e}) next.fetch(t + 1, first, count);

@@ -68,11 +68,13 @@ inline float dot(const float* a, const float* b, int64_t count) {
 
 class Panel {
  public:
+  Panel(Strip* rows, int64_t height) : rows_(rows), height_(height) {}
+
   // Takes `count` columns of a matrix, from `first` on.
-  Panel(Worker worker, Matrix<float> matrix, int64_t height, int64_t first, int64_t count)
-      : rows_(reinterpret_cast<Strip*>(worker.scratch)), height_(height) {
-    for (int64_t row = 0; row < height; ++row)
+  void fill(Matrix<float> matrix, int64_t first, int64_t count) const {
+    for (int64_t row = 0; row < height_; ++row) {
       rows_[row] = Strip::at(matrix.from(row, first).data, count, matrix.column_stride);
+    }
   }
 
   const Strip& operator[](int64_t row) const { return rows_[row]; }

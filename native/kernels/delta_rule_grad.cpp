@@ -25,25 +25,52 @@ class HeadGradient {
   HeadGradient(const Call& call, Head head, Team& team, Worker worker)
       : in_(call.inputs), out_(call.outputs), head_(head), team_(team), worker_(worker) {}
 
+  // All the panels take a stretch of positions in turn, so that a long text comes from memory only twice.
   void run() const {
-    for (int64_t t = 0; t < length_; ++t) {
-      *dg[t] = *dbeta[t] = 0;
-      if (head_.sharer == 0) std::fill_n(dq[t], depth_, 0.0f), std::fill_n(dk[t], depth_, 0.0f);
+    Strip* const by_keys = reinterpret_cast<Strip*>(worker_.scratch);
+    Strip* const by_values = by_keys + ceil_div(width_, kPanelColumns) * depth_;
+    const auto each_of_values = [&](auto body) { for_panels(by_keys, depth_, width_, body); };
+    const auto each_of_keys = [&](auto body) { for_panels(by_values, width_, depth_, body); };
+    const Matrix<float> to_last = head_.state(in_[7]);
+    each_of_values([&](const Panel& panel, auto... columns) { panel.fill(to_last, columns...); });
+    each_of_keys([&](const Panel& panel, auto... columns) { panel.fill(to_last.transposed(), columns...); });
+    for (int64_t end = length_; end > 0 && !team_.should_stop(worker_); end -= kStretch) {
+      const int64_t begin = std::max<int64_t>(end - kStretch, 0);
+      for (int64_t t = begin; t < end; ++t) {
+        *dg[t] = *dbeta[t] = 0;
+        if (head_.sharer == 0) std::fill_n(dq[t], depth_, 0.0f), std::fill_n(dk[t], depth_, 0.0f);
+      }
+      each_of_values([&](auto... panel) { to_values(panel..., begin, end); });
+      each_of_keys([&](auto... panel) { to_written_keys(panel..., begin, end); });
     }
-    double later = 0;
-    for (int64_t first = 0; first < width_; first += kPanelColumns)
-      to_values(first, std::min(kPanelColumns, width_ - first));
-    for (int64_t first = 0; first < depth_; first += kPanelColumns) {
-      to_written_keys(first, std::min(kPanelColumns, depth_ - first));
-      later += to_readers(first, std::min(kPanelColumns, depth_ - first));
+    each_of_values([&](auto... panel) { head_.put(out_[5], panel...); });
+
+    const Matrix<float> start = head_.state(in_[5]).transposed();
+    each_of_keys([&](const Panel& panel, auto... columns) { panel.fill(start, columns...); });
+    for (int64_t begin = 0; begin < length_ && !team_.should_stop(worker_); begin += kStretch) {
+      each_of_keys([&](auto... panel) { to_readers(panel..., begin, std::min(begin + kStretch, length_)); });
     }
+    double later = 0;  // The last state's product with its gradient stands for the dg after the last.
+    each_of_keys([&](const Panel& state, int64_t first, int64_t count) {
+      for (int64_t row = 0; row < width_; ++row) {
+        later += state[row].dot(Strip::at(to_last.from(first, row).data, count, to_last.row_stride));
+      }
+    });
     for (int64_t t = length_ - 1; t >= 0; --t) *dg[t] = later += *dg[t];
   }
 
  private:
-  void to_values(int64_t first, int64_t count) const {
-    const Panel future(worker_, head_.state(in_[7]), depth_, first, count);
-    for (int64_t t = length_ - 1; t >= 0 && !must_stop(team_, worker_, t); --t) {
+  static constexpr int64_t kStretch = 64;
+
+  // Calls body(panel, first column, columns) for each panel of a matrix.
+  static void for_panels(Strip* strips, int64_t height, int64_t width, const auto& body) {
+    for (int64_t first = 0; first < width; first += kPanelColumns, strips += height) {
+      body(Panel(strips, height), first, std::min(kPanelColumns, width - first));
+    }
+  }
+
+  void to_values(const Panel future, int64_t first, int64_t count, int64_t begin, int64_t end) const {
+    for (int64_t t = end - 1; t >= begin; --t) {
       for (const Track& next : {q, k}) next.fetch(t - 1, 0, depth_);
       for (const Track& next : {e, dout, dv}) next.fetch(t - 1, first, count);
       const float decay = decay_from(g[t]), *query = q[t], *key = k[t];
@@ -56,12 +83,10 @@ class HeadGradient {
         return (old * decay).plus(read(query + row), added).plus(read(key + row), taken);
       });
     }
-    head_.put(out_[5], future, first, count);
   }
 
-  void to_written_keys(int64_t first, int64_t count) const {
-    const Panel future(worker_, head_.state(in_[7]).transposed(), width_, first, count);
-    for (int64_t t = length_ - 1; t >= 0 && !must_stop(team_, worker_, t); --t) {
+  void to_written_keys(const Panel future, int64_t first, int64_t count, int64_t begin, int64_t end) const {
+    for (int64_t t = end - 1; t >= begin; --t) {
       for (const Track& next : {e, dout, dv}) next.fetch(t - 1, 0, width_);
       for (const Track& next : {q, k, dk}) next.fetch(t - 1, first, count);
       const float decay = decay_from(g[t]), *to_out = dout[t], *to_value = dv[t];
@@ -75,10 +100,8 @@ class HeadGradient {
     }
   }
 
-  // Returns the panel's share of the last state's product with its gradient, which stands for the dg after the last.
-  float to_readers(int64_t first, int64_t count) const {
-    const Panel state(worker_, head_.state(in_[5]).transposed(), width_, first, count);
-    for (int64_t t = 0; t < length_ && !must_stop(team_, worker_, t); ++t) {
+  void to_readers(const Panel state, int64_t first, int64_t count, int64_t begin, int64_t end) const {
+    for (int64_t t = begin; t < end; ++t) {
       for (const Track& next : {e, dout, dv}) next.fetch(t + 1, 0, width_);
       for (const Track& next : {q, k, dq, dk}) next.fetch(t + 1, first, count);
       const float decay = decay_from(g[t]), *error = e[t], own = read(beta[t]) * dot(error, dout[t], width_);
@@ -90,11 +113,6 @@ class HeadGradient {
       const Strip written = key * read(beta[t]);
       state.change([&](int64_t row, const Strip& old) { return (old * decay).plus(read(error + row), written); });
     }
-    const Matrix<float> to_last = head_.state(in_[7]).transposed();
-    float sum = 0;
-    for (int64_t row = 0; row < width_; ++row)
-      sum += state[row].dot(Strip::at(to_last.from(row, first).data, count, to_last.column_stride));
-    return sum;
   }
 
   const std::span<const Operand> in_, out_;
@@ -109,7 +127,8 @@ class HeadGradient {
 };
 
 size_t delta_rule_grad_scratch(const Call& call) {
-  return std::max(call.inputs[0].shape[3], call.inputs[2].shape[4]) * sizeof(Strip);
+  const int64_t depth = call.inputs[0].shape[3], width = call.inputs[2].shape[4];
+  return (ceil_div(width, kPanelColumns) * depth + ceil_div(depth, kPanelColumns) * width) * sizeof(Strip);
 }
 
 void delta_rule_grad(const Call& call, Team& team) {

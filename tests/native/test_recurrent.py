@@ -40,7 +40,7 @@ def assert_near(ours, theirs):
 
 @pytest.mark.parametrize(
     ("length", "depth", "width", "speed"),
-    [(0, 3, 2, 1), (1, 1, 1, 1), (9, 37, 70, 1), (60, 64, 32, 0.01), (60, 8, 8, 20)],
+    [(0, 3, 2, 1), (1, 1, 1, 1), (70, 37, 70, 1), (130, 64, 32, 0.01), (60, 8, 8, 20)],
 )
 def test_the_delta_rule_and_its_gradients_are_those_of_its_steps(isa, length, depth, width, speed):
     rng = np.random.default_rng(depth)
