@@ -151,6 +151,35 @@ def test_parquet_columns_keep_their_lists_and_the_names_of_their_tags():
     assert "leaving out 'picture'" in file.notes[0]
 
 
+def declaring(path, names, rows=ROWS):
+    declared = json.dumps({"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}})
+    objects = [{"text": text, "label": label} for text, label in rows]
+    pq.write_table(pa.Table.from_pylist(objects, metadata={"huggingface": declared}), path)
+    return path
+
+
+@pytest.mark.parametrize("names", [["poor", "good", "dull"], ["2", "3", "1"]])
+def test_a_parquet_column_of_labels_has_the_classes_that_it_declares_in_their_order(model, names):
+    settings = {"batch_size": 2, "steps": 4, "lr": 0.05}
+    plain = ha.finetune(model, small_data.write_table("a.csv", ROWS), **settings)
+    done = ha.finetune(model, declaring("a.parquet", names), eval="a.parquet", **settings)
+    assert done.losses == plain.losses
+    backwards = declaring("b.parquet", names[::-1], [[text, 2 - label] for text, label in ROWS])
+    for path in ("a.parquet", backwards):
+        measures = ha.evaluate(done.model, path)
+        assert list(measures["classes"]) == names
+        assert measures["loss"] == ha.evaluate(plain.model, "a.csv")["loss"]
+
+
+def test_a_declared_label_is_none_at_minus_one_and_refused_past_the_last(labelled):
+    path = declaring("a.parquet", ["poor", "good", "dull"], [*ROWS, ["film", -1]])
+    with pytest.raises(ha.InputError, match="row 7: the label in 'label' is empty"):
+        labelled(path)
+    assert labelled(path, skip_bad_rows=True).count == 6
+    with pytest.raises(ha.InputError, match="row 4: the label is 2, but the file declares only 2 classes"):
+        labelled(declaring("b.parquet", ["poor", "good"]))
+
+
 @pytest.mark.parametrize("suffix", [*COMPRESSORS, ".xlsx", ".parquet"])
 def test_a_file_that_is_cut_short_is_refused_in_one_line(labelled, suffix):
     path = f"a{suffix}"

@@ -73,10 +73,16 @@ class Labels:
         name: What the one output of a regression is called.
         error: Makes the error for a problem at a place, which is a line or a folder's number.
         are_cells: Whether they come from a table, where a word such as "NULL" stands for no label.
+        declared: The names that the file has for its numbers. They name new classes, or find the model's by name.
     """
 
     def __init__(
-        self, request: Request, name: str, error: Callable[[int, str], InputError], are_cells: bool = False
+        self,
+        request: Request,
+        name: str,
+        error: Callable[[int, str], InputError],
+        are_cells: bool = False,
+        declared: Sequence[str] = (),
     ) -> None:
         self._request, self._name, self._error, self._are_cells = request, name, error, are_cells
         self._model = describe(request.model)
@@ -91,6 +97,12 @@ class Labels:
         self._given = request.class_names if len(request.class_names) > 1 and not are_numbers else ()
         self._trained = self._trained or self._given
         self._by_given = {key: self._given[number] for key, number in _numbering(self._given).items()}
+        keys = set(map(_key, declared))
+        is_overruled = are_numbers or request.class_names or request.classes not in (None, len(keys))
+        is_usable = not is_overruled and 1 < len(keys) == len(declared)
+        self._declared = {str(number): each for number, each in enumerate(declared) if is_usable}
+        if self._declared and keys <= set(map(_key, self._trained or self._model.class_names or ())):
+            self._by_given = self._declared
         self._known = _numbering(self._trained or self._model.class_names or (), not (like and like.has_new_classes))
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, int] = {}
@@ -99,10 +111,13 @@ class Labels:
         self.names: tuple[str, ...] = ()
 
     def _named(self, label: str) -> str:
-        return self._by_given.get(_key(label), label) if self._given else label
+        return self._by_given.get(_key(label), label) if self._by_given else label
 
     def check(self, label: str, place: int) -> None:
         """Refuses a label that cannot be used."""
+        if label and self._declared and label not in self._declared:
+            wrong = f"the label is {label}, but the file declares only {len(self._declared):,} classes"
+            raise self._error(place, f"{wrong}; correct it, or remove the row")
         if (label := self._named(label)) not in self._counts and (problem := self._problem(label)):
             raise self._error(place, problem)
 
@@ -192,6 +207,11 @@ class Labels:
             self._take(self._given, are_new=self._given != model.class_names)
         elif (own := model.class_names or tuple(map(str, range(scores or 0)))) and scores and self._suits(own):
             self._take(own, are_new=False)
+        elif self._declared:
+            if not self._by_given:
+                self._by_given = self._declared
+                self._counts = Counter({self._named(label): count for label, count in self._counts.items()})
+            self._take(tuple(self._declared.values()), are_new=True)
         else:
             self._take(self._found(), are_new=True)
             if self._are_cells and not request.loss:

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import BinaryIO
 
@@ -35,6 +35,7 @@ class TextFile:
     """
 
     unit = "line"  # What messages call the place of a row.
+    class_names: Mapping[str, Sequence[str]] = {}  # What the file says that the numbers in a column stand for.
 
     def __init__(
         self, path: str, encoding: str | None = None, skip_bad_rows: bool = False, scratch_dir: str | None = None
@@ -66,7 +67,8 @@ class TextFile:
         if suffix in WORKBOOKS:
             self.notes += convert("workbook", spool, path, sheet, spool.folder)
         elif suffix in PARQUET:
-            self.notes += convert("parquet", spool, path)
+            notes, self.class_names = convert("parquet", spool, path)
+            self.notes += notes
         else:
             decompress(path, suffix, spool)
         return spool

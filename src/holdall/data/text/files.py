@@ -208,7 +208,8 @@ def _with_labels(
     if len(labelled) > 1 or holds_sets(request, table, labelled[0]):
         sets = LabelSets(request, table, labelled, texts)
         return TextExamples(request, inputs, ([str(line), *cells] for line, cells in sets.rows()), sets)
-    labels = Labels(request, label := labelled[0], table.file.error, are_cells=True)
+    label = labelled[0]
+    labels = Labels(request, label, table.file.error, are_cells=True, declared=table.file.class_names.get(label, ()))
     if request.skip_bad_rows and not request.loss:  # Only all the labels together show which are stray.
         deque(_labelled(table, texts, label, labels), maxlen=0)
         labels.start_again()

@@ -11,10 +11,11 @@ from holdall.base.extras import require
 
 REMEDY = "if it is no Parquet file, correct its name, and otherwise copy or write it again"
 _ROWS_AT_ONCE = 32
+_NO_LABEL = -1
 
 
-def write(out: BinaryIO, path: str) -> list[str]:
-    """Writes a line for each row, and returns notes for the user."""
+def write(out: BinaryIO, path: str) -> tuple[list[str], dict[str, list[str]]]:
+    """Writes a line for each row, and returns notes for the user and the names that columns have for their classes."""
     arrow = require("arro3.io", "tables", "reading Parquet files")
     batches = arrow.read_parquet(path, batch_size=_ROWS_AT_ONCE)
     schema = batches.schema
@@ -24,12 +25,13 @@ def write(out: BinaryIO, path: str) -> list[str]:
         raise InputError(f"{path!r} has no columns of text or numbers; write its texts as strings")
     if len(set(schema.names)) < len(schema.names):
         raise InputError(f"{path!r} has two columns of one name; remove or rename one")
-    tag_names = _tag_names(schema.metadata.get(b"huggingface", b"{}"))
+    class_names = _class_names(schema.metadata.get(b"huggingface", b"{}"))
     for batch in batches:
         lines = io.BytesIO()
         arrow.write_ndjson(batch.select(kept), lines, explicit_nulls=True)
-        out.write(_with_names(lines.getvalue(), tag_names) if tag_names else lines.getvalue())
-    return [f"{path}: leaving out {', '.join(map(repr, binary))}, since bytes are no text"] * bool(binary)
+        out.write(_with_names(lines.getvalue(), class_names) if class_names else lines.getvalue())
+    notes = [f"{path}: leaving out {', '.join(map(repr, binary))}, since bytes are no text"] * bool(binary)
+    return notes, class_names
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -41,18 +43,21 @@ def _holds_bytes(kind: Any) -> bool:
     return any(getattr(kinds, f"is_{x}")(kind) for x in ("binary", "large_binary", "fixed_size_binary", "binary_view"))
 
 
-def _tag_names(declared: bytes) -> dict[str, list[str]]:
-    """For each column with lists of classes by their numbers, the names that `datasets` has recorded for those."""
+def _class_names(declared: bytes) -> dict[str, list[str]]:
+    """For each column of classes by their numbers, or of lists of those, the names that `datasets` has recorded."""
     features = json.loads(declared).get("info", {}).get("features") or {}
-    items = {name: x[0] if isinstance(x, list) else x.get("feature") for name, x in features.items()}
+    items = {name: x[0] if isinstance(x, list) else x.get("feature", x) for name, x in features.items()}
     return {name: x["names"] for name, x in items.items() if isinstance(x, dict) and x.get("_type") == "ClassLabel"}
 
 
-def _with_names(lines: bytes, tag_names: dict[str, list[str]]) -> bytes:
+def _with_names(lines: bytes, class_names: dict[str, list[str]]) -> bytes:
+    """Names the classes in lists. A single one keeps its number, which tells its order and may be used as a score."""
     rows = [json.loads(line) for line in lines.splitlines()]
-    for column, names in tag_names.items():
+    for column, names in class_names.items():
         named = dict(enumerate(names))
         for row in rows:
             if isinstance(row.get(column), list):
                 row[column] = [named.get(number, number) for number in row[column]]
+            elif row.get(column) == _NO_LABEL:
+                row[column] = None
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()

@@ -1,6 +1,6 @@
 """Runs the reader of a workbook or a Parquet file in a short process, so that no step pays for its library.
 
-The child gets one line of JSON. It answers with the table as text, a zero byte, and a line with an error or the notes.
+The child gets one line of JSON. It answers with the table as text, a zero byte, and a line with an error or a result.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from holdall.base.errors import HoldallError, InputError, first_line
 from holdall.system.limits import count_children
@@ -25,8 +25,8 @@ _CHUNK_BYTES = 1 << 16
 _END = b"\0"  # JSON never holds this byte.
 
 
-def convert(reader: str, spool: Spool, path: str, *more: str | None) -> list[str]:
-    """Appends to a spool what `write` in this package's module `reader` makes of a file, and returns its notes."""
+def convert(reader: str, spool: Spool, path: str, *more: str | None) -> Any:
+    """Appends to a spool what `write` in this package's module `reader` makes of a file, and returns its result."""
     pipe = subprocess.PIPE
     with subprocess.Popen(serving_command(__name__), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
         assert child.stdin and child.stdout
@@ -46,10 +46,10 @@ def convert(reader: str, spool: Spool, path: str, *more: str | None) -> list[str
             child.kill()
     if not answer.endswith(b"\n"):
         raise HoldallError(f"the process that read {path!r} ended early; memory may have run out")
-    problem, is_input, notes = json.loads(answer.removeprefix(_END))
+    problem, is_input, result = json.loads(answer.removeprefix(_END))
     if problem:
         raise (InputError if is_input else HoldallError)(problem)
-    return list(notes)
+    return result
 
 
 def serve() -> None:
