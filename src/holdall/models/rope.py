@@ -26,6 +26,11 @@ class Frequencies(NamedTuple):
     long: Array | None = None  # For a text of more than the original length.
 
 
+def share_giving(part: int, whole: int) -> float:
+    """A `partial_rotary_factor` that gives the part again when its product with the whole is rounded down."""
+    return part / whole if int(part / whole * whole) == part else (part + 0.5) / whole
+
+
 def _plain(rope: Config, periods: Array) -> Frequencies:
     return Frequencies(1 / periods)
 

@@ -11,7 +11,7 @@ from holdall.formats.gguf.names import ROPE_DIVISORS
 from holdall.ir.types import FLOAT32, INT32, Array
 from holdall.models.attention import FULL, SLIDING
 from holdall.models.config import MOST_LAYERS, Config
-from holdall.models.rope import frequencies, rope_settings_of
+from holdall.models.rope import frequencies, rope_settings_of, share_giving
 
 if TYPE_CHECKING:
     from holdall.models.families.gemma4_text import Gemma4
@@ -50,7 +50,7 @@ def read_settings(given: Config, tensors: Collection[str], divisors: list[float]
             ROPE_DIVISORS if kinds[-1] == FULL else _SLIDES
         )
     full = {"head_dim": features[FULL], "num_key_value_heads": heads[FULL]}
-    far = {"rope_type": "proportional", "partial_rotary_factor": _share(turning, len(divisors))}
+    far = {"rope_type": "proportional", "partial_rotary_factor": share_giving(turning, len(divisors))}
     has_experts = bool(given.get("expert_count"))
     return {
         "layer_types": kinds,
@@ -78,11 +78,6 @@ def _by_group(given: Config, key: str, groups: list[Any]) -> dict[Any, int]:
     if len(listed) != len(groups) or len({*zip(groups, listed, strict=True)}) != len({*groups}):
         given.lack(key)
     return {group: Config({key: x}, {}, given.where).count(key) for group, x in zip(groups, listed, strict=True)}
-
-
-def _share(part: int, whole: int) -> float:
-    """A share that gives the part again when it is rounded down."""
-    return part / whole if int(part / whole * whole) == part else (part + 0.5) / whole
 
 
 def written_settings(decoder: Gemma4, require: Callable[[bool, str], None]) -> tuple[dict[str, Any], Array]:

@@ -13,7 +13,7 @@ from holdall.formats.gguf.names import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, Spe
 from holdall.ir.sizes import typical
 from holdall.models.attention import FULL, SLIDING
 from holdall.models.config import MOST_LAYERS, Config
-from holdall.models.rope import ORIGINAL_LENGTH, frequencies
+from holdall.models.rope import ORIGINAL_LENGTH, frequencies, share_giving
 
 _YARN_KEYS = {f"rope.scaling.yarn_{key}": key for key in ("beta_fast", "beta_slow", "truncate")}
 _READ_KEYS = (
@@ -143,10 +143,8 @@ def _plain(value: Any) -> Any:
 def _rope(container: Container, given: Config, features: int) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": given.number("rope.freq_base", 10000)}
     width, length = given.count("rope.dimension_count", features), given.count("context_length")
-    if width != features:  # Half a feature more, so that rounding down gives the width again.
-        rope["partial_rotary_factor"] = (
-            share if int(features * (share := width / features)) == width else share + 0.5 / features
-        )
+    if width != features:
+        rope["partial_rotary_factor"] = share_giving(width, features)
     kind = given.choice("rope.scaling.type", _SCALINGS) if given.get("rope.scaling.type") else "linear"
     key = "rope.scaling.factor" if "rope.scaling.factor" in given.given else "rope.scale_linear"
     factor, gain = given.number(key) if given.get(key) else 1, given.number("rope.scaling.attn_factor", 1)
