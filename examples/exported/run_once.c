@@ -37,6 +37,7 @@ int main(int count, char** arguments) {
     require(fread(data, 1, bytes, stdin) == bytes, "standard input has too few bytes");
     inputs[index] = (holdall_input){data, bytes};
   }
+  require(plan->input_count == 0 || getchar() == EOF, "standard input has too many bytes");
   for (size_t index = 0; index < plan->output_count; ++index) {
     outputs[index] = (holdall_output){allocate(plan->outputs[index].bytes), plan->outputs[index].bytes};
   }
@@ -46,6 +47,7 @@ int main(int count, char** arguments) {
     fwrite(outputs[index].data, 1, outputs[index].bytes, stdout);
     free(outputs[index].data);
   }
+  require(fflush(stdout) == 0 && !ferror(stdout), "cannot write to standard output");
 
   for (size_t index = 0; index < plan->input_count; ++index) free((void*)inputs[index].data);
   free(inputs);

@@ -35,6 +35,8 @@ def test_the_examples_build_against_a_moved_folder_and_give_the_bits_of_python(t
     starved = ["sh", "-c", 'ulimit -v 16000; exec "$@"', "sh", build / "run_once", folder / "model"]
     done = subprocess.run(starved, input=ids.tobytes(), capture_output=True)
     assert done.returncode == 1 and b"memory" in done.stderr
+    done = subprocess.run([build / "run_once", folder / "model"], input=ids.tobytes() * 2, capture_output=True)
+    assert done.returncode == 1 and b"too many bytes" in done.stderr
     ids.tofile(tmp_path / "ids.bin")
     printed = output_of(build / "shared_weights", folder / "model", "ids.bin", cwd=tmp_path, env={}, text=True)
     assert (tmp_path / "first.bin").read_bytes() == (tmp_path / "second.bin").read_bytes() == expected
