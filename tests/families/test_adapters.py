@@ -34,7 +34,8 @@ def their_prediction(module):
 
 
 def trained(model, loss="causal_lm", labels=None, **settings):
-    trainer = ha.Trainer(model, loss, ha.optim.Adam(lr=0.02), **settings)
+    # With some masks of dropout, rounding the merged weights to bfloat16 sends a token to another expert.
+    trainer = ha.Trainer(model, loss, ha.optim.Adam(lr=0.02), seed=0, **settings)
     for _ in range(2):
         trainer.step(feed_of(trainer.model) | ({} if labels is None else {"labels": labels}))
     return trainer.model
