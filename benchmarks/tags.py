@@ -24,7 +24,7 @@ TOPICS = {
 NAMES = {
     "LOC": ["Ouagadougou", "New York", "Buenos Aires", "Trondheim"],
     "ORG": ["Siemens", "the Red Cross", "Northwind Traders"],
-    "PER": ["Ada Lovelace", "Wojciech Szymborski", "Ngozi", "Li Wei"],
+    "PER": ["Ada Lovelace", "Wislawa Szymborska", "Darwin", "Li Bai"],
 }
 TEMPLATES = ["PER of ORG flew to LOC on Monday .", "In LOC , nobody had heard of PER .", "ORG thanked PER and PER ."]
 TAGS = [*(f"{part}-{kind}" for part in "BI" for kind in NAMES), "O"]
