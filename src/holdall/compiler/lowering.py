@@ -45,7 +45,7 @@ def _row_major_results(graph: Graph) -> set[Value]:
 
 
 def _read_only_by(graph: Graph, kind: type[Primitive], index: int, among: Collection[Value]) -> set[Value]:
-    """Those of some values that are nothing but that input of such primitives."""
+    """The values, `among` some, whose only use is as input `index` of a `kind` of primitive."""
     reads = Counter(x.inputs[index] for x in graph.nodes if isinstance(x.primitive, kind) and x.inputs[index] in among)
     uses = graph.use_counts() if reads else reads
     return {value for value in reads if uses[value] == reads[value]}

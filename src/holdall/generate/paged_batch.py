@@ -117,7 +117,7 @@ class PagedBatch(Batch):
         return [x for low, high in spans[::-1] for x in self._covering(high - low, not (self._states and low))]
 
     def _covering(self, count: int, may_begin_early: bool) -> list[int]:
-        """The same for so many tokens. Only the first run may be too long."""
+        """The lengths of the runs that read so many tokens. Only the first run may be too long."""
         chunks: list[int] = []
         for length in self._lengths[::-1]:
             whole, count = divmod(count, length)

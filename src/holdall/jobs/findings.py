@@ -72,7 +72,7 @@ class Mistakes:
                 self._worst = _worst([*self._worst, mistake])
 
     def gathered(self, ranks: Ranks) -> dict[str, Any]:
-        """Those of all ranks as plain values, with how many examples were `wrong` of the `decided` ones."""
+        """The mistakes of all ranks as plain values, with how many examples were `wrong` of the `decided` ones."""
         own = "".join(f"{json.dumps(each)}\n" for each in self._worst).encode()
         lines = joined(np.frombuffer(own, np.uint8), ranks).tobytes().splitlines()
         wrong, decided = map(int, ranks.gathered(self._wrong, self._decided).sum(0))

@@ -84,7 +84,7 @@ class ExpertMatmul(_OnChoices):
         return KernelCall("expert_matmul", operands, [_merged(y, 2)], attrs, axes, _native.SUM_BLOCK, flops)
 
     def spelt_out(self, x: Tensor, stack: Tensor, chosen: Tensor) -> Tensor:
-        """The same in plain ops, which apply every expert to every row."""
+        """The product in plain ops, which apply every expert to every row."""
         matrices = stack if self.backwards else transposed(stack)
         every = (x.reshape(1, -1, x.shape[-1]) @ matrices).reshape(stack.shape[0], *chosen.shape, matrices.shape[2])
         numbers = arange(stack.shape[0]).reshape(-1, *[1] * x.ndim)
@@ -93,7 +93,7 @@ class ExpertMatmul(_OnChoices):
 
 @dataclass(frozen=True)
 class EncodedExpertMatmul(ExpertMatmul):
-    """The same on a stack as it is stored, with one of `encodings` for each band of a matrix. Lowering makes it."""
+    """A product by experts on their stored bytes, with one of `encodings` for each band. Lowering makes it."""
 
     encodings: tuple[str | None, ...] = ()
 

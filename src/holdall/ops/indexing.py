@@ -62,7 +62,7 @@ class Take(Primitive):
 
 @dataclass(frozen=True)
 class ReadRows(Take):
-    """The same on a matrix that stays in its file, of which only the chosen rows are read. Lowering makes it."""
+    """Picks rows of a matrix that stays in its file, and reads only those. Lowering makes it."""
 
     def call(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> KernelCall:
         positions = [("position", axis) for axis in range(inputs[1].rank)]

@@ -30,7 +30,7 @@ _STILL = 1e30  # The divisor of a frequency that does not turn.
 
 
 def read_settings(given: Config, tensors: Collection[str], divisors: list[float], vocabulary: int) -> dict[str, Any]:
-    """What the table of keys does not give. `divisors` are those of the full layers' frequencies."""
+    """Gemma 4's settings that no single GGUF key gives. `divisors` are those of the full layers' frequencies."""
     depth = given.count("block_count", most=MOST_LAYERS)
     kinds = [SLIDING if x else FULL for x in given.each_layer(_SLIDES, (False, True), [False] * depth)]
     first_sharing = depth - given.count_or_zero(_SHARING, depth - 1)
@@ -81,7 +81,7 @@ def _by_group(given: Config, key: str, groups: list[Any]) -> dict[Any, int]:
 
 
 def written_settings(decoder: Gemma4, require: Callable[[bool, str], None]) -> tuple[dict[str, Any], Array]:
-    """The same for a file that is to be written, and the divisors."""
+    """The further GGUF keys to write for a Gemma 4, and the divisors of its full layers' frequencies."""
     config, first = decoder.config, decoder.first_sharing
     slides = [each is not None for each in decoder.windows()]
     # llama.cpp takes the shared keys from the two layers before the first that has none.

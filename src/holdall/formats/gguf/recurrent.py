@@ -35,7 +35,7 @@ _JOINED = {
 
 
 def qwen_settings(given: Config) -> dict[str, Any]:
-    """What the table of keys does not give. The last layers may be there only to draft further tokens."""
+    """Qwen3.5's settings that no single GGUF key gives. Its last layers may only draft further tokens."""
     layers = given.count("block_count", most=MOST_LAYERS)
     depth, period = layers - given.count_or_zero(DRAFT_LAYERS, layers - 1), given.count(_PERIOD, 4)
     is_linear = given.each_layer(_RECURRENT, (False, True), [(index + 1) % period != 0 for index in range(layers)])
@@ -47,7 +47,7 @@ def qwen_settings(given: Config) -> dict[str, Any]:
 
 
 def qwen_values(decoder: Qwen35, rotated: int, require: Callable[[bool, str], None]) -> dict[str, Any]:
-    """The same for a file that is to be written, of a model that rotates so many features."""
+    """The further GGUF keys to write for a Qwen3.5 that rotates so many features."""
     config, is_linear = decoder.config, [each == LINEAR for each in decoder.layer_types]
     width, period = config.count("linear_value_head_dim"), [*is_linear, False].index(False) + 1
     require(width == config.count("linear_key_head_dim"), "linear_value_head_dim")
@@ -60,7 +60,7 @@ def qwen_values(decoder: Qwen35, rotated: int, require: Callable[[bool, str], No
 
 
 def lfm_settings(given: Config) -> dict[str, Any]:
-    """What the table of keys does not give. A layer with no key heads is a convolution."""
+    """LFM2's settings that no single GGUF key gives. A layer with no key heads is a convolution."""
     depth, listed = given.count("block_count", most=MOST_LAYERS), given.get(KEY_HEADS)
     most = next(filter(None, listed), 1) if isinstance(listed, list) else given.count(KEY_HEADS)
     heads = given.each_layer(KEY_HEADS, (0, most), [most] * depth) if isinstance(listed, list) else [most] * depth
@@ -72,7 +72,7 @@ def lfm_settings(given: Config) -> dict[str, Any]:
 
 
 def lfm_values(decoder: Lfm2, require: Callable[[bool, str], None]) -> dict[str, Any]:
-    """The same for a file that is to be written."""
+    """The further GGUF keys to write for an LFM2."""
     require(not decoder.config.flag("conv_bias"), "conv_bias")
     require(decoder.config.count("conv_L_cache") > 1, "conv_L_cache")
     require(decoder.heads * decoder.features == decoder.width, "head_dim")
