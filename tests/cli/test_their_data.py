@@ -205,10 +205,32 @@ def test_a_text_that_is_one_long_line(keeps_its_budget, nbytes):
 
 @pytest.mark.parametrize(
     ("name", "settings", "budget"),
-    [("a.jpg", {}, 72), ("a.jpg", {"progressive": True}, 110), ("a.png", {"mode": "RGBA", "compress_level": 1}, 170)],
+    [
+        ("a.jpg", {}, 72),
+        ("a.jpg", {"exif": b"Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0\6\0\0\0\0\0\0"}, 72),  # On its side.
+        ("a.jpg", {"progressive": True}, 150),
+        ("a.png", {"mode": "RGBA", "compress_level": 1}, 170),
+    ],
 )
 def test_photos_of_twelve_megapixels(keeps_its_budget, name, settings, budget):
     small_data.image_model("colours", side=224)
     write_picture(f"photos/red/{name}", (4000, 3000), **settings)
     shutil.copytree("photos/red", "photos/blue")
     keeps_its_budget("train colours --data photos --steps 2", budget)
+
+
+@pytest.mark.parametrize("held_out", ["--steps 1", "--eval 50%", "--eval photos"])
+def test_a_model_with_no_preprocessor_is_never_run_on_a_guess(command, held_out):
+    small_data.image_model("colours")
+    os.unlink("colours/preprocessor_config.json")
+    for name in ("red/a", "red/b", "blue/a", "blue/b"):
+        write_picture(f"photos/{name}.png")
+    assert command(f"train colours --data photos {held_out} --output tuned.onnx").status == 0
+    assert command("run tuned.onnx --input photos").status == 0
+    for line in ("run colours --input photos", "eval colours --data photos"):
+        refused = command(line)
+        assert refused.status and "has no preprocessor_config.json" in refused.err
+    offered = refused.err[refused.err.index("{") :].strip()
+    assert offered == ha.load("tuned.onnx").metadata["preprocessor_config.json"]
+    Path("colours/preprocessor_config.json").write_text(offered)
+    assert command("run colours --input photos").status == 0

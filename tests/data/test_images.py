@@ -54,10 +54,39 @@ def test_a_png_with_its_orientation_after_its_pixels_is_set_upright(pictures):
     assert difference_from_transformers(pictures, "a.png") < 1e-5
 
 
-@pytest.mark.parametrize(("orientation", "resample", "most"), [(1, 3, 2), (2, 2, 2), (6, 3, 2), (7, 1, 4), (6, 0, 0)])
-def test_a_large_photo_is_barely_changed_by_decoding_it_smaller(pictures, orientation, resample, most):
-    Image.fromarray(noise(30, 40, 3)).resize((2501, 1803)).save("a.jpg", exif=turned(orientation), quality=95)
-    assert difference_from_transformers(pictures, "a.jpg", resample=resample) < most / 255 / 0.2 + 1e-5
+@pytest.mark.parametrize(("orientation", "resample"), [(1, 3), (2, 2), (3, 1), (4, 5), (1, 4), (6, 0)])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_large_photo_gives_the_pixels_of_transformers(pictures, orientation, resample, progressive):
+    photo = Image.fromarray(noise(300, 400, 3)).resize((2001, 1203))
+    photo.save("a.jpg", exif=turned(orientation), progressive=progressive)
+    assert difference_from_transformers(pictures, "a.jpg", resample=resample) < 1e-5
+
+
+@pytest.mark.parametrize(("orientation", "resample"), [(5, 2), (6, 3), (7, 1), (8, 5)])
+def test_a_large_photo_on_its_side_differs_by_a_rounding_at_most(pictures, orientation, resample):
+    Image.fromarray(noise(300, 400, 3)).resize((2001, 1203)).save("a.jpg", exif=turned(orientation))
+    assert difference_from_transformers(pictures, "a.jpg", resample=resample) < 1 / 255 / 0.2 + 1e-5
+
+
+@pytest.mark.parametrize(("size", "orientation"), [((2001, 1203), 1), ((1203, 2001), 6), ((30, 65000), 1)])
+def test_a_large_photo_gets_the_crops_of_the_same_pixels_in_a_png(pictures, size, orientation):
+    for folder in ("jpeg", "png"):
+        write_picture(f"{folder}/red/a.png")
+        Path(folder, "blue").mkdir()
+    Image.fromarray(noise(300, 400, 3)).resize(size).save("jpeg/blue/a.jpg", exif=turned(orientation))
+    with Image.open("jpeg/blue/a.jpg") as picture:
+        picture.save("png/blue/a.png", exif=turned(orientation), compress_level=0)
+    for seed in "ab":
+        np.testing.assert_array_equal(
+            *(pictures(each).augmented([0], seed)["pixel_values"] for each in ("jpeg", "png"))
+        )
+
+
+def test_a_photo_whose_data_ends_early_gets_room_for_all_its_grey_rows(pictures):
+    raw = Path(write_picture("whole.jpg", (4000, 3000))).read_bytes()
+    Path("cut.jpg").write_bytes(raw[: len(raw) // 10] + raw[-2:])
+    whole, cut = (pictures(name, is_training=False).reading_bytes for name in ("whole.jpg", "cut.jpg"))
+    assert whole < 24 << 20 and cut > 40 << 20
 
 
 def test_a_black_stroke_on_a_transparent_ground_lies_on_white(pictures):

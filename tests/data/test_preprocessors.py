@@ -13,7 +13,7 @@ from PIL import Image
 import holdall as ha
 from holdall.data.examples import digest
 from holdall.data.images.folders import ImageExamples
-from holdall.data.images.preprocessor_config import declared_size, read_preprocessor
+from holdall.data.images.preprocessor_config import declared_size, read_preprocessor, usual_settings
 from holdall.data.images.processor_classes import CLASSES, MODEL_TYPES
 from holdall.data.request import Request
 from holdall.formats.metadata import Metadata
@@ -229,6 +229,8 @@ def test_pictures_that_keep_their_own_sizes_must_agree():
 
 def test_the_digest_that_checkpoints_hold_of_a_preprocessor_is_stable():
     settings = {"image_processor_type": "ConvNextImageProcessor", "size": 32, "crop_pct": 0.875, "resample": 3}
-    declared = Metadata({"preprocessor_config.json": json.dumps(settings)})
-    found = [digest(read_preprocessor(files, 3, (32, 32)).preprocessor) for files in (declared, Metadata({}))]
+    both = [
+        Metadata({"preprocessor_config.json": json.dumps(each)}) for each in (settings, usual_settings(3, (32, 32)))
+    ]
+    found = [digest(read_preprocessor(files, 3, (32, 32)).preprocessor) for files in both]
     assert found == ["d02b2aed", "33fc5c95"]

@@ -24,9 +24,8 @@ class Augmentation(NamedTuple):
         draw = random.Random(seed).random  # The one method whose numbers Python promises never to change.
         return cls(math.sqrt(LEAST_AREA + (1 - LEAST_AREA) * draw()), draw(), draw(), draw() < 0.5)
 
-    def window(self, whole: Box, seen: tuple[float, float]) -> Box:
+    def window(self, size: tuple[int, int], seen: tuple[float, float]) -> Box:
         """The crop's place in a picture, of whose width and height the model would otherwise see the shares `seen`."""
-        left, top, right, bottom = whole
-        width, height = (right - left) * seen[0] * self.side, (bottom - top) * seen[1] * self.side
-        left, top = left + (right - left - width) * self.across, top + (bottom - top - height) * self.down
-        return left, top, min(left + width, right), min(top + height, bottom)
+        width, height = size[0] * seen[0] * self.side, size[1] * seen[1] * self.side
+        left, top = (size[0] - width) * self.across, (size[1] - height) * self.down
+        return left, top, min(left + width, size[0]), min(top + height, size[1])

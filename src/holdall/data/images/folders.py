@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,18 +10,20 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from holdall import _native
+from holdall.api.model import Model, with_metadata
 from holdall.base.errors import InputError
 from holdall.data import suffixes
 from holdall.data.examples import BatchType, Examples, Origin, digest
 from holdall.data.images.augmentation import Augmentation
 from holdall.data.images.pictures import BadPicture, Pictures
 from holdall.data.images.preprocessor import Size
-from holdall.data.images.preprocessor_config import USE_ARRAYS, read_preprocessor
+from holdall.data.images.preprocessor_config import USE_ARRAYS, declares_preprocessor, read_preprocessor, usual_settings
 from holdall.data.labels import Labels
 from holdall.data.request import Request
 from holdall.data.text.records import Records
 from holdall.description.signature import LABELS
 from holdall.formats.dispatch import family_of
+from holdall.formats.transformers.companions import PREPROCESSOR
 from holdall.ir.types import FLOAT32, Array, TensorType, show_types
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
@@ -79,11 +82,22 @@ class ImageExamples(Examples):
         self._channels = 1 if channels == 1 else 3
         self._fixed = width, height
         fixed = (width, height) if isinstance(width, int) and isinstance(height, int) else None
-        files, must_declare = request.model.metadata, family_of(request.model.source) is not None
-        self._preprocessor, source, self._size_keys = read_preprocessor(files, self._channels, fixed, must_declare)
+        model, self._chosen = request.model, {}
+        # Training teaches a model the steps that it is given. Any other job would be wrong with a guess.
+        is_taught = request.is_training and not request.keeps_head and family_of(model.source) is None
+        if is_taught and not declares_preprocessor(model.metadata):
+            self._chosen = {PREPROCESSOR: json.dumps(usual_settings(self._channels, fixed))}
+        files = model.metadata.changed(self._chosen)
+        self._preprocessor, source, self._size_keys = read_preprocessor(files, self._channels, fixed)
         self._pictures = Pictures(self._preprocessor, self._channels)
         self._size: Size | None = None
-        return source
+        if not self._chosen:
+            return source
+        usual = "ImageNet's crop and colours" if self._channels == 3 else "grey from 0 to 1"
+        return f"preprocessor: the model has no {PREPROCESSOR}, so it is trained on {usual}, and saved with that file"
+
+    def recorded_in(self, model: Model) -> Model:
+        return with_metadata(model, self._chosen)
 
     def _walk(self, folder: str, above: Sequence[str]) -> Iterator[str]:
         """Paths from the root, in the same order on every system. `above` keeps a link from leading round and round."""
@@ -136,7 +150,7 @@ class ImageExamples(Examples):
         else:
             return
         raise InputError(
-            f"{path!r} becomes {size[0]}x{size[1]} pixels with {self._size_keys or 'the usual steps'}, but {problem}; "
+            f"{path!r} becomes {size[0]}x{size[1]} pixels with {self._size_keys}, but {problem}; "
             f'give the file a "size" with a height and a width, make the pictures alike, or {USE_ARRAYS}'
         )
 

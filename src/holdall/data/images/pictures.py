@@ -14,6 +14,7 @@ import numpy as np
 
 from holdall.base.errors import InputError, first_line
 from holdall.base.extras import require
+from holdall.data.images import jpeg_strips
 from holdall.data.images.augmentation import Augmentation, Box
 from holdall.data.images.picture_modes import flattened, has_no_declared_white, is_flat, white_level
 from holdall.data.images.preprocessor import Preprocessor, Size
@@ -25,8 +26,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Some of Pillo
 _JPEG = ("JPEG", "MPO")  # The second is what Pillow calls a camera's JPEG with a preview in it.
 _JPEG_END = b"\xff\xd9"
 _TAIL_BYTES = 4096
-_MOST_EXACT_PIXELS = 1 << 22  # A larger JPEG is decoded at a half, a quarter or an eighth of its size.
-_DRAFT_MARGIN = 2  # It then keeps at least this many times the size that it is resized to.
+_MOST_WHOLE_PIXELS = 1 << 21  # A larger JPEG is shrunk as it is decoded.
 _SAMPLING_FILTERS = (0, 4)  # Nearest and box, whose results depend on just where each pixel lies.
 _MOST_RESIZED_PIXELS = 1 << 28
 _MOST_TRIAL_BYTES = 16 << 20  # Inspecting comes before the budget is checked, so it decodes no more unasked.
@@ -55,7 +55,8 @@ class Inspection(NamedTuple):
 class _Decoding(NamedTuple):
     resized: Size  # Upright.
     transposition: int | None  # What sets the picture upright.
-    box: Box | None  # The part to resize: a random crop, or where the picture lies in a JPEG that is decoded smaller.
+    box: Box | None = None  # The part to resize before turning: a random crop, or what a first pass has left.
+    is_in_strips: bool = False
 
 
 class Pictures:
@@ -88,7 +89,7 @@ class Pictures:
             return False
 
     def _prepare(self, picture: Any) -> _Decoding:
-        """Decides how to decode a picture, and tells a large JPEG to decode smaller."""
+        """Decides how to decode a picture."""
         # A PNG's own method would decode all of it, to look for EXIF data at the end. Pillow turns a TIFF itself.
         turn = None if picture.format == "TIFF" else _TURNS.get(self._library.Image.getexif(picture).get(_ORIENTATION))
         resized = self._preprocessor.resized_size(_turned(picture.size, turn))
@@ -96,16 +97,9 @@ class Pictures:
             raise ValueError(
                 f"it is {picture.width}x{picture.height}, and would be resized to {resized[0]}x{resized[1]}"
             )
-        (width, height), least, divisor = picture.size, _turned(resized, turn), 1
-        while (
-            picture.format in _JPEG
-            and self._preprocessor.resample not in _SAMPLING_FILTERS
-            and width * height > _MOST_EXACT_PIXELS * divisor**2
-            and min(width / least[0], height / least[1]) >= 2 * divisor * _DRAFT_MARGIN
-        ):
-            divisor *= 2
-        drafted = picture.draft(None, (width // divisor, height // divisor)) if divisor > 1 else None
-        return _Decoding(resized, turn, drafted and drafted[1])
+        is_photo = picture.format in _JPEG and picture.mode == "RGB" and math.prod(picture.size) > _MOST_WHOLE_PIXELS
+        is_smooth = self._preprocessor.resample not in _SAMPLING_FILTERS and not self._preprocessor.resizes_floats
+        return _Decoding(resized, turn, is_in_strips=is_photo and is_smooth)
 
     def inspect(self, path: str, is_thorough: bool = False) -> Inspection:
         """Measures a picture, and looks for damage where that takes little memory, or everywhere if it is thorough."""
@@ -114,33 +108,40 @@ class Pictures:
             tail = os.pread(file.fileno(), _TAIL_BYTES, max(nbytes - _TAIL_BYTES, 0))
             if picture.format == "PNG" and b"eXIf" in tail and "exif" not in picture.info:
                 picture.load()
-            kind, whole, coefficients = picture.format, math.prod(picture.size), _coefficient_bytes(picture)
-            decoding = self._prepare(picture)
-            held = coefficients + (nbytes * 2 if kind in _WHOLE_COPIES else 0)
-            decoding_bytes = _DECODER_BYTES + held + _PIXEL_BYTES * self._most_pixels(picture, decoding)
-            size = self._preprocessor.cropped or decoding.resized
+            kind, whole, decoding = picture.format, math.prod(picture.size), self._prepare(picture)
             if has_no_declared_white(picture):
                 white_level(picture)
-        with self._opened(path) as picture:
-            if kind in _JPEG:
-                picture.draft(None, (1, 1))
-                if is_thorough or _JPEG_END not in tail or coefficients + whole // 16 <= _MOST_TRIAL_BYTES:
-                    picture.load()
-            elif is_thorough or (kind != "PNG" and decoding_bytes <= _MOST_TRIAL_BYTES):
+            held = _coefficient_bytes(picture) + (nbytes * 2 if kind in _WHOLE_COPIES else 0)
+            share = 1.0
+            if kind in _JPEG and (is_thorough or _JPEG_END not in tail or held + whole // 16 <= _MOST_TRIAL_BYTES):
+                share = self._tried_small(path, decoding)
+            decoding_bytes = _DECODER_BYTES + held + _PIXEL_BYTES * self._most_pixels(picture, decoding, share)
+            if kind not in _JPEG and (is_thorough or (kind != "PNG" and decoding_bytes <= _MOST_TRIAL_BYTES)):
                 picture.load()
         if kind == "PNG":  # Its checksums cover every byte, and the decoder does not look at them.
             with self._opened(path) as picture:
                 picture.verify()
-        return Inspection(size, decoding_bytes, zlib.crc32(tail, nbytes))
+        return Inspection(self._preprocessor.cropped or decoding.resized, decoding_bytes, zlib.crc32(tail, nbytes))
 
-    def _most_pixels(self, picture: Any, decoding: _Decoding) -> int:
+    def _tried_small(self, path: str, decoding: _Decoding) -> float:
+        """Decodes a JPEG at an eighth of its size, and gives the share of its rows that are in memory together."""
+        with self._opened(path) as picture:
+            picture.draft(None, (1, 1))
+            if decoding.is_in_strips:
+                return jpeg_strips.share_at_once(picture)
+            picture.load()
+            return 1.0
+
+    def _most_pixels(self, picture: Any, decoding: _Decoding, share: float) -> int:
         """How many `read` holds at once, in all its copies."""
-        is_turned_whole = decoding.transposition is not None and not decoding.box
-        copies = _WHOLE_COPIES.get(picture.format, 1) + (not is_flat(picture, self._mode)) + is_turned_whole
-        copies += 2 * self._preprocessor.resizes_floats
-        narrowed = _turned(decoding.resized, decoding.transposition if decoding.box else None)[0]
-        rows = picture.width if is_turned_whole and decoding.transposition in _SIDEWAYS else picture.height
-        resizing = copies * math.prod(picture.size) + narrowed * rows + 2 * math.prod(decoding.resized)
+        turn, narrowed = decoding.transposition, _first_pass(picture.size, decoding)
+        if decoding.is_in_strips:
+            resizing = jpeg_strips.most_pixels(picture.size, narrowed, share)
+        else:
+            copies = _WHOLE_COPIES.get(picture.format, 1) + (not is_flat(picture, self._mode)) + (turn is not None)
+            resizing = (copies + 2 * self._preprocessor.resizes_floats) * math.prod(picture.size)
+        resizing += max(math.prod(narrowed), _turned(decoding.resized, turn)[0] * picture.height)
+        resizing += 2 * math.prod(decoding.resized)
         cropped = math.prod(self._preprocessor.cropped or decoding.resized)
         floats = 3 * (cropped + math.prod(self._preprocessor.padded or (0,)))  # Three to a pixel.
         if self._preprocessor.resizes_floats:
@@ -158,25 +159,37 @@ class Pictures:
             if opened.format == "PNG":
                 opened.load()  # For EXIF data at its end.
             decoding = self._prepare(opened)
-            opened.load()
-            picture = flattened(opened, self._mode)
-            decoding = self._cropping(picture, decoding, augmentation) if augmentation else decoding
+            if decoding.is_in_strips:
+                picture, decoding = self._in_strips(opened, self._cropping(opened, decoding, augmentation))
+            else:
+                opened.load()
+                picture = flattened(opened, self._mode)
+                decoding = self._cropping(picture, decoding, augmentation)
             if self._preprocessor.resizes_floats:
                 bands = (picture.getchannel(band).convert("F") for band in picture.getbands())
                 return np.dstack([self._resized_and_cropped(band, decoding) for band in bands])
             return np.atleast_3d(self._resized_and_cropped(picture, decoding))
 
-    def _cropping(self, picture: Any, decoding: _Decoding, augmentation: Augmentation) -> _Decoding:
+    def _in_strips(self, picture: Any, decoding: _Decoding) -> tuple[Any, _Decoding]:
+        """Takes the first of a resizing's two passes while decoding, and gives what is left to do."""
+        left, top, right, bottom = decoding.box or (0, 0, *picture.size)
+        size = _first_pass(picture.size, decoding)
+        narrowed = jpeg_strips.shrunk(picture, self._mode, size, self._preprocessor.resample, (left, right))
+        return narrowed, decoding._replace(box=(0, top, size[0], bottom) if decoding.box else (0, 0, *size))
+
+    def _cropping(self, picture: Any, decoding: _Decoding, augmentation: Augmentation | None) -> _Decoding:
         """Resizes a random crop straight to the model's size, with the proportions that the whole picture would get."""
-        (width, height), turn, box = decoding
+        if not augmentation:
+            return decoding
+        (width, height), turn = decoding.resized, decoding.transposition
         most = self._preprocessor.cropped or (width, height)
         size = min(width, most[0]), min(height, most[1])
         seen = _turned((size[0] / width, size[1] / height), turn)
-        return _Decoding(size, turn, augmentation.window(box or (0, 0, *picture.size), seen))
+        return _Decoding(size, turn, augmentation.window(picture.size, seen))
 
     def _resized_and_cropped(self, picture: Any, decoding: _Decoding) -> Array:
-        (size, turn, box), resample = decoding, self._preprocessor.resample
-        if box:  # Turning last saves a copy, but rounds differently, so it is only for what no library would match.
+        (size, turn, box, _), resample = decoding, self._preprocessor.resample
+        if box:  # Turning last saves a copy, but on its side a picture would get the two passes in the other order.
             picture = picture.resize(_turned(size, turn), resample, box)
         picture = picture if turn is None else picture.transpose(turn)
         picture = picture if picture.size == size else picture.resize(size, resample)
@@ -187,8 +200,14 @@ def _turned(size: tuple[T, T], transposition: int | None) -> tuple[T, T]:
     return size[::-1] if transposition in _SIDEWAYS else size
 
 
+def _first_pass(size: Size, decoding: _Decoding) -> Size:
+    """A picture's size after Pillow's first pass, which runs across it: upright, or as it is stored for a crop."""
+    resized = _turned(decoding.resized, decoding.transposition)
+    return (size[0], resized[1]) if decoding.transposition in _SIDEWAYS and not decoding.box else (resized[0], size[1])
+
+
 def _coefficient_bytes(picture: Any) -> int:
-    """The memory for a progressive JPEG's coefficients: two bytes a sample, however small it is decoded."""
+    """The memory for a progressive JPEG's coefficients, at two bytes a sample."""
     if not picture.info.get("progressive"):
         return 0
     samples = [across * down for _, across, down, _ in picture.layer]

@@ -37,8 +37,7 @@ _SWITCHES = {
     "crop_size": "do_center_crop",
     "pad_size": "do_pad",
 }
-_IMAGENET = CLASSES["ConvNext"] | IMAGENET_COLOURS | {"size": 224, "resample": BILINEAR}
-_GREY = PLAIN | {"do_normalize": False}
+_IMAGENET_SIDE, _IMAGENET_RESIZED = 224, 256
 _FILTERS = range(6)  # Pillow's numbers.
 _CROPPED_BELOW = 384  # From this size on, ConvNext's preprocessor stretches the picture instead.
 _MOST_PIXELS_ACROSS = 1 << 14
@@ -56,21 +55,30 @@ class Declared(NamedTuple):
     size_keys: str  # The settings that decide the size of the result, as the file has them.
 
 
-def read_preprocessor(files: Metadata, channels: int, fixed: Size | None, must_declare: bool = False) -> Declared:
-    """The preprocessor that a model's files declare, or else the usual one. `fixed` is the size of its input."""
+def declares_preprocessor(files: Metadata) -> bool:
+    return _declared_settings(files) is not None
+
+
+def usual_settings(channels: int, fixed: Size | None) -> Settings:
+    """ImageNet's crop and colours, or grey from 0 to 1, as the contents of a preprocessor's file."""
+    width, height = fixed or (_IMAGENET_SIDE, _IMAGENET_SIDE)
+    size = {"height": height, "width": width}
+    if channels == 1:
+        return {"image_processor_type": "ViTImageProcessor", "size": size, "do_normalize": False}
+    shorter = round(_IMAGENET_RESIZED * (max(width, height) / _IMAGENET_SIDE))
+    steps = {"size": {"shortest_edge": shorter}, "crop_size": size, **IMAGENET_COLOURS}
+    return {"image_processor_type": "MobileNetV2ImageProcessor", **steps}
+
+
+def read_preprocessor(files: Metadata, channels: int, fixed: Size | None) -> Declared:
+    """The preprocessor that a model's files declare. `fixed` is the size of its input."""
     if not (found := _declared_settings(files)):
-        if must_declare:
-            raise ModelError(
-                f"the model has no {PREPROCESSOR} to tell the size and colours of its pictures; copy that file from "
-                f"the model that it was made from, or {USE_ARRAYS}"
-            )
-        usual = "ImageNet's crop and colours are" if channels == 3 else "grey from 0 to 1 is"
-        preprocessor = _built("ConvNext", _IMAGENET, channels) if channels == 3 else _built(None, _GREY, channels)
-        warning = (
-            f"warning: the model has no {PREPROCESSOR}, so {usual} assumed; if it was trained on anything else, "
-            "its results are wrong until you put that file beside it"
+        usual = "ImageNet's crop and colours" if channels == 3 else "grey from 0 to 1"
+        raise ModelError(
+            f"the model has no {PREPROCESSOR} to tell the size and colours of its pictures; put that of the model that "
+            f"it was made from beside it, or {USE_ARRAYS}. If it was trained on {usual}, the file is: "
+            f"{json.dumps(usual_settings(channels, fixed))}"
         )
-        return Declared(_fitted(preprocessor, fixed), warning, "")
     where, declared = found
     try:
         name, settings = _completed(declared, files)
