@@ -171,6 +171,15 @@ def test_a_parquet_column_of_labels_has_the_classes_that_it_declares_in_their_or
         assert measures["loss"] == ha.evaluate(plain.model, "a.csv")["loss"]
 
 
+def test_a_dataset_in_memory_has_the_classes_that_it_declares(model):
+    datasets, names = pytest.importorskip("datasets"), ["poor", "good", "dull"]
+    done = ha.finetune(model, declaring("a.parquet", names), steps=2)
+    backwards = datasets.Dataset.from_list([{"text": text, "label": 2 - label} for text, label in ROWS])
+    backwards = backwards.cast_column("label", datasets.ClassLabel(names=names[::-1]))
+    assert ha.evaluate(done.model, backwards)["loss"] == ha.evaluate(done.model, "a.parquet")["loss"]
+    assert list(ha.evaluate(ha.finetune(model, backwards, steps=1).model, backwards)["classes"]) == names[::-1]
+
+
 def test_a_declared_label_is_none_at_minus_one_and_refused_past_the_last(labelled):
     path = declaring("a.parquet", ["poor", "good", "dull"], [*ROWS, ["film", -1]])
     with pytest.raises(ha.InputError, match="row 7: the label in 'label' is empty"):

@@ -80,6 +80,7 @@ void networks(const std::string& folder) {
   x->share_memory_with(*counting(2, 6).slice({0, 0}, {2, 6}, {1, 2}));
   first->forward();
   first->wait();
+  first->wait();
   CHECK(events == "xy" && numbers(*y) == Numbers{0, 4, 8, 12, 16, 20});
 
   Numbers lent(6);

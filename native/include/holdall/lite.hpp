@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <unordered_map>
+#include <utility>
 
 #include "lite/tensor.hpp"
 
@@ -131,6 +132,7 @@ class Network {
       outputs.push_back({port.second->get_memory_ptr(), port.second->get_tensor_total_size_in_byte()});
     }
     detail::check(holdall_run(network_.get(), plan, inputs.data(), inputs.size(), outputs.data(), outputs.size()));
+    has_news_ = true;
     if (!on_done_) return;
     on_done_();
     wait();
@@ -138,7 +140,7 @@ class Network {
 
   void wait() {
     require_loaded();
-    if (on_finish_) on_finish_(by_name(outputs_));
+    if (std::exchange(has_news_, false) && on_finish_) on_finish_(by_name(outputs_));
   }
 
  private:
@@ -240,6 +242,7 @@ class Network {
   StartCallback on_start_;
   FinishCallback on_finish_;
   AsyncCallback on_done_;
+  bool has_news_ = false;  // A run has ended, and the finish callback has not been told.
 };
 
 class Runtime {

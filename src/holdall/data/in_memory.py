@@ -12,6 +12,7 @@ import numpy as np
 
 from holdall.base.errors import InputError, abridged
 from holdall.data.bad_rows import BadRows
+from holdall.data.class_columns import with_class_names
 from holdall.data.lines import TextFile
 from holdall.data.text.records import Records
 from holdall.io.arrays import ArraySource
@@ -30,7 +31,7 @@ class Rows(TextFile):
         self.path, self.bad_rows, self.notes, self._encoding = NAME, BadRows(skip_bad_rows, self.unit), [], "utf-8"
         self._lines = Records(NAME, scratch_dir)
         for row in rows:
-            self._lines.append([json.dumps(_plain(row), ensure_ascii=False)])
+            self._lines.append([json.dumps(row, ensure_ascii=False)])
 
     def lines(self) -> Iterator[tuple[int, str]]:
         return ((number, self._lines[number][0]) for number in range(self._lines.count))
@@ -74,16 +75,18 @@ def stored(
         raise InputError("the data has no rows")
     if any(name in first and not isinstance(first[name], str) for name in inputs):
         return _stacked(first, rows, scratch_dir)
-    return Rows(_with_names(chain([first], rows), getattr(data, "features", None)), skip_bad_rows, scratch_dir)
+    declared = _class_names(getattr(data, "features", None))
+    table = Rows(
+        (with_class_names(row, declared) for row in map(_plain, chain([first], rows))), skip_bad_rows, scratch_dir
+    )
+    table.class_names = declared
+    return table
 
 
-def _with_names(rows: Iterable[Mapping[Any, Any]], features: object) -> Iterator[Mapping[Any, Any]]:
-    """The rows with a name for each number in a list of classes, where a `datasets.Dataset` declares those."""
-    items = {x: getattr(each, "feature", None) for x, each in features.items()} if isinstance(features, Mapping) else {}
-    declared = {column: dict(enumerate(names)) for column, x in items.items() if (names := getattr(x, "names", None))}
-    for row in rows:
-        lists = {column: cell for column in declared if isinstance(cell := _plain(row.get(column)), list)}
-        yield {**row, **{column: [declared[column].get(x, x) for x in cell] for column, cell in lists.items()}}
+def _class_names(features: object) -> dict[str, list[str]]:
+    """For each column of classes by their numbers, or of lists of those, the names that a `datasets.Dataset` has."""
+    items = {x: getattr(each, "feature", each) for x, each in features.items()} if isinstance(features, Mapping) else {}
+    return {column: list(names) for column, x in items.items() if (names := getattr(x, "names", None))}
 
 
 def _items(data: Any) -> Iterable[Any]:

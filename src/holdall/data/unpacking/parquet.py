@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 from holdall.base.errors import InputError
 from holdall.base.extras import require
+from holdall.data.class_columns import with_class_names
 
 REMEDY = "if it is no Parquet file, correct its name, and otherwise copy or write it again"
 _ROWS_AT_ONCE = 32
-_NO_LABEL = -1
 
 
 def write(out: BinaryIO, path: str) -> tuple[list[str], dict[str, list[str]]]:
@@ -51,13 +51,5 @@ def _class_names(declared: bytes) -> dict[str, list[str]]:
 
 
 def _with_names(lines: bytes, class_names: dict[str, list[str]]) -> bytes:
-    """Names the classes in lists. A single one keeps its number, which tells its order and may be used as a score."""
-    rows = [json.loads(line) for line in lines.splitlines()]
-    for column, names in class_names.items():
-        named = dict(enumerate(names))
-        for row in rows:
-            if isinstance(row.get(column), list):
-                row[column] = [named.get(number, number) for number in row[column]]
-            elif row.get(column) == _NO_LABEL:
-                row[column] = None
+    rows = (with_class_names(json.loads(line), class_names) for line in lines.splitlines())
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
