@@ -208,6 +208,7 @@ def test_a_text_that_is_one_long_line(keeps_its_budget, nbytes):
     [
         ("a.jpg", {}, 72),
         ("a.jpg", {"exif": b"Exif\0\0MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0\6\0\0\0\0\0\0"}, 72),  # On its side.
+        ("a.jpg", {"mode": "L"}, 76),
         ("a.jpg", {"progressive": True}, 150),
         ("a.png", {"mode": "RGBA", "compress_level": 1}, 170),
     ],

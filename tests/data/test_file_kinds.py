@@ -9,6 +9,7 @@ import lzma
 import sys
 import zipfile
 from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -172,10 +173,13 @@ def test_a_parquet_column_of_labels_has_the_classes_that_it_declares_in_their_or
 
 
 def test_a_dataset_in_memory_has_the_classes_that_it_declares(model):
-    datasets, names = pytest.importorskip("datasets"), ["poor", "good", "dull"]
+    names = ["poor", "good", "dull"]
+
+    class Dataset(list):
+        features = MappingProxyType({"text": None, "label": SimpleNamespace(names=names[::-1])})
+
     done = ha.finetune(model, declaring("a.parquet", names), steps=2)
-    backwards = datasets.Dataset.from_list([{"text": text, "label": 2 - label} for text, label in ROWS])
-    backwards = backwards.cast_column("label", datasets.ClassLabel(names=names[::-1]))
+    backwards = Dataset({"text": text, "label": 2 - label} for text, label in ROWS)
     assert ha.evaluate(done.model, backwards)["loss"] == ha.evaluate(done.model, "a.parquet")["loss"]
     assert list(ha.evaluate(ha.finetune(model, backwards, steps=1).model, backwards)["classes"]) == names[::-1]
 
@@ -185,7 +189,7 @@ def test_a_declared_label_is_none_at_minus_one_and_refused_past_the_last(labelle
     with pytest.raises(ha.InputError, match="row 7: the label in 'label' is empty"):
         labelled(path)
     assert labelled(path, skip_bad_rows=True).count == 6
-    with pytest.raises(ha.InputError, match="row 4: the label is 2, but the file declares only 2 classes"):
+    with pytest.raises(ha.InputError, match="row 4: the label is 2, but the data declares only 2 classes"):
         labelled(declaring("b.parquet", ["poor", "good"]))
 
 

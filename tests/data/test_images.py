@@ -68,7 +68,7 @@ def test_a_large_photo_on_its_side_differs_by_a_rounding_at_most(pictures, orien
     assert difference_from_transformers(pictures, "a.jpg", resample=resample) < 1 / 255 / 0.2 + 1e-5
 
 
-@pytest.mark.parametrize(("size", "orientation"), [((2001, 1203), 1), ((1203, 2001), 6), ((30, 65000), 1)])
+@pytest.mark.parametrize(("size", "orientation"), [((2001, 1203), 1), ((1203, 2001), 6), ((40, 65000), 1)])
 def test_a_large_photo_gets_the_crops_of_the_same_pixels_in_a_png(pictures, size, orientation):
     for folder in ("jpeg", "png"):
         write_picture(f"{folder}/red/a.png")

@@ -117,6 +117,7 @@ class Network {
 
   void forward() {
     require_loaded();
+    has_news_ = false;
     if (on_start_) on_start_(by_name(inputs_));
     const size_t plan = matching_plan(*model_, inputs_);
     shape_outputs(*holdall_plan_at(model_.get(), plan));

@@ -85,7 +85,8 @@ def stored(
 
 def _class_names(features: object) -> dict[str, list[str]]:
     """For each column of classes by their numbers, or of lists of those, the names that a `datasets.Dataset` has."""
-    items = {x: getattr(each, "feature", each) for x, each in features.items()} if isinstance(features, Mapping) else {}
+    columns = features if isinstance(features, Mapping) else {}
+    items = {column: x[0] if isinstance(x, list) else getattr(x, "feature", x) for column, x in columns.items()}
     return {column: list(names) for column, x in items.items() if (names := getattr(x, "names", None))}
 
 

@@ -116,7 +116,7 @@ class Labels:
     def check(self, label: str, place: int) -> None:
         """Refuses a label that cannot be used."""
         if label and self._declared and label not in self._declared:
-            wrong = f"the label is {label}, but the file declares only {len(self._declared):,} classes"
+            wrong = f"the label is {label}, but the data declares only {len(self._declared):,} classes"
             raise self._error(place, f"{wrong}; correct it, or remove the row")
         if (label := self._named(label)) not in self._counts and (problem := self._problem(label)):
             raise self._error(place, problem)

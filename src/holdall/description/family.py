@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from holdall.api.model import Model, feeding, with_metadata
 from holdall.formats.dispatch import family_of
 from holdall.formats.transformers.companions import CONFIG
 from holdall.models.names import MASK
-
-if TYPE_CHECKING:
-    pass
 
 
 def with_mask(model: Model) -> Model:

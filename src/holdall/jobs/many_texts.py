@@ -15,8 +15,9 @@ from holdall.data.text.records import TokenRecords
 from holdall.data.text.tokenizer import Encoded
 from holdall.generate.batch import Batch
 from holdall.generate.continuation import Continuation
+from holdall.jobs.data import scratch_folder
 from holdall.jobs.language_model import LanguageModel, Prompt, as_chat
-from holdall.jobs.settings import Path, Reading, checked_path
+from holdall.jobs.settings import Path, Reading
 from holdall.report.terminal import say
 
 LEAD = 4  # So many batches of texts may have begun since the first that has not ended.
@@ -26,7 +27,7 @@ def tokenized(
     model: LanguageModel, given: Path | Iterable[Prompt], reading: Reading, is_chat: bool, system: str | None
 ) -> TokenRecords:
     """Checks all the prompts, and keeps their tokens on disk."""
-    folder = checked_path("spill_dir", model.resources.spill_dir)
+    folder = scratch_folder(model.resources)
     records = TokenRecords("the prompts", folder)
 
     def add(prompt: Prompt | Chat) -> None:

@@ -51,7 +51,7 @@ def _decode(picture: Any, take: Callable[[Any, int], int]) -> None:
 
     picture.im, picture.fp = canvas.im, _WatchedFile(picture.fp, advance)
     picture.load()
-    take(canvas, height)
+    take(picture, height)  # Not the canvas, which would be black if Pillow had chosen memory of its own.
 
 
 def share_at_once(picture: Any) -> float:

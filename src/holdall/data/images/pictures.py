@@ -27,6 +27,7 @@ _JPEG = ("JPEG", "MPO")  # The second is what Pillow calls a camera's JPEG with 
 _JPEG_END = b"\xff\xd9"
 _TAIL_BYTES = 4096
 _MOST_WHOLE_PIXELS = 1 << 21  # A larger JPEG is shrunk as it is decoded.
+_RIBBON = 100  # Pillow resizes a picture that is so many times as high as wide in another order.
 _SAMPLING_FILTERS = (0, 4)  # Nearest and box, whose results depend on just where each pixel lies.
 _MOST_RESIZED_PIXELS = 1 << 28
 _MOST_TRIAL_BYTES = 16 << 20  # Inspecting comes before the budget is checked, so it decodes no more unasked.
@@ -99,7 +100,8 @@ class Pictures:
             )
         is_photo = picture.format in _JPEG and picture.mode == "RGB" and math.prod(picture.size) > _MOST_WHOLE_PIXELS
         is_smooth = self._preprocessor.resample not in _SAMPLING_FILTERS and not self._preprocessor.resizes_floats
-        return _Decoding(resized, turn, is_in_strips=is_photo and is_smooth)
+        is_ribbon = max(picture.size) > _RIBBON * min(picture.size)
+        return _Decoding(resized, turn, is_in_strips=is_photo and is_smooth and not is_ribbon)
 
     def inspect(self, path: str, is_thorough: bool = False) -> Inspection:
         """Measures a picture, and looks for damage where that takes little memory, or everywhere if it is thorough."""
@@ -137,6 +139,8 @@ class Pictures:
         turn, narrowed = decoding.transposition, _first_pass(picture.size, decoding)
         if decoding.is_in_strips:
             resizing = jpeg_strips.most_pixels(picture.size, narrowed, share)
+        elif is_flat(picture, "L") and picture.format not in _WHOLE_COPIES and not self._preprocessor.resizes_floats:
+            resizing = (1 + (turn is not None)) * math.prod(picture.size) // _PIXEL_BYTES
         else:
             copies = _WHOLE_COPIES.get(picture.format, 1) + (not is_flat(picture, self._mode)) + (turn is not None)
             resizing = (copies + 2 * self._preprocessor.resizes_floats) * math.prod(picture.size)
@@ -163,7 +167,7 @@ class Pictures:
                 picture, decoding = self._in_strips(opened, self._cropping(opened, decoding, augmentation))
             else:
                 opened.load()
-                picture = flattened(opened, self._mode)
+                picture = opened if is_flat(opened, "L") else flattened(opened, self._mode)  # Grey is spread last.
                 decoding = self._cropping(picture, decoding, augmentation)
             if self._preprocessor.resizes_floats:
                 bands = (picture.getchannel(band).convert("F") for band in picture.getbands())
