@@ -12,16 +12,14 @@ namespace {
 
 using namespace delta;
 
-void run_panel(const Call& call, Head head, int64_t first, Team& team, Worker worker) {
+void run_panel(const Call& call, Head head, const Panel state, int64_t first, int64_t count, int64_t begin,
+               int64_t end) {
   const auto in = call.inputs, out = call.outputs;
-  const int64_t length = in[0].shape[1], depth = in[0].shape[3];
-  const int64_t count = std::min(kPanelColumns, in[2].shape[4] - first);
+  const int64_t depth = in[0].shape[3];
   const Track q = head.of_keys(in[0]), k = head.of_keys(in[1]), v = head.of_values(in[2]);
   const Track g = head.of_values(in[3]), beta = head.of_values(in[4]);
   const Track o = head.of_values(out[1]), e = head.of_values(out[2]);
-  const Panel state(reinterpret_cast<Strip*>(worker.scratch), depth);
-  state.fill(head.state(call.first ? in[5] : out[0]), first, count);
-  for (int64_t t = 0; t < length && !must_stop(team, worker, t); ++t) {
+  for (int64_t t = begin; t < end; ++t) {
     for (const Track& next : {q, k}) next.fetch(t + 1, 0, depth);
     for (const Track& next : {v, o, e}) next.fetch(t + 1, first, count);
     const float decay = decay_from(g[t]), *key = k[t];
@@ -31,21 +29,29 @@ void run_panel(const Call& call, Head head, int64_t first, Team& team, Worker wo
     state.weighted(q[t]).put(o[t] + first, count);
     error.put(e[t] + first, count);
   }
-  head.put(out[0], state, first, count);
 }
 
 void delta_rule(const Call& call, Team& team) {
   const int64_t* shape = call.inputs[2].shape;
-  const int64_t heads = shape[2], sharers = shape[3], panels = ceil_div(shape[4], kPanelColumns);
-  team.for_each(shape[0] * heads * sharers * panels, [&](int64_t task, Worker worker) {
-    const int64_t own = task / panels;
-    const Head head{own / sharers / heads, own / sharers % heads, own % sharers};
-    run_panel(call, head, task % panels * kPanelColumns, team, worker);
+  const int64_t length = shape[1], heads = shape[2], sharers = shape[3], depth = call.inputs[0].shape[3];
+  team.for_each(shape[0] * heads * sharers, [&](int64_t task, Worker worker) {
+    const Head head{task / sharers / heads, task / sharers % heads, task % sharers};
+    const auto each = [&](auto body) { for_panels(reinterpret_cast<Strip*>(worker.scratch), depth, shape[4], body); };
+    const Matrix<float> start = head.state(call.first ? call.inputs[5] : call.outputs[0]);
+    each([&](const Panel& panel, auto... columns) { panel.fill(start, columns...); });
+    for (int64_t begin = 0; begin < length && !team.should_stop(worker); begin += kStretch) {
+      each([&](auto... panel) { run_panel(call, head, panel..., begin, std::min(begin + kStretch, length)); });
+    }
+    each([&](auto... panel) { head.put(call.outputs[0], panel...); });
   });
+}
+
+size_t delta_rule_scratch(const Call& call) {
+  return ceil_div(call.inputs[2].shape[4], kPanelColumns) * call.inputs[0].shape[3] * sizeof(Strip);
 }
 
 }  // namespace
 
-const Kernel delta_rule_kernel{[](const Call& call) { return call.inputs[0].shape[3] * sizeof(Strip); }, delta_rule};
+const Kernel delta_rule_kernel{delta_rule_scratch, delta_rule};
 
 }  // namespace holdall::HOLDALL_ISA

@@ -9,10 +9,11 @@
 
 namespace holdall::HOLDALL_ISA::delta {
 
-// The columns of a state change independently, so a panel of them stays in the first cache through all the positions.
+// The columns of a state change independently, so a panel of them stays in the first cache through many positions.
 constexpr int kPanelVectors = kVectorBytes == 64 ? 2 : 4;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes<float>;
-constexpr int64_t kPositionsBetweenChecks = 4096;
+// All the panels take a stretch of positions in turn, so that a long text comes from memory once for all of them.
+constexpr int64_t kStretch = 64;
 
 // One row of a panel.
 struct Strip {
@@ -105,6 +106,13 @@ class Panel {
   const int64_t height_;
 };
 
+// Calls body(panel, first column, columns) for each panel of a matrix.
+void for_panels(Strip* strips, int64_t height, int64_t width, const auto& body) {
+  for (int64_t first = 0; first < width; first += kPanelColumns, strips += height) {
+    body(Panel(strips, height), first, std::min(kPanelColumns, width - first));
+  }
+}
+
 // One head of an operand [B, T, H, ...].
 struct Track {
   float* data;
@@ -143,9 +151,5 @@ struct Head {
 };
 
 HOLDALL_INLINE float decay_from(const float* logarithm) { return exp(splat(read(logarithm)))[0]; }
-
-HOLDALL_INLINE bool must_stop(Team& team, Worker worker, int64_t position) {
-  return (position + 1) % kPositionsBetweenChecks == 0 && team.should_stop(worker);
-}
 
 }  // namespace holdall::HOLDALL_ISA::delta

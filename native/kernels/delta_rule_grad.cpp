@@ -25,7 +25,6 @@ class HeadGradient {
   HeadGradient(const Call& call, Head head, Team& team, Worker worker)
       : in_(call.inputs), out_(call.outputs), head_(head), team_(team), worker_(worker) {}
 
-  // All the panels take a stretch of positions in turn, so that a long text comes from memory only twice.
   void run() const {
     Strip* const by_keys = reinterpret_cast<Strip*>(worker_.scratch);
     Strip* const by_values = by_keys + ceil_div(width_, kPanelColumns) * depth_;
@@ -60,15 +59,6 @@ class HeadGradient {
   }
 
  private:
-  static constexpr int64_t kStretch = 64;
-
-  // Calls body(panel, first column, columns) for each panel of a matrix.
-  static void for_panels(Strip* strips, int64_t height, int64_t width, const auto& body) {
-    for (int64_t first = 0; first < width; first += kPanelColumns, strips += height) {
-      body(Panel(strips, height), first, std::min(kPanelColumns, width - first));
-    }
-  }
-
   void to_values(const Panel future, int64_t first, int64_t count, int64_t begin, int64_t end) const {
     for (int64_t t = end - 1; t >= begin; --t) {
       for (const Track& next : {q, k}) next.fetch(t - 1, 0, depth_);
