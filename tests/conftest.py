@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from holdall import _native, nn
 from holdall.runtime.spill import MEMORY_FILE_SYSTEMS, file_system
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+# A shell starts a background job with Ctrl-C ignored, which trainings and child processes would keep.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=_native.available_isas())

@@ -200,11 +200,8 @@ def test_a_model_that_was_just_tuned_runs_in_less_than_its_weights(lora):
 
 
 @pytest.fixture
-def interrupted(monkeypatch, request):
+def interrupted(monkeypatch):
     """Calls `finetune` with a Ctrl-C in step 3, and gives the error."""
-    # A shell starts a background job with this signal ignored, and a training leaves it so.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     step = Training.step
 
     def signalling(training, *given, **named):

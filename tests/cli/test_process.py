@@ -52,11 +52,8 @@ def test_spilling_is_announced_and_can_be_forbidden(process):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_training_without_a_checkpoint_and_leaves_no_file(start, number):
-    files, before = set(os.listdir()), signal.signal(signal.SIGINT, signal.default_int_handler)
-    running = start(
-        "train classifier.onnx --data labelled.npz --steps 1000000 --no-checkpoint"
-    )  # An ignored signal would be inherited.
-    signal.signal(signal.SIGINT, before)
+    files = set(os.listdir())
+    running = start("train classifier.onnx --data labelled.npz --steps 1000000 --no-checkpoint")
     assert any(line.startswith("step ") for line in running.stderr)
     running.send_signal(number)
     assert running.stderr.read().splitlines()[-1] == f"holdall: stopped by {number.name}"

@@ -161,7 +161,6 @@ def test_the_command_keeps_its_least_budget_and_answers_what_is_in_hand_before_i
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | {"PYTHONPATH": str(Path(ha.__file__).parents[1])},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             port = next(int(found[1]) for each in process.stderr if (found := re.search(r":(\d+)/v1", each)))
