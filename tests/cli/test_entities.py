@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -322,3 +323,15 @@ def test_a_published_model_gives_the_spans_of_transformers():
         (x["entity_group"], x["start"], x["end"]) for x in theirs
     ]
     assert [each["text"] for each in long] == [each["text"] for each in short] != []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_held_out_share_has_the_rarest_type_of_entity_and_leaves_some_to_train_on(seed):
+    rare = [(["ann", "new", "rome"], ["B-PER", "B-LOC", "I-LOC"]), (["oz"], ["B-LOC"])]
+    sentences = [(["ann", "good"], ["B-PER", "O"])] * 60 + [(["film"], ["O"])] * 38 + rare
+    random.Random(seed).shuffle(sentences)
+    kept, held = read(conll("a.conll", sentences=sentences)).split(0.05)
+    counts = [Counter(tag for row in part.read(range(part.count))["labels"] for tag in row) for part in (kept, held)]
+    assert (kept.count, held.count) == (95, 5)
+    assert [each[held.class_names.index("B-LOC")] for each in counts] == [1, 1]
+    assert counts[1][held.class_names.index("B-PER")] >= 2

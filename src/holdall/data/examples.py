@@ -130,11 +130,14 @@ class Examples(ABC):
         if self.count < 2 or not 0 < share < 1:
             raise InputError(f"cannot hold out {share:g} of {self.count} example(s); both parts need at least one")
         held = min(max(round(self.count * share), 1), self.count - 1)
-        if not by_class or (strata := Strata.of(self)) is None:
+        if not by_class or (strata := self._strata()) is None:
             kept, held_out = (_Shuffled(self.count, places) for places in (range(held, self.count), range(held)))
             return Part(self, kept), Part(self, held_out)
         kept_rows, held_rows, absent = strata.parted(held)
         return Part(self, kept_rows), Part(self, held_rows, absent)
+
+    def _strata(self) -> Strata | None:
+        return Strata.of(self)
 
 
 class _Shuffled:

@@ -6,7 +6,7 @@ import heapq
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,43 +23,57 @@ _BLOCK = 4096  # So many labels are read at a time.
 _MOST_STRATA = 50_000
 
 
+def _row_blocks(examples: Examples) -> Iterator[range]:
+    rows, size = range(examples.count), max(_BLOCK // math.prod(map(int, examples.types(1)[0][LABELS].shape)), 1)
+    return (rows[start : start + size] for start in rows[::size])
+
+
 def label_blocks(examples: Examples) -> Iterator[Array]:
     """All the labels in their order, flat, and a few examples' at a time."""
-    rows, size = range(examples.count), max(_BLOCK // math.prod(map(int, examples.types(1)[0][LABELS].shape)), 1)
-    return (examples.labels(rows[start : start + size]) for start in rows[::size])
+    return map(examples.labels, _row_blocks(examples))
 
 
 class Strata:
-    """The class of each example. One with several labels goes by its rarest, and one with none by that."""
+    """The class of each example. One with several labels goes by its rarest, and one with none by that.
 
-    def __init__(self, examples: Examples, width: int | None) -> None:
-        self._examples, self._width, self.sizes = examples, width, Counter[int]()
-        if width:
-            self._positives = sum((each.reshape(-1, width) >= 0.5).sum(0) for each in label_blocks(examples))
+    Args:
+        has: For examples with several labels: whether each of some rows has each label.
+    """
+
+    def __init__(self, examples: Examples, has: Callable[[Sequence[int]], Array] | None = None) -> None:
+        self._examples, self._has, self.sizes = examples, has, Counter[int]()
+        if has:
+            self._positives = sum(has(rows).sum(0) for rows in _row_blocks(examples))
 
     @classmethod
     def of(cls, examples: Examples) -> Strata | None:
-        """None unless whole examples have classes, of which one at least has an example to spare."""
+        """None unless whole examples have classes."""
         labels = examples.types(1)[0].get(LABELS)
         if labels is None or labels.shape[0] != 1 or len(labels.shape) > 2:
             return None
         if examples.loss == "bce":
-            strata = cls(examples, int(labels.shape[-1]))
+            strata = cls(examples, lambda rows: examples.labels(rows).reshape(-1, int(labels.shape[-1])) >= 0.5)
         elif examples.loss == "cross_entropy" and labels.shape[-1] == 1 and labels.dtype.kind in "iub":
-            strata = cls(examples, None)
+            strata = cls(examples)
         else:
             return None
-        for stratum in strata:
-            strata.sizes[stratum] += 1
-            if len(strata.sizes) > _MOST_STRATA:
+        return strata.counted()
+
+    def counted(self) -> Strata | None:
+        """These, with their `sizes`. None if there are too many, or if none has an example to spare."""
+        for stratum in self:
+            self.sizes[stratum] += 1
+            if len(self.sizes) > _MOST_STRATA:
                 return None
-        return strata if len(strata.sizes) < examples.count else None
+        return self if len(self.sizes) < self._examples.count else None
 
     def __iter__(self) -> Iterator[int]:
-        for labels in label_blocks(self._examples):
-            if self._width:
-                has = labels.reshape(-1, self._width) >= 0.5
+        for rows in _row_blocks(self._examples):
+            if self._has:
+                has = self._has(rows)
                 labels = np.where(has.any(1), np.where(has, self._positives, np.inf).argmin(1), IGNORED_LABEL)
+            else:
+                labels = self._examples.labels(rows)
             yield from labels.astype(INT64).tolist()
 
     def parted(self, held: int) -> tuple[RowList, RowList, list[str]]:
@@ -73,7 +87,7 @@ class Strata:
             (held_out if is_held else kept).append(row)
             quotas[stratum] -= is_held
             unseen[stratum] -= 1
-        return kept, held_out, [] if self._width else absent
+        return kept, held_out, [] if self._has else absent
 
 
 def _quotas(sizes: Mapping[int, int], held: int) -> dict[int, int]:

@@ -14,12 +14,13 @@ from holdall.base.errors import InputError
 from holdall.data.examples import BatchType, Examples, Origin, digest
 from holdall.data.lines import TextFile
 from holdall.data.request import Request
+from holdall.data.strata import Strata
 from holdall.data.tags.classes import Tags
 from holdall.data.tags.windows import Word, aligned, spans_in, spans_of_joined, windows
 from holdall.data.text.lengths import cheapest_lengths
 from holdall.data.text.records import Records, TokenRecords
 from holdall.data.text.tokens import TokenInputs
-from holdall.description.entities import entities_in, is_outside
+from holdall.description.entities import entities_in, is_outside, parsed
 from holdall.description.signature import LABELS
 from holdall.ir.types import INT64, Array, TensorType
 from holdall.ops.functional import IGNORED_LABEL
@@ -115,6 +116,22 @@ class TaggedExamples(Examples):
                 for place, tag, _ in json.loads(self._records[row][2]):
                     own[place] = self._tags.numbers[tag]
         return batch
+
+    def _strata(self) -> Strata | None:
+        """A sentence's labels are the types of its entities."""
+        if not self._tags:
+            return None
+        type_of = {tag: parsed(tag)[1].casefold() for tag in self._tags.numbers}
+        columns = {kind: column for column, kind in enumerate(sorted({*type_of.values()} - {""}))}
+
+        def has(rows: Sequence[int]) -> Array:
+            found = np.zeros((len(rows), len(columns)), bool)
+            for own, row in zip(found, rows, strict=True):
+                kinds = {type_of[tag] for _, tag, _ in json.loads(self._records[row][2])}
+                own[[columns[kind] for kind in kinds if kind]] = True
+            return found
+
+        return Strata(self, has).counted() if columns else None
 
     def origin(self, row: int) -> Origin:
         line, caption, details = self._records[row]
