@@ -23,6 +23,7 @@ CUDA_BLOCK_BYTES = 512
 HOST_LINK = DiskCosts(read=1 / 20e9, write=1 / 20e9, run=40e-6, takes_a_core=False)
 CHANNEL_BLOCK = 16  # oneDNN pads its copies to a multiple of so many channels.
 TILE_BYTES, SCALAR_BYTES = 32 << 10, 64  # A transposing copy's buffer, and numbers made into tensors.
+PACKED_BYTES, PACKED_BLOCK = 2 * MIB, 64  # A thread of oneDNN's packs no more of a product's factors, in such blocks.
 CPU_DRAW_SECONDS = 6e-9  # For each element: one thread draws them all.
 
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
@@ -96,6 +97,9 @@ class Device:
             copied += [_column_bytes(node)] if name in CONVOLUTIONS else []
         if name in PRODUCTS | CONVOLUTIONS and self.place.type == "cpu":  # oneDNN sums half precision in float32.
             copied += [2 * each.dense_bytes for each in results if each.dtype.itemsize == 2]
+        if name in PRODUCTS and self.place.type == "cpu" and results[0].dtype.itemsize == 2:
+            padded = sum(2 * math.prod(aligned(x, PACKED_BLOCK) for x in each.shape[-2:]) for each in operands[-2:])
+            copied.append((min(padded, PACKED_BYTES) + TILE_BYTES) * torch.get_num_threads())
         # Sums keep a partial result for each thread or block, which is small beside what they read.
         largest = max((min(each.dense_bytes, each.spanned_bytes) for each in operands), default=0)
         return sum(map(self.block_bytes, [*copied, max(largest // 16, min(largest, TILE_BYTES)), SCALAR_BYTES]))
