@@ -3,6 +3,7 @@
 #include <set>
 
 #include "library/error.h"
+#include "runtime/pages.h"
 
 namespace holdall {
 namespace {
@@ -105,6 +106,10 @@ void Network::arrange(const Plan& plan) {
       location = {nullptr, model_->weights().descriptor(), model_->extent(weight).offset};
       if (!bands.empty()) location.stack = stack(plan.places[number]);
     } else {
+      if (plan.on_demand_bytes > 0 && !spaces[number].writable && !mapped_.contains(weight)) {
+        const auto [offset, bytes] = model_->extent(weight);
+        expect_bytes(model_->weights().descriptor(), offset, bytes);  // And not the experts that lie around it.
+      }
       location.address =
           spaces[number].writable ? changing(weight) : (mapped_[weight] = model_->mapped(weight))->data();
     }

@@ -80,6 +80,7 @@ void trim_heap() {
 void bind_memory(nb::module_& module) {
   module.def("allocate", allocate, "bytes"_a);
   module.def("map_file", map_file, "descriptor"_a, "offset"_a, "bytes"_a);
+  module.def("expect_bytes", expect_bytes, "descriptor"_a, "offset"_a, "bytes"_a);
   module.def("closer_of", closer_of, "descriptor"_a);
   module.def("while_paging_in", while_paging_in, "mappings"_a, "action"_a);
   module.def("trim_heap", trim_heap);

@@ -1,9 +1,11 @@
-// Memory straight from the system, in huge pages where it has them.
+// Pages straight from the system: zeros, in huge pages where it has them, and those of files.
 #pragma once
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <new>
@@ -29,6 +31,17 @@ inline void* map_zeros(size_t bytes) {
   madvise(start, bytes, MADV_HUGEPAGE);
 #endif
   return start;
+}
+
+// Starts the disk on just these bytes of a file. A fault on a mapping would read those around them too, by megabytes.
+inline void expect_bytes([[maybe_unused]] int descriptor, [[maybe_unused]] int64_t offset,
+                         [[maybe_unused]] int64_t bytes) {
+#if defined(POSIX_FADV_WILLNEED)
+  constexpr int64_t kStepBytes = 1 << 17;  // One request reads no more than the disk's read-ahead, often just this.
+  for (int64_t done = 0; done < bytes; done += kStepBytes) {
+    posix_fadvise(descriptor, offset + done, std::min(kStepBytes, bytes - done), POSIX_FADV_WILLNEED);
+  }
+#endif
 }
 
 }  // namespace holdall

@@ -1,6 +1,5 @@
 #include "runtime/window_cache.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -34,14 +33,9 @@ int64_t WindowCache::Stack::room_for(int64_t parts) const {
   return std::max<int64_t>(cache_.limit_ / (parts * largest_bytes_), 1);
 }
 
-void WindowCache::Stack::expect([[maybe_unused]] int64_t part) const {
-#if defined(POSIX_FADV_WILLNEED)
-  constexpr int64_t kStepBytes = 1 << 17;  // One request reads no more than the disk's read-ahead, often just this.
+void WindowCache::Stack::expect(int64_t part) const {
   const auto [descriptor, offset, bytes] = extent(part);
-  for (int64_t done = 0; parts_[part].start == nullptr && done < bytes; done += kStepBytes) {
-    posix_fadvise(descriptor, offset + done, std::min(kStepBytes, bytes - done), POSIX_FADV_WILLNEED);
-  }
-#endif
+  if (parts_[part].start == nullptr) expect_bytes(static_cast<int>(descriptor), offset, bytes);
 }
 
 DiskError WindowCache::Stack::open(std::span<const int64_t> parts, std::byte** addresses) {

@@ -1,5 +1,7 @@
 """Products by chosen experts, against NumPy: in every encoding, with the same bits and inside the budget."""
 
+import ctypes
+import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -116,6 +118,30 @@ def test_only_the_chosen_are_mapped_and_the_last_used_stay(tmp_path):
         spans = mapped_offsets(path)
         middles = (each.offset + each.nbytes // 2 for each in parts)
         assert {index // 2 for index, at in enumerate(middles) if any(at in span for span in spans)} == kept
+
+
+def is_cached(weight):
+    """Whether the page cache has the first page of a weight that starts on one."""
+    mapped, flag = weight.mapped(), ctypes.c_ubyte()
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(1), ctypes.byref(flag)) == 0
+    return bool(flag.value & 1)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs Linux")
+def test_the_disk_does_not_read_ahead_from_the_weights_that_lie_among_experts(tmp_path):
+    (path := tmp_path / "weights").write_bytes(bytes(4 << 20))
+    file, matrix = OpenFile(path), ValueType(np.dtype("f4"), (16, WIDTH))
+    parts = [FileWeight(file, at, matrix) for at in range(0, file.size, 16 * WIDTH * 4)]
+    os.fsync(file.descriptor)
+    os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    if any(map(is_cached, parts)):
+        pytest.skip("this folder's files stay in memory")
+    stack, offsets = (ha.Variable(np.zeros(x, "f4"), name=f"rank{len(x)}") for x in ((8, 16, WIDTH), (16, WIDTH)))
+    types = ha.TensorType(np.dtype("f4"), (16, WIDTH)), ha.TensorType(np.dtype("i8"), (16,))
+    model = ha.capture(lambda x, chosen: expert_linear(x + offsets, stack, chosen), *types)
+    model = replace(model, store={"rank3": joined(parts[:8], (8, 16)), "rank2": parts[8]})
+    ha.compile(model, budget="8MiB")({"x": np.ones((16, WIDTH), "f4"), "chosen": np.zeros(16, "i8")})
+    assert [index for index, each in enumerate(parts) if is_cached(each)] == [0, 8]
 
 
 def test_an_export_and_a_hold_file_give_the_same_bits(tmp_path):

@@ -337,6 +337,8 @@ class State(Mapping[str, Weight], ForkAware):
             if isinstance(weight, FileWeight):
                 self._arrays[name] = weight.mapped()
                 self._files_read.add(weight.file)
+                if resident and self._stacks:  # Else the system would read ahead into experts that nothing chose.
+                    _native.expect_bytes(weight.file.descriptor, weight.offset, weight.nbytes)
             else:
                 self._arrays[name] = weight.array().reshape(-1).view(np.uint8)
             if resident:
