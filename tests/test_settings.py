@@ -12,6 +12,8 @@ import holdall as ha
 from holdall import fluid, lite, ort
 from holdall.api.model import with_metadata
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 X, IMAGES, CLASSES = np.ones((2, 2), "f4"), np.ones((1, 2, 4, 4), "f4"), np.zeros(2, "i8")
 ARRAYS = [
     np.array([1, 2]),

@@ -11,6 +11,8 @@ import holdall as ha
 from holdall.data.batches import Batches
 from holdall.jobs import training_loop
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 PLAIN = {"do_normalize": False, "do_rescale": False}
 
 

@@ -23,6 +23,8 @@ import holdall as ha
 from holdall.data.lines import TextFile
 from holdall.data.tables.table import JsonLines
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 ROWS = [["good film", 1], ["bad,\ndull", 0], ['fine "café"', 1], ["dull", 2], ["007", 0], ["good good", 2]]
 COMPRESSORS = {
     ".gz": gzip.compress,
